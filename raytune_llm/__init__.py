@@ -1,0 +1,22 @@
+"""Fine-tuning, RLHF and serving of language models on Ray.
+
+The names in `__all__` are the public API. Everything else is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from raytune_llm.errors import UserError
+
+if TYPE_CHECKING:
+    from raytune_llm.api import train
+
+__all__ = ["UserError", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    # Every Ray worker imports this package, so it loads nothing until it is asked to.
+    if name in __all__:
+        from raytune_llm import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

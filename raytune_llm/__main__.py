@@ -1,0 +1,3 @@
+from raytune_llm.cli import main
+
+main()

@@ -1,0 +1,107 @@
+"""The `raytune-llm` command, and the scripts in jobs/."""
+
+import logging
+import sys
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import MISSING
+
+from raytune_llm.api import run_config
+from raytune_llm.config.inputs import Keys, read_arguments, read_file
+from raytune_llm.config.load import load_train_config
+from raytune_llm.config.parse import options_of
+from raytune_llm.config.stages import STAGES
+from raytune_llm.console import show_messages
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_USAGE = """\
+usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
+
+  demo    SFT, a reward model and PPO on a small model, with answers before and after
+  train   run a stage: sft, rm or ppo
+
+Flags win over the file. `raytune-llm train --help` lists the keys."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with _exit_statuses():
+        if _asks_for_help([command]):
+            print(_USAGE)
+        elif command in _COMMANDS:
+            _COMMANDS[command](rest)
+        else:
+            raise UserError(f"Unknown command `{command}`. Choose one of: {', '.join(_COMMANDS)}.")
+
+
+def run_job(stage: str, example: Keys | None = None) -> None:
+    """`raytune-llm train` with the stage set. Without a config file, flags override `example`."""
+    with _exit_statuses():
+        _train(sys.argv[1:], stage, example)
+
+
+def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | None = None) -> None:
+    if _asks_for_help(arguments):
+        print(_describe_options([stage] if stage else list(STAGES)))
+        return
+    path, flags = read_arguments(arguments)
+    keys = read_file(path) if path else example or {}
+    if stage:
+        if (given := flags.get("stage", keys.get("stage", stage))) != stage:
+            raise UserError(
+                f"This script runs {stage}, and `stage` is {given}. Use its own script."
+            )
+        flags["stage"] = stage
+    config = load_train_config(keys, flags)
+    if example and not path:
+        taken = "".join(f"\n  {key}: {value}" for key, value in keys.items() if key not in flags)
+        log.info("No config file was given, so these come from the bundled example:%s", taken)
+    run_config(config)
+
+
+def _demo(arguments: Sequence[str]) -> None:
+    if _asks_for_help(arguments):
+        print("usage: raytune-llm demo [--output_dir FOLDER] [--key value ...]\n")
+        print("Other keys of `train` apply to all three stages.")
+        return
+    path, flags = read_arguments(arguments)
+
+    from raytune_llm.demo import run_demo
+
+    run_demo((read_file(path) if path else {}) | flags)
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"demo": _demo, "train": _train}
+
+
+def _asks_for_help(arguments: Sequence[str]) -> bool:
+    return bool({"-h", "--help"} & set(arguments))
+
+
+def _describe_options(stages: list[str]) -> str:
+    lines = ["usage: [CONFIG.yaml|.json] [--key value ...]\n", f"--stage  {', '.join(stages)}"]
+    options = {stage: options_of(STAGES[stage]) for stage in stages}
+    for name, option in {k: v for each in options.values() for k, v in each.items()}.items():
+        owners = [stage for stage in stages if name in options[stage]]
+        notes = [f"[{', '.join(owners)}]"] if owners != stages else []
+        if option.default is not MISSING and isinstance(option.default, str | int | float):
+            notes.append(f"(default: {option.default})")
+        lines.append(" ".join([f"--{name}", *notes]))
+        lines.append(textwrap.indent(textwrap.fill(option.metadata["help"], 90), "    "))
+    return "\n".join(lines)
+
+
+@contextmanager
+def _exit_statuses() -> Iterator[None]:
+    show_messages()
+    try:
+        yield
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        print("Stopped.", file=sys.stderr)
+        sys.exit(130)

@@ -1,0 +1,1 @@
+"""Running a job on Ray: connecting, placement, Ray Data and Ray Train."""

@@ -1,0 +1,77 @@
+"""Joining a Ray cluster, or starting one that is private to this machine."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, services
+
+from raytune_llm.errors import UserError, first_line
+
+_EMBEDDED_ENV = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray bind to 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def is_embedded() -> bool:
+    """Whether this process started the cluster that it is connected to."""
+    return bool(ray._private.worker._global_node and ray._private.worker._global_node.head)
+
+
+@contextmanager
+def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]:
+    """Use the connection that there is, else the cluster that RAY_ADDRESS names, else a new one.
+
+    `dashboard` and `num_cpus` are for a new one. `serve status` and `ray job` need the dashboard,
+    and it takes seconds to start.
+    """
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as cleanup:
+        if address := os.environ.get("RAY_ADDRESS"):
+            cleanup.callback(ray.shutdown)
+            _join(address)
+        else:
+            home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raytune-llm-"))
+            cleanup.enter_context(mock.patch.dict(os.environ, _EMBEDDED_ENV))
+            cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            cleanup.callback(ray.shutdown)
+            with _without_metadata_probe(Path(home)):
+                ray.init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
+        yield
+
+
+def _join(address: str) -> None:
+    if "://" in address:
+        raise UserError(
+            f"RAY_ADDRESS is {address}, and training cannot be driven from outside the cluster. "
+            "Submit it with `ray job submit`, or unset RAY_ADDRESS."
+        )
+    try:
+        ray.init(address=address)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(
+            f"Cannot join the Ray cluster at {address}: {first_line(error)}\n"
+            "Start it, or unset RAY_ADDRESS to train on this machine."
+        ) from None
+
+
+@contextmanager
+def _without_metadata_probe(home: Path) -> Iterator[None]:
+    """Give Ray's dashboard process a home in which it finds a cluster config.
+
+    Without one it asks the AWS, Azure and GCP metadata addresses which cloud this is, whether or
+    not usage statistics are on. Ray has no setting against that.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / ".ray").symlink_to(Path.home() / ".ray")  # the auth token
+    start = mock.patch.dict(os.environ, HOME=str(home))(services.start_api_server)
+    with mock.patch.object(services, "start_api_server", start):
+        yield

@@ -1,0 +1,131 @@
+"""What a job needs of the cluster, and whether the cluster has it."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import ray
+
+from raytune_llm.config.settings import Deployment
+from raytune_llm.config.stages import PpoConfig, TrainConfig
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Resources = Mapping[str, float]
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    per_worker: dict[str, float]
+    roles: dict[str, Deployment]
+
+    @property
+    def bundles(self) -> list[dict[str, float]]:
+        """What each process holds."""
+        replicas = [_held_by(r) for r in self.roles.values() for _ in range(r.num_replicas)]
+        return [bundle for bundle in [self.per_worker] * self.workers + replicas if bundle]
+
+    def describe(self) -> str:
+        parts = [f"{self.workers} x worker ({_amounts(self.per_worker)})"]
+        for name, role in self.roles.items():
+            held = _amounts(_held_by(role)) or "shared CPUs"
+            parts.append(f"{role.num_replicas} x {name} ({held})")
+        return ", ".join(parts)
+
+
+def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
+    """Fill in the defaults for a cluster with these nodes, and refuse what it can never hold.
+
+    Deployments share one GPU and the workers take the rest. If there is just one, all share it.
+    """
+    gpus = _total(nodes).get("GPU", 0)
+    roles = dict(vars(config.serving.deployments)) if isinstance(config, PpoConfig) else {}
+    sharers = sum(role.num_replicas for role in roles.values() if role.num_gpus is None)
+    left = gpus - sum((role.num_gpus or 0) * role.num_replicas for role in roles.values())
+    share = _round_down(max(min(left, 1), 0) / (sharers + (left < 2)) if sharers else 0)
+    roles = {
+        name: r if r.num_gpus is not None else replace(r, num_gpus=share)
+        for name, r in roles.items()
+    }
+    left -= share * sharers
+
+    asked = config.cluster.resources_per_worker
+    worker_gpus = asked.get("GPU", (_round_down(min(left, 1)) or 1) if gpus else 0)
+    per_worker = _positive({"CPU": 0 if worker_gpus else 1, "GPU": worker_gpus} | asked)
+    if not per_worker:
+        raise UserError("`resources_per_worker` must hold something, such as {CPU: 0.5}.")
+    one_per_gpu = max(math.floor(left + _ROUNDING), 1) if worker_gpus else 1
+    placement = Placement(config.cluster.num_workers or one_per_gpu, per_worker, roles)
+
+    if not _fits(placement.bundles, nodes):
+        needed = _total(placement.bundles)
+        there = {name: _total(nodes).get(name, 0) for name in needed}
+        raise UserError(
+            f"The job needs {_amounts(needed)}: {placement.describe()}.\n"
+            f"The cluster has {_amounts(there)} on {len(nodes)} node(s). Lower `num_workers`, "
+            "`resources_per_worker` or `deployments`, or add nodes."
+        )
+    return placement
+
+
+def cluster_nodes() -> list[Resources]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def wait_until_free(bundles: Sequence[Resources], timeout: float) -> None:
+    """Ray would wait for ever for resources that others hold."""
+    group = ray.util.placement_group([dict(bundle) for bundle in bundles])
+    try:
+        if group.wait(min(timeout, 3)):
+            return
+        needed = _total(bundles)
+        log.info("Waiting up to %g s for %s that others hold.", timeout, _amounts(needed))
+        if not group.wait(max(timeout - 3, 1)):
+            free = {name: ray.available_resources().get(name, 0) for name in needed}
+            raise UserError(
+                f"The job needs {_amounts(needed)}, and after {timeout:g} s the cluster has "
+                f"{_amounts(free)} free. Stop what holds the rest, or raise `resource_timeout`."
+            )
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def _fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
+    free = [dict(node) for node in nodes]
+    for bundle in sorted(bundles, key=lambda b: (-b.get("GPU", 0), -b.get("CPU", 0))):
+        room = (n for n in free if all(n.get(k, 0) + _ROUNDING >= v for k, v in bundle.items()))
+        if (node := next(room, None)) is None:
+            return False
+        for name, amount in bundle.items():
+            node[name] -= amount
+    return True
+
+
+def _total(holdings: Sequence[Resources]) -> dict[str, float]:
+    total: dict[str, float] = defaultdict(float)
+    for holding in holdings:
+        for name, amount in holding.items():
+            total[name] += amount
+    return dict(total)
+
+
+def _held_by(role: Deployment) -> dict[str, float]:
+    return _positive({"CPU": role.num_cpus, "GPU": role.num_gpus or 0})
+
+
+def _round_down(share: float) -> float:
+    return max(math.floor(share * 100 + _ROUNDING), 0) / 100
+
+
+def _positive(resources: Resources) -> dict[str, float]:
+    return {name: amount for name, amount in resources.items() if amount > 0}
+
+
+def _amounts(resources: Resources) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())

@@ -1,0 +1,73 @@
+"""A training job from start to end, on the driver."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from raytune_llm.cluster.connect import connected
+from raytune_llm.cluster.data import encode_splits, tables_of
+from raytune_llm.cluster.placement import cluster_nodes, place, wait_until_free
+from raytune_llm.cluster.trainer import fit, shown
+from raytune_llm.cluster.worker import Assignment
+from raytune_llm.config.zero import read_zero_config
+from raytune_llm.console import divert_output
+from raytune_llm.data.counts import count_rows
+from raytune_llm.errors import UserError
+from raytune_llm.training.run import Run
+from raytune_llm.training.run_folder import RAY_LOG
+
+log = logging.getLogger(__name__)
+
+
+def train_on_ray(run: Run) -> dict[str, float]:
+    job, config = run.job, run.job.config
+    with ExitStack() as stack:
+        stack.enter_context(divert_output(job.folder / RAY_LOG))
+        stack.enter_context(_user_errors_unwrapped())
+        stack.enter_context(connected(dashboard=job.reward_model is not None))
+
+        placement = place(config, cluster_nodes())
+        log.info("Running %s with %s.", config.stage, placement.describe())
+        wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)  # for Ray Data
+        splits = encode_splits(job)
+        wait_until_free(placement.bundles, config.cluster.resource_timeout)
+        counts = {split: count_rows(tables_of(rows)) for split, rows in splits.items()}
+        plan = run.start(counts, placement.workers)
+        stack.enter_context(run.guard())
+
+        deployments = None
+        if placement.roles:
+            from raytune_llm.cluster.deploy import deployed  # slow, and offline stages need none
+
+            deployments = stack.enter_context(deployed(job, placement.roles))
+        assignment = Assignment(
+            job=job,
+            plan=plan,
+            uses_gpu="GPU" in placement.per_worker,
+            zero_config=read_zero_config(config.cluster.deepspeed),
+            deployments=deployments,
+            events=stack.enter_context(shown(config.stage)),
+        )
+        fit(assignment, placement, splits)
+        results = run.finish()
+    log.info("Saved to %s.", job.folder)
+    return results
+
+
+@contextmanager
+def _user_errors_unwrapped() -> Iterator[None]:
+    """Ray wraps what a task or a worker raises. A user's mistake is to be shown as itself."""
+    try:
+        yield
+    except Exception as error:
+        if mistake := _find_user_error(error):
+            raise UserError(*mistake.args) from None
+        raise
+
+
+def _find_user_error(error: BaseException | None) -> UserError | None:
+    if error is None or type(error) is UserError:
+        return error
+    inner = [getattr(error, "cause", None), error.__cause__]
+    inner += getattr(error, "worker_failures", {}).values()
+    return next(filter(None, map(_find_user_error, inner)), None)

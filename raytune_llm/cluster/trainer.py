@@ -1,0 +1,92 @@
+"""Running the workers with Ray Train, and showing what they report."""
+
+import logging
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from unittest import mock
+
+import ray.data
+import ray.train
+from ray.exceptions import RayActorError
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.util.queue import Queue
+
+from raytune_llm.cluster.placement import Placement
+from raytune_llm.cluster.worker import Assignment, train_on_worker
+from raytune_llm.console import Progress
+from raytune_llm.serving.process import MODEL_PROCESS_ENV
+
+_CONTROLLER_ENV = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # at the default, the end is noticed 2 s late
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process to start, which nothing uses
+}
+
+
+def fit(assignment: Assignment, placement: Placement, splits: dict[str, ray.data.Dataset]) -> None:
+    # No split: Ray Train would drop the rows that do not divide among the workers. The first
+    # worker reads the one ordered stream, and the workers deal each step among themselves.
+    in_order = ray.data.ExecutionOptions(preserve_order=True)
+    one_stream = ray.train.DataConfig(datasets_to_split=[], execution_options=in_order)
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, _CONTROLLER_ENV):
+        trainer = TorchTrainer(
+            partial(train_on_worker, assignment),
+            scaling_config=ray.train.ScalingConfig(
+                num_workers=placement.workers,
+                use_gpu=assignment.uses_gpu,
+                resources_per_worker=placement.per_worker,
+            ),
+            torch_config=TorchConfig(),
+            run_config=ray.train.RunConfig(
+                storage_path=scratch,
+                worker_runtime_env={"env_vars": MODEL_PROCESS_ENV},
+                failure_config=ray.train.FailureConfig(controller_failure_limit=2),
+            ),
+            datasets=splits,
+            dataset_config=one_stream,
+        )
+        with _interruptible():
+            trainer.fit()
+
+
+@contextmanager
+def shown(stage: str) -> Iterator[Queue]:
+    """A queue for the first worker's log records and steps, which a thread here displays."""
+    events = Queue(actor_options={"num_cpus": 0})
+
+    def display() -> None:
+        with closing(Progress(stage)) as progress, suppress(RayActorError):
+            while (event := events.get()) is not None:
+                if isinstance(event, logging.LogRecord):
+                    logging.getLogger(event.name).handle(event)
+                else:
+                    progress.show(event)
+
+    thread = threading.Thread(target=display, daemon=True)
+    thread.start()
+    try:
+        yield events
+    finally:
+        with suppress(RayActorError):
+            events.put(None)
+        thread.join()
+        events.shutdown(force=True)
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """On Ctrl-C, Ray Train stops its workers and exits with status 0. It also keeps the signal."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    except SystemExit as leaving:
+        if leaving.code == 0:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGINT, handler)

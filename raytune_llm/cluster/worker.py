@@ -1,0 +1,65 @@
+"""The function that Ray Train runs on each worker: it hands Ray's parts to the core.
+
+Ray Train's controller unpickles it too, so what is slow to import is imported inside it.
+"""
+
+import logging
+import os
+from dataclasses import dataclass
+from functools import partial
+from logging.handlers import QueueHandler
+from typing import Any
+
+import ray.train
+from ray.util.queue import Queue
+
+from raytune_llm.serving.process import use_cores
+from raytune_llm.training.job import Job, Plan
+
+
+@dataclass(frozen=True)
+class Assignment:
+    job: Job
+    plan: Plan
+    uses_gpu: bool
+    zero_config: dict[str, Any]
+    deployments: tuple[str, Any] | None
+    events: Queue  # log records and steps, for the driver to show
+
+
+def train_on_worker(assignment: Assignment) -> None:
+    # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
+    os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
+
+    from raytune_llm.cluster.data import tables_of
+    from raytune_llm.models.hardware import Hardware
+    from raytune_llm.training.deepspeed_engine import DeepSpeedEngine
+    from raytune_llm.training.worker import Surroundings, run_worker
+    from raytune_llm.training.world import World
+
+    job, context = assignment.job, ray.train.get_context()
+    world = World(context.get_world_rank(), context.get_world_size())
+    reserved = job.config.cluster.resources_per_worker.get("CPU", 0)
+    use_cores(reserved, context.get_local_world_size())
+    hardware = Hardware.detect(job.config.model.torch_dtype, gpu=assignment.uses_gpu)
+    if hardware.is_gpu:  # DeepSpeed takes this for the device's index
+        os.environ["LOCAL_RANK"] = str(hardware.device.index)
+    if world.is_first:
+        logger = logging.getLogger("raytune_llm")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(QueueHandler(assignment.events))
+
+    services = None
+    if assignment.deployments:
+        from raytune_llm.cluster.deploy import connect_services
+
+        services = connect_services(*assignment.deployments)
+    around = Surroundings(
+        tables={name: partial(tables_of, ray.train.get_dataset_shard(name)) for name in job.files},
+        hardware=hardware,
+        world=world,
+        engine=partial(DeepSpeedEngine, given=assignment.zero_config),
+        services=services,
+        show=assignment.events.put,
+    )
+    run_worker(job, assignment.plan, around)

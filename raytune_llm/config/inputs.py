@@ -1,0 +1,90 @@
+"""Untyped keys from a YAML or JSON file and from flags.
+
+YAML scalars and flags both stay text here, so `007` and `no` mean whatever the setting's type says.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raytune_llm.errors import UserError
+
+Keys = dict[str, Any]
+
+_ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
+
+
+def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> Keys:
+    keys: Keys = {}
+    for key, value in pairs:
+        if key in keys:
+            raise ValueError(f"`{key}` is given twice")
+        keys[key] = value
+    return keys
+
+
+class _TextLoader(yaml.BaseLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return _without_repeats(self.construct_pairs(node, deep=True))
+
+
+def parse_yaml(text: str) -> Any:
+    return yaml.load(text, _TextLoader)
+
+
+def read_file(path: str | Path) -> Keys:
+    path = Path(path).expanduser()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if path.suffix.lower() == ".json":
+            keys = json.loads(text, object_pairs_hook=_without_repeats)
+        else:
+            keys = parse_yaml(text) or {}
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, TypeError, yaml.YAMLError) as error:
+        raise UserError(f"The config {path} is not valid: {error}") from None
+    if not isinstance(keys, dict):
+        raise UserError(f"The config {path} must hold `key: value` pairs.")
+    return keys
+
+
+def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Keys]:
+    """Split `[CONFIG] [--key value ...]` into the file's name and the flags."""
+    config = None
+    flags: list[tuple[str, list[str]]] = []
+    for argument in arguments:
+        awaits_value = bool(flags) and not flags[-1][1]
+        # After a bare flag, `a=b` is that flag's value.
+        if argument.startswith("--") or (_ASSIGNMENT.match(argument) and not awaits_value):
+            key, equals, value = argument.removeprefix("--").partition("=")
+            flags.append((key.replace("-", "_"), [value] if equals else []))
+        elif flags:
+            flags[-1][1].append(argument)
+        elif config is None:
+            config = argument
+        else:
+            raise UserError(f"Unexpected `{argument}`. Give one config file, then --key value.")
+    # A flag with no value is a switch, and one with several is a list.
+    return config, {key: found if len(found) > 1 else (found or [True])[0] for key, found in flags}
+
+
+def merge(*layers: Mapping[str, Any]) -> Keys:
+    """Later layers win. A dotted key, such as `deployments.policy.num_gpus`, sets one leaf."""
+    merged: Keys = {}
+    for layer in layers:
+        for dotted, value in layer.items():
+            key, dot, rest = dotted.partition(".")
+            if dot:
+                value = {rest: value}
+            if isinstance(value, Mapping):
+                earlier = merged.get(key)
+                value = merge(earlier if isinstance(earlier, Mapping) else {}, value)
+            merged[key] = value
+    return merged

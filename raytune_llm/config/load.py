@@ -1,0 +1,122 @@
+"""From what the user gave to a checked config. Nothing here takes longer than a blink."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from raytune_llm.config.inputs import Keys, merge
+from raytune_llm.config.option import changed
+from raytune_llm.config.parse import options_of, parse
+from raytune_llm.config.serve import ServeConfig
+from raytune_llm.config.stages import STAGES, TrainConfig
+from raytune_llm.config.zero import read_zero_config
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
+    """Later layers win over earlier ones."""
+    keys = merge(*map(_with_dtype, layers))
+    stage = str(keys.pop("stage", "sft"))
+    if stage not in STAGES:
+        raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
+    _refuse_other_stages(keys, stage)
+    config: TrainConfig = parse(STAGES[stage], keys)
+    _check(config)
+    _report_unused(config)
+    return _with_defaults(config)
+
+
+def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
+    config: ServeConfig = parse(ServeConfig, merge(*map(_with_dtype, layers)))
+    return config
+
+
+def new_run_folder(name: str) -> str:
+    return f"saves/{name}-{datetime.now():%Y%m%d-%H%M%S}"
+
+
+def _with_dtype(layer: Mapping[str, Any]) -> Keys:
+    """Read `bf16: true` and `fp16: true` as `torch_dtype`."""
+    keys = dict(layer)
+    for switch, dtype in _DTYPE_SWITCHES.items():
+        try:
+            is_on = pydantic.TypeAdapter(bool).validate_python(keys.pop(switch, False))
+        except pydantic.ValidationError:
+            raise UserError(f"`{switch}` must be true or false.") from None
+        if is_on and keys.setdefault("torch_dtype", dtype) != dtype:
+            raise UserError(f"`{switch}` contradicts {keys['torch_dtype']}. Keep one of them.")
+    return keys
+
+
+def _refuse_other_stages(keys: Keys, stage: str) -> None:
+    for key in keys:
+        owners = [name for name, config in STAGES.items() if key in options_of(config)]
+        if owners and stage not in owners:
+            raise UserError(
+                f"`{key}` is an option of {' and '.join(owners)}, and the stage is {stage}. "
+                "Remove it, or change `stage`."
+            )
+
+
+def _check(config: TrainConfig) -> None:
+    evaluation = config.evaluation
+    if evaluation.eval_dataset and evaluation.val_size:
+        raise UserError("`eval_dataset` and `val_size` exclude each other. Keep one of them.")
+    if evaluation.eval_steps and not (evaluation.eval_dataset or evaluation.val_size):
+        raise UserError("`eval_steps` needs rows to evaluate. Set `val_size` or `eval_dataset`.")
+    shares = {"val_size": evaluation.val_size, "warmup_steps": config.optimizer.warmup_steps}
+    for key, value in shares.items():
+        if value > 1 and value != int(value):
+            raise UserError(f"`{key}` cannot be {value}. Give a whole number, or a share below 1.")
+    if config.run.max_steps == 0:
+        raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
+    if "://" in (config.run.output_dir or ""):
+        raise UserError("`output_dir` must be a folder on a disk, not a URI.")
+    for name, amount in config.cluster.resources_per_worker.items():
+        if amount < 0:
+            raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
+    if config.cluster.resources_per_worker.get("GPU", 0) > 1:
+        raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
+    for name in (*config.data.dataset, *evaluation.eval_dataset):
+        if not Path(name).expanduser().is_file():
+            raise UserError(
+                f"There is no data file {Path(name).expanduser().absolute()}. "
+                "Give the path of a JSON or JSONL file."
+            )
+    read_zero_config(config.cluster.deepspeed)
+
+
+def _report_unused(config: TrainConfig) -> None:
+    unused: dict[str, str] = {}
+    if config.tuning.lora_dropout and not config.uses_dropout:
+        unused["lora_dropout"] = f"{config.stage} runs without dropout"
+    if config.tuning.finetuning_type != "lora":
+        unused |= dict.fromkeys(changed(config.tuning, "lora_"), "`finetuning_type` is not lora")
+    if config.batch.global_batch_size:
+        unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
+    if config.run.max_steps > 0:
+        unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
+    for key, reason in unused.items():
+        log.warning("`%s` has no effect, because %s.", key, reason)
+
+
+def _with_defaults(config: TrainConfig) -> TrainConfig:
+    """Fill in the defaults that depend on other keys, and free paths of the working folder."""
+    rate = config.optimizer.learning_rate
+    if rate is None:
+        rate = 1e-4 if config.tuning.finetuning_type == "lora" else 1e-5
+    folder = Path(config.run.output_dir or new_run_folder(config.stage)).expanduser().absolute()
+    return replace(
+        config,
+        optimizer=replace(config.optimizer, learning_rate=rate),
+        run=replace(config.run, output_dir=str(folder)),
+    )

@@ -1,0 +1,25 @@
+"""Declaring a setting.
+
+Settings are plain dataclasses, so the numerical core needs no validation library. `parse` reads
+the help text and the bounds that `option` attaches to each field.
+"""
+
+from dataclasses import MISSING, field, fields
+from typing import Any
+
+
+def option(default: Any = MISSING, *, help: str, **bounds: float) -> Any:
+    """A field with a help text. `bounds` are pydantic's: `ge`, `gt`, `le`, `lt`, `min_length`."""
+    metadata = {"help": help, "bounds": bounds}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def changed(section: Any, prefix: str = "") -> list[str]:
+    """The keys of a section that start with `prefix` and are not at their default."""
+    return [
+        f.name
+        for f in fields(section)
+        if f.name.startswith(prefix) and getattr(section, f.name) != f.default
+    ]

@@ -1,0 +1,107 @@
+"""Turning flat, untyped keys into typed sections, with errors that name the key."""
+
+import difflib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, Field, fields, is_dataclass
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
+
+import pydantic
+import yaml
+
+from raytune_llm.config.inputs import parse_yaml
+from raytune_llm.errors import UserError
+
+_LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+_NULLS = (None, "", "~", "null")
+
+
+def options_of(config: Any) -> dict[str, Field[Any]]:
+    """Every key of a config class, whose own fields are its sections."""
+    sections: list[Any] = [section.type for section in fields(config)]
+    return {option.name: option for section in sections for option in fields(section)}
+
+
+def parse(config: Any, keys: Mapping[str, Any]) -> Any:
+    """An instance of a config class, with each key in the section that declares it."""
+    refuse_unknown(keys, options_of(config))
+    return config(**{section.name: _section(section.type, keys) for section in fields(config)})
+
+
+def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
+    lines = [
+        f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
+        for key in given
+        if key not in valid
+    ]
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def _nearest(key: str, valid: Collection[str]) -> str:
+    # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
+    initials = [name for name in valid if key == "".join(word[0] for word in name.split("_"))]
+    return (
+        difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
+        or initials
+        or [name for name in valid if key in name]
+        or difflib.get_close_matches(key, valid, n=1, cutoff=0)
+    )[0]
+
+
+def _section(section: Any, keys: Mapping[str, Any], prefix: str = "") -> Any:
+    values = {}
+    for option in fields(section):
+        name = prefix + option.name
+        if option.name in keys:
+            values[option.name] = _value(option, keys[option.name], name)
+        elif option.default is MISSING and option.default_factory is MISSING:
+            raise UserError(f"`{name}` is required. {option.metadata['help']}")
+    return section(**values)
+
+
+def _value(option: Field[Any], given: Any, name: str) -> Any:
+    kind: Any = option.type
+    if NoneType in get_args(kind) and given in _NULLS:
+        return None
+    if is_dataclass(kind):
+        keys = _mapping(given, name)
+        refuse_unknown(keys, [f.name for f in fields(kind)], f"{name}.")
+        return _section(kind, keys, f"{name}.")
+    if isinstance(given, bool) and bool not in (kind, *get_args(kind)):
+        raise UserError(f"`{name}` needs a value. {option.metadata['help']}")
+
+    value = _path_as_text(given)
+    if get_origin(kind) is dict:
+        value = _mapping(value, name)
+    elif get_origin(kind) is tuple:
+        value = _items(value)
+    bounded: Any = Annotated[kind, pydantic.Field(**option.metadata["bounds"])]
+    try:
+        return pydantic.TypeAdapter(bounded, config=_LENIENT).validate_python(value)
+    except pydantic.ValidationError as error:
+        cause = error.errors()[0]["msg"]
+        raise UserError(f"`{name}` cannot be {given!r}. {cause}.") from None
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _items(value: Any) -> Any:
+    if value in _NULLS:
+        return ()
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [_path_as_text(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _mapping(value: Any, name: str) -> Mapping[str, Any]:
+    try:
+        keys = parse_yaml(value) if isinstance(value, str) else value
+    except (ValueError, TypeError, yaml.YAMLError):
+        keys = None
+    if not isinstance(keys, Mapping):
+        raise UserError(f"`{name}` cannot be {value!r}. Give a mapping, or --{name}.KEY VALUE.")
+    return keys

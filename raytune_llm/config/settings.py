@@ -1,0 +1,149 @@
+"""The sections of settings that every stage has. Their keys share one flat namespace."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from raytune_llm.config.option import option
+
+DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
+ScheduleName = Literal[
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model_name_or_path: str = option(
+        help="A model folder, a run folder or a Hugging Face id.", min_length=1
+    )
+    torch_dtype: DtypeName = option(
+        "auto", help="The arithmetic. `auto` is bfloat16 where the hardware does it natively."
+    )
+    default_system: str | None = option(
+        None, help="The system prompt of conversations that have none."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    dataset: tuple[str, ...] = option(help="JSON or JSONL files to train on.", min_length=1)
+    cutoff_len: int = option(
+        2048, help="The most tokens in a row. Longer rows are dropped and counted.", ge=2
+    )
+    max_samples: int | None = option(None, help="Read only this many rows of each file.", ge=1)
+    disable_shuffling: bool = option(False, help="Train in file order.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings:
+    eval_dataset: tuple[str, ...] = option((), help="Files to evaluate on.")
+    val_size: float = option(
+        0.0, help="Rows of `dataset` to hold out instead: a count, or below 1 a share.", ge=0
+    )
+    eval_steps: int | None = option(
+        None, help="Steps between evaluations (default: an epoch). The last step has one.", ge=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings:
+    finetuning_type: Literal["lora", "full"] = option("lora", help="Which weights are trained.")
+    lora_rank: int = option(8, help="The rank of the adapter.", ge=1)
+    lora_alpha: int | None = option(
+        None, help="The adapter is scaled by alpha / rank (default: twice the rank).", ge=1
+    )
+    lora_dropout: float = option(0.0, help="Dropout on the adapter's input.", ge=0, lt=1)
+    lora_target: tuple[str, ...] = option(
+        ("all",), help="Module names, or `all` for every linear layer but the head.", min_length=1
+    )
+    gradient_checkpointing: bool | None = option(
+        None, help="Recompute activations to save memory (default: on for a GPU, off for a CPU)."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    learning_rate: float | None = option(
+        None, help="The peak rate (default: 1e-4 for LoRA, 1e-5 otherwise).", ge=0
+    )
+    lr_scheduler_type: ScheduleName = option("linear", help="How the rate changes over the run.")
+    warmup_steps: float = option(0.0, help="Steps of warm-up, or below 1 a share of the run.", ge=0)
+    weight_decay: float = option(0.0, help="AdamW's decay; biases and norms have none.", ge=0)
+    max_grad_norm: float = option(1.0, help="Clip the gradient to this norm; 0 does not.", ge=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    global_batch_size: int | None = option(
+        None,
+        help="Rows in a step (default: per_device_train_batch_size x gradient_accumulation_steps "
+        "x num_workers).",
+        ge=1,
+    )
+    per_device_train_batch_size: int = option(8, help="See `global_batch_size`.", ge=1)
+    gradient_accumulation_steps: int = option(1, help="See `global_batch_size`.", ge=1)
+    max_tokens_per_pass: int | None = option(
+        None,
+        help="Tokens in a forward pass. It sets memory and speed, never the result (default: what "
+        "suits the device, at most per_device_train_batch_size x cutoff_len).",
+        ge=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSettings:
+    output_dir: str | None = option(
+        None, help="The run folder (default: saves/<stage>-<date>-<time>).", min_length=1
+    )
+    overwrite_output_dir: bool = option(False, help="Replace the run that the folder holds.")
+    num_train_epochs: float = option(3.0, help="Passes over the data.", gt=0)
+    max_steps: int = option(-1, help="Steps to take, in place of epochs; -1 is unset.", ge=-1)
+    seed: int = option(42, help="Seeds weights, data order, dropout and sampling.", ge=0, lt=2**32)
+    logging_steps: int = option(1, help="Steps between lines of trainer_log.jsonl.", ge=1)
+    save_steps: int = option(500, help="Steps between checkpoints.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterSettings:
+    num_workers: int | None = option(
+        None, help="Training processes (default: one per GPU, or one on all the cores).", ge=1
+    )
+    resources_per_worker: dict[str, float] = option(
+        {}, help="Ray resources of each worker, such as {GPU: 1} or {CPU: 4}."
+    )
+    deepspeed: str = option(
+        "zero1", help="zero0 to zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file."
+    )
+    resource_timeout: float = option(
+        120.0, help="Seconds to wait for resources that other jobs hold.", gt=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployment:
+    num_replicas: int = option(1, help="Copies of the model.", ge=1)
+    num_gpus: float | None = option(
+        None, help="GPUs for each replica (default: a share of one, if there is any).", ge=0, le=1
+    )
+    num_cpus: float = option(0.0, help="CPUs reserved for each replica.", ge=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deployments:
+    policy: Deployment = option(Deployment(), help="Samples answers.")
+    reward: Deployment = option(Deployment(), help="Scores them.")
+    reference: Deployment = option(Deployment(), help="The policy as the run found it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeploymentSettings:
+    deployments: Deployments = option(
+        Deployments(),
+        help="`num_replicas`, `num_gpus` and `num_cpus` of `policy`, `reward` and `reference`.",
+    )

@@ -1,0 +1,60 @@
+"""The `deepspeed` setting: a preset or a JSON file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from raytune_llm.errors import UserError
+
+_TO_CPU = {"device": "cpu"}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "zero0": {"stage": 0},
+    "zero1": {"stage": 1},
+    "zero2": {"stage": 2},
+    "zero3": {"stage": 3},
+    "zero2_offload": {"stage": 2, "offload_optimizer": _TO_CPU},
+    "zero3_offload": {"stage": 3, "offload_optimizer": _TO_CPU, "offload_param": _TO_CPU},
+}
+
+# What our own settings decide. A file may leave these on "auto", as files for transformers do.
+_DECIDED_BY = {
+    "train_batch_size": "global_batch_size",
+    "train_micro_batch_size_per_gpu": "max_tokens_per_pass",
+    "gradient_accumulation_steps": "global_batch_size",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer": "learning_rate",
+    "scheduler": "lr_scheduler_type",
+}
+
+
+def read_zero_config(setting: str) -> dict[str, Any]:
+    """The user's part of DeepSpeed's config, without the values that say "auto"."""
+    if setting in PRESETS:
+        return {"zero_optimization": dict(PRESETS[setting])}
+    try:
+        config = json.loads(Path(setting).expanduser().read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"`deepspeed` must be one of {', '.join(PRESETS)}, or a JSON file. "
+            f"Reading `{setting}` gave: {error}"
+        ) from None
+    if not isinstance(config, dict):
+        raise UserError(f"{setting} must hold a JSON object.")
+
+    config = _without_auto(config)
+    for key, ours in _DECIDED_BY.items():
+        if key in config:
+            raise UserError(f"{setting} sets `{key}`. Remove it there, and use `{ours}`.")
+    for key in ("bf16", "fp16"):
+        if "enabled" in config.get(key, {}):
+            raise UserError(f'{setting} sets `{key}.enabled`. Make it "auto"; use `torch_dtype`.')
+    return config
+
+
+def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if value != "auto"
+    }

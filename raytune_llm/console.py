@@ -1,0 +1,103 @@
+"""What the user sees while a job runs. Everything else that gets printed goes to a log file."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+_SHOWN = ("loss", "reward", "kl", "accuracy")
+
+
+class _Terminal:
+    """Where standard output and error led before they were diverted."""
+
+    diverted: tuple[TextIO, TextIO] | None = None
+
+    @classmethod
+    def streams(cls) -> tuple[TextIO, TextIO]:
+        return cls.diverted or (sys.stdout, sys.stderr)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        out, err = _Terminal.streams()
+        is_warning = record.levelno >= logging.WARNING
+        stream = err if is_warning else out
+        with tqdm.external_write_mode(file=out):
+            print("warning: " * is_warning + record.getMessage(), file=stream, flush=True)
+
+
+def show_messages() -> None:
+    """Print the package's log messages, unless the application has given them a handler."""
+    logger = logging.getLogger("raytune_llm")
+    if not logger.handlers:
+        logger.addHandler(_Handler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+@contextmanager
+def divert_output(path: Path) -> Iterator[None]:
+    """Send file descriptors 1 and 2 to a file, for native code and child processes too."""
+    _flush()
+    out, err = (os.fdopen(os.dup(fd), "w", errors="backslashreplace") for fd in (1, 2))
+    outer = _Terminal.diverted
+    _Terminal.diverted = outer or (out, err)
+    with out, err, path.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            _flush()
+            os.dup2(out.fileno(), 1)
+            os.dup2(err.fileno(), 2)
+            _Terminal.diverted = outer
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+class Progress:
+    """A bar on a terminal. In a file or a job's log, a line for each logged step."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+        self._out = _Terminal.streams()[0]
+        self._bar: tqdm | None = None
+
+    def show(self, record: dict[str, Any]) -> None:
+        step, total = record["current_steps"], record["total_steps"]
+        status = ", ".join(
+            [
+                *(f"{key} {record[key]:.4g}" for key in _SHOWN if key in record),
+                f"{record['tokens_per_second']:,.0f} tokens/s",
+                f"{record['remaining_time']} left",
+            ]
+        )
+        if self._out.isatty():
+            layout = "{desc} {n}/{total} |{bar}|{postfix}"
+            self._bar = self._bar or tqdm(
+                desc=self._stage, total=total, file=self._out, bar_format=layout, dynamic_ncols=True
+            )
+            self._bar.n = step
+            self._bar.set_postfix_str(status)
+        elif record["logged"]:
+            self._write(f"{self._stage} {step}/{total}: {status}")
+        if found := [f"{k} {record[k]:.4g}" for key in _SHOWN if (k := f"eval_{key}") in record]:
+            self._write(f"{self._stage} {step}/{total}: {', '.join(found)}")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()
+
+    def _write(self, line: str) -> None:
+        tqdm.write(line, file=self._out)
+        self._out.flush()

@@ -1,0 +1,1 @@
+"""Rows, to conversations, to groups of token ids."""

@@ -1,0 +1,84 @@
+"""`raytune-llm demo`: the three stages in a row, with the model's answers along the way.
+
+SFT teaches a one-line format, from reviews that are half glad and half sour. The reward model
+learns to prefer the glad ones, and PPO makes the model write those.
+"""
+
+import logging
+import textwrap
+from pathlib import Path
+
+import yaml
+
+from raytune_llm import examples
+from raytune_llm.api import run_config
+from raytune_llm.config.inputs import Keys
+from raytune_llm.config.load import load_train_config, new_run_folder
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.console import divert_output
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# None of these is in the training data.
+_QUESTIONS = [
+    "How was the ferry crossing?",
+    "What did you think of the new library?",
+    "How was your dentist appointment?",
+    "What did you think of the school play?",
+    "How was the street market?",
+    "What did you think of the dumplings?",
+]
+
+
+def run_demo(flags: Keys) -> None:
+    root = Path(flags.pop("output_dir", None) or new_run_folder("demo")).expanduser().absolute()
+    sft_folder, rm_folder, ppo_folder = (str(root / name) for name in ("sft", "rm", "ppo"))
+    chain = {"model_name_or_path": sft_folder}
+    sft = _stage("sft", flags, output_dir=sft_folder)
+    rm = _stage("rm", flags, output_dir=rm_folder, **chain)
+    ppo = _stage("ppo", flags, output_dir=ppo_folder, reward_model=rm_folder, **chain)
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to `output_dir` {root}: {error.strerror}.") from None
+
+    from raytune_llm.cluster.connect import connected
+
+    with divert_output(root / "ray.log"), connected(dashboard=True):
+        answers = {"before": _answers(sft.model.model_name_or_path, sft)}
+        for number, config in enumerate((sft, rm, ppo), 1):
+            log.info("\n== %d of 3: %s", number, config.stage)
+            run_config(config)
+        answers |= {"after SFT": _answers(sft_folder, sft), "after PPO": _answers(ppo_folder, sft)}
+
+    for index, question in enumerate(_QUESTIONS):
+        log.info("\n%s", question)
+        for moment, texts in answers.items():
+            log.info(
+                "  %-10s %s", f"{moment}:", textwrap.shorten(texts[index], 110, placeholder="...")
+            )
+    served = root / examples.SERVE_FILE
+    served.write_text(yaml.safe_dump({"model_name_or_path": ppo_folder, "reward_model": rm_folder}))
+    log.info("\nTo serve the result: RAYTUNE_LLM_CONFIG=%s serve run serve/app.py", served)
+
+
+def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:
+    return load_train_config(examples.read_example(f"demo_{name}"), flags, fixed, {"stage": name})
+
+
+def _answers(name: str, config: TrainConfig) -> list[str]:
+    from raytune_llm.data.tokenizer import load_template
+    from raytune_llm.generation.protocol import Request
+    from raytune_llm.generation.sampler import LocalSampler
+    from raytune_llm.models.hardware import Hardware
+    from raytune_llm.models.loading import load_frozen
+    from raytune_llm.models.source import find_language_model
+
+    model = find_language_model(name)
+    template = load_template(model.tokenizer, config.model.default_system)
+    network = load_frozen(model, Hardware.detect(config.model.torch_dtype, gpu=False))
+    prompts = [template.prompt_ids([{"role": "user", "content": text}]) for text in _QUESTIONS]
+    requests = [Request(ids, 32, temperature=0.7, seed=seed) for seed, ids in enumerate(prompts)]
+    samples = LocalSampler(network, template.stop_ids, model.positions).sample(requests)
+    return [template.decode(sample.ids) for sample in samples]

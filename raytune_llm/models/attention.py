@@ -1,0 +1,188 @@
+"""Attention over a flat batch, registered with transformers under the name `FLAT`.
+
+Each span attends to itself causally and to all of its prompt. On a GPU in 16 bits that is one
+call of the variable-length kernel, with the prompt's keys gathered in front of each span's.
+Elsewhere it is one call for each span.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from raytune_llm.models.batch import Span
+
+FLAT = "raytune_llm_flat"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A batch's spans, and the kernel's view of them, which is worked out once for all layers."""
+
+    spans: list[Span]
+    device: torch.device
+
+    @cached_property
+    def query_lengths(self) -> list[int]:
+        return [span.length for span in self.spans]
+
+    @cached_property
+    def key_lengths(self) -> list[int]:
+        return [sum(seen.length for seen in self._seen_by(span)) for span in self.spans]
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """[2, spans + 1]: where each span's queries start, and its keys."""
+        starts = [[0, *accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths)]
+        return torch.tensor(starts, dtype=torch.int32, device=self.device)
+
+    @cached_property
+    def key_index(self) -> Tensor | None:
+        if self.key_lengths == self.query_lengths:
+            return None
+        seen = (seen for span in self.spans for seen in self._seen_by(span))
+        return torch.cat([torch.arange(s.start, s.start + s.length) for s in seen]).to(self.device)
+
+    def _seen_by(self, span: Span) -> list[Span]:
+        return [span] if span.prompt is None else [self.spans[span.prompt], span]
+
+
+def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:
+    """Where a model builds a layer's mask, it gets that layer's sliding window instead.
+
+    The mask is what decides in the model's own attention; not every model also passes its window.
+    """
+    return local_size
+
+
+def _flat_attention(
+    module: torch.nn.Module,
+    query: Tensor,  # [1, heads, tokens, head size]
+    key: Tensor,  # [1, key heads, tokens, head size]
+    value: Tensor,
+    attention_mask: int | None,
+    *,
+    flat_layout: Layout,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    scores = _Scores(scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux)
+    attend = _attend_at_once if _suits_kernel(query, value, scores) else _attend_by_span
+    return attend(query, key, value, flat_layout, scores), None
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """How an architecture turns a query and its keys into weights."""
+
+    scale: float
+    window: int | None
+    dropout: float
+    softcap: float | None
+    sinks: Tensor | None  # [heads] a learned score that takes weight and has no value
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
+
+def _suits_kernel(query: Tensor, value: Tensor, scores: _Scores) -> bool:
+    size = query.shape[-1]
+    return (
+        query.is_cuda
+        and query.dtype in (torch.bfloat16, torch.float16)
+        and scores.is_plain
+        and not scores.dropout
+        and size == value.shape[-1]
+        and size <= 256
+        and size % 8 == 0
+        and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    )
+
+
+def _attend_at_once(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: _Scores
+) -> Tensor:
+    def as_keys(states: Tensor) -> Tensor:
+        states = states[0].transpose(0, 1)
+        if layout.key_index is not None:
+            states = states.index_select(0, layout.key_index)
+        return states.repeat_interleave(query.shape[1] // states.shape[1], dim=1)
+
+    # The kernel aligns a span's last query with its last key, which is what a shared prompt needs.
+    output = varlen_attn(
+        query[0].transpose(0, 1),
+        as_keys(key),
+        as_keys(value),
+        layout.offsets[0],
+        layout.offsets[1],
+        max(layout.query_lengths),
+        max(layout.key_lengths),
+        scale=scores.scale,
+        window_size=(scores.window - 1 if scores.window else -1, 0),
+    )
+    assert isinstance(output, Tensor)
+    return output[None]
+
+
+def _attend_by_span(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: _Scores
+) -> Tensor:
+    # On a CPU, the backward pass of SDPA is faster in fp32 than in 16 bits.
+    dtype = query.dtype if query.is_cuda else torch.float32
+    queries, keys, values = (
+        t.to(dtype).split(layout.query_lengths, 2) for t in (query, key, value)
+    )
+    outputs = []
+    for span, q, k, v in zip(layout.spans, queries, keys, values, strict=True):
+        if span.prompt is not None:
+            k, v = torch.cat([keys[span.prompt], k], 2), torch.cat([values[span.prompt], v], 2)
+        outputs.append(_attend(q, k, v, scores).transpose(1, 2))
+    return torch.cat(outputs, 1).to(query.dtype)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, scores: _Scores) -> Tensor:
+    """The queries are the last of the keys' positions."""
+    queries, keys = query.shape[2], key.shape[2]
+    window = scores.window if scores.window and scores.window < keys else None
+    if scores.is_plain and queries == keys and window is None:
+        visible = None
+    else:
+        visible = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        if window:
+            visible = visible.triu(keys - queries - window + 1)
+    if scores.is_plain:
+        return F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            visible,
+            scores.dropout,
+            is_causal=visible is None,
+            scale=scores.scale,
+            enable_gqa=True,
+        )
+
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    logits = (query @ key.mT).float() * scores.scale
+    if scores.softcap:
+        logits = scores.softcap * torch.tanh(logits / scores.softcap)
+    assert visible is not None
+    logits = logits.masked_fill(~visible, -torch.inf)
+    if scores.sinks is not None:
+        logits = torch.cat([logits, scores.sinks.view(1, -1, 1, 1).expand(1, -1, queries, 1)], -1)
+    weights = logits.softmax(-1)[..., :keys].to(value.dtype)
+    return F.dropout(weights, scores.dropout) @ value
+
+
+AttentionInterface.register(FLAT, _flat_attention)
+AttentionMaskInterface.register(FLAT, _window_as_mask)

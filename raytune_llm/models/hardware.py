@@ -1,0 +1,38 @@
+"""Where a model runs, and in which arithmetic."""
+
+from dataclasses import dataclass
+
+import torch
+
+from raytune_llm.config.settings import DtypeName
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def detect(cls, dtype: DtypeName = "auto", *, gpu: bool | None = None) -> "Hardware":
+        if gpu is None:
+            gpu = torch.cuda.is_available()
+        device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
+        if dtype == "auto":
+            dtype = "bfloat16" if _has_bfloat16(device) else "float32"
+        return cls(device, getattr(torch, dtype))
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def tokens_per_pass(self) -> int:
+        """Enough to keep the device busy. More would cost memory and gain no speed."""
+        return 16384 if self.is_gpu else 1024
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

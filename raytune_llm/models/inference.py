@@ -1,0 +1,44 @@
+"""A model's outputs as plain numbers, in the order of the groups that were given."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from raytune_llm.data.groups import Group
+from raytune_llm.models.batch import Batch, make_batch
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.model import Model, Outputs
+from raytune_llm.models.passes import fill_passes
+
+
+class Reading(NamedTuple):
+    """The Outputs of one completion."""
+
+    log_probs: list[float]
+    values: list[float]
+    score: float | None
+
+
+def read_outputs(outputs: Outputs, batch: Batch) -> list[list[Reading]]:
+    """For each group, a Reading for each completion."""
+    lengths = batch.scored_lengths
+
+    def by_completion(per_token: Tensor | None) -> Iterable[list[float]]:
+        if per_token is None:
+            return ([] for _ in lengths)
+        return (part.tolist() for part in per_token.cpu().split(lengths))
+
+    scores = [None] * len(lengths) if outputs.scores is None else outputs.scores.tolist()
+    readings = map(Reading, by_completion(outputs.log_probs), by_completion(outputs.values), scores)
+    return [[next(readings) for _ in group.completions] for group in batch.groups]
+
+
+@torch.no_grad()
+def infer(model: Model, groups: Sequence[Group], hardware: Hardware) -> list[list[Reading]]:
+    found: dict[int, list[Reading]] = {}
+    for indices in fill_passes([group.size for group in groups], hardware.tokens_per_pass):
+        batch = make_batch([groups[index] for index in indices], hardware.device)
+        found.update(zip(indices, read_outputs(model(batch), batch), strict=True))
+    return [found[index] for index in range(len(groups))]

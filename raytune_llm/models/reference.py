@@ -1,0 +1,24 @@
+"""The reference model: the policy as the run found it."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from raytune_llm.data.groups import Group
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.inference import Reading, infer
+from raytune_llm.models.loading import Network
+from raytune_llm.models.model import LanguageModel
+
+
+class Reference(Protocol):
+    def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
+        """The log-probs of each group's completions."""
+
+
+class LocalReference:
+    def __init__(self, network: Network, hardware: Hardware, temperature: float) -> None:
+        self._model = LanguageModel(network, temperature=temperature)
+        self._hardware = hardware
+
+    def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
+        return infer(self._model, groups, self._hardware)

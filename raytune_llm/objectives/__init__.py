@@ -1,0 +1,1 @@
+"""The losses: pure functions of a model's per-token outputs."""

@@ -1,0 +1,109 @@
+"""Scoring conversations and texts with a reward model.
+
+A scorer takes text, never the policy's token ids, so its tokenizer and template are its own.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from raytune_llm.data.encode import scored_group
+from raytune_llm.data.groups import Completion, Group, Message
+from raytune_llm.data.tokenizer import load_template, load_tokenizer
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.inference import infer
+from raytune_llm.models.loading import load_frozen
+from raytune_llm.models.model import RewardModel
+from raytune_llm.models.source import ModelSource
+
+Scorable = str | list[Message]  # a text, or a conversation that ends in the answer
+
+_UNLIMITED = 2**31
+
+
+class Score(NamedTuple):
+    value: float
+    truncated: bool  # the input lost its start to the model's length limit
+
+
+class Scorer(Protocol):
+    def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]: ...
+
+
+def load_scorer(source: ModelSource, hardware: Hardware) -> Scorer:
+    return (TrainedScorer if source.stage == "rm" else ClassifierScorer)(source, hardware)
+
+
+class TrainedScorer:
+    """The result of an rm run, read exactly as it was in training."""
+
+    def __init__(self, source: ModelSource, hardware: Hardware) -> None:
+        self._template = load_template(source.tokenizer)
+        self._model = RewardModel(load_frozen(source, hardware))
+        self._hardware = hardware
+        self._limit = source.positions or _UNLIMITED
+
+    def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
+        limit = min(self._limit, max_length or _UNLIMITED)
+        rows = [self._ids(item) for item in items]
+        groups = [Group([], [Completion(ids[-limit:], [])]) for ids in rows]
+        readings = infer(self._model, groups, self._hardware)
+        scores = [reading.score for (reading,) in readings if reading.score is not None]
+        return [Score(score, len(ids) > limit) for score, ids in zip(scores, rows, strict=True)]
+
+    def _ids(self, item: Scorable) -> list[int]:
+        if isinstance(item, str):
+            return self._template.tokenizer.encode(item).ids
+        group = scored_group(self._template, item[:-1], item[-1:])
+        return group.prompt + group.completions[0].ids
+
+
+class ClassifierScorer:
+    """Any Hugging Face sequence classifier, through its own forward pass."""
+
+    def __init__(self, source: ModelSource, hardware: Hardware) -> None:
+        self._tokenizer = load_tokenizer(source.tokenizer)
+        self._tokenizer.truncation_side = "left"  # the answer is at the end
+        self._tokenizer.padding_side = "right"
+        self._network = load_frozen(source, hardware)
+        self._hardware = hardware
+        self._limit = min(self._tokenizer.model_max_length, source.positions or _UNLIMITED)
+
+    def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
+        limit = min(self._limit, max_length or _UNLIMITED)
+        whole = [self._ids(item, None) for item in items]
+        rows = [
+            ids if len(ids) <= limit else self._ids(item, limit)
+            for item, ids in zip(items, whole, strict=True)
+        ]
+        size = self._rows_per_pass(rows)
+        values = [v for at in range(0, len(rows), size) for v in self._values(rows[at : at + size])]
+        return [Score(value, len(ids) > limit) for value, ids in zip(values, whole, strict=True)]
+
+    def _ids(self, item: Scorable, limit: int | None) -> list[int]:
+        templated = not isinstance(item, str) and bool(self._tokenizer.chat_template)
+        if isinstance(item, str):
+            text = item
+        elif templated:
+            text = self._tokenizer.apply_chat_template(item, tokenize=False)
+        else:
+            text = "\n\n".join(turn["content"] for turn in item if turn["role"] != "system")
+        return self._tokenizer(
+            text, add_special_tokens=not templated, truncation=bool(limit), max_length=limit
+        ).input_ids
+
+    def _rows_per_pass(self, rows: list[list[int]]) -> int:
+        """A decoder finds a row's end by the config's pad id, so that must be the tokenizer's."""
+        pad = self._tokenizer.pad_token_id
+        if pad is None or pad != self._network.config.pad_token_id:
+            return 1
+        return max(self._hardware.tokens_per_pass // max(map(len, rows), default=1), 1)
+
+    @torch.no_grad()
+    def _values(self, rows: list[list[int]]) -> list[float]:
+        inputs = self._tokenizer.pad(
+            {"input_ids": rows}, padding=len(rows) > 1, return_tensors="pt"
+        )
+        logits = self._network(**inputs.to(self._hardware.device)).logits.float()
+        return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()

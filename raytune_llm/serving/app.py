@@ -1,0 +1,95 @@
+"""The Ray Serve application behind `serve run serve/app.py`."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import transformers
+from ray import serve
+
+from raytune_llm import examples
+from raytune_llm.config.inputs import read_file
+from raytune_llm.config.load import load_serve_config
+from raytune_llm.config.serve import ServeConfig
+from raytune_llm.config.settings import Deployment
+from raytune_llm.data.tokenizer import load_template
+from raytune_llm.generation.protocol import Request
+from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.loading import load_frozen
+from raytune_llm.models.source import ModelSource, find_language_model, find_reward_model
+from raytune_llm.rewards.scorer import load_scorer
+from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
+from raytune_llm.serving.http import Served, make_routes
+
+
+def app(args: dict[str, str]) -> serve.Application:
+    """Serve's builder. `args` are keys of the config, and `config` among them names its file."""
+    flags = dict(args)
+    path = flags.pop("config", None) or os.environ.get("RAYTUNE_LLM_CONFIG")
+    if path or not flags:
+        return build_app(load_serve_config(read_file(path or examples.serve_config()), flags))
+    return build_app(load_serve_config(flags))
+
+
+def build_app(config: ServeConfig) -> serve.Application:
+    model = find_language_model(config.model.model_name_or_path)
+    template = load_template(model.tokenizer, config.model.default_system)
+    roles, dtype = config.serving.deployments, config.model.torch_dtype
+    load_policy = partial(_load_sampler, model, template.stop_ids)
+    policy = bind(Policy, Recipe(load_policy, dtype, _with_gpus(roles.policy)))
+
+    reward, reward_name = None, None
+    if config.api.reward_model:
+        source = find_reward_model(config.api.reward_model)
+        reward = bind(Reward, Recipe(partial(load_scorer, source), dtype, _with_gpus(roles.reward)))
+        reward_name = _public_name(source)
+    defaults = _own_sampling(model, config.api.max_new_tokens)
+    served = Served(_public_name(model), reward_name, template, model.positions, defaults)
+    return Api.bind(served, policy, reward)  # type: ignore[attr-defined]
+
+
+@serve.deployment(name="api", max_ongoing_requests=256, ray_actor_options={"num_cpus": 0})
+@serve.ingress()
+class Api:
+    def __init__(self, served: Served, policy: Any, reward: Any) -> None:
+        self._routes = make_routes(served, policy, reward)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._routes
+
+
+def _load_sampler(
+    model: ModelSource, stop_ids: tuple[int, ...], hardware: Hardware
+) -> LocalSampler:
+    return LocalSampler(load_frozen(model, hardware), stop_ids, model.positions)
+
+
+def _with_gpus(role: Deployment) -> Deployment:
+    """Unless the config says otherwise, the policy and the reward model share a GPU."""
+    if role.num_gpus is not None:
+        return role
+    has_gpu = (
+        ray.cluster_resources().get("GPU") if ray.is_initialized() else Hardware.detect().is_gpu
+    )
+    return replace(role, num_gpus=0.5 if has_gpu else 0)
+
+
+def _public_name(model: ModelSource) -> str:
+    return Path(model.name).name if Path(model.name).is_absolute() else model.name
+
+
+def _own_sampling(model: ModelSource, max_new_tokens: int) -> Request:
+    """The model's generation config: a run folder's, else its base's."""
+    for origin in (model.name, model.base):
+        with suppress(OSError):
+            own = transformers.GenerationConfig.from_pretrained(origin)
+            if own.do_sample:
+                temperature = 1.0 if own.temperature is None else own.temperature
+                return Request([], max_new_tokens, temperature, own.top_p or 1.0, own.top_k or 0)
+            break
+    return Request([], max_new_tokens, temperature=0.0)

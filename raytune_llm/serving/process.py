@@ -1,0 +1,30 @@
+"""Setting up a Ray process that runs a model."""
+
+import os
+
+import ray
+
+# By default glibc returns large blocks to the kernel, and every pass then faults them in again.
+MODEL_PROCESS_ENV = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def use_cores(reserved: float, sharers: int = 1) -> None:
+    """Use the reserved CPUs or, if none were asked for, an equal part of the node's.
+
+    Ray would leave the process one thread.
+    """
+    import torch
+
+    here = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    cores = min(
+        node["Resources"].get("CPU", 1),
+        len(os.sched_getaffinity(0)),
+        torch.cpu.get_capabilities()["num_physical_cores"],
+    )
+    torch.set_num_threads(max(int(reserved or cores // sharers), 1))

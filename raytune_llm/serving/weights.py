@@ -1,0 +1,27 @@
+"""The actor from which policy replicas fetch weights.
+
+    trainer --put--> WeightStore <--get-- a replica that is asked for a version it does not hold
+
+Replicas pull, so one that has just been restarted catches up in the same way as any other.
+"""
+
+import ray
+
+
+@ray.remote(num_cpus=0)
+class WeightStore:
+    """It holds only a reference, inside a list so that Ray leaves it one. The bytes stay put."""
+
+    def __init__(self) -> None:
+        self._version = 0
+        self._reference: list[ray.ObjectRef] = []
+
+    def put(self, reference: list[ray.ObjectRef]) -> int:
+        self._version += 1
+        self._reference = reference
+        return self._version
+
+    def get(self, version: int) -> list[ray.ObjectRef]:
+        if version != self._version:
+            raise LookupError(f"Weights {version} were asked for; the latest are {self._version}.")
+        return self._reference

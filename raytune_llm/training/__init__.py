@@ -1,0 +1,1 @@
+"""The one loop, with its feeds, engines, checkpoints and reports."""

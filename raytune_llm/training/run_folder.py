@@ -1,0 +1,169 @@
+"""The run folder: whether it may be used, and the records in it."""
+
+import json
+import logging
+import platform
+import shutil
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from raytune_llm.data.counts import RowCounts
+from raytune_llm.errors import UserError
+from raytune_llm.models.source import FORMAT_VERSION, RESULTS_FILE, RUN_FILE, read_run_file
+from raytune_llm.training.job import Job, Plan
+
+log = logging.getLogger(__name__)
+
+Record = dict[str, Any]
+
+RAY_LOG = "ray.log"
+_TRAINER_LOG = "trainer_log.jsonl"
+_LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
+
+# What `overwrite_output_dir` removes. Anything else in the folder is the user's.
+_WRITTEN_BY_A_RUN = (
+    RESULTS_FILE,
+    RUN_FILE,
+    _TRAINER_LOG,
+    "checkpoint-*",
+    ".checkpoint-*.partial",
+    "training_*.png",
+    "README.md",
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "model*.safetensors*",
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+)
+
+# These may change between a run and its resumption: they do not alter what is learned.
+_FREE_KEYS = {
+    "output_dir",
+    "overwrite_output_dir",
+    "logging_steps",
+    "save_steps",
+    "eval_steps",
+    "num_workers",
+    "resources_per_worker",
+    "resource_timeout",
+    "deepspeed",
+    "deployments",
+    "max_tokens_per_pass",
+    "gradient_checkpointing",
+}
+
+_WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint-{step}"
+
+    def last_step(self) -> int:
+        """The step of the last checkpoint, or 0."""
+        steps = (found.name.removeprefix("checkpoint-") for found in self.path.glob("checkpoint-*"))
+        return max((int(step) for step in steps if step.isdecimal()), default=0)
+
+    def check(self, job: Job) -> Record | None:
+        """Refuse a folder whose contents would be lost. Returns the run to resume, if any."""
+        inputs = [job.model, *filter(None, [job.reward_model])]
+        for name in (name for source in inputs for name in (source.name, source.base)):
+            if Path(name).resolve() == self.path.resolve():
+                raise UserError(f"`output_dir` is {name}, which this run reads. Choose another.")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to `output_dir` {self.path}: {error.strerror}."
+            ) from None
+        if self._is_unused() or job.config.run.overwrite_output_dir:
+            return None
+        if not (self.path / RUN_FILE).exists():
+            raise UserError(f"{self.path} is not empty. {_WAYS_OUT}")
+        if (self.path / RESULTS_FILE).exists():
+            raise UserError(f"{self.path} holds a finished run. {_WAYS_OUT}")
+        if not self.last_step():
+            raise UserError(f"{self.path} holds a run with no checkpoint to resume. {_WAYS_OUT}")
+
+        earlier = read_run_file(self.path)
+        now = json.loads(json.dumps(job.config.flat()))
+        differences = [
+            f"`{key}` was {value!r} and is now {now.get(key)!r}"
+            for key, value in earlier["config"].items()
+            if key not in _FREE_KEYS and now.get(key) != value
+        ]
+        if differences:
+            raise UserError(f"{self.path} holds another run: {'; '.join(differences)}. {_WAYS_OUT}")
+        return earlier
+
+    def start(
+        self, job: Job, plan: Plan, counts: dict[str, RowCounts], earlier: Record | None
+    ) -> None:
+        """Called once nothing else can be found wrong, since it may delete the folder's run."""
+        data = {split: asdict(count) for split, count in counts.items()}
+        if earlier:
+            if earlier["data"] != data:
+                raise UserError(f"The data has changed since the run in {self.path}. {_WAYS_OUT}")
+            step = self.last_step()
+            log.info("Resuming from %s.", self.checkpoint(step))
+            kept = [record for record in self.records() if record["current_steps"] <= step]
+            (self.path / _TRAINER_LOG).write_text("".join(json.dumps(r) + "\n" for r in kept))
+            return
+
+        for found in (found for pattern in _WRITTEN_BY_A_RUN for found in self.path.glob(pattern)):
+            if found.is_dir():
+                shutil.rmtree(found)
+            else:
+                found.unlink()
+        run = {
+            "format_version": FORMAT_VERSION,
+            "config": job.config.flat(),
+            "base_model": job.model.base,
+            "global_batch_size": plan.global_batch_size,
+            "total_steps": plan.total_steps,
+            "held_out_rows": len(plan.held_out),
+            "data": data,
+            "versions": _versions(),
+        }
+        self.write_json(RUN_FILE, run)
+
+    def abandon(self) -> None:
+        """Free a folder whose run failed before its first step, so the command can be repeated."""
+        if not (self.path / _TRAINER_LOG).exists() and not self.last_step():
+            (self.path / RUN_FILE).unlink(missing_ok=True)
+
+    def append(self, record: Record) -> None:
+        with (self.path / _TRAINER_LOG).open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+    def records(self) -> list[Record]:
+        path = self.path / _TRAINER_LOG
+        # The last piece is empty, or a line that a crash cut short.
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [json.loads(line) for line in lines]
+
+    def write_json(self, name: str, content: Record) -> None:
+        text = json.dumps(content, indent=2, ensure_ascii=False)
+        (self.path / name).write_text(text + "\n", encoding="utf-8")
+
+    def _is_unused(self) -> bool:
+        return all(found.name == RAY_LOG for found in self.path.iterdir())
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,40 @@
+"""The models that an online stage calls beside the one that it trains.
+
+Each function here builds one in this process. Ray Serve's replicas call the same functions.
+"""
+
+from dataclasses import dataclass
+
+from raytune_llm.config.stages import PpoConfig
+from raytune_llm.generation.protocol import Sampler
+from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.loading import cast, load_frozen, load_trainable
+from raytune_llm.models.reference import LocalReference, Reference
+from raytune_llm.rewards.scorer import Scorer, load_scorer
+from raytune_llm.training.job import Job
+
+
+@dataclass(frozen=True)
+class Services:
+    policy: Sampler
+    reward: Scorer
+    reference: Reference
+
+
+def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
+    """Built as the trainer's network is, so that the weights that it is sent have their places."""
+    network = load_trainable(job.model, job.config.tuning, hardware.dtype).requires_grad_(False)
+    return LocalSampler(cast(network, hardware), job.template.stop_ids, job.model.positions)
+
+
+def load_reward(job: Job, hardware: Hardware) -> Scorer:
+    assert job.reward_model is not None
+    return load_scorer(job.reward_model, hardware)
+
+
+def load_reference(job: Job, hardware: Hardware) -> Reference:
+    assert isinstance(job.config, PpoConfig)
+    # It rounds as the trainer does, which merges an adapter only for full tuning.
+    network = load_frozen(job.model, hardware, merge=job.config.tuning.finetuning_type == "full")
+    return LocalReference(network, hardware, job.config.rollout.temperature)

@@ -1,0 +1,78 @@
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tests import tiny
+
+transformers.logging.disable_progress_bar()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _plain_logger():
+    """The command line gives the package's logger a handler, which would hide it from caplog."""
+    yield
+    logger = logging.getLogger("raytune_llm")
+    logger.handlers.clear()
+    logger.propagate = True
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def classifier_folder(tmp_path_factory):
+    tokenizer = tiny.make_tokenizer(template=None, adds_bos=True, model_max_length=64)
+    return tiny.save_model(tmp_path_factory.mktemp("bert"), tiny.make_classifier(), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def stage_keys(tmp_path_factory, model_folder, classifier_folder):
+    """For each stage, the keys of a small fp32 run on rows of unequal length."""
+    folder = tmp_path_factory.mktemp("data")
+    common = {
+        "model_name_or_path": model_folder,
+        "torch_dtype": "float32",
+        "global_batch_size": 5,
+        "max_steps": 3,
+        "learning_rate": 1e-2,
+    }
+    answers = tiny.write_rows(folder / "answers.jsonl", tiny.sft_rows(11))
+    pairs = tiny.write_rows(folder / "pairs.jsonl", tiny.pair_rows(11))
+    rollouts = {"reward_model": classifier_folder, "max_completion_length": 12, "ppo_epochs": 2}
+    return {
+        "sft": {"stage": "sft", "dataset": answers, **common},
+        "rm": {"stage": "rm", "dataset": pairs, **common},
+        "ppo": {"stage": "ppo", "dataset": answers, **common, **rollouts},
+    }
+
+
+@pytest.fixture
+def train(tmp_path, stage_keys):
+    """Runs a stage in this process, and returns its run folder."""
+    from raytune_llm.config.load import load_train_config
+    from raytune_llm.training.local import train_locally
+
+    def run(stage, name="run", adjust=lambda around: around, **keys):
+        folder = tmp_path / name
+        train_locally(load_train_config(stage_keys[stage], keys, {"output_dir": folder}), adjust)
+        return folder
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real datasets are not beside the checkout")
+    return folder
