@@ -15,7 +15,6 @@ from raytune_llm.errors import UserError, first_line
 _EMBEDDED_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray bind to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
 }
 
 

@@ -32,8 +32,7 @@ def train_on_ray(run: Run) -> dict[str, float]:
         splits = encode_splits(job)
         wait_until_free(placement.bundles, config.cluster.resource_timeout)
         counts = {split: count_rows(tables_of(rows)) for split, rows in splits.items()}
-        plan = run.start(counts, placement.workers)
-        stack.enter_context(run.guard())
+        plan = run.plan(counts, placement.workers)
 
         deployments = None
         if placement.roles:

@@ -13,10 +13,11 @@ from unittest import mock
 import ray.data
 import ray.train
 from ray.exceptions import RayActorError
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchTrainer
 from ray.util.queue import Queue
 
 from raytune_llm.cluster.placement import Placement
+from raytune_llm.cluster.process_group import torch_config
 from raytune_llm.cluster.worker import Assignment, train_on_worker
 from raytune_llm.console import Progress
 from raytune_llm.serving.process import MODEL_PROCESS_ENV
@@ -40,7 +41,7 @@ def fit(assignment: Assignment, placement: Placement, splits: dict[str, ray.data
                 use_gpu=assignment.uses_gpu,
                 resources_per_worker=placement.per_worker,
             ),
-            torch_config=TorchConfig(),
+            torch_config=torch_config(scratch),
             run_config=ray.train.RunConfig(
                 storage_path=scratch,
                 worker_runtime_env={"env_vars": MODEL_PROCESS_ENV},

@@ -1,4 +1,4 @@
-dataset: prompts.jsonl
+dataset: review_pairs.jsonl
 global_batch_size: 16
 max_completion_length: 20
 max_steps: 10

@@ -21,6 +21,10 @@ class LocalSampler:
         self._model = unwrap(network)
         # `generate` would otherwise apply the model's own penalties before we see the logits.
         self._model.generation_config = transformers.GenerationConfig()
+        # Given a slice of the prompts' states, torch would copy a frozen head once for each row.
+        self._model.get_output_embeddings().register_forward_pre_hook(
+            lambda layer, inputs: inputs[0].clone(memory_format=torch.contiguous_format)
+        )
         self._stop_ids = list(stop_ids)
         self._positions = positions
         self.version = AS_LOADED

@@ -25,6 +25,7 @@ from raytune_llm.models.source import ModelSource, find_language_model, find_rew
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
 from raytune_llm.serving.http import Served, make_routes
+from raytune_llm.serving.process import keep_replica_on_loopback
 
 
 def app(args: dict[str, str]) -> serve.Application:
@@ -57,6 +58,7 @@ def build_app(config: ServeConfig) -> serve.Application:
 @serve.ingress()
 class Api:
     def __init__(self, served: Served, policy: Any, reward: Any) -> None:
+        keep_replica_on_loopback()
         self._routes = make_routes(served, policy, reward)
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -17,7 +17,7 @@ from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading
 from raytune_llm.rewards.scorer import Scorable, Score
-from raytune_llm.serving.process import MODEL_PROCESS_ENV, use_cores
+from raytune_llm.serving.process import MODEL_PROCESS_ENV, keep_replica_on_loopback, use_cores
 
 _CALLS_AT_ONCE = 64
 
@@ -35,6 +35,7 @@ class _Replica:
     """The model has one thread, which leaves the event loop free to answer health checks."""
 
     def __init__(self, recipe: Recipe) -> None:
+        keep_replica_on_loopback()
         use_cores(recipe.resources.num_cpus, recipe.resources.num_replicas)
         hardware = Hardware.detect(recipe.dtype, gpu=bool(recipe.resources.num_gpus))
         self._thread = ThreadPoolExecutor(1)

@@ -1,5 +1,6 @@
 """Setting up a Ray process that runs a model."""
 
+import ipaddress
 import os
 
 import ray
@@ -11,6 +12,24 @@ MODEL_PROCESS_ENV = {
     "MALLOC_TRIM_THRESHOLD_": str(2**34),
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
+
+
+def is_loopback_cluster() -> bool:
+    return ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+
+
+def keep_replica_on_loopback() -> None:
+    """A Serve replica opens a gRPC port on every interface, even if Ray itself is on 127.0.0.1.
+
+    It does so after the deployment's constructor, which calls this. Serve has no setting for it.
+    """
+    from ray.serve._private import replica
+
+    if is_loopback_cluster():
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(
+            server, address.replace("[::]", "127.0.0.1")
+        )
 
 
 def use_cores(reserved: float, sharers: int = 1) -> None:

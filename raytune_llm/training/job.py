@@ -55,11 +55,13 @@ class Job:
 class Plan:
     """The steps, once the rows are counted."""
 
+    counts: dict[str, RowCounts]  # by split
     global_batch_size: int
     rows_per_step: int
     steps_per_epoch: int
     total_steps: int
     held_out: frozenset[int]  # positions among the usable rows of `dataset`
+    steps_done: int = 0  # the checkpoint to resume from
 
 
 def prepare_job(config: TrainConfig) -> Job:
@@ -115,7 +117,7 @@ def make_plan(config: TrainConfig, counts: dict[str, RowCounts], workers: int) -
     total_steps = config.run.max_steps
     if total_steps < 0:
         total_steps = math.ceil(config.run.num_train_epochs * steps_per_epoch)
-    return Plan(global_batch_size, rows_per_step, steps_per_epoch, total_steps, held_out)
+    return Plan(counts, global_batch_size, rows_per_step, steps_per_epoch, total_steps, held_out)
 
 
 def _hold_out(rows: int, val_size: float, seed: int) -> frozenset[int]:

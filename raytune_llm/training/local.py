@@ -15,24 +15,24 @@ from raytune_llm.training.worker import Surroundings, run_worker
 
 def train_locally(
     config: TrainConfig, adjust: Callable[[Surroundings], Surroundings] = lambda around: around
-) -> dict[str, float]:
+) -> None:
+    """`adjust` may swap the engine, the services or the world. Then every worker calls this."""
     run = Run(prepare_job(config))
     job, limit = run.job, config.data.max_samples
     tables = {
         split: [encode_table(t, job.encoder) for name in names for t in read_tables(name, limit)]
         for split, names in job.files.items()
     }
-    plan = run.start({split: count_rows(found) for split, found in tables.items()}, workers=1)
-
     hardware = Hardware.detect(config.model.torch_dtype)
     around = Surroundings(tables={s: found.copy for s, found in tables.items()}, hardware=hardware)
-    with run.guard():
-        if job.reward_model:
-            services = Services(
-                load_policy(job, hardware),
-                load_reward(job, hardware),
-                load_reference(job, hardware),
-            )
-            around = replace(around, services=services)
-        run_worker(job, plan, adjust(around))
-    return run.finish()
+    if job.reward_model:
+        services = Services(
+            load_policy(job, hardware), load_reward(job, hardware), load_reference(job, hardware)
+        )
+        around = replace(around, services=services)
+    around = adjust(around)
+
+    counts = {split: count_rows(found) for split, found in tables.items()}
+    run_worker(job, run.plan(counts, around.world.size), around)
+    if around.world.is_first:
+        run.finish()

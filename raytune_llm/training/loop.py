@@ -35,7 +35,8 @@ class Loop:
 
     def run(self) -> None:
         world, settings, last = self.learner.world, self.config.run, self.plan.total_steps
-        done = self._resume()
+        if done := self.plan.steps_done:
+            load_checkpoint(self.learner, self.folder.checkpoint(done))
         seed = None if self.config.data.disable_shuffling else settings.seed
         rows = world.relay(self.train_rows.steps(self.plan.rows_per_step, seed, skip=done))
         rate_of = rate_schedule(self.config.optimizer, last)
@@ -49,7 +50,9 @@ class Loop:
             metrics = _mean([self.learner.update(groups, rate_of(step)) for groups in work.updates])
             _require_finite(metrics, step)
             speed = work.tokens / (time.perf_counter() - step_started)
-            unlogged.append(metrics | work.metrics | {"tokens_per_second": speed})
+            unlogged.append(
+                metrics | work.metrics | {"tokens": work.tokens, "tokens_per_second": speed}
+            )
 
             evaluation = self._evaluate() if step % eval_steps == 0 or step == last else {}
             logs = bool(evaluation) or step % settings.logging_steps == 0 or step == last
@@ -63,12 +66,6 @@ class Loop:
                 unlogged.clear()
             if step % settings.save_steps == 0:
                 save_checkpoint(self.learner, step, self.folder.checkpoint(step))
-
-    def _resume(self) -> int:
-        step: int = self.learner.world.broadcast(self.folder.last_step())
-        if step:
-            load_checkpoint(self.learner, self.folder.checkpoint(step))
-        return step
 
     def _evaluate(self) -> Metrics:
         if self.eval_rows is None:

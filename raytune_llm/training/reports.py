@@ -11,7 +11,15 @@ from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import Record, RunFolder
 
 _CURVES = ("loss", "eval_loss", "accuracy", "eval_accuracy", "reward", "kl")
-_BOOKKEEPING = {"current_steps", "total_steps", "lr", "grad_norm", "elapsed_time", "remaining_time"}
+_BOOKKEEPING = {
+    "current_steps",
+    "total_steps",
+    "lr",
+    "grad_norm",
+    "tokens",
+    "elapsed_time",
+    "remaining_time",
+}
 
 
 def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:

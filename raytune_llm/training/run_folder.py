@@ -1,7 +1,6 @@
 """The run folder: whether it may be used, and the records in it."""
 
 import json
-import logging
 import platform
 import shutil
 import tempfile
@@ -11,12 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
 from raytune_llm.models.source import FORMAT_VERSION, RESULTS_FILE, RUN_FILE, read_run_file
 from raytune_llm.training.job import Job, Plan
-
-log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -59,7 +55,7 @@ _FREE_KEYS = {
     "gradient_checkpointing",
 }
 
-_WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
+WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
 
 
 @dataclass(frozen=True)
@@ -90,11 +86,11 @@ class RunFolder:
         if self._is_unused() or job.config.run.overwrite_output_dir:
             return None
         if not (self.path / RUN_FILE).exists():
-            raise UserError(f"{self.path} is not empty. {_WAYS_OUT}")
+            raise UserError(f"{self.path} is not empty. {WAYS_OUT}")
         if (self.path / RESULTS_FILE).exists():
-            raise UserError(f"{self.path} holds a finished run. {_WAYS_OUT}")
+            raise UserError(f"{self.path} holds a finished run. {WAYS_OUT}")
         if not self.last_step():
-            raise UserError(f"{self.path} holds a run with no checkpoint to resume. {_WAYS_OUT}")
+            raise UserError(f"{self.path} holds a run with no checkpoint to resume. {WAYS_OUT}")
 
         earlier = read_run_file(self.path)
         now = json.loads(json.dumps(job.config.flat()))
@@ -104,20 +100,13 @@ class RunFolder:
             if key not in _FREE_KEYS and now.get(key) != value
         ]
         if differences:
-            raise UserError(f"{self.path} holds another run: {'; '.join(differences)}. {_WAYS_OUT}")
+            raise UserError(f"{self.path} holds another run: {'; '.join(differences)}. {WAYS_OUT}")
         return earlier
 
-    def start(
-        self, job: Job, plan: Plan, counts: dict[str, RowCounts], earlier: Record | None
-    ) -> None:
-        """Called once nothing else can be found wrong, since it may delete the folder's run."""
-        data = {split: asdict(count) for split, count in counts.items()}
-        if earlier:
-            if earlier["data"] != data:
-                raise UserError(f"The data has changed since the run in {self.path}. {_WAYS_OUT}")
-            step = self.last_step()
-            log.info("Resuming from %s.", self.checkpoint(step))
-            kept = [record for record in self.records() if record["current_steps"] <= step]
+    def start(self, job: Job, plan: Plan) -> None:
+        """Called once the models have loaded: a run that cannot start must not delete another."""
+        if plan.steps_done:
+            kept = [r for r in self.records() if r["current_steps"] <= plan.steps_done]
             (self.path / _TRAINER_LOG).write_text("".join(json.dumps(r) + "\n" for r in kept))
             return
 
@@ -133,15 +122,10 @@ class RunFolder:
             "global_batch_size": plan.global_batch_size,
             "total_steps": plan.total_steps,
             "held_out_rows": len(plan.held_out),
-            "data": data,
+            "data": {split: asdict(count) for split, count in plan.counts.items()},
             "versions": _versions(),
         }
         self.write_json(RUN_FILE, run)
-
-    def abandon(self) -> None:
-        """Free a folder whose run failed before its first step, so the command can be repeated."""
-        if not (self.path / _TRAINER_LOG).exists() and not self.last_step():
-            (self.path / RUN_FILE).unlink(missing_ok=True)
 
     def append(self, record: Record) -> None:
         with (self.path / _TRAINER_LOG).open("a") as file:
@@ -158,7 +142,8 @@ class RunFolder:
         (self.path / name).write_text(text + "\n", encoding="utf-8")
 
     def _is_unused(self) -> bool:
-        return all(found.name == RAY_LOG for found in self.path.iterdir())
+        """Empty, but for what a run leaves that fails before its first step."""
+        return all(found.name in (RAY_LOG, RUN_FILE) for found in self.path.iterdir())
 
 
 def _versions() -> dict[str, str]:

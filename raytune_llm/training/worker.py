@@ -40,6 +40,8 @@ def run_worker(job: Job, plan: Plan, around: Surroundings) -> None:
     learner = _make_learner(job, stage, around)
     train_rows, eval_rows = _streams(around.tables, plan.held_out)
     feed, folder = stage.feed(learner), RunFolder(job.folder)
+    if around.world.is_first:
+        folder.start(job, plan)
     Loop(job.config, plan, learner, feed, train_rows, eval_rows, folder, around.show).run()
 
     weights = of_network(learner.collect())

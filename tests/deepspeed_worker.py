@@ -1,0 +1,59 @@
+"""One of the processes of test_deepspeed.py: it takes part in each of a list of runs."""
+
+import json
+import os
+import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from raytune_llm.config.load import load_train_config
+from raytune_llm.config.zero import read_zero_config
+from raytune_llm.training.deepspeed_engine import DeepSpeedEngine
+from raytune_llm.training.local import train_locally
+from raytune_llm.training.world import World
+
+
+def main(runs_file):
+    world = World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    torch.set_num_threads(1)
+    meeting = f"file://{runs_file}.meeting"
+    dist.init_process_group("gloo", meeting, rank=world.rank, world_size=world.size)
+    for keys in json.loads(Path(runs_file).read_text()):
+        print("running", keys["output_dir"], flush=True)
+        config = load_train_config(keys)
+        given = read_zero_config(config.cluster.deepspeed)
+        # Without this, ZeRO-3 would keep weights as small as these whole.
+        given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+
+        def adjust(around, given=given):
+            around = replace(around, world=world, engine=partial(DeepSpeedEngine, given=given))
+            if around.services and world.size > 1:
+                share_weights(around.services.policy, world)
+            return around
+
+        train_locally(config, adjust)
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+def share_weights(policy, world):
+    """Each process has a sampler of its own, and only the first is given the weights."""
+    publish, sample, latest = policy.publish, policy.sample, {}
+
+    def remember(weights):
+        latest.update(weights)
+        return policy.version + 1
+
+    def catch_up(requests, version):
+        publish(world.broadcast(latest), version)
+        return sample(requests, version)
+
+    policy.publish, policy.sample = remember, catch_up
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

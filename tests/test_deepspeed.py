@@ -1,0 +1,139 @@
+"""The split does not matter: real DeepSpeed on one and two processes, against the plain engine.
+
+Pitfalls 12 and 23. The 11 rows make steps of 5, 5 and 1, so in the third a worker has nothing.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from raytune_llm.config.load import load_train_config
+from raytune_llm.training.local import train_locally
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
+KINDS = [(stage, tuning) for stage in ("sft", "rm", "ppo") for tuning in ("lora", "full")]
+# (stage, tuning, dtype, preset, tokens in a pass)
+RUNS = [
+    *[(*kind, "float32", preset, 150) for kind in KINDS for preset in PRESETS],
+    *[("sft", "lora", "float32", preset, n) for preset in PRESETS[1:4] for n in (1, 4096)],
+    *[
+        ("sft", tuning, "bfloat16", preset, 150)
+        for tuning in ("lora", "full")
+        for preset in PRESETS
+    ],
+]
+RESUMES = [(tuning, preset) for tuning in ("lora", "full") for preset in PRESETS]
+
+
+def name_of(*parts):
+    return "-".join(map(str, parts))
+
+
+@pytest.fixture(scope="module")
+def keys_of(stage_keys):
+    def make(stage, tuning, dtype):
+        keys = stage_keys[stage] | {"finetuning_type": tuning, "torch_dtype": dtype}
+        keys |= {"learning_rate": 1e-3, "max_steps": 4, "weight_decay": 0.1, "save_steps": 2}
+        if stage != "ppo":
+            keys["eval_dataset"] = keys["dataset"]
+        return keys
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, keys_of):
+    folder = tmp_path_factory.mktemp("plain")
+    for kind in {run[:3] for run in RUNS}:
+        train_locally(load_train_config(keys_of(*kind), {"output_dir": folder / name_of(*kind)}))
+    return folder
+
+
+def launch(folder, runs, workers):
+    (folder / "runs.json").write_text(json.dumps(runs))
+    env = os.environ | {"WORLD_SIZE": str(workers), "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-m", "tests.deepspeed_worker", folder / "runs.json"]
+    processes = [
+        subprocess.Popen(
+            command,
+            cwd=Path(__file__).parents[1],
+            env=env | {"RANK": str(rank), "LOCAL_RANK": str(rank), "CUDA_VISIBLE_DEVICES": ""},
+        )
+        for rank in range(workers)
+    ]
+    try:
+        assert [process.wait(timeout=900) for process in processes] == [0] * workers
+    finally:
+        for process in processes:
+            process.kill()
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 worker", "2 workers"])
+def sharded(request, tmp_path_factory, keys_of, plain):
+    folder, runs = tmp_path_factory.mktemp("sharded"), []
+    for run in RUNS:
+        *kind, preset, tokens = run
+        changes = {"max_tokens_per_pass": tokens, "gradient_checkpointing": tokens == 1}
+        runs.append(
+            keys_of(*kind)
+            | changes
+            | {"deepspeed": preset, "output_dir": str(folder / name_of(*run))}
+        )
+    for tuning, preset in RESUMES:
+        # The plain engine's run, as if it had stopped after its first checkpoint.
+        stopped = shutil.copytree(
+            plain / name_of("sft", tuning, "float32"), folder / name_of(tuning, preset)
+        )
+        shutil.rmtree(stopped / "checkpoint-4")
+        for file in [stopped / "all_results.json", *stopped.glob("*.safetensors")]:
+            file.unlink()
+        runs.append(
+            keys_of("sft", tuning, "float32") | {"deepspeed": preset, "output_dir": str(stopped)}
+        )
+    launch(folder, runs, request.param)
+    return folder
+
+
+def assert_same_run(found, expected, tolerance):
+    for record, plain_record in zip(tiny.read_log(found), tiny.read_log(expected), strict=True):
+        for key in {"loss", "eval_loss", "eval_accuracy", "reward", "kl"} & set(plain_record):
+            assert record[key] == pytest.approx(plain_record[key], abs=tolerance), key
+        # Adam hides a gradient of the wrong scale, and its norm does not.
+        assert record["grad_norm"] == pytest.approx(plain_record["grad_norm"], rel=tolerance * 5)
+
+
+def assert_same_weights(found, expected):
+    weights = [load_file(next(folder.glob("*model.safetensors"))) for folder in (found, expected)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: name_of(*run))
+def test_a_run_equals_the_plain_engines(sharded, plain, run):
+    found, expected = sharded / name_of(*run), plain / name_of(*run[:3])
+    assert_same_run(found, expected, 1e-4 if run[2] == "float32" else 1e-2)
+    if run[2] == "float32":
+        assert_same_weights(found, expected)
+
+
+@pytest.mark.parametrize(("tuning", "preset"), RESUMES)
+def test_a_checkpoint_resumes_under_another_layout(sharded, plain, tuning, preset):
+    found, expected = sharded / name_of(tuning, preset), plain / name_of("sft", tuning, "float32")
+    assert_same_run(found, expected, 1e-4)
+    assert_same_weights(found, expected)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_in_16_bits_the_checkpoint_keeps_fp32_weights(sharded, preset):
+    checkpoint = sharded / name_of("sft", "full", "bfloat16", preset, 150) / "checkpoint-2"
+    for name, weight in load_file(checkpoint / "weight.safetensors").items():
+        assert not torch.equal(weight, weight.bfloat16().float()), name

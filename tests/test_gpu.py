@@ -1,0 +1,120 @@
+"""The core on a CUDA device. These need only torch, transformers, PEFT and pyarrow."""
+
+import copy
+from dataclasses import fields
+
+import pytest
+import torch
+
+from raytune_llm.config.stages import STAGES
+from raytune_llm.generation.protocol import Request
+from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models import attention
+from raytune_llm.models.batch import make_batch
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.loading import cast
+from raytune_llm.models.model import LanguageModel
+from raytune_llm.training.local import train_locally
+from tests import tiny
+
+pytestmark = pytest.mark.gpu
+
+LONG = ((70, [190]), (300, [40, 210, 1]), (1, [6]), (130, [8, 129]))
+
+
+def relative_gap(found, expected):
+    return float((found.float() - expected).norm() / expected.norm())
+
+
+def log_probs_and_gradient(network, compute):
+    log_probs = compute()
+    coefficients = torch.randn(len(log_probs), generator=torch.Generator().manual_seed(0))
+    (log_probs @ coefficients.cuda()).backward()
+    return log_probs.detach(), torch.cat([weight.grad.flatten() for weight in network.parameters()])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES | tiny.PLAIN_ARCHITECTURES)
+def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architecture, dtype):
+    hardware, groups = Hardware.detect(dtype), tiny.random_groups(0, LONG)
+    exact = tiny.make_model(architecture).cuda()
+    own, ours = (cast(copy.deepcopy(exact), hardware) for _ in range(2))
+    model = LanguageModel(ours)
+    assert model.trunk.is_flat == (architecture in tiny.FLAT_ARCHITECTURES)
+
+    expected = log_probs_and_gradient(exact, lambda: tiny.own_scored_log_probs(exact, groups))
+    rounded = log_probs_and_gradient(own, lambda: tiny.own_scored_log_probs(own, groups))
+    found = log_probs_and_gradient(
+        ours, lambda: model(make_batch(groups, hardware.device)).log_probs
+    )
+    for mine, theirs, truth in zip(found, rounded, expected, strict=True):
+        assert relative_gap(mine, truth) < 2 * relative_gap(theirs, truth) + 1e-4
+
+
+@pytest.mark.parametrize("window", [None, 1, 50])
+def test_the_kernel_equals_attention_by_span(window):
+    batch = make_batch(tiny.random_groups(0, LONG), torch.device("cuda"))
+    layout = attention.Layout(batch.spans, batch.ids.device)
+    scores = attention._Scores(0.2, window, 0.0, None, None)
+    torch.manual_seed(0)
+    states = [
+        torch.randn(1, heads, len(batch.ids), 64, device="cuda").half() for heads in (8, 2, 2)
+    ]
+    assert attention._suits_kernel(states[0], states[2], scores)
+
+    results = []
+    for attend, dtype in [
+        (attention._attend_at_once, torch.half),
+        (attention._attend_by_span, torch.float),
+    ]:
+        inputs = [state.to(dtype, copy=True).requires_grad_() for state in states]
+        output = attend(*inputs, layout, scores)
+        output.backward(states[0].transpose(1, 2).to(dtype))
+        results.append(torch.cat([output.flatten(), *(each.grad.flatten() for each in inputs)]))
+    assert relative_gap(*(result.detach() for result in results)) < 2e-3
+
+
+def test_the_samplers_log_probs_are_the_models_own():
+    model, prompts = tiny.make_model().cuda(), [[9, 8, 7, 6, 5], [30]]
+    requests = [Request(prompt, 9, temperature=0.7, top_p=0.9, seed=1) for prompt in prompts]
+    for prompt, sample in zip(
+        prompts, LocalSampler(model, [tiny.END], 512).sample(requests), strict=True
+    ):
+        expected = tiny.own_log_probs(model, prompt, sample.ids, 0.7)
+        assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def config_of(keys):
+    """Built from the dataclasses, since the parser needs pydantic."""
+    keys = keys | {"dataset": (keys["dataset"],)}
+    sections = {
+        section.name: section.type(
+            **{f.name: keys[f.name] for f in fields(section.type) if f.name in keys}
+        )
+        for section in fields(STAGES[keys["stage"]])
+    }
+    return STAGES[keys["stage"]](**sections)
+
+
+@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
+    stage, finetuning_type, stage_keys, tmp_path
+):
+    keys = stage_keys[stage] | {"torch_dtype": "auto", "finetuning_type": finetuning_type}
+    keys |= {"global_batch_size": 11, "max_steps": 6, "learning_rate": 3e-3, "ppo_epochs": 1}
+    for tokens in (4096, 100):
+        train_locally(
+            config_of(
+                keys | {"max_tokens_per_pass": tokens, "output_dir": str(tmp_path / str(tokens))}
+            )
+        )
+    whole, cut = tiny.read_log(tmp_path / "4096"), tiny.read_log(tmp_path / "100")
+    assert cut[0]["loss"] == pytest.approx(whole[0]["loss"], abs=1e-2)
+    assert cut[0]["grad_norm"] == pytest.approx(whole[0]["grad_norm"], rel=2e-2)
+    if stage == "ppo":
+        assert whole[0]["val/ratio"] == pytest.approx(1, abs=1e-3)
+        assert whole[0]["kl"] == pytest.approx(0, abs=2e-2)
+        assert max(record["sampler_gap"] for record in whole) < 0.05
+    else:
+        assert whole[-1]["loss"] < whole[0]["loss"] - 0.05

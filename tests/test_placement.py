@@ -1,0 +1,59 @@
+import pytest
+
+from raytune_llm.cluster.placement import place
+from raytune_llm.config.load import load_train_config
+from raytune_llm.errors import UserError
+
+PPO = {"stage": "ppo", "reward_model": "r"}
+
+
+def placed(nodes, keys):
+    return place(load_train_config({"model_name_or_path": "m", "dataset": __file__}, keys), nodes)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "keys", "workers", "per_worker", "role_gpus"),
+    [
+        ([{"CPU": 8}], {}, 1, {"CPU": 1}, set()),
+        ([{"CPU": 1}], PPO, 1, {"CPU": 1}, {0}),
+        ([{"CPU": 2}, {"CPU": 8, "GPU": 4}, {"GPU": 4}], {}, 8, {"GPU": 1}, set()),
+        ([{"CPU": 8, "GPU": 4}], PPO, 3, {"GPU": 1}, {0.33}),
+        ([{"CPU": 8, "GPU": 1}], PPO, 1, {"GPU": 0.25}, {0.25}),
+        (
+            [{"CPU": 8, "GPU": 4}],
+            {**PPO, "deployments.policy.num_gpus": 1},
+            2,
+            {"GPU": 1},
+            {1, 0.5},
+        ),
+        ([{"CPU": 8, "GPU": 4}], {"resources_per_worker.GPU": 0}, 1, {"CPU": 1}, set()),
+    ],
+)
+def test_the_defaults_fill_the_cluster(nodes, keys, workers, per_worker, role_gpus):
+    placement = placed(nodes, keys)
+    assert (placement.workers, placement.per_worker) == (workers, per_worker)
+    assert {role.num_gpus for role in placement.roles.values()} == role_gpus
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"num_workers": 5}, "needs 5 CPU.*\nThe cluster has 4 CPU on 2 node"),
+        ({"resources_per_worker.CPU": 3}, "needs 3 CPU.*\nThe cluster has 4 CPU on 2 node"),
+        ({"resources_per_worker.GPU": 1}, "needs 1 GPU.*\nThe cluster has 0 GPU"),
+        ({**PPO, "deployments.reward.num_gpus": 1}, "needs 1 CPU, 1 GPU.*reward .1 GPU"),
+    ],
+)
+def test_a_job_that_can_never_fit_says_what_it_needs_and_what_there_is(keys, message):
+    """Pitfall 25."""
+    with pytest.raises(UserError, match=message):
+        placed([{"CPU": 2}, {"CPU": 2}], keys)
+
+
+def test_the_shipped_cluster_file_passes_rays_validation(request):
+    import yaml
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    config = prepare_config(yaml.safe_load((request.config.rootpath / "cluster.yaml").read_text()))
+    validate_config(config)
+    assert config["provider"]["type"] == "aws"

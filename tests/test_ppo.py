@@ -1,0 +1,102 @@
+"""PPO in one process, with the in-process forms of the policy, reward and reference."""
+
+import threading
+from dataclasses import replace
+from statistics import fmean
+from types import SimpleNamespace
+
+import pytest
+
+from raytune_llm.errors import UserError
+from raytune_llm.rewards.scorer import Score
+from tests import tiny
+
+
+def with_services(**services):
+    return lambda around: replace(around, services=replace(around.services, **services))
+
+
+def scorer(function):
+    return SimpleNamespace(
+        score=lambda chats: [Score(function(c[-1]["content"]), False) for c in chats]
+    )
+
+
+@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
+    train, tmp_path, finetuning_type
+):
+    """Pitfalls 14, 15 and 16, with dropout configured in both the model and the adapter."""
+    base = tiny.save_model(tmp_path / "base", tiny.make_model(attention_dropout=0.3))
+    sft = train("sft", "sft", model_name_or_path=base, lora_dropout=0.3, max_steps=6)
+    sampling = {"temperature": 0.6, "top_k": 40, "top_p": 0.9}
+    keys = {"finetuning_type": finetuning_type, "ppo_epochs": 1, "learning_rate": 3e-3}
+    first, *later = tiny.read_log(train("ppo", model_name_or_path=sft, **sampling, **keys))
+
+    assert first["val/ratio"] == pytest.approx(1, abs=1e-5)
+    assert first["policy/approxkl_avg"] < 1e-9
+    assert first["kl"] == pytest.approx(0, abs=1e-4)
+    # The policy moves away from the reference, and the sampler follows it.
+    assert all(abs(record["kl"]) > 0.01 for record in later)
+    assert all(record["sampler_gap"] < 1e-4 for record in [first, *later])
+
+
+@pytest.mark.parametrize(("finetuning_type", "rate"), [("lora", 2e-2), ("full", 5e-3)])
+def test_a_toy_length_reward_rises(train, finetuning_type, rate):
+    """Pitfall 16. Bytes that are not text decode to a replacement mark, which does not count."""
+    reward = with_services(reward=scorer(lambda text: len(text.replace("\ufffd", ""))))
+    keys = {"max_steps": 12, "global_batch_size": 11, "lr_scheduler_type": "constant"}
+    folder = train(
+        "ppo", adjust=reward, finetuning_type=finetuning_type, learning_rate=rate, **keys
+    )
+    rewards = [record["reward"] for record in tiny.read_log(folder)]
+    assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 2
+
+
+def test_reward_and_reference_are_called_at_the_same_time(train):
+    both = threading.Barrier(2, timeout=30)
+
+    def meeting(call):
+        return lambda items: (both.wait(), call(items))[1]
+
+    def adjust(around):
+        reward = SimpleNamespace(score=meeting(around.services.reward.score))
+        reference = SimpleNamespace(read=meeting(around.services.reference.read))
+        return with_services(reward=reward, reference=reference)(around)
+
+    assert len(tiny.read_log(train("ppo", adjust=adjust))) == 3
+
+
+def test_only_trainable_weights_are_sent(train):
+    sent = []
+
+    def adjust(around):
+        policy = around.services.policy
+        spy = SimpleNamespace(
+            publish=lambda w: sent.append(w) or policy.publish(w), sample=policy.sample
+        )
+        return with_services(policy=spy)(around)
+
+    train("ppo", adjust=adjust)
+    assert [len(weights) for weights in sent] == [2 * 7 * 2] * 3  # layers, targets, A and B
+    assert all("lora_" in name for name in sent[0])
+
+
+def test_a_buffer_enlarges_the_step_and_an_unfinished_answer_is_penalised(train):
+    keys = {"global_batch_size": 3, "ppo_buffer_size": 2, "missing_eos_penalty": 6, "max_steps": 1}
+    (record,) = tiny.read_log(
+        train("ppo", adjust=with_services(reward=scorer(lambda _: 1)), **keys)
+    )
+    assert record["epoch"] == 0.5  # 6 of 11 prompts
+    assert record["reward"] == 1
+    assert record["objective/scores"] == pytest.approx(1 - (6 - record["val/num_eos_tokens"]))
+
+
+def test_a_failed_reward_is_never_a_score(train):
+    with pytest.raises(UserError, match="The reward model gave nan"):
+        train("ppo", adjust=with_services(reward=scorer(lambda _: float("nan"))))
+
+
+def test_the_prompt_and_the_answer_must_fit_the_model(train):
+    with pytest.raises(UserError, match="no room for a prompt"):
+        train("ppo", max_completion_length=512)

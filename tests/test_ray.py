@@ -1,0 +1,296 @@
+"""Jobs on real Ray, Train, Data and Serve, started as a user starts them."""
+
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+import ray
+import requests
+import yaml
+from ray import serve
+
+import raytune_llm
+from raytune_llm import UserError
+from raytune_llm.cluster.connect import connected
+from tests import tiny
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The embedded cluster, and the environment in which a command joins it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+        patch.chdir(ROOT)
+        with connected(dashboard=True, num_cpus=3):
+            dashboard = f"http://{ray._private.worker._global_node.webui_url}"
+            yield os.environ | {
+                "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
+                "RAY_API_SERVER_ADDRESS": dashboard,
+                "RAY_DASHBOARD_ADDRESS": dashboard,
+            }
+
+
+def flags(keys):
+    return [f"--{key}={value}" for key, value in keys.items()]
+
+
+def wait_for(condition, process=None, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        assert process is None or process.poll() is None, process.communicate()[0]
+        time.sleep(0.1)
+    return found
+
+
+@contextmanager
+def started(command, env):
+    process = subprocess.Popen(
+        command,
+        env=env,
+        cwd=ROOT,
+        text=True,
+        start_new_session=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def has_steps(folder, count):
+    return lambda: (folder / "trainer_log.jsonl").exists() and len(tiny.read_log(folder)) >= count
+
+
+def applications():
+    return set(serve.status().applications)
+
+
+def exposed_ports():
+    exposed = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            for socket in process.net_connections("tcp"):
+                address = ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
+                if socket.status == "LISTEN" and not address.is_loopback:
+                    exposed.append((process.name(), socket.laddr))
+    return exposed
+
+
+def assert_same_log(found, expected, keys):
+    for record, local in zip(tiny.read_log(found), tiny.read_log(expected), strict=True):
+        assert [record[key] for key in keys] == pytest.approx(
+            [local[key] for key in keys], abs=1e-4
+        )
+
+
+def test_the_dashboard_has_no_reason_to_probe_cloud_metadata(cluster):
+    """Ray probes unless this file is in that process's home."""
+    (dashboard,) = ray._private.worker._global_node.all_processes["dashboard"]
+    home = Path(psutil.Process(dashboard.process.pid).environ()["HOME"])
+    assert home != Path.home()
+    assert (home / "ray_bootstrap_config.yaml").exists()
+    source = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
+    assert 'os.path.expanduser("~/ray_bootstrap_config.yaml")' in source.read_text()
+
+
+def test_two_workers_on_ray_data_equal_one_plain_process(
+    cluster, train, stage_keys, tmp_path, capfd
+):
+    """Pitfalls 12 and 23, over two files, several blocks of rows and an evaluation set of three."""
+    many = tiny.write_rows(tmp_path / "many.jsonl", [*tiny.sft_rows(1100, 1), {"x": 1}])
+    keys = {"dataset": [many, stage_keys["sft"]["dataset"]], "val_size": 3}
+    sharding = {"num_workers": 2, "deepspeed": "zero3", "output_dir": tmp_path / "ray"}
+    results = raytune_llm.train(**stage_keys["sft"] | keys | sharding)
+
+    out, err = capfd.readouterr()
+    assert "sft 3/3: loss" in out and "tokens/s" in out and "left" in out
+    assert "1,111 rows kept" in err and "many.jsonl, line 1101: unknown columns" in err
+    assert "TrainController" not in out + err
+    assert "TrainController" in (tmp_path / "ray/ray.log").read_text()
+
+    local = train("sft", **keys)
+    assert_same_log(tmp_path / "ray", local, ["loss", "grad_norm"])
+    assert results["eval_loss"] == pytest.approx(tiny.read_log(local)[-1]["eval_loss"], abs=1e-4)
+
+
+def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys, tmp_path):
+    """Pitfall 16: the new replica starts from the first weights, and must catch up."""
+    keys = {
+        "model_name_or_path": train("sft", "sft"),
+        "reward_model": train("rm", "rm"),
+        "max_steps": 25,
+        "learning_rate": 1e-3,
+    }
+    folder = tmp_path / "ray"
+    job = ["python", "jobs/ppo.py", write_config(tmp_path, stage_keys["ppo"] | keys)]
+    command = ["ray", "job", "submit", "--", *job, "--num_workers=2", f"--output_dir={folder}"]
+    with started(command, cluster) as process:
+        wait_for(has_steps(folder, 2), process)
+        (policy,) = [
+            child
+            for child in psutil.Process().children(recursive=True)
+            if is_alive(child) and "-policy:policy" in " ".join(child.cmdline())
+        ]
+        policy.kill()
+        killed_at = len(tiny.read_log(folder))
+        assert exposed_ports() == []
+        status = subprocess.run(["serve", "status"], env=cluster, capture_output=True, check=True)
+        output = process.communicate(timeout=400)[0]
+
+    assert process.returncode == 0, output
+    shown = yaml.safe_load(status.stdout)["applications"].values()
+    assert {name for app in shown for name in app["deployments"]} == {
+        "policy",
+        "reward",
+        "reference",
+    }
+    assert applications() == set()
+    assert killed_at < 23
+    assert max(record["sampler_gap"] for record in tiny.read_log(folder)) < 1e-4
+    assert_same_log(folder, train("ppo", **keys), ["reward", "kl", "loss"])
+
+
+def write_config(folder, keys):
+    (folder / "config.yaml").write_text(yaml.safe_dump({k: str(v) for k, v in keys.items()}))
+    return str(folder / "config.yaml")
+
+
+def test_resources_that_others_hold_are_waited_for_and_then_named(cluster, stage_keys, tmp_path):
+    """Pitfall 25."""
+    held = ray.util.placement_group([{"CPU": 2}])
+    assert held.wait(60)
+    try:
+        with pytest.raises(
+            UserError, match="needs 2 CPU, and after 4 s the cluster has 1 CPU free"
+        ):
+            raytune_llm.train(
+                **stage_keys["sft"], num_workers=2, resource_timeout=4, output_dir=tmp_path
+            )
+    finally:
+        ray.util.remove_placement_group(held)
+
+
+def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
+    cluster, stage_keys, tmp_path
+):
+    (tmp_path / "cut.json").write_text('[{"instruction": ')
+    for stage, keys, message in [
+        ("sft", {"dataset": tmp_path / "cut.json"}, r"^\S+cut.json is not valid JSON"),
+        ("sft", {"lora_target": "absent"}, "^`lora_target` absent matches no layer"),
+        ("ppo", {"lora_target": "absent"}, "^`lora_target` absent matches no layer"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            raytune_llm.train(**stage_keys[stage] | keys, output_dir=tmp_path / "run")
+    assert applications() == set()
+
+
+def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, stage_keys, tmp_path):
+    keys = stage_keys["rm"] | {"dataset": stage_keys["sft"]["dataset"], "output_dir": tmp_path}
+    command = [sys.executable, "jobs/rm.py", *flags(keys)]
+    done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: `dataset` has no usable row")
+    assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 3
+
+
+@pytest.mark.parametrize("joins", [True, False], ids=["on a shared cluster", "on its own cluster"])
+def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, joins):
+    env = cluster if joins else {k: v for k, v in cluster.items() if not k.startswith("RAY_")}
+    keys = stage_keys["ppo"] | {"max_steps": 100_000, "output_dir": tmp_path}
+    with started([BIN / "raytune-llm", "train", *flags(keys)], env) as process:
+        wait_for(has_steps(tmp_path, 1), process)
+        assert exposed_ports() == []
+        its_own = psutil.Process(process.pid).children(recursive=True) + [
+            child
+            for child in psutil.Process().children(recursive=True)
+            if child.name().startswith(("ray::ServeRepl", "ray::RayTrainW", "ray::TrainCont"))
+        ]
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        output = process.communicate(timeout=120)[0]
+        assert len(its_own) >= 5
+        wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
+    assert process.returncode == 130
+    assert output.endswith("Stopped.\n") and "Traceback" not in output
+    assert applications() == set()
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def test_serve_run_answers_all_three_routes(cluster, train, classifier_folder, tmp_path):
+    import peft
+    import transformers
+
+    folder = train("sft", "tuned", default_system="Be brief.")
+    config = write_config(
+        tmp_path,
+        {"model_name_or_path": folder, "reward_model": classifier_folder, "torch_dtype": "float32"},
+    )
+    runtime_env = f'{{"env_vars": {{"RAYTUNE_LLM_CONFIG": "{config}"}}}}'
+    serve.shutdown()  # an earlier test may have started it without HTTP
+
+    def post(route, **body):
+        return requests.post(f"http://127.0.0.1:8000/v1/{route}", json=body, timeout=60)
+
+    def models():
+        with suppress(requests.ConnectionError):
+            return requests.get("http://127.0.0.1:8000/v1/models", timeout=60)
+
+    with started(
+        ["serve", "run", "serve/app.py", "--runtime-env-json", runtime_env], cluster
+    ) as process:
+        listed = wait_for(models, process).json()
+        assert [card["id"] for card in listed["data"]] == ["tuned", Path(classifier_folder).name]
+        assert exposed_ports() == []
+
+        messages = [{"role": "user", "content": "a lamp"}]
+        reply = post("chat/completions", model="tuned", messages=messages, max_tokens=6).json()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        ids = peft.AutoPeftModelForCausalLM.from_pretrained(folder).generate(
+            **prompt, max_new_tokens=6
+        )
+        assert reply["choices"][0]["message"]["content"] == tokenizer.decode(
+            ids[0, -6:], skip_special_tokens=True
+        )
+        assert reply["choices"][0]["finish_reason"] == "length"
+        assert reply["usage"]["prompt_tokens"] == prompt.input_ids.shape[1]
+
+        inputs = tiny.make_tokenizer(adds_bos=True)("good", return_tensors="pt")
+        first, second = tiny.make_classifier()(**inputs).logits[0].tolist()
+        assert post("score/evaluation", messages=["good"]).json()["scores"] == [
+            pytest.approx(second - first, abs=1e-5)
+        ]
+
+        for body, cause in [
+            ({"messages": []}, "messages"),
+            ({"messages": messages * 2}, "must alternate"),
+            ({"messages": messages, "logit_bias": {}}, "logit_bias"),
+            ({"messages": [{"role": "user", "content": "x" * 600}]}, "the model takes 512"),
+        ]:
+            refusal = post("chat/completions", **body)
+            assert refusal.status_code == 400
+            assert cause in refusal.json()["error"]["message"]
