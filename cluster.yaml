@@ -15,6 +15,7 @@ auth:
 head_node_type: head
 available_node_types:
   head:
+    resources: {}
     node_config:
       InstanceType: m6i.2xlarge
       BlockDeviceMappings: &disk
@@ -23,6 +24,7 @@ available_node_types:
   gpu:
     # A job is checked against the nodes that are up, so these do not start from zero.
     min_workers: 1
+    resources: {}
     max_workers: 1
     node_config:
       InstanceType: g6.12xlarge

@@ -140,9 +140,9 @@ def main() -> None:
             loss, speed, peak = measure(ours(recompute, arguments.tokens_per_pass), steps)
             plain_loss, plain_speed, plain_peak = measure(plain(recompute), steps)
             print(
-                f"| {workload} | {'on' if recompute else 'off'} | {speed:,.0f} / {plain_speed:,.0f} "
-                f"| {speed / plain_speed:.1f} | {peak:.1f} / {plain_peak:.1f} "
-                f"| {loss:.4f} / {plain_loss:.4f} |",
+                f"| {workload} | {'on' if recompute else 'off'} "
+                f"| {speed:,.0f} / {plain_speed:,.0f} | {speed / plain_speed:.1f} "
+                f"| {peak:.1f} / {plain_peak:.1f} | {loss:.4f} / {plain_loss:.4f} |",
                 flush=True,
             )
 

@@ -10,7 +10,7 @@ from dataclasses import MISSING
 from raytune_llm.api import run_config
 from raytune_llm.config.inputs import Keys, read_arguments, read_file
 from raytune_llm.config.load import load_train_config
-from raytune_llm.config.parse import options_of
+from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
 from raytune_llm.console import show_messages
 from raytune_llm.errors import UserError

@@ -8,7 +8,7 @@ import pytest
 from raytune_llm import cli, examples
 from raytune_llm.config.inputs import read_arguments, read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
-from raytune_llm.config.parse import options_of
+from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError

@@ -45,7 +45,12 @@ def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
 def test_a_toy_length_reward_rises(train, finetuning_type, rate):
     """Pitfall 16. Bytes that are not text decode to a replacement mark, which does not count."""
     reward = with_services(reward=scorer(lambda text: len(text.replace("\ufffd", ""))))
-    keys = {"max_steps": 12, "global_batch_size": 11, "lr_scheduler_type": "constant"}
+    keys = {
+        "max_steps": 16,
+        "global_batch_size": 11,
+        "ppo_epochs": 4,
+        "lr_scheduler_type": "constant",
+    }
     folder = train(
         "ppo", adjust=reward, finetuning_type=finetuning_type, learning_rate=rate, **keys
     )

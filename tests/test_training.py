@@ -51,7 +51,9 @@ def test_sft_takes_the_steps_of_a_plain_torch_loop(train):
         loss = own_loss(model, step_rows)
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norm), abs=1e-4)
+        assert (record["loss"], record["grad_norm"]) == pytest.approx(
+            (loss.item(), norm.item()), abs=1e-4
+        )
         optimizer.step()
         optimizer.zero_grad()
         scheduler.step()
@@ -60,7 +62,7 @@ def test_sft_takes_the_steps_of_a_plain_torch_loop(train):
 
 
 def test_the_reward_loss_equals_trls(train, tmp_path):
-    start = train("rm", "start", finetuning_type="full")
+    start = train("rm", "start", finetuning_type="full", max_steps=6)
     record = tiny.read_log(train("rm", model_name_or_path=start, global_batch_size=11))[0]
 
     rows = [

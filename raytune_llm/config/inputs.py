@@ -11,11 +11,19 @@ from typing import Any
 
 import yaml
 
+from raytune_llm.config.option import options_of
+from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
 
 Keys = dict[str, Any]
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
+_SWITCHES = {"bf16", "fp16"} | {
+    name
+    for config in STAGES.values()
+    for name, option in options_of(config).items()
+    if option.type in (bool, bool | None)
+}
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> Keys:
@@ -60,8 +68,8 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Keys]:
     config = None
     flags: list[tuple[str, list[str]]] = []
     for argument in arguments:
-        awaits_value = bool(flags) and not flags[-1][1]
-        # After a bare flag, `a=b` is that flag's value.
+        awaits_value = bool(flags) and not flags[-1][1] and flags[-1][0] not in _SWITCHES
+        # After a flag that needs a value, `a=b` is that value.
         if argument.startswith("--") or (_ASSIGNMENT.match(argument) and not awaits_value):
             key, equals, value = argument.removeprefix("--").partition("=")
             flags.append((key.replace("-", "_"), [value] if equals else []))

@@ -10,8 +10,8 @@ from typing import Any
 import pydantic
 
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.option import changed
-from raytune_llm.config.parse import options_of, parse
+from raytune_llm.config.option import changed, options_of
+from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.config.stages import STAGES, TrainConfig
 from raytune_llm.config.zero import read_zero_config

@@ -4,7 +4,7 @@ Settings are plain dataclasses, so the numerical core needs no validation librar
 the help text and the bounds that `option` attaches to each field.
 """
 
-from dataclasses import MISSING, field, fields
+from dataclasses import MISSING, Field, field, fields
 from typing import Any
 
 
@@ -14,6 +14,12 @@ def option(default: Any = MISSING, *, help: str, **bounds: float) -> Any:
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def options_of(config: Any) -> dict[str, Field[Any]]:
+    """Every key of a config class, whose own fields are its sections."""
+    sections: list[Any] = [section.type for section in fields(config)]
+    return {option.name: option for section in sections for option in fields(section)}
 
 
 def changed(section: Any, prefix: str = "") -> list[str]:

@@ -11,16 +11,11 @@ import pydantic
 import yaml
 
 from raytune_llm.config.inputs import parse_yaml
+from raytune_llm.config.option import options_of
 from raytune_llm.errors import UserError
 
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 _NULLS = (None, "", "~", "null")
-
-
-def options_of(config: Any) -> dict[str, Field[Any]]:
-    """Every key of a config class, whose own fields are its sections."""
-    sections: list[Any] = [section.type for section in fields(config)]
-    return {option.name: option for section in sections for option in fields(section)}
 
 
 def parse(config: Any, keys: Mapping[str, Any]) -> Any:

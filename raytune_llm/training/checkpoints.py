@@ -36,15 +36,10 @@ def save_checkpoint(learner: Learner, step: int, folder: Path) -> None:
 
 
 def load_checkpoint(learner: Learner, folder: Path) -> None:
-    # An optimiser makes its state in its first step, and a step hands the fp32 weights to the
-    # model. An empty step at rate 0 does both, and changes no weight.
     _write_slot(learner, folder, WEIGHT)
-    learner.update([], rate=0.0)
+    learner.prime(json.loads((folder / _STATE).read_text())["updates"])
     for slot in _SLOTS[1:]:
         _write_slot(learner, folder, slot)
-    updates = json.loads((folder / _STATE).read_text())["updates"]
-    for state in learner.engine.optimizer.state.values():
-        state["step"].fill_(updates)
 
 
 def _write_slot(learner: Learner, folder: Path, slot: str) -> None:

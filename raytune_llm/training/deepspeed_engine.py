@@ -56,10 +56,14 @@ class DeepSpeedEngine:
 
     def step(self) -> float:
         if self._is_sharded:
+            is_first = not self.optimizer.state
             self._engine.step()
+            if is_first:
+                _link_optimizer_state(self._engine.optimizer)
             return float(self._engine.get_global_grad_norm())
-        # Stage 0 reports no norm. Its own averaging, in `step`, then finds equal gradients.
-        self._engine.allreduce_gradients()
+        # Stage 0 reports no norm, so the gradients are averaged and clipped before its step.
+        self._engine.enable_backward_allreduce = False
+        self._engine.buffered_allreduce_fallback()
         norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), self._max_norm)
         self._engine.step()
         return float(norm)
@@ -82,6 +86,16 @@ class DeepSpeedEngine:
             zero.safe_set_full_fp32_param(weight, value)
         else:
             zero.safe_set_full_optimizer_state(weight, value, slot)
+
+
+def _link_optimizer_state(wrapper: Any) -> None:
+    """ZeRO-1 and 2 tie weights to their state once the first parameter group has taken a step.
+
+    The other groups have no state by then, so `safe_get_*` would never find theirs.
+    """
+    if hasattr(wrapper, "_hp_optimizer_states_linked"):
+        wrapper._hp_optimizer_states_linked = False
+        wrapper._lazy_init_hp_params_optimizer_state()
 
 
 def _write_zero3(weight: Tensor, slot: str, value: Tensor) -> None:

@@ -34,6 +34,15 @@ class Learner:
     hardware: Hardware
     tokens_per_pass: int
 
+    def prime(self, updates_done: int = 0) -> None:
+        """An empty step at rate 0, which changes no weight.
+
+        It makes the optimiser create its state, and hands the fp32 weights to the model.
+        """
+        self.update([], rate=0.0)
+        for state in self.engine.optimizer.state.values():
+            state["step"].fill_(updates_done)
+
     def update(self, groups: Sequence[Group], rate: float) -> Metrics:
         """One optimiser step. With no groups, the gradient is zero."""
         self.model.train()

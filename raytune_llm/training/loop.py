@@ -37,6 +37,8 @@ class Loop:
         world, settings, last = self.learner.world, self.config.run, self.plan.total_steps
         if done := self.plan.steps_done:
             load_checkpoint(self.learner, self.folder.checkpoint(done))
+        else:
+            self.learner.prime()
         seed = None if self.config.data.disable_shuffling else settings.seed
         rows = world.relay(self.train_rows.steps(self.plan.rows_per_step, seed, skip=done))
         rate_of = rate_schedule(self.config.optimizer, last)
