@@ -80,7 +80,7 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Keys]:
         else:
             raise UserError(f"Unexpected `{argument}`. Give one config file, then --key value.")
     # A flag with no value is a switch, and one with several is a list.
-    return config, {key: found if len(found) > 1 else (found or [True])[0] for key, found in flags}
+    return config, {key: found[0] if len(found) == 1 else found or True for key, found in flags}
 
 
 def merge(*layers: Mapping[str, Any]) -> Keys:

@@ -76,4 +76,4 @@ class ChatTemplate:
 
     def _encode_continuation(self, text: str) -> list[int]:
         """Encode after a special token, since some tokenizers put a space before a whole text."""
-        return self.encode(self.tokenizer.id_to_token(self.stop_ids[0]) + text)[1:]
+        return self.encode(f"{self.tokenizer.id_to_token(self.stop_ids[0])}{text}")[1:]
