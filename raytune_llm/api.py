@@ -6,7 +6,7 @@ from typing import Any
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.stages import TrainConfig
-from raytune_llm.console import show_messages
+from raytune_llm.console import divert_output, show_messages
 
 
 def train(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
@@ -25,7 +25,7 @@ def run_config(config: TrainConfig) -> dict[str, float]:
     from raytune_llm.training.run import Run
 
     run = Run(prepare_job(config))
+    with run.folder.locked() as ray_log, divert_output(ray_log):
+        from raytune_llm.cluster.train import train_on_ray
 
-    from raytune_llm.cluster.train import train_on_ray
-
-    return train_on_ray(run)
+        return train_on_ray(run)

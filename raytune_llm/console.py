@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -44,25 +44,31 @@ def show_messages() -> None:
 @contextmanager
 def divert_output(path: Path) -> Iterator[None]:
     """Send file descriptors 1 and 2 to a file, for native code and child processes too."""
-    _flush()
-    out, err = (os.fdopen(os.dup(fd), "w", errors="backslashreplace") for fd in (1, 2))
     outer = _Terminal.diverted
-    _Terminal.diverted = outer or (out, err)
-    with out, err, path.open("a") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    with ExitStack() as stack:
+        file = stack.enter_context(path.open("a"))
+        out = stack.enter_context(_diverted(1, sys.stdout, file))
+        err = stack.enter_context(_diverted(2, sys.stderr, file))
+        stack.enter_context(redirect_stdout(sys.__stdout__))
+        stack.enter_context(redirect_stderr(sys.__stderr__))
+        stack.callback(setattr, _Terminal, "diverted", outer)
+        _Terminal.diverted = outer or (out, err)
+        yield
+
+
+@contextmanager
+def _diverted(descriptor: int, stream: TextIO, file: TextIO) -> Iterator[TextIO]:
+    """Gives a stream that still reaches the user: in a notebook, the notebook's own."""
+    native = sys.__stdout__ if descriptor == 1 else sys.__stderr__
+    assert native is not None
+    native.flush()
+    with os.fdopen(os.dup(descriptor), "w", errors="backslashreplace") as earlier:
+        os.dup2(file.fileno(), descriptor)
         try:
-            yield
+            yield earlier if stream is native else stream
         finally:
-            _flush()
-            os.dup2(out.fileno(), 1)
-            os.dup2(err.fileno(), 2)
-            _Terminal.diverted = outer
-
-
-def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+            native.flush()
+            os.dup2(earlier.fileno(), descriptor)
 
 
 class Progress:

@@ -6,7 +6,6 @@ learns to prefer the glad ones, and PPO makes the model write those.
 
 import logging
 import textwrap
-from pathlib import Path
 
 import yaml
 
@@ -14,6 +13,7 @@ from raytune_llm import examples
 from raytune_llm.api import run_config
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.load import load_train_config, new_run_folder
+from raytune_llm.config.option import user_path
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.console import divert_output
 from raytune_llm.errors import UserError
@@ -32,7 +32,7 @@ _QUESTIONS = [
 
 
 def run_demo(flags: Keys) -> None:
-    root = Path(flags.pop("output_dir", None) or new_run_folder("demo")).expanduser().absolute()
+    root = user_path(str(flags.pop("output_dir", None) or new_run_folder("demo")))
     sft_folder, rm_folder, ppo_folder = (str(root / name) for name in ("sft", "rm", "ppo"))
     chain = {"model_name_or_path": sft_folder}
     sft = _stage("sft", flags, output_dir=sft_folder)
@@ -60,7 +60,7 @@ def run_demo(flags: Keys) -> None:
             )
     served = root / examples.SERVE_FILE
     served.write_text(yaml.safe_dump({"model_name_or_path": ppo_folder, "reward_model": rm_folder}))
-    log.info("\nTo serve the result: RAYTUNE_LLM_CONFIG=%s serve run serve/app.py", served)
+    log.info("\nTo serve the result: serve run serve.app:app config=%s", served)
 
 
 def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:

@@ -61,6 +61,12 @@ def test_text_stays_as_it_was_typed(tmp_path, text):
     assert from_flags("--default_system", text).model.default_system == text
 
 
+def test_a_later_switch_turns_a_dtype_off_and_a_repeated_flag_is_refused():
+    assert load_train_config(REQUIRED, {"fp16": True}, {"fp16": "no"}).model.torch_dtype == "auto"
+    with pytest.raises(UserError, match="`dataset` is given twice"):
+        from_flags("--dataset", "a.json", "--dataset", "b.json")
+
+
 def test_the_default_rate_follows_the_kind_of_tuning():
     assert from_flags().optimizer.learning_rate == 1e-4
     assert from_flags("--finetuning_type", "full").optimizer.learning_rate == 1e-5
@@ -137,9 +143,15 @@ def test_a_deepspeed_file_may_say_auto_but_not_contradict_the_settings(tmp_path)
     sharding = {"stage": 2, "reduce_bucket_size": "auto"}
     file.write_text(json.dumps({"train_batch_size": "auto", "zero_optimization": sharding}))
     assert read_zero_config(str(file)) == {"zero_optimization": {"stage": 2}}
-    file.write_text(json.dumps({"gradient_clipping": 5}))
-    with pytest.raises(UserError, match="max_grad_norm"):
-        read_zero_config(str(file))
+    for content, message in [
+        ({"gradient_clipping": 5}, "max_grad_norm"),
+        ({"bf16": True}, "torch_dtype"),
+        ({"zero_optimisation": {"stage": 2}}, "zero_optimization.stage"),
+        ({"zero_optimization": {"stage": "2"}}, "zero_optimization.stage"),
+    ]:
+        file.write_text(json.dumps(content))
+        with pytest.raises(UserError, match=message):
+            read_zero_config(str(file))
 
 
 def test_a_bad_option_ends_with_status_2_before_anything_slow_is_imported():

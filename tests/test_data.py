@@ -163,8 +163,10 @@ def test_a_model_without_a_template_gets_the_default_and_is_told(template_of, ca
     assert "has no chat template" in caplog.text
 
 
-def test_numbers_are_trained_as_written(template):
-    example = Encoder(template, "supervised", 99)('{"instruction": 7, "output": 1.50}')
+@pytest.mark.parametrize("layout", ["%s", "[%s]"])
+def test_numbers_are_trained_as_written(template, tmp_path, layout):
+    (tmp_path / "rows.json").write_text(layout % '{"instruction": 7, "output": 1.50}')
+    ((example,),) = ExampleStream(tables_of(template, tmp_path / "rows.json").copy).once(1)
     assert trained_text(template, example) == "1.50<|end|>"
 
 

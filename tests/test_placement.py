@@ -26,6 +26,7 @@ def placed(nodes, keys):
             {"GPU": 1},
             {1, 0.5},
         ),
+        ([{"GPU": 2}], {**PPO, "deployments.policy.num_gpus": 0.5}, 1, {"GPU": 1}, {0.5, 0.25}),
         ([{"CPU": 8, "GPU": 4}], {"resources_per_worker.GPU": 0}, 1, {"CPU": 1}, set()),
     ],
 )
@@ -48,6 +49,14 @@ def test_a_job_that_can_never_fit_says_what_it_needs_and_what_there_is(keys, mes
     """Pitfall 25."""
     with pytest.raises(UserError, match=message):
         placed([{"CPU": 2}, {"CPU": 2}], keys)
+
+
+def test_shares_of_a_gpu_must_fit_on_one_device_and_workers_cannot_share():
+    shares = {f"deployments.{role}.num_gpus": 0.6 for role in ("policy", "reward", "reference")}
+    with pytest.raises(UserError, match="needs 2 GPU"):
+        placed([{"GPU": 2}], PPO | shares | {"resources_per_worker.GPU": 0.2})
+    with pytest.raises(UserError, match="a whole GPU each"):
+        placed([{"GPU": 1}], {"num_workers": 2, "resources_per_worker.GPU": 0.5})
 
 
 def test_the_shipped_cluster_file_passes_rays_validation(request):

@@ -41,13 +41,14 @@ def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
     assert all(record["sampler_gap"] < 1e-4 for record in [first, *later])
 
 
-@pytest.mark.parametrize(("finetuning_type", "rate"), [("lora", 2e-2), ("full", 5e-3)])
-def test_a_toy_length_reward_rises(train, finetuning_type, rate):
+@pytest.mark.parametrize(("finetuning_type", "rate"), [("lora", 1e-2), ("full", 5e-3)])
+def test_a_toy_length_reward_rises(train, stage_keys, finetuning_type, rate):
     """Pitfall 16. Bytes that are not text decode to a replacement mark, which does not count."""
     reward = with_services(reward=scorer(lambda text: len(text.replace("\ufffd", ""))))
     keys = {
-        "max_steps": 16,
-        "global_batch_size": 11,
+        "dataset": [stage_keys["ppo"]["dataset"]] * 5,
+        "max_steps": 12,
+        "global_batch_size": 55,
         "ppo_epochs": 4,
         "lr_scheduler_type": "constant",
     }

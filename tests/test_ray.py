@@ -17,6 +17,7 @@ import yaml
 from ray import serve
 
 import raytune_llm
+import raytune_llm.cluster.train  # now, so that Ray's loggers do not keep one test's stderr
 from raytune_llm import UserError
 from raytune_llm.cluster.connect import connected
 from tests import tiny
@@ -204,6 +205,7 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
 
 def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, stage_keys, tmp_path):
     keys = stage_keys["rm"] | {"dataset": stage_keys["sft"]["dataset"], "output_dir": tmp_path}
+    keys["cutoff_len"] = 512
     command = [sys.executable, "jobs/rm.py", *flags(keys)]
     done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=400)
     assert done.returncode == 2
@@ -227,7 +229,7 @@ def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, j
         output = process.communicate(timeout=120)[0]
         assert len(its_own) >= 5
         wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
-    assert process.returncode == 130
+    assert process.returncode == 130, output
     assert output.endswith("Stopped.\n") and "Traceback" not in output
     assert applications() == set()
 

@@ -98,3 +98,16 @@ def test_another_tools_reward_model_reads_its_own_template(tmp_path, pad_token_i
         model(**tokenizer(t, return_tensors="pt")).logits.item() for t in ("[q][a]", "[q][long]")
     ]
     assert [score.value for score in scores] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_classifier_saved_without_its_tokenizer_is_refused(train, tmp_path):
+    tiny.make_classifier().save_pretrained(tmp_path / "bare")
+    with pytest.raises(UserError, match="has no tokenizer files"):
+        train("ppo", reward_model=tmp_path / "bare")
+
+
+def test_a_conversation_that_the_reward_models_template_refuses_is_named(tmp_path):
+    tokenizer = tiny.make_tokenizer("{{ raise_exception('No system turn') }}")
+    scorer = scorer_of(tiny.save_model(tmp_path, tiny.make_classifier(), tokenizer))
+    with pytest.raises(UserError, match=r"Why\?.*No system turn"):
+        scorer.score([chat("Why?", "Because.")])

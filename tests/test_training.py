@@ -12,8 +12,10 @@ import trl
 from datasets import Dataset
 from safetensors.torch import load_file
 
+import raytune_llm
 from raytune_llm.config.settings import OptimizerSettings
 from raytune_llm.errors import UserError
+from raytune_llm.training.run_folder import RunFolder
 from raytune_llm.training.schedule import rate_schedule
 from tests import tiny
 
@@ -191,10 +193,20 @@ def test_a_folder_is_overwritten_only_when_asked_and_only_by_a_run_that_can_star
     assert not list(folder.glob("adapter*")) + list(folder.glob("checkpoint*"))
     assert (folder / "notes.txt").read_text() == "mine"
 
-    (tmp_path / "papers").mkdir()
-    (tmp_path / "papers/README.md").write_text("mine")
+
+@pytest.mark.parametrize("name", ["README.md", "run.json", "checkpoint-5"])
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_files_that_no_run_wrote_are_never_replaced(train, tmp_path, name, overwrite):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / name).write_text("{}")
     with pytest.raises(UserError, match="is not empty"):
-        train("sft", "papers")
+        train("sft", overwrite_output_dir=overwrite)
+    assert (tmp_path / "run" / name).read_text() == "{}"
+
+
+def test_two_runs_cannot_use_one_folder(stage_keys, tmp_path):
+    with RunFolder(tmp_path).locked(), pytest.raises(UserError, match="Another run is using"):
+        raytune_llm.train(**stage_keys["sft"], output_dir=tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,11 @@ def _run(applications: dict[str, serve.Application]) -> None:
         serve.run_many([serve.RunTarget(app, name, None) for name, app in applications.items()])
     except RuntimeError as error:
         # Serve passes on a replica's failure only as the text of its traceback.
-        if found := re.search(rf"{UserError.__module__}\.{UserError.__name__}: (.+)", str(error)):
-            raise UserError(found[1]) from None
+        statuses = [
+            app for name, app in serve.status().applications.items() if name in applications
+        ]
+        causes = "\n".join(found.message for app in statuses for found in app.deployments.values())
+        if mistake := re.search(rf"{UserError.__module__}\.{UserError.__name__}: (.+)", causes):
+            raise UserError(mistake[1]) from None
+        error.add_note(causes)
         raise

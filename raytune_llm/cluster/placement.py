@@ -26,10 +26,14 @@ class Placement:
     roles: dict[str, Deployment]
 
     @property
+    def worker_bundles(self) -> list[dict[str, float]]:
+        return [self.per_worker] * self.workers
+
+    @property
     def bundles(self) -> list[dict[str, float]]:
         """What each process holds."""
         replicas = [_held_by(r) for r in self.roles.values() for _ in range(r.num_replicas)]
-        return [bundle for bundle in [self.per_worker] * self.workers + replicas if bundle]
+        return self.worker_bundles + [bundle for bundle in replicas if bundle]
 
     def describe(self) -> str:
         parts = [f"{self.workers} x worker ({_amounts(self.per_worker)})"]
@@ -48,7 +52,8 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
     roles = dict(vars(config.serving.deployments)) if isinstance(config, PpoConfig) else {}
     sharers = sum(role.num_replicas for role in roles.values() if role.num_gpus is None)
     left = gpus - sum((role.num_gpus or 0) * role.num_replicas for role in roles.values())
-    share = _round_down(max(min(left, 1), 0) / (sharers + (left < 2)) if sharers else 0)
+    spare, users = (min(left - 1, 1), sharers) if left > 1 else (left, sharers + 1)
+    share = _round_down(spare / users) if sharers else 0
     roles = {
         name: r if r.num_gpus is not None else replace(r, num_gpus=share)
         for name, r in roles.items()
@@ -63,6 +68,11 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
     one_per_gpu = max(math.floor(left + _ROUNDING), 1) if worker_gpus else 1
     placement = Placement(config.cluster.num_workers or one_per_gpu, per_worker, roles)
 
+    if placement.workers > 1 and 0 < worker_gpus < 1:
+        raise UserError(
+            f"{placement.workers} workers need a whole GPU each, and would get {worker_gpus:g}. "
+            f"The cluster has {gpus:g} GPU. Lower `num_workers`, or add GPUs."
+        )
     if not _fits(placement.bundles, nodes):
         needed = _total(placement.bundles)
         there = {name: _total(nodes).get(name, 0) for name in needed}
@@ -97,13 +107,21 @@ def wait_until_free(bundles: Sequence[Resources], timeout: float) -> None:
 
 
 def _fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
-    free = [dict(node) for node in nodes]
+    """First fit, largest first. A share of a GPU must come from one device."""
+    free = [(dict(node), [1.0] * int(node.get("GPU", 0))) for node in nodes]
     for bundle in sorted(bundles, key=lambda b: (-b.get("GPU", 0), -b.get("CPU", 0))):
-        room = (n for n in free if all(n.get(k, 0) + _ROUNDING >= v for k, v in bundle.items()))
-        if (node := next(room, None)) is None:
+        gpu = bundle.get("GPU", 0)
+        for node, devices in free:
+            has_room = all(node.get(k, 0) + _ROUNDING >= v for k, v in bundle.items())
+            device = next((i for i, left in enumerate(devices) if left + _ROUNDING >= gpu), None)
+            if has_room and (device is not None or not gpu):
+                break
+        else:
             return False
         for name, amount in bundle.items():
             node[name] -= amount
+        if device is not None:
+            devices[device] -= gpu
     return True
 
 

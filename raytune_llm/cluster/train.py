@@ -10,19 +10,18 @@ from raytune_llm.cluster.placement import cluster_nodes, place, wait_until_free
 from raytune_llm.cluster.trainer import fit, shown
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.config.zero import read_zero_config
-from raytune_llm.console import divert_output
 from raytune_llm.data.counts import count_rows
 from raytune_llm.errors import UserError
 from raytune_llm.training.run import Run
-from raytune_llm.training.run_folder import RAY_LOG
 
 log = logging.getLogger(__name__)
 
 
 def train_on_ray(run: Run) -> dict[str, float]:
     job, config = run.job, run.job.config
+    if "runtime_resources" in job.folder.parts:
+        log.warning("%s is in the job's copy of --working-dir, which Ray may delete.", job.folder)
     with ExitStack() as stack:
-        stack.enter_context(divert_output(job.folder / RAY_LOG))
         stack.enter_context(_user_errors_unwrapped())
         stack.enter_context(connected(dashboard=job.reward_model is not None))
 
@@ -39,6 +38,8 @@ def train_on_ray(run: Run) -> dict[str, float]:
             from raytune_llm.cluster.deploy import deployed  # slow, and offline stages need none
 
             deployments = stack.enter_context(deployed(job, placement.roles))
+            # Serve may have spread its replicas over GPUs that the workers were to have.
+            wait_until_free(placement.worker_bundles, config.cluster.resource_timeout)
         assignment = Assignment(
             job=job,
             plan=plan,

@@ -2,12 +2,12 @@
 
 import logging
 import os
-import signal
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from typing import Any
 from unittest import mock
 
 import ray.data
@@ -28,13 +28,34 @@ _CONTROLLER_ENV = {
 }
 
 
+class _Trainer(TorchTrainer):
+    """Ctrl-C and SIGTERM stop the workers, and then go on up as the exceptions that they are.
+
+    Ray Train's own handler would hide the cause, and stay installed after the run.
+    """
+
+    _controller: Any = None
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        self._controller = controller
+
+    def fit(self) -> None:
+        try:
+            super().fit()
+        except (KeyboardInterrupt, SystemExit):
+            if self._controller:
+                with suppress(RayActorError):  # it exits as it aborts
+                    ray.get(self._controller.abort.remote())
+            raise
+
+
 def fit(assignment: Assignment, placement: Placement, splits: dict[str, ray.data.Dataset]) -> None:
     # No split: Ray Train would drop the rows that do not divide among the workers. The first
     # worker reads the one ordered stream, and the workers deal each step among themselves.
     in_order = ray.data.ExecutionOptions(preserve_order=True)
     one_stream = ray.train.DataConfig(datasets_to_split=[], execution_options=in_order)
     with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, _CONTROLLER_ENV):
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             partial(train_on_worker, assignment),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=placement.workers,
@@ -50,8 +71,7 @@ def fit(assignment: Assignment, placement: Placement, splits: dict[str, ray.data
             datasets=splits,
             dataset_config=one_stream,
         )
-        with _interruptible():
-            trainer.fit()
+        trainer.fit()
 
 
 @contextmanager
@@ -76,18 +96,3 @@ def shown(stage: str) -> Iterator[Queue]:
             events.put(None)
         thread.join()
         events.shutdown(force=True)
-
-
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """On Ctrl-C, Ray Train stops its workers and exits with status 0. It also keeps the signal."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    except SystemExit as leaving:
-        if leaving.code == 0:
-            raise KeyboardInterrupt from None
-        raise
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGINT, handler)

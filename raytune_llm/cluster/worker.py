@@ -13,8 +13,10 @@ from typing import Any
 import ray.train
 from ray.util.queue import Queue
 
+from raytune_llm.errors import UserError
 from raytune_llm.serving.process import use_cores
 from raytune_llm.training.job import Job, Plan
+from raytune_llm.training.run_folder import RAY_LOG
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ def train_on_worker(assignment: Assignment) -> None:
     from raytune_llm.training.world import World
 
     job, context = assignment.job, ray.train.get_context()
+    if not (job.folder / RAY_LOG).exists():
+        raise UserError(f"A worker cannot see {job.folder}. Put it on a disk that all nodes mount.")
     world = World(context.get_world_rank(), context.get_world_size())
     reserved = job.config.cluster.resources_per_worker.get("CPU", 0)
     use_cores(reserved, context.get_local_world_size())

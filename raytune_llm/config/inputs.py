@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from raytune_llm.config.option import options_of
+from raytune_llm.config.option import options_of, user_path
 from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
 
@@ -45,7 +45,7 @@ def parse_yaml(text: str) -> Any:
 
 
 def read_file(path: str | Path) -> Keys:
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
@@ -79,8 +79,14 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Keys]:
             config = argument
         else:
             raise UserError(f"Unexpected `{argument}`. Give one config file, then --key value.")
+    try:
+        given = _without_repeats(flags)
+    except ValueError as error:
+        raise UserError(f"{error}. Give it once; a list is written a,b.") from None
     # A flag with no value is a switch, and one with several is a list.
-    return config, {key: found[0] if len(found) == 1 else found or True for key, found in flags}
+    return config, {
+        key: found[0] if len(found) == 1 else found or True for key, found in given.items()
+    }
 
 
 def merge(*layers: Mapping[str, Any]) -> Keys:

@@ -1,16 +1,15 @@
 """From what the user gave to a checked config. Nothing here takes longer than a blink."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.option import changed, options_of
+from raytune_llm.config.option import changed, options_of, user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.config.stages import STAGES, TrainConfig
@@ -24,7 +23,7 @@ _DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     """Later layers win over earlier ones."""
-    keys = merge(*map(_with_dtype, layers))
+    keys = _merged(layers)
     stage = str(keys.pop("stage", "sft"))
     if stage not in STAGES:
         raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
@@ -36,7 +35,7 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
-    config: ServeConfig = parse(ServeConfig, merge(*map(_with_dtype, layers)))
+    config: ServeConfig = parse(ServeConfig, _merged(layers))
     return config
 
 
@@ -44,17 +43,23 @@ def new_run_folder(name: str) -> str:
     return f"saves/{name}-{datetime.now():%Y%m%d-%H%M%S}"
 
 
-def _with_dtype(layer: Mapping[str, Any]) -> Keys:
-    """Read `bf16: true` and `fp16: true` as `torch_dtype`."""
-    keys = dict(layer)
-    for switch, dtype in _DTYPE_SWITCHES.items():
-        try:
-            is_on = pydantic.TypeAdapter(bool).validate_python(keys.pop(switch, False))
-        except pydantic.ValidationError:
-            raise UserError(f"`{switch}` must be true or false.") from None
-        if is_on and keys.setdefault("torch_dtype", dtype) != dtype:
-            raise UserError(f"`{switch}` contradicts {keys['torch_dtype']}. Keep one of them.")
-    return keys
+def _merged(layers: Iterable[Mapping[str, Any]]) -> Keys:
+    """`bf16` and `fp16` become `torch_dtype` layer by layer, so either spelling can win."""
+    merged: Keys = {}
+    for keys in map(dict, layers):
+        for switch, dtype in _DTYPE_SWITCHES.items():
+            if switch not in keys:
+                continue
+            try:
+                is_on = pydantic.TypeAdapter(bool).validate_python(keys.pop(switch))
+            except pydantic.ValidationError:
+                raise UserError(f"`{switch}` must be true or false.") from None
+            if is_on and keys.setdefault("torch_dtype", dtype) != dtype:
+                raise UserError(f"`{switch}` contradicts {keys['torch_dtype']}. Keep one of them.")
+            if not is_on and merged.get("torch_dtype") == dtype:
+                del merged["torch_dtype"]
+        merged = merge(merged, keys)
+    return merged
 
 
 def _refuse_other_stages(keys: Keys, stage: str) -> None:
@@ -87,10 +92,9 @@ def _check(config: TrainConfig) -> None:
     if config.cluster.resources_per_worker.get("GPU", 0) > 1:
         raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
     for name in (*config.data.dataset, *evaluation.eval_dataset):
-        if not Path(name).expanduser().is_file():
+        if not user_path(name).is_file():
             raise UserError(
-                f"There is no data file {Path(name).expanduser().absolute()}. "
-                "Give the path of a JSON or JSONL file."
+                f"There is no data file {user_path(name)}. Give the path of a JSON or JSONL file."
             )
     read_zero_config(config.cluster.deepspeed)
 
@@ -114,7 +118,7 @@ def _with_defaults(config: TrainConfig) -> TrainConfig:
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.finetuning_type == "lora" else 1e-5
-    folder = Path(config.run.output_dir or new_run_folder(config.stage)).expanduser().absolute()
+    folder = user_path(config.run.output_dir or new_run_folder(config.stage))
     return replace(
         config,
         optimizer=replace(config.optimizer, learning_rate=rate),

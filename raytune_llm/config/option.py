@@ -1,10 +1,12 @@
-"""Declaring a setting.
+"""Declaring a setting, and small helpers for reading settings.
 
 Settings are plain dataclasses, so the numerical core needs no validation library. `parse` reads
 the help text and the bounds that `option` attaches to each field.
 """
 
+import os
 from dataclasses import MISSING, Field, field, fields
+from pathlib import Path
 from typing import Any
 
 
@@ -20,6 +22,11 @@ def options_of(config: Any) -> dict[str, Field[Any]]:
     """Every key of a config class, whose own fields are its sections."""
     sections: list[Any] = [section.type for section in fields(config)]
     return {option.name: option for section in sections for option in fields(section)}
+
+
+def user_path(name: str | Path) -> Path:
+    """An absolute path from one that a user typed. `Path.expanduser` raises on an unknown user."""
+    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
 def changed(section: Any, prefix: str = "") -> list[str]:

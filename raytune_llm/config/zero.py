@@ -1,9 +1,9 @@
 """The `deepspeed` setting: a preset or a JSON file."""
 
 import json
-from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.option import user_path
 from raytune_llm.errors import UserError
 
 _TO_CPU = {"device": "cpu"}
@@ -33,7 +33,7 @@ def read_zero_config(setting: str) -> dict[str, Any]:
     if setting in PRESETS:
         return {"zero_optimization": dict(PRESETS[setting])}
     try:
-        config = json.loads(Path(setting).expanduser().read_text(encoding="utf-8-sig"))
+        config = json.loads(user_path(setting).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(
             f"`deepspeed` must be one of {', '.join(PRESETS)}, or a JSON file. "
@@ -47,8 +47,11 @@ def read_zero_config(setting: str) -> dict[str, Any]:
         if key in config:
             raise UserError(f"{setting} sets `{key}`. Remove it there, and use `{ours}`.")
     for key in ("bf16", "fp16"):
-        if "enabled" in config.get(key, {}):
-            raise UserError(f'{setting} sets `{key}.enabled`. Make it "auto"; use `torch_dtype`.')
+        if not isinstance(config.get(key, {}), dict) or "enabled" in config.get(key, {}):
+            raise UserError(f"{setting} decides on `{key}`. Remove that, and use `torch_dtype`.")
+    sharding = config.get("zero_optimization")
+    if not isinstance(sharding, dict) or sharding.get("stage") not in range(4):
+        raise UserError(f"{setting} must set `zero_optimization.stage` to 0, 1, 2 or 3.")
     return config
 
 

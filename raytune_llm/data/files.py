@@ -43,7 +43,7 @@ def _json_rows(path: Path) -> Iterator[RawRow]:
             return
         file.seek(0)
         try:
-            document = json.load(file)
+            document = json.load(file, parse_float=str, parse_int=str)  # as the encoder reads them
         except (json.JSONDecodeError, RecursionError) as error:
             raise UserError(
                 f"{path} is not valid JSON: {error}. Give one array of rows, or one row per line."

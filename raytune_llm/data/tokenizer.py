@@ -26,9 +26,13 @@ _ANSWER = {"role": "assistant", "content": "Answer"}
 
 def load_tokenizer(origin: str) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(origin, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(origin, trust_remote_code=False)
+    except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(f"Cannot load the tokenizer of {origin}: {first_line(error)}") from None
+    # Without tokenizer files, transformers makes one that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{origin} has no tokenizer files. Save the model's tokenizer beside it.")
+    return tokenizer
 
 
 def load_template(origin: str, default_system: str | None = None) -> ChatTemplate:

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from raytune_llm.config.option import user_path
 from raytune_llm.errors import UserError, first_line
 
 RUN_FILE = "run.json"
@@ -29,11 +30,10 @@ class ModelSource:
 
 def find_model(name: str) -> ModelSource:
     """Resolve a model folder, an adapter folder, a run folder or a Hugging Face id."""
-    folder = Path(name).expanduser()
+    folder = user_path(name)
     if not folder.is_dir():
         return _whole_model(name, stage=None)
 
-    folder = folder.absolute()
     stage = None
     if (folder / RUN_FILE).exists():
         stage = read_run_file(folder)["config"]["stage"]
@@ -101,7 +101,7 @@ def _whole_model(name: str, stage: str | None) -> ModelSource:
         raise UserError(f"There is no model folder {name}. Check the path.")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # a damaged file can raise nearly anything
         raise UserError(
             f"Cannot open the model {name}. Give a folder that holds config.json, or a Hugging "
             f"Face id that you can download.\n  {first_line(error)}"

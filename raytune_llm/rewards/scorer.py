@@ -6,11 +6,14 @@ A scorer takes text, never the policy's token ids, so its tokenizer and template
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import jinja2
 import torch
 
 from raytune_llm.data.encode import scored_group
 from raytune_llm.data.groups import Completion, Group, Message
+from raytune_llm.data.rows import BadRow
 from raytune_llm.data.tokenizer import load_template, load_tokenizer
+from raytune_llm.errors import UserError, first_line
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
 from raytune_llm.models.loading import load_frozen
@@ -35,6 +38,13 @@ def load_scorer(source: ModelSource, hardware: Hardware) -> Scorer:
     return (TrainedScorer if source.stage == "rm" else ClassifierScorer)(source, hardware)
 
 
+def _refused(conversation: list[Message], cause: str) -> UserError:
+    return UserError(
+        f"The reward model's chat template refuses the conversation that starts with "
+        f"{conversation[0]!r:.200}: {cause}. Change those rows, or the reward model."
+    )
+
+
 class TrainedScorer:
     """The result of an rm run, read exactly as it was in training."""
 
@@ -55,7 +65,10 @@ class TrainedScorer:
     def _ids(self, item: Scorable) -> list[int]:
         if isinstance(item, str):
             return self._template.tokenizer.encode(item).ids
-        group = scored_group(self._template, item[:-1], item[-1:])
+        try:
+            group = scored_group(self._template, item[:-1], item[-1:])
+        except BadRow as error:
+            raise _refused(item, error.detail) from None
         return group.prompt + group.completions[0].ids
 
 
@@ -86,7 +99,10 @@ class ClassifierScorer:
         if isinstance(item, str):
             text = item
         elif templated:
-            text = self._tokenizer.apply_chat_template(item, tokenize=False)
+            try:
+                text = self._tokenizer.apply_chat_template(item, tokenize=False)
+            except jinja2.TemplateError as error:
+                raise _refused(item, first_line(error)) from None
         else:
             text = "\n\n".join(turn["content"] for turn in item if turn["role"] != "system")
         return self._tokenizer(

@@ -1,5 +1,6 @@
 """The Ray Serve application behind `serve run serve/app.py`."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -72,13 +73,13 @@ def _load_sampler(
 
 
 def _with_gpus(role: Deployment) -> Deployment:
-    """Unless the config says otherwise, the policy and the reward model share a GPU."""
+    """Unless the config says otherwise, each role's replicas share half a GPU."""
     if role.num_gpus is not None:
         return role
     has_gpu = (
         ray.cluster_resources().get("GPU") if ray.is_initialized() else Hardware.detect().is_gpu
     )
-    return replace(role, num_gpus=0.5 if has_gpu else 0)
+    return replace(role, num_gpus=math.floor(50 / role.num_replicas) / 100 if has_gpu else 0)
 
 
 def _public_name(model: ModelSource) -> str:

@@ -114,8 +114,8 @@ def _complete(
 ) -> dict[str, Any]:
     """The user's config, with our defaults under it and our own settings over it."""
     config = copy.deepcopy(given)
-    sharding = config.setdefault("zero_optimization", {})
-    if sharding.setdefault("stage", 0) == 0 and hardware.dtype != torch.float32:
+    sharding = config["zero_optimization"]
+    if sharding["stage"] == 0 and hardware.dtype != torch.float32:
         log.warning("ZeRO-0 takes wrongly scaled steps in 16 bits, so this run uses ZeRO-1.")
         sharding["stage"] = 1
     if hardware.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():

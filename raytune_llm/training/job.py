@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import changed, user_path
 from raytune_llm.config.stages import PpoConfig, TrainConfig
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.template import ChatTemplate
-from raytune_llm.data.tokenizer import load_template
+from raytune_llm.data.tokenizer import load_template, load_tokenizer
 from raytune_llm.errors import UserError
 from raytune_llm.models.source import (
     ModelSource,
@@ -45,7 +45,7 @@ class Job:
         """The files of each split that has any."""
         splits = {"train": self.config.data.dataset, "eval": self.config.evaluation.eval_dataset}
         return {
-            split: [str(Path(name).expanduser().absolute()) for name in names]
+            split: [str(user_path(name)) for name in names]
             for split, names in splits.items()
             if names
         }
@@ -77,6 +77,7 @@ def prepare_job(config: TrainConfig) -> Job:
     reward_model, answer_room = None, 0
     if isinstance(config, PpoConfig):
         reward_model = find_reward_model(config.rollout.reward_model)
+        load_tokenizer(reward_model.tokenizer)  # to find a missing one now
         answer_room = config.rollout.max_completion_length
     template = load_template(model.tokenizer, config.model.default_system)
     return Job(_within_positions(config, model, answer_room), model, template, reward_model)

@@ -3,6 +3,8 @@
 Every worker calls each method with all of the groups, and gets the same answer.
 """
 
+import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +20,8 @@ from raytune_llm.models.passes import deal
 from raytune_llm.objectives.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.training.engine import WEIGHT, Engine
 from raytune_llm.training.world import World
+
+log = logging.getLogger(__name__)
 
 Metrics = dict[str, float]
 
@@ -59,6 +63,8 @@ class Learner:
         for group in self.engine.optimizer.param_groups:
             group["lr"] = rate
         norm = self.engine.step()
+        if not math.isfinite(norm):
+            log.warning("A gradient was not finite, as is usual early in float16. ZeRO skips it.")
         return tally.means(counts, self.world) | {"grad_norm": norm}
 
     @torch.no_grad()

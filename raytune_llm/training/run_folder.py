@@ -1,10 +1,12 @@
 """The run folder: whether it may be used, and the records in it."""
 
+import fcntl
 import json
 import platform
 import shutil
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
@@ -25,7 +27,7 @@ _WRITTEN_BY_A_RUN = (
     RESULTS_FILE,
     RUN_FILE,
     _TRAINER_LOG,
-    "checkpoint-*",
+    "checkpoint-*[0-9]",
     ".checkpoint-*.partial",
     "training_*.png",
     "README.md",
@@ -74,8 +76,8 @@ class RunFolder:
         """Refuse a folder whose contents would be lost. Returns the run to resume, if any."""
         inputs = [job.model, *filter(None, [job.reward_model])]
         for name in (name for source in inputs for name in (source.name, source.base)):
-            if Path(name).resolve() == self.path.resolve():
-                raise UserError(f"`output_dir` is {name}, which this run reads. Choose another.")
+            if Path(name).is_dir() and Path(name).resolve().is_relative_to(self.path.resolve()):
+                raise UserError(f"`output_dir` holds {name}, which this run reads. Choose another.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
@@ -83,9 +85,19 @@ class RunFolder:
             raise UserError(
                 f"Cannot write to `output_dir` {self.path}: {error.strerror}."
             ) from None
-        if self._is_unused() or job.config.run.overwrite_output_dir:
+
+        # A run that fails before its first step leaves only these.
+        leftovers = (RAY_LOG, RUN_FILE) if self._holds_a_run() else (RAY_LOG,)
+        if all(found.name in leftovers for found in self.path.iterdir()):
             return None
-        if not (self.path / RUN_FILE).exists():
+        if not self._holds_a_run() and (in_the_way := self._outputs()):
+            raise UserError(
+                f"{self.path} is not empty, and its {in_the_way[0].name} is not from a "
+                "raytune-llm run. Choose another `output_dir`."
+            )
+        if job.config.run.overwrite_output_dir:
+            return None
+        if not self._holds_a_run():
             raise UserError(f"{self.path} is not empty. {WAYS_OUT}")
         if (self.path / RESULTS_FILE).exists():
             raise UserError(f"{self.path} holds a finished run. {WAYS_OUT}")
@@ -103,6 +115,18 @@ class RunFolder:
             raise UserError(f"{self.path} holds another run: {'; '.join(differences)}. {WAYS_OUT}")
         return earlier
 
+    @contextmanager
+    def locked(self) -> Iterator[Path]:
+        """Keep other runs out of the folder. Gives the file that bears the lock: Ray's log."""
+        with (self.path / RAY_LOG).open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another run is using {self.path}. Choose another folder."
+                ) from None
+            yield self.path / RAY_LOG
+
     def start(self, job: Job, plan: Plan) -> None:
         """Called once the models have loaded: a run that cannot start must not delete another."""
         if plan.steps_done:
@@ -110,7 +134,7 @@ class RunFolder:
             (self.path / _TRAINER_LOG).write_text("".join(json.dumps(r) + "\n" for r in kept))
             return
 
-        for found in (found for pattern in _WRITTEN_BY_A_RUN for found in self.path.glob(pattern)):
+        for found in self._outputs():
             if found.is_dir():
                 shutil.rmtree(found)
             else:
@@ -141,9 +165,13 @@ class RunFolder:
         text = json.dumps(content, indent=2, ensure_ascii=False)
         (self.path / name).write_text(text + "\n", encoding="utf-8")
 
-    def _is_unused(self) -> bool:
-        """Empty, but for what a run leaves that fails before its first step."""
-        return all(found.name in (RAY_LOG, RUN_FILE) for found in self.path.iterdir())
+    def _holds_a_run(self) -> bool:
+        with suppress(OSError, ValueError, TypeError):
+            return "format_version" in json.loads((self.path / RUN_FILE).read_bytes())
+        return False
+
+    def _outputs(self) -> list[Path]:
+        return [found for pattern in _WRITTEN_BY_A_RUN for found in self.path.glob(pattern)]
 
 
 def _versions() -> dict[str, str]:
