@@ -43,11 +43,11 @@ def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
 
 @pytest.mark.parametrize(("finetuning_type", "rate"), [("lora", 1e-2), ("full", 5e-3)])
 def test_a_toy_length_reward_rises(train, stage_keys, finetuning_type, rate):
-    """Pitfall 16. Bytes that are not text decode to a replacement mark, which does not count."""
-    reward = with_services(reward=scorer(lambda text: len(text.replace("\ufffd", ""))))
+    """Pitfall 16. Shorter is better, so the policy must learn to stop."""
+    reward = with_services(reward=scorer(lambda text: -len(text)))
     keys = {
         "dataset": [stage_keys["ppo"]["dataset"]] * 5,
-        "max_steps": 12,
+        "max_steps": 20,
         "global_batch_size": 55,
         "ppo_epochs": 4,
         "lr_scheduler_type": "constant",

@@ -65,6 +65,8 @@ def started(command, env):
         cwd=ROOT,
         text=True,
         start_new_session=True,
+        # A shell makes its background jobs ignore Ctrl-C, and the command would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )
