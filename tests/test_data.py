@@ -101,20 +101,17 @@ def test_a_pair_is_one_prompt_and_two_completions(template, row):
     ids=["pad is eos", "the template has no eos"],
 )
 def test_each_answer_ends_in_one_trained_stop_token(template_of, jinja):
-    """Pitfall 1."""
     template = template_of(template=jinja + "{{ 'assistant:' if add_generation_prompt }}")
     example = encode(template, {"messages": turns("a", "b", "c", "d")})
     assert trained_text(template, example) == "b</s>d</s>"
 
 
 def test_the_token_that_ends_a_turn_is_a_stop_token_beside_eos(template):
-    """Pitfall 2."""
     assert template.stop_ids == (tiny.END, tiny.EOS)
 
 
 @pytest.mark.parametrize(("by_template", "by_tokenizer"), [(1, 1), (1, 0), (0, 1), (0, 0)])
 def test_bos_appears_once_on_every_path(template_of, tmp_path, by_template, by_tokenizer):
-    """Pitfall 3."""
     jinja = "{{ bos_token }}" * by_template + tiny.CHATML
     template = template_of(template=jinja, adds_bos=bool(by_tokenizer))
     save_template(template, tmp_path / "saved")
@@ -262,3 +259,15 @@ def test_each_epoch_holds_every_row_once_in_its_own_seeded_order(template, tmp_p
     assert first != second and shuffled != order(tables, 2)
     assert order([tables[0][:3], tables[0][3:]], 1) == shuffled
     assert order(tables, 1, skip=4) == shuffled[4:]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "rows"),
+    [("alpaca_en_demo.json", "supervised", 999), ("dpo_en_demo.json", "pair", 300)],
+)
+def test_every_row_of_the_real_datasets_is_usable(template, real_data, name, kind, rows):
+    encoder = Encoder(template, kind, 10**6)
+    counts = count_rows(
+        encode_table(table, encoder) for table in read_tables(str(real_data / name), None)
+    )
+    assert (counts.kept, counts.dropped) == (rows, {})

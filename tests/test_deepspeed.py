@@ -1,6 +1,6 @@
 """The split does not matter: real DeepSpeed on one and two processes, against the plain engine.
 
-Pitfalls 12 and 23. The 11 rows make steps of 5, 5 and 1, so in the third a worker has nothing.
+The 11 rows make steps of 5, 5 and 1, so in the third a worker has nothing.
 """
 
 import json

@@ -100,7 +100,6 @@ def test_an_unknown_output_layer_is_refused():
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "bloom"])
 def test_rows_in_one_batch_do_not_see_each_other(architecture):
-    """Pitfall 13."""
     model, groups = LanguageModel(tiny.make_model(architecture)), tiny.random_groups(1)
     together = model(make_batch(groups, CPU)).log_probs
     rows = [Group(group.prompt, [c]) for group in groups for c in group.completions]

@@ -46,7 +46,6 @@ def test_the_defaults_fill_the_cluster(nodes, keys, workers, per_worker, role_gp
     ],
 )
 def test_a_job_that_can_never_fit_says_what_it_needs_and_what_there_is(keys, message):
-    """Pitfall 25."""
     with pytest.raises(UserError, match=message):
         placed([{"CPU": 2}, {"CPU": 2}], keys)
 

@@ -26,7 +26,7 @@ def scorer(function):
 def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
     train, tmp_path, finetuning_type
 ):
-    """Pitfalls 14, 15 and 16, with dropout configured in both the model and the adapter."""
+    """With dropout configured in both the model and the adapter."""
     base = tiny.save_model(tmp_path / "base", tiny.make_model(attention_dropout=0.3))
     sft = train("sft", "sft", model_name_or_path=base, lora_dropout=0.3, max_steps=6)
     sampling = {"temperature": 0.6, "top_k": 40, "top_p": 0.9}
@@ -43,7 +43,7 @@ def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
 
 @pytest.mark.parametrize(("finetuning_type", "rate"), [("lora", 1e-2), ("full", 5e-3)])
 def test_a_toy_length_reward_rises(train, stage_keys, finetuning_type, rate):
-    """Pitfall 16. Shorter is better, so the policy must learn to stop."""
+    """Shorter is better, so the policy must learn to stop."""
     reward = with_services(reward=scorer(lambda text: -len(text)))
     keys = {
         "dataset": [stage_keys["ppo"]["dataset"]] * 5,

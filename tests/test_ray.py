@@ -117,7 +117,7 @@ def test_the_dashboard_has_no_reason_to_probe_cloud_metadata(cluster):
 def test_two_workers_on_ray_data_equal_one_plain_process(
     cluster, train, stage_keys, tmp_path, capfd
 ):
-    """Pitfalls 12 and 23, over two files, several blocks of rows and an evaluation set of three."""
+    """Over two files, several blocks of rows and an evaluation set of three."""
     many = tiny.write_rows(tmp_path / "many.jsonl", [*tiny.sft_rows(1100, 1), {"x": 1}])
     keys = {"dataset": [many, stage_keys["sft"]["dataset"]], "val_size": 3}
     sharding = {"num_workers": 2, "deepspeed": "zero3", "output_dir": tmp_path / "ray"}
@@ -135,7 +135,7 @@ def test_two_workers_on_ray_data_equal_one_plain_process(
 
 
 def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys, tmp_path):
-    """Pitfall 16: the new replica starts from the first weights, and must catch up."""
+    """The new replica starts from the first weights, and must catch up."""
     keys = {
         "model_name_or_path": train("sft", "sft"),
         "reward_model": train("rm", "rm"),
@@ -177,7 +177,6 @@ def write_config(folder, keys):
 
 
 def test_resources_that_others_hold_are_waited_for_and_then_named(cluster, stage_keys, tmp_path):
-    """Pitfall 25."""
     held = ray.util.placement_group([{"CPU": 2}])
     assert held.wait(60)
     try:

@@ -27,7 +27,7 @@ def chat(question, answer):
 def test_a_reloaded_reward_model_gives_the_scores_of_training(
     train, stage_keys, tmp_path, finetuning_type, architecture
 ):
-    """Pitfall 18. The model's pad token is its EOS, and it starts from an SFT adapter."""
+    """The model's pad token is its EOS, and it starts from an SFT adapter."""
     base = tiny.save_model(tmp_path / "base", tiny.make_model(architecture))
     keys = {"finetuning_type": finetuning_type, "eval_dataset": stage_keys["rm"]["dataset"]}
     folder = train("rm", model_name_or_path=train("sft", "sft", model_name_or_path=base), **keys)
@@ -49,7 +49,6 @@ def test_a_reloaded_reward_model_gives_the_scores_of_training(
 
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
 def test_a_missing_head_is_an_error_and_never_a_random_one(train, finetuning_type):
-    """Pitfall 18."""
     folder = train("rm", finetuning_type=finetuning_type)
     file = next(folder.glob("*model.safetensors"))
     save_file({k: v for k, v in load_file(file).items() if "score" not in k}, file)

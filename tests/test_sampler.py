@@ -11,7 +11,6 @@ PROMPTS = [[9, 8, 7, 6, 5, 20, 21], [30], [40, 41, 42]]
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2", "bloom"])
 def test_log_probs_are_the_models_own_after_temperature_and_before_truncation(architecture):
-    """Pitfall 15."""
     model = tiny.make_model(architecture)
     model.generation_config.repetition_penalty = 2.0  # it must not reach the rollouts
     requests = [Request(p, 9, temperature=0.7, top_k=20, top_p=0.9, seed=1) for p in PROMPTS]
@@ -38,7 +37,6 @@ def test_an_answer_does_not_depend_on_the_rest_of_its_batch():
 
 
 def test_sampling_ends_at_any_stop_token_and_keeps_it():
-    """Pitfall 2."""
     request = Request(PROMPTS[0], 8, seed=0)
     (free,) = LocalSampler(tiny.make_model(), [tiny.EOS], 512).sample([request])
     (stopped,) = LocalSampler(tiny.make_model(), [tiny.EOS, free.ids[2]], 512).sample([request])

@@ -87,7 +87,6 @@ def test_the_reward_loss_equals_trls(train, tmp_path):
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_size_of_a_pass_changes_nothing(train, stage, finetuning_type):
-    """Pitfall 12."""
     keys = {"finetuning_type": finetuning_type, "learning_rate": 1e-3}
     whole = train(stage, "whole", **keys)
     for tokens, recompute in [(1, False), (150, True)]:
@@ -132,7 +131,6 @@ def test_the_run_folder_is_complete(train, finetuning_type):
     assert {"total_steps", "grad_norm", "lr", "epoch", "tokens_per_second"} < set(
         tiny.read_log(folder)[0]
     )
-    # Pitfall 2.
     assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [
         tiny.END,
         tiny.EOS,

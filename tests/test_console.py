@@ -1,0 +1,32 @@
+import io
+
+from raytune_llm import console
+
+STEP = {"total_steps": 4, "loss": 1.25, "tokens_per_second": 1234.0, "remaining_time": "0:00:09"}
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def shown_on(stream, monkeypatch):
+    monkeypatch.setattr("sys.stdout", stream)
+    progress = console.Progress("sft")
+    progress.show(STEP | {"current_steps": 1, "logged": False})
+    progress.show(STEP | {"current_steps": 2, "logged": True, "eval_loss": 2.5})
+    progress.close()
+    return stream.getvalue()
+
+
+def test_a_terminal_gets_a_bar_that_redraws(monkeypatch):
+    shown = shown_on(Terminal(), monkeypatch)
+    assert "\rsft 1/4 |" in shown
+    assert "loss 1.25, 1,234 tokens/s, 0:00:09 left" in shown.rpartition("\rsft 2/4 |")[2]
+
+
+def test_a_log_gets_a_line_for_each_logged_step(monkeypatch):
+    assert shown_on(io.StringIO(), monkeypatch).splitlines() == [
+        "sft 2/4: loss 1.25, 1,234 tokens/s, 0:00:09 left",
+        "sft 2/4: eval_loss 2.5",
+    ]
