@@ -5,8 +5,9 @@ from typing import Any
 
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_train_config
+from raytune_llm.config.option import user_path
 from raytune_llm.config.stages import TrainConfig
-from raytune_llm.console import divert_output, show_messages
+from raytune_llm.console import divert_output, show_messages, shows_colour
 
 
 def train(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
@@ -16,7 +17,32 @@ def train(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     raises `UserError`.
     """
     show_messages()
-    return run_config(load_train_config(read_file(fspath(config)) if config else {}, keys))
+    return run_config(_load(config, keys))
+
+
+def check(
+    config: str | PathLike[str] | None = None,
+    /,
+    *,
+    dump: str | PathLike[str] | None = None,
+    **keys: Any,
+) -> dict[str, Any]:
+    """Show what `train` would train on, and return the figures. It needs no Ray and no weights.
+
+    `dump` names a file for the token ids, with a JSON line for each group.
+    """
+    show_messages()
+    return preview_config(_load(config, keys), dump)
+
+
+def _load(config: str | PathLike[str] | None, keys: dict[str, Any]) -> TrainConfig:
+    return load_train_config(read_file(fspath(config)) if config else {}, keys)
+
+
+def preview_config(config: TrainConfig, dump: str | PathLike[str] | None) -> dict[str, Any]:
+    from raytune_llm.preview import check_data
+
+    return check_data(config, user_path(fspath(dump)) if dump else None, shows_colour())
 
 
 def run_config(config: TrainConfig) -> dict[str, float]:

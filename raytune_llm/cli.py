@@ -1,13 +1,14 @@
 """The `raytune-llm` command, and the scripts in jobs/."""
 
 import logging
+import os
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING
 
-from raytune_llm.api import run_config
+from raytune_llm.api import preview_config, run_config
 from raytune_llm.config.inputs import Keys, read_arguments, read_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.option import options_of
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 _USAGE = """\
 usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
 
+  check   show what `train` would train on, without Ray or weights
   demo    SFT, a reward model and PPO on a small model, with answers before and after
   train   run a stage: sft, rm or ppo
 
@@ -62,6 +64,22 @@ def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | N
     run_config(config)
 
 
+def _check(arguments: Sequence[str]) -> None:
+    if _asks_for_help(arguments):
+        print("usage: raytune-llm check [CONFIG.yaml|.json] [--dump FILE] [--key value ...]\n")
+        print("It takes the keys of `train`. --dump writes the token ids, a JSON line per group.")
+        return
+    path, flags = read_arguments(arguments)
+    if not isinstance(dump := flags.pop("dump", None), str | None):
+        raise UserError("`--dump` needs the name of one file.")
+    config = load_train_config(read_file(path) if path else {}, flags)
+    if not config.model.trust_remote_code:
+        # transformers imports torch if it can, which would take longer than all the rest.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    preview_config(config, dump)
+
+
 def _demo(arguments: Sequence[str]) -> None:
     if _asks_for_help(arguments):
         print("usage: raytune-llm demo [--output_dir FOLDER] [--key value ...]\n")
@@ -74,7 +92,11 @@ def _demo(arguments: Sequence[str]) -> None:
     run_demo((read_file(path) if path else {}) | flags)
 
 
-_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"demo": _demo, "train": _train}
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "check": _check,
+    "demo": _demo,
+    "train": _train,
+}
 
 
 def _asks_for_help(arguments: Sequence[str]) -> bool:

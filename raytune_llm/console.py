@@ -32,6 +32,10 @@ class _Handler(logging.Handler):
             print("warning: " * is_warning + record.getMessage(), file=stream, flush=True)
 
 
+def shows_colour() -> bool:
+    return _Terminal.streams()[0].isatty() and not os.environ.get("NO_COLOR")
+
+
 def show_messages() -> None:
     """Print the package's log messages, unless the application has given them a handler."""
     logger = logging.getLogger("raytune_llm")

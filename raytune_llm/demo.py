@@ -68,15 +68,15 @@ def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:
 
 
 def _answers(name: str, config: TrainConfig) -> list[str]:
-    from raytune_llm.data.tokenizer import load_template
+    from raytune_llm.data.chat.load import load_template
     from raytune_llm.generation.protocol import Request
     from raytune_llm.generation.sampler import LocalSampler
     from raytune_llm.models.hardware import Hardware
     from raytune_llm.models.loading import load_frozen
     from raytune_llm.models.source import find_language_model
 
-    model = find_language_model(name)
-    template = load_template(model.tokenizer, config.model.default_system)
+    model = find_language_model(name, config.model.trust_remote_code)
+    template = load_template(model.tokenizer, config.chat)
     network = load_frozen(model, Hardware.detect(config.model.torch_dtype, gpu=False))
     prompts = [template.prompt_ids([{"role": "user", "content": text}]) for text in _QUESTIONS]
     requests = [Request(ids, 32, temperature=0.7, seed=seed) for seed, ids in enumerate(prompts)]

@@ -1,3 +1,4 @@
+import json
 import logging
 from pathlib import Path
 
@@ -5,7 +6,9 @@ import pytest
 import torch
 import transformers
 
+import raytune_llm
 from tests import tiny
+from tests.chats import template_in
 
 transformers.logging.disable_progress_bar()
 
@@ -27,6 +30,36 @@ def _plain_logger():
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def template(model_folder):
+    return template_in(model_folder)
+
+
+@pytest.fixture
+def template_of(tmp_path):
+    """Takes the template's settings, then the tokenizer's."""
+
+    def make(settings=None, **tokenizer):
+        tiny.make_tokenizer(**tokenizer).save_pretrained(tmp_path / "tokenizer")
+        return template_in(tmp_path / "tokenizer", **(settings or {}))
+
+    return make
+
+
+@pytest.fixture
+def check(tmp_path, model_folder):
+    """Runs `check`, and gives its figures with the dump's lines under `groups`."""
+
+    def run(dataset, **keys):
+        dump, keys = tmp_path / "dump.out", {"model_name_or_path": model_folder} | keys
+        found = raytune_llm.check(dataset=dataset, dump=dump, **keys)
+        return found | {"groups": [json.loads(line) for line in dump.read_text().splitlines()]}
+
+    logging.getLogger("raytune_llm").addHandler(logging.NullHandler())  # leaves messages to caplog
+    logging.getLogger("raytune_llm").setLevel(logging.INFO)
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -57,8 +57,8 @@ def test_flags_win_over_the_file_down_to_one_leaf(tmp_path):
 @pytest.mark.parametrize("text", ["007", "no", "None", "1e3", "x=1", "a, b"])
 def test_text_stays_as_it_was_typed(tmp_path, text):
     (tmp_path / "c.yaml").write_text(f"default_system: {text}")
-    assert from_flags(str(tmp_path / "c.yaml")).model.default_system == text
-    assert from_flags("--default_system", text).model.default_system == text
+    assert from_flags(str(tmp_path / "c.yaml")).chat.default_system == text
+    assert from_flags("--default_system", text).chat.default_system == text
 
 
 def test_a_later_switch_turns_a_dtype_off_and_a_repeated_flag_is_refused():
@@ -97,7 +97,6 @@ def test_a_recorded_config_loads_as_itself(stage):
         ({"val_size": 2, "eval_dataset": __file__}, "exclude each other"),
         ({"val_size": 2.5}, "whole number"),
         ({"eval_steps": 2}, "needs rows to evaluate"),
-        ({"dataset": "absent.json"}, "no data file .*absent.json"),
         ({"dataset": ""}, "at least 1"),
         ({"deepspeed": "zero4"}, "zero0, zero1"),
         ({"resources_per_worker": "2"}, "Give a mapping"),

@@ -18,7 +18,7 @@ def with_services(**services):
 
 def scorer(function):
     return SimpleNamespace(
-        score=lambda chats: [Score(function(c[-1]["content"]), False) for c in chats]
+        score=lambda chats: [Score(function(c.messages[-1]["content"]), False) for c in chats]
     )
 
 

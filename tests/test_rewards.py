@@ -7,8 +7,9 @@ from safetensors.torch import load_file, save_file
 from raytune_llm.errors import UserError
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import find_language_model, find_reward_model
-from raytune_llm.rewards.scorer import load_scorer
+from raytune_llm.rewards.scorer import Chat, load_scorer
 from tests import tiny
+from tests.chats import turns
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
@@ -18,7 +19,7 @@ def scorer_of(folder):
 
 
 def chat(question, answer):
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return Chat(turns(question, answer))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "bloom"])

@@ -213,7 +213,7 @@ def test_two_runs_cannot_use_one_folder(stage_keys, tmp_path):
         ({"model_name_or_path": "./absent"}, "no model folder"),
         ({"lora_target": "q_proj,qkv"}, "qkv matches no layer.*down_proj, gate_proj"),
         ({"val_size": 11}, "Leave some to train"),
-        ({"cutoff_len": 5}, "no usable row.*11 too long"),
+        ({"cutoff_len": 5}, "(?s)no usable row.*11 too long"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_the_folder_free(train, keys, message):

@@ -17,6 +17,15 @@ CHATML = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+WITH_TOOLS = "{{ tools | tojson if tools }}" + CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}",
+)
+# With the byte-level tokenizer, short enough to count tokens by eye.
+BARE = (
+    "{% for m in messages %}{{ m.content }}"
+    "{{ eos_token if m.role == 'assistant' else ':' }}{% endfor %}"
+)
 
 _SIZES = {
     "vocab_size": VOCABULARY,

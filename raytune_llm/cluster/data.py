@@ -1,5 +1,6 @@
 """Reading and encoding rows with Ray Data."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -8,47 +9,96 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from raytune_llm.data.tables import encode_table, read_tables
+from raytune_llm.data.counts import Tables
+from raytune_llm.data.encode import Encoder
+from raytune_llm.data.sources.source import Source
+from raytune_llm.data.tables import encode_here, encode_table, read_tables
 from raytune_llm.training.job import Job
 
-# Blocks of text this small let several tasks encode one large file.
-_BLOCK_BYTES = 4 * 2**20
+# Blocks this small let several tasks encode one large file.
+_BLOCK_BYTES = 2**20
+# How far the reading may run ahead of whoever takes the rows.
+_BYTES_AHEAD = 64 * 2**20
 
 
-class _Files(ray.data.Datasource):
-    def __init__(self, names: list[str], limit: int | None) -> None:
+class _Tables(ray.data.Datasource):
+    def __init__(self, read: Tables) -> None:
         super().__init__()
-        self._names = names
-        self._limit = limit
+        self._read = read
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
-        reads = (partial(read_tables, name, self._limit) for name in self._names)
-        return [ray.data.ReadTask(read, unknown) for read in reads]
+        return [ray.data.ReadTask(self._read, unknown)]
 
 
-def encode_splits(job: Job) -> dict[str, ray.data.Dataset]:
-    """Each split, encoded once into the object store, which spills to disk when it is full.
+class Shards:
+    """The datasets that Ray Train hands to the workers.
 
-    This ends before any weights load. A bad file is then found early, and no worker waits in a
-    collective for the tokenizer.
+    Rows are encoded into the object store, which spills to disk when it is full, before any
+    weights load. A bad file is then found early, and no worker waits in a collective for the
+    tokenizer. Only under `streaming` are training rows encoded as they are needed.
     """
-    encode = partial(encode_table, encoder=job.encoder)
-    splits = {}
-    for split, names in job.files.items():
-        files = _Files(names, job.config.data.max_samples)
-        rows = ray.data.read_datasource(files, override_num_blocks=len(names))
-        rows.context.execution_options.preserve_order = True
-        rows.context.target_max_block_size = _BLOCK_BYTES
-        rows.context.enable_progress_bars = False
-        # A resource request that differs from the read's keeps Ray from fusing the two steps.
-        encoded = rows.map_batches(encode, batch_format="pyarrow", batch_size=None, num_cpus=0.99)
-        splits[split] = encoded.materialize()
-    return splits
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._kept: dict[str, list[ray.ObjectRef]] = defaultdict(list)
+
+    def encode(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
+        return encode_on_ray(source, encoder, self._job.config.data.preprocessing_num_workers)
+
+    def keep(self, split: str, number: int, table: pa.Table) -> None:
+        self._kept[shard_name(split, number)].append(ray.put(table))
+
+    def datasets(self) -> dict[str, ray.data.Dataset]:
+        found = {name: ray.data.from_arrow_refs(tables) for name, tables in self._kept.items()}
+        if self._job.config.data.streaming:
+            for number, source in enumerate(self._job.sources["train"]):
+                found[shard_name("train", number)] = streamed(source, self._job.encoder)
+        for rows in found.values():
+            rows.context.enable_progress_bars = False
+        return found
+
+
+def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iterable[pa.Table]:
+    encode = partial(encode_table, encoder=encoder, columns=source.columns)
+    encoded = _read(partial(read_tables, source)).map_batches(
+        encode,
+        batch_format="pyarrow",
+        batch_size=None,
+        num_cpus=1,
+        compute=ray.data.TaskPoolStrategy(size=workers),
+    )
+    return tables_of(encoded)
+
+
+def streamed(source: Source, encoder: Encoder) -> ray.data.Dataset:
+    """One process reads and encodes, which outruns training by far."""
+    rows = _read(partial(encode_here, source, encoder))
+    rows.context.execution_options = in_order()
+    return rows
+
+
+def in_order() -> ray.data.ExecutionOptions:
+    limits = ray.data.ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
+    return ray.data.ExecutionOptions(preserve_order=True, resource_limits=limits)
+
+
+def shard_name(split: str, number: int) -> str:
+    return f"{split}_{number}"
 
 
 def tables_of(dataset: ray.data.Dataset | ray.data.DataIterator) -> Iterable[pa.Table]:
     return dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+
+
+def _read(read: Tables) -> ray.data.Dataset:
+    # A reader that reserves no CPU cannot wait for one that a worker holds. Its request differs
+    # from the encoders', which also keeps Ray from fusing the two into one task.
+    rows = ray.data.read_datasource(_Tables(read), override_num_blocks=1, num_cpus=0)
+    rows.context.execution_options.preserve_order = True
+    rows.context.target_max_block_size = _BLOCK_BYTES
+    rows.context.enable_progress_bars = False
+    return rows

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from raytune_llm.cluster.connect import connected
-from raytune_llm.cluster.data import encode_splits, tables_of
+from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.placement import cluster_nodes, place, wait_until_free
 from raytune_llm.cluster.trainer import fit, shown
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.config.zero import read_zero_config
-from raytune_llm.data.counts import count_rows
 from raytune_llm.errors import UserError
 from raytune_llm.training.run import Run
 
@@ -28,10 +27,10 @@ def train_on_ray(run: Run) -> dict[str, float]:
         placement = place(config, cluster_nodes())
         log.info("Running %s with %s.", config.stage, placement.describe())
         wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)  # for Ray Data
-        splits = encode_splits(job)
+        shards = Shards(job)
+        plan = run.plan(shards.encode, shards.keep, placement.workers)
+        datasets = shards.datasets()
         wait_until_free(placement.bundles, config.cluster.resource_timeout)
-        counts = {split: count_rows(tables_of(rows)) for split, rows in splits.items()}
-        plan = run.plan(counts, placement.workers)
 
         deployments = None
         if placement.roles:
@@ -48,7 +47,7 @@ def train_on_ray(run: Run) -> dict[str, float]:
             deployments=deployments,
             events=stack.enter_context(shown(config.stage)),
         )
-        fit(assignment, placement, splits)
+        fit(assignment, placement, datasets)
         results = run.finish()
     log.info("Saved to %s.", job.folder)
     return results

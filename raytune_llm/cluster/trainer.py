@@ -16,6 +16,7 @@ from ray.exceptions import RayActorError
 from ray.train.torch import TorchTrainer
 from ray.util.queue import Queue
 
+from raytune_llm.cluster.data import in_order
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.process_group import torch_config
 from raytune_llm.cluster.worker import Assignment, train_on_worker
@@ -49,11 +50,10 @@ class _Trainer(TorchTrainer):
             raise
 
 
-def fit(assignment: Assignment, placement: Placement, splits: dict[str, ray.data.Dataset]) -> None:
+def fit(assignment: Assignment, placement: Placement, rows: dict[str, ray.data.Dataset]) -> None:
     # No split: Ray Train would drop the rows that do not divide among the workers. The first
     # worker reads the one ordered stream, and the workers deal each step among themselves.
-    in_order = ray.data.ExecutionOptions(preserve_order=True)
-    one_stream = ray.train.DataConfig(datasets_to_split=[], execution_options=in_order)
+    one_stream = ray.train.DataConfig(datasets_to_split=[], execution_options=in_order())
     with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, _CONTROLLER_ENV):
         trainer = _Trainer(
             partial(train_on_worker, assignment),
@@ -68,7 +68,7 @@ def fit(assignment: Assignment, placement: Placement, splits: dict[str, ray.data
                 worker_runtime_env={"env_vars": MODEL_PROCESS_ENV},
                 failure_config=ray.train.FailureConfig(controller_failure_limit=2),
             ),
-            datasets=splits,
+            datasets=rows,
             dataset_config=one_stream,
         )
         trainer.fit()

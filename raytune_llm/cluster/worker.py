@@ -15,7 +15,8 @@ from ray.util.queue import Queue
 
 from raytune_llm.errors import UserError
 from raytune_llm.serving.process import use_cores
-from raytune_llm.training.job import Job, Plan
+from raytune_llm.training.job import Job
+from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import RAY_LOG
 
 
@@ -33,7 +34,7 @@ def train_on_worker(assignment: Assignment) -> None:
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
     os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
 
-    from raytune_llm.cluster.data import tables_of
+    from raytune_llm.cluster.data import shard_name, tables_of
     from raytune_llm.models.hardware import Hardware
     from raytune_llm.training.deepspeed_engine import DeepSpeedEngine
     from raytune_llm.training.worker import Surroundings, run_worker
@@ -58,8 +59,12 @@ def train_on_worker(assignment: Assignment) -> None:
         from raytune_llm.cluster.deploy import connect_services
 
         services = connect_services(*assignment.deployments)
+    shards = {
+        split: [ray.train.get_dataset_shard(shard_name(split, n)) for n in range(len(sources))]
+        for split, sources in job.sources.items()
+    }
     around = Surroundings(
-        tables={name: partial(tables_of, ray.train.get_dataset_shard(name)) for name in job.files},
+        tables={split: [partial(tables_of, s) for s in found] for split, found in shards.items()},
         hardware=hardware,
         world=world,
         engine=partial(DeepSpeedEngine, given=assignment.zero_config),

@@ -1,6 +1,5 @@
 """From what the user gave to a checked config. Nothing here takes longer than a blink."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -8,15 +7,13 @@ from typing import Any
 
 import pydantic
 
+from raytune_llm.config.checks import check_config
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.option import changed, options_of, user_path
+from raytune_llm.config.option import options_of, user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.config.stages import STAGES, TrainConfig
-from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
 
@@ -29,8 +26,7 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
         raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
     _refuse_other_stages(keys, stage)
     config: TrainConfig = parse(STAGES[stage], keys)
-    _check(config)
-    _report_unused(config)
+    check_config(config)
     return _with_defaults(config)
 
 
@@ -70,47 +66,6 @@ def _refuse_other_stages(keys: Keys, stage: str) -> None:
                 f"`{key}` is an option of {' and '.join(owners)}, and the stage is {stage}. "
                 "Remove it, or change `stage`."
             )
-
-
-def _check(config: TrainConfig) -> None:
-    evaluation = config.evaluation
-    if evaluation.eval_dataset and evaluation.val_size:
-        raise UserError("`eval_dataset` and `val_size` exclude each other. Keep one of them.")
-    if evaluation.eval_steps and not (evaluation.eval_dataset or evaluation.val_size):
-        raise UserError("`eval_steps` needs rows to evaluate. Set `val_size` or `eval_dataset`.")
-    shares = {"val_size": evaluation.val_size, "warmup_steps": config.optimizer.warmup_steps}
-    for key, value in shares.items():
-        if value > 1 and value != int(value):
-            raise UserError(f"`{key}` cannot be {value}. Give a whole number, or a share below 1.")
-    if config.run.max_steps == 0:
-        raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
-    if "://" in (config.run.output_dir or ""):
-        raise UserError("`output_dir` must be a folder on a disk, not a URI.")
-    for name, amount in config.cluster.resources_per_worker.items():
-        if amount < 0:
-            raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
-    if config.cluster.resources_per_worker.get("GPU", 0) > 1:
-        raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
-    for name in (*config.data.dataset, *evaluation.eval_dataset):
-        if not user_path(name).is_file():
-            raise UserError(
-                f"There is no data file {user_path(name)}. Give the path of a JSON or JSONL file."
-            )
-    read_zero_config(config.cluster.deepspeed)
-
-
-def _report_unused(config: TrainConfig) -> None:
-    unused: dict[str, str] = {}
-    if config.tuning.lora_dropout and not config.uses_dropout:
-        unused["lora_dropout"] = f"{config.stage} runs without dropout"
-    if config.tuning.finetuning_type != "lora":
-        unused |= dict.fromkeys(changed(config.tuning, "lora_"), "`finetuning_type` is not lora")
-    if config.batch.global_batch_size:
-        unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
-    if config.run.max_steps > 0:
-        unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
-    for key, reason in unused.items():
-        log.warning("`%s` has no effect, because %s.", key, reason)
 
 
 def _with_defaults(config: TrainConfig) -> TrainConfig:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raytune_llm.config.option import option
-from raytune_llm.config.settings import DeploymentSettings, ModelSettings
+from raytune_llm.config.settings import DeploymentSettings, ModelSettings, TemplateSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,5 +17,6 @@ class ApiSettings:
 @dataclass(frozen=True, kw_only=True)
 class ServeConfig:
     model: ModelSettings
+    chat: TemplateSettings
     api: ApiSettings
     serving: DeploymentSettings

@@ -25,29 +25,19 @@ class ModelSettings:
     torch_dtype: DtypeName = option(
         "auto", help="The arithmetic. `auto` is bfloat16 where the hardware does it natively."
     )
+    trust_remote_code: bool = option(False, help="Run the Python code that comes with a model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateSettings:
+    template: str | None = option(
+        None, help="A template's name or a .jinja file (default: the model's own chat template)."
+    )
     default_system: str | None = option(
         None, help="The system prompt of conversations that have none."
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    dataset: tuple[str, ...] = option(help="JSON or JSONL files to train on.", min_length=1)
-    cutoff_len: int = option(
-        2048, help="The most tokens in a row. Longer rows are dropped and counted.", ge=2
-    )
-    max_samples: int | None = option(None, help="Read only this many rows of each file.", ge=1)
-    disable_shuffling: bool = option(False, help="Train in file order.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSettings:
-    eval_dataset: tuple[str, ...] = option((), help="Files to evaluate on.")
-    val_size: float = option(
-        0.0, help="Rows of `dataset` to hold out instead: a count, or below 1 a share.", ge=0
-    )
-    eval_steps: int | None = option(
-        None, help="Steps between evaluations (default: an epoch). The last step has one.", ge=1
+    enable_thinking: bool | None = option(
+        None, help="Whether answers start with reasoning (default: as the template has it)."
     )
 
 

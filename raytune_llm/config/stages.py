@@ -3,16 +3,22 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar, Literal
 
+from raytune_llm.config.data import (
+    DataSettings,
+    EvalSettings,
+    LengthSettings,
+    MaskSettings,
+    OrderSettings,
+)
 from raytune_llm.config.option import option
 from raytune_llm.config.settings import (
     BatchSettings,
     ClusterSettings,
-    DataSettings,
     DeploymentSettings,
-    EvalSettings,
     ModelSettings,
     OptimizerSettings,
     RunSettings,
+    TemplateSettings,
     TuningSettings,
 )
 
@@ -27,7 +33,10 @@ class TrainConfig:
     uses_dropout: ClassVar[bool] = False
 
     model: ModelSettings
+    chat: TemplateSettings
     data: DataSettings
+    length: LengthSettings
+    order: OrderSettings
     tuning: TuningSettings
     optimizer: OptimizerSettings
     batch: BatchSettings
@@ -45,6 +54,10 @@ class TrainConfig:
     def evaluation(self) -> EvalSettings:
         return EvalSettings()
 
+    @property
+    def masking(self) -> MaskSettings:
+        return MaskSettings()
+
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineConfig(TrainConfig):
@@ -60,6 +73,12 @@ class SftConfig(OfflineConfig):
     stage = "sft"
     row_kind = "supervised"
     uses_dropout = True
+
+    mask: MaskSettings
+
+    @property
+    def masking(self) -> MaskSettings:
+        return self.mask
 
 
 @dataclass(frozen=True, kw_only=True)

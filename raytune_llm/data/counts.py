@@ -1,39 +1,114 @@
-"""How many rows were kept, and why the others were not."""
+"""What became of the rows: kept, cut or dropped, and why."""
 
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _NAMED_PER_REASON = 2
+_MOST_COLUMNS = 20
+_CUTS = {"left": "cut at the start", "right": "cut at the end", "split": "split into blocks"}
+
+Tables = Callable[[], Iterable[pa.Table]]  # gives one source's encoded rows, each time it is called
 
 
 @dataclass
 class RowCounts:
     kept: int = 0
     tokens: int = 0
+    trained_tokens: int = 0
+    formats: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
-    first_dropped: list[str] = field(default_factory=list)
+    cut: dict[str, int] = field(default_factory=dict)
+    noted: dict[str, int] = field(default_factory=dict)  # kept, with something to be said
+    unused_columns: dict[str, int] = field(default_factory=dict)
+    first_rows: list[str] = field(default_factory=list)  # of each reason, with the fix
+    digest: int = 0  # of the kept rows' tokens, in order
+
+    @property
+    def rows(self) -> int:
+        return self.kept + sum(self.dropped.values())
+
+    @property
+    def has_remarks(self) -> bool:
+        return bool(self.first_rows)
+
+    def add(self, table: pa.Table) -> None:
+        fingerprints = table["fingerprint"].drop_null()
+        self.kept += len(fingerprints)
+        self.digest = zlib.crc32(fingerprints.to_numpy().tobytes(), self.digest)
+        self.tokens += pc.sum(pc.list_flatten(table["sizes"]), min_count=0).as_py()
+        self.trained_tokens += pc.sum(table["trained"], min_count=0).as_py()
+        for (shape, _, unused), rows in layouts(table):
+            if shape:
+                _raise(self.formats, shape, rows)
+            for name in unused:
+                if name in self.unused_columns or len(self.unused_columns) < _MOST_COLUMNS:
+                    _raise(self.unused_columns, name, rows)
+        self._add_remarks(table)
+
+    def record(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "digest"}
 
     def describe(self) -> str:
-        summary = f"{self.kept:,} rows kept ({self.tokens:,} tokens)"
-        if self.dropped:
-            reasons = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items())
-            summary += f"; dropped: {reasons}"
-        return "\n  ".join([summary, *self.first_dropped])
+        lines = [f"{self.kept:,} of {self.rows:,} rows kept ({self.tokens:,} tokens)"]
+        listed = {
+            "format": self.formats,
+            "dropped": self.dropped,
+            "kept": self.cut | self.noted,
+        }
+        for title, reasons in listed.items():
+            if reasons:
+                lines.append(f"{title}: {'; '.join(f'{n:,} {r}' for r, n in reasons.items())}")
+        if self.unused_columns:
+            names = ", ".join(f"`{name:.40}`" for name in self.unused_columns)
+            lines.append(f"columns that are not trained: {names}")
+        return "\n  ".join(lines + self.first_rows)
+
+    def _add_remarks(self, table: pa.Table) -> None:
+        remarks = table.select(["place", "length", "dropped", "detail", "cut", "notes"])
+        dropped, cut, noted = (pc.field(name).is_valid() for name in ("dropped", "cut", "notes"))
+        for row in remarks.filter(dropped | cut | noted).to_pylist():
+            if row["dropped"]:
+                self._remark(self.dropped, row["dropped"], row["place"], row["detail"])
+            if row["cut"]:
+                detail = f"it has {row['length']:,} tokens"
+                self._remark(self.cut, _CUTS[row["cut"]], row["place"], detail)
+            for reason, detail in json.loads(row["notes"] or "{}").items():
+                self._remark(self.noted, reason, row["place"], detail)
+
+    def _remark(self, reasons: dict[str, int], reason: str, place: str, detail: str) -> None:
+        if _raise(reasons, reason, 1) <= _NAMED_PER_REASON:
+            self.first_rows.append(f"{place}: {reason}: {detail}")
 
 
-def count_rows(tables: Iterable[pa.Table]) -> RowCounts:
-    counts, dropped = RowCounts(), Counter[str]()
-    for table in tables:
-        for row in table.select(["place", "tokens", "dropped", "detail"]).to_pylist():
-            if row["dropped"] is None:
-                counts.kept += 1
-                counts.tokens += row["tokens"]
-                continue
-            dropped[row["dropped"]] += 1
-            if dropped[row["dropped"]] <= _NAMED_PER_REASON:
-                counts.first_dropped.append(f"{row['place']}: {row['dropped']}: {row['detail']}")
-    counts.dropped = dict(dropped)
-    return counts
+class CountedOnce:
+    """Tables whose rows are counted as they stream by, in whichever pass first reaches them."""
+
+    def __init__(self, tables: Tables, counts: RowCounts) -> None:
+        self._tables = tables
+        self._counts = counts
+        self._counted = 0
+
+    def __call__(self) -> Iterator[pa.Table]:
+        start = 0
+        for table in self._tables():
+            if start + len(table) > self._counted:
+                self._counts.add(table.slice(self._counted - start))
+                self._counted = start + len(table)
+            start += len(table)
+            yield table
+
+
+def layouts(table: pa.Table) -> Iterator[tuple[tuple[str, list[str], list[str]], int]]:
+    for found in pc.value_counts(table["layout"].drop_null()).to_pylist():
+        yield json.loads(found["values"]), found["counts"]
+
+
+def _raise(counts: dict[str, int], key: str, amount: int) -> int:
+    counts[key] = counts.get(key, 0) + amount
+    return counts[key]

@@ -1,60 +1,149 @@
-"""From a row's text to the groups that a stage trains on."""
+"""From a row to the groups that a stage trains on."""
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
+from raytune_llm.config.data import LengthSettings, LossScale
 from raytune_llm.config.stages import RowKind
+from raytune_llm.data.chat.answers import TurnEncoder
+from raytune_llm.data.chat.fitting import fit_to_template
+from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group, Message
-from raytune_llm.data.rows import BadRow, Conversation, read_conversation
-from raytune_llm.data.template import ChatTemplate
+from raytune_llm.data.length import Limit
+from raytune_llm.data.problems import BadRow, Notes
+from raytune_llm.data.rows.shapes import Conversation, Row, read_conversation
+
+
+class Encoded(NamedTuple):
+    examples: list[Example]  # several only if the row was split
+    length: int  # of its longest sequence, before any cut
+    cut: str | None  # the strategy that shortened it
 
 
 @dataclass(frozen=True)
 class Encoder:
     template: ChatTemplate
     kind: RowKind
-    max_length: int
+    length: LengthSettings
+    scale: LossScale = "default"
 
-    def __call__(self, text: str) -> Example:
-        """Raises BadRow if the row cannot be used."""
-        try:
-            # A number is trained as it was written: 1.50 does not become 1.5.
-            row = json.loads(text, parse_float=str, parse_int=str)
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise BadRow("not valid JSON", str(error)) from None
-        example = _ENCODERS[self.kind](self.template, read_conversation(row))
-        length = max(group.length for group in example.groups)
-        if length > self.max_length:
+    def __call__(self, row: Row) -> Encoded:
+        """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
+        conversation = read_conversation(row)
+        _note_special_tokens(self.template, conversation, row.notes)
+        if conversation.text is not None:
+            groups = [self._text(conversation.text)]
+        else:
+            conversation = fit_to_template(conversation, self.template.dialect, row.notes)
+            groups = self._chat(conversation, row.notes)
+
+        encoded = self._within_limit(groups, is_text=conversation.text is not None)
+        if self.kind != "prompt":
+            return encoded
+        messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
+        example = Example(encoded.examples[0].groups, messages, conversation.tools, row.extras)
+        return encoded._replace(examples=[example])
+
+    def _text(self, text: str) -> Group:
+        if self.kind == "pair":
+            raise _not_a_pair()
+        if not (text.strip() and (ids := self.template.tokenizer.encode(text).ids)):
+            raise BadRow("empty text", "it has no text; write it or remove the row")
+        if ids[-1] == self.template.eos_id and len(ids) > 1:
+            ids.pop()
+        if self.kind == "prompt":
+            return Group(ids, [])
+        return Group(ids[:1], [Completion.trained([*ids[1:], self.template.eos_id])])
+
+    def _chat(self, conversation: Conversation, notes: Notes) -> list[Group]:
+        if self.kind == "prompt":
+            return [Group(self.template.prompt_ids(conversation.prompt, conversation.tools), [])]
+        turns = TurnEncoder(self.template, conversation.tools, notes)
+        if self.kind == "pair":
+            return [_pair(turns, conversation)]
+        return _supervised(turns, conversation, self.scale, notes)
+
+    def _within_limit(self, groups: list[Group], is_text: bool) -> Encoded:
+        length = max(group.length for group in groups)
+        if length <= self.length.cutoff_len:
+            return Encoded([Example(self._scaled(groups))], length, None)
+
+        splits_by_default = is_text and self.kind == "supervised"
+        strategy = self.length.truncation_strategy or ("split" if splits_by_default else "delete")
+        if strategy == "delete":
+            raise self._limit.too_long(length)
+        if strategy == "split":
+            blocks = (block for group in self._scaled(groups) for block in self._limit.split(group))
+            return Encoded([Example([block]) for block in blocks], length, strategy)
+        if strategy == "right":
+            groups = self._limit.keep_start(groups)
+        else:
+            groups = [self._limit.keep_end(group, is_text) for group in groups]
+        if self.kind == "pair" and groups[0].completions[0] == groups[0].completions[1]:
             raise BadRow(
-                "too long",
-                f"it has {length} tokens and the limit is {self.max_length}; "
-                "raise `cutoff_len` or shorten it",
+                "equal sides after the cut",
+                "they differ only past the limit; raise `cutoff_len` or `reserved_label_len`",
+                length,
             )
-        return example
+        return Encoded([Example(self._scaled(groups))], length, strategy)
+
+    def _scaled(self, groups: list[Group]) -> list[Group]:
+        if self.scale != "all":
+            return groups
+        sequences = (group.prompt + group.completions[0].ids for group in groups)
+        return [Group(ids[:1], [Completion.trained(ids[1:])]) for ids in sequences]
+
+    @cached_property
+    def _limit(self) -> Limit:
+        template = self.template
+        tokens, reserved = self.length.cutoff_len, self.length.reserved_label_len
+        return Limit(tokens, reserved, template.cue_length, template.bos_id)
 
 
-def scored_group(template: ChatTemplate, prompt: list[Message], answers: list[Message]) -> Group:
+def scored_group(turns: TurnEncoder, prompt: list[Message], answers: list[Message]) -> Group:
     """What a reward model reads, in training and in use: each answer to the template's very end.
 
     Plain transformers scores the last token of `apply_chat_template`, and so gets the same score.
     """
-    turns = [template.turn(prompt, answer) for answer in answers]
-    return Group(turns[0].prompt, [Completion.trained(t.answer + t.closing) for t in turns])
+    sides = [turns.turn(prompt, answer) for answer in answers]
+    # Only a side with reasoning has the template's <think>, which then belongs to that side.
+    shared = min((side.prompt for side in sides), key=len)
+    ends = ((side.prompt + side.answer + side.closing)[len(shared) :] for side in sides)
+    return Group(shared, list(map(Completion.trained, ends)))
 
 
-def _supervised(template: ChatTemplate, conversation: Conversation) -> Example:
+def _supervised(
+    turns: TurnEncoder, conversation: Conversation, scale: LossScale, notes: Notes
+) -> list[Group]:
     if len(conversation.answers) == 2:
         raise BadRow("preference pair", "pairs are for `stage: rm`; this stage needs one answer")
-    if not conversation.answers:
-        raise BadRow("no answer", "add `output`, or end the conversation with an assistant turn")
+    if conversation.is_desirable is False:
+        raise BadRow("labelled undesirable", "this stage learns only from good answers")
     messages = conversation.prompt + conversation.answers
     groups: list[Group] = []
-    for index, message in enumerate(messages):
-        if message["role"] == "assistant":
-            _require_text(message)
-            turn = template.turn(messages[:index], message)
-            _add_turn(groups, turn.prompt, turn.answer)
-    return Example(groups)
+    for index in _trained_turns(messages, scale):
+        _require_text(messages[index])
+        turn = turns.turn(messages[:index], messages[index])
+        _add_turn(groups, turn.prompt, turn.answer)
+    if not conversation.answers:
+        notes["last turn unanswered"] = "the turns after the last answer are left out"
+    return groups
+
+
+def _trained_turns(messages: list[Message], scale: LossScale) -> list[int]:
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not answers:
+        raise BadRow("no answer", "add `output`, or end the conversation with an assistant turn")
+    wanted = [index for index in answers if messages[index].get("loss", True)]
+    if scale == "all" and wanted != answers:
+        raise BadRow("turn not to be trained", "`loss: false` contradicts `loss_scale: all`")
+    if scale != "default":  # under `all`, the earlier answers are trained with the last's prompt
+        wanted = [index for index in wanted if index == answers[-1]]
+    if not wanted:
+        raise BadRow("nothing to train", "each answer that would be trained has `loss: false`")
+    return wanted
 
 
 def _add_turn(groups: list[Group], prompt: list[int], answer: list[int]) -> None:
@@ -70,27 +159,27 @@ def _add_turn(groups: list[Group], prompt: list[int], answer: list[int]) -> None
     groups.append(Group(prompt, [Completion.trained(answer)]))
 
 
-def _pair(template: ChatTemplate, conversation: Conversation) -> Example:
+def _pair(turns: TurnEncoder, conversation: Conversation) -> Group:
     if len(conversation.answers) != 2:
-        raise BadRow(
-            "not a preference pair",
-            'this stage needs rows such as {"prompt": "...", "chosen": "...", "rejected": "..."}',
-        )
+        raise _not_a_pair()
     for answer in conversation.answers:
         _require_text(answer)
-    group = scored_group(template, conversation.prompt, conversation.answers)
+    group = scored_group(turns, conversation.prompt, conversation.answers)
     if group.completions[0] == group.completions[1]:
         raise BadRow("equal sides", "`chosen` and `rejected` are the same")
-    return Example([group])
+    return group
 
 
-def _prompt(template: ChatTemplate, conversation: Conversation) -> Example:
-    return Example([Group(template.prompt_ids(conversation.prompt), [])], conversation.prompt)
+def _not_a_pair() -> BadRow:
+    example = '{"prompt": "...", "chosen": "...", "rejected": "..."}'
+    return BadRow("not a preference pair", f"this stage needs rows such as {example}")
 
 
 def _require_text(answer: Message) -> None:
-    if not answer["content"].strip():
+    if not (answer["content"].strip() or "tool_calls" in answer):
         raise BadRow("empty answer", "an assistant turn is empty; write it or remove it")
 
 
-_ENCODERS = {"supervised": _supervised, "pair": _pair, "prompt": _prompt}
+def _note_special_tokens(template: ChatTemplate, conversation: Conversation, notes: Notes) -> None:
+    if token := template.special_token_in(json.dumps(vars(conversation), ensure_ascii=False)):
+        notes["spells a special token"] = f"{token} is read as that token, and not as text"

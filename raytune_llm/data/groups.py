@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+# As OpenAI's API has them, except that a call's arguments are an object and not its text.
 Message = dict[str, Any]
+Call = dict[str, Any]
+Tool = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -41,5 +44,8 @@ class Example:
     """One usable row. It has several groups where the template rewrites earlier turns."""
 
     groups: list[Group]
-    # The prompt as text, for stages that show it to a reward model.
+    # For stages that sample the answer and have it scored: the prompt as text, and the row's
+    # other columns.
     messages: list[Message] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)
+    columns: dict[str, Any] = field(default_factory=dict)

@@ -1,49 +1,96 @@
-"""The order in which examples are trained. It depends only on the data and the seed."""
+"""The steps in which examples are trained. They depend only on the data and the seed."""
 
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import chain, count, islice, pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import pyarrow as pa
 
 from raytune_llm.data.groups import Example
-from raytune_llm.data.tables import example_at, usable
+from raytune_llm.data.mixing import SHUFFLING, Kept, Selection
+from raytune_llm.data.tables import example_at
 
-Tables = Callable[[], Iterable[pa.Table]]
-_Place = tuple[pa.Table, int]
+T = TypeVar("T")
+_Piece = tuple[Kept, int]  # a row, and which of its examples
+
+
+class StepRows(NamedTuple):
+    examples: list[Example]
+    epoch: float  # passes made by the end of this step; under `streaming`, whole passes
+    ends_epoch: bool
 
 
 @dataclass(frozen=True)
 class ExampleStream:
-    tables: Tables  # gives the encoded tables in file order, each time it is called
-    # Chooses among the usable rows by their position, to split one source in two.
-    includes: Callable[[int], bool] = lambda position: True
+    selection: Selection
+    rows_per_step: int
 
-    def steps(self, size: int, seed: int | None, skip: int = 0) -> Iterator[list[Example]]:
-        """Epoch after epoch, in file order if there is no seed. No step spans two epochs."""
-        steps = (step for epoch in count() for step in _chunks(self._epoch(seed, epoch), size))
-        return map(_examples, islice(steps, skip, None))
+    def steps(self, skip: int = 0) -> Iterator[StepRows]:
+        """Epoch after epoch. No step spans two of them."""
+        steps = chain.from_iterable(map(self._numbered_steps, count()))
+        for pieces, epoch, is_last in islice(steps, skip, None):
+            yield StepRows(_examples(pieces), epoch, is_last)
 
-    def once(self, size: int) -> Iterator[list[Example]]:
-        return map(_examples, _chunks(self._places(), size))
+    def evaluation(self, size: int) -> Iterator[list[Example]]:
+        return map(_examples, _chunks(_pieces(self.selection.evaluated), size))
 
-    def _epoch(self, seed: int | None, epoch: int) -> Iterator[_Place]:
-        if seed is None:
-            return self._places()
-        places = list(self._places())
-        return (places[i] for i in np.random.default_rng([seed, epoch]).permutation(len(places)))
+    def count_steps(self, epochs: float) -> int:
+        if not self.selection.config.order.packing:
+            return math.ceil(round(epochs * self._count(0), 6))
+        # How the rows fill the steps depends on their order, which each epoch has anew.
+        shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
+        return sum(math.ceil(round(share * self._count(e), 6)) for e, share in enumerate(shares))
 
-    def _places(self) -> Iterator[_Place]:
-        tables = map(usable, self.tables())
-        places = ((table, index) for table in tables for index in range(len(table)))
-        return (place for position, place in enumerate(places) if self.includes(position))
+    def _count(self, epoch: int) -> int:
+        return sum(1 for _ in self._steps(epoch))
+
+    def _numbered_steps(self, epoch: int) -> Iterator[tuple[list[_Piece], float, bool]]:
+        total = math.inf if self.selection.config.data.streaming else self._count(epoch)
+        steps = pairwise(chain(self._steps(epoch), [[]]))
+        for number, (step, following) in enumerate(steps, 1):
+            yield step, epoch + (number / total if following else 1), not following
+
+    def _steps(self, epoch: int) -> Iterator[list[_Piece]]:
+        config = self.selection.config
+        pieces = _pieces(self.selection.train())
+        if not config.order.disable_shuffling:
+            window = config.order.buffer_size if config.data.streaming else None
+            random = np.random.default_rng([config.run.seed, SHUFFLING, epoch])
+            pieces = _shuffled(pieces, window, random)
+        if config.order.packing:
+            return _packed(pieces, self.rows_per_step * config.length.cutoff_len)
+        return _chunks(pieces, self.rows_per_step)
 
 
-def _chunks(places: Iterator[_Place], size: int) -> Iterator[list[_Place]]:
-    while chunk := list(islice(places, size)):
+def _pieces(rows: Iterable[Kept]) -> Iterator[_Piece]:
+    return ((row, piece) for row in rows for piece in range(len(row.sizes)))
+
+
+def _shuffled(items: Iterator[T], window: int | None, random: np.random.Generator) -> Iterator[T]:
+    """A window at a time. A rolling buffer would keep a few rows of every table, and so all."""
+    while chunk := list(islice(items, window)):
+        yield from (chunk[index] for index in random.permutation(len(chunk)))
+        chunk.clear()
+
+
+def _packed(pieces: Iterator[_Piece], budget: int) -> Iterator[list[_Piece]]:
+    step: list[_Piece] = []
+    tokens = 0
+    for row, piece in pieces:
+        if step and tokens + row.sizes[piece] > budget:
+            yield step
+            step, tokens = [], 0
+        step.append((row, piece))
+        tokens += row.sizes[piece]
+    yield step
+
+
+def _chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    while chunk := list(islice(items, size)):
         yield chunk
 
 
-def _examples(places: list[_Place]) -> list[Example]:
-    return [example_at(table, index) for table, index in places]
+def _examples(pieces: list[_Piece]) -> list[Example]:
+    return [example_at(row.table, row.at, piece) for row, piece in pieces]

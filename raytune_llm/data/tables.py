@@ -1,73 +1,130 @@
-"""Rows as Arrow tables, the form in which they travel through Ray Data.
+"""Rows as Arrow tables, the form in which they travel through Ray Data and are kept on disk.
 
 A dropped row stays in its table, with the reason, so that nothing is lost before it is counted.
 """
 
+import hashlib
 import json
+from array import array
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from raytune_llm.data.encode import Encoder
-from raytune_llm.data.files import RawRow, read_rows
+from raytune_llm.data.encode import Encoded, Encoder
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.data.rows import BadRow
+from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.rows.shapes import Row
+from raytune_llm.data.sources.source import RawRow, Source
 
-_ROWS_PER_TABLE = 1024
+ROWS_PER_TABLE = 1024
+_CHARACTERS_PER_TABLE = 2**22
 
+_RAW = pa.schema(dict.fromkeys(RawRow._fields, pa.large_string()))
 _IDS = pa.large_list(pa.int32())
 _COMPLETION = pa.struct({"ids": _IDS, "weights": pa.large_list(pa.float32())})
 _GROUP = pa.struct({"prompt": _IDS, "completions": pa.list_(_COMPLETION)})
-_ENCODED = pa.schema(
+ENCODED = pa.schema(
     {
         "place": pa.string(),
-        "groups": pa.list_(_GROUP),
-        "messages": pa.large_string(),
-        "tokens": pa.int64(),
+        "layout": pa.string(),  # JSON: the row's shape, its columns, and those that nothing reads
+        "length": pa.int64(),  # before any cut
+        "examples": pa.list_(pa.list_(_GROUP)),
+        "sizes": pa.list_(pa.int64()),  # the tokens of each example; null if the row is dropped
+        "trained": pa.int64(),
+        "fingerprint": pa.int64(),  # of the tokens
+        "context": pa.large_string(),  # JSON: the rest of an Example
+        "cut": pa.string(),
+        "notes": pa.string(),  # JSON
         "dropped": pa.string(),
         "detail": pa.string(),
     }
 )
+# Enough to mix, order and count the steps.
+OUTLINE = ["length", "sizes", "fingerprint"]
 
 
-def read_tables(name: str, limit: int | None) -> Iterator[pa.Table]:
-    rows = read_rows(name, limit)
-    while chunk := list(islice(rows, _ROWS_PER_TABLE)):
-        yield pa.table(list(zip(*chunk, strict=True)), names=RawRow._fields)
+def read_tables(source: Source) -> Iterator[pa.Table]:
+    rows: list[RawRow] = []
+    characters = 0
+    for row in source.rows():
+        rows.append(row)
+        characters += len(row.text)
+        if len(rows) == ROWS_PER_TABLE or characters >= _CHARACTERS_PER_TABLE:
+            yield _raw_table(rows)
+            rows, characters = [], 0
+    if rows:
+        yield _raw_table(rows)
 
 
-def encode_table(table: pa.Table, encoder: Encoder) -> pa.Table:
-    records = [
-        {"place": row["place"], **_record(row["text"], encoder)} for row in table.to_pylist()
-    ]
-    return pa.Table.from_pylist(records, _ENCODED)
+def encode_table(table: pa.Table, encoder: Encoder, columns: Columns) -> pa.Table:
+    records = [_record(RawRow(**row), encoder, columns) for row in table.to_pylist()]
+    return pa.Table.from_pylist(records, ENCODED)
 
 
-def _record(text: str, encoder: Encoder) -> dict[str, Any]:
+def encode_here(source: Source, encoder: Encoder) -> Iterator[pa.Table]:
+    return (encode_table(table, encoder, source.columns) for table in read_tables(source))
+
+
+def example_at(table: pa.Table, index: int, piece: int = 0) -> Example:
+    groups = table["examples"][index][piece].as_py()
+    context = json.loads(table["context"][index].as_py() or "[]")
+    return Example(list(map(read_group, groups)), *context)
+
+
+def read_group(record: dict[str, Any]) -> Group:
+    return Group(record["prompt"], [Completion(**fields) for fields in record["completions"]])
+
+
+def _raw_table(rows: list[RawRow]) -> pa.Table:
+    return pa.table(list(zip(*rows, strict=True)), schema=_RAW)
+
+
+def _record(raw: RawRow, encoder: Encoder, columns: Columns) -> dict[str, Any]:
+    record: dict[str, Any] = {"place": raw.place}
     try:
-        example = encoder(text)
+        if raw.fault:
+            raise BadRow("does not fit the header", raw.fault)
+        row = Row(raw.text, columns)
+        try:
+            encoded = encoder(row)
+        except BadRow:
+            record["layout"] = json.dumps([row.shape, row.names, []])
+            raise
     except BadRow as error:
-        return {"dropped": error.reason, "detail": error.detail}
+        return record | {"dropped": error.reason, "detail": error.detail, "length": error.length}
+
+    unused = [] if encoder.kind == "prompt" else row.unread
+    record["layout"] = json.dumps([row.shape, row.names, unused])
+    record["notes"] = json.dumps(row.notes) if row.notes else None
+    return record | _tokens(encoded)
+
+
+def _tokens(encoded: Encoded) -> dict[str, Any]:
+    first = encoded.examples[0]
+    groups = [group for example in encoded.examples for group in example.groups]
+    weights = [completion.weights for group in groups for completion in group.completions]
     return {
-        "groups": [
-            {"prompt": group.prompt, "completions": [vars(c) for c in group.completions]}
-            for group in example.groups
-        ],
-        "messages": json.dumps(example.messages),
-        "tokens": sum(group.size for group in example.groups),
+        "length": encoded.length,
+        "cut": encoded.cut,
+        "examples": [list(map(_group_record, example.groups)) for example in encoded.examples],
+        "sizes": [sum(group.size for group in example.groups) for example in encoded.examples],
+        "trained": sum(len(each) - each.count(0.0) for each in weights),
+        "fingerprint": _fingerprint(groups),
+        "context": json.dumps([first.messages, first.tools, first.columns])
+        if first.messages
+        else None,
     }
 
 
-def usable(table: pa.Table) -> pa.Table:
-    return table.filter(pc.field("dropped").is_null())
+def _group_record(group: Group) -> dict[str, Any]:
+    return {"prompt": group.prompt, "completions": list(map(vars, group.completions))}
 
 
-def example_at(table: pa.Table, index: int) -> Example:
-    groups = [
-        Group(group["prompt"], [Completion(**fields) for fields in group["completions"]])
-        for group in table["groups"][index].as_py()
-    ]
-    return Example(groups, json.loads(table["messages"][index].as_py()))
+def _fingerprint(groups: list[Group]) -> int:
+    digest = hashlib.blake2b(digest_size=8)
+    for group in groups:
+        for ids in (group.prompt, *(completion.ids for completion in group.completions)):
+            digest.update(array("i", [len(ids), *ids]))
+    return int.from_bytes(digest.digest(), signed=True)

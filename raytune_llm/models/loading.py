@@ -67,7 +67,11 @@ def _load_base(source: ModelSource, labels: int | None, dtype: Any) -> Any:
         loader, options = transformers.AutoModelForSequenceClassification, {"num_labels": labels}
     try:
         model, report = loader.from_pretrained(
-            source.base, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+            source.base,
+            dtype=dtype,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+            **options,
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(f"Cannot load the model {source.base}: {first_line(error)}") from None

@@ -6,13 +6,18 @@ from pathlib import Path
 import peft
 import torch
 
-from raytune_llm.data.template import ChatTemplate
-from raytune_llm.data.tokenizer import load_tokenizer, save_template
+from raytune_llm.data.chat.load import save_template
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.models.loading import Network, unwrap
 
 
 def save_network(
-    network: Network, weights: Mapping[str, torch.Tensor], template: ChatTemplate, folder: Path
+    network: Network,
+    weights: Mapping[str, torch.Tensor],
+    template: ChatTemplate,
+    tokenizer: TokenizerSource,
+    folder: Path,
 ) -> None:
     """`weights` are the trained ones, whole and in fp32: the network's own may be sharded."""
     model = unwrap(network)
@@ -20,8 +25,8 @@ def save_network(
     if model.can_generate():
         model.generation_config.eos_token_id = list(template.stop_ids)
     else:
-        pad_id = model.config.pad_token_id = _classifier_pad_id(template)
-    save_template(template, folder, pad_id)
+        pad_id = model.config.pad_token_id = _classifier_pad_id(template, tokenizer)
+    save_template(template, tokenizer, folder, pad_id)
 
     if isinstance(network, peft.PeftModel):
         network.save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
@@ -35,8 +40,8 @@ def save_network(
         model.save_pretrained(folder, state_dict=state)
 
 
-def _classifier_pad_id(template: ChatTemplate) -> int | None:
+def _classifier_pad_id(template: ChatTemplate, source: TokenizerSource) -> int | None:
     """A pad token that ends no conversation: transformers scores the last token that is not it."""
-    tokenizer = load_tokenizer(template.origin)
+    tokenizer = source.load()
     candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
     return next((id for id in candidates if id not in (None, *template.stop_ids)), None)

@@ -9,10 +9,11 @@ from typing import NamedTuple, Protocol
 import jinja2
 import torch
 
+from raytune_llm.data.chat.answers import TurnEncoder
+from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.encode import scored_group
-from raytune_llm.data.groups import Completion, Group, Message
-from raytune_llm.data.rows import BadRow
-from raytune_llm.data.tokenizer import load_template, load_tokenizer
+from raytune_llm.data.groups import Completion, Group, Message, Tool
+from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
@@ -20,9 +21,15 @@ from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.model import RewardModel
 from raytune_llm.models.source import ModelSource
 
-Scorable = str | list[Message]  # a text, or a conversation that ends in the answer
-
 _UNLIMITED = 2**31
+
+
+class Chat(NamedTuple):
+    messages: list[Message]  # the last is the answer
+    tools: Sequence[Tool] = ()
+
+
+Scorable = str | Chat
 
 
 class Score(NamedTuple):
@@ -38,10 +45,10 @@ def load_scorer(source: ModelSource, hardware: Hardware) -> Scorer:
     return (TrainedScorer if source.stage == "rm" else ClassifierScorer)(source, hardware)
 
 
-def _refused(conversation: list[Message], cause: str) -> UserError:
+def _refused(chat: Chat, cause: str) -> UserError:
     return UserError(
         f"The reward model's chat template refuses the conversation that starts with "
-        f"{conversation[0]!r:.200}: {cause}. Change those rows, or the reward model."
+        f"{chat.messages[0]!r:.200}: {cause}. Change those rows, or the reward model."
     )
 
 
@@ -66,7 +73,8 @@ class TrainedScorer:
         if isinstance(item, str):
             return self._template.tokenizer.encode(item).ids
         try:
-            group = scored_group(self._template, item[:-1], item[-1:])
+            turns = TurnEncoder(self._template, item.tools, {})
+            group = scored_group(turns, item.messages[:-1], item.messages[-1:])
         except BadRow as error:
             raise _refused(item, error.detail) from None
         return group.prompt + group.completions[0].ids
@@ -76,7 +84,7 @@ class ClassifierScorer:
     """Any Hugging Face sequence classifier, through its own forward pass."""
 
     def __init__(self, source: ModelSource, hardware: Hardware) -> None:
-        self._tokenizer = load_tokenizer(source.tokenizer)
+        self._tokenizer = source.tokenizer.load()
         self._tokenizer.truncation_side = "left"  # the answer is at the end
         self._tokenizer.padding_side = "right"
         self._network = load_frozen(source, hardware)
@@ -100,11 +108,15 @@ class ClassifierScorer:
             text = item
         elif templated:
             try:
-                text = self._tokenizer.apply_chat_template(item, tokenize=False)
+                text = self._tokenizer.apply_chat_template(
+                    item.messages, tools=list(item.tools) or None, tokenize=False
+                )
             except jinja2.TemplateError as error:
                 raise _refused(item, first_line(error)) from None
         else:
-            text = "\n\n".join(turn["content"] for turn in item if turn["role"] != "system")
+            text = "\n\n".join(
+                turn["content"] for turn in item.messages if turn["role"] != "system"
+            )
         return self._tokenizer(
             text, add_special_tokens=not templated, truncation=bool(limit), max_length=limit
         ).input_ids

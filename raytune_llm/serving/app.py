@@ -17,7 +17,7 @@ from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.config.settings import Deployment
-from raytune_llm.data.tokenizer import load_template
+from raytune_llm.data.chat.load import load_template
 from raytune_llm.generation.protocol import Request
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.models.hardware import Hardware
@@ -39,15 +39,16 @@ def app(args: dict[str, str]) -> serve.Application:
 
 
 def build_app(config: ServeConfig) -> serve.Application:
-    model = find_language_model(config.model.model_name_or_path)
-    template = load_template(model.tokenizer, config.model.default_system)
+    trusts = config.model.trust_remote_code
+    model = find_language_model(config.model.model_name_or_path, trusts)
+    template = load_template(model.tokenizer, config.chat)
     roles, dtype = config.serving.deployments, config.model.torch_dtype
     load_policy = partial(_load_sampler, model, template.stop_ids)
     policy = bind(Policy, Recipe(load_policy, dtype, _with_gpus(roles.policy)))
 
     reward, reward_name = None, None
     if config.api.reward_model:
-        source = find_reward_model(config.api.reward_model)
+        source = find_reward_model(config.api.reward_model, trusts)
         reward = bind(Reward, Recipe(partial(load_scorer, source), dtype, _with_gpus(roles.reward)))
         reward_name = _public_name(source)
     defaults = _own_sampling(model, config.api.max_new_tokens)

@@ -9,8 +9,9 @@ from fastapi import FastAPI, HTTPException
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 
-from raytune_llm.data.rows import BadRow, check_order
-from raytune_llm.data.template import ChatTemplate
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.turns import check_order
 from raytune_llm.generation.protocol import AS_LOADED, Request
 from raytune_llm.serving.schema import ChatRequest, ScoreRequest
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
 
 from raytune_llm.config.stages import TrainConfig
-from raytune_llm.data.counts import count_rows
-from raytune_llm.data.tables import encode_table, read_tables
+from raytune_llm.data.counts import Tables
+from raytune_llm.data.tables import encode_here
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run import Run
@@ -18,13 +21,17 @@ def train_locally(
 ) -> None:
     """`adjust` may swap the engine, the services or the world. Then every worker calls this."""
     run = Run(prepare_job(config))
-    job, limit = run.job, config.data.max_samples
-    tables = {
-        split: [encode_table(t, job.encoder) for name in names for t in read_tables(name, limit)]
-        for split, names in job.files.items()
+    job = run.job
+    kept: dict[str, list[list[pa.Table]]] = {
+        split: [[] for _ in sources] for split, sources in job.sources.items()
     }
+    tables: dict[str, list[Tables]] = {
+        s: [each.copy for each in found] for s, found in kept.items()
+    }
+    if config.data.streaming:
+        tables["train"] = [partial(encode_here, each, job.encoder) for each in job.sources["train"]]
     hardware = Hardware.detect(config.model.torch_dtype)
-    around = Surroundings(tables={s: found.copy for s, found in tables.items()}, hardware=hardware)
+    around = Surroundings(tables=tables, hardware=hardware)
     if job.reward_model:
         services = Services(
             load_policy(job, hardware), load_reward(job, hardware), load_reference(job, hardware)
@@ -32,7 +39,7 @@ def train_locally(
         around = replace(around, services=services)
     around = adjust(around)
 
-    counts = {split: count_rows(found) for split, found in tables.items()}
-    run_worker(job, run.plan(counts, around.world.size), around)
+    plan = run.plan(encode_here, lambda split, n, t: kept[split][n].append(t), around.world.size)
+    run_worker(job, plan, around)
     if around.world.is_first:
         run.finish()

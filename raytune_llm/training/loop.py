@@ -14,8 +14,8 @@ from raytune_llm.data.stream import ExampleStream
 from raytune_llm.errors import UserError
 from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint
 from raytune_llm.training.feeds import Feed, groups_of
-from raytune_llm.training.job import Plan
 from raytune_llm.training.learner import Learner, Metrics
+from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import Record, RunFolder
 from raytune_llm.training.schedule import rate_schedule
 
@@ -28,8 +28,7 @@ class Loop:
     plan: Plan
     learner: Learner
     feed: Feed
-    train_rows: ExampleStream
-    eval_rows: ExampleStream | None
+    rows: ExampleStream
     folder: RunFolder
     show: Callable[[Record], None]  # called on the first worker, after every step
 
@@ -39,16 +38,16 @@ class Loop:
             load_checkpoint(self.learner, self.folder.checkpoint(done))
         else:
             self.learner.prime()
-        seed = None if self.config.data.disable_shuffling else settings.seed
-        rows = world.relay(self.train_rows.steps(self.plan.rows_per_step, seed, skip=done))
+        steps = world.relay(self.rows.steps(skip=done))
         rate_of = rate_schedule(self.config.optimizer, last)
-        eval_steps = self.config.evaluation.eval_steps or self.plan.steps_per_epoch
+        eval_steps = self.config.evaluation.eval_steps
         started, unlogged = time.perf_counter(), []
 
         for step in range(done + 1, last + 1):
             step_started = time.perf_counter()
             torch.manual_seed(hash((settings.seed, step, world.rank)))
-            work = self.feed(next(rows), step)
+            rows = next(steps)
+            work = self.feed(rows.examples, step)
             metrics = _mean([self.learner.update(groups, rate_of(step)) for groups in work.updates])
             _require_finite(metrics, step)
             speed = work.tokens / (time.perf_counter() - step_started)
@@ -56,10 +55,11 @@ class Loop:
                 metrics | work.metrics | {"tokens": work.tokens, "tokens_per_second": speed}
             )
 
-            evaluation = self._evaluate() if step % eval_steps == 0 or step == last else {}
+            is_due = step % eval_steps == 0 if eval_steps else rows.ends_epoch
+            evaluation = self._evaluate() if is_due or step == last else {}
             logs = bool(evaluation) or step % settings.logging_steps == 0 or step == last
             if world.is_first:
-                position = self._position(step, step - done, time.perf_counter() - started)
+                position = self._position(step, rows.epoch, time.perf_counter() - started)
                 record = position | _mean(unlogged) | evaluation | {"lr": rate_of(step)}
                 if logs:
                     self.folder.append(record)
@@ -70,18 +70,18 @@ class Loop:
                 save_checkpoint(self.learner, step, self.folder.checkpoint(step))
 
     def _evaluate(self) -> Metrics:
-        if self.eval_rows is None:
+        if not (self.plan.held_out_rows or "eval" in self.plan.counts):
             return {}
-        chunks = self.learner.world.relay(self.eval_rows.once(_EVAL_ROWS_AT_ONCE))
+        chunks = self.learner.world.relay(self.rows.evaluation(_EVAL_ROWS_AT_ONCE))
         metrics = self.learner.evaluate(map(groups_of, chunks))
         return {f"eval_{name}": value for name, value in metrics.items()}
 
-    def _position(self, step: int, steps_timed: int, elapsed: float) -> Record:
-        remaining = elapsed / steps_timed * (self.plan.total_steps - step)
+    def _position(self, step: int, epoch: float, elapsed: float) -> Record:
+        remaining = elapsed / (step - self.plan.steps_done) * (self.plan.total_steps - step)
         return {
             "current_steps": step,
             "total_steps": self.plan.total_steps,
-            "epoch": round(step / self.plan.steps_per_epoch, 4),
+            "epoch": round(epoch, 4),
             "elapsed_time": str(timedelta(seconds=round(elapsed))),
             "remaining_time": str(timedelta(seconds=round(remaining))),
         }

@@ -15,14 +15,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from raytune_llm.config.stages import PpoConfig
+from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.data.template import ChatTemplate
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import of_network
 from raytune_llm.objectives.ppo import Rollout, ppo_columns
-from raytune_llm.rewards.scorer import Score
+from raytune_llm.rewards.scorer import Chat, Score
 from raytune_llm.training.feeds import Step, groups_of
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.services import Services
@@ -80,22 +80,23 @@ class PpoFeed:
         self, examples: list[Example], samples: list[Sample], groups: list[Group]
     ) -> tuple[list[Score], list[Rollout]]:
         world = self.learner.world
-        conversations = [
-            [*example.messages, {"role": "assistant", "content": self.template.decode(sample.ids)}]
-            for example, sample in zip(examples, samples, strict=True)
+        answers = [{"role": "assistant", "content": self.template.decode(s.ids)} for s in samples]
+        chats = [
+            Chat([*example.messages, answer], example.tools)
+            for example, answer in zip(examples, answers, strict=True)
         ]
         with ThreadPoolExecutor(2) as pool:
-            rewarding = pool.submit(self.services.reward.score, world.share(conversations))
+            rewarding = pool.submit(self.services.reward.score, world.share(chats))
             referring = pool.submit(self.services.reference.read, world.share(groups))
             if not self.learner.hardware.is_gpu:
                 referring.result()  # they would only take each other's cores
             own = self.learner.read(groups)
         scores, reference = world.unshare(rewarding.result()), world.unshare(referring.result())
 
-        for conversation, score in zip(conversations, scores, strict=True):
+        for answer, score in zip(answers, scores, strict=True):
             if not math.isfinite(score.value):
                 raise UserError(
-                    f"The reward model gave {score.value} for {conversation[-1]!r:.200}. "
+                    f"The reward model gave {score.value} for {answer['content']!r:.200}. "
                     "Check its weights, or set `torch_dtype: float32`."
                 )
         return scores, list(map(self._rollout, samples, scores, own, reference))

@@ -5,16 +5,18 @@ import json
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
 from raytune_llm.models.source import FORMAT_VERSION, RESULTS_FILE, RUN_FILE, read_run_file
-from raytune_llm.training.job import Job, Plan
+from raytune_llm.training.job import Job
+from raytune_llm.training.plan import Plan
 
 Record = dict[str, Any]
 
@@ -55,6 +57,9 @@ _FREE_KEYS = {
     "deployments",
     "max_tokens_per_pass",
     "gradient_checkpointing",
+    "tokenized_path",
+    "overwrite_cache",
+    "preprocessing_num_workers",
 }
 
 WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
@@ -145,10 +150,16 @@ class RunFolder:
             "base_model": job.model.base,
             "global_batch_size": plan.global_batch_size,
             "total_steps": plan.total_steps,
-            "held_out_rows": len(plan.held_out),
-            "data": {split: asdict(count) for split, count in plan.counts.items()},
+            "held_out_rows": plan.held_out_rows,
+            "data": {split: count.record() for split, count in plan.counts.items()},
+            "data_digests": digests(plan.counts),
             "versions": _versions(),
         }
+        self.write_json(RUN_FILE, run)
+
+    def record_streamed(self, counts: RowCounts) -> None:
+        run = read_run_file(self.path)
+        run["data"]["train"] = counts.record()
         self.write_json(RUN_FILE, run)
 
     def append(self, record: Record) -> None:
@@ -163,7 +174,9 @@ class RunFolder:
 
     def write_json(self, name: str, content: Record) -> None:
         text = json.dumps(content, indent=2, ensure_ascii=False)
-        (self.path / name).write_text(text + "\n", encoding="utf-8")
+        partial = self.path / f".{name}.partial"
+        partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
+        partial.replace(self.path / name)
 
     def _holds_a_run(self) -> bool:
         with suppress(OSError, ValueError, TypeError):
@@ -172,6 +185,10 @@ class RunFolder:
 
     def _outputs(self) -> list[Path]:
         return [found for pattern in _WRITTEN_BY_A_RUN for found in self.path.glob(pattern)]
+
+
+def digests(counts: Mapping[str, RowCounts]) -> dict[str, int]:
+    return {split: each.digest for split, each in counts.items()}
 
 
 def _versions() -> dict[str, str]:

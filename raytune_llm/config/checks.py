@@ -1,0 +1,117 @@
+"""Keys that contradict each other, and keys that others leave without effect."""
+
+import logging
+
+from raytune_llm.config.option import changed
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.zero import read_zero_config
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def check_config(config: TrainConfig) -> None:
+    for check in (_check_run, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
+        check(config)
+    for key, reason in (_unused_in_training(config) | _unused_in_data(config)).items():
+        log.warning("`%s` has no effect, because %s.", key, reason)
+
+
+def _check_run(config: TrainConfig) -> None:
+    _require_count_or_share("warmup_steps", config.optimizer.warmup_steps)
+    if config.run.max_steps == 0:
+        raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
+    if "://" in (config.run.output_dir or ""):
+        raise UserError("`output_dir` must be a folder on a disk, not a URI.")
+    for name, amount in config.cluster.resources_per_worker.items():
+        if amount < 0:
+            raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
+    if config.cluster.resources_per_worker.get("GPU", 0) > 1:
+        raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
+    read_zero_config(config.cluster.deepspeed)
+
+
+def _check_evaluation(config: TrainConfig) -> None:
+    evaluation = config.evaluation
+    if evaluation.eval_dataset and evaluation.val_size:
+        raise UserError("`eval_dataset` and `val_size` exclude each other. Keep one of them.")
+    if evaluation.eval_steps and not (evaluation.eval_dataset or evaluation.val_size):
+        raise UserError("`eval_steps` needs rows to evaluate. Set `val_size` or `eval_dataset`.")
+    _require_count_or_share("val_size", evaluation.val_size)
+
+
+def _require_count_or_share(key: str, value: float) -> None:
+    if value > 1 and value != int(value):
+        raise UserError(f"`{key}` cannot be {value}. Give a whole number, or a share below 1.")
+
+
+def _check_rows(config: TrainConfig) -> None:
+    length = config.length
+    if length.reserved_label_len >= length.cutoff_len:
+        raise UserError("`reserved_label_len` leaves no room for a prompt. Raise `cutoff_len`.")
+    if length.truncation_strategy == "split" and config.row_kind != "supervised":
+        raise UserError(f"{config.stage} cannot split a row. Choose another `truncation_strategy`.")
+    if config.order.packing and config.row_kind == "prompt":
+        raise UserError(f"`packing` needs to know the answers, and {config.stage} samples them.")
+    if len(config.masking.asked) > 1:
+        raise UserError(
+            "`mask_history`, `train_on_prompt` and `loss_scale` ask for different tokens to be "
+            "trained. Keep one of them."
+        )
+
+
+def _check_mixing(config: TrainConfig) -> None:
+    weights, datasets = config.order.interleave_probs, len(config.data.dataset)
+    if not weights:
+        return
+    if config.order.mix_strategy == "concat":
+        raise UserError("`interleave_probs` needs a `mix_strategy` such as interleave_over.")
+    if len(weights) != datasets or min(weights) <= 0:
+        raise UserError(f"`interleave_probs` needs {datasets} weights above 0, one per dataset.")
+
+
+def _check_streaming(config: TrainConfig) -> None:
+    if not config.data.streaming:
+        return
+    if config.run.max_steps < 0:
+        raise UserError("`streaming` does not count the rows first, so it needs `max_steps`.")
+    if 0 < config.evaluation.val_size < 1:
+        raise UserError("Under `streaming`, `val_size` must be a number of rows, not a share.")
+    needs_every_row = {
+        "tokenized_path": config.data.tokenized_path,
+        "num_samples": config.order.num_samples,
+    }
+    for key, value in needs_every_row.items():
+        if value:
+            raise UserError(f"`{key}` needs every row, and `streaming` is on. Keep one of them.")
+
+
+def _unused_in_training(config: TrainConfig) -> dict[str, str]:
+    unused: dict[str, str] = {}
+    if config.tuning.lora_dropout and not config.uses_dropout:
+        unused["lora_dropout"] = f"{config.stage} runs without dropout"
+    if config.tuning.finetuning_type != "lora":
+        unused |= dict.fromkeys(changed(config.tuning, "lora_"), "`finetuning_type` is not lora")
+    if config.batch.global_batch_size:
+        unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
+    if config.run.max_steps > 0:
+        unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
+    return unused
+
+
+def _unused_in_data(config: TrainConfig) -> dict[str, str]:
+    data, order, evaluation = config.data, config.order, config.evaluation
+    cuts = config.length.truncation_strategy in ("left", "right")
+    needs = {
+        "overwrite_cache": (data, data.tokenized_path, "`tokenized_path` is not set"),
+        "preprocessing_num_workers": (data, not data.streaming, "`streaming` is on"),
+        "reserved_label_len": (config.length, cuts, "`truncation_strategy` is not left or right"),
+        "mix_strategy": (order, len(data.dataset) > 1, "there is one dataset"),
+        "buffer_size": (order, data.streaming, "without `streaming` all rows are shuffled"),
+        "eval_split": (evaluation, evaluation.eval_dataset, "`eval_dataset` is not set"),
+    }
+    return {
+        key: reason
+        for key, (section, is_met, reason) in needs.items()
+        if changed(section, key) and not is_met
+    }

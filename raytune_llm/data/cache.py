@@ -1,0 +1,93 @@
+"""`tokenized_path`: a Parquet file for each dataset, named by all that decides its tokens."""
+
+import hashlib
+import logging
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow.fs import FileType
+
+from raytune_llm.data.chat.probe import QUESTION
+from raytune_llm.data.encode import Encoder
+from raytune_llm.data.sources.paths import open_filesystem
+from raytune_llm.data.sources.source import Source
+from raytune_llm.data.tables import ENCODED
+from raytune_llm.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+Encode = Callable[[Source, Encoder], Iterable[pa.Table]]
+
+
+@dataclass(frozen=True)
+class Cached:
+    """An `Encode` that keeps what another gives."""
+
+    encode: Encode
+    folder: str
+    overwrites: bool
+
+    def __call__(self, source: Source, encoder: Encoder) -> Iterator[pa.Table]:
+        filesystem, folder = open_filesystem(self.folder)
+        path = f"{folder}/{_key(source, encoder)}.parquet"
+        try:
+            if self.overwrites or filesystem.get_file_info(path).type != FileType.File:
+                filesystem.create_dir(folder)
+                yield from _written(self.encode(source, encoder), filesystem, path)
+            else:
+                log.info("Reusing the tokens of %s in %s.", source.name, path)
+                yield from _read(filesystem, path)
+        except (OSError, pa.ArrowException) as error:
+            raise UserError(
+                f"Cannot use {path}: {first_line(error)}\nCheck `tokenized_path`, or set "
+                "`overwrite_cache` to rebuild the file."
+            ) from None
+
+
+def _written(
+    tables: Iterable[pa.Table], filesystem: pa.fs.FileSystem, path: str
+) -> Iterator[pa.Table]:
+    """The file appears whole or not at all, even if several runs write it at once."""
+    partial = f"{path}.{uuid.uuid4().hex}.partial"
+    try:
+        with pq.ParquetWriter(partial, ENCODED, filesystem, write_page_checksum=True) as writer:
+            for table in tables:
+                writer.write_table(table)
+                yield table
+        filesystem.move(partial, path)
+    finally:
+        with suppress(OSError):
+            filesystem.delete_file(partial)
+
+
+def _read(filesystem: pa.fs.FileSystem, path: str) -> Iterator[pa.Table]:
+    with pq.ParquetFile(path, filesystem=filesystem, page_checksum_verification=True) as file:
+        yield from map(file.read_row_group, range(file.num_row_groups))
+
+
+def _key(source: Source, encoder: Encoder) -> str:
+    """The rows themselves are hashed: a file's size and date can stay while its text changes."""
+    template = encoder.template
+    settings = (
+        source.columns,
+        encoder.kind,
+        encoder.length,
+        encoder.scale,
+        template.jinja,
+        template.special_tokens,
+        template.stop_ids,
+        template.dialect,
+        template.render([QUESTION]),  # some templates write today's date
+    )
+    digest = hashlib.sha256(ascii(settings).encode())
+    digest.update(template.tokenizer.to_str().encode())
+    for module in sorted(Path(__file__).parent.rglob("*.py")):  # an upgrade may correct the tokens
+        digest.update(module.read_bytes())
+    for row in source.rows():
+        digest.update(f"{row.place}\0{row.text}\0{row.fault}\0".encode())
+    return digest.hexdigest()[:32]

@@ -1,0 +1,93 @@
+"""Finding, in any template, the tokens that are an assistant's turn.
+
+No generation marker is needed. A turn's prompt is what serving would render, and its answer is
+what the finished conversation has beyond that.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raytune_llm.data.chat.dialect import END_THINK, split_thought
+from raytune_llm.data.chat.template import ChatTemplate, Encoded
+from raytune_llm.data.groups import Message, Tool
+from raytune_llm.data.problems import BadRow, Notes
+
+_STAND_IN = [{"role": "user", "content": "?"}]
+
+
+class Turn(NamedTuple):
+    prompt: list[int]  # what the model is given when it serves this turn
+    answer: list[int]  # what it should write, with one stop token at the end
+    closing: list[int]  # what the template puts after that, such as a newline
+
+
+class TurnEncoder:
+    """Encodes the turns of one conversation. `notes` gets what the template changed or lost."""
+
+    def __init__(self, template: ChatTemplate, tools: Sequence[Tool], notes: Notes) -> None:
+        self._template = template
+        self._tools = tools
+        self._notes = notes
+        self._known = Encoded("", [])
+
+    def turn(self, history: list[Message], answer: Message) -> Turn:
+        template = self._template
+        prompt_text, text = self._texts(history, answer)
+        prompt = self._encode(prompt_text)
+        whole = self._encode(prompt_text + text)
+        if whole[: len(prompt)] == prompt:
+            rest = whole[len(prompt) :]
+        else:
+            # A token spans the boundary, which cannot happen when the model writes the answer.
+            # Some tokenizers put a space before a whole text, but not after a special token.
+            rest = template.encode(template.spelling(template.stop_ids[0]) + text)[1:]
+
+        stop = template.stop_ids[0]
+        if "tool_calls" in answer and template.call_stop_id is not None:
+            stop = template.call_stop_id
+        end = len(rest) - rest[::-1].index(stop) if stop in rest else 0
+        if not end or template.decode(rest[end:]).strip():  # then the answer's text spelled it
+            return Turn(prompt, [*rest, stop], [])
+        return Turn(prompt, rest[:end], rest[end:])
+
+    def _encode(self, text: str) -> list[int]:
+        self._known = Encoded(text, self._template.encode_after(self._known, text))
+        return self._known.ids
+
+    def _texts(self, history: list[Message], answer: Message) -> tuple[str, str]:
+        opener = self._template.dialect.opener
+        prompt = self._template.render(history, self._tools, to_answer=True)
+        thought, plain = split_thought(answer)
+        if not (opener and prompt.endswith(opener)):
+            text = self._beyond(prompt, history, answer)
+        else:
+            text = thought + self._beyond(prompt.removesuffix(opener), history, plain)
+            if not thought and END_THINK not in opener and opener.strip():
+                prompt = prompt.removesuffix(opener)
+                self._notes["no reasoning after the template's <think>"] = (
+                    "it is trained without that opening, which serving would add; add reasoning, "
+                    "or set `enable_thinking: false`"
+                )
+
+        if thought.partition(END_THINK)[0].strip() not in text:
+            self._notes["reasoning left out"] = "the template does not write it in this turn"
+        if plain["content"].strip() not in text:
+            self._notes["answer changed by the template"] = "it leaves out or alters some text"
+        return prompt, text
+
+    def _beyond(self, prompt: str, history: list[Message], answer: Message) -> str:
+        template = self._template
+        text = template.render([*history, answer], self._tools)
+        if not text.startswith(prompt):
+            # The template moves something, such as the system text, once there is an answer.
+            # The answer itself is written just as it would be after any other question.
+            prompt = template.render(_STAND_IN, to_answer=True)
+            prompt = prompt.removesuffix(template.dialect.opener)
+            text = template.render([*_STAND_IN, answer])
+        if not text.startswith(prompt):
+            raise BadRow(
+                "refused by the template",
+                "the chat template writes a finished turn differently from the prompt that asks "
+                "for it, so training would not match serving",
+            )
+        return text[len(prompt) :]

@@ -1,0 +1,122 @@
+"""Building a ChatTemplate from a model's files and the settings, and writing it back."""
+
+import difflib
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from raytune_llm.config.option import user_path
+from raytune_llm.config.settings import TemplateSettings
+from raytune_llm.data.chat import preludes, probe
+from raytune_llm.data.chat.dialect import END_THINK, THINK
+from raytune_llm.data.chat.named import named_formats
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.tokenizer import TokenizerSource
+from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_AS_SAVED = TemplateSettings()
+_OLD_NAMES = {"chatml": "qwen", "empty": "vanilla"}
+
+
+def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVED) -> ChatTemplate:
+    tokenizer = source.load()
+    if tokenizer.eos_token_id is None:
+        raise UserError(f"The tokenizer of {source.origin} needs an end-of-sequence token.")
+    jinja, named_stops = _choose(tokenizer, source.origin, settings.template)
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    template = ChatTemplate(backend, jinja, tokenizer.special_tokens_map)
+    try:
+        template = _completed(template, tokenizer)
+        if settings.default_system is not None:
+            template = _edited(template, preludes.with_default_system, settings.default_system)
+        if settings.enable_thinking is not None:
+            template = _with_thinking(template, settings.enable_thinking)
+        template = probe.probed(template, thinks=settings.enable_thinking is not False)
+    except BadRow as error:
+        name = settings.template or f"of {source.origin}"
+        raise UserError(f"The chat template {name} fails: {error.detail}") from None
+    stops = [*template.stop_ids, *named_stops, tokenizer.eos_token_id, *_configured_stops(source)]
+    return replace(template, stop_ids=tuple(dict.fromkeys(stops)))
+
+
+def save_template(
+    template: ChatTemplate, source: TokenizerSource, folder: Path, pad_id: int | None = None
+) -> None:
+    tokenizer = source.load()
+    tokenizer.chat_template = template.jinja
+    if pad_id is not None:
+        tokenizer.pad_token_id = pad_id
+    tokenizer.save_pretrained(folder)
+
+
+def _choose(tokenizer: Any, origin: str, name: str | None) -> tuple[str, list[int]]:
+    """The Jinja text, and any stop tokens that go with it."""
+    if name is None and isinstance(own := tokenizer.chat_template, dict):
+        return preludes.either(own.get("tool_use"), tokenizer.get_chat_template()), []
+    if name is None and tokenizer.chat_template:
+        return tokenizer.chat_template, []
+    if name is None:
+        log.warning("%s has no chat template, so it gets `default` (Human: / Assistant:).", origin)
+        name = "default"
+    if name.lower().endswith((".jinja", ".jinja2", ".j2")):
+        return _read_jinja(user_path(name)), []
+
+    formats = named_formats()
+    if named := formats.get(_OLD_NAMES.get(name, name)):
+        return named.jinja(tokenizer), named.stop_ids(tokenizer)
+    nearest = difflib.get_close_matches(name, formats, n=3, cutoff=0)
+    raise UserError(
+        f"There is no template named `{name}`. Leave `template` out to use the model's own, give "
+        f"a .jinja file, or choose a name such as {', '.join(nearest)}."
+    )
+
+
+def _read_jinja(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read the template {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UserError(f"The template {path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _edited(template: ChatTemplate, edit: Any, *arguments: Any) -> ChatTemplate:
+    return replace(template, jinja=edit(template.jinja, *arguments))
+
+
+def _completed(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:
+    """Add the BOS that the tokenizer would start a text with, and a place for the system text."""
+    bos = [tokenizer.bos_token_id]
+    first = template.prompt_ids([probe.QUESTION])[:1]
+    if tokenizer.encode("a")[:1] == bos and first != bos:
+        template = _edited(template, preludes.with_bos)
+    if not probe.writes_system(template):
+        log.info("The template has no system turn, so a system text starts the first user turn.")
+        template = _edited(template, preludes.with_system_in_user_turn)
+    return template
+
+
+def _with_thinking(template: ChatTemplate, enabled: bool) -> ChatTemplate:
+    opener = probe.find_opener(_edited(template, preludes.with_thinking, False))
+    if THINK in opener and END_THINK not in opener:
+        template = _edited(template, preludes.with_optional_opener, opener)
+    elif "enable_thinking" not in template.jinja:
+        effect = "has no effect" if enabled else "only removes reasoning from the data"
+        log.warning("`enable_thinking` %s, because the template has no such switch.", effect)
+    return _edited(template, preludes.with_thinking, enabled)
+
+
+def _configured_stops(source: TokenizerSource) -> list[int]:
+    stops = None
+    with suppress(OSError):  # the file is optional
+        stops = transformers.GenerationConfig.from_pretrained(source.origin).eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])

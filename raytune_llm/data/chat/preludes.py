@@ -1,0 +1,61 @@
+"""Changes to a chat template, written into its Jinja text.
+
+The saved template then gives plain transformers the ids that were trained. A later change is put
+in front of an earlier one, and wins over it.
+"""
+
+import json
+from typing import Any
+
+
+def literal(value: Any) -> str:
+    """JSON is also a Jinja expression, so a user's text cannot become template code."""
+    return json.dumps(value, ensure_ascii=False)
+
+
+def with_bos(jinja: str) -> str:
+    return "{{ bos_token }}" + jinja
+
+
+def with_default_system(jinja: str, text: str) -> str:
+    return (
+        '{% if messages[0]["role"] != "system" %}'
+        f"{{% set messages = [{literal({'role': 'system', 'content': text})}] + messages %}}"
+        "{% endif +%}" + jinja
+    )
+
+
+def with_system_in_user_turn(jinja: str) -> str:
+    return (
+        '{% if messages[0]["role"] == "system" %}'
+        '{% set joined = messages[0]["content"] + "\\n\\n" + messages[1]["content"] %}'
+        '{% set messages = [{"role": "user", "content": joined}] + messages[2:] %}'
+        "{% endif +%}" + jinja
+    )
+
+
+def with_thinking(jinja: str, enabled: bool) -> str:
+    return (
+        "{% if enable_thinking is not defined %}"
+        f"{{% set enable_thinking = {literal(enabled)} %}}"
+        "{% endif +%}" + jinja
+    )
+
+
+def with_optional_opener(jinja: str, opener: str) -> str:
+    """Let `enable_thinking` remove the `<think>` that a template puts at the end of each prompt."""
+    return (
+        f"{{% set whole +%}}{_inner(jinja)}{{%+ endset %}}"
+        f"{{{{ whole.removesuffix({literal(opener)}) if enable_thinking is false else whole }}}}"
+    )
+
+
+def either(for_tools: str | None, usual: str) -> str:
+    """One template for a tokenizer that keeps a second one for conversations with tools."""
+    if for_tools is None:
+        return usual
+    return f"{{% if tools +%}}{_inner(for_tools)}{{%+ else +%}}{_inner(usual)}{{%+ endif %}}"
+
+
+def _inner(jinja: str) -> str:
+    return jinja.removesuffix("\n")  # as Jinja does at the end of a template

@@ -1,0 +1,138 @@
+"""Learning a template's habits by rendering a few made-up conversations."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+
+from raytune_llm.data.chat.dialect import END_THINK, Dialect
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.groups import Call, Message, Tool
+from raytune_llm.data.problems import BadRow
+
+# Words that no template has in its own text.
+QUESTION: Message = {"role": "user", "content": "Quokka"}
+ANSWER: Message = {"role": "assistant", "content": "Axolotl"}
+_SYSTEM: Message = {"role": "system", "content": "Skink"}
+_RESULT: Message = {"role": "tool", "content": "Remora"}
+_REASONED = ANSWER | {"reasoning_content": "Tapir"}
+
+
+def _call(name: str) -> Call:
+    return {"type": "function", "function": {"name": name, "arguments": {"key": "Vole"}}}
+
+
+_CALL: Message = {"role": "assistant", "content": "", "tool_calls": [_call("civet")]}
+_CALLS = _CALL | {"tool_calls": [_call("civet"), _call("dugong")]}
+_TOOL: Tool = {
+    "type": "function",
+    "function": {
+        "name": "egret",
+        "description": "A bird.",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+
+
+def writes_system(template: ChatTemplate) -> bool:
+    return _SYSTEM["content"] in _try(template, [_SYSTEM, QUESTION], to_answer=True)
+
+
+def find_opener(template: ChatTemplate) -> str:
+    """What a prompt ends with, and a finished turn lacks."""
+    prompt, finished = template.render([QUESTION], to_answer=True), _finished(template)
+    before = finished.rpartition(ANSWER["content"])[0]
+    return prompt[len(before) :] if prompt.startswith(before) else ""
+
+
+def probed(template: ChatTemplate, thinks: bool) -> ChatTemplate:
+    """The template with its dialect, its cue and the stop tokens that it writes."""
+    template = replace(template, dialect=_with_tools(template, _with_reasoning(template, thinks)))
+    stop = _stop(template)
+    if stop is None:
+        stop = template.eos_id
+    call_stop = _call_stop(template, stop) if template.dialect.calls else None
+    cue = template.render([QUESTION], to_answer=True).rpartition(QUESTION["content"])[2]
+    return replace(
+        template,
+        stop_ids=(stop,) if call_stop is None else (stop, call_stop),
+        call_stop_id=call_stop,
+        cue_length=len(template.encode(cue)),
+    )
+
+
+def _finished(template: ChatTemplate) -> str:
+    text = template.render([QUESTION, ANSWER])
+    if QUESTION["content"] not in text or ANSWER["content"] not in text:
+        raise BadRow("refused by the template", "it does not write the text of each turn")
+    return text
+
+
+def _try(
+    template: ChatTemplate,
+    messages: list[Message],
+    tools: Sequence[Tool] = (),
+    to_answer: bool = False,
+) -> str:
+    with suppress(BadRow):
+        return template.render(messages, tools, to_answer=to_answer)
+    return ""
+
+
+def _with_reasoning(template: ChatTemplate, thinks: bool) -> Dialect:
+    opener, prompt = find_opener(template), template.render([QUESTION], to_answer=True)
+    text = _try(replace(template, dialect=Dialect(has_reasoning_field=True)), [QUESTION, _REASONED])
+    # A prompt that has already closed the reasoning leaves no place for it.
+    is_closed = prompt.rstrip().endswith(END_THINK)
+    return Dialect(
+        opener=opener,
+        thinks=thinks and not is_closed,
+        has_reasoning_field=_REASONED["reasoning_content"] in text,
+    )
+
+
+def _with_tools(template: ChatTemplate, dialect: Dialect) -> Dialect:
+    lists_tools = "egret" in _try(template, [QUESTION], [_TOOL], to_answer=True)
+    for short_ids, text_arguments in product((False, True), repeat=2):
+        tried = replace(dialect, short_ids=short_ids, text_arguments=text_arguments)
+        speaker = replace(template, dialect=tried)
+        text = _try(speaker, [QUESTION, _CALL, _RESULT], [_TOOL], to_answer=True)
+        if all(word in text for word in ("civet", "Vole", _RESULT["content"])):
+            parallel = "dugong" in _try(speaker, [QUESTION, _CALLS], [_TOOL])
+            return replace(tried, lists_tools=lists_tools, calls=True, parallel_calls=parallel)
+    return replace(dialect, lists_tools=lists_tools)
+
+
+def _added_tokens(template: ChatTemplate, text: str) -> list[int]:
+    added = template.tokenizer.get_added_tokens_decoder()
+    return [id for id in template.encode(text) if id in added and added[id].content.strip()]
+
+
+def _after_answer(template: ChatTemplate) -> list[int]:
+    return _added_tokens(template, _finished(template).rpartition(ANSWER["content"])[2])
+
+
+def _stop(template: ChatTemplate) -> int | None:
+    """The first added token after an answer. In GLM's format it starts the next turn."""
+    written = _after_answer(template)
+    return written[0] if written else _next_turn(template, ANSWER, ANSWER["content"], QUESTION)
+
+
+def _next_turn(template: ChatTemplate, answer: Message, word: str, then: Message) -> int | None:
+    """The added token that directly follows an answer whose last word is given."""
+    end = template.render([QUESTION, answer]).rpartition(word)[2]
+    longer = _try(template, [QUESTION, answer, then], to_answer=True)
+    follows = longer.rpartition(word)[2].removeprefix(end)
+    first = _added_tokens(template, follows)[:1]
+    is_next = first and follows.startswith(template.spelling(first[0]))
+    return first[0] if is_next else None
+
+
+def _call_stop(template: ChatTemplate, stop: int) -> int | None:
+    """The token that ends a tool call, where the one that ends an answer does not."""
+    written = _added_tokens(template, template.render([QUESTION, _CALL]).rpartition("Vole")[2])
+    if stop in written:
+        return None
+    if _after_answer(template):
+        return written[-1] if written else None
+    return _next_turn(template, _CALL, "Vole", _RESULT)

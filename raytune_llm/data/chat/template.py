@@ -1,0 +1,103 @@
+"""The one path from a conversation to token ids, for training, rollouts, scoring and serving."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from raytune_llm.data.chat.dialect import Dialect
+from raytune_llm.data.groups import Message, Tool
+from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import first_line
+
+
+class Encoded(NamedTuple):
+    text: str
+    ids: list[int]
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """A tokenizer and a Jinja template. It unpickles without torch, as Ray Data's workers need."""
+
+    tokenizer: Tokenizer
+    jinja: str
+    special_tokens: dict[str, str]
+    stop_ids: tuple[int, ...] = ()  # the first one ends an answer
+    call_stop_id: int | None = None  # ends a tool call, if that is another token
+    cue_length: int = 0  # the tokens between a user's text and the answer
+    dialect: Dialect = field(default_factory=Dialect)
+
+    def render(
+        self, messages: list[Message], tools: Sequence[Tool] = (), *, to_answer: bool = False
+    ) -> str:
+        try:
+            texts, _ = render_jinja_template(
+                [self.dialect.adapt(messages)],
+                tools=list(tools) or None,
+                chat_template=self.jinja,
+                add_generation_prompt=to_answer,
+                **self.special_tokens,
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise BadRow("refused by the template", first_line(error)) from None
+        return texts[0]
+
+    def encode(self, text: str) -> list[int]:
+        # The template writes every special token, so the tokenizer must add none.
+        return self.tokenizer.encode(text, add_special_tokens=False).ids
+
+    def encode_after(self, known: Encoded, text: str) -> list[int]:
+        """The same as `encode`. What `text` shares with a known text is not tokenised again."""
+        for index in reversed(range(len(known.ids))):
+            if marker := self._markers.get(known.ids[index]):
+                start = known.text.rfind(marker)
+                if start >= 0 and text.startswith(known.text[: start + len(marker)]):
+                    return known.ids[:index] + self.encode(text[start:])
+                break
+        return self.encode(text)
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of a sampled answer, without its stop token."""
+        if ids and ids[-1] in self.stop_ids:
+            ids = ids[:-1]
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def prompt_ids(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
+        return self.encode(self.render(messages, tools, to_answer=True))
+
+    def spelling(self, id: int) -> str:
+        return self.tokenizer.id_to_token(id) or ""
+
+    def special_token_in(self, text: str) -> str | None:
+        match = self._special_text.search(text)
+        return match[0] if match else None
+
+    @cached_property
+    def bos_id(self) -> int | None:
+        bos = self.special_tokens.get("bos_token")
+        return self.tokenizer.token_to_id(bos) if bos else None
+
+    @cached_property
+    def eos_id(self) -> int:
+        id = self.tokenizer.token_to_id(self.special_tokens["eos_token"])
+        assert id is not None
+        return id
+
+    @cached_property
+    def _markers(self) -> dict[int, str]:
+        """Tokens that the tokenizer cuts a text at before all else, so that nothing spans them."""
+        return {
+            id: token.content
+            for id, token in self.tokenizer.get_added_tokens_decoder().items()
+            if token.special and not token.single_word and not token.normalized
+        }
+
+    @cached_property
+    def _special_text(self) -> re.Pattern[str]:
+        added = self.tokenizer.get_added_tokens_decoder().values()
+        return re.compile("|".join(re.escape(t.content) for t in added if t.special) or r"(?!)")

@@ -1,0 +1,45 @@
+"""Loading a model's tokenizer, always as one of the `tokenizers` library."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from raytune_llm.errors import UserError, first_line
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    origin: str  # a folder or a hub id
+    trust_remote_code: bool = False
+
+    def load(self) -> Any:
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                self.origin, trust_remote_code=self.trust_remote_code
+            )
+        except Exception as error:  # a damaged file can raise nearly anything
+            cause = cause_of(error)
+            raise UserError(f"Cannot load the tokenizer of {self.origin}: {cause}") from None
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return self._converted(tokenizer)
+        # Without tokenizer files, transformers makes one that has only special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise UserError(
+                f"{self.origin} has no tokenizer files. Save the model's tokenizer beside it."
+            )
+        return tokenizer
+
+    def _converted(self, tokenizer: Any) -> Any:
+        from raytune_llm.data.chat.tiktoken_wrappers import convert
+
+        if (converted := convert(tokenizer)) is None:
+            raise UserError(f"{self.origin} needs a tokenizer.json, or a tokenizer on tiktoken.")
+        return converted
+
+
+def cause_of(error: Exception) -> str:
+    """Why transformers could not load something."""
+    if "trust_remote_code" in str(error):
+        return "It comes with Python code. If you trust its authors, set `trust_remote_code`."
+    return first_line(error)

@@ -1,0 +1,1 @@
+"""From a row's JSON text to a conversation."""

@@ -1,0 +1,83 @@
+"""CSV and TSV files as spreadsheets and people write them. Every cell is text."""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import NamedTuple, TextIO
+
+from raytune_llm.data.problems import MAX_ROW_CHARACTERS
+from raytune_llm.data.rows.columns import Columns, plain_name
+from raytune_llm.data.sources.lines import lines_of
+from raytune_llm.data.sources.source import RawRow
+from raytune_llm.errors import UserError
+
+_LINES_TO_SEARCH = 50
+
+
+class _Header(NamedTuple):
+    """A line as one delimiter divides it. The greatest of these is taken for the header."""
+
+    known: int  # its cells that name a column which can be read
+    fitting: int  # the records below it that are just as wide
+    width: int
+
+
+def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Iterator[RawRow]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    lines = (line for _, line in lines_of(file, name))
+    head = list(islice(lines, _LINES_TO_SEARCH))
+    if not any(map(str.strip, head)):
+        return
+    delimiter, skipped = _find_header(head, columns, usual)
+    records = _records(chain(head[skipped:], lines), delimiter, name, skipped)
+    _, header = next(records, (0, []))
+    names = list(map(plain_name, header))
+    for column, times in Counter(names).items():
+        if times > 1 and columns.knows(column):
+            raise UserError(f"{name} has {times} columns named `{column}`. Rename or remove one.")
+
+    for line, cells in records:
+        place = f"{name}, line {line}"
+        if any(map(str.strip, cells[len(header) :])):
+            fault = f"it has {len(cells)} cells and the header has {len(header)}"
+            yield RawRow(place, "", f"{fault}; put a text that holds {delimiter!r} in quotes")
+        elif list(map(plain_name, cells)) == names:
+            yield RawRow(place, "", "it repeats the header")
+        else:
+            row = {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}
+            yield RawRow(place, json.dumps(row, ensure_ascii=False))
+
+
+def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[str, int]:
+    """The delimiter, and how many lines stand above the header."""
+    headers = {}
+    for delimiter in dict.fromkeys([usual, ",", ";", "\t"]):
+        for index, line in enumerate(head):
+            cells = next(csv.reader([line], delimiter=delimiter), [])
+            known = sum(map(columns.knows, set(map(plain_name, cells))))
+            below = csv.reader(head[index + 1 :], delimiter=delimiter)
+            fitting = sum(len(record) == len(cells) for record in below)
+            width = sum(bool(cell.strip()) for cell in cells)
+            # Where no name is known, the widest line makes the most useful error.
+            headers[delimiter, index] = _Header(known, fitting if known else 0, width)
+    return max(headers, key=headers.__getitem__)
+
+
+def _records(
+    lines: Iterable[str], delimiter: str, name: str, skipped: int
+) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not empty, each with the line on which it starts."""
+    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    start = skipped + 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield start, cells
+            start = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"Cannot read {name}, line {start}: {error}. A cell that starts with a quote must end "
+            'with one, and a quote inside it is written "".'
+        ) from None

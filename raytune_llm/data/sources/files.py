@@ -1,0 +1,89 @@
+"""Opening a data file, wherever it is and however it is compressed."""
+
+import io
+import lzma
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any, TextIO
+
+import pyarrow as pa
+from pyarrow.fs import FileSystem
+
+from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.sources.columnar import arrow_rows, parquet_rows
+from raytune_llm.data.sources.delimited import delimited_rows
+from raytune_llm.data.sources.json_files import json_rows
+from raytune_llm.data.sources.lines import text_rows
+from raytune_llm.data.sources.source import RawRow
+from raytune_llm.errors import UserError, first_line
+
+FORMATS = {
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".txt": "text",
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+    ".feather": "arrow",
+}
+_CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
+_COLUMNAR: dict[str, Callable[[pa.NativeFile, str], Iterator[RawRow]]] = {
+    "parquet": parquet_rows,
+    "arrow": arrow_rows,
+}
+
+
+def format_of(path: str) -> str | None:
+    name = PurePosixPath(path.lower())
+    return FORMATS.get((PurePosixPath(name.stem) if name.suffix in _CODECS else name).suffix)
+
+
+@dataclass(frozen=True)
+class DataFile:
+    filesystem: FileSystem
+    path: str
+    name: str  # as messages show it
+
+    def __post_init__(self) -> None:
+        if format_of(self.path) is None:
+            raise UserError(
+                f"Cannot read {self.path}. Save it as one of {', '.join(FORMATS)}; it may be "
+                f"compressed as {', '.join(_CODECS)}."
+            )
+
+    def rows(self, columns: Columns) -> Iterator[RawRow]:
+        kind = format_of(self.path)
+        try:
+            if kind in _COLUMNAR:
+                with self._seekable() as table:
+                    yield from _COLUMNAR[kind](table, self.name)
+            else:
+                with io.TextIOWrapper(self._stream(), encoding="utf-8-sig") as text:
+                    yield from self._text_rows(text, kind, columns)
+        except UnicodeDecodeError:
+            raise UserError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+            raise UserError(f"Cannot read {self.path}: {first_line(error)}") from None
+
+    def _text_rows(self, file: TextIO, kind: str | None, columns: Columns) -> Iterator[RawRow]:
+        if kind in ("csv", "tsv"):
+            return delimited_rows(file, self.name, columns, "," if kind == "csv" else "\t")
+        return (json_rows if kind == "json" else text_rows)(file, self.name)
+
+    @property
+    def _codec(self) -> str | None:
+        return _CODECS.get(PurePosixPath(self.path.lower()).suffix)
+
+    def _stream(self) -> Any:
+        if self._codec == "xz":  # the one that pyarrow lacks
+            return lzma.LZMAFile(self.filesystem.open_input_stream(self.path, compression=None))
+        return self.filesystem.open_input_stream(self.path, self._codec, buffer_size=2**20)
+
+    def _seekable(self) -> pa.NativeFile:
+        if self._codec is None:
+            return self.filesystem.open_input_file(self.path)
+        with self._stream() as stream:
+            return pa.BufferReader(stream.read())

@@ -1,0 +1,141 @@
+"""What each name in `dataset` and `eval_dataset` stands for."""
+
+import difflib
+import hashlib
+import logging
+import re
+from dataclasses import dataclass, replace
+from glob import has_magic
+
+from raytune_llm.config.option import user_path
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.sources.files import DataFile, format_of
+from raytune_llm.data.sources.hubs import Hub, HubDataset, default_hub
+from raytune_llm.data.sources.paths import find_files
+from raytune_llm.data.sources.registry import Entry, Registry
+from raytune_llm.data.sources.source import Part, Source
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[^:]+))?")
+_EVAL_SPLITS = ("validation", "test", "train")
+
+
+def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
+    """The sources of each split that has any."""
+    data, evaluation = config.data, config.evaluation
+    registry = Registry(user_path(data.dataset_dir))
+    train = _Finder(config, registry, data.split, ("train",), config.order.num_samples)
+    sources = {"train": [train.source(name) for name in data.dataset]}
+    if evaluation.eval_dataset:
+        held = _Finder(config, registry, evaluation.eval_split, _EVAL_SPLITS)
+        sources["eval"] = [held.source(name) for name in evaluation.eval_dataset]
+    _report_unused(config, sources)
+    return sources
+
+
+@dataclass(frozen=True)
+class _Finder:
+    config: TrainConfig
+    registry: Registry
+    split: str | None
+    usual_splits: tuple[str, ...]
+    draw: int | None = None
+
+    def source(self, name: str) -> Source:
+        if name in self.registry.names:
+            try:
+                source = self._registered(name)
+            except UserError as error:
+                raise UserError(f"`{name}` in {self.registry.path}: {error}") from None
+        else:
+            source = Source(name, self._unregistered(name), Columns())
+        limit, draw = self.config.data.max_samples, self.draw or source.draw
+        if draw and self.config.data.streaming:
+            raise UserError(f"`{name}` has `num_samples`, which cannot be drawn under `streaming`.")
+        return replace(
+            source,
+            columns=source.columns.renamed(self.config.data.columns),
+            limit=limit,
+            draw=draw and min(draw, limit or draw),
+        )
+
+    def _unregistered(self, name: str) -> tuple[Part, ...]:
+        splits = (self.split,) if self.split else self.usual_splits
+        places = [name] if "://" in name else [name, str(self.registry.folder / name)]
+        for place in places:
+            if files := find_files(place, splits):
+                return files
+        match = _HUB_ID.fullmatch(name)
+        is_path = format_of(name) or user_path(name).parent.is_dir()
+        if match and (match["hub"] or not is_path):
+            hub: Hub = {"hf": "hf", "ms": "ms", None: default_hub()}[match["hub"]]
+            subset = match["subset"] or self.config.data.subset
+            return (HubDataset(hub, match["id"], subset, splits, None, self.config.data.streaming),)
+        raise self._missing(name)
+
+    def _missing(self, name: str) -> UserError:
+        shown = name if "://" in name else user_path(name)
+        if has_magic(name):
+            return UserError(f"No data file matches {shown}. Check the pattern.")
+        close = difflib.get_close_matches(name, self.registry.names, n=1)
+        return UserError(
+            f"There is no data file {shown}, and no such name in {self.registry.path}. "
+            + (f"Did you mean `{close[0]}`?" if close else "Check the path, or `dataset_dir`.")
+        )
+
+    def _registered(self, name: str) -> Source:
+        entry = self.registry.entry(name)
+        return Source(
+            name, self._parts(entry), entry.named_columns(), draw=entry.num_samples or None
+        )
+
+    def _parts(self, entry: Entry) -> tuple[Part, ...]:
+        splits = (entry.split or self.split or "train",)
+        ids: dict[Hub, str] = {"hf": entry.hf_hub_url, "ms": entry.ms_hub_url}
+        for hub in (default_hub(), *ids):
+            if ids[hub]:
+                subset, streams = (
+                    entry.subset or self.config.data.subset,
+                    self.config.data.streaming,
+                )
+                return (HubDataset(hub, ids[hub], subset, splits, entry.folder or None, streams),)
+        if entry.script_url:
+            raise UserError("Loading scripts are not run. Save its rows, and give `file_name`.")
+        if not (entry.cloud_file_name or entry.file_name):
+            raise UserError(
+                "It needs `file_name`, `cloud_file_name`, `hf_hub_url` or `ms_hub_url`."
+            )
+        place = entry.cloud_file_name or str(self.registry.folder / entry.file_name)
+        if not (files := find_files(place, splits)):
+            raise UserError(f"There is no data file {place}.")
+        if entry.file_sha1 and len(files) == 1 and _sha1(files[0]) != entry.file_sha1.lower():
+            log.warning("%s is not the file that its `file_sha1` was made from.", place)
+        return files
+
+
+def _sha1(file: DataFile) -> str:
+    with file.filesystem.open_input_file(file.path) as content:
+        return hashlib.file_digest(content, "sha1").hexdigest()
+
+
+def _report_unused(config: TrainConfig, sources: dict[str, list[Source]]) -> None:
+    def any_part(split: str, has_splits: bool) -> bool:
+        return any(
+            isinstance(part, HubDataset) or (has_splits and not format_of(source.name))
+            for source in sources.get(split, [])
+            for part in source.parts
+        )
+
+    if config.data.subset and not any(any_part(split, False) for split in sources):
+        log.warning("`subset` has no effect, because no dataset is on a hub.")
+    given = {
+        "train": ("split", config.data.split),
+        "eval": ("eval_split", config.evaluation.eval_split),
+    }
+    for split in sources:
+        key, value = given[split]
+        if value and not any_part(split, True):
+            log.warning("`%s` has no effect, because only folders and hubs have splits.", key)

@@ -1,0 +1,59 @@
+"""Datasets on the Hugging Face and ModelScope hubs."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+from unittest import mock
+
+from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.sources.columnar import as_rows
+from raytune_llm.data.sources.source import RawRow
+from raytune_llm.errors import UserError, first_line
+
+Hub = Literal["hf", "ms"]
+
+
+def default_hub() -> Hub:
+    return "ms" if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true") else "hf"
+
+
+@dataclass(frozen=True)
+class HubDataset:
+    hub: Hub
+    id: str
+    subset: str | None
+    splits: tuple[str, ...]  # the first that it has is read
+    folder: str | None = None
+    streams: bool = False
+
+    def rows(self, columns: Columns) -> Iterator[RawRow]:
+        try:
+            yield from as_rows(self._open(), self.id)
+        except Exception as error:  # the clients raise many kinds, with no common base
+            hub = "ModelScope" if self.hub == "ms" else "Hugging Face"
+            raise UserError(
+                f"There is no file {self.id}, and {hub} cannot give a dataset of that name. Check "
+                f"the name, the subset and the split.\n  {first_line(error)}"
+            ) from None
+
+    def _open(self) -> Any:
+        import datasets
+
+        origin = self.id
+        if self.hub == "ms":
+            from modelscope.hub.snapshot_download import dataset_snapshot_download
+
+            origin = dataset_snapshot_download(self.id)
+        # A lone split goes to the library, which also understands `train[:100]`.
+        split = self.splits[0] if len(self.splits) == 1 else None
+        # Left on, each load reports itself to a host that the user did not name.
+        with mock.patch.object(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False):
+            found = datasets.load_dataset(
+                origin, self.subset, data_dir=self.folder, split=split, streaming=self.streams
+            )
+        if split:
+            return found
+        if chosen := [name for name in self.splits if name in found]:
+            return found[chosen[0]]
+        raise ValueError(f"Its splits are {', '.join(found)}.")

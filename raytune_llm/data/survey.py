@@ -1,0 +1,102 @@
+"""The pass over the data that comes before any weights load, in `check` and in training."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pyarrow as pa
+
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.data.cache import Cached, Encode
+from raytune_llm.data.counts import RowCounts, layouts
+from raytune_llm.data.encode import Encoder
+from raytune_llm.data.groups import Example
+from raytune_llm.data.mixing import Selection
+from raytune_llm.data.rows.columns import plain_name, read_mapping
+from raytune_llm.data.sources.source import Source
+from raytune_llm.data.tables import OUTLINE, example_at
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_SAMPLES = 3
+
+# Is handed each table, with its split and the number of its dataset in that.
+Keep = Callable[[str, int, pa.Table], None]
+
+
+@dataclass
+class Survey:
+    config: TrainConfig
+    sources: Mapping[str, Sequence[Source]]
+    counts: dict[str, RowCounts] = field(default_factory=dict)
+    outlines: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
+    samples: dict[str, Example] = field(default_factory=dict)  # by place
+    _columns: set[str] = field(default_factory=set)
+
+    def take(self, encoder: Encoder, encode: Encode, keep: Keep) -> "Survey":
+        if folder := self.config.data.tokenized_path:
+            encode = Cached(encode, folder, self.config.data.overwrite_cache)
+        for split, sources in self.sources.items():
+            self.counts[split], self.outlines[split] = RowCounts(), []
+            for number, source in enumerate(sources):
+                self._read(split, number, encode(source, encoder), keep)
+        for name, column in read_mapping(self.config.data.columns).items():
+            if column not in self._columns:
+                found = ", ".join(f"`{each:.40}`" for each in sorted(self._columns)[:20])
+                raise UserError(f"`columns.{name}` is `{column}`, but the rows have only {found}.")
+        return self
+
+    @cached_property
+    def selection(self) -> Selection:
+        """The run's rows, without their tokens."""
+        tables = {split: [each.copy for each in found] for split, found in self.outlines.items()}
+        return Selection(self.config, tables, [source.draw for source in self.sources["train"]])
+
+    def describe_mix(self) -> str | None:
+        """What drawing and mixing make of the kept rows, if they change anything."""
+        held, times = self.selection.held_out, Counter(r.identity for r in self.selection.train())
+        changes = {
+            "held out": len(held),
+            "left out by drawing or mixing": self.counts["train"].kept - len(held) - len(times),
+            "repeated": sum(count > 1 for count in times.values()),
+        }
+        found = ", ".join(f"{count:,} {change}" for change, count in changes.items() if count)
+        return f"An epoch has {times.total():,} rows: {found}." if found else None
+
+    def count_shared(self) -> int:
+        """The evaluated rows whose tokens are also trained."""
+        evaluated = [row.fingerprint for row in self.selection.evaluated]
+        unseen = set(evaluated)
+        if unseen:
+            unseen.difference_update(row.fingerprint for row in self.selection.train())
+        return sum(fingerprint not in unseen for fingerprint in evaluated)
+
+    def _read(self, split: str, number: int, tables: Iterable[pa.Table], keep: Keep) -> None:
+        own, outline, columns = RowCounts(), [], set()
+        for table in tables:
+            own.add(table)
+            self.counts[split].add(table)
+            outline.append(table.select(OUTLINE))
+            columns |= {plain_name(name) for (_, names, _), _ in layouts(table) for name in names}
+            if split == "train":
+                self._sample(table)
+            keep(split, number, table)
+        self.outlines[split].append(outline)
+        self._columns |= columns
+
+        source, given = self.sources[split][number], read_mapping(self.config.data.columns)
+        if not own.kept:
+            raise UserError(f"{source.name} has no usable row: {own.describe()}")
+        for name, column in source.columns.names:
+            if column not in columns and name not in given:
+                log.warning("No row of `%s` has `%s`, which its entry names.", source.name, column)
+
+    def _sample(self, table: pa.Table) -> None:
+        for index in range(len(table)):
+            if len(self.samples) == _SAMPLES:
+                return
+            if table["sizes"][index].is_valid:
+                self.samples[table["place"][index].as_py()] = example_at(table, index)

@@ -1,0 +1,134 @@
+"""`raytune-llm check`: what a run would train on, found without Ray or weights."""
+
+import json
+import logging
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.data.display import BRACKETS, COLOUR, show_example
+from raytune_llm.data.survey import Keep, Survey
+from raytune_llm.data.tables import encode_here, read_group
+from raytune_llm.errors import UserError
+from raytune_llm.training.job import Job, prepare_job
+from raytune_llm.training.plan import make_plan
+
+log = logging.getLogger(__name__)
+
+_BAR = 40
+
+
+def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str, Any]:
+    job = prepare_job(config)
+    config = job.config
+    with _dumped(dump, job) as keep:
+        survey = Survey(config, job.sources).take(job.encoder, encode_here, keep)
+    plan = make_plan(survey, config.cluster.num_workers or 1)
+    fingerprints = _column(survey, "fingerprint")
+    found = {
+        "data": {split: counts.record() for split, counts in survey.counts.items()},
+        "duplicates": len(fingerprints) - len(np.unique(fingerprints)),
+        "held_out_rows": plan.held_out_rows,
+        "shared_rows": survey.count_shared(),
+        "global_batch_size": plan.global_batch_size,
+        "total_steps": plan.total_steps,
+    }
+    # The findings come last, where a terminal leaves them in view.
+    for section in (
+        _samples(survey, job, colour),
+        _histogram(_column(survey, "length"), config.length.cutoff_len),
+        *(f"{split}: {counts.describe()}" for split, counts in survey.counts.items()),
+    ):
+        log.info("%s\n", section)
+    log.info("%s", "\n".join(_summary(survey, found)))
+    return found
+
+
+def _column(survey: Survey, name: str) -> np.ndarray:
+    tables = (table for outline in survey.outlines["train"] for table in outline)
+    return np.concatenate([table[name].drop_null().to_numpy() for table in tables])
+
+
+def _samples(survey: Survey, job: Job, colour: bool) -> str:
+    verb = "scored" if job.config.row_kind == "pair" else "trained"
+    title = f"The first rows, with {verb} tokens {'in green' if colour else 'in [[ ]]'}:"
+    if job.config.row_kind == "prompt":
+        title = "The first prompts:"
+    lines = [title]
+    for place, example in survey.samples.items():
+        text = show_example(example, job.template, COLOUR if colour else BRACKETS, most=400)
+        lines += ["", place, textwrap.indent(text, "  ")]
+    return "\n".join(lines)
+
+
+def _histogram(lengths: np.ndarray, limit: int) -> str:
+    """Each band is twice as wide as the last, and one of them ends at the limit."""
+    ends = {limit, *(2**power for power in range(4, int(lengths.max()).bit_length() + 1))}
+    edges = [0, *sorted(ends | {16})]
+    rows, _ = np.histogram(lengths - 1, edges)
+    first, *_, last = [*np.flatnonzero(rows)] * 2
+    lines = [f"Tokens in a row, before any cut (median {int(np.median(lengths)):,}):"]
+    for band in range(first, last + 1):
+        span = f"{edges[band] + 1:,} to {edges[band + 1]:,}"
+        bar = "#" * int(np.ceil(_BAR * rows[band] / rows.max()))
+        over = " over `cutoff_len`" * bool(edges[band] >= limit and rows[band])
+        lines.append(f"{span:>18} {rows[band]:>9,} {bar}{over}".rstrip())
+    return "\n".join(lines)
+
+
+def _summary(survey: Survey, found: dict[str, Any]) -> Iterator[str]:
+    config, counts = survey.config, survey.counts["train"]
+    if config.row_kind != "prompt":
+        share = counts.trained_tokens / counts.tokens
+        yield f"Trained tokens: {counts.trained_tokens:,} ({share:.0%})"
+    yield f"Duplicates of an earlier row: {found['duplicates']:,}"
+    if not config.data.streaming and (mix := survey.describe_mix()):
+        yield mix
+    if evaluated := len(survey.selection.evaluated):
+        yield f"Evaluated rows that are also trained on: {found['shared_rows']:,} of {evaluated:,}"
+
+    size = found["global_batch_size"]
+    unit = f"{size * config.length.cutoff_len:,} tokens" if config.order.packing else f"{size} rows"
+    is_open = not (config.batch.global_batch_size or config.cluster.num_workers)
+    yield f"Steps: {found['total_steps']:,}, in batches of {unit}" + " on one worker" * is_open
+
+
+@dataclass
+class _Dump:
+    """A JSON line for each training group. Rows count from 1, on through the datasets."""
+
+    file: TextIO
+    row: int = 0
+
+    def __call__(self, split: str, number: int, table: pa.Table) -> None:
+        for examples in table["examples"].to_pylist() if split == "train" else ():
+            self.row += 1
+            for group in (read_group(each) for example in examples or () for each in example):
+                completions = [
+                    {"ids": each.ids, "trained": [int(weight > 0) for weight in each.weights]}
+                    for each in group.completions
+                ]
+                line = {"row": self.row, "prompt": group.prompt, "completions": completions}
+                self.file.write(json.dumps(line) + "\n")
+
+
+@contextmanager
+def _dumped(path: Path | None, job: Job) -> Iterator[Keep]:
+    if path is None:
+        yield lambda split, number, table: None
+        return
+    parts = (part for sources in job.sources.values() for each in sources for part in each.parts)
+    if any(path.resolve() == Path(getattr(part, "path", "")).resolve() for part in parts):
+        raise UserError(f"`dump` would overwrite the data in {path}. Choose another file.")
+    try:
+        with path.open("w") as file:
+            yield _Dump(file)
+    except OSError as error:
+        raise UserError(f"Cannot write the dump {path}: {error.strerror}.") from None

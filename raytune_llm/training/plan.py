@@ -1,0 +1,40 @@
+"""The steps of a run, once its rows are counted."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from raytune_llm.config.stages import PpoConfig
+from raytune_llm.data.counts import RowCounts
+from raytune_llm.data.stream import ExampleStream
+from raytune_llm.data.survey import Survey
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    counts: dict[str, RowCounts]  # by split
+    global_batch_size: int
+    rows_per_step: int
+    total_steps: int
+    held_out_rows: int
+    steps_done: int = 0  # the checkpoint to resume from
+
+
+def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None) -> Plan:
+    config, batch = survey.config, survey.config.batch
+    usual = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
+    size = global_batch_size or batch.global_batch_size or usual
+    rows_per_step = size * (config.ppo.ppo_buffer_size if isinstance(config, PpoConfig) else 1)
+    steps = config.run.max_steps
+    if steps < 0:
+        stream = ExampleStream(survey.selection, rows_per_step)
+        steps = stream.count_steps(config.run.num_train_epochs)
+    return Plan(survey.counts, size, rows_per_step, steps, len(survey.selection.held_out))
+
+
+def log_counts(counts: Mapping[str, RowCounts]) -> None:
+    for title, each in counts.items():
+        level = logging.WARNING if each.has_remarks else logging.INFO
+        log.log(level, "%s: %s", title, each.describe())

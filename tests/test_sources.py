@@ -1,0 +1,254 @@
+"""Files as people save them, and the other places that rows come from."""
+
+import bz2
+import csv
+import gzip
+import importlib
+import io
+import json
+import lzma
+
+import datasets
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+
+from raytune_llm.data.problems import MAX_ROW_CHARACTERS
+from raytune_llm.errors import UserError
+from tests import tiny
+from tests.chats import call, sharegpt, text_of, turns
+
+ROWS = [
+    {"instruction": 'Say "é\u2028", twice; then\tstop', "output": "007"},
+    {"instruction": "Two\nlines", "output": "None"},
+    {"instruction": "NA", "output": "1.50"},
+]
+
+
+@pytest.fixture
+def answers(check, template):
+    def read(dataset, **keys):
+        groups = check(str(dataset), **keys)["groups"]
+        return [text_of(template, group["completions"][0]["ids"][:-1]) for group in groups]
+
+    return read
+
+
+def table(delimiter=",", header=("instruction", "output"), above="", between=""):
+    text = io.StringIO()
+    for cells in [header, *(row.values() for row in ROWS)]:
+        csv.writer(text, delimiter=delimiter, lineterminator="\n").writerow(cells)
+        text.write(between)
+    return above + text.getvalue()
+
+
+def lines(rows=ROWS):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def windows(text):
+    return "\ufeff" + text.replace("\n", "\r\n")
+
+
+def arrow(write):
+    buffer = io.BytesIO()
+    write(pa.Table.from_pylist(ROWS), buffer)
+    return buffer.getvalue()
+
+
+SAVED = {
+    "array.json": json.dumps(ROWS),
+    "array.JSONL": windows("\n" + json.dumps(ROWS, indent=2, ensure_ascii=False)),
+    "lines.json": windows(lines().replace("\n", "\n\n")),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "plain.csv": table(),
+    "plain.tsv": table("\t"),
+    "windows.csv": windows(table()),
+    "semicolons.csv": table(";"),
+    "tabs.csv": table("\t"),
+    "headers.csv": table(header=(" Instruction", "OUTPUT ")),
+    "gaps.csv": table(between="\n,\n"),
+    "title.csv": table(";", above="Questions, and answers;\n;\n"),
+    "rows.jsonl.gz": gzip.compress(lines().encode(), mtime=0),
+    "rows.csv.bz2": bz2.compress(table().encode()),
+    "rows.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "rows.jsonl.zst": pa.compress(lines().encode(), "zstd", asbytes=True),
+    "rows.parquet": arrow(pq.write_table),
+    "rows.arrow": arrow(pyarrow.feather.write_feather),
+}
+
+
+def save(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return str(path)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_gives_the_same_tokens_however_it_was_saved(check, tmp_path, name):
+    found = check(save(tmp_path / name, SAVED[name]))
+    assert not found["data"]["train"]["dropped"]
+    for group, row in zip(found["groups"], ROWS, strict=True):
+        expected = tiny.make_tokenizer().apply_chat_template(turns(*row.values())).input_ids
+        assert group["prompt"] + group["completions"][0]["ids"] == expected[:-1]
+
+
+@pytest.mark.parametrize("layout", ["%s\n%s\n%s", "[%s,%s,%s]"])
+def test_fields_may_change_type_and_numbers_stay_as_written(answers, tmp_path, layout):
+    rows = (
+        '{"instruction": 7, "output": 1.50, "id": 1}',
+        '{"instruction": "q", "input": null, "output": true, "id": ["x"]}',
+        json.dumps({"messages": turns("q", "a"), "id": {}}),
+    )
+    assert answers(save(tmp_path / "rows.json", layout % rows)) == ["1.50", "true", "a"]
+
+
+def test_parquet_adds_no_nulls_to_arguments(answers, tmp_path):
+    model = tiny.save_model(tmp_path / "m", tokenizer=tiny.make_tokenizer(tiny.WITH_TOOLS))
+    rows = [{"messages": [*turns("q"), call(given)]} for given in ({"city": "Oslo"}, {"day": 2})]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "calls.parquet")
+    found = answers(tmp_path / "calls.parquet", model_name_or_path=model)
+    assert [json.loads(text)["arguments"] for text in found] == [{"city": "Oslo"}, {"day": 2}]
+
+
+def test_each_line_of_a_text_file_is_a_row(answers, tmp_path):
+    assert answers(save(tmp_path / "a.txt", windows("_one\n\n_two\n"))) == ["one", "two"]
+
+
+def test_folders_globs_and_uris(answers, check, tmp_path):
+    folder = tmp_path / "set"
+    for name in ("train-1", "train-0", "test", ".train-hidden"):
+        save(folder / f"{name}.jsonl", lines([{"prompt": "q", "completion": name}]))
+    assert answers(folder) == answers(folder / "tra*.jsonl") == ["train-0", "train-1"]
+    assert answers(folder, split="test") == answers((folder / "test.jsonl").as_uri()) == ["test"]
+    assert check(str(folder), eval_dataset=str(folder))["data"]["eval"]["kept"] == 1
+
+
+def test_a_folder_that_datasets_saved(answers, tmp_path):
+    splits = {
+        "train": datasets.Dataset.from_list(ROWS),
+        "test": datasets.Dataset.from_list(ROWS[:1]),
+    }
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    assert answers(tmp_path / "saved") == ["007", "None", "1.50"]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("name", ["some/set:second", "ms::some/set:second", "registered"])
+def test_a_hub_dataset_by_subset_and_split(answers, tmp_path, monkeypatch, name, streaming):
+    """A folder stands in for the hub's repository. The library reads it as it would that."""
+    repository, load, asked = tmp_path / "repository", datasets.load_dataset, []
+    configs = []
+    for subset in ("first", "second"):
+        configs.append({"config_name": subset, "data_dir": subset})
+        for split in ("train", "test"):
+            row = {"prompt": "q", "completion": f"{subset} {split}"}
+            save(repository / subset / f"{split}.jsonl", lines([row]))
+    save(repository / "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    entry = {"hf_hub_url": "some/set", "subset": "second"}
+    save(tmp_path / "dataset_info.json", json.dumps({"registered": entry}))
+
+    def load_here(path, *rest, **keys):
+        asked.append(path)
+        return load(str(repository), *rest, cache_dir=str(tmp_path / "cache"), **keys)
+
+    monkeypatch.setattr(datasets, "load_dataset", load_here)
+    downloads = importlib.import_module("modelscope.hub.snapshot_download")
+    monkeypatch.setattr(downloads, "dataset_snapshot_download", "copy of {}".format)
+    keys = {"split": "test", "dataset_dir": tmp_path, "streaming": streaming, "max_steps": 1}
+    assert answers(name, **keys) == ["second test"]
+    assert asked == ["copy of some/set" if name.startswith("ms") else "some/set"]
+
+
+TALK = [{"who": "me", "said": "q"}, {"who": "bot", "said": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("entry", "row"),
+    [
+        ({}, {"instruction": "q", "output": "a"}),
+        ({"columns": {"prompt": "x", "response": "y", "history": None}}, {"x": "q", "y": "a"}),
+        ({"formatting": "sharegpt", "columns": {"messages": "talk"}}, {"talk": sharegpt("q", "a")}),
+        (
+            {"columns": {"messages": "talk", "role": "r", "content": "c"}},
+            {"talk": turns("q", "a", keys="rc")},
+        ),
+        (
+            {
+                "columns": {"messages": "talk"},
+                "tags": {
+                    "role_tag": "who",
+                    "content_tag": "said",
+                    "user_tag": "me",
+                    "assistant_tag": "bot",
+                },
+            },
+            {"talk": TALK},
+        ),
+        ({"columns": {"prompt": "content"}}, {"content": "_a"}),
+    ],
+)
+def test_a_registry_entry(answers, tmp_path, entry, row):
+    save(tmp_path / "rows.json", json.dumps([row]))
+    save(tmp_path / "dataset_info.json", json.dumps({"mine": entry | {"file_name": "rows.json"}}))
+    assert answers("mine", dataset_dir=tmp_path) == ["a"]
+    with pytest.raises(UserError, match="Did you mean `mine`"):
+        answers("mien", dataset_dir=tmp_path)
+
+
+def test_dropped_rows_are_counted_and_the_first_are_named(check, tmp_path, caplog):
+    good, robot = ROWS[0], {"messages": turns("q", "a", roles=("user", "bot"))}
+    text = lines([good]) + "\n{oops\n" + lines([*[{"x": 1}] * 3, robot, good])
+    found = check(save(tmp_path / "rows.jsonl", text))
+    dropped = {"not valid JSON": 1, "unknown columns": 3, "unknown role": 1}
+    assert (found["data"]["train"]["kept"], found["data"]["train"]["dropped"]) == (2, dropped)
+    assert [group["row"] for group in found["groups"]] == [1, 7]
+    assert "rows.jsonl, line 3: not valid JSON" in caplog.text
+    assert "line 4: unknown columns: found `x`" in caplog.text
+    assert "line 7: unknown role: `messages[1]` has the role 'bot'; use" in caplog.text
+
+
+REFUSED = {
+    "cut.json": ('[{"a": 1},\n{', "not valid JSON.*line 2"),
+    "latin.json": ('[{"a": "é"}]'.encode("latin-1"), "not UTF-8"),
+    "rows.xlsx": ("", "Save it as one of .json"),
+    "empty.jsonl": ("", "no usable row"),
+    "names.csv": ("ask,say\nq,a\n", "found `ask`, `say`.*--columns.prompt"),
+    "twice.csv": ("prompt,output,Output\nq,a,b\n", "2 columns named `output`"),
+    "quote.csv": ('prompt,output\nq,"a\nr,b\n', "line 2.*quote"),
+    "comma.csv": ("prompt,output\nq,a, and b\n", "line 2.*3 cells"),
+    "broken.parquet": ("PAR1", "Cannot read"),
+    "cut.jsonl.gz": (SAVED["rows.jsonl.gz"][:40], "Cannot read"),
+    "huge.txt": ("a" * (MAX_ROW_CHARACTERS + 1), "limit for a row"),
+    "huge.json": ('[\n{"text": "' + "a" * 2 * MAX_ROW_CHARACTERS, "limit for a row"),
+    "deep.json": ("[" * 100_000, "nested more than 64"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_unusable_file_is_refused_with_the_cause(check, tmp_path, name):
+    content, message = REFUSED[name]
+    with pytest.raises(UserError, match=f"(?s){message}") as caught:
+        check(save(tmp_path / name, content))
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("absent.json", "no data file .*absent.json"), ("absent*.json", "No data file matches")],
+)
+def test_a_missing_file_is_named(check, name, message):
+    with pytest.raises(UserError, match=message):
+        check(name)
+
+
+def test_one_useless_dataset_among_good_ones_is_an_error(check, tmp_path):
+    files = [save(tmp_path / "good.jsonl", lines()), save(tmp_path / "bad.jsonl", '{"x": 1}')]
+    with pytest.raises(UserError, match=r"bad\.jsonl has no usable row"):
+        check(files)
+
+
+def test_a_misspelt_column_is_not_replaced_by_a_usual_one(check, tmp_path):
+    with pytest.raises(UserError, match=r"`columns\.response` is `outptu`.*`output`"):
+        check(save(tmp_path / "rows.jsonl", lines()), columns={"response": "outptu"})
