@@ -9,19 +9,14 @@ real tokens, never padding, and leaves out the first step.
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-import torch
 import transformers
 
+from benchmarks.measure import describe_machine, run_for_peak_gib
 from raytune_llm.models.hardware import Hardware
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,21 +42,6 @@ def rows_that_fit(path: Path, count: int) -> list[dict[str, Any]]:
         if len(rows) == count:
             return rows
     raise SystemExit(f"{path} has fewer than {count} rows of at most {LIMIT} tokens.")
-
-
-def run_for_peak_gib(command: list[str], log: Path) -> float:
-    """The peak of the proportional set size, summed over the command and all that it starts."""
-    peak = 0
-    with log.open("w") as output:
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
-            time.sleep(3)
-    if process.returncode:
-        raise SystemExit(log.read_text())
-    return peak / 2**30
 
 
 def run_side(command: list[str], folder: Path) -> Result:
@@ -100,9 +80,7 @@ def main() -> None:
             "TRL": run_side([sys.executable, "-m", *peer], trl),
         }
 
-    cpu = torch.cpu.get_capabilities()["cpu_name"]
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl"))
-    print(f"{cpu}, {torch.get_num_threads()} cores, {dtype}; {libraries}")
+    print(f"{describe_machine('torch', 'transformers', 'trl')}; {dtype}")
     print("| | Tokens/s | Peak GiB | Losses |")
     for name, result in results.items():
         losses = ", ".join(f"{loss:.3f}" for loss in result.losses)

@@ -1,5 +1,6 @@
 """The `raytune-llm` command, and the scripts in jobs/."""
 
+import gc
 import logging
 import os
 import sys
@@ -74,10 +75,15 @@ def _check(arguments: Sequence[str]) -> None:
         raise UserError("`--dump` needs the name of one file.")
     config = load_train_config(read_file(path) if path else {}, flags)
     if not config.model.trust_remote_code:
-        # transformers imports torch if it can, which would take longer than all the rest.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        _shorten_imports()
     preview_config(config, dump)
+
+
+def _shorten_imports() -> None:
+    """Imports are most of a small check. transformers imports torch if it can."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    gc.set_threshold(100_000)
 
 
 def _demo(arguments: Sequence[str]) -> None:

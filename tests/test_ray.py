@@ -1,6 +1,7 @@
 """Jobs on real Ray, Train, Data and Serve, started as a user starts them."""
 
 import ipaddress
+import json
 import os
 import signal
 import subprocess
@@ -20,6 +21,10 @@ import raytune_llm
 import raytune_llm.cluster.train  # now, so that Ray's loggers do not keep one test's stderr
 from raytune_llm import UserError
 from raytune_llm.cluster.connect import connected
+from raytune_llm.cluster.data import Shards
+from raytune_llm.config.load import load_train_config
+from raytune_llm.data.cache import Cached
+from raytune_llm.training.job import prepare_job
 from tests import tiny
 
 pytestmark = pytest.mark.slow
@@ -125,13 +130,35 @@ def test_two_workers_on_ray_data_equal_one_plain_process(
 
     out, err = capfd.readouterr()
     assert "sft 3/3: loss" in out and "tokens/s" in out and "left" in out
-    assert "1,111 rows kept" in err and "many.jsonl, line 1101: unknown columns" in err
+    assert "1,111 of 1,112 rows kept" in err and "many.jsonl, line 1101: unknown columns" in err
     assert "TrainController" not in out + err
     assert "TrainController" in (tmp_path / "ray/ray.log").read_text()
 
     local = train("sft", **keys)
     assert_same_log(tmp_path / "ray", local, ["loss", "grad_norm"])
     assert results["eval_loss"] == pytest.approx(tiny.read_log(local)[-1]["eval_loss"], abs=1e-4)
+
+
+def test_streamed_and_mixed_rows_give_the_steps_of_one_plain_process(
+    cluster, train, stage_keys, tmp_path
+):
+    """The short dataset is restarted, and the long one is never read to its end."""
+    many = tiny.write_rows(tmp_path / "many.jsonl", [{"x": 1}, *tiny.sft_rows(30_000, 1)])
+    keys = {"dataset": [many, stage_keys["sft"]["dataset"]], "mix_strategy": "interleave_over"}
+    keys |= {"streaming": True, "buffer_size": 30, "val_size": 3, "eval_steps": 2}
+    raytune_llm.train(**stage_keys["sft"] | keys, num_workers=2, output_dir=tmp_path / "ray")
+    assert_same_log(tmp_path / "ray", train("sft", **keys), ["loss", "grad_norm"])
+    counts = json.loads((tmp_path / "ray/run.json").read_text())["data"]["train"]
+    assert counts["dropped"] == {"unknown columns": 1} and 30 < counts["kept"] < 30_000
+
+
+def test_ray_data_fills_the_cache_that_check_reads(cluster, check, stage_keys, tmp_path, caplog):
+    many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
+    job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))
+    cached = Cached(Shards(job).encode, str(tmp_path / "cache"), overwrites=False)
+    assert len(list(cached(job.sources["train"][0], job.encoder))) > 1
+    reused = check(many, tokenized_path=tmp_path / "cache")
+    assert "Reusing the tokens" in caplog.text and reused == check(many)
 
 
 def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys, tmp_path):

@@ -1,8 +1,9 @@
 """Reading and encoding rows with Ray Data."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -11,6 +12,7 @@ from ray.data.block import BlockMetadata
 
 from raytune_llm.data.counts import Tables
 from raytune_llm.data.encode import Encoder
+from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.tables import encode_here, encode_table, read_tables
 from raytune_llm.training.job import Job
@@ -31,7 +33,9 @@ class _Tables(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
-        return [ray.data.ReadTask(self._read, unknown)]
+        return [
+            ray.data.ReadTask(lambda: self._read(), unknown)
+        ]  # Ray needs a function with a name
 
 
 class Shards:
@@ -63,7 +67,7 @@ class Shards:
 
 
 def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iterable[pa.Table]:
-    encode = partial(encode_table, encoder=encoder, columns=source.columns)
+    encode = partial(_encode, encoder=pickle.dumps(encoder), columns=source.columns)
     encoded = _read(partial(read_tables, source)).map_batches(
         encode,
         batch_format="pyarrow",
@@ -92,6 +96,16 @@ def shard_name(split: str, number: int) -> str:
 
 def tables_of(dataset: ray.data.Dataset | ray.data.DataIterator) -> Iterable[pa.Table]:
     return dataset.iter_batches(batch_size=None, batch_format="pyarrow")
+
+
+def _encode(table: pa.Table, encoder: bytes, columns: Columns) -> pa.Table:
+    return encode_table(table, _unpickled(encoder), columns)
+
+
+@lru_cache(maxsize=1)
+def _unpickled(encoder: bytes) -> Encoder:
+    """Once in each process. Ray would parse the tokenizer again for every block."""
+    return pickle.loads(encoder)
 
 
 def _read(read: Tables) -> ray.data.Dataset:
