@@ -115,6 +115,7 @@ def test_weights_set_the_shares(epoch):
 
 def test_max_samples_takes_the_first_and_num_samples_draws(epoch):
     assert epoch("abc", DIGITS, max_samples=2) == "ab01"
+    assert epoch("abc", max_samples=2, num_samples=4) == "abab"
     drawn = epoch(DIGITS, num_samples=4)
     assert len(set(drawn)) == 4 and drawn != "0123"
     assert sorted(Counter(epoch("abc", num_samples=8)).values()) == [2, 3, 3]

@@ -30,8 +30,14 @@ def parts(*texts):
         {"conversations": sharegpt("a", "b", "c\nd", "e", system="S")},
         {"conversations": sharegpt("a", "b", "c\nd", "e"), "system": "S", "tools": "[]"},
         {"messages": turns("a", "b", "c\nd", "e", system="S")},
-        {"prompt": turns("a", "b", "c\nd", system="S"), "completion": "e"},
-        {"prompt": turns("a", "b", "c\nd", system="S"), "completion": turns("", "e")[1:]},
+        {"system": "S", "history": [["a", "b"]], "prompt": "c\nd", "completion": "e"}
+        | {"instruction": None, "output": None},
+        {
+            "conversation": [
+                {"system": "S", "human": "a", "assistant": "b"},
+                {"human": "c\nd", "assistant": "e"},
+            ]
+        },
         {"system": "S", "history": [["a", "b"]], "query": "c\nd", "response": "e"},
         {" System": "S", "History ": '[["a", "b"]]', "QUESTION": "c\nd", "answer": "e"},
         {
@@ -98,6 +104,10 @@ def test_a_pair_is_one_prompt_and_two_completions(template, row):
         ({"messages": [*turns("q"), call({})]}, "supervised", "tool calls"),
         ({"messages": [*turns("q"), call("{oops")]}, "supervised", "not valid JSON"),
         ({"text": "a", "x": json.loads("[" * 70 + "]" * 70)}, "supervised", "nested too deeply"),
+        ({"text": "a", "kto_tag": False}, "supervised", "labelled undesirable"),
+        ({"messages": [turns("", "a")[1] | {"loss": False}]}, "supervised", "nothing to train"),
+        ({"messages": [turns("q")[0] | {"images": ["x.png"]}]}, "prompt", "image, audio or video"),
+        ({"prompt": None, "chosen": "I think", "rejected": "I doubt"}, "pair", "empty prompt"),
         ({"text": " "}, "supervised", "empty text"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "supervised", "preference pair"),
         ({"instruction": "q", "output": "a"}, "pair", "not a preference pair"),
@@ -190,3 +200,42 @@ def test_tools_and_arguments_reach_the_template_as_written(template_of, messages
 def test_a_kept_row_says_what_is_odd_about_it(template, row, note):
     (example,), notes = encode_row(template, row)
     assert (list(notes), trained_text(template, example)) == ([note], "a<|end|>")
+
+
+@pytest.mark.parametrize("completion", ["d", turns("", "d")[1:]])
+def test_the_answers_inside_a_prompt_are_context(template_of, completion):
+    template, row = (
+        template_of(template=tiny.BARE),
+        {"prompt": turns(*"abc"), "completion": completion},
+    )
+    assert marked(template, encode(template, row)) == ["a:b</s>c:[d</s>]"]
+    assert marked(template, encode(template, row, scale="all")) == ["a[:b</s>c:d</s>]"]
+
+
+def test_a_label_that_was_named_is_a_verdict(template):
+    with pytest.raises(BadRow, match="labelled undesirable"):
+        encode(template, {"prompt": "q", "output": "a", "label": 0}, columns={"kto_tag": "label"})
+
+
+def test_a_prompt_that_is_guessed_or_a_history_that_is_rewritten_is_noted(template, template_of):
+    _, notes = encode_row(template, {"chosen": "I think", "rejected": "I doubt"}, "pair")
+    assert list(notes) == ["prompt taken from the sides"]
+    forgetful = template_of({"template": "vanilla"})
+    _, notes = encode_row(forgetful, {"messages": turns(*"abcd")}, scale="all")
+    assert list(notes) == ["earlier turns rewritten"]
+
+
+def test_no_part_of_a_call_or_its_result_is_lost(template_of):
+    template = template_of(template=tiny.WITH_TOOLS)
+
+    def row(given, result="cold", before=()):
+        asking = {"role": "tool_call", "content": json.dumps({"name": "weather"} | given)}
+        after = [{"role": "tool", "content": result}, *turns("", "a")[1:]]
+        return {"messages": [*turns("q"), *before, asking, *after]}
+
+    (text,) = marked(template, encode(template, row({"args": {"a": 1}}, [{"type": "profile"}])))
+    assert '"arguments": {"a": 1}' in text and '[{"type": "profile"}]' in text
+    with pytest.raises(BadRow, match="call it `arguments`"):
+        encode(template, row({"kwargs": {"a": 1}}))
+    with pytest.raises(BadRow, match="partly trained turn"):
+        encode(template, row({}, before=[turns("", "hm")[1] | {"loss": False}]))

@@ -187,6 +187,8 @@ TALK = [{"who": "me", "said": "q"}, {"who": "bot", "said": "a"}]
             {"talk": TALK},
         ),
         ({"columns": {"prompt": "content"}}, {"content": "_a"}),
+        ({"columns": {"prompt": "text"}}, {"text": "q", "output": "a"}),
+        ({"columns": {"prompt": "text", "response": None}}, {"text": "_a", "output": "b"}),
     ],
 )
 def test_a_registry_entry(answers, tmp_path, entry, row):
@@ -252,3 +254,44 @@ def test_one_useless_dataset_among_good_ones_is_an_error(check, tmp_path):
 def test_a_misspelt_column_is_not_replaced_by_a_usual_one(check, tmp_path):
     with pytest.raises(UserError, match=r"`columns\.response` is `outptu`.*`output`"):
         check(save(tmp_path / "rows.jsonl", lines()), columns={"response": "outptu"})
+
+
+@pytest.mark.parametrize(
+    ("names", "split"),
+    [
+        (["training_data_train", "training_data_val", "training_data_test"], None),
+        (["trainset", "testset", "devData"], None),
+        (["test_run/train", "test_run/val"], None),
+        (["2023", "2024", "test"], "2023"),
+    ],
+)
+def test_only_the_first_of_these_files_is_trained(answers, tmp_path, names, split):
+    for name in names:
+        save(tmp_path / f"set/{name}.jsonl", lines([{"prompt": "q", "completion": name}]))
+    assert answers(tmp_path / "set", split=split) == names[:1]
+    with pytest.raises(UserError, match="set `max_samples`"):
+        answers(tmp_path / "set", split="train[:1]")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            'question,answer\nq,a\nr,"b\ninstruction,input,output\nc"\n',
+            ["a", "b\ninstruction,input,output\nc"],
+        ),
+        ('instruction, output\n"q", "a, b"\nr, c\n', ["a, b", "c"]),
+        ('prompt,completion\nq,"[{""role"": ""assistant"", ""content"": ""a""}]"\n', ["a"]),
+        ("prompt;completion\nq;[{'role': 'assistant', 'content': 'a'}]\nr;b\n", ["b"]),
+    ],
+)
+def test_what_a_cell_holds_is_not_mistaken(answers, tmp_path, text, expected):
+    assert answers(save(tmp_path / "rows.csv", text)) == expected
+
+
+def test_a_date_past_pythons_last_does_no_harm(answers, tmp_path):
+    when = pa.array([1_700_000_000_000], pa.timestamp("s"))
+    pq.write_table(
+        pa.table({"prompt": ["q"], "output": ["a"], "when": when}), tmp_path / "a.parquet"
+    )
+    assert answers(tmp_path / "a.parquet") == ["a"]

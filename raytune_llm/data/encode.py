@@ -33,6 +33,8 @@ class Encoder:
         """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
         conversation = read_conversation(row)
         _note_special_tokens(self.template, conversation, row.notes)
+        if self.kind == "supervised" and conversation.is_desirable is False:
+            raise BadRow("labelled undesirable", "this stage learns only from good answers")
         if conversation.text is not None:
             groups = [self._text(conversation.text)]
         else:
@@ -119,14 +121,17 @@ def _supervised(
 ) -> list[Group]:
     if len(conversation.answers) == 2:
         raise BadRow("preference pair", "pairs are for `stage: rm`; this stage needs one answer")
-    if conversation.is_desirable is False:
-        raise BadRow("labelled undesirable", "this stage learns only from good answers")
+    if scale == "default" and not conversation.trains_history:
+        scale = "last_round"
     messages = conversation.prompt + conversation.answers
     groups: list[Group] = []
     for index in _trained_turns(messages, scale):
         _require_text(messages[index])
         turn = turns.turn(messages[:index], messages[index])
         _add_turn(groups, turn.prompt, turn.answer)
+    if scale == "all" and len(groups) > 1:
+        notes["earlier turns rewritten"] = "they are trained as the last prompt holds them"
+        del groups[:-1]
     if not conversation.answers:
         notes["last turn unanswered"] = "the turns after the last answer are left out"
     return groups
@@ -139,7 +144,7 @@ def _trained_turns(messages: list[Message], scale: LossScale) -> list[int]:
     wanted = [index for index in answers if messages[index].get("loss", True)]
     if scale == "all" and wanted != answers:
         raise BadRow("turn not to be trained", "`loss: false` contradicts `loss_scale: all`")
-    if scale != "default":  # under `all`, the earlier answers are trained with the last's prompt
+    if scale == "last_round":
         wanted = [index for index in wanted if index == answers[-1]]
     if not wanted:
         raise BadRow("nothing to train", "each answer that would be trained has `loss: false`")

@@ -91,7 +91,7 @@ class Survey:
         if not own.kept:
             raise UserError(f"{source.name} has no usable row: {own.describe()}")
         for name, column in source.columns.names:
-            if column not in columns and name not in given:
+            if column and column not in columns and name not in given:
                 log.warning("No row of `%s` has `%s`, which its entry names.", source.name, column)
 
     def _sample(self, table: pa.Table) -> None:

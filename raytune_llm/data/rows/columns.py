@@ -63,11 +63,14 @@ def plain_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    names: tuple[tuple[str, str], ...] = ()  # field and column, where it is not a usual one
+    names: tuple[tuple[str, str], ...] = ()  # field and column, if not a usual one; "" is none
     tags: tuple[tuple[str, str], ...] = ()
 
     def renamed(self, given: Mapping[str, str]) -> "Columns":
         return replace(self, names=tuple((dict(self.names) | read_mapping(given)).items()))
+
+    def is_named(self, field: str) -> bool:
+        return any(field == each for each, _ in self.names)
 
     def knows(self, column: str) -> bool:
         return column in _USUAL_NAMES or any(column == name for _, name in self.names)
@@ -98,6 +101,7 @@ def _find(names: tuple[tuple[str, str], ...], columns: tuple[str, ...]) -> dict[
     if "prompt" in found or "text" in found:  # it was named, so it wins over a list of turns
         free = {name: column for name, column in free.items() if name not in _USUAL["messages"]}
     for field, usual in _USUAL.items():
-        if field not in found and (column := next((c for c in usual if c in free), None)):
+        is_open = field not in found and (field, "") not in names
+        if is_open and (column := next((c for c in usual if c in free), None)):
             found[field] = free.pop(column)
     return found

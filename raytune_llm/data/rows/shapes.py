@@ -24,6 +24,7 @@ class Conversation:
     tools: list[Tool] = field(default_factory=list)
     text: str | None = None  # plain text, in place of all those
     is_desirable: bool | None = None  # KTO's label
+    trains_history: bool = True  # false where the row sets its prompt apart from its completion
 
 
 class Row:
@@ -33,7 +34,13 @@ class Row:
         self._cells = parse_json(text, "the row")
         if not isinstance(self._cells, dict):
             raise BadRow("not an object", "a row must be a JSON object")
-        self._columns = columns.find(tuple(self._cells))
+        # Tables that were merged have each other's columns, as nulls.
+        filled = columns.find(tuple(name for name, cell in self._cells.items() if cell is not None))
+        every = columns.find(tuple(self._cells))
+        self._columns = {
+            f: name for f, name in every.items() if name not in filled.values()
+        } | filled
+        self.is_named = columns.is_named
         self._read: set[str] = set()
         self.turns = TurnReader(dict(columns.tags))
         self.shape = ""
@@ -78,12 +85,14 @@ def read_conversation(row: Row) -> Conversation:
             raise media_refused(row.column(media))
     if (text := _plain_text(row)) is not None:
         row.shape = "text"
-        return Conversation(text=text)
+        return Conversation(text=text, is_desirable=_label(row))
 
     turns = _turns(row)
     if [turn["role"] for turn in turns] == ["assistant"] and not row.has("rejected"):
         row.shape = "text"  # as ms-swift writes it
-        return Conversation(text=turns[0]["content"])
+        if turns[0].get("loss") is False:
+            raise BadRow("nothing to train", "its only turn has `loss: false`")
+        return Conversation(text=turns[0]["content"], is_desirable=_label(row))
     if row.has("chosen") or row.has("rejected"):
         turns, answers = _pair(row, turns)
     elif _lists_two_answers(row):
@@ -93,6 +102,7 @@ def read_conversation(row: Row) -> Conversation:
 
     conversation = Conversation(_with_system(row, turns), answers, is_desirable=_label(row))
     conversation.tools = read_tools(row.take("tools"), row.column("tools"))
+    conversation.trains_history = not (isinstance(row.peek("prompt"), list) and row.has("response"))
     check_order(conversation.prompt)
     row.shape += " pair" * (len(answers) == 2) + " with tools" * bool(conversation.tools)
     return conversation
@@ -101,13 +111,12 @@ def read_conversation(row: Row) -> Conversation:
 def _plain_text(row: Row) -> str | None:
     if row.peek("text") is not None:
         return text_of(row.take("text"), row.column("text"))
-    asks = any(row.peek(field) is not None for field in ("messages", "prompt", "query", "chosen"))
-    if (
-        not asks
-        and row.peek("response") is not None
-        and plain_name(row.column("response")) == "text"
-    ):
-        return text_of(row.take("response"), row.column("response"))
+    fields = ("messages", "prompt", "query", "response", "chosen")
+    given = [field for field in fields if row.peek(field) is not None]
+    # A registry names pre-training text as a prompt that has no response.
+    texts = {"response": ("text",), "prompt": ("text", "content")}
+    if len(given) == 1 and plain_name(column := row.column(given[0])) in texts.get(given[0], ()):
+        return text_of(row.take(given[0]), column)
     return None
 
 
@@ -121,7 +130,8 @@ def _turns(row: Row) -> list[Message]:
         is_alpaca = plain_name(row.column("prompt")) == "instruction"
         row.shape = "alpaca" if is_alpaca else "prompt and response"
         return _history(row) + _question_and_answer(row)
-    if row.has("chosen"):
+    lacks_prompt = isinstance(row.peek("chosen"), str) and row.column("prompt") in row.names
+    if row.has("chosen") and not lacks_prompt:
         row.shape = "whole conversations"
         return []
     for empty in ("messages", "prompt"):
@@ -223,6 +233,7 @@ def _sides_of_texts(row: Row) -> list[list[Message]]:
         shared = shared[: len(shared) - len(last_space[0])]
     if not shared.strip():
         raise BadRow("empty prompt", "`chosen` and `rejected` do not start alike; add `prompt`")
+    row.notes["prompt taken from the sides"] = f"both start with {shared!r:.80}; or add `prompt`"
     return [exchange(shared, text[len(shared) :].lstrip(), "chosen") for text in texts]
 
 
@@ -236,7 +247,7 @@ def _with_system(row: Row, turns: list[Message]) -> list[Message]:
 def _label(row: Row) -> bool | None:
     """In a column that is only called `label`, 0 and 1 are more often classes than verdicts."""
     value = plain_name(str(row.peek("kto_tag")))
-    is_explicit = plain_name(row.column("kto_tag")) != "label"
+    is_explicit = row.is_named("kto_tag") or plain_name(row.column("kto_tag")) != "label"
     label = (_LABELS | ({"1": True, "0": False} if is_explicit else {})).get(value)
     if label is not None:
         row.take("kto_tag")

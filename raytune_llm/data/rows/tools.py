@@ -6,6 +6,8 @@ from raytune_llm.data.groups import Call, Tool
 from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.values import is_blank, structure_of, text_of
 
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+
 
 def read_tools(value: Any, field: str) -> list[Tool]:
     """A bare schema is wrapped as a client would send it."""
@@ -22,7 +24,11 @@ def read_calls(value: Any, field: str) -> list[Call]:
         function = given.get("function", given)
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow("bad tool call", f"`{field}` needs a `name` and `arguments`")
-        arguments = function.get("arguments", function.get("parameters"))
+        arguments = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
+        if arguments is None and (
+            other := function.keys() - {"name", "id", "type", *_ARGUMENT_KEYS}
+        ):
+            raise BadRow("bad tool call", f"`{field}` has `{min(other):.40}`; call it `arguments`")
         arguments = {} if is_blank(arguments) else structure_of(arguments, f"{field}.arguments")
         if not isinstance(arguments, dict):
             raise BadRow("bad tool call", f"`{field}.arguments` must be a JSON object")

@@ -28,6 +28,7 @@ _MAY_FOLLOW = {
 }
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _MEDIA = ("image", "audio", "video", "file")
+_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,11 @@ class TurnReader:
             field = f"{column}[{index}]"
             if not isinstance(turn, dict):
                 raise BadRow("wrong type", f"`{field}` must be an object with a role and a text")
+            if media := [key for key in _MEDIA_KEYS if not is_blank(turn.get(key))]:
+                raise media_refused(f"{field}.{media[0]}")
             if "human" in turn:  # ms-swift's pair of turns
+                if not is_blank(turn.get("system")):
+                    messages.append(said("system", turn["system"], field))
                 messages += exchange(turn.get("human"), turn.get("assistant"), field)
             else:
                 self._add(messages, turn, field)
@@ -69,6 +74,11 @@ class TurnReader:
             answer = _answer(turn | {"tool_calls": content}, "", field)
             if messages and messages[-1]["role"] == "assistant":  # one turn, written as several
                 earlier = messages.pop()
+                if earlier.get("loss") != answer.get("loss"):
+                    raise BadRow(
+                        "partly trained turn",
+                        f"`{field}` continues the turn before it; give both the same `loss`",
+                    )
                 calls = earlier.get("tool_calls", []) + answer.get("tool_calls", [])
                 answer = answer | earlier | ({"tool_calls": calls} if calls else {})
             messages.append(answer)
@@ -136,7 +146,7 @@ def _result(turn: dict[str, Any], content: Any, field: str) -> Message:
 
 def _is_part(item: Any) -> bool:
     kind = item.get("type") if isinstance(item, dict) else None
-    return isinstance(kind, str) and any(word in kind for word in ("text", *_MEDIA))
+    return isinstance(kind, str) and not {"text", *_MEDIA}.isdisjoint(kind.split("_"))
 
 
 def _parts(content: Any, field: str) -> tuple[Any, str]:

@@ -35,7 +35,13 @@ def as_rows(records: Iterable[dict[str, Any]], name: str) -> Iterator[RawRow]:
 
 def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
     for batch in batches:
-        yield from batch.to_pylist(maps_as_pydicts="lossy")
+        # Python's dates end sooner than Arrow's.
+        fields = (f.with_type(pa.string()) if _is_date(f.type) else f for f in batch.schema)
+        yield from batch.cast(pa.schema(fields)).to_pylist(maps_as_pydicts="lossy")
+
+
+def _is_date(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
 def _without_nulls(value: Any) -> Any:

@@ -2,24 +2,28 @@
 
 import csv
 import json
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
-from raytune_llm.data.problems import MAX_ROW_CHARACTERS
+from raytune_llm.data.problems import MAX_ROW_CHARACTERS, BadRow
 from raytune_llm.data.rows.columns import Columns, plain_name
+from raytune_llm.data.rows.values import parse_json
 from raytune_llm.data.sources.lines import lines_of
 from raytune_llm.data.sources.source import RawRow
 from raytune_llm.errors import UserError
 
 _LINES_TO_SEARCH = 50
+_TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""")
 
 
 class _Header(NamedTuple):
     """A line as one delimiter divides it. The greatest of these is taken for the header."""
 
-    known: int  # its cells that name a column which can be read
+    known: int  # its cells that name a column which can be read; two are enough
     fitting: int  # the records below it that are just as wide
     width: int
 
@@ -31,7 +35,15 @@ def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Ite
     if not any(map(str.strip, head)):
         return
     delimiter, skipped = _find_header(head, columns, usual)
-    records = _records(chain(head[skipped:], lines), delimiter, name, skipped)
+    # Who types a space after each comma of the header types one in the rows too.
+    is_spaced = (
+        delimiter != "\t"
+        and head[skipped].count(delimiter) == head[skipped].count(f"{delimiter} ") > 0
+    )
+    reader = csv.reader(
+        chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+    )
+    records = _records(reader, name, skipped)
     _, header = next(records, (0, []))
     names = list(map(plain_name, header))
     for column, times in Counter(names).items():
@@ -47,29 +59,38 @@ def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Ite
             yield RawRow(place, "", "it repeats the header")
         else:
             row = {key: cell for key, cell in zip(header, cells, strict=False) if key.strip()}
-            yield RawRow(place, json.dumps(row, ensure_ascii=False))
+            yield _with_turns_read(place, row, columns)
+
+
+def _with_turns_read(place: str, row: dict[str, Any], columns: Columns) -> RawRow:
+    """A cell that holds turns is JSON, in whichever column it stands."""
+    for key, cell in row.items():
+        if columns.knows(plain_name(key)) and _TURNS.match(cell) and _SPEAKER.search(cell):
+            try:
+                row[key] = parse_json(cell, f"`{key}`")
+            except BadRow as error:
+                return RawRow(place, "", f"{error.detail}; write the turns as JSON")
+    return RawRow(place, json.dumps(row, ensure_ascii=False))
 
 
 def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[str, int]:
     """The delimiter, and how many lines stand above the header."""
     headers = {}
     for delimiter in dict.fromkeys([usual, ",", ";", "\t"]):
-        for index, line in enumerate(head):
-            cells = next(csv.reader([line], delimiter=delimiter), [])
-            known = sum(map(columns.knows, set(map(plain_name, cells))))
-            below = csv.reader(head[index + 1 :], delimiter=delimiter)
-            fitting = sum(len(record) == len(cells) for record in below)
+        reader = csv.reader(head, delimiter=delimiter)
+        records = [(cells, reader.line_num) for cells in reader]
+        for number, (cells, _) in enumerate(records):
+            index = records[number - 1][1] if number else 0
+            known = min(sum(map(columns.knows, set(map(plain_name, cells)))), 2)
+            fitting = sum(len(below) == len(cells) for below, _ in records[number + 1 :])
             width = sum(bool(cell.strip()) for cell in cells)
             # Where no name is known, the widest line makes the most useful error.
             headers[delimiter, index] = _Header(known, fitting if known else 0, width)
     return max(headers, key=headers.__getitem__)
 
 
-def _records(
-    lines: Iterable[str], delimiter: str, name: str, skipped: int
-) -> Iterator[tuple[int, list[str]]]:
+def _records(reader: Any, name: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
     """The records that are not empty, each with the line on which it starts."""
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
     start = skipped + 1
     try:
         for cells in reader:

@@ -59,7 +59,7 @@ class _Finder:
             source,
             columns=source.columns.renamed(self.config.data.columns),
             limit=limit,
-            draw=draw and min(draw, limit or draw),
+            draw=draw,
         )
 
     def _unregistered(self, name: str) -> tuple[Part, ...]:
@@ -93,14 +93,12 @@ class _Finder:
         )
 
     def _parts(self, entry: Entry) -> tuple[Part, ...]:
-        splits = (entry.split or self.split or "train",)
+        split = entry.split or self.split
         ids: dict[Hub, str] = {"hf": entry.hf_hub_url, "ms": entry.ms_hub_url}
         for hub in (default_hub(), *ids):
             if ids[hub]:
-                subset, streams = (
-                    entry.subset or self.config.data.subset,
-                    self.config.data.streaming,
-                )
+                subset, splits = entry.subset or self.config.data.subset, (split or "train",)
+                streams = self.config.data.streaming
                 return (HubDataset(hub, ids[hub], subset, splits, entry.folder or None, streams),)
         if entry.script_url:
             raise UserError("Loading scripts are not run. Save its rows, and give `file_name`.")
@@ -109,7 +107,7 @@ class _Finder:
                 "It needs `file_name`, `cloud_file_name`, `hf_hub_url` or `ms_hub_url`."
             )
         place = entry.cloud_file_name or str(self.registry.folder / entry.file_name)
-        if not (files := find_files(place, splits)):
+        if not (files := find_files(place, (split,) if split else self.usual_splits)):
             raise UserError(f"There is no data file {place}.")
         if entry.file_sha1 and len(files) == 1 and _sha1(files[0]) != entry.file_sha1.lower():
             log.warning("%s is not the file that its `file_sha1` was made from.", place)

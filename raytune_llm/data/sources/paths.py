@@ -89,17 +89,22 @@ def _is_data(name: str) -> bool:
 
 def _of_split(names: list[str], splits: Sequence[str]) -> list[str]:
     """A test file that lies beside the training file is never trained on by accident."""
-    words = {
-        name: {_SPLITS.get(word, word) for word in re.findall(r"[a-z]+", name.lower())}
-        for name in names
-    }
+    words = {name: _words(name) for name in names}
+    held_out = {"test", "validation"} - set.intersection(*words.values())
+    words = {name: own - {"train"} if own & held_out else own for name, own in words.items()}
     for split in splits:
-        wanted = {_SPLITS.get(word, word) for word in re.findall(r"[a-z]+", split.lower())}
+        if "[" in split or not (wanted := _words(split)):
+            raise UserError(f"A folder has no split `{split}`. For fewer rows, set `max_samples`.")
         if chosen := [name for name in names if wanted <= words[name]]:
             return chosen
     if "train" not in splits:
         return []
     return [name for name in names if words[name].isdisjoint(_SPLITS.values())]
+
+
+def _words(name: str) -> set[str]:
+    words = re.findall(r"[^\W\d_]+|\d+", name.lower())
+    return {_SPLITS.get(re.sub(r"(data|set)+$", "", word), word) for word in words}
 
 
 def _some(names: list[str]) -> str:

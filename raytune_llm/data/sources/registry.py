@@ -11,6 +11,7 @@ from raytune_llm.errors import UserError, first_line
 REGISTRY_FILE = "dataset_info.json"
 
 _OLD_TAGS = {"role": "role_tag", "content": "content_tag"}  # once kept among the columns
+_OPTIONAL = ("query", "response", "history", "system")  # null says that rows have none
 # Each row's format is recognised, so these say nothing new.
 _RECOGNISED = ("formatting", "ranking")
 
@@ -37,9 +38,7 @@ class Entry:
         tags |= {tag: name for tag, name in self.tags.items() if name}
         if unknown := set(tags) - set(TAGS):
             raise UserError(f"`tags` cannot hold `{min(unknown)}`. Use {', '.join(TAGS)}.")
-        # Pre-training text is registered as a prompt that has no response.
-        if names.get("prompt") in ("text", "content") and "response" not in names:
-            names["text"] = names.pop("prompt")
+        names |= {key: "" for key in _OPTIONAL if self.columns.get(key, "") is None}
         return Columns(tags=tuple(tags.items())).renamed(names)
 
 
