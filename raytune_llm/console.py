@@ -28,8 +28,9 @@ class _Handler(logging.Handler):
         out, err = _Terminal.streams()
         is_warning = record.levelno >= logging.WARNING
         stream = err if is_warning else out
+        text, encoding = "warning: " * is_warning + record.getMessage(), stream.encoding or "utf-8"
         with tqdm.external_write_mode(file=out):
-            print("warning: " * is_warning + record.getMessage(), file=stream, flush=True)
+            print(str(text.encode(encoding, "backslashreplace"), encoding), file=stream, flush=True)
 
 
 def shows_colour() -> bool:

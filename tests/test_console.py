@@ -1,4 +1,5 @@
 import io
+import logging
 
 from raytune_llm import console
 
@@ -30,3 +31,10 @@ def test_a_log_gets_a_line_for_each_logged_step(monkeypatch):
         "sft 2/4: loss 1.25, 1,234 tokens/s, 0:00:09 left",
         "sft 2/4: eval_loss 2.5",
     ]
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    console.show_messages()
+    logging.getLogger("raytune_llm").info("café")
+    assert terminal.buffer.getvalue() == b"caf\\xe9\n"
