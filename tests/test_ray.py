@@ -222,7 +222,7 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
 ):
     (tmp_path / "cut.json").write_text('[{"instruction": ')
     for stage, keys, message in [
-        ("sft", {"dataset": tmp_path / "cut.json"}, r"^\S+cut.json is not valid JSON"),
+        ("sft", {"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
         ("sft", {"lora_target": "absent"}, "^`lora_target` absent matches no layer"),
         ("ppo", {"lora_target": "absent"}, "^`lora_target` absent matches no layer"),
     ]:
@@ -237,8 +237,8 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
     command = [sys.executable, "jobs/rm.py", *flags(keys)]
     done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=400)
     assert done.returncode == 2
-    assert done.stderr.startswith("error: `dataset` has no usable row")
-    assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 3
+    assert done.stderr.startswith(f"error: {keys['dataset']} has no usable row")
+    assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 5
 
 
 @pytest.mark.parametrize("joins", [True, False], ids=["on a shared cluster", "on its own cluster"])
@@ -317,7 +317,7 @@ def test_serve_run_answers_all_three_routes(cluster, train, classifier_folder, t
 
         for body, cause in [
             ({"messages": []}, "messages"),
-            ({"messages": messages * 2}, "must alternate"),
+            ({"messages": messages * 2}, "turn 2 is user, after user"),
             ({"messages": messages, "logit_bias": {}}, "logit_bias"),
             ({"messages": [{"role": "user", "content": "x" * 600}]}, "the model takes 512"),
         ]:
