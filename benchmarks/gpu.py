@@ -18,7 +18,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from raytune_llm.config.settings import OptimizerSettings
+from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel

@@ -13,7 +13,7 @@ from datasets import Dataset
 from safetensors.torch import load_file
 
 import raytune_llm
-from raytune_llm.config.settings import OptimizerSettings
+from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.errors import UserError
 from raytune_llm.training.run_folder import RunFolder
 from raytune_llm.training.schedule import rate_schedule

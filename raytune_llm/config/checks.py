@@ -2,6 +2,7 @@
 
 import logging
 
+from raytune_llm.config.model_checks import check_training, unused_in_training
 from raytune_llm.config.option import changed
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.zero import read_zero_config
@@ -11,9 +12,15 @@ log = logging.getLogger(__name__)
 
 
 def check_config(config: TrainConfig) -> None:
-    for check in (_check_run, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
+    _check_run(config)
+    check_training(config)
+    for check in (_check_evaluation, _check_rows, _check_mixing, _check_streaming):
         check(config)
-    for key, reason in (_unused_in_training(config) | _unused_in_data(config)).items():
+    warn_of_unused(unused_in_training(config) | _unused_in_run(config) | _unused_in_data(config))
+
+
+def warn_of_unused(reasons: dict[str, str]) -> None:
+    for key, reason in reasons.items():
         log.warning("`%s` has no effect, because %s.", key, reason)
 
 
@@ -86,12 +93,8 @@ def _check_streaming(config: TrainConfig) -> None:
             raise UserError(f"`{key}` needs every row, and `streaming` is on. Keep one of them.")
 
 
-def _unused_in_training(config: TrainConfig) -> dict[str, str]:
+def _unused_in_run(config: TrainConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
-    if config.tuning.lora_dropout and not config.uses_dropout:
-        unused["lora_dropout"] = f"{config.stage} runs without dropout"
-    if config.tuning.finetuning_type != "lora":
-        unused |= dict.fromkeys(changed(config.tuning, "lora_"), "`finetuning_type` is not lora")
     if config.batch.global_batch_size:
         unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
     if config.run.max_steps > 0:

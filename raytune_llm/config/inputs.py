@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.option import options_of, user_path
 from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
@@ -18,9 +19,9 @@ from raytune_llm.errors import UserError
 Keys = dict[str, Any]
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
-_SWITCHES = {"bf16", "fp16"} | {
+_SWITCHES = {"bf16", "fp16", "flash_attn"} | {
     name
-    for config in STAGES.values()
+    for config in (*STAGES.values(), ExportConfig)
     for name, option in options_of(config).items()
     if option.type in (bool, bool | None)
 }

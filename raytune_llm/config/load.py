@@ -7,9 +7,11 @@ from typing import Any
 
 import pydantic
 
-from raytune_llm.config.checks import check_config
+from raytune_llm.config.checks import check_config, warn_of_unused
+from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.option import options_of, user_path
+from raytune_llm.config.model_checks import check_model, unused_in_model
+from raytune_llm.config.option import changed, options_of, user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.config.stages import STAGES, TrainConfig
@@ -25,13 +27,29 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     if stage not in STAGES:
         raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
     _refuse_other_stages(keys, stage)
-    config: TrainConfig = parse(STAGES[stage], keys)
+    config = _with_defaults(parse(STAGES[stage], keys))
     check_config(config)
-    return _with_defaults(config)
+    return config
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
     config: ServeConfig = parse(ServeConfig, _merged(layers))
+    check_model(config.model)
+    warn_of_unused(unused_in_model(config.model))
+    return config
+
+
+def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
+    config: ExportConfig = parse(ExportConfig, _merged(layers))
+    check_model(config.model)
+    export, unused = config.export, unused_in_model(config.model)
+    if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
+        raise UserError("`push_to_hub` needs `hub_model_id`, written as owner/name.")
+    if not export.push_to_hub:
+        unused |= dict.fromkeys(changed(export, "hub_"), "`push_to_hub` is off")
+    for key in changed(config.model, "flash_attn") + changed(config.model, "upcast_layernorm"):
+        unused[key] = "an export holds only weights"
+    warn_of_unused(unused)
     return config
 
 
@@ -72,7 +90,7 @@ def _with_defaults(config: TrainConfig) -> TrainConfig:
     """Fill in the defaults that depend on other keys, and free paths of the working folder."""
     rate = config.optimizer.learning_rate
     if rate is None:
-        rate = 1e-4 if config.tuning.finetuning_type == "lora" else 1e-5
+        rate = 1e-4 if config.tuning.makes_adapter else 1e-5
     folder = user_path(config.run.output_dir or new_run_folder(config.stage))
     return replace(
         config,

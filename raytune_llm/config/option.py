@@ -5,17 +5,28 @@ the help text and the bounds that `option` attaches to each field.
 """
 
 import os
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
 from typing import Any
 
 
-def option(default: Any = MISSING, *, help: str, **bounds: float) -> Any:
-    """A field with a help text. `bounds` are pydantic's: `ge`, `gt`, `le`, `lt`, `min_length`."""
-    metadata = {"help": help, "bounds": bounds}
+def option(
+    default: Any = MISSING,
+    *,
+    help: str,
+    aliases: Mapping[str, str] | None = None,
+    secret: bool = False,
+    **bounds: float,
+) -> Any:
+    """A field with a help text. `bounds` are pydantic's: `ge`, `gt`, `le`, `lt`, `min_length`.
+
+    `aliases` are other spellings of its values. A secret is never shown or saved.
+    """
+    metadata = {"help": help, "bounds": bounds, "aliases": aliases or {}}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
-    return field(default=default, metadata=metadata)
+    return field(default=default, metadata=metadata, repr=not secret)
 
 
 def options_of(config: Any) -> dict[str, Field[Any]]:
@@ -34,5 +45,5 @@ def changed(section: Any, prefix: str = "") -> list[str]:
     return [
         f.name
         for f in fields(section)
-        if f.name.startswith(prefix) and getattr(section, f.name) != f.default
+        if f.name.startswith(prefix) and getattr(section, f.name) not in (f.default, {})
     ]

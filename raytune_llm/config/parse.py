@@ -60,6 +60,8 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     kind: Any = option.type
     if NoneType in get_args(kind) and given in _NULLS:
         return None
+    if isinstance(given, str | bool):
+        given = option.metadata["aliases"].get(str(given).lower(), given)
     if is_dataclass(kind):
         keys = _mapping(given, name)
         refuse_unknown(keys, [f.name for f in fields(kind)], f"{name}.")
@@ -77,7 +79,8 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
         return pydantic.TypeAdapter(bounded, config=_LENIENT).validate_python(value)
     except pydantic.ValidationError as error:
         cause = error.errors()[0]["msg"]
-        raise UserError(f"`{name}` cannot be {given!r}. {cause}.") from None
+        shown = repr(given) if option.repr else "that"
+        raise UserError(f"`{name}` cannot be {shown}. {cause}.") from None
 
 
 def _path_as_text(value: Any) -> Any:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from raytune_llm.config.model import ModelSettings
 from raytune_llm.config.option import option
-from raytune_llm.config.settings import DeploymentSettings, ModelSettings, TemplateSettings
+from raytune_llm.config.settings import DeploymentSettings, TemplateSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,31 +1,8 @@
 """The sections of settings that every stage has. Their keys share one flat namespace."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from raytune_llm.config.option import option
-
-DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
-ScheduleName = Literal[
-    "linear",
-    "cosine",
-    "cosine_with_restarts",
-    "polynomial",
-    "constant",
-    "constant_with_warmup",
-    "inverse_sqrt",
-]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelSettings:
-    model_name_or_path: str = option(
-        help="A model folder, a run folder or a Hugging Face id.", min_length=1
-    )
-    torch_dtype: DtypeName = option(
-        "auto", help="The arithmetic. `auto` is bfloat16 where the hardware does it natively."
-    )
-    trust_remote_code: bool = option(False, help="Run the Python code that comes with a model.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,33 +16,6 @@ class TemplateSettings:
     enable_thinking: bool | None = option(
         None, help="Whether answers start with reasoning (default: as the template has it)."
     )
-
-
-@dataclass(frozen=True, kw_only=True)
-class TuningSettings:
-    finetuning_type: Literal["lora", "full"] = option("lora", help="Which weights are trained.")
-    lora_rank: int = option(8, help="The rank of the adapter.", ge=1)
-    lora_alpha: int | None = option(
-        None, help="The adapter is scaled by alpha / rank (default: twice the rank).", ge=1
-    )
-    lora_dropout: float = option(0.0, help="Dropout on the adapter's input.", ge=0, lt=1)
-    lora_target: tuple[str, ...] = option(
-        ("all",), help="Module names, or `all` for every linear layer but the head.", min_length=1
-    )
-    gradient_checkpointing: bool | None = option(
-        None, help="Recompute activations to save memory (default: on for a GPU, off for a CPU)."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
-    learning_rate: float | None = option(
-        None, help="The peak rate (default: 1e-4 for LoRA, 1e-5 otherwise).", ge=0
-    )
-    lr_scheduler_type: ScheduleName = option("linear", help="How the rate changes over the run.")
-    warmup_steps: float = option(0.0, help="Steps of warm-up, or below 1 a share of the run.", ge=0)
-    weight_decay: float = option(0.0, help="AdamW's decay; biases and norms have none.", ge=0)
-    max_grad_norm: float = option(1.0, help="Clip the gradient to this norm; 0 does not.", ge=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,6 +59,9 @@ class ClusterSettings:
     )
     deepspeed: str = option(
         "zero1", help="zero0 to zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file."
+    )
+    device_memory: float | None = option(
+        None, help="GiB that the memory estimate must fit in (default: this machine's).", gt=0
     )
     resource_timeout: float = option(
         120.0, help="Seconds to wait for resources that other jobs hold.", gt=0

@@ -10,16 +10,15 @@ from raytune_llm.config.data import (
     MaskSettings,
     OrderSettings,
 )
-from raytune_llm.config.option import option
+from raytune_llm.config.model import ForwardSettings, ModelSettings, TuningSettings
+from raytune_llm.config.optimizer import OptimizerSettings
+from raytune_llm.config.option import option, options_of
 from raytune_llm.config.settings import (
     BatchSettings,
     ClusterSettings,
     DeploymentSettings,
-    ModelSettings,
-    OptimizerSettings,
     RunSettings,
     TemplateSettings,
-    TuningSettings,
 )
 
 RowKind = Literal["supervised", "pair", "prompt"]
@@ -38,17 +37,35 @@ class TrainConfig:
     length: LengthSettings
     order: OrderSettings
     tuning: TuningSettings
+    forward: ForwardSettings
     optimizer: OptimizerSettings
     batch: BatchSettings
     run: RunSettings
     cluster: ClusterSettings
 
     def flat(self) -> dict[str, Any]:
-        """The keys as a user would write them."""
+        """The keys as a user would write them, without the secret ones."""
         values: dict[str, Any] = {"stage": self.stage}
         for section in fields(self):
             values |= asdict(getattr(self, section.name))
-        return values
+        secrets = [name for name, each in options_of(self).items() if not each.repr]
+        return {name: value for name, value in values.items() if name not in secrets}
+
+    @property
+    def compares_passes(self) -> bool:
+        """Whether the loss sets the model's log-probs against a sampler's or a reference's."""
+        return self.row_kind == "prompt"
+
+    @property
+    def needs_whole_state(self) -> str | None:
+        """A key whose optimiser works on whole tensors. ZeRO hands it flat slices."""
+        keys = {
+            "use_galore": self.optimizer.use_galore,
+            "use_muon": self.optimizer.use_muon,
+            "optim: adamw_8bit": self.optimizer.optim == "adamw_8bit",
+            "finetuning_type: adalora": self.tuning.finetuning_type == "adalora",
+        }
+        return next((key for key, is_on in keys.items() if is_on), None)
 
     @property
     def evaluation(self) -> EvalSettings:

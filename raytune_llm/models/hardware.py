@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from raytune_llm.config.settings import DtypeName
+from raytune_llm.config.model import DtypeName
 
 
 @dataclass(frozen=True)

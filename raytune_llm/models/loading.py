@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from raytune_llm.config.settings import TuningSettings
+from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
@@ -95,8 +95,8 @@ def _task(labels: int | None) -> str:
 def _add_lora(model: Any, tuning: TuningSettings, labels: int | None) -> Network:
     config = peft.LoraConfig(
         task_type=_task(labels),
-        r=tuning.lora_rank,
-        lora_alpha=tuning.lora_alpha or 2 * tuning.lora_rank,
+        r=tuning.rank,
+        lora_alpha=tuning.alpha,
         lora_dropout=tuning.lora_dropout,
         target_modules=_targets(model, tuning.lora_target),
     )

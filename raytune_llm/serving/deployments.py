@@ -11,7 +11,8 @@ import ray
 import safetensors.torch
 from ray import serve
 
-from raytune_llm.config.settings import Deployment, DtypeName
+from raytune_llm.config.model import DtypeName
+from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.hardware import Hardware

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from deepspeed import utils as zero
 from torch import Tensor
 
-from raytune_llm.config.settings import OptimizerSettings
+from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware

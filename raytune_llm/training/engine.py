@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from raytune_llm.config.settings import OptimizerSettings
+from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import cast

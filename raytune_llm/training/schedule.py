@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import transformers
 
-from raytune_llm.config.settings import OptimizerSettings
+from raytune_llm.config.optimizer import OptimizerSettings
 
 
 def rate_schedule(settings: OptimizerSettings, total_steps: int) -> Callable[[int], float]:

@@ -67,7 +67,7 @@ def _make_learner(job: Job, stage: Stage, around: Surroundings) -> Learner:
     )
     model = stage.model(network)
     model.uses_dropout = config.uses_dropout
-    recomputes = config.tuning.gradient_checkpointing
+    recomputes = config.forward.gradient_checkpointing
     if hardware.is_gpu if recomputes is None else recomputes:
         model.recompute_activations()
 
