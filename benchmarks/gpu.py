@@ -25,6 +25,7 @@ from raytune_llm.models.model import LanguageModel
 from raytune_llm.objectives.sft import sft_loss
 from raytune_llm.training.engine import PlainEngine
 from raytune_llm.training.learner import Learner
+from raytune_llm.training.optimizers import OptimizerRecipe
 from raytune_llm.training.world import World
 
 VOCABULARY = 128_256
@@ -70,7 +71,7 @@ def ours(recompute: bool, tokens_per_pass: int | None) -> Update:
     hardware, model = Hardware.detect(), LanguageModel(make_network())
     if recompute:
         model.recompute_activations()
-    engine = PlainEngine(model, OptimizerSettings(), hardware)
+    engine = PlainEngine(model, OptimizerRecipe(OptimizerSettings()), hardware)
     budget = tokens_per_pass or hardware.tokens_per_pass
     learner = Learner(model, engine, sft_loss, World(), hardware, budget)
     return lambda step: learner.update(step, 1e-4)["loss"]

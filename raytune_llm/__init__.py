@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from raytune_llm.errors import UserError
 
 if TYPE_CHECKING:
-    from raytune_llm.api import check, train
+    from raytune_llm.api import check, export, train
 
-__all__ = ["UserError", "check", "train"]
+__all__ = ["UserError", "check", "export", "train"]
 
 
 def __getattr__(name: str) -> Any:

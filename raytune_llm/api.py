@@ -3,8 +3,9 @@
 from os import PathLike, fspath
 from typing import Any
 
+from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import read_file
-from raytune_llm.config.load import load_train_config
+from raytune_llm.config.load import load_export_config, load_train_config
 from raytune_llm.config.option import user_path
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.console import divert_output, show_messages, shows_colour
@@ -35,6 +36,15 @@ def check(
     return preview_config(_load(config, keys), dump)
 
 
+def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
+    """Merge a model's adapters into one folder that plain transformers loads.
+
+    Returns how far its logits are from those of the base with the adapters.
+    """
+    show_messages()
+    return export_config(load_export_config(read_file(fspath(config)) if config else {}, keys))
+
+
 def _load(config: str | PathLike[str] | None, keys: dict[str, Any]) -> TrainConfig:
     return load_train_config(read_file(fspath(config)) if config else {}, keys)
 
@@ -43,6 +53,12 @@ def preview_config(config: TrainConfig, dump: str | PathLike[str] | None) -> dic
     from raytune_llm.preview import check_data
 
     return check_data(config, user_path(fspath(dump)) if dump else None, shows_colour())
+
+
+def export_config(config: ExportConfig) -> dict[str, float]:
+    from raytune_llm.models.export import export_model
+
+    return export_model(config)
 
 
 def run_config(config: TrainConfig) -> dict[str, float]:

@@ -5,13 +5,15 @@ import logging
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING
+from typing import Any
 
-from raytune_llm.api import preview_config, run_config
+from raytune_llm.api import export_config, preview_config, run_config
+from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, read_arguments, read_file
-from raytune_llm.config.load import load_train_config
+from raytune_llm.config.load import load_export_config, load_train_config
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
 from raytune_llm.console import show_messages
@@ -24,6 +26,7 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
 
   check   show what `train` would train on, without Ray or weights
   demo    SFT, a reward model and PPO on a small model, with answers before and after
+  export  merge a run's adapters into one model folder
   train   run a stage: sft, rm or ppo
 
 Flags win over the file. `raytune-llm train --help` lists the keys."""
@@ -48,7 +51,7 @@ def run_job(stage: str, example: Keys | None = None) -> None:
 
 def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | None = None) -> None:
     if _asks_for_help(arguments):
-        print(_describe_options([stage] if stage else list(STAGES)))
+        print(_describe_options({stage: STAGES[stage]} if stage else STAGES))
         return
     path, flags = read_arguments(arguments)
     keys = read_file(path) if path else example or {}
@@ -74,7 +77,7 @@ def _check(arguments: Sequence[str]) -> None:
     if not isinstance(dump := flags.pop("dump", None), str | None):
         raise UserError("`--dump` needs the name of one file.")
     config = load_train_config(read_file(path) if path else {}, flags)
-    if not config.model.trust_remote_code:
+    if not (config.model.trust_remote_code or config.names_modules):
         _shorten_imports()
     preview_config(config, dump)
 
@@ -84,6 +87,14 @@ def _shorten_imports() -> None:
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     gc.set_threshold(100_000)
+
+
+def _export(arguments: Sequence[str]) -> None:
+    if _asks_for_help(arguments):
+        print(_describe_options({"export": ExportConfig}))
+        return
+    path, flags = read_arguments(arguments)
+    export_config(load_export_config(read_file(path) if path else {}, flags))
 
 
 def _demo(arguments: Sequence[str]) -> None:
@@ -101,6 +112,7 @@ def _demo(arguments: Sequence[str]) -> None:
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "check": _check,
     "demo": _demo,
+    "export": _export,
     "train": _train,
 }
 
@@ -109,9 +121,11 @@ def _asks_for_help(arguments: Sequence[str]) -> bool:
     return bool({"-h", "--help"} & set(arguments))
 
 
-def _describe_options(stages: list[str]) -> str:
-    lines = ["usage: [CONFIG.yaml|.json] [--key value ...]\n", f"--stage  {', '.join(stages)}"]
-    options = {stage: options_of(STAGES[stage]) for stage in stages}
+def _describe_options(configs: Mapping[str, Any]) -> str:
+    stages, lines = list(configs), ["usage: [CONFIG.yaml|.json] [--key value ...]\n"]
+    if len(stages) > 1:
+        lines.append(f"--stage  {', '.join(stages)}")
+    options = {stage: options_of(config) for stage, config in configs.items()}
     for name, option in {k: v for each in options.values() for k, v in each.items()}.items():
         owners = [stage for stage in stages if name in options[stage]]
         notes = [f"[{', '.join(owners)}]"] if owners != stages else []

@@ -6,6 +6,7 @@ learns to prefer the glad ones, and PPO makes the model write those.
 
 import logging
 import textwrap
+from dataclasses import replace
 
 import yaml
 
@@ -75,7 +76,7 @@ def _answers(name: str, config: TrainConfig) -> list[str]:
     from raytune_llm.models.loading import load_frozen
     from raytune_llm.models.source import find_language_model
 
-    model = find_language_model(name, config.model.trust_remote_code)
+    model = find_language_model(replace(config.model, model_name_or_path=name))
     template = load_template(model.tokenizer, config.chat)
     network = load_frozen(model, Hardware.detect(config.model.torch_dtype, gpu=False))
     prompts = [template.prompt_ids([{"role": "user", "content": text}]) for text in _QUESTIONS]

@@ -11,14 +11,16 @@ from typing import Any, TextIO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.stages import PpoConfig, TrainConfig
 from raytune_llm.data.display import BRACKETS, COLOUR, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
+from raytune_llm.memory.report import estimate_memory
 from raytune_llm.training.job import Job, prepare_job
-from raytune_llm.training.plan import make_plan
+from raytune_llm.training.plan import Plan, make_plan
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,9 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
         "global_batch_size": plan.global_batch_size,
         "total_steps": plan.total_steps,
     }
+    found["memory"], memory = estimate_memory(
+        config, job.model, job.reward_model, *_load(survey, plan)
+    )
     # The findings come last, where a terminal leaves them in view.
     for section in (
         _samples(survey, job, colour),
@@ -47,13 +52,26 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
         *(f"{split}: {counts.describe()}" for split, counts in survey.counts.items()),
     ):
         log.info("%s\n", section)
-    log.info("%s", "\n".join(_summary(survey, found)))
+    log.info("%s", "\n".join([*_summary(survey, found), *memory]))
     return found
 
 
 def _column(survey: Survey, name: str) -> np.ndarray:
     tables = (table for outline in survey.outlines["train"] for table in outline)
     return np.concatenate([table[name].drop_null().to_numpy() for table in tables])
+
+
+def _load(survey: Survey, plan: Plan) -> tuple[int, int]:
+    """The tokens of the largest group, and of a usual step."""
+    config = survey.config
+    tables = (table for outline in survey.outlines["train"] for table in outline)
+    sizes = np.concatenate([pc.list_flatten(table["sizes"]).to_numpy() for table in tables])
+    if isinstance(config, PpoConfig):
+        sizes = sizes + config.rollout.max_completion_length
+    row = config.length.cutoff_len if config.order.packing else sizes.mean()
+    # A row of several turns can be several groups, and only a pair's is longer than the limit.
+    most = config.length.cutoff_len if config.row_kind == "supervised" else sizes.max()
+    return int(min(sizes.max(), most)), int(row * plan.rows_per_step)
 
 
 def _samples(survey: Survey, job: Job, colour: bool) -> str:

@@ -10,6 +10,7 @@ from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.shapes import Row
+from raytune_llm.hub.repo import Repo
 
 WEATHER = {
     "type": "function",
@@ -46,7 +47,7 @@ def result(text, id="call00001"):
 
 
 def template_in(folder, **settings):
-    return load_template(TokenizerSource(str(folder)), TemplateSettings(**settings))
+    return load_template(TokenizerSource(Repo(str(folder))), TemplateSettings(**settings))
 
 
 def encode_row(template, row, kind="supervised", scale="default", columns=None, **length):

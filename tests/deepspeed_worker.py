@@ -4,15 +4,14 @@ import json
 import os
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from raytune_llm.config.load import load_train_config
-from raytune_llm.config.zero import read_zero_config
-from raytune_llm.training.deepspeed_engine import DeepSpeedEngine
+from raytune_llm.config.model_checks import zero_config
+from raytune_llm.training.deepspeed_engine import DeepSpeed
 from raytune_llm.training.local import train_locally
 from raytune_llm.training.world import World
 
@@ -25,12 +24,12 @@ def main(runs_file):
     for keys in json.loads(Path(runs_file).read_text()):
         print("running", keys["output_dir"], flush=True)
         config = load_train_config(keys)
-        given = read_zero_config(config.cluster.deepspeed)
+        given = zero_config(config)
         # Without this, ZeRO-3 would keep weights as small as these whole.
         given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
 
         def adjust(around, given=given):
-            around = replace(around, world=world, engine=partial(DeepSpeedEngine, given=given))
+            around = replace(around, world=world, backend=DeepSpeed(given))
             if around.services and world.size > 1:
                 share_weights(around.services.policy, world)
             return around

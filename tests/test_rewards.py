@@ -15,7 +15,7 @@ CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
 def scorer_of(folder):
-    return load_scorer(find_reward_model(str(folder)), Hardware.detect("float32", gpu=False))
+    return load_scorer(find_reward_model(tiny.named(folder)), Hardware.detect("float32", gpu=False))
 
 
 def chat(question, answer):
@@ -60,11 +60,11 @@ def test_a_missing_head_is_an_error_and_never_a_random_one(train, finetuning_typ
 def test_a_model_of_the_wrong_kind_is_refused(train, model_folder, classifier_folder, tmp_path):
     for folder in (model_folder, train("sft")):
         with pytest.raises(UserError, match="has no reward head"):
-            find_reward_model(str(folder))
+            find_reward_model(tiny.named(folder))
     with pytest.raises(UserError, match="is a classifier"):
-        find_language_model(classifier_folder)
+        find_language_model(tiny.named(classifier_folder))
     with pytest.raises(UserError, match="has 3 labels"):
-        find_reward_model(tiny.save_model(tmp_path / "three", tiny.make_classifier(3)))
+        find_reward_model(tiny.named(tiny.save_model(tmp_path / "three", tiny.make_classifier(3))))
 
 
 def test_two_labels_score_the_second_logit_less_the_first(classifier_folder):

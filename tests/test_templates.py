@@ -10,6 +10,7 @@ from raytune_llm.data.chat.load import load_template, save_template
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.errors import UserError
+from raytune_llm.hub.repo import Repo
 from tests import tiny
 from tests.chats import (
     encode,
@@ -24,7 +25,7 @@ from tests.chats import (
 
 
 def export(template, tmp_path):
-    save_template(template, TokenizerSource(str(tmp_path / "tokenizer")), tmp_path / "saved")
+    save_template(template, TokenizerSource(Repo(str(tmp_path / "tokenizer"))), tmp_path / "saved")
     return transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
 
 
@@ -224,7 +225,7 @@ def test_a_tokenizer_on_tiktoken_gives_tiktokens_ids(tmp_path, monkeypatch):
     with pytest.raises(UserError, match="trust_remote_code"):
         template_in(tmp_path)
 
-    template = load_template(TokenizerSource(str(tmp_path), trust_remote_code=True))
+    template = load_template(TokenizerSource(Repo(str(tmp_path)), trust_remote_code=True))
     (group,) = encode(template, {"messages": turns("ab ab 12", "é ab")}).groups
     own = tiktoken.Encoding("own", pat_str=SPLIT, mergeable_ranks=RANKS, special_tokens=SPECIAL)
     text = "<|start|>user\nab ab 12<|end|>\n<|start|>assistant\né ab<|end|>"

@@ -7,6 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from raytune_llm.config.model import ModelSettings
 from raytune_llm.data.groups import Completion, Group
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|start|>", "<|end|>"]
@@ -102,6 +103,10 @@ def save_model(folder, model=None, tokenizer=None):
     (model or make_model()).save_pretrained(folder)
     (tokenizer or make_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def named(folder, **keys):
+    return ModelSettings(model_name_or_path=str(folder), **keys)
 
 
 def make_classifier(labels=2, **changes):

@@ -9,7 +9,7 @@ from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.placement import cluster_nodes, place, wait_until_free
 from raytune_llm.cluster.trainer import fit, shown
 from raytune_llm.cluster.worker import Assignment
-from raytune_llm.config.zero import read_zero_config
+from raytune_llm.config.model_checks import zero_config
 from raytune_llm.errors import UserError
 from raytune_llm.training.run import Run
 
@@ -26,6 +26,8 @@ def train_on_ray(run: Run) -> dict[str, float]:
 
         placement = place(config, cluster_nodes())
         log.info("Running %s with %s.", config.stage, placement.describe())
+        if placement.workers > 1 and (key := config.needs_whole_state):
+            log.info("With `%s`, each worker keeps the optimiser's whole state (ZeRO-0).", key)
         wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)  # for Ray Data
         shards = Shards(job)
         plan = run.plan(shards.encode, shards.keep, placement.workers)
@@ -43,7 +45,7 @@ def train_on_ray(run: Run) -> dict[str, float]:
             job=job,
             plan=plan,
             uses_gpu="GPU" in placement.per_worker,
-            zero_config=read_zero_config(config.cluster.deepspeed),
+            zero_config=zero_config(config),
             deployments=deployments,
             events=stack.enter_context(shown(config.stage)),
         )

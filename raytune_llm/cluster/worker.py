@@ -36,7 +36,7 @@ def train_on_worker(assignment: Assignment) -> None:
 
     from raytune_llm.cluster.data import shard_name, tables_of
     from raytune_llm.models.hardware import Hardware
-    from raytune_llm.training.deepspeed_engine import DeepSpeedEngine
+    from raytune_llm.training.deepspeed_engine import DeepSpeed
     from raytune_llm.training.worker import Surroundings, run_worker
     from raytune_llm.training.world import World
 
@@ -67,7 +67,7 @@ def train_on_worker(assignment: Assignment) -> None:
         tables={split: [partial(tables_of, s) for s in found] for split, found in shards.items()},
         hardware=hardware,
         world=world,
-        engine=partial(DeepSpeedEngine, given=assignment.zero_config),
+        backend=DeepSpeed(assignment.zero_config),
         services=services,
         show=assignment.events.put,
     )

@@ -10,7 +10,7 @@ import pydantic
 from raytune_llm.config.checks import check_config, warn_of_unused
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.model_checks import check_model, unused_in_model
+from raytune_llm.config.model_checks import check_bits, unused_in_model
 from raytune_llm.config.option import changed, options_of, user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import ServeConfig
@@ -34,14 +34,14 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
     config: ServeConfig = parse(ServeConfig, _merged(layers))
-    check_model(config.model)
+    check_bits(config)
     warn_of_unused(unused_in_model(config.model))
     return config
 
 
 def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
     config: ExportConfig = parse(ExportConfig, _merged(layers))
-    check_model(config.model)
+    check_bits(config)
     export, unused = config.export, unused_in_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
         raise UserError("`push_to_hub` needs `hub_model_id`, written as owner/name.")

@@ -1,6 +1,6 @@
 """The settings that say which model is loaded, which of its weights are trained, and how."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from raytune_llm.config.option import option
@@ -64,6 +64,23 @@ class ModelSettings(HubSettings):
         aliases={"true": "fa2", "false": "auto", "eager": "disabled"},
     )
     upcast_layernorm: bool = option(False, help="Compute normalisation layers in float32.")
+
+    def of_another(
+        self,
+        name: str,
+        adapters: tuple[str, ...] = (),
+        revision: str | None = None,
+        bits: int | None = None,
+    ) -> "ModelSettings":
+        """A reward or reference model shares the hub's keys and the arithmetic."""
+        return replace(
+            self,
+            model_name_or_path=name,
+            adapter_name_or_path=adapters,
+            model_revision=revision,
+            quantization_bit=bits,
+            rope_scaling=None,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

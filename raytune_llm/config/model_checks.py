@@ -1,6 +1,7 @@
 """Ways to load, tune and optimise that cannot be combined, and those that others leave idle."""
 
 from importlib.util import find_spec
+from typing import Any
 
 from raytune_llm.config.model import TUNER_KEYS, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import SCHEDULE_KEYS, OptimizerSettings
@@ -19,13 +20,15 @@ def require_package(module: str, needed_by: str, extra: str) -> None:
         )
 
 
-def check_model(model: ModelSettings) -> None:
-    if model.quantization_bit not in (None, 0, 4, 8):
-        raise UserError(f"`quantization_bit` cannot be {model.quantization_bit}. Give 4, 8 or 0.")
+def check_bits(config: Any) -> None:
+    for section in vars(config).values():
+        for key, bits in vars(section).items():
+            if key.endswith("quantization_bit") and bits not in (None, 0, 4, 8):
+                raise UserError(f"`{key}` cannot be {bits}. Give 4 or 8, or 0 for none.")
 
 
 def check_training(config: TrainConfig) -> None:
-    check_model(config.model)
+    check_bits(config)
     _check_tuning(config.tuning)
     _check_optimizer(config.optimizer, config.tuning)
     _check_schedule(config.optimizer)
@@ -33,8 +36,10 @@ def check_training(config: TrainConfig) -> None:
         check_quantized(config, "`quantization_bit` is set")
     if config.forward.shift_attn and config.compares_passes:
         raise UserError(f"{config.stage} cannot use `shift_attn`: it compares with full attention.")
-    if config.forward.use_unsloth and config.tuning.finetuning_type != "lora":
-        raise UserError("`use_unsloth` needs `finetuning_type: lora`.")
+    if config.forward.use_unsloth and (
+        config.tuning.finetuning_type != "lora" or zero_stage(config) == 3
+    ):
+        raise UserError("`use_unsloth` needs `finetuning_type: lora`, and a ZeRO stage below 3.")
     if key := config.needs_whole_state:
         if zero_stage(config) > 1:
             raise UserError(f"`{key}` cannot be sharded by ZeRO-2 or 3. Leave `deepspeed` out.")
@@ -59,6 +64,12 @@ def zero_stage(config: TrainConfig) -> int:
     return read_zero_config(config.cluster.deepspeed)["zero_optimization"]["stage"]
 
 
+def zero_config(config: TrainConfig) -> dict[str, Any]:
+    """The user's part of DeepSpeed's config, at stage 0 if the optimiser cannot be sharded."""
+    given = read_zero_config(config.cluster.deepspeed)
+    return given | {"zero_optimization": {"stage": 0}} if config.needs_whole_state else given
+
+
 def _check_tuning(tuning: TuningSettings) -> None:
     if tuning.add_tokens and tuning.finetuning_type not in ("lora", "freeze", "full"):
         raise UserError("`add_tokens` needs a `finetuning_type` of lora, freeze or full.")
@@ -74,9 +85,7 @@ def _check_optimizer(optimizer: OptimizerSettings, tuning: TuningSettings) -> No
     if not optimizer.use_galore:
         return
     if tuning.makes_adapter:
-        raise UserError(
-            "`use_galore` replaces an adapter. Set `finetuning_type` to full or freeze."
-        )
+        raise UserError("`use_galore` replaces an adapter. Set `finetuning_type: full`, or freeze.")
     if optimizer.use_muon:
         raise UserError("`use_galore` and `use_muon` exclude each other. Keep one of them.")
     require_package("galore_torch", "`use_galore`", "galore")

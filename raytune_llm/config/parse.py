@@ -1,8 +1,7 @@
 """Turning flat, untyped keys into typed sections, with errors that name the key."""
 
-import difflib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType
 from typing import Annotated, Any, get_args, get_origin
@@ -12,6 +11,7 @@ import yaml
 
 from raytune_llm.config.inputs import parse_yaml
 from raytune_llm.config.option import options_of
+from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError
 
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -22,27 +22,6 @@ def parse(config: Any, keys: Mapping[str, Any]) -> Any:
     """An instance of a config class, with each key in the section that declares it."""
     refuse_unknown(keys, options_of(config))
     return config(**{section.name: _section(section.type, keys) for section in fields(config)})
-
-
-def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
-    lines = [
-        f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
-        for key in given
-        if key not in valid
-    ]
-    if lines:
-        raise UserError("\n".join(lines))
-
-
-def _nearest(key: str, valid: Collection[str]) -> str:
-    # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
-    initials = [name for name in valid if key == "".join(word[0] for word in name.split("_"))]
-    return (
-        difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
-        or initials
-        or [name for name in valid if key in name]
-        or difflib.get_close_matches(key, valid, n=1, cutoff=0)
-    )[0]
 
 
 def _section(section: Any, keys: Mapping[str, Any], prefix: str = "") -> Any:

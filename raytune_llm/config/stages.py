@@ -12,7 +12,7 @@ from raytune_llm.config.data import (
 )
 from raytune_llm.config.model import ForwardSettings, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import OptimizerSettings
-from raytune_llm.config.option import option, options_of
+from raytune_llm.config.option import changed, option, options_of
 from raytune_llm.config.settings import (
     BatchSettings,
     ClusterSettings,
@@ -55,6 +55,15 @@ class TrainConfig:
     def compares_passes(self) -> bool:
         """Whether the loss sets the model's log-probs against a sampler's or a reference's."""
         return self.row_kind == "prompt"
+
+    @property
+    def names_modules(self) -> bool:
+        """Whether a key names parts that the model may lack. To look for them takes torch."""
+        tuning = self.tuning
+        names = changed(tuning, "lora_target") + changed(tuning, "freeze_")
+        return any(
+            [names, tuning.additional_target, tuning.peft_config, self.model.adapter_name_or_path]
+        )
 
     @property
     def needs_whole_state(self) -> str | None:
@@ -109,6 +118,9 @@ class RolloutSettings:
     reward_model: str = option(
         help="An rm run folder, or any Hugging Face sequence classifier.", min_length=1
     )
+    reward_model_adapters: tuple[str, ...] = option((), help="Its adapters, in order.")
+    reward_model_revision: str | None = option(None, help="Its branch, tag or commit.")
+    reward_model_quantization_bit: int | None = option(None, help="As `quantization_bit`, for it.")
     max_completion_length: int = option(512, help="The most tokens in a sampled answer.", ge=1)
     temperature: float = option(0.9, help="Divides the logits, in sampling and training.", gt=0)
     top_p: float = option(1.0, help="Sample from this much of the probability.", gt=0, le=1)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raytune_llm.generation.choice import TokenChooser
 from raytune_llm.generation.protocol import AS_LOADED, Request, Sample
-from raytune_llm.models.loading import Network, unwrap
+from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.model import Weights
 
 _MAX_BATCH = {"cpu": 64, "cuda": 256}

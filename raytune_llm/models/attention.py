@@ -5,7 +5,8 @@ call of the variable-length kernel, with the prompt's keys gathered in front of 
 Elsewhere it is one call for each span.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -27,6 +28,7 @@ class Layout:
 
     spans: list[Span]
     device: torch.device
+    is_shifted: bool = False  # S2-Attn
 
     @cached_property
     def query_lengths(self) -> list[int]:
@@ -48,6 +50,13 @@ class Layout:
             return None
         seen = (seen for span in self.spans for seen in self._seen_by(span))
         return torch.cat([torch.arange(s.start, s.start + s.length) for s in seen]).to(self.device)
+
+    @cached_property
+    def row_lengths(self) -> list[int]:
+        """For each span, the longest sequence of its group."""
+        groups = [n if span.prompt is None else span.prompt for n, span in enumerate(self.spans)]
+        longest = dict(sorted(zip(groups, self.key_lengths, strict=True)))
+        return [longest[group] for group in groups]
 
     def _seen_by(self, span: Span) -> list[Span]:
         return [span] if span.prompt is None else [self.spans[span.prompt], span]
@@ -76,7 +85,8 @@ def _flat_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     scores = _Scores(scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux)
-    attend = _attend_at_once if _suits_kernel(query, value, scores) else _attend_by_span
+    at_once = _suits_kernel(query, value, scores) and not flat_layout.is_shifted
+    attend = _attend_at_once if at_once else _attend_by_span
     return attend(query, key, value, flat_layout, scores), None
 
 
@@ -143,11 +153,34 @@ def _attend_by_span(
         t.to(dtype).split(layout.query_lengths, 2) for t in (query, key, value)
     )
     outputs = []
-    for span, q, k, v in zip(layout.spans, queries, keys, values, strict=True):
+    for number, (span, q, k, v) in enumerate(zip(layout.spans, queries, keys, values, strict=True)):
         if span.prompt is not None:
             k, v = torch.cat([keys[span.prompt], k], 2), torch.cat([values[span.prompt], v], 2)
-        outputs.append(_attend(q, k, v, scores).transpose(1, 2))
-    return torch.cat(outputs, 1).to(query.dtype)
+        if layout.is_shifted:
+            outputs.append(_attend_shifted(q, k, v, scores, layout.row_lengths[number]))
+        else:
+            outputs.append(_attend(q, k, v, scores))
+    return torch.cat([output.transpose(1, 2) for output in outputs], 1).to(query.dtype)
+
+
+def _attend_shifted(query: Tensor, key: Tensor, value: Tensor, scores: _Scores, row: int) -> Tensor:
+    """S2-Attn: a token sees only its quarter of the row. For half of the heads the quarters are
+    moved by half their size, and the two ends stay apart, where LongLoRA joins them."""
+    heads, keys, size = query.shape[1], key.shape[2], 2 * math.ceil(row / 8)
+    first = keys - query.shape[2]
+    key, value = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (key, value))
+    halves = []
+    for some, shift in ((slice(heads // 2), 0), (slice(heads // 2, None), size // 2)):
+        own = replace(scores, sinks=None if scores.sinks is None else scores.sinks[some])
+        blocks = []
+        for start in range(first - (first + shift) % size, keys, size):
+            seen = slice(max(start, 0), start + size)
+            asking = slice(max(start - first, 0), start + size - first)
+            blocks.append(
+                _attend(query[:, some, asking], key[:, some, seen], value[:, some, seen], own)
+            )
+        halves.append(torch.cat(blocks, 2))
+    return torch.cat(halves, 1)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, scores: _Scores) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from raytune_llm.config.model import DtypeName
+from raytune_llm.models.passes import tokens_per_pass
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,7 @@ class Hardware:
 
     @property
     def tokens_per_pass(self) -> int:
-        """Enough to keep the device busy. More would cost memory and gain no speed."""
-        return 16384 if self.is_gpu else 1024
+        return tokens_per_pass(self.is_gpu)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -4,14 +4,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from raytune_llm.errors import UserError
+from raytune_llm.models.passes import logit_rows
+from raytune_llm.models.sharding import gathered, gathered_in_turn, shape_of
 from raytune_llm.models.trunk import tolerance
-
-_LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**28}
-_FEWEST_ROWS = 64  # thinner products are slow
+from raytune_llm.models.vocabulary import is_partly_trained
 
 
 class OutputHead(nn.Module):
@@ -24,6 +25,15 @@ class OutputHead(nn.Module):
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        if isinstance(layer, BaseTunerLayer):
+            raise UserError(
+                "An adapter on the output layer must be merged. Run `raytune-llm export`."
+            )
+        self.new_rows, self._new_ids = None, []
+        if is_partly_trained(layer):
+            self.new_rows = layer.token_adapter.trainable_tokens_delta["default"]
+            self._new_ids = layer.token_adapter.token_indices["default"]
+            layer = layer.original_module
         self.weight = layer.weight
         self.bias = getattr(layer, "bias", None)
         self._temperature = temperature
@@ -32,11 +42,11 @@ class OutputHead(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
         """[scored, hidden] and [scored], to fp32 log-probs [scored]."""
-        rows = max(_LOGITS_PER_CHUNK[hidden.device.type] // len(self.weight), _FEWEST_ROWS)
+        rows = logit_rows(len(self.weight), hidden.is_cuda)
         chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
         if not torch.is_grad_enabled():
             return torch.cat([self._log_probs(*chunk) for chunk in chunks])
-        if self.weight.requires_grad:
+        if any(weight.requires_grad for weight in self.parameters()):
             return torch.cat([checkpoint(self._log_probs, *c, use_reentrant=False) for c in chunks])
         return torch.cat([self._log_probs_and_slope(*chunk) for chunk in chunks])
 
@@ -59,6 +69,8 @@ class OutputHead(nn.Module):
 
     def _logits(self, hidden: Tensor, scale: float) -> Tensor:
         logits = hidden @ self.weight.T
+        if self.new_rows is not None:
+            logits[:, self._new_ids] = hidden @ self.new_rows.T.to(hidden.dtype)
         if self.bias is not None:
             logits = logits + self.bias
         logits = logits.float()
@@ -71,17 +83,22 @@ class OutputHead(nn.Module):
         """The factor on the logits. Configs disagree on its name and on whether it divides, so the
         candidates are tried against the model's own forward pass."""
         ids = torch.tensor([[3, 4, 5]], device=model.device)
-        expected = model(input_ids=ids, use_cache=False).logits[0].float()
-        hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
+        with gathered_in_turn(model):
+            expected = model(input_ids=ids, use_cache=False).logits[0].float()
+            hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
 
         config = model.config.get_text_config()
         names = ("logit_scale", "logits_scaling", "lm_head_multiplier")
         factors = [factor for name in names if (factor := getattr(config, name, None))]
-        if expected.shape[-1] == len(self.weight) and hidden.shape[-1] == self.weight.shape[-1]:
-            gap, scale = min(
-                (float((self._logits(hidden, scale) - expected).norm() / expected.norm()), scale)
-                for scale in (1.0, *factors, *(1 / factor for factor in factors))
-            )
+        if shape_of(self.weight) == (expected.shape[-1], hidden.shape[-1]):
+            with gathered(self.parameters()):
+                gap, scale = min(
+                    (
+                        float((self._logits(hidden, scale) - expected).norm() / expected.norm()),
+                        scale,
+                    )
+                    for scale in (1.0, *factors, *(1 / factor for factor in factors))
+                )
             if gap <= tolerance(model.dtype):
                 return scale
         raise UserError(

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+import peft
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from raytune_llm.config.model import ForwardSettings
 from raytune_llm.errors import UserError
+from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.head import OutputHead
-from raytune_llm.models.loading import Network, unwrap
-from raytune_llm.models.trunk import Trunk
+from raytune_llm.models.sharding import shape_of
+from raytune_llm.models.trunk import PLAINLY, Hidden, Trunk
 
 Weights = Mapping[str, Tensor]
 
@@ -21,13 +25,14 @@ class Outputs(NamedTuple):
     log_probs: Tensor | None = None  # [scored]
     values: Tensor | None = None  # [scored] the value of the state before each token
     scores: Tensor | None = None  # [completions]
+    penalty: Tensor | None = None  # the model's own addition to the loss, as a mean over the pass
 
 
 class Model(nn.Module):
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network.eval()
-        self.uses_dropout = False
+        self.uses_dropout = self.training = False
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode and self.uses_dropout)
@@ -49,6 +54,23 @@ class Model(nn.Module):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
+    def _penalty(self, hidden: Hidden) -> Tensor | None:
+        if not (self.training and isinstance(self.network.base_model, peft.AdaLoraModel)):
+            return hidden.balance
+        return _lack_of_orthogonality(self.network) + (
+            0 if hidden.balance is None else hidden.balance
+        )
+
+
+def _lack_of_orthogonality(network: Network) -> Tensor:
+    """AdaLoRA's regulariser, which PEFT adds only to a model's own loss."""
+    gaps = []
+    for name, weight in network.named_parameters():
+        if ".lora_A." in name or ".lora_B." in name:
+            rows = weight.float() if ".lora_A." in name else weight.float().T
+            gaps.append((rows @ rows.T - torch.eye(len(rows), device=rows.device)).norm())
+    return network.active_peft_config.orth_reg_weight * torch.stack(gaps).mean()
+
 
 def of_network(weights: Weights) -> dict[str, Tensor]:
     """A Model's weights as its network names them, without those of heads that only train."""
@@ -57,32 +79,40 @@ def of_network(weights: Weights) -> dict[str, Tensor]:
 
 
 class LanguageModel(Model):
-    def __init__(self, network: Network, *, temperature: float = 1.0, values: bool = False) -> None:
+    def __init__(
+        self,
+        network: Network,
+        forward: ForwardSettings = PLAINLY,
+        *,
+        temperature: float = 1.0,
+        values: bool = False,
+    ) -> None:
         super().__init__(network)
         self.head = OutputHead(unwrap(network), temperature)
-        self.trunk = Trunk(unwrap(network))
-        self.value_head = nn.Linear(self.head.weight.shape[1], 1) if values else None
+        self.trunk = Trunk(unwrap(network), forward)
+        self.value_head = nn.Linear(shape_of(self.head.weight)[1], 1) if values else None
         if self.value_head:
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
     def forward(self, batch: Batch) -> Outputs:
-        hidden = self.trunk(batch).index_select(0, batch.sources)
-        log_probs = self.head(hidden, batch.targets)
-        values = self.value_head(hidden)[:, 0].float() if self.value_head else None
-        return Outputs(log_probs, values)
+        hidden = self.trunk(batch, self.training)
+        states = hidden.states.index_select(0, batch.sources)
+        values = self.value_head(states)[:, 0].float() if self.value_head else None
+        return Outputs(self.head(states, batch.targets), values, penalty=self._penalty(hidden))
 
 
 class RewardModel(Model):
     """It scores each completion at its last token, found by position and never by id."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, forward: ForwardSettings = PLAINLY) -> None:
         super().__init__(network)
         if not hasattr(unwrap(network), "score"):
             kind = network.config.model_type
             raise UserError(f"A {kind} model cannot be trained as a reward model. Use a decoder.")
-        self.trunk = Trunk(unwrap(network))
+        self.trunk = Trunk(unwrap(network), forward)
 
     def forward(self, batch: Batch) -> Outputs:
-        hidden = self.trunk(batch).index_select(0, batch.ends)
-        return Outputs(scores=unwrap(self.network).score(hidden)[:, 0].float())
+        hidden = self.trunk(batch, self.training)
+        scores = unwrap(self.network).score(hidden.states.index_select(0, batch.ends))
+        return Outputs(scores=scores[:, 0].float(), penalty=self._penalty(hidden))

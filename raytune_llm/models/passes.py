@@ -2,7 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 
+from raytune_llm.config.stages import TrainConfig
+
 Pass = list[int]
+
+
+def tokens_per_pass(is_gpu: bool, config: TrainConfig | None = None) -> int:
+    """Enough to keep the device busy. More would cost memory and gain no speed."""
+    enough = 16384 if is_gpu else 1024
+    if config is None:
+        return enough
+    padded = config.batch.per_device_train_batch_size * config.length.cutoff_len
+    return config.batch.max_tokens_per_pass or min(enough, padded)
+
+
+def logit_rows(vocabulary: int, is_gpu: bool) -> int:
+    """The positions whose logits exist at once. Products with fewer than 64 rows are slow."""
+    return max((2**28 if is_gpu else 2**23) // vocabulary, 64)
 
 
 def fill_passes(

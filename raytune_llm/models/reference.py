@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from raytune_llm.data.groups import Group
+from raytune_llm.models.adapters import Network
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading, infer
-from raytune_llm.models.loading import Network
 from raytune_llm.models.model import LanguageModel
 
 

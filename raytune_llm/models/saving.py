@@ -1,47 +1,90 @@
-"""Writing a trained network in the form that plain transformers and PEFT load."""
+"""Writing a network in the form that plain transformers and PEFT load."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import peft
 import torch
+from safetensors.torch import save_file
 
 from raytune_llm.data.chat.load import save_template
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.data.chat.tokenizer import TokenizerSource
-from raytune_llm.models.loading import Network, unwrap
+from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.models.origin import MERGED_ADAPTERS, Origin
+from raytune_llm.models.sharding import gathered
+from raytune_llm.models.source import ADAPTER_CONFIG, Adapter, ModelSource
+
+Weights = Mapping[str, torch.Tensor]
 
 
-def save_network(
-    network: Network,
-    weights: Mapping[str, torch.Tensor],
-    template: ChatTemplate,
-    tokenizer: TokenizerSource,
-    folder: Path,
-) -> None:
-    """`weights` are the trained ones, whole and in fp32: the network's own may be sharded."""
-    model = unwrap(network)
-    pad_id = None
-    if model.can_generate():
-        model.generation_config.eos_token_id = list(template.stop_ids)
-    else:
-        pad_id = model.config.pad_token_id = _classifier_pad_id(template, tokenizer)
-    save_template(template, tokenizer, folder, pad_id)
+@dataclass(frozen=True)
+class Saver:
+    network: Network
+    source: ModelSource
+    template: ChatTemplate
+    stage: str | None
+    merged: Sequence[Adapter] = ()  # into the base, under the network's own adapter
 
-    if isinstance(network, peft.PeftModel):
-        network.save_pretrained(folder, state_dict=dict(weights), save_embedding_layers=False)
+    def frozen_weights(self, keep: bool = True) -> dict[str, torch.Tensor]:
+        """Those that belong in the files. They may be sharded, so every worker calls this."""
+        found = {}
+        for name, weight in self.network.named_parameters():
+            if not weight.requires_grad and (".default" in name or not self._is_adapter):
+                with gathered([weight]):
+                    found |= {name: weight.detach().cpu()} if keep else {}
+        return found
+
+    def save(self, weights: Weights, folder: Path, **options: Any) -> None:
+        """`weights` are whole, and the trained ones in fp32: the network's own may be neither."""
+        model, pad_id = unwrap(self.network), None
         if model.can_generate():
+            model.generation_config.eos_token_id = list(self.template.stop_ids)
+        else:
+            pad_id = model.config.pad_token_id = self._classifier_pad_id()
+        save_template(self.template, self.source.tokenizer, folder, pad_id)
+
+        state = self.network.state_dict()
+        every = self.network.named_buffers(remove_duplicate=False)
+        buffers = {name: state[name] for name, _ in every if name in state}
+        if self._is_adapter:
+            self._save_adapter(buffers | _with_aliases(self.network, weights), folder)
+        else:
+            as_computed = {name: weight.to(model.dtype) for name, weight in weights.items()}
+            model.save_pretrained(folder, state_dict=buffers | as_computed, **options)
+            Origin(self.stage).write(folder)
+
+    @property
+    def _is_adapter(self) -> bool:
+        return isinstance(self.network, peft.PeftModel)
+
+    def _save_adapter(self, state: Weights, folder: Path) -> None:
+        self.network.save_pretrained(folder, state_dict=dict(state), save_embedding_layers=False)
+        if (model := unwrap(self.network)).can_generate():
             model.generation_config.save_pretrained(folder)
-    else:
-        # The weights as they were computed with, and the buffers that belong in a checkpoint.
-        state = model.state_dict()
-        state = {name: state[name] for name, _ in model.named_buffers() if name in state}
-        state |= {name: weight.to(model.dtype) for name, weight in weights.items()}
-        model.save_pretrained(folder, state_dict=state)
+        for number, adapter in enumerate(self.merged):
+            _copy(adapter, folder / MERGED_ADAPTERS / str(number))
+        self.source.as_origin(self.stage, len(self.merged)).write(folder)
+
+    def _classifier_pad_id(self) -> int | None:
+        """One that ends no conversation: transformers scores the last token that is not it."""
+        tokenizer = self.source.tokenizer.load()
+        candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
+        return next((id for id in candidates if id not in (None, *self.template.stop_ids)), None)
 
 
-def _classifier_pad_id(template: ChatTemplate, source: TokenizerSource) -> int | None:
-    """A pad token that ends no conversation: transformers scores the last token that is not it."""
-    tokenizer = source.load()
-    candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
-    return next((id for id in candidates if id not in (None, *template.stop_ids)), None)
+def _with_aliases(network: Network, weights: Weights) -> dict[str, torch.Tensor]:
+    """A tied weight has several names, and PEFT looks for it under each."""
+    first = {id(weight): name for name, weight in network.named_parameters()}
+    every = network.named_parameters(remove_duplicate=False)
+    return {name: weights[first[id(w)]] for name, w in every if first[id(w)] in weights}
+
+
+def _copy(adapter: Adapter, folder: Path) -> None:
+    repo = adapter.repo
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(str(repo.file(ADAPTER_CONFIG)), folder / ADAPTER_CONFIG)
+    weights = peft.load_peft_weights(repo.location(weights=True), device="cpu", **repo.options)
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})

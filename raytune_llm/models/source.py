@@ -1,124 +1,254 @@
 """What a model's name stands for, found out without loading any weights."""
 
-import json
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
-from raytune_llm.config.option import user_path
+from raytune_llm.config.model import ModelSettings, TuningSettings
+from raytune_llm.config.model_checks import require_package
 from raytune_llm.data.chat.tokenizer import TokenizerSource, cause_of
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.errors import UserError
+from raytune_llm.hub.catalogue import look_up
+from raytune_llm.hub.repo import Repo, find_repo
+from raytune_llm.models.origin import (
+    MERGED_ADAPTERS,
+    ORIGIN_FILE,
+    RESULTS_FILE,
+    RUN_FILE,
+    Origin,
+    read_json,
+    read_versioned,
+)
 
-RUN_FILE = "run.json"
-RESULTS_FILE = "all_results.json"  # written last, so it marks a finished run
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
 
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+_PACKAGES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)}
+
+
+class Quantization(NamedTuple):
+    """How bitsandbytes is to hold the base."""
+
+    bits: int
+    type: str
+    double: bool
+
+
+class Adapter(NamedTuple):
+    repo: Repo
+    config: dict[str, Any]
+
+    @property
+    def scores(self) -> bool:
+        return self.config.get("task_type") == "SEQ_CLS"
 
 
 @dataclass(frozen=True)
 class ModelSource:
     name: str  # an absolute path or a hub id
-    base: str  # where the full weights are
-    adapter: str | None
+    settings: ModelSettings
+    base: Repo  # where the full weights are
+    base_config: dict[str, Any]  # of its decoder
+    base_labels: int | None
+    stored_quantization: str | None  # the method, if the base's own files are quantised
+    adapters: tuple[Adapter, ...]
     tokenizer: TokenizerSource
-    stage: str | None  # the stage that made it, if it is a run folder
-    positions: int | None  # the longest sequence that it takes
-    labels: int | None  # its number of outputs, if it is a sequence classifier
-    trust_remote_code: bool
+    stage: str | None  # the stage that made it, if one of ours did
+    config_changes: dict[str, Any]
+    quantization: Quantization | None
+
+    @property
+    def labels(self) -> int | None:
+        """Its number of outputs, if it is a sequence classifier."""
+        return self.base_labels or (1 if any(each.scores for each in self.adapters) else None)
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization or self.stored_quantization)
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The longest sequence that it takes. Dynamic RoPE keeps the unscaled one in its config."""
+        config = self.base_config | self.config_changes
+        rope, positions = config.get("rope_parameters") or {}, config.get("max_position_embeddings")
+        rope = rope.get("full_attention") or rope
+        is_dynamic = positions and rope.get("rope_type") == "dynamic"
+        return int(positions * rope["factor"]) if is_dynamic else positions
+
+    def continues_adapter(self, tuning: TuningSettings) -> bool:
+        return bool(self.adapters) and tuning.makes_adapter and not tuning.create_new_adapter
+
+    def load_config(self) -> Any:
+        config = _load_config(self.base, self.settings)
+        config.get_text_config().update(self.config_changes)
+        return config
+
+    def as_origin(self, stage: str | None, merged_adapters: int) -> Origin:
+        base = {"name": self.base.name, "hub": self.base.hub, "revision": self.base.revision}
+        quantization = self.quantization._asdict() if self.quantization else None
+        return Origin(stage, base, merged_adapters, self.config_changes, quantization)
 
 
-def find_model(name: str, trust_remote_code: bool = False) -> ModelSource:
-    """Resolve a model folder, an adapter folder, a run folder or a Hugging Face id."""
-    folder = user_path(name)
-    if not folder.is_dir():
-        return _whole_model(name, None, trust_remote_code)
-
-    stage = None
-    if (folder / RUN_FILE).exists():
-        stage = read_run_file(folder)["config"]["stage"]
-        if not (folder / RESULTS_FILE).exists():
-            raise UserError(f"The run in {folder} has not finished. Run it again to resume it.")
-    if not (folder / _ADAPTER_CONFIG).exists():
-        return _whole_model(str(folder), stage, trust_remote_code)
-
-    adapter = _read_json(folder / _ADAPTER_CONFIG)
-    base = _whole_model(str(adapter.get("base_model_name_or_path")), None, trust_remote_code)
-    has_tokenizer = (folder / "tokenizer_config.json").exists()
-    return ModelSource(
-        name=str(folder),
-        base=base.base,
-        adapter=str(folder),
-        tokenizer=TokenizerSource(str(folder), trust_remote_code)
-        if has_tokenizer
-        else base.tokenizer,
-        stage=stage,
-        positions=base.positions,
-        labels=(base.labels or 1) if adapter.get("task_type") == "SEQ_CLS" else None,
-        trust_remote_code=trust_remote_code,
-    )
-
-
-def find_language_model(name: str, trust_remote_code: bool = False) -> ModelSource:
-    source = find_model(name, trust_remote_code)
-    if source.labels is not None:
-        raise UserError(f"{name} is a classifier, and cannot write text. Give a language model.")
+def find_model(settings: ModelSettings) -> ModelSource:
+    source = _open(find_repo(settings.model_name_or_path, settings), settings)
+    for name in settings.adapter_name_or_path:
+        repo = find_repo(name, replace(settings, model_revision=None))
+        if (adapter := _read_adapter(repo)) is None:
+            raise UserError(
+                f"{repo} is not an adapter: it has no {ADAPTER_CONFIG} that we can read."
+            )
+        source = _with_adapter(source, adapter)
+    source = _with_quantization(source, settings)
+    if source.is_quantized and len(source.adapters) > 1:
+        raise UserError(
+            f"A quantised base takes one adapter, and {source.name} has {len(source.adapters)}. "
+            "Merge the earlier ones with `raytune-llm export`."
+        )
     return source
 
 
-def find_reward_model(name: str, trust_remote_code: bool = False) -> ModelSource:
-    source = find_model(name, trust_remote_code)
+def find_language_model(settings: ModelSettings) -> ModelSource:
+    source = find_model(settings)
+    if source.labels is not None:
+        raise UserError(
+            f"{source.name} is a classifier, and cannot write text. Give a language model."
+        )
+    return source
+
+
+def find_reward_model(settings: ModelSettings) -> ModelSource:
+    source = find_model(settings)
     if source.labels is None:
         raise UserError(
-            f"{name} has no reward head. `reward_model` must be the run folder of an rm stage, "
-            "or a sequence classifier."
+            f"{source.name} has no reward head. `reward_model` must be the run folder of an rm "
+            "stage, or a sequence classifier."
         )
     if source.labels > 2:
-        raise UserError(f"{name} has {source.labels} labels. A reward model has one or two.")
+        raise UserError(f"{source.name} has {source.labels} labels. A reward model has one or two.")
     return source
 
 
-def read_run_file(folder: Path) -> dict[str, Any]:
-    run = _read_json(folder / RUN_FILE)
-    if "format_version" not in run:
-        raise UserError(f"{folder / RUN_FILE} was not written by raytune-llm.")
-    if run["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format_version {run['format_version']}, and this version reads up to "
-            f"{FORMAT_VERSION}. Upgrade raytune-llm."
-        )
-    return run
+def _open(repo: Repo, settings: ModelSettings) -> ModelSource:
+    if (adapter := _read_adapter(repo)) is None:
+        return _whole_model(repo, settings)
+    named = _origin(repo).base or {
+        "name": str(adapter.config.get("base_model_name_or_path")),
+        "revision": adapter.config.get("revision"),
+    }
+    at_revision = replace(settings, model_revision=named["revision"])
+    base = find_repo(named["name"], at_revision, named.get("hub"))
+    return _with_adapter(_whole_model(base, settings), adapter)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_text(encoding="utf-8")))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"Cannot read {path}: {first_line(error)}") from None
-
-
-def _whole_model(name: str, stage: str | None, trust_remote_code: bool) -> ModelSource:
-    if Path(name).is_dir():
-        name = str(Path(name).absolute())
-    elif name.startswith((".", "/", "~")) or name.count("/") > 1:
-        raise UserError(f"There is no model folder {name}. Check the path.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    except Exception as error:  # a damaged file can raise nearly anything
-        raise UserError(
-            f"Cannot open the model {name}. Give a folder that holds config.json, or a Hugging "
-            f"Face id that you can download.\n  {cause_of(error)}"
-        ) from None
+def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
+    stage = _origin(repo).stage
+    config = _load_config(repo, settings)
     classifies = any(a.endswith("ForSequenceClassification") for a in config.architectures or [])
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    decoder, entry = config.get_text_config(), look_up(repo.name)
     return ModelSource(
-        name=name,
-        base=name,
-        adapter=None,
-        tokenizer=TokenizerSource(name, trust_remote_code),
+        name=repo.name,
+        settings=settings,
+        base=repo,
+        base_config=decoder.to_dict()
+        | {key: getattr(decoder, key) for key in decoder.attribute_map},
+        base_labels=config.num_labels if classifies else None,
+        stored_quantization=method,
+        adapters=(),
+        tokenizer=TokenizerSource(
+            repo, settings.trust_remote_code, entry.template if entry else ""
+        ),
         stage=stage,
-        positions=getattr(config.get_text_config(), "max_position_embeddings", None),
-        labels=config.num_labels if classifies else None,
-        trust_remote_code=trust_remote_code,
+        config_changes={},
+        quantization=None,
     )
+
+
+def _with_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
+    """An adapter of ours brings those that were merged under it, unless they were given too."""
+    repo, origin = adapter.repo, _origin(adapter.repo)
+    _require_same_base(source.base, adapter, origin)
+    earlier = []
+    for number in range(len(source.adapters), origin.merged_adapters):
+        folder = Repo(f"{repo.location(weights=True)}/{MERGED_ADAPTERS}/{number}")
+        if (found := _read_adapter(folder)) is None:
+            raise UserError(f"{repo} was trained on top of the adapter {folder}, which is missing.")
+        earlier.append(found)
+    has_tokenizer = repo.file("tokenizer_config.json") is not None
+    return replace(
+        source,
+        name=repo.name,
+        adapters=(*source.adapters, *earlier, adapter),
+        tokenizer=replace(source.tokenizer, repo=repo) if has_tokenizer else source.tokenizer,
+        stage=origin.stage,
+        config_changes=origin.config_changes or source.config_changes,
+        quantization=Quantization(**origin.quantization) if origin.quantization else None,
+    )
+
+
+def _require_same_base(base: Repo, adapter: Adapter, origin: Origin) -> None:
+    """Weights of one shape take each other's adapters without complaint, so the names decide."""
+    made_for = str(origin.base.get("name") or adapter.config.get("base_model_name_or_path") or "")
+    entry = look_up(base.name)
+    names = {Path(name).name.lower() for name in (base.name, *(entry[:3] if entry else ()))}
+    if not made_for or Path(made_for).name.lower() in names:
+        return
+    mismatch = f"The adapter {adapter.repo} was made for {made_for}, and the model is {base}."
+    is_id = made_for.count("/") == 1 and not made_for.startswith((".", "/"))
+    if is_id if base.hub else Path(made_for).is_dir() and not Path(made_for).samefile(base.name):
+        raise UserError(f"{mismatch} Give the adapter as `model_name_or_path` to use its own base.")
+    log.warning("%s Make sure that they are the same weights.", mismatch)
+
+
+def _with_quantization(source: ModelSource, settings: ModelSettings) -> ModelSource:
+    bits = settings.quantization_bit
+    if method := source.stored_quantization:
+        if bits:
+            log.warning(
+                "`quantization_bit` has no effect: %s is stored as %s.", source.base, method
+            )
+        return replace(source, quantization=None)
+    if bits is None:
+        return source
+    asked = Quantization(bits, settings.quantization_type, settings.double_quantization)
+    return replace(source, quantization=asked if bits else None)
+
+
+def require_packages(source: ModelSource) -> None:
+    method = source.stored_quantization or ""
+    for module in _PACKAGES.get(method, ()):
+        require_package(module, f"The {method.upper()} model {source.base}", "gptq")
+
+
+def _read_adapter(repo: Repo) -> Adapter | None:
+    path = repo.file(ADAPTER_CONFIG)
+    return Adapter(repo, read_json(path)) if path else None
+
+
+def _origin(repo: Repo) -> Origin:
+    if repo.hub is None and (run := repo.file(RUN_FILE)):
+        read_versioned(run)
+        if not repo.file(RESULTS_FILE):
+            raise UserError(
+                f"The run in {repo} has not finished. Run it again to resume it, or name one of "
+                "its checkpoints."
+            )
+    return Origin.read(repo.file(ORIGIN_FILE))
+
+
+def _load_config(repo: Repo, settings: ModelSettings) -> Any:
+    location = repo.location()
+    try:
+        return transformers.AutoConfig.from_pretrained(
+            location, trust_remote_code=settings.trust_remote_code, **repo.options
+        )
+    except Exception as error:  # a damaged file can raise nearly anything
+        advice = "Give a folder that holds config.json, or an id that you can download"
+        if "gated" in str(error):
+            advice = "It is gated: accept its terms on the hub, and set `hf_hub_token` or HF_TOKEN"
+        raise UserError(f"Cannot open the model {repo}. {advice}.\n  {cause_of(error)}") from None

@@ -1,47 +1,80 @@
 """Running a model's decoder on a batch: flat where that is right, else as plain rows."""
 
 import logging
-from typing import Any
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
+from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import first_line
 from raytune_llm.models.attention import FLAT, Layout
 from raytune_llm.models.batch import Batch, make_batch
+from raytune_llm.models.sharding import gathered_in_turn
 
 log = logging.getLogger(__name__)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
+PLAINLY = ForwardSettings()
+
+
+class Hidden(NamedTuple):
+    states: Tensor  # [tokens, hidden], of the last layer
+    balance: Tensor | None = None  # a mixture of experts' weighted balancing loss, in training
+
+
 class Trunk:
-    """A batch in, the last hidden state of each of its tokens out: [tokens, hidden]."""
-
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, settings: ForwardSettings = PLAINLY) -> None:
         self._decoder = model.base_model
-        obstacle = _known_obstacle(model) or self._try_flat(model)
+        with gathered_in_turn(model):
+            obstacle = _known_obstacle(model) or self._try_flat(model)
         self.is_flat = obstacle is None
+        name = model.config.model_type
         if obstacle:
-            name = model.config.model_type
             log.warning("%s runs on plain, padded rows, which is slower: %s.", name, obstacle)
+        if obstacle and settings.shift_attn:
+            log.warning("`shift_attn` has no effect on plain rows.")
+        if (
+            settings.router_aux_loss_coef
+            and "router_logits" not in self._decoder.can_record_outputs
+        ):
+            log.warning(
+                "`router_aux_loss_coef` has no effect, because %s reports no routing.", name
+            )
+            settings = replace(settings, router_aux_loss_coef=0.0)
+        self._in_training = settings
 
-    def __call__(self, batch: Batch) -> Tensor:
-        return self._flat(batch) if self.is_flat else self._plain(batch)
+    def __call__(self, batch: Batch, training: bool = False) -> Hidden:
+        return (self._flat if self.is_flat else self._plain)(
+            batch, self._in_training if training else PLAINLY
+        )
 
-    def _flat(self, batch: Batch) -> Tensor:
-        return self._decoder(
+    def _flat(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
+        layout = Layout(batch.spans, batch.ids.device, settings.shift_attn)
+        lengths = None
+        if settings.neftune_noise_alpha:
+            lengths = torch.tensor(layout.row_lengths)
+            lengths = lengths.repeat_interleave(torch.tensor(layout.query_lengths))[None]
+        states, balance = self._decode(
+            settings,
+            lengths,
             input_ids=batch.ids[None],
             position_ids=batch.positions[None],
             # Without one, transformers searches the positions for rows, and waits for the GPU.
             attention_mask=torch.ones_like(batch.ids, dtype=torch.bool)[None],
-            use_cache=False,
-            flat_layout=Layout(batch.spans, batch.ids.device),
-        ).last_hidden_state[0]
+            flat_layout=layout,
+        )
+        return Hidden(states[0], balance)
 
-    def _plain(self, batch: Batch) -> Tensor:
+    def _plain(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
         rows: list[Tensor] = []
         row_of_token: list[int] = []
         for group in batch.groups:
@@ -50,10 +83,33 @@ class Trunk:
                 row_of_token += [len(rows)] * len(completion.ids)
                 rows.append(torch.tensor(group.prompt + completion.ids))
         padded = pad_sequence(rows, batch_first=True, padding_value=-1).to(batch.ids.device)
-        hidden = self._decoder(
-            input_ids=padded.clamp(min=0), attention_mask=(padded >= 0).long(), use_cache=False
-        ).last_hidden_state
-        return hidden[row_of_token, batch.positions]
+        mask = (padded >= 0).long()
+        states, balance = self._decode(
+            settings, mask.sum(1, keepdim=True), input_ids=padded.clamp(min=0), attention_mask=mask
+        )
+        return Hidden(states[row_of_token, batch.positions], balance)
+
+    def _decode(self, settings: ForwardSettings, lengths: Tensor | None, **inputs: Any) -> Hidden:
+        """`lengths` gives each token the length of its row."""
+        if settings.router_aux_loss_coef:
+            inputs["output_router_logits"] = True
+        with ExitStack() as hooks:
+            if settings.neftune_noise_alpha:
+                noise = partial(_with_noise, settings.neftune_noise_alpha, lengths)
+                hooks.enter_context(
+                    self._decoder.get_input_embeddings().register_forward_hook(noise)
+                )
+            output = self._decoder(use_cache=False, **inputs)
+        if not settings.router_aux_loss_coef:
+            return Hidden(output.last_hidden_state)
+        experts, chosen = (
+            output.router_logits[0].shape[-1],
+            self._decoder.config.num_experts_per_tok,
+        )
+        loss = load_balancing_loss_func(
+            output.router_logits, experts, chosen, inputs["attention_mask"]
+        )
+        return Hidden(output.last_hidden_state, settings.router_aux_loss_coef * loss)
 
     @torch.no_grad()
     def _try_flat(self, model: Any) -> str | None:
@@ -62,11 +118,11 @@ class Trunk:
         groups = [Group([3, 4, 5], completions[:1]), Group([6, 7, 8, 9], completions)]
         batch = make_batch(groups, model.device)
         own_attention = model.config._attn_implementation
-        expected = self._plain(batch).float()
+        expected = self._plain(batch).states.float()
 
         model.set_attn_implementation(FLAT)
         try:
-            error = (self._flat(batch) - expected).norm(dim=-1) / expected.norm(dim=-1)
+            error = (self._flat(batch).states - expected).norm(dim=-1) / expected.norm(dim=-1)
         except (TypeError, AttributeError, RuntimeError) as failure:
             obstacle = f"its attention does not take flat batches ({first_line(failure)})"
         else:
@@ -78,6 +134,12 @@ class Trunk:
         return obstacle
 
 
+def _with_noise(alpha: float, lengths: Tensor, layer: Any, ids: Any, embedded: Tensor) -> Tensor:
+    """NEFTune. A row's own length sets the size of its noise, whatever shares its pass."""
+    size = alpha / (lengths.to(embedded.device)[..., None] * embedded.shape[-1]).sqrt()
+    return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size).to(embedded.dtype)
+
+
 def tolerance(dtype: torch.dtype) -> float:
     """The relative gap that rounding explains, between two ways to run one model."""
     return 1e-3 if dtype == torch.float32 else 0.08
@@ -85,6 +147,8 @@ def tolerance(dtype: torch.dtype) -> float:
 
 def _known_obstacle(model: Any) -> str | None:
     config = model.config.get_text_config()
+    if reason := getattr(model, "reason_for_rows", None):
+        return reason
     if not model.is_backend_compatible() or getattr(config, "alibi", False):
         return "its attention cannot be replaced"
     if set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:

@@ -5,7 +5,7 @@ then cannot change the result.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from raytune_llm.data.groups import Group
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 
-Unit = Literal["tokens", "completions", "groups"]
+Unit = Literal["tokens", "completions", "groups", "positions"]  # scored tokens, and all tokens
 
 
 class Sum(NamedTuple):
@@ -34,9 +34,10 @@ def token_sum(per_token: Tensor, batch: Batch) -> Sum:
 
 
 def count_units(groups: Iterable[Group]) -> dict[Unit, float]:
-    counts: dict[Unit, float] = {"tokens": 0.0, "completions": 0.0, "groups": 0.0}
+    counts: dict[Unit, float] = dict.fromkeys(get_args(Unit), 0.0)
     for group in groups:
         counts["groups"] += 1
+        counts["positions"] += group.size
         counts["completions"] += len(group.completions)
         counts["tokens"] += sum(sum(completion.weights) for completion in group.completions)
     return counts

@@ -20,8 +20,11 @@ from raytune_llm.config.settings import Deployment
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.generation.protocol import Request
 from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kernels import use_flash_for_sampling
 from raytune_llm.models.loading import load_frozen
+from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource, find_language_model, find_reward_model
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
@@ -39,8 +42,7 @@ def app(args: dict[str, str]) -> serve.Application:
 
 
 def build_app(config: ServeConfig) -> serve.Application:
-    trusts = config.model.trust_remote_code
-    model = find_language_model(config.model.model_name_or_path, trusts)
+    model = with_rope_scaling(find_language_model(config.model))
     template = load_template(model.tokenizer, config.chat)
     roles, dtype = config.serving.deployments, config.model.torch_dtype
     load_policy = partial(_load_sampler, model, template.stop_ids)
@@ -48,7 +50,7 @@ def build_app(config: ServeConfig) -> serve.Application:
 
     reward, reward_name = None, None
     if config.api.reward_model:
-        source = find_reward_model(config.api.reward_model, trusts)
+        source = find_reward_model(config.model.of_another(config.api.reward_model))
         reward = bind(Reward, Recipe(partial(load_scorer, source), dtype, _with_gpus(roles.reward)))
         reward_name = _public_name(source)
     defaults = _own_sampling(model, config.api.max_new_tokens)
@@ -70,7 +72,9 @@ class Api:
 def _load_sampler(
     model: ModelSource, stop_ids: tuple[int, ...], hardware: Hardware
 ) -> LocalSampler:
-    return LocalSampler(load_frozen(model, hardware), stop_ids, model.positions)
+    network = load_frozen(model, hardware)
+    use_flash_for_sampling(unwrap(network), model.settings, hardware)
+    return LocalSampler(network, stop_ids, model.positions)
 
 
 def _with_gpus(role: Deployment) -> Deployment:
@@ -89,9 +93,9 @@ def _public_name(model: ModelSource) -> str:
 
 def _own_sampling(model: ModelSource, max_new_tokens: int) -> Request:
     """The model's generation config: a run folder's, else its base's."""
-    for origin in (model.name, model.base):
+    for repo in (model.tokenizer.repo, model.base):
         with suppress(OSError):
-            own = transformers.GenerationConfig.from_pretrained(origin)
+            own = transformers.GenerationConfig.from_pretrained(repo.location(), **repo.options)
             if own.do_sample:
                 temperature = 1.0 if own.temperature is None else own.temperature
                 return Request([], max_new_tokens, temperature, own.top_p or 1.0, own.top_k or 0)

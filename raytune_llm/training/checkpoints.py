@@ -1,6 +1,7 @@
 """Checkpoints: whole fp32 tensors by parameter name, so any worker count and ZeRO stage reads them.
 
-The rate, the random state and the place in the data all follow from the step number.
+The rate, the random state and the place in the data all follow from the step number. Each also
+holds the model as a finished run would, so that it can be served or exported.
 """
 
 import json
@@ -10,26 +11,35 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from raytune_llm.models.source import FORMAT_VERSION
+from raytune_llm.models.model import of_network
+from raytune_llm.models.origin import FORMAT_VERSION
+from raytune_llm.models.saving import Saver
 from raytune_llm.training.engine import WEIGHT
 from raytune_llm.training.learner import Learner
+from raytune_llm.training.optimizers import updates_taken
 
-_SLOTS = (WEIGHT, "exp_avg", "exp_avg_sq")
 _STATE = "state.json"
 
 
-def save_checkpoint(learner: Learner, step: int, folder: Path) -> None:
+def save_model(learner: Learner, saver: Saver, folder: Path) -> None:
+    weights = of_network(learner.collect()) | saver.frozen_weights(keep=learner.world.is_first)
+    if learner.world.is_first:
+        saver.save(weights, folder)
+
+
+def save_checkpoint(learner: Learner, saver: Saver, step: int, folder: Path) -> None:
     """The folder appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}.partial")
     if learner.world.is_first:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
-    for slot in _SLOTS:
+    save_model(learner, saver, draft)
+    for slot in (WEIGHT, *_slots(learner)):
         tensors = learner.collect(slot)
         if learner.world.is_first:
             save_file(tensors, draft / f"{slot}.safetensors")
     if learner.world.is_first:
-        updates = int(next(iter(learner.engine.optimizer.state.values()))["step"])
+        updates = updates_taken(learner.engine.optimizers)
         state = {"format_version": FORMAT_VERSION, "step": step, "updates": updates}
         (draft / _STATE).write_text(json.dumps(state))
         draft.rename(folder)
@@ -38,11 +48,17 @@ def save_checkpoint(learner: Learner, step: int, folder: Path) -> None:
 def load_checkpoint(learner: Learner, folder: Path) -> None:
     _write_slot(learner, folder, WEIGHT)
     learner.prime(json.loads((folder / _STATE).read_text())["updates"])
-    for slot in _SLOTS[1:]:
+    for slot in _slots(learner):
         _write_slot(learner, folder, slot)
+
+
+def _slots(learner: Learner) -> list[str]:
+    return sorted(
+        {slot for name in learner.model.trainable() for slot in learner.engine.slots(name)}
+    )
 
 
 def _write_slot(learner: Learner, folder: Path, slot: str) -> None:
     with safe_open(folder / f"{slot}.safetensors", framework="pt") as tensors:
-        for name in learner.model.trainable():
+        for name in tensors.keys():  # noqa: SIM118 (it is no dict)
             learner.engine.write(name, slot, tensors.get_tensor(name))

@@ -2,6 +2,10 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import deepspeed
@@ -9,13 +13,16 @@ import torch
 import torch.distributed as dist
 from deepspeed import utils as zero
 from torch import Tensor
+from transformers.integrations import deepspeed as integration
 
-from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.loading import Sharding, cast
 from raytune_llm.models.model import Model, Outputs
-from raytune_llm.training.engine import WEIGHT, make_optimizer, state_of
+from raytune_llm.models.sharding import shape_of
+from raytune_llm.training.engine import WEIGHT, Backend, Engine, PlainEngine
+from raytune_llm.training.optimizers import OptimizerRecipe
 
 log = logging.getLogger(__name__)
 
@@ -26,24 +33,73 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 _BUCKET_ELEMENTS = 50_000_000
 
 
-class DeepSpeedEngine:
+# A step has as many passes as it needs, and ends when we call `step`.
+_OUR_BATCHES = {
+    "managed_gradient_accumulation": False,
+    "train_micro_batch_size_per_gpu": 1,
+    "gradient_accumulation_steps": 1,
+}
+
+
+@dataclass(frozen=True)
+class DeepSpeed(Backend):
+    given: dict[str, Any]  # the user's part of its config
+
+    def sharding(self, hardware: Hardware) -> Sharding | None:
+        if self.given["zero_optimization"]["stage"] < 3:
+            return None
+        return partial(_loading_sharded, _complete(self.given, hardware))
+
+    def engine(self, model: Model, recipe: OptimizerRecipe, hardware: Hardware) -> Engine:
+        if self.given["zero_optimization"]["stage"] == 0 and hardware.dtype != torch.float16:
+            return _ReplicatedEngine(model, recipe, hardware, self.given)
+        return _ShardedEngine(model, recipe, hardware, self.given)
+
+
+@contextmanager
+def _loading_sharded(config: dict[str, Any]) -> Iterator[None]:
+    notice = integration.HfDeepSpeedConfig(config)  # transformers heeds it for as long as it lives
+    try:
+        yield
+    finally:
+        del notice
+        integration.unset_hf_deepspeed_config()
+
+
+class _ReplicatedEngine(PlainEngine):
+    """ZeRO-0. DeepSpeed only averages the gradients: its own 16-bit steps are wrongly scaled."""
+
     def __init__(
-        self, model: Model, settings: OptimizerSettings, hardware: Hardware, given: dict[str, Any]
+        self, model: Model, recipe: OptimizerRecipe, hardware: Hardware, given: dict[str, Any]
+    ) -> None:
+        super().__init__(model, recipe, hardware)
+        self._engine, *_ = deepspeed.initialize(model=model, config=given | _OUR_BATCHES)
+
+    def backward(self, loss: Tensor) -> None:
+        super().backward(_summed_over_workers(loss))
+
+    def step(self) -> float:
+        if dist.get_world_size() > 1:
+            self._engine.buffered_allreduce_fallback(self._gradients, _BUCKET_ELEMENTS)
+        return super().step()
+
+
+class _ShardedEngine:
+    def __init__(
+        self, model: Model, recipe: OptimizerRecipe, hardware: Hardware, given: dict[str, Any]
     ) -> None:
         self._weights = model.trainable()
-        self._max_norm = settings.max_grad_norm or torch.inf
-        config = _complete(
-            given, settings, hardware, sum(w.numel() for w in self._weights.values())
-        )
-        self._is_sharded = config["zero_optimization"]["stage"] > 0
         self._device = hardware.device
+        config = _complete(given, hardware) | {"gradient_clipping": recipe.settings.max_grad_norm}
+        trainable = sum(shape_of(weight).numel() for weight in self._weights.values())
+        bucket = min(trainable + 1024, _BUCKET_ELEMENTS)
+        config["zero_optimization"].setdefault("reduce_bucket_size", bucket)
 
-        # DeepSpeed rounds the model to 16 bits first, and takes its fp32 copy from that.
+        # The model is rounded to 16 bits first, and DeepSpeed takes its fp32 copy from that.
         exact = {name: w.data for name, w in self._weights.items() if w.dtype != hardware.dtype}
-        self.optimizer = make_optimizer(self._weights.values(), settings)
-        self._engine, *_ = deepspeed.initialize(
-            model=model, optimizer=self.optimizer, config=config
-        )
+        cast(model, hardware)  # DeepSpeed would skip an adapter on a base that is sharded already
+        (optimizer,) = self.optimizers = recipe(model, self._weights)
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         for name, value in exact.items():
             self.write(name, WEIGHT, value)
 
@@ -51,41 +107,38 @@ class DeepSpeedEngine:
         return self._engine(batch)
 
     def backward(self, loss: Tensor) -> None:
-        # DeepSpeed averages over the workers, and the factor turns that into a sum.
-        self._engine.backward(loss * dist.get_world_size())
+        self._engine.backward(_summed_over_workers(loss))
 
     def step(self) -> float:
-        if self._is_sharded:
-            is_first = not self.optimizer.state
-            self._engine.step()
-            if is_first:
-                _link_optimizer_state(self._engine.optimizer)
-            return float(self._engine.get_global_grad_norm())
-        # Stage 0 reports no norm, so the gradients are averaged and clipped before its step.
-        self._engine.enable_backward_allreduce = False
-        self._engine.buffered_allreduce_fallback()
-        norm = torch.nn.utils.clip_grad_norm_(self._weights.values(), self._max_norm)
+        is_first = not self.optimizers[0].state
         self._engine.step()
-        return float(norm)
+        if self._engine.optimizer.overflow:
+            return torch.inf
+        if is_first:
+            _link_optimizer_state(self._engine.optimizer)
+        return float(self._engine.get_global_grad_norm())
+
+    def slots(self, name: str) -> list[str]:
+        return ["exp_avg", "exp_avg_sq"]
 
     def read(self, name: str, slot: str) -> Tensor:
-        weight = self._weights[name]
-        if not self._is_sharded:
-            return state_of(self.optimizer, weight, slot).clone()
         if slot == WEIGHT:
-            return zero.safe_get_full_fp32_param(weight)
-        return zero.safe_get_full_optimizer_state(weight, slot)
+            return zero.safe_get_full_fp32_param(self._weights[name])
+        return zero.safe_get_full_optimizer_state(self._weights[name], slot)
 
     def write(self, name: str, slot: str, value: Tensor) -> None:
         weight, value = self._weights[name], value.to(self._device, torch.float32)
-        if not self._is_sharded:
-            state_of(self.optimizer, weight, slot).copy_(value)
-        elif hasattr(weight, "ds_id"):
+        if hasattr(weight, "ds_id"):
             _write_zero3(weight, slot, value)
         elif slot == WEIGHT:
             zero.safe_set_full_fp32_param(weight, value)
         else:
             zero.safe_set_full_optimizer_state(weight, value, slot)
+
+
+def _summed_over_workers(loss: Tensor) -> Tensor:
+    """DeepSpeed averages over the workers, and the factor turns that into a sum."""
+    return loss * dist.get_world_size()
 
 
 def _link_optimizer_state(wrapper: Any) -> None:
@@ -109,31 +162,20 @@ def _write_zero3(weight: Tensor, slot: str, value: Tensor) -> None:
         zero.safe_set_local_optimizer_state(weight, part, slot)
 
 
-def _complete(
-    given: dict[str, Any], settings: OptimizerSettings, hardware: Hardware, trainable: int
-) -> dict[str, Any]:
+def _complete(given: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
     """The user's config, with our defaults under it and our own settings over it."""
     config = copy.deepcopy(given)
     sharding = config["zero_optimization"]
-    if sharding["stage"] == 0 and hardware.dtype != torch.float32:
-        log.warning("ZeRO-0 takes wrongly scaled steps in 16 bits, so this run uses ZeRO-1.")
+    if sharding["stage"] == 0:
+        log.warning("ZeRO-0 cannot scale a float16 loss, so this run uses ZeRO-1.")
         sharding["stage"] = 1
     if hardware.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("This device cannot train in float16. Use bfloat16 or float32.")
-    bucket = min(trainable + 1024, _BUCKET_ELEMENTS)
-    sharding.setdefault("reduce_bucket_size", bucket)
     sharding.setdefault("allgather_bucket_size", _BUCKET_ELEMENTS)
     sharding.setdefault("overlap_comm", hardware.is_gpu and sharding["stage"] == 2)
     if hardware.dtype == torch.bfloat16:
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
     config.setdefault("bf16", {})["enabled"] = hardware.dtype == torch.bfloat16
     config.setdefault("fp16", {})["enabled"] = hardware.dtype == torch.float16
-    return config | {
-        # A step has as many passes as it needs, and ends when we call `step`.
-        "managed_gradient_accumulation": False,
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": settings.max_grad_norm if sharding["stage"] else 0.0,
-        # Its CPU optimiser needs a compiler and half a minute; torch's fused AdamW needs neither.
-        "zero_force_ds_cpu_optimizer": False,
-    }
+    # Its CPU optimiser needs a compiler and half a minute; torch's fused AdamW needs neither.
+    return config | _OUR_BATCHES | {"zero_force_ds_cpu_optimizer": False}

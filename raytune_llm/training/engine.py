@@ -1,16 +1,16 @@
 """What turns losses into updates. Jobs use DeepSpeed; the plain engine needs only torch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import cast
+from raytune_llm.models.loading import Sharding, cast
 from raytune_llm.models.model import Model, Outputs
+from raytune_llm.training.optimizers import OptimizerRecipe
 
 WEIGHT = "weight"
 
@@ -21,7 +21,7 @@ class Engine(Protocol):
     Every worker makes the same calls in the same order.
     """
 
-    optimizer: torch.optim.Optimizer
+    optimizers: list[torch.optim.Optimizer]
 
     def forward(self, batch: Batch) -> Outputs: ...
 
@@ -29,54 +29,55 @@ class Engine(Protocol):
         """Add to the step's gradient, which is a sum over passes and workers."""
 
     def step(self) -> float:
-        """Update the weights, and return the gradient's norm before clipping."""
+        """Update the weights, and return the gradient's norm before clipping.
+
+        If that is not finite, nothing changes.
+        """
+
+    def slots(self, name: str) -> list[str]:
+        """What the optimisers keep for a trainable weight."""
 
     def read(self, name: str, slot: str) -> Tensor:
-        """A whole fp32 tensor: a trainable weight (`WEIGHT`), or a slot of its optimiser state."""
+        """A whole tensor: a trainable weight in fp32 (`WEIGHT`), or one of its slots."""
 
     def write(self, name: str, slot: str, value: Tensor) -> None:
         """The inverse of `read`. The model computes with a written weight after the next step."""
 
 
-EngineFactory = Callable[[Model, OptimizerSettings, Hardware], Engine]
+class Backend:
+    """Makes a run's engine. This one needs only torch."""
 
+    def sharding(self, hardware: Hardware) -> Sharding | None:
+        """How to load the model, if no worker is to hold all of it."""
+        return None
 
-def make_optimizer(weights: Iterable[Tensor], settings: OptimizerSettings) -> torch.optim.Optimizer:
-    """The loop sets the learning rate before each step."""
-    by_decay: dict[float, list[Tensor]] = {}
-    for weight in weights:
-        by_decay.setdefault(settings.weight_decay if weight.ndim > 1 else 0.0, []).append(weight)
-    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
-    return torch.optim.AdamW(groups, lr=0.0, fused=True)
-
-
-def state_of(optimizer: torch.optim.Optimizer, weight: Tensor, slot: str) -> Tensor:
-    return weight.data if slot == WEIGHT else optimizer.state[weight][slot]
+    def engine(self, model: Model, recipe: OptimizerRecipe, hardware: Hardware) -> Engine:
+        return PlainEngine(model, recipe, hardware)
 
 
 class PlainEngine:
-    """One process, for tests and benchmarks of the core. It does not scale fp16 losses."""
+    """Whole weights and whole state, in one process. It does not scale fp16 losses."""
 
-    def __init__(self, model: Model, settings: OptimizerSettings, hardware: Hardware) -> None:
+    def __init__(self, model: Model, recipe: OptimizerRecipe, hardware: Hardware) -> None:
         self._working: Mapping[str, Tensor] = model.trainable()
         self._masters = {
-            name: weight.detach().to(hardware.device, torch.float32, copy=True)
+            name: weight.detach().to(hardware.device, torch.float32)
             for name, weight in self._working.items()
         }
         self._model = cast(model, hardware)
-        self._max_norm = settings.max_grad_norm or torch.inf
-        self.optimizer = make_optimizer(self._masters.values(), settings)
-        for master in self._masters.values():
-            master.grad = torch.zeros_like(master)
+        self._max_norm = recipe.settings.max_grad_norm or torch.inf
+        self.optimizers = recipe(model, self._masters)
+        self._gradients = [torch.zeros_like(master) for master in self._masters.values()]
+        for master, gradient in zip(self._masters.values(), self._gradients, strict=True):
+            master.grad = gradient
 
     def forward(self, batch: Batch) -> Outputs:
         return self._model(batch)
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
-        for name, weight in self._working.items():
-            total = self._masters[name].grad
-            if weight.grad is not None and total is not None:
+        for weight, total in zip(self._working.values(), self._gradients, strict=True):
+            if weight.grad is not None:
                 total += weight.grad
                 weight.grad = None
 
@@ -84,13 +85,27 @@ class PlainEngine:
     def step(self) -> float:
         masters = list(self._masters.values())
         norm = torch.nn.utils.clip_grad_norm_(masters, self._max_norm)
-        self.optimizer.step()
-        self.optimizer.zero_grad(set_to_none=False)
-        torch._foreach_copy_(list(self._working.values()), masters)
+        if norm.isfinite():
+            for optimizer in self.optimizers:
+                optimizer.step()
+            torch._foreach_copy_(list(self._working.values()), masters)
+        torch._foreach_zero_(self._gradients)
         return float(norm)
 
+    def slots(self, name: str) -> list[str]:
+        return [slot for slot in self._kept(name) if slot != WEIGHT]
+
     def read(self, name: str, slot: str) -> Tensor:
-        return state_of(self.optimizer, self._masters[name], slot).clone()
+        return self._kept(name)[slot].clone(memory_format=torch.contiguous_format)
 
     def write(self, name: str, slot: str, value: Tensor) -> None:
-        state_of(self.optimizer, self._masters[name], slot).copy_(value)
+        self._kept(name)[slot].copy_(value)
+
+    def _kept(self, name: str) -> dict[str, Tensor]:
+        master = self._masters[name]
+        return {WEIGHT: master} | {
+            slot: getattr(value, "ortho_matrix", value)  # GaLore keeps its projection in an object
+            for optimizer in self.optimizers
+            for slot, value in optimizer.state.get(master, {}).items()
+            if slot != "step"
+        }

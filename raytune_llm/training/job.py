@@ -1,9 +1,12 @@
-"""What a run is given: its config, models, template and data. This module imports no torch."""
+"""What a run is given: its config, models, template and data. That seldom needs torch."""
 
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
+from raytune_llm.config.model import TUNER_KEYS, TunerName
+from raytune_llm.config.model_checks import check_quantized, check_training
 from raytune_llm.config.option import changed
 from raytune_llm.config.stages import PpoConfig, TrainConfig
 from raytune_llm.data.chat.load import load_template
@@ -12,11 +15,14 @@ from raytune_llm.data.encode import Encoder
 from raytune_llm.data.sources.find import find_sources
 from raytune_llm.data.sources.source import Source
 from raytune_llm.errors import UserError
+from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import (
+    Adapter,
     ModelSource,
     find_language_model,
     find_model,
     find_reward_model,
+    require_packages,
 )
 
 log = logging.getLogger(__name__)
@@ -36,6 +42,16 @@ class Job:
         return Path(self.config.run.output_dir)
 
     @property
+    def labels(self) -> int | None:
+        """The outputs of the trained model, if it is a classifier."""
+        return _labels(self.config)
+
+    @property
+    def merged_adapters(self) -> tuple[Adapter, ...]:
+        adapters = self.model.adapters
+        return adapters[:-1] if self.model.continues_adapter(self.config.tuning) else adapters
+
+    @property
     def encoder(self) -> Encoder:
         config = self.config
         return Encoder(self.template, config.row_kind, config.length, config.masking.scale)
@@ -43,23 +59,85 @@ class Job:
 
 def prepare_job(config: TrainConfig) -> Job:
     sources = find_sources(config)
-    name, trusts = config.model.model_name_or_path, config.model.trust_remote_code
-    model = (find_model if config.stage == "rm" else find_language_model)(name, trusts)
-    if model.labels not in (None, 1):
-        raise UserError(f"{name} has {model.labels} labels. An rm run can only continue from one.")
-    if model.adapter and config.tuning.finetuning_type == "lora":
-        log.info("Continuing the adapter in %s.", model.adapter)
-        for key in changed(config.tuning, "lora_"):
-            log.warning("`%s` has no effect, because that adapter keeps its own settings.", key)
+    answer_room = config.rollout.max_completion_length if isinstance(config, PpoConfig) else 0
+    model = with_rope_scaling(_find_trainee(config), config.length.cutoff_len + answer_room)
+    if model.continues_adapter(config.tuning):
+        config = _continuing(config, model)
+    model = replace(model, tokenizer=replace(model.tokenizer, added=config.tuning.add_tokens))
+    if model.is_quantized:
+        _check_quantized(config, model)
+    if config.names_modules:
+        from raytune_llm.models.loading import rehearse
 
-    reward_model, answer_room = None, 0
+        rehearse(model, config.tuning, _labels(config))
+
+    reward_model = None
     if isinstance(config, PpoConfig):
-        reward_model = find_reward_model(config.rollout.reward_model, trusts)
+        rollout = config.rollout
+        reward_model = find_reward_model(
+            config.model.of_another(
+                rollout.reward_model,
+                rollout.reward_model_adapters,
+                rollout.reward_model_revision,
+                rollout.reward_model_quantization_bit,
+            )
+        )
+        require_packages(reward_model)
         reward_model.tokenizer.load()  # to find a missing one now
-        answer_room = config.rollout.max_completion_length
     template = load_template(model.tokenizer, config.chat)
     config = _within_positions(config, model, answer_room)
     return Job(config, model, template, reward_model, sources)
+
+
+def _labels(config: TrainConfig) -> int | None:
+    return 1 if config.stage == "rm" else None
+
+
+def _find_trainee(config: TrainConfig) -> ModelSource:
+    find = find_model if _labels(config) else find_language_model
+    settings = config.model
+    if not config.tuning.makes_adapter or config.tuning.create_new_adapter:
+        # A run folder's adapter is about to be merged, which takes the full weights.
+        settings = replace(settings, quantization_bit=settings.quantization_bit or 0)
+    model = find(settings)
+    require_packages(model)
+    if model.labels not in (None, 1):
+        raise UserError(
+            f"{model.name} has {model.labels} labels. An rm run can only continue from one."
+        )
+    return model
+
+
+def _continuing(config: TrainConfig, model: ModelSource) -> TrainConfig:
+    """The adapter keeps its own settings."""
+    adapter, tuning = model.adapters[-1], config.tuning
+    kind = str(adapter.config.get("peft_type")).lower()
+    start_anew = "Set `create_new_adapter` to merge it and start another."
+    if kind not in TUNER_KEYS or tuning.finetuning_type not in ("lora", kind):
+        raise UserError(
+            f"{adapter.repo} is a {kind} adapter, not {tuning.finetuning_type}. {start_anew}"
+        )
+    if tuning.add_tokens:
+        ids = model.tokenizer.load().get_vocab()
+        rows = adapter.config.get("trainable_token_indices") or []
+        trained = {id for each in rows.values() for id in each} if isinstance(rows, dict) else rows
+        if new := [token for token in tuning.add_tokens if ids.get(token) not in trained]:
+            raise UserError(f"{adapter.repo} does not train the token {new[0]}. {start_anew}")
+    log.info("Continuing the adapter in %s.", adapter.repo)
+    for key in TUNER_KEYS[tuning.finetuning_type].intersection(changed(tuning)):
+        log.warning("`%s` has no effect, because that adapter keeps its own settings.", key)
+    config = replace(config, tuning=replace(tuning, finetuning_type=cast(TunerName, kind)))
+    check_training(config)
+    return config
+
+
+def _check_quantized(config: TrainConfig, model: ModelSource) -> None:
+    check_quantized(config, f"as {model.name} has it")
+    if model.adapters and config.tuning.create_new_adapter:
+        raise UserError(
+            "A quantised base takes one adapter, so `create_new_adapter` cannot merge into it. "
+            "Continue the adapter, or merge it with `raytune-llm export`."
+        )
 
 
 def _within_positions(config: TrainConfig, model: ModelSource, answer_room: int) -> TrainConfig:

@@ -19,6 +19,7 @@ from raytune_llm.models.model import Model
 from raytune_llm.models.passes import deal
 from raytune_llm.objectives.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.training.engine import WEIGHT, Engine
+from raytune_llm.training.optimizers import set_rate, set_updates_taken
 from raytune_llm.training.world import World
 
 log = logging.getLogger(__name__)
@@ -44,8 +45,7 @@ class Learner:
         It makes the optimiser create its state, and hands the fp32 weights to the model.
         """
         self.update([], rate=0.0)
-        for state in self.engine.optimizer.state.values():
-            state["step"].fill_(updates_done)
+        set_updates_taken(self.engine.optimizers, updates_done)
 
     def update(self, groups: Sequence[Group], rate: float) -> Metrics:
         """One optimiser step. With no groups, the gradient is zero."""
@@ -57,11 +57,14 @@ class Learner:
                 terms = self.objective(outputs, batch)
                 tally.add(terms)
                 loss = terms.loss.value / (counts[terms.loss.over] or 1)
+                if outputs.penalty is not None:
+                    penalty = Sum(outputs.penalty * len(batch.ids), "positions")
+                    tally.add_metric("penalty", penalty)
+                    loss = loss + penalty.value / counts["positions"]
             else:
-                loss = 0 * torch.cat([output for output in outputs if output is not None]).sum()
+                loss = 0 * torch.cat([o.flatten() for o in outputs if o is not None]).sum()
             self.engine.backward(loss)
-        for group in self.engine.optimizer.param_groups:
-            group["lr"] = rate
+        set_rate(self.engine.optimizers, rate)
         norm = self.engine.step()
         if not math.isfinite(norm):
             log.warning("A gradient was not finite, as is usual early in float16. ZeRO skips it.")
@@ -90,13 +93,14 @@ class Learner:
         found = {index: read for part in self.world.gather(mine) for index, read in part.items()}
         return [found[index] for index in range(len(groups))]
 
-    def collect(self, slot: str = WEIGHT, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+    def collect(self, slot: str = WEIGHT, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """The trainable weights, or a slot of their state, on the first worker's CPU."""
         tensors = {}
         for name in self.model.trainable():
-            whole = self.engine.read(name, slot)
-            if self.world.is_first:
-                tensors[name] = whole.to("cpu", dtype)
+            if slot == WEIGHT or slot in self.engine.slots(name):
+                whole = self.engine.read(name, slot)
+                if self.world.is_first:
+                    tensors[name] = whole.to("cpu", dtype)
         return tensors
 
     def _passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
@@ -113,9 +117,12 @@ class _Tally:
         self._sums: dict[str, Sum] = {}
 
     def add(self, terms: Terms) -> None:
-        for name, (value, over) in {"loss": terms.loss, **terms.metrics}.items():
-            earlier = self._sums[name].value if name in self._sums else 0
-            self._sums[name] = Sum(earlier + value.detach().double(), over)
+        for name, more in {"loss": terms.loss, **terms.metrics}.items():
+            self.add_metric(name, more)
+
+    def add_metric(self, name: str, more: Sum) -> None:
+        earlier = self._sums[name].value if name in self._sums else 0
+        self._sums[name] = Sum(earlier + more.value.detach().double(), more.over)
 
     def means(self, counts: dict[Unit, float], world: World) -> Metrics:
         mine = {

@@ -12,6 +12,7 @@ import torch
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.errors import UserError
+from raytune_llm.models.saving import Saver
 from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint
 from raytune_llm.training.feeds import Feed, groups_of
 from raytune_llm.training.learner import Learner, Metrics
@@ -30,6 +31,7 @@ class Loop:
     feed: Feed
     rows: ExampleStream
     folder: RunFolder
+    saver: Saver
     show: Callable[[Record], None]  # called on the first worker, after every step
 
     def run(self) -> None:
@@ -67,7 +69,7 @@ class Loop:
             if logs:
                 unlogged.clear()
             if step % settings.save_steps == 0:
-                save_checkpoint(self.learner, step, self.folder.checkpoint(step))
+                save_checkpoint(self.learner, self.saver, step, self.folder.checkpoint(step))
 
     def _evaluate(self) -> Metrics:
         if not (self.plan.held_out_rows or "eval" in self.plan.counts):

@@ -3,10 +3,10 @@
 from pathlib import Path
 from statistics import fmean
 
-import yaml
 from matplotlib.figure import Figure
 
-from raytune_llm.models.source import RESULTS_FILE
+from raytune_llm.models.card import model_card
+from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import Record, RunFolder
 
@@ -55,19 +55,19 @@ def _curve(key: str, points: list[tuple[int, float]]) -> Figure:
 
 
 def _model_card(job: Job, results: Record) -> str:
-    config = job.config
-    header = {
-        "library_name": "peft" if config.tuning.finetuning_type == "lora" else "transformers",
-        "tags": ["raytune-llm", config.stage, config.tuning.finetuning_type],
-    }
-    if not Path(job.model.base).is_dir():  # the hub accepts only its own ids here
-        header["base_model"] = job.model.base
+    config, tuning = job.config, job.config.tuning
     data = ", ".join(f"`{Path(name).name}`" for name in config.data.dataset)
-    rows = "\n".join(f"| {key} | {value:.4g} |" for key, value in results.items())
-    return (
-        f"---\n{yaml.safe_dump(header)}---\n\n"
-        f"# {job.folder.name}\n\n"
+    text = (
         f"`{job.model.name}`, trained with raytune-llm's {config.stage} stage on {data}. "
-        "`run.json` has the settings, the library versions and the row counts.\n\n"
-        f"| Metric | Value |\n|---|---|\n{rows}\n"
+        "`run.json` has the settings, the library versions and the row counts."
     )
+    if tuning.makes_adapter and (job.merged_adapters or job.model.config_changes):
+        text += (
+            "\n\nThis adapter was trained on a changed base, which `origin.json` describes. Plain "
+            "PEFT does not read that file, so run `raytune-llm export` to use it elsewhere."
+        )
+    library, tags = (
+        "peft" if tuning.makes_adapter else "transformers",
+        [config.stage, tuning.finetuning_type],
+    )
+    return model_card(job.folder.name, job.model, library, tags, text, results)

@@ -14,7 +14,14 @@ from typing import Any
 
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
-from raytune_llm.models.source import FORMAT_VERSION, RESULTS_FILE, RUN_FILE, read_run_file
+from raytune_llm.models.origin import (
+    FORMAT_VERSION,
+    MERGED_ADAPTERS,
+    ORIGIN_FILE,
+    RESULTS_FILE,
+    RUN_FILE,
+    read_versioned,
+)
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 
@@ -28,6 +35,8 @@ _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray"
 _WRITTEN_BY_A_RUN = (
     RESULTS_FILE,
     RUN_FILE,
+    ORIGIN_FILE,
+    MERGED_ADAPTERS,
     _TRAINER_LOG,
     "checkpoint-*[0-9]",
     ".checkpoint-*.partial",
@@ -57,6 +66,10 @@ _FREE_KEYS = {
     "deployments",
     "max_tokens_per_pass",
     "gradient_checkpointing",
+    "cache_dir",
+    "device_memory",
+    "flash_attn",
+    "enable_liger_kernel",
     "tokenized_path",
     "overwrite_cache",
     "preprocessing_num_workers",
@@ -80,7 +93,8 @@ class RunFolder:
     def check(self, job: Job) -> Record | None:
         """Refuse a folder whose contents would be lost. Returns the run to resume, if any."""
         inputs = [job.model, *filter(None, [job.reward_model])]
-        for name in (name for source in inputs for name in (source.name, source.base)):
+        repos = (repo for each in inputs for repo in (each.base, *(a.repo for a in each.adapters)))
+        for name in map(str, repos):
             if Path(name).is_dir() and Path(name).resolve().is_relative_to(self.path.resolve()):
                 raise UserError(f"`output_dir` holds {name}, which this run reads. Choose another.")
         try:
@@ -109,7 +123,7 @@ class RunFolder:
         if not self.last_step():
             raise UserError(f"{self.path} holds a run with no checkpoint to resume. {WAYS_OUT}")
 
-        earlier = read_run_file(self.path)
+        earlier = read_versioned(self.path / RUN_FILE)
         now = json.loads(json.dumps(job.config.flat()))
         differences = [
             f"`{key}` was {value!r} and is now {now.get(key)!r}"
@@ -147,7 +161,7 @@ class RunFolder:
         run = {
             "format_version": FORMAT_VERSION,
             "config": job.config.flat(),
-            "base_model": job.model.base,
+            "base_model": job.model.base.name,
             "global_batch_size": plan.global_batch_size,
             "total_steps": plan.total_steps,
             "held_out_rows": plan.held_out_rows,
@@ -158,7 +172,7 @@ class RunFolder:
         self.write_json(RUN_FILE, run)
 
     def record_streamed(self, counts: RowCounts) -> None:
-        run = read_run_file(self.path)
+        run = read_versioned(self.path / RUN_FILE)
         run["data"]["train"] = counts.record()
         self.write_json(RUN_FILE, run)
 

@@ -21,5 +21,6 @@ def rate_schedule(settings: OptimizerSettings, total_steps: int) -> Callable[[in
         torch.optim.SGD([torch.zeros(1)], lr=peak),
         num_warmup_steps=math.ceil(warmup * total_steps) if warmup < 1 else int(warmup),
         num_training_steps=total_steps,
+        scheduler_specific_kwargs=dict(settings.lr_scheduler_kwargs),
     )
     return lambda step: peak * scheduler.lr_lambdas[0](step - 1)

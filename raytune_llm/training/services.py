@@ -5,10 +5,14 @@ Each function here builds one in this process. Ray Serve's replicas call the sam
 
 from dataclasses import dataclass
 
+import torch
+
 from raytune_llm.config.stages import PpoConfig
 from raytune_llm.generation.protocol import Sampler
 from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kernels import use_flash_for_sampling
 from raytune_llm.models.loading import cast, load_frozen, load_trainable
 from raytune_llm.models.reference import LocalReference, Reference
 from raytune_llm.rewards.scorer import Scorer, load_scorer
@@ -24,8 +28,12 @@ class Services:
 
 def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
     """Built as the trainer's network is, so that the weights that it is sent have their places."""
-    network = load_trainable(job.model, job.config.tuning, hardware.dtype).requires_grad_(False)
-    return LocalSampler(cast(network, hardware), job.template.stop_ids, job.model.positions)
+    torch.manual_seed(job.config.run.seed)  # some adapters have random parts that are not trained
+    network = cast(
+        load_trainable(job.model, job.config.tuning, hardware).requires_grad_(False), hardware
+    )
+    use_flash_for_sampling(unwrap(network), job.config.model, hardware)
+    return LocalSampler(network, job.template.stop_ids, job.model.positions)
 
 
 def load_reward(job: Job, hardware: Hardware) -> Scorer:
@@ -35,6 +43,8 @@ def load_reward(job: Job, hardware: Hardware) -> Scorer:
 
 def load_reference(job: Job, hardware: Hardware) -> Reference:
     assert isinstance(job.config, PpoConfig)
-    # It rounds as the trainer does, which merges an adapter only for full tuning.
-    network = load_frozen(job.model, hardware, merge=job.config.tuning.finetuning_type == "full")
+    # It rounds as the trainer does, which keeps an adapter apart only to continue it.
+    network = load_frozen(
+        job.model, hardware, merge=not job.model.continues_adapter(job.config.tuning)
+    )
     return LocalReference(network, hardware, job.config.rollout.temperature)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from raytune_llm.config.model import ForwardSettings
 from raytune_llm.config.stages import PpoConfig, RmConfig, SftConfig
-from raytune_llm.models.loading import Network
+from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import LanguageModel, Model, RewardModel
 from raytune_llm.objectives.ppo import ppo_loss
 from raytune_llm.objectives.rm import rm_loss
@@ -19,10 +20,10 @@ from raytune_llm.training.services import Services
 
 
 class Stage(NamedTuple):
-    model: Callable[[Network], Model]
+    model: Callable[[Network, ForwardSettings], Model]
     objective: Objective
     feed: Callable[[Learner], Feed] = lambda learner: offline_feed
-    reward_head: bool = False
+    updates_per_step: int = 1
 
 
 def _sft(config: SftConfig, job: Job, services: None) -> Stage:
@@ -30,7 +31,7 @@ def _sft(config: SftConfig, job: Job, services: None) -> Stage:
 
 
 def _rm(config: RmConfig, job: Job, services: None) -> Stage:
-    return Stage(RewardModel, rm_loss, reward_head=True)
+    return Stage(RewardModel, rm_loss)
 
 
 def _ppo(config: PpoConfig, job: Job, services: Services) -> Stage:
@@ -38,6 +39,7 @@ def _ppo(config: PpoConfig, job: Job, services: Services) -> Stage:
         partial(LanguageModel, temperature=config.rollout.temperature, values=True),
         partial(ppo_loss, settings=config.ppo),
         partial(PpoFeed, config, job.template, services=services),
+        config.ppo.ppo_epochs * config.ppo.ppo_buffer_size,
     )
 
 

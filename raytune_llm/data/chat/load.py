@@ -28,8 +28,8 @@ _OLD_NAMES = {"chatml": "qwen", "empty": "vanilla"}
 def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVED) -> ChatTemplate:
     tokenizer = source.load()
     if tokenizer.eos_token_id is None:
-        raise UserError(f"The tokenizer of {source.origin} needs an end-of-sequence token.")
-    jinja, named_stops = _choose(tokenizer, source.origin, settings.template)
+        raise UserError(f"The tokenizer of {source.repo} needs an end-of-sequence token.")
+    jinja, named_stops = _choose(tokenizer, source, settings.template)
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
@@ -42,7 +42,7 @@ def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVE
             template = _with_thinking(template, settings.enable_thinking)
         template = probe.probed(template, thinks=settings.enable_thinking is not False)
     except BadRow as error:
-        name = settings.template or f"of {source.origin}"
+        name = settings.template or f"of {source.repo}"
         raise UserError(f"The chat template {name} fails: {error.detail}") from None
     stops = [*template.stop_ids, *named_stops, tokenizer.eos_token_id, *_configured_stops(source)]
     return replace(template, stop_ids=tuple(dict.fromkeys(stops)))
@@ -58,15 +58,16 @@ def save_template(
     tokenizer.save_pretrained(folder)
 
 
-def _choose(tokenizer: Any, origin: str, name: str | None) -> tuple[str, list[int]]:
+def _choose(tokenizer: Any, source: TokenizerSource, name: str | None) -> tuple[str, list[int]]:
     """The Jinja text, and any stop tokens that go with it."""
     if name is None and isinstance(own := tokenizer.chat_template, dict):
         return preludes.either(own.get("tool_use"), tokenizer.get_chat_template()), []
     if name is None and tokenizer.chat_template:
         return tokenizer.chat_template, []
     if name is None:
-        log.warning("%s has no chat template, so it gets `default` (Human: / Assistant:).", origin)
-        name = "default"
+        name = source.usual_template or "default"
+        sample = " (Human: / Assistant:)" * (name == "default")
+        log.warning("%s has no chat template, so it gets `%s`%s.", source.repo, name, sample)
     if name.lower().endswith((".jinja", ".jinja2", ".j2")):
         return _read_jinja(user_path(name)), []
 
@@ -116,7 +117,8 @@ def _with_thinking(template: ChatTemplate, enabled: bool) -> ChatTemplate:
 
 
 def _configured_stops(source: TokenizerSource) -> list[int]:
-    stops = None
+    stops, repo = None, source.repo
     with suppress(OSError):  # the file is optional
-        stops = transformers.GenerationConfig.from_pretrained(source.origin).eos_token_id
+        config = transformers.GenerationConfig.from_pretrained(repo.location(), **repo.options)
+        stops = config.eos_token_id
     return [stops] if isinstance(stops, int) else list(stops or [])

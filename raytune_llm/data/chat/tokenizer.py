@@ -6,27 +6,39 @@ from typing import Any
 import transformers
 
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.hub.repo import Repo
 
 
 @dataclass(frozen=True)
 class TokenizerSource:
-    origin: str  # a folder or a hub id
+    repo: Repo
     trust_remote_code: bool = False
+    usual_template: str = ""  # the name of the one to use if it has none
+    added: tuple[str, ...] = ()
 
     def load(self) -> Any:
+        tokenizer = self._as_stored()
+        # Whole and unchanged wherever they stand, and kept when an answer is decoded.
+        for token in self.added:
+            if token not in tokenizer.get_added_vocab():
+                tokenizer.add_tokens([transformers.AddedToken(token, normalized=False)])
+        return tokenizer
+
+    def _as_stored(self) -> Any:
+        location = self.repo.location()
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                self.origin, trust_remote_code=self.trust_remote_code
+                location, trust_remote_code=self.trust_remote_code, **self.repo.options
             )
         except Exception as error:  # a damaged file can raise nearly anything
             cause = cause_of(error)
-            raise UserError(f"Cannot load the tokenizer of {self.origin}: {cause}") from None
+            raise UserError(f"Cannot load the tokenizer of {self.repo}: {cause}") from None
         if not hasattr(tokenizer, "backend_tokenizer"):
             return self._converted(tokenizer)
         # Without tokenizer files, transformers makes one that has only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise UserError(
-                f"{self.origin} has no tokenizer files. Save the model's tokenizer beside it."
+                f"{self.repo} has no tokenizer files. Save the model's tokenizer beside it."
             )
         return tokenizer
 
@@ -34,7 +46,7 @@ class TokenizerSource:
         from raytune_llm.data.chat.tiktoken_wrappers import convert
 
         if (converted := convert(tokenizer)) is None:
-            raise UserError(f"{self.origin} needs a tokenizer.json, or a tokenizer on tiktoken.")
+            raise UserError(f"{self.repo} needs a tokenizer.json, or a tokenizer on tiktoken.")
         return converted
 
 

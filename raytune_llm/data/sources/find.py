@@ -11,11 +11,12 @@ from raytune_llm.config.option import user_path
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.files import DataFile, format_of
-from raytune_llm.data.sources.hubs import Hub, HubDataset, default_hub
+from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.paths import find_files
 from raytune_llm.data.sources.registry import Entry, Registry
 from raytune_llm.data.sources.source import Part, Source
 from raytune_llm.errors import UserError
+from raytune_llm.hub.repo import Hub, default_hub
 
 log = logging.getLogger(__name__)
 

@@ -1,21 +1,15 @@
 """Datasets on the Hugging Face and ModelScope hubs."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 from unittest import mock
 
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.columnar import as_rows
 from raytune_llm.data.sources.source import RawRow
 from raytune_llm.errors import UserError, first_line
-
-Hub = Literal["hf", "ms"]
-
-
-def default_hub() -> Hub:
-    return "ms" if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true") else "hf"
+from raytune_llm.hub.repo import Hub, modelscope_client
 
 
 @dataclass(frozen=True)
@@ -42,9 +36,7 @@ class HubDataset:
 
         origin = self.id
         if self.hub == "ms":
-            from modelscope.hub.snapshot_download import dataset_snapshot_download
-
-            origin = dataset_snapshot_download(self.id)
+            origin = modelscope_client().dataset_snapshot_download(self.id)
         # A lone split goes to the library, which also understands `train[:100]`.
         split = self.splits[0] if len(self.splits) == 1 else None
         # Left on, each load reports itself to a host that the user did not name.

@@ -12,7 +12,7 @@ from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 
 from raytune_llm.config.option import user_path
 from raytune_llm.data.sources.files import DataFile, format_of
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.errors import UserError, first_line, some_of
 
 log = logging.getLogger(__name__)
 
@@ -69,14 +69,14 @@ def _in_folder(filesystem: FileSystem, folder: str, splits: Sequence[str]) -> li
     chosen = _of_split(names, splits)
     if not chosen:
         raise UserError(
-            f"{folder} has no file of the split {splits[0]}, only {_some(names)}. Set `split` "
+            f"{folder} has no file of the split {splits[0]}, only {some_of(names)}. Set `split` "
             "or `eval_split`, or name a file."
         )
     if others := sorted(set(names) - set(chosen)):
-        log.info("Reading %s in %s, and not %s.", _some(chosen), folder, _some(others))
+        log.info("Reading %s in %s, and not %s.", some_of(chosen), folder, some_of(others))
     if len(kinds := {format_of(name): name for name in chosen}) > 1:
         raise UserError(
-            f"{folder} mixes formats: {_some(list(kinds.values()))}. Choose files with a glob."
+            f"{folder} mixes formats: {some_of(kinds.values())}. Choose files with a glob."
         )
     return [f"{folder}/{name}" for name in chosen]
 
@@ -105,7 +105,3 @@ def _of_split(names: list[str], splits: Sequence[str]) -> list[str]:
 def _words(name: str) -> set[str]:
     words = re.findall(r"[^\W\d_]+|\d+", name.lower())
     return {_SPLITS.get(re.sub(r"(data|set)+$", "", word), word) for word in words}
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)

@@ -1,0 +1,109 @@
+"""A folder of model files: on a disk, on Hugging Face or on ModelScope.
+
+Each process fetches what it needs. Both hubs' clients lock a file while they download it, so a
+node downloads it once.
+"""
+
+import os
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Literal
+
+import huggingface_hub
+
+from raytune_llm.config.model import HubSettings
+from raytune_llm.config.option import user_path
+from raytune_llm.errors import UserError, first_line
+from raytune_llm.hub.catalogue import look_up
+
+Hub = Literal["hf", "ms"]
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_WEIGHTS = (["*model*.safetensors"], ["*model*.bin"])  # the first kind that it has
+
+
+def default_hub() -> Hub:
+    return "ms" if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true") else "hf"
+
+
+@dataclass(frozen=True)
+class Repo:
+    name: str  # an absolute path, or an id on the hub
+    hub: Hub | None = None
+    revision: str | None = None
+    cache_dir: str | None = None
+    token: str | None = field(default=None, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `from_pretrained` takes beside the `location`."""
+        if self.hub != "hf":
+            return {}
+        given = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
+        return {name: value for name, value in given.items() if value}
+
+    def location(self, *, weights: bool = False) -> str:
+        """What `from_pretrained` takes. It fetches from Hugging Face by itself."""
+        return _from_modelscope(self, weights) if self.hub == "ms" else self.name
+
+    def file(self, name: str) -> Path | None:
+        """A small file, if it has one of that name."""
+        if self.hub != "hf":
+            path = Path(self.location(), name)
+            return path if path.exists() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, name, **self.options))
+        except (OSError, ValueError, huggingface_hub.errors.EntryNotFoundError):
+            return None
+
+
+def find_repo(name: str, settings: HubSettings, hub: Hub | None = None) -> Repo:
+    """A folder, a catalogue name or an id. The token is looked up here, for every node."""
+    if (folder := user_path(name)).is_dir():
+        return Repo(str(folder))
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise UserError(f"There is no model folder {name}. Check the path.")
+    hub = hub or default_hub()
+    if entry := look_up(name):
+        name = getattr(entry, hub)
+        if not name:
+            raise UserError(f"ModelScope does not have {entry.name}. Unset USE_MODELSCOPE_HUB.")
+    cache_dir = str(user_path(settings.cache_dir)) if settings.cache_dir else None
+    repo = Repo(name, hub, settings.model_revision, cache_dir)
+    if hub == "hf":
+        return replace(repo, token=settings.hf_hub_token or huggingface_hub.get_token())
+    return replace(repo, token=settings.ms_hub_token or os.environ.get("MODELSCOPE_API_TOKEN"))
+
+
+def modelscope_client() -> Any:
+    # Left on, it asks a cloud metadata address for the machine's region.
+    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
+    return import_module("modelscope.hub.snapshot_download")
+
+
+@cache
+def _from_modelscope(repo: Repo, weights: bool) -> str:
+    def download(patterns: list[str]) -> str:
+        revision = "master" if repo.revision in (None, "main") else repo.revision
+        try:
+            return modelscope_client().snapshot_download(
+                repo.name, revision, repo.cache_dir, allow_patterns=patterns, token=repo.token
+            )
+        except Exception as error:  # the client raises many kinds, with no common base
+            raise UserError(
+                f"There is no folder {repo}, and ModelScope cannot give a model of that name. "
+                f"Check the name, `model_revision` and `ms_hub_token`.\n  {first_line(error)}"
+            ) from None
+
+    if not weights:
+        return download(_SMALL_FILES)
+    for patterns in _WEIGHTS:
+        folder = download(_SMALL_FILES + patterns)
+        if any(Path(folder).glob(patterns[0])):
+            break
+    return folder

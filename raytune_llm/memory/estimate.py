@@ -1,0 +1,121 @@
+"""The peak memory of a worker and of a deployment, above that of an idle process."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from raytune_llm.config.model_checks import zero_config
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.memory.device import Device
+from raytune_llm.memory.shape import Shape
+from raytune_llm.models.passes import logit_rows, tokens_per_pass
+from raytune_llm.models.source import ModelSource
+
+_BYTES_PER_QUANTIZED = {4: 0.53, 8: 1.0}  # with the scales
+
+
+class Need(NamedTuple):
+    """In bytes."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+
+
+class Load(NamedTuple):
+    """What the data asks of a worker, in tokens."""
+
+    longest_group: int
+    step: int
+
+
+def stored_bits(source: ModelSource) -> int | None:
+    if source.quantization:
+        return source.quantization.bits
+    if not source.stored_quantization:
+        return None
+    stored = source.base_config.get("quantization_config") or {}
+    return 8 if stored.get("bits") == 8 or stored.get("load_in_8bit") else 4
+
+
+def weight_bytes(shape: Shape, bits: int | None, device: Device) -> float:
+    saved = shape.quantizable * (device.width - _BYTES_PER_QUANTIZED[bits]) if bits else 0
+    return shape.weights * device.width - saved
+
+
+def deployment_bytes(shape: Shape, bits: int | None, device: Device, cached: int) -> float:
+    """Its weights, one layer's work on a pass, and the keys and values of `cached` tokens."""
+    work = tokens_per_pass(device.is_gpu) * _per_layer(shape, device, trains_base=False)
+    cache = cached * shape.layers * 2 * shape.keys * device.width
+    return weight_bytes(shape, bits, device) + work + cache
+
+
+@dataclass(frozen=True)
+class Worker:
+    config: TrainConfig
+    shape: Shape
+    bits: int | None
+    device: Device
+    load: Load
+
+    @property
+    def tokens(self) -> int:
+        """In the largest forward pass."""
+        budget = tokens_per_pass(self.device.is_gpu, self.config)
+        return max(min(budget, self.load.step), self.load.longest_group)
+
+    @property
+    def recomputes(self) -> bool:
+        asked = self.config.forward.gradient_checkpointing
+        return self.device.is_gpu if asked is None else asked
+
+    def need(self) -> Need:
+        config, device = self.config, self.device
+        zero = zero_config(config)["zero_optimization"]
+        trained = self.shape.trainable(config.tuning)
+        shards = [device.workers if zero["stage"] >= stage else 1 for stage in range(4)]
+        weights = weight_bytes(self.shape, self.bits, device)
+        weights += trained * device.width * config.tuning.makes_adapter
+        # A pass's gradients, and their sum over the step in fp32.
+        gradients = trained * (device.width / shards[2] + 4 / shards[1])
+        state = trained * self._state_per_weight() / shards[1]
+        if device.is_gpu:  # on a CPU there is nowhere to offload to
+            weights *= _stays(zero, "offload_param")
+            gradients, state = (_stays(zero, "offload_optimizer") * n for n in (gradients, state))
+        return Need(weights / shards[3], gradients, state, self._activations())
+
+    def _state_per_weight(self) -> float:
+        """The fp32 copy, and AdamW's two moments or what replaces them."""
+        settings, shape = self.config.optimizer, self.shape
+        moments = 2 if settings.optim == "adamw_8bit" else 8
+        of_matrices = 4 if settings.use_muon else 0 if settings.use_galore else moments
+        is_full = self.config.tuning.finetuning_type == "full"
+        others = shape.vocabulary_layers * shape.vocabulary * shape.hidden / shape.weights * is_full
+        return 4 + others * moments + (1 - others) * of_matrices
+
+    def _activations(self) -> float:
+        shape, device, tuning = self.shape, self.device, self.config.tuning
+        # The backward pass ends at the first layer that is trained.
+        is_shallow = tuning.freeze_trainable_layers > 0 and not tuning.additional_target
+        layers = shape.trained_layers(tuning) if is_shallow else shape.layers
+        layer = _per_layer(shape, device, trains_base=not tuning.makes_adapter)
+        kept = shape.hidden * device.width if self.recomputes else layer
+        rows = min(logit_rows(shape.vocabulary, device.is_gpu), self.tokens)
+        logits = 0 if self.config.stage == "rm" else rows * shape.vocabulary * 12
+        return self.tokens * (layers * kept + layer) + logits
+
+
+def _per_layer(shape: Shape, device: Device, trains_base: bool) -> float:
+    """The bytes that a token leaves in a layer for the backward pass."""
+    width = device.width
+    norms = 2 * shape.hidden * (4 + width * (1 + trains_base))
+    if device.is_gpu:  # its kernel takes a key and a value for each query
+        attention = 4 * shape.queries * width
+    else:  # in fp32
+        attention = 2 * (shape.queries + shape.keys) * 4 + shape.queries * width
+    mlp = (2 + 2 * shape.is_gated) * shape.inner * shape.active_experts * width
+    return norms + attention + mlp
+
+
+def _stays(zero: dict[str, dict[str, str]], key: str) -> bool:
+    return zero.get(key, {}).get("device", "none") == "none"

@@ -1,0 +1,94 @@
+"""The memory estimate as `check` prints it, with the smallest change that would make it fit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from raytune_llm.config.stages import PpoConfig, TrainConfig
+from raytune_llm.memory.device import GIB, Device, find_device
+from raytune_llm.memory.estimate import Load, Worker, deployment_bytes, stored_bits
+from raytune_llm.memory.shape import Shape
+from raytune_llm.models.source import ModelSource
+
+Keys = dict[str, Any]
+
+_USABLE = 0.9  # the rest goes to the process itself, and to gaps between allocations
+
+
+def estimate_memory(
+    config: TrainConfig, model: ModelSource, reward: ModelSource | None, longest: int, step: int
+) -> tuple[dict[str, Any], list[str]]:
+    """The figures in GiB, and the lines to show. `longest` group and `step` are in tokens."""
+    if (shape := Shape.of(model.base_config, has_head=config.stage != "rm")) is None:
+        return {}, ["Memory: unknown, because the model's config does not have the usual sizes."]
+    device = find_device(config)
+    worker = Worker(
+        config, shape, stored_bits(model), device, Load(longest, step // device.workers)
+    )
+    parts = {name: size / GIB for name, size in worker.need()._asdict().items()}
+    found: dict[str, Any] = {"worker": sum(parts.values())} | parts
+    lines = [
+        f"Memory for each {'GPU' if device.is_gpu else 'CPU'} worker, in {device.dtype} with "
+        f"{worker.tokens:,} tokens a pass: about {found['worker']:.1f} GiB",
+        "  " + ", ".join(f"{name} {size:.2f}" for name, size in parts.items()),
+    ]
+    if isinstance(config, PpoConfig) and reward:
+        found["deployments"] = dict(_deployments(worker, reward))
+        sizes = ", ".join(f"{role} {size:.1f}" for role, size in found["deployments"].items())
+        lines.append(f"  and for each replica, in GiB: {sizes}")
+    if device.room and not _fits(worker):
+        found["suggestion"] = keys = _smallest_change(worker)
+        flags = " ".join(f"--{key} {str(value).lower()}" for key, value in (keys or {}).items())
+        advice = f"It would with: {flags}" if keys else "Lower `cutoff_len`, or add workers."
+        lines.append(f"  That will not fit in {device.room / GIB:.1f} GiB. {advice}")
+    return found, lines
+
+
+def _deployments(policy: Worker, reward: ModelSource) -> Iterator[tuple[str, float]]:
+    device: Device = policy.device
+    yield "policy", deployment_bytes(policy.shape, policy.bits, device, policy.load.step) / GIB
+    yield "reference", deployment_bytes(policy.shape, policy.bits, device, 0) / GIB
+    if shape := Shape.of(reward.base_config, has_head=False):
+        yield "reward", deployment_bytes(shape, stored_bits(reward), device, 0) / GIB
+
+
+def _fits(worker: Worker) -> bool:
+    return sum(worker.need()) <= _USABLE * (worker.device.room or 0)
+
+
+def _smallest_change(worker: Worker) -> Keys | None:
+    """Those that leave the result as it is come first: each alone, then more and more of them."""
+    config, exact = worker.config, []
+    if not worker.recomputes:
+        exact.append({"gradient_checkpointing": True})
+    if worker.device.workers > 1 and not (worker.bits or config.needs_whole_state):
+        exact.append({"deepspeed": "zero3"})
+    lighter = {} if config.tuning.makes_adapter else {"finetuning_type": "lora"}
+    smaller = lighter | {"quantization_bit": 4}
+    if config.cluster.deepspeed.startswith("zero3"):
+        smaller["deepspeed"] = "zero2"
+    recomputing = {} if worker.recomputes else exact[0]
+    changes = [{}, *exact, *accumulate(exact, dict.__or__), lighter, recomputing | lighter]
+    for keys in (*changes, smaller, recomputing | smaller):
+        for tokens in _shorter_passes(worker):
+            if _fits(_changed(worker, keys | tokens)):
+                return keys | tokens
+    return None
+
+
+def _shorter_passes(worker: Worker) -> Iterator[Keys]:
+    yield {}
+    tokens = worker.tokens
+    while tokens > worker.load.longest_group:
+        tokens = max(tokens // 2, worker.load.longest_group)
+        yield {"max_tokens_per_pass": tokens}
+
+
+def _changed(worker: Worker, keys: Keys) -> Worker:
+    sections = {
+        name: replace(section, **{key: keys[key] for key in keys.keys() & vars(section)})
+        for name, section in vars(worker.config).items()
+    }
+    bits = keys.get("quantization_bit", worker.bits)
+    return replace(worker, config=replace(worker.config, **sections), bits=bits)

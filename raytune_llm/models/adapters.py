@@ -1,0 +1,62 @@
+"""Putting a stored adapter on a model. Every key must fit, where PEFT would only warn."""
+
+from typing import Any
+
+import peft
+from safetensors import SafetensorError
+
+from raytune_llm.errors import UserError, first_line, some_of
+from raytune_llm.models.sharding import shape_of
+from raytune_llm.models.source import Adapter
+
+Network = Any  # a transformers model, inside PEFT if it has an adapter
+
+
+def task_of(model: Any) -> str:
+    return "CAUSAL_LM" if model.can_generate() else "SEQ_CLS"
+
+
+def unwrap(network: Network) -> Any:
+    """The transformers model. An adapter's layers are inside it, and still apply."""
+    return network.get_base_model() if isinstance(network, peft.PeftModel) else network
+
+
+def attach(model: Any, adapter: Adapter) -> Network:
+    repo, is_outline = adapter.repo, model.device.type == "meta"
+    gains_head = not (model.can_generate() or adapter.scores)
+    try:
+        location = repo.location(weights=True)
+        config = peft.PeftConfig.from_pretrained(location, **repo.options)
+        if config.is_prompt_learning:
+            raise ValueError("it learns a prompt, and only adapters of layers are supported")
+        stored = peft.load_peft_weights(location, device="cpu", **repo.options)
+        config.task_type, config.inference_mode = task_of(model), False
+        config.base_model_name_or_path = None  # PEFT fills in the model's
+        if gains_head:
+            stored = _without_output_layer(config, stored)
+        if is_outline and hasattr(config, "init_lora_weights"):
+            config.init_lora_weights = True  # the others read the weights
+        network = peft.get_peft_model(model, config)
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
+        raise UserError(f"Cannot load the adapter {repo}: {first_line(error)}") from None
+
+    own = network.state_dict(keep_vars=True)
+    expected = peft.get_peft_model_state_dict(network, own, save_embedding_layers=False)
+    if gains_head:  # a reward model starts from this language model, and keeps its new head
+        expected = {key: value for key, value in expected.items() if ".score." not in key}
+    shapes = [{key: shape_of(value) for key, value in keys.items()} for keys in (expected, stored)]
+    if unmatched := {key for key, _ in shapes[0].items() ^ shapes[1].items()}:
+        raise UserError(
+            f"The adapter {repo} does not fit {model.name_or_path}. These weights are missing, "
+            f"unknown or of another shape: {some_of(unmatched)}."
+        )
+    if not is_outline:
+        head = {"base_model.model.score.weight": model.score.weight.data} if gains_head else {}
+        peft.set_peft_model_state_dict(network, stored | head)
+    return network
+
+
+def _without_output_layer(config: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(rows := getattr(config, "trainable_token_indices", None), dict):
+        rows.pop("lm_head", None)
+    return {key: value for key, value in stored.items() if ".lm_head." not in key}

@@ -1,0 +1,76 @@
+"""Loading a transformers model, without any adapter."""
+
+import os
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from raytune_llm.errors import UserError, first_line, some_of
+from raytune_llm.models.quantization import keep_differentiable, quantization_config
+from raytune_llm.models.source import ModelSource, require_packages
+from raytune_llm.models.vocabulary import make_room
+
+
+def load_base(source: ModelSource, labels: int | None, dtype: Any, device: torch.device) -> Any:
+    """Quantised weights go straight to `device`. Others stay on the CPU."""
+    require_packages(source)
+    options = source.base.options
+    if source.is_quantized:
+        options["device_map"] = {"": device}
+    if source.quantization:
+        options["quantization_config"] = quantization_config(source.quantization, dtype)
+    try:
+        # For an old checkpoint, transformers would ask a service on the hub to convert it.
+        with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
+            model, report = _loader(labels).from_pretrained(
+                source.base.location(weights=True),
+                config=_config(source, labels),
+                dtype=dtype,
+                trust_remote_code=source.settings.trust_remote_code,
+                output_loading_info=True,
+                **options,
+            )
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise UserError(f"Cannot load the model {source.base}: {first_line(error)}") from None
+
+    missing = set(report["missing_keys"])
+    if "score.weight" in missing and source.base_labels is None:
+        # A new head starts at zero, so the first scores are not noise. An adapter may replace it.
+        torch.nn.init.zeros_(getattr(model.score.weight, "ds_tensor", model.score.weight))
+        missing.remove("score.weight")
+    if missing:
+        raise UserError(f"{source.base} lacks weights that its config needs: {some_of(missing)}.")
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # SDPA cannot cap its scores
+    keep_differentiable(model)
+    make_room(model, source)
+    return model
+
+
+def load_outline(source: ModelSource, labels: int | None) -> Any:
+    """The model's modules and shapes, with no weights."""
+    try:
+        with torch.device("meta"):
+            model = _loader(labels).from_config(
+                _config(source, labels), trust_remote_code=source.settings.trust_remote_code
+            )
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the model {source.base}: {first_line(error)}") from None
+    make_room(model, source)
+    return model
+
+
+def _loader(labels: int | None) -> Any:
+    if labels is None:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForSequenceClassification
+
+
+def _config(source: ModelSource, labels: int | None) -> Any:
+    config = source.load_config()
+    if labels is not None:
+        config.num_labels = labels
+    return config

@@ -1,0 +1,54 @@
+"""What a saved model records beside its weights, so that its folder alone loads it as trained."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from raytune_llm.errors import UserError, first_line
+
+RUN_FILE = "run.json"
+RESULTS_FILE = "all_results.json"  # written last, so it marks a finished run
+ORIGIN_FILE = "origin.json"
+MERGED_ADAPTERS = "merged_adapters"  # a numbered folder for each
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Origin:
+    stage: str | None = None
+    # The rest is for an adapter, and describes the base that it was trained on.
+    base: dict[str, Any] = field(default_factory=dict)  # name, hub and revision
+    merged_adapters: int = 0
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    quantization: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, path: Path | None) -> "Origin":
+        if path is None:
+            return cls()
+        stored = read_versioned(path)
+        return cls(**{name: stored[name] for name in vars(cls()) if name in stored})
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION} | asdict(self)
+        (folder / ORIGIN_FILE).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if "format_version" not in content:
+        raise UserError(f"{path} was not written by raytune-llm.")
+    if content["format_version"] > FORMAT_VERSION:
+        raise UserError(
+            f"{path.parent} has format_version {content['format_version']}, and this version reads "
+            f"up to {FORMAT_VERSION}. Upgrade raytune-llm."
+        )
+    return content
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from None

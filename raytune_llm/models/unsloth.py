@@ -1,0 +1,72 @@
+"""Letting Unsloth load a model and add its LoRA."""
+
+import logging
+import os
+
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.models.base import load_outline
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kernels import can_use, insist_on_rows
+from raytune_llm.models.quantization import keep_differentiable, quantization_config
+from raytune_llm.models.source import ModelSource
+from raytune_llm.models.tuners import adapter_config, target_names
+
+log = logging.getLogger(__name__)
+
+
+def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardware) -> Network:
+    """None, with a warning, where it cannot apply."""
+    tuning = config.tuning
+    obstacles = {
+        "the model has an adapter": source.adapters,
+        "the stage scores or samples": config.stage == "rm" or config.row_kind == "prompt",
+        "tokens are added": tuning.add_tokens,
+        "RoPE is scaled": source.config_changes,
+        "`peft_config` is set": tuning.peft_config,
+    }
+    if reason := next((reason for reason, applies in obstacles.items() if applies), None):
+        log.warning("`use_unsloth` has no effect, because %s.", reason)
+        return None
+    if not can_use("use_unsloth", "unsloth", "unsloth", hardware):
+        return None
+
+    outline = load_outline(source, None)
+    lora = adapter_config(outline, source, tuning)
+    os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"  # it would report each load to the hub
+    from unsloth import FastLanguageModel
+
+    bits = source.quantization.bits if source.quantization else None
+    options = source.base.options
+    if source.quantization:
+        options["quantization_config"] = quantization_config(source.quantization, hardware.dtype)
+    recomputes = config.forward.gradient_checkpointing is not False and "unsloth"
+    model, _ = FastLanguageModel.from_pretrained(
+        model_name=source.base.location(weights=True),
+        max_seq_length=config.length.cutoff_len,
+        dtype=hardware.dtype,
+        load_in_4bit=bits == 4,
+        load_in_8bit=bits == 8,
+        device_map={"": hardware.device.index},
+        trust_remote_code=source.settings.trust_remote_code,
+        use_exact_model_name=True,  # it would swap in a copy of its own
+        fix_tokenizer=False,
+        use_gradient_checkpointing=recomputes,
+        **options,
+    )
+    network = FastLanguageModel.get_peft_model(
+        model,
+        r=lora.r,
+        target_modules=target_names(outline, source, tuning),
+        lora_alpha=lora.lora_alpha,
+        lora_dropout=lora.lora_dropout,
+        use_rslora=lora.use_rslora,
+        use_dora=lora.use_dora,
+        init_lora_weights=lora.init_lora_weights,
+        modules_to_save=lora.modules_to_save,
+        use_gradient_checkpointing=recomputes,
+        random_state=config.run.seed,
+    )
+    keep_differentiable(network)
+    insist_on_rows(unwrap(network), "Unsloth has its own attention")
+    return network

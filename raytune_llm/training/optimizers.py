@@ -1,0 +1,146 @@
+"""The optimisers of a run. Each takes the weights that suit it, and AdamW takes the rest."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import peft
+import torch
+from peft.optimizers import create_loraplus_optimizer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from raytune_llm.config.optimizer import OptimizerSettings
+from raytune_llm.models.adapters import unwrap
+from raytune_llm.models.model import Model
+from raytune_llm.models.sharding import shape_of
+
+Named = Mapping[str, Tensor]
+Groups = list[dict[str, Any]]
+
+
+def _adam(settings: OptimizerSettings) -> dict[str, Any]:
+    return {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
+
+
+def _adamw(groups: Groups, settings: OptimizerSettings) -> Optimizer:
+    return torch.optim.AdamW(groups, fused=True, **_adam(settings))
+
+
+def _adamw_8bit(groups: Groups, settings: OptimizerSettings) -> Optimizer:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(groups, **_adam(settings))
+
+
+def _muon(groups: Groups, settings: OptimizerSettings) -> Optimizer:
+    # Scaled like this, it takes the rates that suit AdamW, which the other weights share.
+    return torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw")
+
+
+def _galore(groups: Groups, settings: OptimizerSettings) -> Optimizer:
+    from galore_torch import GaLoreAdamW
+
+    projection = {
+        "rank": settings.galore_rank,
+        "update_proj_gap": settings.galore_update_interval,
+        "scale": settings.galore_scale,
+        "proj_type": "std",
+    }
+    groups = [group | projection for group in groups]
+    return GaLoreAdamW(groups, no_deprecation_warning=True, **_adam(settings))
+
+
+_OPTIMIZERS: dict[str, Callable[[Groups, OptimizerSettings], Optimizer]] = {
+    "adamw_torch": _adamw,
+    "adamw_8bit": _adamw_8bit,
+    "muon": _muon,
+    "galore": _galore,
+}
+
+
+@dataclass(frozen=True)
+class OptimizerRecipe:
+    settings: OptimizerSettings
+    total_updates: int = 1
+
+    def __call__(self, model: Model, weights: Named) -> list[Optimizer]:
+        """`weights` are the model's trainable ones, or their fp32 copies, by name."""
+        settings, factors = self.settings, _rate_factors(model, self.settings)
+        for_matrices = "muon" if settings.use_muon else "galore" if settings.use_galore else None
+        matrices = _hidden_matrices(model)
+        members: dict[tuple[str, float, float], list[Tensor]] = {}
+        for name, weight in weights.items():
+            kind = for_matrices if for_matrices and name in matrices else settings.optim
+            decay = settings.weight_decay if len(shape_of(weight)) > 1 else 0.0
+            members.setdefault((kind, decay, factors.get(name, 1.0)), []).append(weight)
+
+        groups: dict[str, Groups] = {}
+        for (kind, decay, factor), params in members.items():
+            group = {"params": params, "lr": 0.0, "weight_decay": decay, "rate_factor": factor}
+            groups.setdefault(kind, []).append(group)
+        optimizers = [_OPTIMIZERS[kind](each, settings) for kind, each in groups.items()]
+        if isinstance(tuner := model.network.base_model, peft.AdaLoraModel):
+            optimizers.append(_RankPruner(tuner.rankallocator, weights, self.total_updates))
+        return optimizers
+
+
+def set_rate(optimizers: list[Optimizer], rate: float) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["rate_factor"]
+
+
+def updates_taken(optimizers: list[Optimizer]) -> int:
+    return max((int(state["step"]) for state in _counting(optimizers)), default=0)
+
+
+def set_updates_taken(optimizers: list[Optimizer], updates: int) -> None:
+    for state in _counting(optimizers):
+        state["step"] = state["step"] * 0 + updates  # some keep a tensor, and some a number
+
+
+def _counting(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    return [state for each in optimizers for state in each.state.values() if "step" in state]
+
+
+def _hidden_matrices(model: Model) -> set[str]:
+    """Those inside the decoder's layers: not embeddings, heads, or stacks of experts."""
+    stacks = (m for m in unwrap(model.network).modules() if isinstance(m, torch.nn.ModuleList))
+    inside = {id(weight) for stack in stacks for weight in stack.parameters()}
+    trainable = model.trainable().items()
+    return {n for n, w in trainable if id(w) in inside and w.ndim == 2 and min(w.shape) > 1}
+
+
+def _rate_factors(model: Model, settings: OptimizerSettings) -> dict[str, float]:
+    """PEFT knows which weights LoRA+ speeds up. At a rate of 1, its groups' rates are factors."""
+    if not (ratio := settings.loraplus_lr_ratio):
+        return {}
+    sorter = create_loraplus_optimizer(
+        model.network, torch.optim.SGD, lr=1.0, loraplus_lr_ratio=ratio, loraplus_lr_embedding=1.0
+    )
+    rates = {id(weight): group["lr"] for group in sorter.param_groups for weight in group["params"]}
+    return {name: rates[id(w)] for name, w in model.trainable().items() if ".lora_" in name}
+
+
+class _RankPruner(Optimizer):
+    """AdaLoRA's pruning after each update. As an optimiser, its scores go into checkpoints."""
+
+    def __init__(self, allocator: Any, weights: Named, total_updates: int) -> None:
+        self._weights = {name: weight for name, weight in weights.items() if ".lora_" in name}
+        super().__init__(self._weights.values(), {"lr": 0.0, "rate_factor": 0.0})
+        self._allocator = allocator
+        allocator.set_total_step(total_updates)
+        config = allocator.peft_config
+        config.tfinal = min(config.tfinal or total_updates // 5, total_updates - 1)
+        config.tinit = min(config.tinit, total_updates - config.tfinal - 1)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        # The first call is the empty update that makes the state.
+        step = updates_taken([self]) + 1 if self.state else 0
+        allocator = self._allocator
+        allocator.update_and_allocate(SimpleNamespace(named_parameters=self._weights.items), step)
+        for name, weight in self._weights.items():
+            importance, uncertainty = allocator.exp_avg_ipt[name], allocator.exp_avg_unc[name]
+            self.state[weight] = {"step": step, "importance": importance, "doubt": uncertainty}

@@ -1,0 +1,72 @@
+"""The model that a worker trains, ready for its engine."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from raytune_llm.data.chat.probe import QUESTION
+from raytune_llm.models.adapters import unwrap
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kernels import use_liger
+from raytune_llm.models.loading import Sharding, load_trainable
+from raytune_llm.models.model import Model
+from raytune_llm.models.sharding import shape_of
+from raytune_llm.models.unsloth import load_with_unsloth
+from raytune_llm.models.vocabulary import untrained
+from raytune_llm.training.job import Job
+from raytune_llm.training.stages import Stage
+
+log = logging.getLogger(__name__)
+
+
+def make_trainee(job: Job, stage: Stage, hardware: Hardware, sharding: Sharding | None) -> Model:
+    config, forward = job.config, job.config.forward
+    torch.manual_seed(config.run.seed)
+    theirs = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
+    network = theirs or load_trainable(
+        job.model, config.tuning, hardware, labels=job.labels, sharding=sharding
+    )
+    if not config.uses_dropout:
+        forward = replace(forward, neftune_noise_alpha=0.0)
+    model = stage.model(network, forward)
+    model.uses_dropout = config.uses_dropout
+    recomputes = forward.gradient_checkpointing
+    if not theirs and (hardware.is_gpu if recomputes is None else recomputes):
+        model.recompute_activations()
+    if forward.enable_liger_kernel and theirs:
+        log.warning("`enable_liger_kernel` has no effect, because Unsloth has its own kernels.")
+    elif forward.enable_liger_kernel:
+        use_liger(unwrap(network), config.model, hardware)
+
+    trained, total = _count(model.trainable().values()), _count(model.parameters())
+    dtype = str(hardware.dtype).removeprefix("torch.")
+    log.info(
+        "Training %s of %s weights (%.3g%%), in %s.",
+        f"{trained:,}",
+        f"{total:,}",
+        100 * trained / total,
+        dtype,
+    )
+    if job.labels is None:
+        _warn_of_untrained_tokens(job, model)
+    return model
+
+
+def _count(weights: Iterable[torch.Tensor]) -> int:
+    """A byte of a 4-bit layer holds two."""
+    return sum(shape_of(w).numel() * (2 if hasattr(w, "quant_state") else 1) for w in weights)
+
+
+def _warn_of_untrained_tokens(job: Job, model: Model) -> None:
+    template = job.template
+    markers = template.tokenizer.get_added_tokens_decoder().keys() & template.prompt_ids([QUESTION])
+    if ids := untrained(unwrap(model.network), {*markers, template.stop_ids[0]}):
+        tokens = ",".join(map(template.spelling, ids))
+        log.warning(
+            "The template uses %s, which this model seems never to have been trained on, so it may "
+            "not learn to stop. To train those rows, set `add_tokens: '%s'`.",
+            tokens,
+            tokens,
+        )
