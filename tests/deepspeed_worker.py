@@ -16,12 +16,25 @@ from raytune_llm.training.local import train_locally
 from raytune_llm.training.world import World
 
 
+class Counting(DeepSpeed):
+    """Counts the base's weights that are whole on this worker before it has an engine."""
+
+    def engine(self, model, recipe, hardware):
+        weights = model.network.named_parameters()
+        held.append(sum(weight.numel() for name, weight in weights if ".default" not in name))
+        return super().engine(model, recipe, hardware)
+
+
+held = []
+
+
 def main(runs_file):
     world = World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     torch.set_num_threads(1)
     meeting = f"file://{runs_file}.meeting"
     dist.init_process_group("gloo", meeting, rank=world.rank, world_size=world.size)
-    for keys in json.loads(Path(runs_file).read_text()):
+    runs = json.loads(Path(runs_file).read_text())
+    for keys in runs:
         print("running", keys["output_dir"], flush=True)
         config = load_train_config(keys)
         given = zero_config(config)
@@ -29,13 +42,18 @@ def main(runs_file):
         given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
 
         def adjust(around, given=given):
-            around = replace(around, world=world, backend=DeepSpeed(given))
+            around = replace(around, world=world, backend=Counting(given))
             if around.services and world.size > 1:
                 share_weights(around.services.policy, world)
             return around
 
         train_locally(config, adjust)
         dist.barrier()
+    if world.is_first:
+        names = (Path(keys["output_dir"]).name for keys in runs)
+        Path(runs_file).with_name("held.json").write_text(
+            json.dumps(dict(zip(names, held, strict=True)))
+        )
     dist.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""A stand-in for Hugging Face and ModelScope on 127.0.0.1, with the routes that their clients call."""
+"""A stand-in for Hugging Face and ModelScope on 127.0.0.1, with the routes of their clients."""
 
 import base64
 import hashlib

@@ -1,6 +1,7 @@
 """Chains of adapters, new tokens, and what `export` makes of them."""
 
 import json
+import logging
 import shutil
 
 import peft
@@ -129,13 +130,13 @@ def test_an_adapter_whose_keys_do_not_fit_is_refused_by_name(
 
 def test_an_adapter_for_another_base_or_of_another_kind_is_refused(train, model_folder, tmp_path):
     folder, other = train("sft", "first"), tiny.save_model(tmp_path / "other")
-    with pytest.raises(UserError, match="was made for .*llama.*, and the model is .*other"):
+    with pytest.raises(UserError, match=r"was made for .*llama.*, and the model is .*other"):
         ours(other, adapter_name_or_path=(str(folder),))
     with pytest.raises(UserError, match="is not an adapter"):
         ours(model_folder, adapter_name_or_path=(other,))
     with pytest.raises(UserError, match="is a lora adapter, not vera"):
         train("sft", model_name_or_path=folder, finetuning_type="vera")
-    with pytest.raises(UserError, match="does not train the token <x>.*create_new_adapter"):
+    with pytest.raises(UserError, match=r"does not train the token <x>.*create_new_adapter"):
         train("sft", model_name_or_path=folder, add_tokens="<x>")
 
 
@@ -228,7 +229,7 @@ def test_a_16_bit_export_reports_its_rounding_and_warns_if_that_ate_the_update(
     assert {weight.dtype for weight in weights_of(folder).values()} == {torch.bfloat16}
     assert 1e-4 < gaps["gap"] < gaps["adapter_effect"] / 10 and "Rounding" not in caplog.text
     caplog.clear()
-    raytune_llm.console.logging.getLogger("raytune_llm").addHandler(caplog.handler)
+    logging.getLogger("raytune_llm").addHandler(caplog.handler)
     export(train("sft", learning_rate=1e-6), "faint", torch_dtype="bfloat16")
     assert "Rounding has changed much of the update" in caplog.text
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.training.local import train_locally
 from tests import tiny
+from tests.test_tuning import WAYS
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +33,32 @@ RUNS = [
         for preset in PRESETS
     ],
 ]
+NEW_TOKEN = {"add_tokens": "lamp", "lora_target": "q_proj"}
+# (stage, preset, keys)
+EXTRAS = {
+    **{
+        way: ("sft", "zero1", WAYS[way][0])
+        for way in ("nf4", "muon", "galore", "adalora", "adamw_8bit")
+    },
+    **{
+        f"{way}-3": ("sft", "zero3", WAYS[way][0])
+        for way in (
+            "freeze",
+            "additional",
+            "dora",
+            "pissa",
+            "mica",
+            "loraplus",
+            "vera",
+            "ia3",
+            "bone",
+        )
+    },
+    "nf4-2": ("sft", "zero2", WAYS["nf4"][0]),
+    "tokens-3": ("sft", "zero3", NEW_TOKEN),
+    "upcast-3": ("sft", "zero3", {"upcast_layernorm": True, "shift_attn": True}),
+    "rm-freeze-3": ("rm", "zero3", WAYS["freeze"][0]),
+}
 RESUMES = [(tuning, preset) for tuning in ("lora", "full") for preset in PRESETS]
 
 
@@ -52,10 +79,27 @@ def keys_of(stage_keys):
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory, keys_of):
+def extra_keys(stage_keys, tmp_path_factory):
+    """On tied embeddings."""
+    model = tiny.save_model(
+        tmp_path_factory.mktemp("tied"), tiny.make_model(tie_word_embeddings=True)
+    )
+
+    def make(name):
+        stage, preset, keys = EXTRAS[name]
+        own = {"model_name_or_path": model, "deepspeed": preset, "max_tokens_per_pass": 150}
+        return stage_keys[stage] | keys | own | {"learning_rate": 1e-3}
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, keys_of, extra_keys):
     folder = tmp_path_factory.mktemp("plain")
     for kind in {run[:3] for run in RUNS}:
         train_locally(load_train_config(keys_of(*kind), {"output_dir": folder / name_of(*kind)}))
+    for name in EXTRAS:
+        train_locally(load_train_config(extra_keys(name), {"output_dir": folder / name}))
     return folder
 
 
@@ -79,7 +123,7 @@ def launch(folder, runs, workers):
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 worker", "2 workers"])
-def sharded(request, tmp_path_factory, keys_of, plain):
+def sharded(request, tmp_path_factory, keys_of, extra_keys, plain):
     folder, runs = tmp_path_factory.mktemp("sharded"), []
     for run in RUNS:
         *kind, preset, tokens = run
@@ -100,6 +144,7 @@ def sharded(request, tmp_path_factory, keys_of, plain):
         runs.append(
             keys_of("sft", tuning, "float32") | {"deepspeed": preset, "output_dir": str(stopped)}
         )
+    runs += [extra_keys(name) | {"output_dir": str(folder / name)} for name in EXTRAS]
     launch(folder, runs, request.param)
     return folder
 
@@ -123,6 +168,19 @@ def test_a_run_equals_the_plain_engines(sharded, plain, run):
     assert_same_run(found, expected, 1e-4 if run[2] == "float32" else 1e-2)
     if run[2] == "float32":
         assert_same_weights(found, expected)
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_other_tuners_and_optimisers_equal_the_plain_engines(sharded, plain, name):
+    assert_same_run(sharded / name, plain / name, 1e-3 if name == "muon" else 1e-4)  # it is bf16
+    assert_same_weights(sharded / name, plain / name)
+
+
+def test_under_zero3_no_worker_loads_a_whole_weight(sharded):
+    held = json.loads((sharded / "held.json").read_text())
+    for kind in KINDS:
+        assert held[name_of(*kind, "float32", "zero3", 150)] == 0
+        assert held[name_of(*kind, "float32", "zero2", 150)] > 20_000
 
 
 @pytest.mark.parametrize(("tuning", "preset"), RESUMES)

@@ -1,4 +1,4 @@
-"""The real hub clients against a local stand-in. They read its address once, so each is a process."""
+"""The real hub clients against a local stand-in. They read its address as they are imported."""
 
 import json
 import os

@@ -221,10 +221,14 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
     cluster, stage_keys, tmp_path
 ):
     (tmp_path / "cut.json").write_text('[{"instruction": ')
+    tiny.make_model(num_hidden_layers=1).save_pretrained(tmp_path / "short")
+    tiny.make_model().config.save_pretrained(tmp_path / "short")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "short")
+    short = {"model_name_or_path": tmp_path / "short"}
     for stage, keys, message in [
         ("sft", {"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
-        ("sft", {"lora_target": "absent"}, "^`lora_target` absent matches no layer"),
-        ("ppo", {"lora_target": "absent"}, "^`lora_target` absent matches no layer"),
+        ("sft", short, r"^\S+ lacks weights that its config needs"),
+        ("ppo", short, r"^\S+ lacks weights that its config needs"),
     ]:
         with pytest.raises(UserError, match=message):
             raytune_llm.train(**stage_keys[stage] | keys, output_dir=tmp_path / "run")

@@ -1,5 +1,6 @@
 """The memory estimate as `check` prints it, with the smallest change that would make it fit."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
@@ -59,17 +60,18 @@ def _fits(worker: Worker) -> bool:
 
 def _smallest_change(worker: Worker) -> Keys | None:
     """Those that leave the result as it is come first: each alone, then more and more of them."""
-    config, exact = worker.config, []
+    config = worker.config
+    exact: list[Keys] = []
     if not worker.recomputes:
         exact.append({"gradient_checkpointing": True})
     if worker.device.workers > 1 and not (worker.bits or config.needs_whole_state):
         exact.append({"deepspeed": "zero3"})
-    lighter = {} if config.tuning.makes_adapter else {"finetuning_type": "lora"}
+    lighter: Keys = {} if config.tuning.makes_adapter else {"finetuning_type": "lora"}
     smaller = lighter | {"quantization_bit": 4}
     if config.cluster.deepspeed.startswith("zero3"):
         smaller["deepspeed"] = "zero2"
     recomputing = {} if worker.recomputes else exact[0]
-    changes = [{}, *exact, *accumulate(exact, dict.__or__), lighter, recomputing | lighter]
+    changes = [{}, *exact, *accumulate(exact, operator.or_), lighter, recomputing | lighter]
     for keys in (*changes, smaller, recomputing | smaller):
         for tokens in _shorter_passes(worker):
             if _fits(_changed(worker, keys | tokens)):

@@ -85,9 +85,8 @@ def _probe(template: ChatTemplate, source: ModelSource) -> Tensor:
 
 def _load(source: ModelSource) -> Any:
     name = source.settings.torch_dtype
-    stored = source.base_config.get("dtype") or "float32"
     return load_base(
-        source, source.labels, getattr(torch, stored if name == "auto" else name), _CPU
+        source, source.labels, getattr(torch, source.stored_dtype if name == "auto" else name), _CPU
     )
 
 

@@ -19,7 +19,7 @@ from raytune_llm.models.tuners import tune
 log = logging.getLogger(__name__)
 
 # While its context is open, transformers spreads each weight over the workers as it reads it.
-Sharding = Callable[[], AbstractContextManager[Any]]
+Sharding = Callable[[torch.dtype], AbstractContextManager[Any]]
 
 
 def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False) -> Network:
@@ -44,13 +44,16 @@ def load_trainable(
     sharding: Sharding | None = None,
 ) -> Network:
     """A model for an engine to place. Its trainable weights may be wider than the arithmetic."""
-    dtype: Any = hardware.dtype
+    dtype = hardware.dtype
     if sharding and (reason := _needs_whole_weights(source, tuning)):
         log.warning("Each worker loads the whole model before it is sharded, to %s.", reason)
         sharding = None
-    if not (tuning.makes_adapter or sharding or dtype == torch.float32):
-        dtype = torch.float32 if source.adapters else "auto"
-    with (sharding or nullcontext)():
+    # Weights that are trained themselves keep all the precision that they have.
+    if not tuning.makes_adapter and (
+        source.adapters or getattr(torch, source.stored_dtype) != dtype
+    ):
+        dtype = torch.float32
+    with sharding(dtype) if sharding else nullcontext():
         # How much randomness loading takes depends on the sharding. The adapter must not.
         with torch.random.fork_rng():
             model = load_base(source, labels, dtype, hardware.device)
@@ -77,7 +80,7 @@ def with_adapters(model: Any, adapters: Sequence[Adapter], *, keep_last: bool) -
 
 
 def cast(module: Any, hardware: Hardware) -> Any:
-    """Unlike `module.to(dtype)`, this leaves the base's buffers alone: RoPE's frequencies need fp32."""
+    """Unlike `module.to(dtype)`, this leaves the base's buffers alone: RoPE's need fp32."""
     projections = (buffer for name, buffer in module.named_buffers() if ".vera_" in name)
     for weight in (*module.parameters(), *projections):
         if weight.is_floating_point():

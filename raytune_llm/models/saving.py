@@ -30,7 +30,7 @@ class Saver:
 
     def frozen_weights(self, keep: bool = True) -> dict[str, torch.Tensor]:
         """Those that belong in the files. They may be sharded, so every worker calls this."""
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for name, weight in self.network.named_parameters():
             if not weight.requires_grad and (".default" in name or not self._is_adapter):
                 with gathered([weight]):

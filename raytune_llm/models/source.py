@@ -71,6 +71,10 @@ class ModelSource:
     def is_quantized(self) -> bool:
         return bool(self.quantization or self.stored_quantization)
 
+    @property
+    def stored_dtype(self) -> str:
+        return self.base_config.get("dtype") or "float32"
+
     @cached_property
     def positions(self) -> int | None:
         """The longest sequence that it takes. Dynamic RoPE keeps the unscaled one in its config."""

@@ -94,7 +94,7 @@ class Trunk:
         if settings.router_aux_loss_coef:
             inputs["output_router_logits"] = True
         with ExitStack() as hooks:
-            if settings.neftune_noise_alpha:
+            if settings.neftune_noise_alpha and lengths is not None:
                 noise = partial(_with_noise, settings.neftune_noise_alpha, lengths)
                 hooks.enter_context(
                     self._decoder.get_input_embeddings().register_forward_hook(noise)

@@ -57,7 +57,9 @@ class DeepSpeed(Backend):
 
 
 @contextmanager
-def _loading_sharded(config: dict[str, Any]) -> Iterator[None]:
+def _loading_sharded(config: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:
+    if dtype == torch.float32:
+        config = config | {"bf16": {}, "fp16": {}}
     notice = integration.HfDeepSpeedConfig(config)  # transformers heeds it for as long as it lives
     try:
         yield
@@ -88,20 +90,29 @@ class _ShardedEngine:
     def __init__(
         self, model: Model, recipe: OptimizerRecipe, hardware: Hardware, given: dict[str, Any]
     ) -> None:
-        self._weights = model.trainable()
+        self._weights: dict[str, Any] = model.trainable()
         self._device = hardware.device
-        config = _complete(given, hardware) | {"gradient_clipping": recipe.settings.max_grad_norm}
+        config = _complete(given, hardware)
+        config["gradient_clipping"] = recipe.settings.max_grad_norm
         trainable = sum(shape_of(weight).numel() for weight in self._weights.values())
         bucket = min(trainable + 1024, _BUCKET_ELEMENTS)
         config["zero_optimization"].setdefault("reduce_bucket_size", bucket)
 
         # The model is rounded to 16 bits first, and DeepSpeed takes its fp32 copy from that.
-        exact = {name: w.data for name, w in self._weights.items() if w.dtype != hardware.dtype}
-        cast(model, hardware)  # DeepSpeed would skip an adapter on a base that is sharded already
+        wide = {name: w for name, w in self._weights.items() if w.dtype != hardware.dtype}
+        exact = {name: w.data for name, w in wide.items() if not hasattr(w, "ds_id")}
+        exact_parts = {w: w.ds_tensor.data for w in wide.values() if hasattr(w, "ds_id")}
+        # DeepSpeed rounds nothing if the base is sharded already.
+        for part in (
+            w.ds_tensor for w in cast(model, hardware).parameters() if hasattr(w, "ds_id")
+        ):
+            part.data = part.data.to(hardware.dtype)
         (optimizer,) = self.optimizers = recipe(model, self._weights)
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         for name, value in exact.items():
             self.write(name, WEIGHT, value)
+        for weight, part in exact_parts.items():
+            zero.safe_set_local_fp32_param(weight, part)
 
     def forward(self, batch: Batch) -> Outputs:
         return self._engine(batch)
