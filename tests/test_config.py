@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from raytune_llm import cli, examples
+from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import read_arguments, read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.config.option import options_of
@@ -166,8 +167,9 @@ def test_a_bad_option_ends_with_status_2_before_anything_slow_is_imported():
 
 def test_help_and_the_manual_list_every_key(capsys):
     cli.main(["train", "--help"])
+    cli.main(["export", "--help"])
     shown, manual = capsys.readouterr().out, (ROOT / "docs/options.md").read_text()
-    for config in STAGES.values():
+    for config in (*STAGES.values(), ExportConfig):
         for key in options_of(config):
             assert f"--{key}" in shown
             assert f"`{key}`" in manual

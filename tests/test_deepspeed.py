@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.training.local import train_locally
 from tests import tiny
-from tests.test_tuning import WAYS
+from tests.ways import WAYS
 
 pytestmark = pytest.mark.slow
 

@@ -1,10 +1,10 @@
 """The core on a CUDA device. These need only torch, transformers, PEFT and pyarrow."""
 
 import copy
-from dataclasses import fields
 
 import pytest
 import torch
+import transformers
 
 from raytune_llm.config.stages import STAGES
 from raytune_llm.generation.protocol import Request
@@ -16,6 +16,7 @@ from raytune_llm.models.loading import cast
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.training.local import train_locally
 from tests import tiny
+from tests.ways import WAYS
 
 pytestmark = pytest.mark.gpu
 
@@ -84,18 +85,6 @@ def test_the_samplers_log_probs_are_the_models_own():
         assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-def config_of(keys):
-    """Built from the dataclasses, since the parser needs pydantic."""
-    keys = keys | {"dataset": (keys["dataset"],)}
-    sections = {
-        section.name: section.type(
-            **{f.name: keys[f.name] for f in fields(section.type) if f.name in keys}
-        )
-        for section in fields(STAGES[keys["stage"]])
-    }
-    return STAGES[keys["stage"]](**sections)
-
-
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
@@ -105,7 +94,7 @@ def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
     keys |= {"global_batch_size": 11, "max_steps": 6, "learning_rate": 3e-3, "ppo_epochs": 1}
     for tokens in (4096, 100):
         train_locally(
-            config_of(
+            tiny.config_of(
                 keys | {"max_tokens_per_pass": tokens, "output_dir": str(tmp_path / str(tokens))}
             )
         )
@@ -118,3 +107,37 @@ def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
         assert max(record["sampler_gap"] for record in whole) < 0.05
     else:
         assert whole[-1]["loss"] < whole[0]["loss"] - 0.05
+
+
+def run_sft(stage_keys, folder, **keys):
+    keys = (
+        stage_keys["sft"] | {"torch_dtype": "auto", "global_batch_size": 11, "max_steps": 5} | keys
+    )
+    train_locally(tiny.config_of(keys | {"output_dir": str(folder)}))
+    return tiny.read_log(folder)
+
+
+FORWARD = {
+    "shifted": {"shift_attn": True, "neftune_noise_alpha": 1.0, "upcast_layernorm": True},
+    "tokens": {"add_tokens": "lamp", "flash_attn": "disabled"},
+}
+
+
+@pytest.mark.parametrize("way", WAYS | FORWARD)
+def test_each_tuner_optimiser_and_quantisation_learns(stage_keys, tmp_path, way):
+    log = run_sft(stage_keys, tmp_path, **(FORWARD.get(way) or WAYS[way][0]))
+    assert log[-1]["loss"] < log[0]["loss"] - 0.03
+
+
+@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+def test_ligers_kernels_take_the_same_steps(stage_keys, tmp_path, monkeypatch, finetuning_type):
+    pytest.importorskip("liger_kernel")
+    llama = transformers.models.llama.modeling_llama
+    for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP"):  # Liger replaces these
+        monkeypatch.setattr(llama, name, getattr(llama, name))
+    keys = {"finetuning_type": finetuning_type, "torch_dtype": "float32", "learning_rate": 1e-3}
+    plain = run_sft(stage_keys, tmp_path / "plain", **keys)
+    fused = run_sft(stage_keys, tmp_path / "fused", enable_liger_kernel=True, **keys)
+    assert "liger" in llama.apply_rotary_pos_emb.__name__
+    for key in ("loss", "grad_norm"):
+        assert [r[key] for r in fused] == pytest.approx([r[key] for r in plain], rel=1e-3)

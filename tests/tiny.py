@@ -2,12 +2,15 @@
 
 import json
 import random
+from dataclasses import fields
+from typing import get_origin
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from raytune_llm.config.model import ModelSettings
+from raytune_llm.config.stages import STAGES
 from raytune_llm.data.groups import Completion, Group
 
 SPECIALS = ["<unk>", "<s>", "</s>", "<|start|>", "<|end|>"]
@@ -107,6 +110,25 @@ def save_model(folder, model=None, tokenizer=None):
 
 def named(folder, **keys):
     return ModelSettings(model_name_or_path=str(folder), **keys)
+
+
+def config_of(keys):
+    """Built from the dataclasses, for machines that lack the parser's pydantic."""
+
+    def typed(option):
+        value = keys[option.name]
+        if not isinstance(value, str):
+            return value
+        is_list = get_origin(option.type) is tuple
+        return tuple(value.split(",")) if is_list else option.metadata["aliases"].get(value, value)
+
+    sections = {
+        section.name: section.type(
+            **{f.name: typed(f) for f in fields(section.type) if f.name in keys}
+        )
+        for section in fields(STAGES[keys["stage"]])
+    }
+    return STAGES[keys["stage"]](**sections)
 
 
 def make_classifier(labels=2, **changes):
