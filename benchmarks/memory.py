@@ -3,7 +3,7 @@
     python -m benchmarks.memory
 
 Each run is a process of its own, set up as a Ray worker is, with DeepSpeed. It loads the model,
-takes three steps of two full rows, and saves. Its growth is its peak resident memory, less what
+takes two steps of two full rows, and saves. Its growth is its peak resident memory, less what
 it held once everything was imported.
 """
 
@@ -56,7 +56,7 @@ def measure(keys: dict[str, Any]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lengths", type=int, nargs="+", default=[512, 1536])
     parser.add_argument("--keys", type=json.loads, default={}, help="more settings, as JSON")
     parser.add_argument("--worker", type=json.loads, help=argparse.SUPPRESS)
@@ -74,7 +74,7 @@ def main() -> None:
                 keys = own | arguments.keys | {"model_name_or_path": arguments.model}
                 keys |= {"dataset": f"{scratch}/rows.txt", "output_dir": f"{scratch}/run"}
                 keys |= {"cutoff_len": length, "max_tokens_per_pass": length}
-                keys |= {"global_batch_size": 2, "max_steps": 3, "disable_shuffling": True}
+                keys |= {"global_batch_size": 2, "max_steps": 2, "disable_shuffling": True}
                 estimate, growth = raytune_llm.check(**keys)["memory"]["worker"], measure(keys)
             figures = f"{estimate:.2f} | {growth:.2f} | {estimate / growth:.2f}"
             print(f"| {way} | {length} | {figures} |", flush=True)

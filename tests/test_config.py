@@ -93,7 +93,7 @@ def test_a_recorded_config_loads_as_itself(stage):
         ({"lora_rank": 0}, "greater than or equal to 1"),
         ({"lora_rank": True}, "`lora_rank` needs a value"),
         ({"learning_rate": "nan"}, "finite"),
-        ({"finetuning_type": "qlora"}, "'lora' or 'full'"),
+        ({"finetuning_type": "qlora"}, "'lora', 'full', 'freeze'"),
         ({"bf16": True, "fp16": True}, "contradicts"),
         ({"val_size": 2, "eval_dataset": __file__}, "exclude each other"),
         ({"val_size": 2.5}, "whole number"),

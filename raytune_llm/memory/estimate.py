@@ -11,6 +11,9 @@ from raytune_llm.models.passes import logit_rows, tokens_per_pass
 from raytune_llm.models.source import ModelSource
 
 _BYTES_PER_QUANTIZED = {4: 0.53, 8: 1.0}  # with the scales
+# Measured on a CPU: the heap with its gaps, over the tensors in it; and the kernels' own buffers.
+_CPU_SLACK = 1.4
+_CPU_BUFFERS = 150 * 2**20
 
 
 class Need(NamedTuple):
@@ -102,7 +105,8 @@ class Worker:
         kept = shape.hidden * device.width if self.recomputes else layer
         rows = min(logit_rows(shape.vocabulary, device.is_gpu), self.tokens)
         logits = 0 if self.config.stage == "rm" else rows * shape.vocabulary * 12
-        return self.tokens * (layers * kept + layer) + logits
+        states = self.tokens * (layers * kept + layer)
+        return logits + (states if device.is_gpu else _CPU_SLACK * states + _CPU_BUFFERS)
 
 
 def _per_layer(shape: Shape, device: Device, trains_base: bool) -> float:

@@ -45,6 +45,10 @@ def load_base(source: ModelSource, labels: int | None, dtype: Any, device: torch
         raise UserError(f"{source.base} lacks weights that its config needs: {some_of(missing)}.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA cannot cap its scores
+    if source.quantization:
+        # The rest are views of the files, and would keep all that was read of them in memory.
+        for weight in filter(torch.is_floating_point, model.parameters()):
+            weight.data = weight.data.clone()
     keep_differentiable(model)
     make_room(model, source)
     return model
