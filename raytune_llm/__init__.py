@@ -3,20 +3,21 @@
 The names in `__all__` are the public API. Everything else is internal.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from raytune_llm.errors import UserError
 
 if TYPE_CHECKING:
     from raytune_llm.api import check, export, train
+    from raytune_llm.objectives.pairs import Pairs
 
-__all__ = ["UserError", "check", "export", "train"]
+__all__ = ["Pairs", "UserError", "check", "export", "train"]
 
 
 def __getattr__(name: str) -> Any:
     # Every Ray worker imports this package, so it loads nothing until it is asked to.
     if name in __all__:
-        from raytune_llm import api
-
-        return getattr(api, name)
+        home = "objectives.pairs" if name == "Pairs" else "api"
+        return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,7 +27,7 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
   check   show what `train` would train on, without Ray or weights
   demo    SFT, a reward model and PPO on a small model, with answers before and after
   export  merge a run's adapters into one model folder
-  train   run a stage: sft, rm or ppo
+  train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo or ppo
 
 Flags win over the file. `raytune-llm train --help` lists the keys."""
 
@@ -77,7 +77,7 @@ def _check(arguments: Sequence[str]) -> None:
     if not isinstance(dump := flags.pop("dump", None), str | None):
         raise UserError("`--dump` needs the name of one file.")
     config = load_train_config(read_file(path) if path else {}, flags)
-    if not (config.model.trust_remote_code or config.names_modules):
+    if not (config.model.trust_remote_code or config.names_modules or config.own_losses):
         _shorten_imports()
     preview_config(config, dump)
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-_SHOWN = ("loss", "reward", "kl", "accuracy")
+_SHOWN = ("loss", "reward", "kl", "accuracy", "rewards/margins", "perplexity")
 
 
 class _Terminal:
@@ -86,6 +86,17 @@ class Progress:
 
     def show(self, record: dict[str, Any]) -> None:
         step, total = record["current_steps"], record["total_steps"]
+        if step:
+            self._show_training(step, total, record)
+        names = (f"eval_{key}" for key in _SHOWN)
+        if found := [f"{name} {_figure(record[name])}" for name in names if name in record]:
+            self._write(f"{self._stage} {step}/{total}: {', '.join(found)}")
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()
+
+    def _show_training(self, step: int, total: int, record: dict[str, Any]) -> None:
         status = ", ".join(
             [
                 *(f"{key} {record[key]:.4g}" for key in _SHOWN if key in record),
@@ -102,13 +113,11 @@ class Progress:
             self._bar.set_postfix_str(status)
         elif record["logged"]:
             self._write(f"{self._stage} {step}/{total}: {status}")
-        if found := [f"{k} {record[k]:.4g}" for key in _SHOWN if (k := f"eval_{key}") in record]:
-            self._write(f"{self._stage} {step}/{total}: {', '.join(found)}")
-
-    def close(self) -> None:
-        if self._bar:
-            self._bar.close()
 
     def _write(self, line: str) -> None:
         tqdm.write(line, file=self._out)
         self._out.flush()
+
+
+def _figure(value: float | None) -> str:
+    return "not finite" if value is None else f"{value:.4g}"

@@ -12,6 +12,8 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def some_of(names: Iterable[str]) -> str:
+def some_of(names: Iterable[str], separator: str = ", ", most: int = 3) -> str:
     ordered = sorted(names)
-    return ", ".join(ordered[:3]) + f" and {len(ordered) - 3} more" * (len(ordered) > 3)
+    return separator.join(ordered[:most]) + f" and {len(ordered) - most} more" * (
+        len(ordered) > most
+    )

@@ -43,13 +43,17 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
         "total_steps": plan.total_steps,
     }
     found["memory"], memory = estimate_memory(
-        config, job.model, job.reward_model, *_load(survey, plan)
+        config, job.model, job.reward_model, job.reference_model, *_load(survey, plan)
     )
     # The findings come last, where a terminal leaves them in view.
     for section in (
         _samples(survey, job, colour),
         _histogram(_column(survey, "length"), config.length.cutoff_len),
-        *(f"{split}: {counts.describe()}" for split, counts in survey.counts.items()),
+        *(
+            f"{split}: {counts.describe()}"
+            for split, counts in survey.counts.items()
+            if counts.rows
+        ),
     ):
         log.info("%s\n", section)
     log.info("%s", "\n".join([*_summary(survey, found), *memory]))
@@ -57,25 +61,25 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
 
 
 def _column(survey: Survey, name: str) -> np.ndarray:
-    tables = (table for outline in survey.outlines["train"] for table in outline)
+    tables = (table for outline in survey.outlines[survey.main_split] for table in outline)
     return np.concatenate([table[name].drop_null().to_numpy() for table in tables])
 
 
 def _load(survey: Survey, plan: Plan) -> tuple[int, int]:
     """The tokens of the largest group, and of a usual step."""
     config = survey.config
-    tables = (table for outline in survey.outlines["train"] for table in outline)
+    tables = (table for outline in survey.outlines[survey.main_split] for table in outline)
     sizes = np.concatenate([pc.list_flatten(table["sizes"]).to_numpy() for table in tables])
     if isinstance(config, PpoConfig):
         sizes = sizes + config.rollout.max_completion_length
     row = config.length.cutoff_len if config.order.packing else sizes.mean()
     # A row of several turns can be several groups, and only a pair's is longer than the limit.
-    most = config.length.cutoff_len if config.row_kind == "supervised" else sizes.max()
+    most = config.length.cutoff_len if config.row_kind in ("text", "supervised") else sizes.max()
     return int(min(sizes.max(), most)), int(row * plan.rows_per_step)
 
 
 def _samples(survey: Survey, job: Job, colour: bool) -> str:
-    verb = "scored" if job.config.row_kind == "pair" else "trained"
+    verb = "trained" if job.config.row_kind in ("text", "supervised") else "scored"
     title = f"The first rows, with {verb} tokens {'in green' if colour else 'in [[ ]]'}:"
     if job.config.row_kind == "prompt":
         title = "The first prompts:"
@@ -102,7 +106,7 @@ def _histogram(lengths: np.ndarray, limit: int) -> str:
 
 
 def _summary(survey: Survey, found: dict[str, Any]) -> Iterator[str]:
-    config, counts = survey.config, survey.counts["train"]
+    config, counts = survey.config, survey.counts[survey.main_split]
     if config.row_kind != "prompt":
         share = counts.trained_tokens / counts.tokens
         yield f"Trained tokens: {counts.trained_tokens:,} ({share:.0%})"
@@ -123,10 +127,11 @@ class _Dump:
     """A JSON line for each training group. Rows count from 1, on through the datasets."""
 
     file: TextIO
+    split: str
     row: int = 0
 
     def __call__(self, split: str, number: int, table: pa.Table) -> None:
-        for examples in table["examples"].to_pylist() if split == "train" else ():
+        for examples in table["examples"].to_pylist() if split == self.split else ():
             self.row += 1
             for group in (read_group(each) for example in examples or () for each in example):
                 completions = [
@@ -147,6 +152,6 @@ def _dumped(path: Path | None, job: Job) -> Iterator[Keep]:
         raise UserError(f"`dump` would overwrite the data in {path}. Choose another file.")
     try:
         with path.open("w") as file:
-            yield _Dump(file)
+            yield _Dump(file, "train" if job.sources["train"] else "eval")
     except OSError as error:
         raise UserError(f"Cannot write the dump {path}: {error.strerror}.") from None

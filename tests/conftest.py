@@ -82,7 +82,17 @@ def stage_keys(tmp_path_factory, model_folder, classifier_folder):
     answers = tiny.write_rows(folder / "answers.jsonl", tiny.sft_rows(11))
     pairs = tiny.write_rows(folder / "pairs.jsonl", tiny.pair_rows(11))
     rollouts = {"reward_model": classifier_folder, "max_completion_length": 12, "ppo_epochs": 2}
+    texts = tiny.write_rows(
+        folder / "texts.jsonl", [{"text": r["output"]} for r in tiny.sft_rows(11)]
+    )
+    labelled = tiny.write_rows(folder / "labelled.jsonl", tiny.labelled_rows(11))
     return {
+        "pt": {"stage": "pt", "dataset": texts, "packing": False, **common},
+        "kto": {"stage": "kto", "dataset": labelled, **common},
+        **{
+            name: {"stage": name, "dataset": pairs, **common}
+            for name in ("dpo", "orpo", "cpo", "simpo")
+        },
         "sft": {"stage": "sft", "dataset": answers, **common},
         "rm": {"stage": "rm", "dataset": pairs, **common},
         "ppo": {"stage": "ppo", "dataset": answers, **common, **rollouts},

@@ -38,12 +38,13 @@ def main(runs_file):
         print("running", keys["output_dir"], flush=True)
         config = load_train_config(keys)
         given = zero_config(config)
-        # Without this, ZeRO-3 would keep weights as small as these whole.
-        given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        # Without this, ZeRO-3 would keep weights as small as these whole. One run tries that too.
+        if not keys["output_dir"].endswith("dpo-zero3"):
+            given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
 
         def adjust(around, given=given):
             around = replace(around, world=world, backend=Counting(given))
-            if around.services and world.size > 1:
+            if around.services.policy and world.size > 1:
                 share_weights(around.services.policy, world)
             return around
 

@@ -73,7 +73,7 @@ def test_the_default_rate_follows_the_kind_of_tuning():
     assert from_flags("--finetuning_type", "full").optimizer.learning_rate == 1e-5
 
 
-@pytest.mark.parametrize("stage", [{}, {"stage": "rm"}, PPO])
+@pytest.mark.parametrize("stage", [*({"stage": name} for name in STAGES if name != "ppo"), PPO])
 def test_a_recorded_config_loads_as_itself(stage):
     config = load_train_config(REQUIRED, stage)
     assert load_train_config(json.loads(json.dumps(config.flat()))) == config
@@ -87,7 +87,7 @@ def test_a_recorded_config_loads_as_itself(stage):
         ({"epochs": 1}, "Did you mean `num_train_epochs`"),
         ({**PPO, "deployments.polcy.num_gpus": 1}, "Did you mean `deployments.policy`"),
         ({"kl_coef": 1}, "`kl_coef` is an option of ppo, and the stage is sft"),
-        ({"stage": "dpo"}, "sft, rm, ppo"),
+        ({"stage": "grpo2"}, "pt, sft, rm, dpo"),
         ({"stage": "ppo"}, "`reward_model` is required"),
         ({"lora_rank": "8.5"}, "`lora_rank` cannot be '8.5'"),
         ({"lora_rank": 0}, "greater than or equal to 1"),
@@ -98,7 +98,16 @@ def test_a_recorded_config_loads_as_itself(stage):
         ({"val_size": 2, "eval_dataset": __file__}, "exclude each other"),
         ({"val_size": 2.5}, "whole number"),
         ({"eval_steps": 2}, "needs rows to evaluate"),
-        ({"dataset": ""}, "at least 1"),
+        ({"dataset": ""}, "`dataset` is required"),
+        ({"do_predict": True}, "`do_predict` needs rows to evaluate"),
+        ({"report_to": "comet"}, "'tensorboard', 'wandb'"),
+        ({"stage": "dpo", "pref_loss": "sigmod"}, "dpo has no `pref_loss` sigmod"),
+        ({"stage": "cpo", "pref_loss": "robust"}, "Choose from sigmoid, hinge, ipo"),
+        ({"stage": "dpo", "pref_loss": "sigmoid,sft", "loss_weights": "1"}, "needs 2 weight"),
+        ({"stage": "dpo", "dpo_label_smoothing": 0.5}, "less than 0.5"),
+        ({"stage": "dpo", "shift_attn": True}, "dpo cannot use `shift_attn`"),
+        ({"stage": "orpo", "ref_model": "x"}, "an option of dpo, kto, ppo"),
+        ({"stage": "kto", "global_batch_size": 1}, "at least 2 rows"),
         ({"deepspeed": "zero4"}, "zero0, zero1"),
         ({"resources_per_worker": "2"}, "Give a mapping"),
         ({"output_dir": "s3://bucket/run"}, "not a URI"),
@@ -130,6 +139,12 @@ def test_a_bad_file_is_named(tmp_path, content, message):
         ({"finetuning_type": "full", "lora_rank": 4}, "lora_rank"),
         ({"stage": "rm", "lora_dropout": 0.1}, "lora_dropout"),
         ({"global_batch_size": 4, "gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
+        ({"stage": "dpo", "pref_loss": "ipo", "dpo_label_smoothing": 0.1}, "dpo_label_smoothing"),
+        ({"stage": "dpo", "discopop_tau": 0.1}, "discopop_tau"),
+        ({"stage": "dpo", "ref_model_quantization_bit": 4}, "ref_model_quantization_bit"),
+        ({"stage": "kto", "deployments.reference.num_replicas": 2}, "deployments.reference"),
+        ({"stage": "pt", "template": "qwen"}, "template"),
+        ({"metric_for_best_model": "accuracy"}, "metric_for_best_model"),
         ({"max_steps": 4, "num_train_epochs": 1}, "num_train_epochs"),
     ],
 )

@@ -54,6 +54,34 @@ EXTRAS = {
             "bone",
         )
     },
+    **{
+        f"dpo-{preset}": ("dpo", preset, {"pref_loss": "aot,aot_unpaired,sft"})
+        for preset in PRESETS
+    },
+    **{
+        f"dpo-full-{preset}": ("dpo", preset, {"finetuning_type": "full"})
+        for preset in PRESETS[1:4]
+    },
+    **{
+        f"{stage}-{preset}": (stage, preset, {})
+        for stage in ("pt", "kto", "orpo", "cpo", "simpo")
+        for preset in ("zero2", "zero3")
+    },
+    "best-3": (
+        "dpo",
+        "zero3",
+        {
+            "val_size": 3,
+            "load_best_model_at_end": True,
+            "eval_steps": 1,
+            "do_predict": True,
+            "greater_is_better": True,
+        },
+    ),
+    **{
+        f"nan-{preset}": ("dpo", preset, {"pref_loss": "tests.ways:nan_for_one_pair"})
+        for preset in PRESETS
+    },
     "nf4-2": ("sft", "zero2", WAYS["nf4"][0]),
     "tokens-3": ("sft", "zero3", NEW_TOKEN),
     "upcast-3": ("sft", "zero3", {"upcast_layernorm": True, "shift_attn": True}),
@@ -154,7 +182,10 @@ def assert_same_run(found, expected, tolerance):
         for key in {"loss", "eval_loss", "eval_accuracy", "reward", "kl"} & set(plain_record):
             assert record[key] == pytest.approx(plain_record[key], abs=tolerance), key
         # Adam hides a gradient of the wrong scale, and its norm does not.
-        assert record["grad_norm"] == pytest.approx(plain_record["grad_norm"], rel=tolerance * 5)
+        assert record.get("skipped_rows") == plain_record.get("skipped_rows")
+        assert record.get("grad_norm") == pytest.approx(
+            plain_record.get("grad_norm"), rel=tolerance * 5
+        )
 
 
 def assert_same_weights(found, expected):

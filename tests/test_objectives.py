@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from raytune_llm.config.stages import PpoSettings
+from raytune_llm.config.online import PpoSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import Outputs

@@ -77,9 +77,10 @@ def test_every_format_gives_the_templates_ids_with_only_the_answers_trained(temp
     ],
 )
 def test_a_pair_is_one_prompt_and_two_completions(template, row):
-    (group,) = encode(template, row, "pair").groups
+    (group,) = encode(template, row, "scored pair").groups
     assert text_of(template, group.prompt) == "<|start|>user\nq<|end|>\n<|start|>assistant\n"
     assert [text_of(template, c.ids) for c in group.completions] == ["yes<|end|>\n", "no<|end|>\n"]
+    assert marked(template, encode(template, row, "pair"))[0].endswith("\n[yes<|end|>]")
     assert encode(template, row, "prompt").groups[0].prompt == group.prompt
 
 
@@ -108,6 +109,14 @@ def test_a_pair_is_one_prompt_and_two_completions(template, row):
         ({"messages": [turns("", "a")[1] | {"loss": False}]}, "supervised", "nothing to train"),
         ({"messages": [turns("q")[0] | {"images": ["x.png"]}]}, "prompt", "image, audio or video"),
         ({"prompt": None, "chosen": "I think", "rejected": "I doubt"}, "pair", "empty prompt"),
+        ({"prompt": "q", "completion": "a"}, "text", "not plain text"),
+        ({"prompt": "q", "completion": "a"}, "labelled", "not a labelled answer"),
+        ({"prompt": "q", "completion": "a", "label": "good"}, "labelled", "wrong type"),
+        (
+            {"prompt": "q", "chosen": "a", "rejected": "b", "margin": "1,5"},
+            "scored pair",
+            "wrong type",
+        ),
         ({"text": " "}, "supervised", "empty text"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "supervised", "preference pair"),
         ({"instruction": "q", "output": "a"}, "pair", "not a preference pair"),

@@ -14,12 +14,11 @@ from safetensors.torch import load_file
 
 import raytune_llm
 from raytune_llm.config.optimizer import OptimizerSettings
+from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
 from raytune_llm.training.run_folder import RunFolder
 from raytune_llm.training.schedule import rate_schedule
 from tests import tiny
-
-STAGES = ["sft", "rm", "ppo"]
 
 
 def curve(folder, key="loss"):
@@ -85,7 +84,7 @@ def test_the_reward_loss_equals_trls(train, tmp_path):
 
 
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", ["sft", "rm", "ppo"])
 def test_the_size_of_a_pass_changes_nothing(train, stage, finetuning_type):
     keys = {"finetuning_type": finetuning_type, "learning_rate": 1e-3}
     whole = train(stage, "whole", **keys)

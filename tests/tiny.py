@@ -185,6 +185,25 @@ def pair_rows(count, seed=0):
     ]
 
 
+def labelled_rows(count):
+    return [
+        {
+            "prompt": row["prompt"],
+            "completion": row["chosen" if n % 2 else "rejected"],
+            "label": bool(n % 2),
+        }
+        for n, row in enumerate(pair_rows(count))
+    ]
+
+
+def nudged(size=0.01, **changes):
+    """The usual model, a little changed."""
+    model = make_model(**changes)
+    for weight in model.parameters():
+        weight.data += size * torch.randn_like(weight)
+    return model
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

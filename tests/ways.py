@@ -1,5 +1,12 @@
 """The tuners, optimisers and quantisations that are tested."""
 
+import torch
+
+from tests import tiny
+
+BAD_LINE = 7
+BAD_LENGTHS = [len(tiny.pair_rows(11)[BAD_LINE - 1][side]) + 1 for side in ("chosen", "rejected")]
+
 LORA = r".*_proj\.lora_[AB]\..*"
 FULL = {"finetuning_type": "full", "learning_rate": 3e-3}
 # The keys of a run, and the names of the weights that it is to change.
@@ -46,3 +53,9 @@ WAYS = {
     "int8": ({"quantization_bit": 8}, LORA),
     "nf4-dora": ({"quantization_bit": 4, "use_dora": True}, r".*_proj\.lora_.*"),
 }
+
+
+def nan_for_one_pair(pairs):
+    """A hinge. Its value is not finite for one of the tests' pairs, while its gradient is."""
+    is_bad = (pairs.chosen_length == BAD_LENGTHS[0]) & (pairs.rejected_length == BAD_LENGTHS[1])
+    return (1 - pairs.margin).relu() + torch.where(is_bad, torch.nan, 0.0)

@@ -1,8 +1,8 @@
-"""The deployments that live as long as an online job."""
+"""The deployments that live as long as a job."""
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +17,9 @@ from raytune_llm.serving.clients import RemoteReference, RemoteSampler, RemoteSc
 from raytune_llm.serving.deployments import Policy, Recipe, Reference, Reward, bind
 from raytune_llm.serving.weights import WeightStore
 from raytune_llm.training.job import Job
-from raytune_llm.training.services import Services, load_policy, load_reference, load_reward
+from raytune_llm.training.services import LOADERS, Services
+
+_REPLICAS = {"policy": Policy, "reward": Reward, "reference": Reference}
 
 
 @contextmanager
@@ -26,14 +28,12 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
     prefix = f"{job.config.stage}-{uuid.uuid4().hex[:8]}"
     store = WeightStore.remote()  # type: ignore[attr-defined]
 
-    def recipe(role: str, load: Any) -> Recipe:
-        return Recipe(partial(load, job), job.config.model.torch_dtype, roles[role])
-
-    applications = {
-        f"{prefix}-policy": bind(Policy, recipe("policy", load_policy), store),
-        f"{prefix}-reward": bind(Reward, recipe("reward", load_reward)),
-        f"{prefix}-reference": bind(Reference, recipe("reference", load_reference)),
-    }
+    applications = {}
+    for role, resources in roles.items():
+        recipe = Recipe(partial(LOADERS[role], job), job.config.model.torch_dtype, resources)
+        applications[f"{prefix}-{role}"] = bind(
+            _REPLICAS[role], recipe, *[store] * (role == "policy")
+        )
     # The job needs no HTTP. On a shared cluster, though, the first to start Serve decides for all.
     serve.start(proxy_location="Disabled" if is_embedded() else None)
     try:
@@ -47,12 +47,13 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
         ray.kill(store)
 
 
-def connect_services(prefix: str, store: Any) -> Services:
-    return Services(
-        RemoteSampler(f"{prefix}-policy", store),
-        RemoteScorer(f"{prefix}-reward"),
-        RemoteReference(f"{prefix}-reference"),
-    )
+def connect_services(roles: Iterable[str], prefix: str, store: Any) -> Services:
+    clients: dict[str, Any] = {
+        "policy": partial(RemoteSampler, store=store),
+        "reward": RemoteScorer,
+        "reference": RemoteReference,
+    }
+    return Services(**{role: clients[role](f"{prefix}-{role}") for role in roles})
 
 
 def _run(applications: dict[str, serve.Application]) -> None:

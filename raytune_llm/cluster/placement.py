@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import ray
 
 from raytune_llm.config.settings import Deployment
-from raytune_llm.config.stages import PpoConfig, TrainConfig
+from raytune_llm.config.stages import TrainConfig
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
     Deployments share one GPU and the workers take the rest. If there is just one, all share it.
     """
     gpus = _total(nodes).get("GPU", 0)
-    roles = dict(vars(config.serving.deployments)) if isinstance(config, PpoConfig) else {}
+    roles = config.deployed
     sharers = sum(role.num_replicas for role in roles.values() if role.num_gpus is None)
     left = gpus - sum((role.num_gpus or 0) * role.num_replicas for role in roles.values())
     spare, users = (min(left - 1, 1), sharers) if left > 1 else (left, sharers + 1)

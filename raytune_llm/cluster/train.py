@@ -12,6 +12,7 @@ from raytune_llm.cluster.worker import Assignment
 from raytune_llm.config.model_checks import zero_config
 from raytune_llm.errors import UserError
 from raytune_llm.training.run import Run
+from raytune_llm.training.trackers import tracked
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ def train_on_ray(run: Run) -> dict[str, float]:
         log.warning("%s is in the job's copy of --working-dir, which Ray may delete.", job.folder)
     with ExitStack() as stack:
         stack.enter_context(_user_errors_unwrapped())
-        stack.enter_context(connected(dashboard=job.reward_model is not None))
+        stack.enter_context(connected(dashboard=bool(config.deployed)))
 
         placement = place(config, cluster_nodes())
         log.info("Running %s with %s.", config.stage, placement.describe())
@@ -34,9 +35,10 @@ def train_on_ray(run: Run) -> dict[str, float]:
         datasets = shards.datasets()
         wait_until_free(placement.bundles, config.cluster.resource_timeout)
 
+        report = stack.enter_context(tracked(job, plan.run_id))
         deployments = None
         if placement.roles:
-            from raytune_llm.cluster.deploy import deployed  # slow, and offline stages need none
+            from raytune_llm.cluster.deploy import deployed  # slow, and most runs need none
 
             deployments = stack.enter_context(deployed(job, placement.roles))
             # Serve may have spread its replicas over GPUs that the workers were to have.
@@ -47,7 +49,7 @@ def train_on_ray(run: Run) -> dict[str, float]:
             uses_gpu="GPU" in placement.per_worker,
             zero_config=zero_config(config),
             deployments=deployments,
-            events=stack.enter_context(shown(config.stage)),
+            events=stack.enter_context(shown(config.stage, report)),
         )
         fit(assignment, placement, datasets)
         results = run.finish()

@@ -4,7 +4,7 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from raytune_llm.cluster.process_group import torch_config
 from raytune_llm.cluster.worker import Assignment, train_on_worker
 from raytune_llm.console import Progress
 from raytune_llm.serving.process import MODEL_PROCESS_ENV
+from raytune_llm.training.run_folder import Record
 
 _CONTROLLER_ENV = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # at the default, the end is noticed 2 s late
@@ -75,7 +76,7 @@ def fit(assignment: Assignment, placement: Placement, rows: dict[str, ray.data.D
 
 
 @contextmanager
-def shown(stage: str) -> Iterator[Queue]:
+def shown(stage: str, report: Callable[[Record], None]) -> Iterator[Queue]:
     """A queue for the first worker's log records and steps, which a thread here displays."""
     events = Queue(actor_options={"num_cpus": 0})
 
@@ -86,6 +87,7 @@ def shown(stage: str) -> Iterator[Queue]:
                     logging.getLogger(event.name).handle(event)
                 else:
                     progress.show(event)
+                    report(event)
 
     thread = threading.Thread(target=display, daemon=True)
     thread.start()

@@ -37,6 +37,7 @@ def train_on_worker(assignment: Assignment) -> None:
     from raytune_llm.cluster.data import shard_name, tables_of
     from raytune_llm.models.hardware import Hardware
     from raytune_llm.training.deepspeed_engine import DeepSpeed
+    from raytune_llm.training.services import Services
     from raytune_llm.training.worker import Surroundings, run_worker
     from raytune_llm.training.world import World
 
@@ -54,11 +55,11 @@ def train_on_worker(assignment: Assignment) -> None:
         logger.setLevel(logging.INFO)
         logger.addHandler(QueueHandler(assignment.events))
 
-    services = None
+    services = Services()
     if assignment.deployments:
         from raytune_llm.cluster.deploy import connect_services
 
-        services = connect_services(*assignment.deployments)
+        services = connect_services(job.config.deployed, *assignment.deployments)
     shards = {
         split: [ray.train.get_dataset_shard(shard_name(split, n)) for n in range(len(sources))]
         for split, sources in job.sources.items()

@@ -2,7 +2,9 @@
 
 import logging
 
-from raytune_llm.config.model_checks import check_training, unused_in_training
+from raytune_llm.config.evaluation import TRACKER_PACKAGES
+from raytune_llm.config.loss_checks import check_losses, unused_in_losses
+from raytune_llm.config.model_checks import check_training, require_package, unused_in_training
 from raytune_llm.config.option import changed
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.zero import read_zero_config
@@ -10,13 +12,16 @@ from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
+_SEEKING_BEST = ("load_best_model_at_end", "early_stopping_steps")
+
 
 def check_config(config: TrainConfig) -> None:
     _check_run(config)
     check_training(config)
-    for check in (_check_evaluation, _check_rows, _check_mixing, _check_streaming):
+    for check in (check_losses, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
         check(config)
-    warn_of_unused(unused_in_training(config) | _unused_in_run(config) | _unused_in_data(config))
+    for find in (unused_in_training, unused_in_losses, _unused_in_run, _unused_in_data):
+        warn_of_unused(find(config))
 
 
 def warn_of_unused(reasons: dict[str, str]) -> None:
@@ -36,14 +41,30 @@ def _check_run(config: TrainConfig) -> None:
     if config.cluster.resources_per_worker.get("GPU", 0) > 1:
         raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
     read_zero_config(config.cluster.deepspeed)
+    for name in config.reports.trackers:
+        require_package(TRACKER_PACKAGES[name], f"`report_to: {name}`", name)
 
 
 def _check_evaluation(config: TrainConfig) -> None:
     evaluation = config.evaluation
     if evaluation.eval_dataset and evaluation.val_size:
         raise UserError("`eval_dataset` and `val_size` exclude each other. Keep one of them.")
-    if evaluation.eval_steps and not (evaluation.eval_dataset or evaluation.val_size):
-        raise UserError("`eval_steps` needs rows to evaluate. Set `val_size` or `eval_dataset`.")
+    if not config.data.dataset and (evaluation.do_train or not evaluation.eval_dataset):
+        raise UserError(
+            "`dataset` is required: files, folders, globs, URIs, hub ids or registry names."
+        )
+    if not evaluation.has_rows:
+        needing = ("eval_steps", "eval_on_start", "do_eval", "do_predict", *_SEEKING_BEST)
+        if asked := [key for key in needing if getattr(evaluation, key)] + changed(
+            evaluation, "do_train"
+        ):
+            raise UserError(
+                f"`{asked[0]}` needs rows to evaluate. Set `val_size` or `eval_dataset`."
+            )
+    if evaluation.seeks_best and evaluation.do_eval is False and not evaluation.eval_steps:
+        raise UserError(
+            "There is no best model without evaluations. Set `do_eval` or `eval_steps`."
+        )
     _require_count_or_share("val_size", evaluation.val_size)
 
 
@@ -56,7 +77,7 @@ def _check_rows(config: TrainConfig) -> None:
     length = config.length
     if length.reserved_label_len >= length.cutoff_len:
         raise UserError("`reserved_label_len` leaves no room for a prompt. Raise `cutoff_len`.")
-    if length.truncation_strategy == "split" and config.row_kind != "supervised":
+    if length.truncation_strategy == "split" and config.row_kind not in ("text", "supervised"):
         raise UserError(f"{config.stage} cannot split a row. Choose another `truncation_strategy`.")
     if config.order.packing and config.row_kind == "prompt":
         raise UserError(f"`packing` needs to know the answers, and {config.stage} samples them.")
@@ -80,7 +101,7 @@ def _check_mixing(config: TrainConfig) -> None:
 def _check_streaming(config: TrainConfig) -> None:
     if not config.data.streaming:
         return
-    if config.run.max_steps < 0:
+    if config.run.max_steps < 0 and config.evaluation.do_train:
         raise UserError("`streaming` does not count the rows first, so it needs `max_steps`.")
     if 0 < config.evaluation.val_size < 1:
         raise UserError("Under `streaming`, `val_size` must be a number of rows, not a share.")
@@ -97,6 +118,17 @@ def _unused_in_run(config: TrainConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
     if config.batch.global_batch_size:
         unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
+    if not config.evaluation.seeks_best:
+        keys = changed(config.evaluation, "metric_") + changed(config.evaluation, "greater_")
+        unused |= dict.fromkeys(keys, f"neither `{'` nor `'.join(_SEEKING_BEST)}` is set")
+    if not config.evaluation.do_train:
+        keys = [key for key in _SEEKING_BEST if changed(config.evaluation, key)]
+        keys += ["dataset"] * bool(config.data.dataset and config.evaluation.eval_dataset)
+        unused |= dict.fromkeys(keys, "`do_train` is false")
+    if not config.reports.trackers:
+        unused |= dict.fromkeys(changed(config.reports, "run_name"), "`report_to` is not set")
+    if config.row_kind == "text":
+        unused |= dict.fromkeys(changed(config.chat), "pt trains on plain text")
     if config.run.max_steps > 0:
         unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
     return unused

@@ -13,8 +13,7 @@ LossScale = Literal["default", "last_round", "all"]
 @dataclass(frozen=True, kw_only=True)
 class DataSettings:
     dataset: tuple[str, ...] = option(
-        help="What to train on: files, folders, globs, URIs, hub ids or registry names.",
-        min_length=1,
+        (), help="What to train on: files, folders, globs, URIs, hub ids or registry names."
     )
     dataset_dir: str = option("data", help="The folder that holds dataset_info.json.", min_length=1)
     subset: str | None = option(None, help="The subset of hub datasets; or write `id:subset`.")
@@ -52,21 +51,8 @@ class OrderSettings:
     disable_shuffling: bool = option(False, help="Train in file order.")
     buffer_size: int = option(16384, help="Rows shuffled together under `streaming`.", ge=1)
     packing: bool = option(
-        False, help="Fill each step with global_batch_size x cutoff_len tokens of whole rows."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class EvalSettings:
-    eval_dataset: tuple[str, ...] = option((), help="What to evaluate on, named as `dataset` is.")
-    eval_split: str | None = option(
-        None, help="Its split (default: the first of validation, test and train that it has)."
-    )
-    val_size: float = option(
-        0.0, help="Rows of `dataset` to hold out instead: a count, or below 1 a share.", ge=0
-    )
-    eval_steps: int | None = option(
-        None, help="Steps between evaluations (default: an epoch). The last step has one.", ge=1
+        False,
+        help="Fill each step with global_batch_size x cutoff_len tokens of whole rows. On in pt.",
     )
 
 

@@ -14,10 +14,15 @@ from raytune_llm.config.model_checks import check_bits, unused_in_model
 from raytune_llm.config.option import changed, options_of, user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import ServeConfig
-from raytune_llm.config.stages import STAGES, TrainConfig
+from raytune_llm.config.stages import STAGES, OfflineConfig, TrainConfig
 from raytune_llm.errors import UserError
 
 _DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
+# LLaMA-Factory selects these with `pref_loss`, and has its own defaults for them.
+_STAGES_AS_LOSSES: dict[str, Keys] = {
+    "orpo": {},
+    "simpo": {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0},
+}
 
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
@@ -26,8 +31,11 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     stage = str(keys.pop("stage", "sft"))
     if stage not in STAGES:
         raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
+    if stage == "dpo" and (loss := str(keys.get("pref_loss"))) in _STAGES_AS_LOSSES:
+        del keys["pref_loss"]
+        stage, keys = loss, _STAGES_AS_LOSSES[loss] | keys
     _refuse_other_stages(keys, stage)
-    config = _with_defaults(parse(STAGES[stage], keys))
+    config = _with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys))
     check_config(config)
     return config
 
@@ -81,13 +89,17 @@ def _refuse_other_stages(keys: Keys, stage: str) -> None:
         owners = [name for name, config in STAGES.items() if key in options_of(config)]
         if owners and stage not in owners:
             raise UserError(
-                f"`{key}` is an option of {' and '.join(owners)}, and the stage is {stage}. "
+                f"`{key}` is an option of {', '.join(owners)}, and the stage is {stage}. "
                 "Remove it, or change `stage`."
             )
 
 
 def _with_defaults(config: TrainConfig) -> TrainConfig:
     """Fill in the defaults that depend on other keys, and free paths of the working folder."""
+    evaluation = config.evaluation
+    only_evaluates = not config.data.dataset and (evaluation.do_eval or evaluation.do_predict)
+    if isinstance(config, OfflineConfig) and only_evaluates:
+        config = replace(config, eval=replace(evaluation, do_train=False))
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.makes_adapter else 1e-5

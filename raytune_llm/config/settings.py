@@ -47,6 +47,9 @@ class RunSettings:
     seed: int = option(42, help="Seeds weights, data order, dropout and sampling.", ge=0, lt=2**32)
     logging_steps: int = option(1, help="Steps between lines of trainer_log.jsonl.", ge=1)
     save_steps: int = option(500, help="Steps between checkpoints.", ge=1)
+    save_total_limit: int | None = option(
+        None, help="Keep only this many of the last checkpoints, and the best one.", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,7 @@ class Deployment:
         None, help="GPUs for each replica (default: a share of one, if there is any).", ge=0, le=1
     )
     num_cpus: float = option(0.0, help="CPUs reserved for each replica.", ge=0)
+    local: bool | None = option(None, help="Run it inside each worker, and not on Ray Serve.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,5 +92,6 @@ class Deployments:
 class DeploymentSettings:
     deployments: Deployments = option(
         Deployments(),
-        help="`num_replicas`, `num_gpus` and `num_cpus` of `policy`, `reward` and `reference`.",
+        help="`num_replicas`, `num_gpus`, `num_cpus` or `local` of `policy`, `reward` and "
+        "`reference`.",
     )

@@ -1,27 +1,42 @@
 """A config for each stage: the common sections, and the few settings that are its own."""
 
 from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from raytune_llm.config.data import (
     DataSettings,
-    EvalSettings,
     LengthSettings,
     MaskSettings,
     OrderSettings,
 )
+from raytune_llm.config.evaluation import EvalSettings, ReportSettings
 from raytune_llm.config.model import ForwardSettings, ModelSettings, TuningSettings
+from raytune_llm.config.online import PpoSettings, RolloutSettings
 from raytune_llm.config.optimizer import OptimizerSettings
-from raytune_llm.config.option import changed, option, options_of
+from raytune_llm.config.option import changed, options_of
+from raytune_llm.config.preference import (
+    CpoSettings,
+    DpoSettings,
+    KtoSettings,
+    PairSettings,
+    ReferenceSettings,
+    RmSettings,
+    SimpoSettings,
+)
 from raytune_llm.config.settings import (
     BatchSettings,
     ClusterSettings,
+    Deployment,
+    Deployments,
     DeploymentSettings,
     RunSettings,
     TemplateSettings,
 )
 
-RowKind = Literal["supervised", "pair", "prompt"]
+_Section = TypeVar("_Section")
+
+# A scored pair runs to the template's very end, where a pair stops at the stop token.
+RowKind = Literal["text", "supervised", "pair", "scored pair", "labelled", "prompt"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +45,9 @@ class TrainConfig:
     row_kind: ClassVar[RowKind]
     # Dropout would be noise in a stage that compares two passes over the same model.
     uses_dropout: ClassVar[bool] = False
+    # Whether the loss sets the model's log-probs against a sampler's or a reference's.
+    compares_passes: ClassVar[bool] = False
+    defaults: ClassVar[dict[str, Any]] = {}  # where they are not the sections' own
 
     model: ModelSettings
     chat: TemplateSettings
@@ -41,6 +59,7 @@ class TrainConfig:
     optimizer: OptimizerSettings
     batch: BatchSettings
     run: RunSettings
+    reports: ReportSettings
     cluster: ClusterSettings
 
     def flat(self) -> dict[str, Any]:
@@ -50,11 +69,6 @@ class TrainConfig:
             values |= asdict(getattr(self, section.name))
         secrets = [name for name, each in options_of(self).items() if not each.repr]
         return {name: value for name, value in values.items() if name not in secrets}
-
-    @property
-    def compares_passes(self) -> bool:
-        """Whether the loss sets the model's log-probs against a sampler's or a reference's."""
-        return self.row_kind == "prompt"
 
     @property
     def names_modules(self) -> bool:
@@ -78,20 +92,53 @@ class TrainConfig:
 
     @property
     def evaluation(self) -> EvalSettings:
-        return EvalSettings()
+        return self._section(EvalSettings)
 
     @property
     def masking(self) -> MaskSettings:
-        return MaskSettings()
+        return self._section(MaskSettings)
+
+    @property
+    def reference(self) -> ReferenceSettings:
+        return self._section(ReferenceSettings)
+
+    @property
+    def deployments(self) -> Deployments:
+        return self._section(DeploymentSettings).deployments
+
+    @property
+    def own_losses(self) -> list[str]:
+        names = getattr(getattr(self, "pair", None), "pref_loss", ())
+        return [name for name in names if ":" in name]
+
+    @property
+    def roles(self) -> list[str]:
+        """The models that the run calls beside the one that it trains."""
+        return ["reference"] if self.reference.is_own_model else []
+
+    @property
+    def deployed(self) -> dict[str, Deployment]:
+        """Those on Ray Serve. An offline stage's is there only if `deployments` describes it."""
+        given = {role: getattr(self.deployments, role) for role in self.roles}
+        is_online = self.row_kind == "prompt"
+        return {r: d for r, d in given.items() if not d.local and (is_online or d != Deployment())}
+
+    def _section(self, kind: type[_Section]) -> _Section:
+        """The stage's own, or the defaults if it has no such keys."""
+        return next((each for each in vars(self).values() if isinstance(each, kind)), kind())
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineConfig(TrainConfig):
     eval: EvalSettings
 
-    @property
-    def evaluation(self) -> EvalSettings:
-        return self.eval
+
+@dataclass(frozen=True, kw_only=True)
+class PtConfig(OfflineConfig):
+    stage = "pt"
+    row_kind = "text"
+    uses_dropout = True
+    defaults: ClassVar[dict[str, Any]] = {"packing": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,56 +149,89 @@ class SftConfig(OfflineConfig):
 
     mask: MaskSettings
 
-    @property
-    def masking(self) -> MaskSettings:
-        return self.mask
-
 
 @dataclass(frozen=True, kw_only=True)
 class RmConfig(OfflineConfig):
     stage = "rm"
+    row_kind = "scored pair"
+
+    rm: RmSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairConfig(OfflineConfig):
     row_kind = "pair"
 
-
-@dataclass(frozen=True, kw_only=True)
-class RolloutSettings:
-    reward_model: str = option(
-        help="An rm run folder, or any Hugging Face sequence classifier.", min_length=1
-    )
-    reward_model_adapters: tuple[str, ...] = option((), help="Its adapters, in order.")
-    reward_model_revision: str | None = option(None, help="Its branch, tag or commit.")
-    reward_model_quantization_bit: int | None = option(None, help="As `quantization_bit`, for it.")
-    max_completion_length: int = option(512, help="The most tokens in a sampled answer.", ge=1)
-    temperature: float = option(0.9, help="Divides the logits, in sampling and training.", gt=0)
-    top_p: float = option(1.0, help="Sample from this much of the probability.", gt=0, le=1)
-    top_k: int = option(0, help="Sample from this many tokens; 0 is all.", ge=0)
+    pair: PairSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class PpoSettings:
-    ppo_epochs: int = option(4, help="Passes over each step's rollouts.", ge=1)
-    ppo_buffer_size: int = option(
-        1, help="Updates in each pass. A step samples this many global batches.", ge=1
-    )
-    kl_coef: float = option(0.05, help="The weight of the KL penalty.", ge=0)
-    cliprange: float = option(0.2, help="How far the probability ratio may leave 1.", gt=0)
-    cliprange_value: float = option(0.2, help="How far a value may move in a step.", gt=0)
-    vf_coef: float = option(0.1, help="The weight of the value loss.", ge=0)
-    gamma: float = option(1.0, help="The discount.", ge=0, le=1)
-    lam: float = option(0.95, help="GAE's lambda.", ge=0, le=1)
-    missing_eos_penalty: float = option(
-        0.0, help="Taken from the score of an answer that did not stop.", ge=0
-    )
+class DpoConfig(PairConfig):
+    stage = "dpo"
+    compares_passes = True
+
+    pair: DpoSettings
+    ref: ReferenceSettings
+    serving: DeploymentSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrpoConfig(PairConfig):
+    stage = "orpo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpoConfig(PairConfig):
+    stage = "cpo"
+
+    pair: CpoSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimpoConfig(PairConfig):
+    stage = "simpo"
+
+    pair: SimpoSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class KtoConfig(OfflineConfig):
+    stage = "kto"
+    row_kind = "labelled"
+    compares_passes = True
+
+    kto: KtoSettings
+    ref: ReferenceSettings
+    serving: DeploymentSettings
 
 
 @dataclass(frozen=True, kw_only=True)
 class PpoConfig(TrainConfig):
     stage = "ppo"
     row_kind = "prompt"
+    compares_passes = True
 
     rollout: RolloutSettings
     ppo: PpoSettings
+    ref: ReferenceSettings
     serving: DeploymentSettings
 
+    @property
+    def roles(self) -> list[str]:
+        return ["policy", "reward", "reference"]
 
-STAGES: dict[str, type[TrainConfig]] = {c.stage: c for c in (SftConfig, RmConfig, PpoConfig)}
+
+STAGES: dict[str, type[TrainConfig]] = {
+    config.stage: config
+    for config in (
+        PtConfig,
+        SftConfig,
+        RmConfig,
+        DpoConfig,
+        KtoConfig,
+        OrpoConfig,
+        SimpoConfig,
+        CpoConfig,
+        PpoConfig,
+    )
+}

@@ -21,6 +21,7 @@ class RowCounts:
     kept: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    labels: dict[str, int] = field(default_factory=dict)  # KTO's
     formats: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     cut: dict[str, int] = field(default_factory=dict)
@@ -43,6 +44,8 @@ class RowCounts:
         self.digest = zlib.crc32(fingerprints.to_numpy().tobytes(), self.digest)
         self.tokens += pc.sum(pc.list_flatten(table["sizes"]), min_count=0).as_py()
         self.trained_tokens += pc.sum(table["trained"], min_count=0).as_py()
+        for found in pc.value_counts(table["desirable"].drop_null()).to_pylist():
+            _raise(self.labels, "desirable" if found["values"] else "undesirable", found["counts"])
         for (shape, _, unused), rows in layouts(table):
             if shape:
                 _raise(self.formats, shape, rows)
@@ -58,6 +61,7 @@ class RowCounts:
         lines = [f"{self.kept:,} of {self.rows:,} rows kept ({self.tokens:,} tokens)"]
         listed = {
             "format": self.formats,
+            "labels": self.labels,
             "dropped": self.dropped,
             "kept": self.cut | self.noted,
         }

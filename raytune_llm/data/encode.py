@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raytune_llm.config.data import LengthSettings, LossScale
 from raytune_llm.config.stages import RowKind
@@ -13,7 +13,14 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group, Message
 from raytune_llm.data.length import Limit
 from raytune_llm.data.problems import BadRow, Notes
-from raytune_llm.data.rows.shapes import Conversation, Row, read_conversation
+from raytune_llm.data.rows.shapes import (
+    Conversation,
+    Row,
+    read_conversation,
+    read_label,
+    read_margin,
+    read_text,
+)
 
 
 class Encoded(NamedTuple):
@@ -31,10 +38,9 @@ class Encoder:
 
     def __call__(self, row: Row) -> Encoded:
         """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
-        conversation = read_conversation(row)
+        conversation = (read_text if self.kind == "text" else read_conversation)(row)
+        columns = self._columns(row, conversation)
         _note_special_tokens(self.template, conversation, row.notes)
-        if self.kind == "supervised" and conversation.is_desirable is False:
-            raise BadRow("labelled undesirable", "this stage learns only from good answers")
         if conversation.text is not None:
             groups = [self._text(conversation.text)]
         else:
@@ -42,15 +48,47 @@ class Encoder:
             groups = self._chat(conversation, row.notes)
 
         encoded = self._within_limit(groups, is_text=conversation.text is not None)
-        if self.kind != "prompt":
-            return encoded
-        messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
-        example = Example(encoded.examples[0].groups, messages, conversation.tools, row.extras)
-        return encoded._replace(examples=[example])
+        groups = encoded.examples[0].groups
+        if self.kind == "prompt":
+            messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
+            return encoded._replace(
+                examples=[Example(groups, messages, conversation.tools, row.extras)]
+            )
+        if columns:
+            return encoded._replace(examples=[Example([groups[0].with_columns(**columns)])])
+        return encoded
+
+    def _columns(self, row: Row, conversation: Conversation) -> dict[str, Any]:
+        """What the stage reads beside the tokens. A row of another kind is refused."""
+        answers, label = len(conversation.answers), conversation.is_desirable
+        if self.kind == "text" and conversation.text is None:
+            raise _wrong_kind("not plain text", '{"text": "..."}')
+        if self.kind in ("text", "supervised") and label is False:
+            raise BadRow("labelled undesirable", "this stage learns only from good answers")
+        if self.kind == "supervised" and answers == 2:
+            raise _wrong_kind("preference pair", '{"prompt": "...", "completion": "..."}')
+        if self._is_pair and answers != 2:
+            raise _wrong_kind(
+                "not a preference pair", '{"prompt": "...", "chosen": "...", "rejected": "..."}'
+            )
+        if self.kind == "labelled":
+            label = read_label(row, is_expected=True) if label is None else label
+            if label is None or answers != 1:
+                raise _wrong_kind(
+                    "not a labelled answer", '{"prompt": "...", "completion": "...", "label": true}'
+                )
+            return {"desirable": label}
+        return (
+            {"margin": margin}
+            if self.kind == "scored pair" and (margin := read_margin(row))
+            else {}
+        )
+
+    @property
+    def _is_pair(self) -> bool:
+        return self.kind in ("pair", "scored pair")
 
     def _text(self, text: str) -> Group:
-        if self.kind == "pair":
-            raise _not_a_pair()
         if not (text.strip() and (ids := self.template.tokenizer.encode(text).ids)):
             raise BadRow("empty text", "it has no text; write it or remove the row")
         if ids[-1] == self.template.eos_id and len(ids) > 1:
@@ -63,8 +101,10 @@ class Encoder:
         if self.kind == "prompt":
             return [Group(self.template.prompt_ids(conversation.prompt, conversation.tools), [])]
         turns = TurnEncoder(self.template, conversation.tools, notes)
-        if self.kind == "pair":
-            return [_pair(turns, conversation)]
+        if self._is_pair:
+            return [_pair(turns, conversation, closes=self.kind == "scored pair")]
+        if self.kind == "labelled":
+            return _supervised(turns, conversation, "last_round", notes)
         return _supervised(turns, conversation, self.scale, notes)
 
     def _within_limit(self, groups: list[Group], is_text: bool) -> Encoded:
@@ -72,7 +112,7 @@ class Encoder:
         if length <= self.length.cutoff_len:
             return Encoded([Example(self._scaled(groups))], length, None)
 
-        splits_by_default = is_text and self.kind == "supervised"
+        splits_by_default = is_text and self.kind in ("text", "supervised")
         strategy = self.length.truncation_strategy or ("split" if splits_by_default else "delete")
         if strategy == "delete":
             raise self._limit.too_long(length)
@@ -83,7 +123,7 @@ class Encoder:
             groups = self._limit.keep_start(groups)
         else:
             groups = [self._limit.keep_end(group, is_text) for group in groups]
-        if self.kind == "pair" and groups[0].completions[0] == groups[0].completions[1]:
+        if self._is_pair and groups[0].completions[0] == groups[0].completions[1]:
             raise BadRow(
                 "equal sides after the cut",
                 "they differ only past the limit; raise `cutoff_len` or `reserved_label_len`",
@@ -104,23 +144,24 @@ class Encoder:
         return Limit(tokens, reserved, template.cue_length, template.bos_id)
 
 
-def scored_group(turns: TurnEncoder, prompt: list[Message], answers: list[Message]) -> Group:
+def scored_group(
+    turns: TurnEncoder, prompt: list[Message], answers: list[Message], closes: bool = True
+) -> Group:
     """What a reward model reads, in training and in use: each answer to the template's very end.
 
     Plain transformers scores the last token of `apply_chat_template`, and so gets the same score.
+    Without `closes`, each answer ends at its stop token, as a model would write it.
     """
     sides = [turns.turn(prompt, answer) for answer in answers]
     # Only a side with reasoning has the template's <think>, which then belongs to that side.
     shared = min((side.prompt for side in sides), key=len)
-    ends = ((side.prompt + side.answer + side.closing)[len(shared) :] for side in sides)
+    ends = ((side.prompt + side.answer + side.closing * closes)[len(shared) :] for side in sides)
     return Group(shared, list(map(Completion.trained, ends)))
 
 
 def _supervised(
     turns: TurnEncoder, conversation: Conversation, scale: LossScale, notes: Notes
 ) -> list[Group]:
-    if len(conversation.answers) == 2:
-        raise BadRow("preference pair", "pairs are for `stage: rm`; this stage needs one answer")
     if scale == "default" and not conversation.trains_history:
         scale = "last_round"
     messages = conversation.prompt + conversation.answers
@@ -164,20 +205,17 @@ def _add_turn(groups: list[Group], prompt: list[int], answer: list[int]) -> None
     groups.append(Group(prompt, [Completion.trained(answer)]))
 
 
-def _pair(turns: TurnEncoder, conversation: Conversation) -> Group:
-    if len(conversation.answers) != 2:
-        raise _not_a_pair()
+def _pair(turns: TurnEncoder, conversation: Conversation, closes: bool) -> Group:
     for answer in conversation.answers:
         _require_text(answer)
-    group = scored_group(turns, conversation.prompt, conversation.answers)
+    group = scored_group(turns, conversation.prompt, conversation.answers, closes)
     if group.completions[0] == group.completions[1]:
         raise BadRow("equal sides", "`chosen` and `rejected` are the same")
     return group
 
 
-def _not_a_pair() -> BadRow:
-    example = '{"prompt": "...", "chosen": "...", "rejected": "..."}'
-    return BadRow("not a preference pair", f"this stage needs rows such as {example}")
+def _wrong_kind(reason: str, example: str) -> BadRow:
+    return BadRow(reason, f"this stage needs rows such as {example}")
 
 
 def _require_text(answer: Message) -> None:

@@ -1,7 +1,7 @@
 """The unit of training: a prompt and its completions."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # As OpenAI's API has them, except that a call's arguments are an object and not its text.
@@ -27,6 +27,11 @@ class Completion:
 class Group:
     prompt: list[int]
     completions: list[Completion]
+    # What an objective needs of the whole group, such as a label: a number, or a few.
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_columns(self, **columns: Any) -> "Group":
+        return replace(self, columns={**self.columns, **columns})
 
     @property
     def size(self) -> int:
@@ -49,3 +54,4 @@ class Example:
     messages: list[Message] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
+    place: str = field(default="", compare=False)  # its file and line

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.preference import KtoSettings
+from raytune_llm.config.stages import KtoConfig, TrainConfig
 from raytune_llm.data.cache import Cached, Encode
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
@@ -47,7 +48,14 @@ class Survey:
             if column not in self._columns:
                 found = ", ".join(f"`{each:.40}`" for each in sorted(self._columns)[:20])
                 raise UserError(f"`columns.{name}` is `{column}`, but the rows have only {found}.")
+        if isinstance(self.config, KtoConfig) and self.sources["train"]:
+            _warn_of_imbalance(self.config.kto, self.counts["train"].labels)
         return self
+
+    @property
+    def main_split(self) -> str:
+        """A run that only evaluates has no training rows."""
+        return "train" if self.sources["train"] else "eval"
 
     @cached_property
     def selection(self) -> Selection:
@@ -81,7 +89,7 @@ class Survey:
             self.counts[split].add(table)
             outline.append(table.select(OUTLINE))
             columns |= {plain_name(name) for (_, names, _), _ in layouts(table) for name in names}
-            if split == "train":
+            if split == self.main_split:
                 self._sample(table)
             keep(split, number, table)
         self.outlines[split].append(outline)
@@ -100,3 +108,18 @@ class Survey:
                 return
             if table["sizes"][index].is_valid:
                 self.samples[table["place"][index].as_py()] = example_at(table, index)
+
+
+def _warn_of_imbalance(settings: KtoSettings, labels: Mapping[str, int]) -> None:
+    """KTO's paper keeps the weighted ratio of the two classes between 1 and 4/3."""
+    good, bad = labels.get("desirable", 0), labels.get("undesirable", 0)
+    if not (good and bad):
+        log.warning("Every row has the same label, so there is nothing to set it against.")
+        return
+    even = settings.kto_rejected_weight * bad / good
+    if good != bad and not 1 <= round(settings.kto_chosen_weight / even, 2) <= 1.33:
+        log.warning(
+            "The %d desirable and %d undesirable rows are out of balance. Set `kto_chosen_weight` "
+            "between %.3g and %.3g.",
+            *(good, bad, even, 1.33 * even),
+        )

@@ -24,7 +24,7 @@ _CHARACTERS_PER_TABLE = 2**22
 _RAW = pa.schema(dict.fromkeys(RawRow._fields, pa.large_string()))
 _IDS = pa.large_list(pa.int32())
 _COMPLETION = pa.struct({"ids": _IDS, "weights": pa.large_list(pa.float32())})
-_GROUP = pa.struct({"prompt": _IDS, "completions": pa.list_(_COMPLETION)})
+_GROUP = pa.struct({"prompt": _IDS, "completions": pa.list_(_COMPLETION), "columns": pa.string()})
 ENCODED = pa.schema(
     {
         "place": pa.string(),
@@ -33,6 +33,7 @@ ENCODED = pa.schema(
         "examples": pa.list_(pa.list_(_GROUP)),
         "sizes": pa.list_(pa.int64()),  # the tokens of each example; null if the row is dropped
         "trained": pa.int64(),
+        "desirable": pa.bool_(),
         "fingerprint": pa.int64(),  # of the tokens
         "context": pa.large_string(),  # JSON: the rest of an Example
         "cut": pa.string(),
@@ -70,11 +71,12 @@ def encode_here(source: Source, encoder: Encoder) -> Iterator[pa.Table]:
 def example_at(table: pa.Table, index: int, piece: int = 0) -> Example:
     groups = table["examples"][index][piece].as_py()
     context = json.loads(table["context"][index].as_py() or "[]")
-    return Example(list(map(read_group, groups)), *context)
+    return Example(list(map(read_group, groups)), *context, place=table["place"][index].as_py())  # type: ignore[misc]
 
 
 def read_group(record: dict[str, Any]) -> Group:
-    return Group(record["prompt"], [Completion(**fields) for fields in record["completions"]])
+    completions = [Completion(**fields) for fields in record["completions"]]
+    return Group(record["prompt"], completions, json.loads(record["columns"] or "{}"))
 
 
 def _raw_table(rows: list[RawRow]) -> pa.Table:
@@ -111,6 +113,7 @@ def _tokens(encoded: Encoded) -> dict[str, Any]:
         "examples": [list(map(_group_record, example.groups)) for example in encoded.examples],
         "sizes": [sum(group.size for group in example.groups) for example in encoded.examples],
         "trained": sum(len(each) - each.count(0.0) for each in weights),
+        "desirable": groups[0].columns.get("desirable"),
         "fingerprint": _fingerprint(groups),
         "context": json.dumps([first.messages, first.tools, first.columns])
         if first.messages
@@ -119,12 +122,18 @@ def _tokens(encoded: Encoded) -> dict[str, Any]:
 
 
 def _group_record(group: Group) -> dict[str, Any]:
-    return {"prompt": group.prompt, "completions": list(map(vars, group.completions))}
+    columns = json.dumps(group.columns) if group.columns else None
+    return {
+        "prompt": group.prompt,
+        "completions": list(map(vars, group.completions)),
+        "columns": columns,
+    }
 
 
 def _fingerprint(groups: list[Group]) -> int:
     digest = hashlib.blake2b(digest_size=8)
     for group in groups:
+        digest.update(repr(group.columns).encode() if group.columns else b"")
         for ids in (group.prompt, *(completion.ids for completion in group.completions)):
             digest.update(array("i", [len(ids), *ids]))
     return int.from_bytes(digest.digest(), signed=True)

@@ -60,6 +60,7 @@ class Worker:
     bits: int | None
     device: Device
     load: Load
+    other_models: float  # the bytes of those that run inside it
 
     @property
     def tokens(self) -> int:
@@ -79,13 +80,15 @@ class Worker:
         shards = [device.workers if zero["stage"] >= stage else 1 for stage in range(4)]
         weights = weight_bytes(self.shape, self.bits, device)
         weights += trained * device.width * config.tuning.makes_adapter
+        if config.compares_passes and "reference" not in config.roles:
+            weights += trained * device.width  # as they were at the start
         # A pass's gradients, and their sum over the step in fp32.
         gradients = trained * (device.width / shards[2] + 4 / shards[1])
         state = trained * self._state_per_weight() / shards[1]
         if device.is_gpu:  # on a CPU there is nowhere to offload to
             weights *= _stays(zero, "offload_param")
             gradients, state = (_stays(zero, "offload_optimizer") * n for n in (gradients, state))
-        return Need(weights / shards[3], gradients, state, self._activations())
+        return Need(weights / shards[3] + self.other_models, gradients, state, self._activations())
 
     def _state_per_weight(self) -> float:
         """The fp32 copy, and AdamW's two moments or what replaces them."""

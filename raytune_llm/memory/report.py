@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from raytune_llm.config.stages import PpoConfig, TrainConfig
+from raytune_llm.config.stages import TrainConfig
 from raytune_llm.memory.device import GIB, Device, find_device
 from raytune_llm.memory.estimate import Load, Worker, deployment_bytes, stored_bits
 from raytune_llm.memory.shape import Shape
@@ -18,15 +18,22 @@ _USABLE = 0.9  # the rest goes to the process itself, and to gaps between alloca
 
 
 def estimate_memory(
-    config: TrainConfig, model: ModelSource, reward: ModelSource | None, longest: int, step: int
+    config: TrainConfig,
+    model: ModelSource,
+    reward: ModelSource | None,
+    reference: ModelSource | None,
+    longest: int,
+    step: int,
 ) -> tuple[dict[str, Any], list[str]]:
     """The figures in GiB, and the lines to show. `longest` group and `step` are in tokens."""
     if (shape := Shape.of(model.base_config, has_head=config.stage != "rm")) is None:
         return {}, ["Memory: unknown, because the model's config does not have the usual sizes."]
     device = find_device(config)
-    worker = Worker(
-        config, shape, stored_bits(model), device, Load(longest, step // device.workers)
-    )
+    load = Load(longest, step // device.workers)
+    sources = {"policy": model, "reward": reward, "reference": reference or model}
+    others = {role: _other_model(sources[role], role, device, load) for role in config.roles}
+    local = sum(size for role, size in others.items() if role not in config.deployed)
+    worker = Worker(config, shape, stored_bits(model), device, load, local)
     parts = {name: size / GIB for name, size in worker.need()._asdict().items()}
     found: dict[str, Any] = {"worker": sum(parts.values())} | parts
     lines = [
@@ -34,9 +41,9 @@ def estimate_memory(
         f"{worker.tokens:,} tokens a pass: about {found['worker']:.1f} GiB",
         "  " + ", ".join(f"{name} {size:.2f}" for name, size in parts.items()),
     ]
-    if isinstance(config, PpoConfig) and reward:
-        found["deployments"] = dict(_deployments(worker, reward))
-        sizes = ", ".join(f"{role} {size:.1f}" for role, size in found["deployments"].items())
+    if deployed := {role: size / GIB for role, size in others.items() if role in config.deployed}:
+        found["deployments"] = deployed
+        sizes = ", ".join(f"{role} {size:.1f}" for role, size in deployed.items())
         lines.append(f"  and for each replica, in GiB: {sizes}")
     if device.room and not _fits(worker):
         found["suggestion"] = keys = _smallest_change(worker)
@@ -46,12 +53,10 @@ def estimate_memory(
     return found, lines
 
 
-def _deployments(policy: Worker, reward: ModelSource) -> Iterator[tuple[str, float]]:
-    device: Device = policy.device
-    yield "policy", deployment_bytes(policy.shape, policy.bits, device, policy.load.step) / GIB
-    yield "reference", deployment_bytes(policy.shape, policy.bits, device, 0) / GIB
-    if shape := Shape.of(reward.base_config, has_head=False):
-        yield "reward", deployment_bytes(shape, stored_bits(reward), device, 0) / GIB
+def _other_model(source: ModelSource | None, role: str, device: Device, load: Load) -> float:
+    if not (source and (shape := Shape.of(source.base_config, has_head=role != "reward"))):
+        return 0.0
+    return deployment_bytes(shape, stored_bits(source), device, load.step * (role == "policy"))
 
 
 def _fits(worker: Worker) -> bool:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from raytune_llm.errors import UserError, first_line, some_of
 from raytune_llm.models.quantization import keep_differentiable, quantization_config
 from raytune_llm.models.source import ModelSource, require_packages
+from raytune_llm.models.value_head import read_value_head
 from raytune_llm.models.vocabulary import make_room
 
 
@@ -41,6 +42,8 @@ def load_base(source: ModelSource, labels: int | None, dtype: Any, device: torch
         # A new head starts at zero, so the first scores are not noise. An adapter may replace it.
         torch.nn.init.zeros_(getattr(model.score.weight, "ds_tensor", model.score.weight))
         missing.remove("score.weight")
+    if source.value_head:
+        model.score.weight.data.copy_(read_value_head(source)[0])
     if missing:
         raise UserError(f"{source.base} lacks weights that its config needs: {some_of(missing)}.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

@@ -33,6 +33,11 @@ class Batch:
     weights: Tensor  # [scored]
     scored_lengths: list[int]  # [completions]
 
+    def group_column(self, name: str, default: float | None = None) -> Tensor:
+        """[groups], or [groups, n]"""
+        values = [group.columns.get(name, default) for group in self.groups]
+        return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
+
     def column(self, name: str) -> Tensor:
         """[scored]"""
         values = [v for group in self.groups for c in group.completions for v in c.columns[name]]

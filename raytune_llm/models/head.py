@@ -1,5 +1,7 @@
 """The output layer: log-probs of given tokens, a chunk at a time, so full logits never exist."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,32 +42,33 @@ class OutputHead(nn.Module):
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = self._find_scale(model)
 
-    def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        """[scored, hidden] and [scored], to fp32 log-probs [scored]."""
+    def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """[scored, hidden] and [scored], to each position's log-prob and mean logit, in fp32."""
         rows = logit_rows(len(self.weight), hidden.is_cuda)
-        chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
-        if not torch.is_grad_enabled():
-            return torch.cat([self._log_probs(*chunk) for chunk in chunks])
-        if any(weight.requires_grad for weight in self.parameters()):
-            return torch.cat([checkpoint(self._log_probs, *c, use_reentrant=False) for c in chunks])
-        return torch.cat([self._log_probs_and_slope(*chunk) for chunk in chunks])
+        read: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = self._read
+        if torch.is_grad_enabled():
+            is_trained = any(weight.requires_grad for weight in self.parameters())
+            recomputed = partial(checkpoint, self._read, use_reentrant=False)
+            read = recomputed if is_trained else self._read_with_slope
+        log_probs, means = zip(*map(read, hidden.split(rows), targets.split(rows)), strict=True)
+        return torch.cat(log_probs), torch.cat(means)
 
-    def _log_probs_and_slope(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _read_with_slope(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """With a frozen head, the backward pass needs no logits.
 
         A log-prob depends on one hidden state alone. Its slope there is taken now, while the logits
         are at hand, which saves computing them again.
         """
         fixed = hidden.detach().requires_grad_()
-        log_probs = self._log_probs(fixed, targets)
+        log_probs, means = self._read(fixed, targets)
         (slope,) = torch.autograd.grad(log_probs.sum(), fixed)
-        return log_probs.detach() + ((hidden - hidden.detach()) * slope).sum(-1)
+        return log_probs.detach() + ((hidden - hidden.detach()) * slope).sum(-1), means
 
-    def _log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _read(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._logits(hidden, self._scale)
         if self._temperature != 1:
             logits = logits / self._temperature
-        return -F.cross_entropy(logits, targets, reduction="none")
+        return -F.cross_entropy(logits, targets, reduction="none"), logits.detach().mean(-1)
 
     def _logits(self, hidden: Tensor, scale: float) -> Tensor:
         logits = hidden @ self.weight.T

@@ -102,6 +102,7 @@ def _needs_whole_weights(source: ModelSource, tuning: TuningSettings) -> str | N
         "merge adapters": len(source.adapters) > continues,
         "train new tokens": tuning.add_tokens or kept.get("trainable_token_indices"),
         f"start {tuning.finetuning_type}": tuning.finetuning_type not in ("lora", "freeze", "full"),
+        "read a value head": source.value_head,
         "start DoRA": kept.get("use_dora", tuning.use_dora),
         f"start {init}": init.startswith(("pissa", "olora", "mica")),
     }

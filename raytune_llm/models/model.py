@@ -25,6 +25,7 @@ class Outputs(NamedTuple):
     log_probs: Tensor | None = None  # [scored]
     values: Tensor | None = None  # [scored] the value of the state before each token
     scores: Tensor | None = None  # [completions]
+    mean_logits: Tensor | None = None  # [scored] over the vocabulary, without gradient
     penalty: Tensor | None = None  # the model's own addition to the loss, as a mean over the pass
 
 
@@ -99,7 +100,8 @@ class LanguageModel(Model):
         hidden = self.trunk(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
         values = self.value_head(states)[:, 0].float() if self.value_head else None
-        return Outputs(self.head(states, batch.targets), values, penalty=self._penalty(hidden))
+        log_probs, means = self.head(states, batch.targets)
+        return Outputs(log_probs, values, mean_logits=means, penalty=self._penalty(hidden))
 
 
 class RewardModel(Model):

@@ -27,6 +27,7 @@ class Saver:
     template: ChatTemplate
     stage: str | None
     merged: Sequence[Adapter] = ()  # into the base, under the network's own adapter
+    saves_template: bool = True  # if not, the model keeps the one that it has, or none
 
     def frozen_weights(self, keep: bool = True) -> dict[str, torch.Tensor]:
         """Those that belong in the files. They may be sharded, so every worker calls this."""
@@ -40,11 +41,13 @@ class Saver:
     def save(self, weights: Weights, folder: Path, **options: Any) -> None:
         """`weights` are whole, and the trained ones in fp32: the network's own may be neither."""
         model, pad_id = unwrap(self.network), None
-        if model.can_generate():
-            model.generation_config.eos_token_id = list(self.template.stop_ids)
-        else:
+        if not model.can_generate():
             pad_id = model.config.pad_token_id = self._classifier_pad_id()
-        save_template(self.template, self.source.tokenizer, folder, pad_id)
+        elif self.saves_template:
+            model.generation_config.eos_token_id = list(self.template.stop_ids)
+        save_template(
+            self.template if self.saves_template else None, self.source.tokenizer, folder, pad_id
+        )
 
         state = self.network.state_dict()
         every = self.network.named_buffers(remove_duplicate=False)

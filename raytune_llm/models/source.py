@@ -61,11 +61,14 @@ class ModelSource:
     stage: str | None  # the stage that made it, if one of ours did
     config_changes: dict[str, Any]
     quantization: Quantization | None
+    value_head: tuple[Repo, str] | None = None  # the file that makes it a reward model
 
     @property
     def labels(self) -> int | None:
         """Its number of outputs, if it is a sequence classifier."""
-        return self.base_labels or (1 if any(each.scores for each in self.adapters) else None)
+        return self.base_labels or (
+            1 if self.value_head or any(a.scores for a in self.adapters) else None
+        )
 
     @property
     def is_quantized(self) -> bool:
@@ -126,7 +129,7 @@ def find_language_model(settings: ModelSettings) -> ModelSource:
 
 
 def find_reward_model(settings: ModelSettings) -> ModelSource:
-    source = find_model(settings)
+    source = with_value_head(find_model(settings))
     if source.labels is None:
         raise UserError(
             f"{source.name} has no reward head. `reward_model` must be the run folder of an rm "
@@ -135,6 +138,18 @@ def find_reward_model(settings: ModelSettings) -> ModelSource:
     if source.labels > 2:
         raise UserError(f"{source.name} has {source.labels} labels. A reward model has one or two.")
     return source
+
+
+def with_value_head(source: ModelSource) -> ModelSource:
+    """Only where a reward model is wanted: LLaMA-Factory's PPO leaves one in a policy too."""
+    if source.labels:
+        return source
+    repo = source.adapters[-1].repo if source.adapters else source.base
+    names = ["value_head.safetensors", "value_head.bin"]
+    if source.adapters:  # its early versions saved the head as if it were the model
+        names += ["model.safetensors", "pytorch_model.bin"]
+    name = next((name for name in names if repo.file(name)), None)
+    return replace(source, value_head=(repo, name), stage="rm") if name else source
 
 
 def _open(repo: Repo, settings: ModelSettings) -> ModelSource:

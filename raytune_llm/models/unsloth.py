@@ -20,7 +20,7 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
     tuning = config.tuning
     obstacles = {
         "the model has an adapter": source.adapters,
-        "the stage scores or samples": config.stage == "rm" or config.row_kind == "prompt",
+        "the stage scores or samples": config.row_kind in ("scored pair", "prompt"),
         "tokens are added": tuning.add_tokens,
         "RoPE is scaled": source.config_changes,
         "`peft_config` is set": tuning.peft_config,

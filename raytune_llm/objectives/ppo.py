@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from raytune_llm.config.stages import PpoSettings
+from raytune_llm.config.online import PpoSettings
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 from raytune_llm.objectives.terms import Terms, token_sum

@@ -1,22 +1,18 @@
 """Reward modelling: the Bradley-Terry loss on pairs, chosen first."""
 
-import torch.nn.functional as F
-
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
+from raytune_llm.objectives.pairs import logistic
+from raytune_llm.objectives.preference import ranking_metrics
 from raytune_llm.objectives.terms import Sum, Terms
 
 
-def rm_loss(outputs: Outputs, batch: Batch) -> Terms:
+def rm_loss(outputs: Outputs, batch: Batch, centering: float = 0.0) -> Terms:
     assert outputs.scores is not None
     chosen, rejected = outputs.scores.view(-1, 2).unbind(1)
-    metrics = {
-        "accuracy": chosen > rejected,
-        "rewards/chosen": chosen,
-        "rewards/rejected": rejected,
-        "rewards/margins": chosen - rejected,
-    }
-    return Terms(
-        Sum(-F.logsigmoid(chosen - rejected).sum(), "groups"),
-        {name: Sum(per_pair.sum(), "groups") for name, per_pair in metrics.items()},
-    )
+    loss = logistic(chosen - rejected - batch.group_column("margin", 0.0)).sum()
+    metrics = ranking_metrics(chosen, rejected)
+    if centering:
+        metrics["center_rewards_loss"] = Sum(((chosen + rejected) ** 2).sum(), "groups")
+        loss = loss + centering * metrics["center_rewards_loss"].value
+    return Terms(Sum(loss, "groups"), metrics)

@@ -4,16 +4,26 @@ The loop divides by counts over the whole step. How a step is cut into passes an
 then cannot change the result.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
+import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Group
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 
-Unit = Literal["tokens", "completions", "groups", "positions"]  # scored tokens, and all tokens
+Unit = Literal[
+    "groups",
+    "completions",
+    "positions",  # all tokens
+    "tokens",  # the scored ones
+    "chosen",  # completions that are a pair's first, or labelled desirable
+    "rejected",
+    "chosen_tokens",
+    "rejected_tokens",
+]
 
 
 class Sum(NamedTuple):
@@ -23,7 +33,8 @@ class Sum(NamedTuple):
 
 class Terms(NamedTuple):
     loss: Sum
-    metrics: dict[str, Sum]
+    metrics: dict[str, Sum]  # one whose count is 0 in a step is left out
+    more_losses: Sequence[Sum] = ()  # parts that are averaged over something else
 
 
 Objective = Callable[[Outputs, Batch], Terms]
@@ -33,11 +44,30 @@ def token_sum(per_token: Tensor, batch: Batch) -> Sum:
     return Sum((per_token * batch.weights).sum(), "tokens")
 
 
+def by_side(log_probs: Tensor, outputs: Outputs, batch: Batch, is_chosen: Tensor) -> dict[str, Sum]:
+    """Metrics of the chosen and of the rejected completions. Both tensors are [completions]."""
+    metrics = {
+        "logps/chosen": Sum((log_probs * is_chosen).sum(), "chosen"),
+        "logps/rejected": Sum((log_probs * ~is_chosen).sum(), "rejected"),
+    }
+    if outputs.mean_logits is not None:
+        logits = torch.stack(
+            [each.sum() for each in outputs.mean_logits.split(batch.scored_lengths)]
+        )
+        metrics["logits/chosen"] = Sum((logits * is_chosen).sum(), "chosen_tokens")
+        metrics["logits/rejected"] = Sum((logits * ~is_chosen).sum(), "rejected_tokens")
+    return metrics
+
+
 def count_units(groups: Iterable[Group]) -> dict[Unit, float]:
     counts: dict[Unit, float] = dict.fromkeys(get_args(Unit), 0.0)
     for group in groups:
         counts["groups"] += 1
         counts["positions"] += group.size
-        counts["completions"] += len(group.completions)
-        counts["tokens"] += sum(sum(completion.weights) for completion in group.completions)
+        for number, completion in enumerate(group.completions):
+            is_chosen, tokens = group.columns.get("desirable", number == 0), sum(completion.weights)
+            counts["completions"] += 1
+            counts["tokens"] += tokens
+            counts["chosen" if is_chosen else "rejected"] += 1
+            counts["chosen_tokens" if is_chosen else "rejected_tokens"] += tokens
     return counts

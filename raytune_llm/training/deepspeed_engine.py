@@ -129,6 +129,10 @@ class _ShardedEngine:
             _link_optimizer_state(self._engine.optimizer)
         return float(self._engine.get_global_grad_norm())
 
+    def release(self) -> None:
+        if self._engine.zero_optimization_partition_weights():
+            self._engine.optimizer.empty_partition_cache()
+
     def slots(self, name: str) -> list[str]:
         return ["exp_avg", "exp_avg_sq"]
 

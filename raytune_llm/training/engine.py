@@ -34,6 +34,9 @@ class Engine(Protocol):
         If that is not finite, nothing changes.
         """
 
+    def release(self) -> None:
+        """Drop any whole copies of sharded weights, so that the next pass reads the shards."""
+
     def slots(self, name: str) -> list[str]:
         """What the optimisers keep for a trainable weight."""
 
@@ -91,6 +94,9 @@ class PlainEngine:
             torch._foreach_copy_(list(self._working.values()), masters)
         torch._foreach_zero_(self._gradients)
         return float(norm)
+
+    def release(self) -> None:
+        pass
 
     def slots(self, name: str) -> list[str]:
         return [slot for slot in self._kept(name) if slot != WEIGHT]

@@ -21,6 +21,9 @@ def groups_of(examples: Iterable[Example]) -> list[Group]:
     return [group for example in examples for group in example.groups]
 
 
-def offline_feed(examples: list[Example], step: int) -> Step:
-    groups = groups_of(examples)
+def one_update(groups: list[Group]) -> Step:
     return Step([groups], sum(group.size for group in groups), {})
+
+
+def offline_feed(examples: list[Example], step: int) -> Step:
+    return one_update(groups_of(examples))

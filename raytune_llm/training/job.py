@@ -1,20 +1,22 @@
 """What a run is given: its config, models, template and data. That seldom needs torch."""
 
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
-from raytune_llm.config.model import TUNER_KEYS, TunerName
+from raytune_llm.config.model import TUNER_KEYS, TunerName, TuningSettings
 from raytune_llm.config.model_checks import check_quantized, check_training
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import PpoConfig, TrainConfig
-from raytune_llm.data.chat.load import load_template
+from raytune_llm.config.stages import PairConfig, PpoConfig, TrainConfig
+from raytune_llm.data.chat.load import load_for_text, load_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.sources.find import find_sources
 from raytune_llm.data.sources.source import Source
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import (
     Adapter,
@@ -23,7 +25,9 @@ from raytune_llm.models.source import (
     find_model,
     find_reward_model,
     require_packages,
+    with_value_head,
 )
+from raytune_llm.user_code import UserFunction
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +38,9 @@ class Job:
     model: ModelSource
     template: ChatTemplate
     reward_model: ModelSource | None
-    sources: dict[str, list[Source]]  # of each split that has any
+    reference_model: ModelSource | None  # if it is not the policy as the run found it
+    sources: dict[str, list[Source]]  # by split
+    functions: dict[str, UserFunction]  # by the name that the config gives
 
     @property
     def folder(self) -> Path:
@@ -51,6 +57,9 @@ class Job:
         adapters = self.model.adapters
         return adapters[:-1] if self.model.continues_adapter(self.config.tuning) else adapters
 
+    def pair_loss(self, name: str) -> str | Callable[..., Any]:
+        return self.functions[name].load() if name in self.functions else name
+
     @property
     def encoder(self) -> Encoder:
         config = self.config
@@ -59,6 +68,9 @@ class Job:
 
 def prepare_job(config: TrainConfig) -> Job:
     sources = find_sources(config)
+    functions = _own_losses(config)
+    if not config.evaluation.do_train:  # a new LoRA changes nothing, and its state is small
+        config = replace(config, tuning=TuningSettings())
     answer_room = config.rollout.max_completion_length if isinstance(config, PpoConfig) else 0
     model = with_rope_scaling(_find_trainee(config), config.length.cutoff_len + answer_room)
     if model.continues_adapter(config.tuning):
@@ -84,9 +96,55 @@ def prepare_job(config: TrainConfig) -> Job:
         )
         require_packages(reward_model)
         reward_model.tokenizer.load()  # to find a missing one now
-    template = load_template(model.tokenizer, config.chat)
+    is_text = config.row_kind == "text"
+    template = (
+        load_for_text(model.tokenizer) if is_text else load_template(model.tokenizer, config.chat)
+    )
     config = _within_positions(config, model, answer_room)
-    return Job(config, model, template, reward_model, sources)
+    reference = _find_reference(config, model, template)
+    return Job(config, model, template, reward_model, reference, sources, functions)
+
+
+def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
+    functions = {name: UserFunction.find(name) for name in config.own_losses}
+    for function in functions.values():
+        from raytune_llm.objectives.own import try_pair_loss
+
+        assert isinstance(config, PairConfig)
+        try_pair_loss(function, config.pair.pref_beta)
+    return functions
+
+
+def _find_reference(
+    config: TrainConfig, policy: ModelSource, template: ChatTemplate
+) -> ModelSource | None:
+    given = config.reference
+    if not given.is_own_model:
+        if config.compares_passes and not config.evaluation.do_train:
+            log.warning("Without `ref_model` the model is its own reference, so every reward is 0.")
+        return None
+    name, revision = (
+        (given.ref_model, None) if given.ref_model else (policy.base.name, policy.base.revision)
+    )
+    settings = config.model.of_another(
+        name,
+        given.ref_model_adapters,
+        given.ref_model_revision or revision,
+        given.ref_model_quantization_bit,
+    )
+    reference = find_language_model(settings)
+    require_packages(reference)
+    theirs = reference.tokenizer.load().get_vocab()
+    if unknown := [t for t, id in template.tokenizer.get_vocab().items() if theirs.get(t) != id]:
+        raise UserError(
+            f"The reference {reference.name} reads the policy's token ids, and has another "
+            f"vocabulary: it differs in {some_of(unknown)}."
+        )
+    if (reference.positions or math.inf) < config.length.cutoff_len:
+        raise UserError(
+            f"The reference takes {reference.positions} tokens. Lower `cutoff_len` to that."
+        )
+    return reference
 
 
 def _labels(config: TrainConfig) -> int | None:
@@ -99,7 +157,7 @@ def _find_trainee(config: TrainConfig) -> ModelSource:
     if not config.tuning.makes_adapter or config.tuning.create_new_adapter:
         # A run folder's adapter is about to be merged, which takes the full weights.
         settings = replace(settings, quantization_bit=settings.quantization_bit or 0)
-    model = find(settings)
+    model = with_value_head(find(settings)) if _labels(config) else find(settings)
     require_packages(model)
     if model.labels not in (None, 1):
         raise UserError(

@@ -3,8 +3,6 @@
 Every worker calls each method with all of the groups, and gets the same answer.
 """
 
-import logging
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,16 +13,15 @@ from raytune_llm.data.groups import Completion, Group
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading, read_outputs
-from raytune_llm.models.model import Model
+from raytune_llm.models.model import Model, Outputs
 from raytune_llm.models.passes import deal
 from raytune_llm.objectives.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.training.engine import WEIGHT, Engine
 from raytune_llm.training.optimizers import set_rate, set_updates_taken
 from raytune_llm.training.world import World
 
-log = logging.getLogger(__name__)
-
 Metrics = dict[str, float]
+Counts = dict[Unit, float]
 
 # A worker with no groups for a pass runs this, since ZeRO needs it to take part.
 _FILLER = Group([0], [Completion.trained([0])])
@@ -53,21 +50,13 @@ class Learner:
         counts, tally = count_units(groups), _Tally()
         for indices, batch in self._passes(groups):
             outputs = self.engine.forward(batch)
-            if indices:
-                terms = self.objective(outputs, batch)
-                tally.add(terms)
-                loss = terms.loss.value / (counts[terms.loss.over] or 1)
-                if outputs.penalty is not None:
-                    penalty = Sum(outputs.penalty * len(batch.ids), "positions")
-                    tally.add_metric("penalty", penalty)
-                    loss = loss + penalty.value / counts["positions"]
-            else:
-                loss = 0 * torch.cat([o.flatten() for o in outputs if o is not None]).sum()
-            self.engine.backward(loss)
+            every = torch.cat([output.flatten() for output in outputs if output is not None]).sum()
+            loss = self._loss(outputs, batch, counts, tally) if indices else every.new_zeros(())
+            # This adds nothing to a finite loss. Any other it turns into a gradient that is not
+            # finite either, even past a clamp, and then every worker's engine skips the step.
+            self.engine.backward(loss + 0 * loss.detach() * every)
         set_rate(self.engine.optimizers, rate)
         norm = self.engine.step()
-        if not math.isfinite(norm):
-            log.warning("A gradient was not finite, as is usual early in float16. ZeRO skips it.")
         return tally.means(counts, self.world) | {"grad_norm": norm}
 
     @torch.no_grad()
@@ -103,6 +92,16 @@ class Learner:
                     tensors[name] = whole.to("cpu", dtype)
         return tensors
 
+    def _loss(self, outputs: Outputs, batch: Batch, counts: Counts, tally: "_Tally") -> Tensor:
+        """A pass's share of the step's loss."""
+        terms = self.objective(outputs, batch)
+        tally.add(terms)
+        parts = [terms.loss, *terms.more_losses]
+        if outputs.penalty is not None:
+            parts.append(Sum(outputs.penalty * len(batch.ids), "positions"))
+            tally.add_metric("penalty", parts[-1])
+        return torch.stack([value / (counts[over] or 1) for value, over in parts]).sum()
+
     def _passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
         dealt = deal([group.size for group in groups], self.tokens_per_pass, self.world.size)
         for indices in dealt[self.world.rank] or [[]]:
@@ -114,22 +113,23 @@ class _Tally:
     """Sums over passes. They stay on the device until the end, so that no pass waits for it."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, Sum] = {}
+        self._sums: dict[tuple[str, Unit], Tensor] = {}
 
     def add(self, terms: Terms) -> None:
-        for name, more in {"loss": terms.loss, **terms.metrics}.items():
+        for part in (terms.loss, *terms.more_losses):
+            self.add_metric("loss", part)
+        for name, more in terms.metrics.items():
             self.add_metric(name, more)
 
     def add_metric(self, name: str, more: Sum) -> None:
-        earlier = self._sums[name].value if name in self._sums else 0
-        self._sums[name] = Sum(earlier + more.value.detach().double(), more.over)
+        self._sums[name, more.over] = (
+            self._sums.get((name, more.over), 0) + more.value.detach().double()
+        )
 
-    def means(self, counts: dict[Unit, float], world: World) -> Metrics:
-        mine = {
-            name: float(value) / (counts[over] or 1) for name, (value, over) in self._sums.items()
-        }
+    def means(self, counts: Counts, world: World) -> Metrics:
         means: Metrics = {}
-        for shares in world.gather(mine):
-            for name, share in shares.items():
-                means[name] = means.get(name, 0.0) + share
+        for sums in world.gather({key: float(value) for key, value in self._sums.items()}):
+            for (name, over), value in sums.items():
+                if counts[over] or name == "loss":
+                    means[name] = means.get(name, 0.0) + value / (counts[over] or 1)
         return means

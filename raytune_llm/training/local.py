@@ -1,6 +1,7 @@
 """A whole run in this process, without Ray or DeepSpeed, for tests and benchmarks of the core."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,9 @@ from raytune_llm.data.tables import encode_here
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run import Run
-from raytune_llm.training.services import Services, load_policy, load_reference, load_reward
+from raytune_llm.training.run_folder import Record
+from raytune_llm.training.services import Services, with_local_services
+from raytune_llm.training.trackers import tracked
 from raytune_llm.training.worker import Surroundings, run_worker
 
 
@@ -32,14 +35,16 @@ def train_locally(
         tables["train"] = [partial(encode_here, each, job.encoder) for each in job.sources["train"]]
     hardware = Hardware.detect(config.model.torch_dtype)
     around = Surroundings(tables=tables, hardware=hardware)
-    if job.reward_model:
-        services = Services(
-            load_policy(job, hardware), load_reward(job, hardware), load_reference(job, hardware)
-        )
-        around = replace(around, services=services)
-    around = adjust(around)
+    services = with_local_services(Services(), job, hardware)
+    around = adjust(replace(around, services=services))
 
     plan = run.plan(encode_here, lambda split, n, t: kept[split][n].append(t), around.world.size)
-    run_worker(job, plan, around)
+    with tracked(job, plan.run_id) if around.world.is_first else nullcontext(around.show) as report:
+
+        def show(record: Record) -> None:
+            report(record)
+            around.show(record)
+
+        run_worker(job, plan, replace(around, show=show))
     if around.world.is_first:
         run.finish()

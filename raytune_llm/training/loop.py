@@ -1,105 +1,126 @@
 """The training loop. Every stage runs through it, on every worker."""
 
-import math
+import logging
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from datetime import timedelta
-from statistics import fmean
+from collections.abc import Callable
 
 import torch
 
 from raytune_llm.config.stages import TrainConfig
-from raytune_llm.data.stream import ExampleStream
-from raytune_llm.errors import UserError
+from raytune_llm.data.stream import ExampleStream, StepRows
 from raytune_llm.models.saving import Saver
-from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint
-from raytune_llm.training.feeds import Feed, groups_of
+from raytune_llm.training.best import Best
+from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint, save_model
+from raytune_llm.training.evaluator import Evaluator
+from raytune_llm.training.journal import Journal, mean_of
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.run_folder import Record, RunFolder
+from raytune_llm.training.run_folder import EVAL_FILE, PREDICTIONS_FILE, Record, RunFolder
 from raytune_llm.training.schedule import rate_schedule
+from raytune_llm.training.skips import Skips
+from raytune_llm.training.stages import Stage
 
-_EVAL_ROWS_AT_ONCE = 512
+log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Loop:
-    config: TrainConfig
-    plan: Plan
-    learner: Learner
-    feed: Feed
-    rows: ExampleStream
-    folder: RunFolder
-    saver: Saver
-    show: Callable[[Record], None]  # called on the first worker, after every step
+    def __init__(
+        self,
+        config: TrainConfig,
+        plan: Plan,
+        stage: Stage,
+        learner: Learner,
+        rows: ExampleStream,
+        saver: Saver,
+        folder: RunFolder,
+        show: Callable[[Record], None],  # called on the first worker, after every step
+    ) -> None:
+        self._config, self._plan, self._stage, self._learner = config, plan, stage, learner
+        self._rows, self._saver, self._folder = rows, saver, folder
+        self._feed = stage.feed(learner)
+        self._evaluator = Evaluator(stage, learner, self._feed, rows)
+        self._journal = Journal(plan, folder if learner.world.is_first else None, show)
+        self._rate_of = rate_schedule(config.optimizer, plan.total_steps)
+        self._skips = Skips(learner.hardware.dtype == torch.float16, plan.total_steps)
+        self._best = Best(config.evaluation)
 
     def run(self) -> None:
-        world, settings, last = self.learner.world, self.config.run, self.plan.total_steps
-        if done := self.plan.steps_done:
-            load_checkpoint(self.learner, self.folder.checkpoint(done))
-        else:
-            self.learner.prime()
-        steps = world.relay(self.rows.steps(skip=done))
-        rate_of = rate_schedule(self.config.optimizer, last)
-        eval_steps = self.config.evaluation.eval_steps
-        started, unlogged = time.perf_counter(), []
-
-        for step in range(done + 1, last + 1):
-            step_started = time.perf_counter()
-            torch.manual_seed(hash((settings.seed, step, world.rank)))
+        self._start()
+        done = self._plan.steps_done
+        steps = self._learner.world.relay(self._rows.steps(skip=done))
+        for step in range(done + 1, self._plan.total_steps + 1):
+            if self._best.is_out_of_patience:
+                log.info(
+                    "Stopping early: no evaluation has beaten that of step %s.", self._best.step
+                )
+                break
             rows = next(steps)
-            work = self.feed(rows.examples, step)
-            metrics = _mean([self.learner.update(groups, rate_of(step)) for groups in work.updates])
-            _require_finite(metrics, step)
-            speed = work.tokens / (time.perf_counter() - step_started)
-            unlogged.append(
-                metrics | work.metrics | {"tokens": work.tokens, "tokens_per_second": speed}
-            )
+            metrics, was_skipped = self._train(step, rows)
+            if not was_skipped:
+                self._prune()  # only now is the last checkpoint known to hold sound weights
+            self._record(step, rows, metrics, was_skipped)
+            is_due = step % self._config.run.save_steps == 0 and not was_skipped
+            if is_due or (
+                self._config.evaluation.load_best_model_at_end and self._best.step == step
+            ):
+                save_checkpoint(self._learner, self._saver, step, self._folder.checkpoint(step))
+        self._finish()
 
-            is_due = step % eval_steps == 0 if eval_steps else rows.ends_epoch
-            evaluation = self._evaluate() if is_due or step == last else {}
-            logs = bool(evaluation) or step % settings.logging_steps == 0 or step == last
-            if world.is_first:
-                position = self._position(step, rows.epoch, time.perf_counter() - started)
-                record = position | _mean(unlogged) | evaluation | {"lr": rate_of(step)}
-                if logs:
-                    self.folder.append(record)
-                self.show(record | {"logged": logs})
-            if logs:
-                unlogged.clear()
-            if step % settings.save_steps == 0:
-                save_checkpoint(self.learner, self.saver, step, self.folder.checkpoint(step))
+    def _start(self) -> None:
+        world, evaluation = self._learner.world, self._config.evaluation
+        if done := self._plan.steps_done:
+            load_checkpoint(self._learner, self._folder.checkpoint(done))
+            for record in world.broadcast(self._folder.records() if world.is_first else None):
+                self._best.see(record)
+            return
+        self._learner.prime()
+        if evaluation.eval_on_start or not evaluation.do_train:
+            self._best.see(self._journal.add(0, 0.0, {}, self._evaluator.metrics(), logs=True))
 
-    def _evaluate(self) -> Metrics:
-        if not (self.plan.held_out_rows or "eval" in self.plan.counts):
-            return {}
-        chunks = self.learner.world.relay(self.rows.evaluation(_EVAL_ROWS_AT_ONCE))
-        metrics = self.learner.evaluate(map(groups_of, chunks))
-        return {f"eval_{name}": value for name, value in metrics.items()}
-
-    def _position(self, step: int, epoch: float, elapsed: float) -> Record:
-        remaining = elapsed / (step - self.plan.steps_done) * (self.plan.total_steps - step)
-        return {
-            "current_steps": step,
-            "total_steps": self.plan.total_steps,
-            "epoch": round(epoch, 4),
-            "elapsed_time": str(timedelta(seconds=round(elapsed))),
-            "remaining_time": str(timedelta(seconds=round(remaining))),
+    def _train(self, step: int, rows: StepRows) -> tuple[Metrics, bool]:
+        started = time.perf_counter()
+        torch.manual_seed(hash((self._config.run.seed, step, self._learner.world.rank)))
+        work = self._feed(rows.examples, step)
+        updates = [self._learner.update(groups, self._rate_of(step)) for groups in work.updates]
+        speed = {
+            "tokens": work.tokens,
+            "tokens_per_second": work.tokens / (time.perf_counter() - started),
         }
+        was_skipped = self._skips.was_skipped(step, updates, _places(rows))
+        means = mean_of([update | self._stage.derive(update) for update in updates])
+        return means | work.metrics | speed, was_skipped
+
+    def _record(self, step: int, rows: StepRows, metrics: Metrics, was_skipped: bool) -> None:
+        settings, is_last = self._config.evaluation, step == self._plan.total_steps
+        is_due = step % settings.eval_steps == 0 if settings.eval_steps else rows.ends_epoch
+        is_wanted = settings.has_rows and (settings.do_eval is not False or settings.eval_steps)
+        own: Record = self._evaluator.metrics() if is_wanted and (is_due or is_last) else {}
+        if was_skipped:
+            own["skipped_rows"] = _places(rows)
+        logs = bool(own) or is_last or step % self._config.run.logging_steps == 0
+        own["lr"] = self._rate_of(step)
+        self._best.see(self._journal.add(step, rows.epoch, metrics, own, logs))
+
+    def _prune(self) -> None:
+        if self._learner.world.is_first and (limit := self._config.run.save_total_limit):
+            self._folder.keep_checkpoints(limit, also=self._best.step)
+
+    def _finish(self) -> None:
+        settings, best = self._config.evaluation, self._best
+        if settings.load_best_model_at_end and best.record and best.step:
+            log.info("The best evaluation was at step %d, so that model is saved.", best.step)
+            load_checkpoint(self._learner, self._folder.checkpoint(best.step))
+            if self._learner.world.is_first:
+                found = {
+                    name: value for name, value in best.record.items() if name.startswith("eval_")
+                }
+                self._folder.write_json(EVAL_FILE, found | {"best_step": best.step})
+        if settings.do_train:
+            save_model(self._learner, self._saver, self._folder.path)
+        if settings.do_predict:
+            self._evaluator.write_predictions(self._folder.path / PREDICTIONS_FILE)
+        self._prune()
 
 
-def _mean(metrics: Sequence[Metrics]) -> Metrics:
-    """A norm that is not finite, from an fp16 step that was skipped, is left out."""
-    values = {name: [each[name] for each in metrics if name in each] for name in metrics[-1]}
-    if "grad_norm" in values:
-        values["grad_norm"] = list(filter(math.isfinite, values["grad_norm"]))
-    return {name: fmean(found) for name, found in values.items() if found}
-
-
-def _require_finite(metrics: Metrics, step: int) -> None:
-    if not math.isfinite(metrics["loss"]):
-        raise UserError(
-            f"The loss is {metrics['loss']} at step {step}, so the run stops. Lower "
-            "`learning_rate`, or use a wider `torch_dtype`."
-        )
+def _places(rows: StepRows) -> list[str]:
+    return list(dict.fromkeys(example.place for example in rows.examples))

@@ -137,7 +137,11 @@ class _RankPruner(Optimizer):
         config.tinit = min(config.tinit, total_updates - config.tfinal - 1)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        # The first call is the empty update that makes the state.
+        # An empty update makes the state, or hands the model weights that were loaded.
+        if self.state and not any(
+            w.grad is not None and w.grad.any() for w in self._weights.values()
+        ):
+            return
         step = updates_taken([self]) + 1 if self.state else 0
         allocator = self._allocator
         allocator.update_and_allocate(SimpleNamespace(named_parameters=self._weights.items), step)

@@ -1,8 +1,9 @@
 """The steps of a run, once its rows are counted."""
 
 import logging
+import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raytune_llm.config.stages import PpoConfig
 from raytune_llm.data.counts import RowCounts
@@ -19,6 +20,7 @@ class Plan:
     rows_per_step: int
     total_steps: int
     held_out_rows: int
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # for trackers
     steps_done: int = 0  # the checkpoint to resume from
 
 
@@ -27,7 +29,7 @@ def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None
     usual = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
     size = global_batch_size or batch.global_batch_size or usual
     rows_per_step = size * (config.ppo.ppo_buffer_size if isinstance(config, PpoConfig) else 1)
-    steps = config.run.max_steps
+    steps = config.run.max_steps if config.evaluation.do_train else 0
     if steps < 0:
         stream = ExampleStream(survey.selection, rows_per_step)
         steps = stream.count_steps(config.run.num_train_epochs)
@@ -36,5 +38,7 @@ def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None
 
 def log_counts(counts: Mapping[str, RowCounts]) -> None:
     for title, each in counts.items():
+        if not each.rows:
+            continue
         level = logging.WARNING if each.has_remarks else logging.INFO
         log.log(level, "%s: %s", title, each.describe())

@@ -18,14 +18,14 @@ from raytune_llm.config.stages import PpoConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.errors import UserError
-from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.generation.protocol import Request, Sample, Sampler
 from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import of_network
+from raytune_llm.models.reference import Reference
 from raytune_llm.objectives.ppo import Rollout, ppo_columns
-from raytune_llm.rewards.scorer import Chat, Score
+from raytune_llm.rewards.scorer import Chat, Score, Scorer
 from raytune_llm.training.feeds import Step, groups_of
 from raytune_llm.training.learner import Learner, Metrics
-from raytune_llm.training.services import Services
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ class PpoFeed:
     config: PpoConfig
     template: ChatTemplate
     learner: Learner
-    services: Services
+    policy: Sampler
+    reward: Scorer
+    reference: Reference
 
     def __call__(self, examples: list[Example], step: int) -> Step:
         random = np.random.default_rng([self.config.run.seed, step])
@@ -60,7 +62,7 @@ class PpoFeed:
         return Step(updates, tokens, self._metrics(samples, scores, rollouts))
 
     def _sample(self, prompts: list[list[int]], seeds: list[int]) -> list[Sample]:
-        world, policy, settings = self.learner.world, self.services.policy, self.config.rollout
+        world, policy, settings = self.learner.world, self.policy, self.config.rollout
         weights = of_network(self.learner.collect(dtype=self.learner.hardware.dtype))
         version: int = world.broadcast(policy.publish(weights) if world.is_first else None)
         requests = [
@@ -86,8 +88,8 @@ class PpoFeed:
             for example, answer in zip(examples, answers, strict=True)
         ]
         with ThreadPoolExecutor(2) as pool:
-            rewarding = pool.submit(self.services.reward.score, world.share(chats))
-            referring = pool.submit(self.services.reference.read, world.share(groups))
+            rewarding = pool.submit(self.reward.score, world.share(chats))
+            referring = pool.submit(self.reference.read, world.share(groups))
             if not self.learner.hardware.is_gpu:
                 referring.result()  # they would only take each other's cores
             own = self.learner.read(groups)

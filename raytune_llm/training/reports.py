@@ -6,17 +6,18 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from raytune_llm.models.card import model_card
-from raytune_llm.models.origin import RESULTS_FILE
+from raytune_llm.models.origin import RESULTS_FILE, read_json
 from raytune_llm.training.job import Job
-from raytune_llm.training.run_folder import Record, RunFolder
+from raytune_llm.training.run_folder import EVAL_FILE, TRAIN_FILE, Record, RunFolder
 
-_CURVES = ("loss", "eval_loss", "accuracy", "eval_accuracy", "reward", "kl")
+_CURVES = ("loss", "accuracy", "perplexity", "rewards/margins", "reward", "kl")
 _BOOKKEEPING = {
     "current_steps",
     "total_steps",
     "lr",
     "grad_norm",
     "tokens",
+    "skipped_rows",
     "elapsed_time",
     "remaining_time",
 }
@@ -24,18 +25,36 @@ _BOOKKEEPING = {
 
 def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
     records = folder.records()
-    results = {key: value for key, value in records[-1].items() if key not in _BOOKKEEPING}
-    results |= {
+    last = {key: value for key, value in records[-1].items() if key not in _BOOKKEEPING}
+    evaluated = {key: value for key, value in last.items() if key.startswith("eval_")}
+    if (folder.path / EVAL_FILE).exists():  # the model that was saved is not the last
+        evaluated = read_json(folder.path / EVAL_FILE)
+    trained = {key: value for key, value in last.items() if key not in evaluated}
+    trained |= {
         "steps": records[-1]["current_steps"],
-        "train_loss": fmean(record["loss"] for record in records),
-        "tokens_per_second": fmean(record["tokens_per_second"] for record in records),
+        "skipped_steps": sum("skipped_rows" in record for record in records),
     }
-    for key in _CURVES:
-        if points := [(r["current_steps"], r[key]) for r in records if key in r]:
-            _curve(key, points).savefig(folder.path / f"training_{key}.png", dpi=100)
-    (folder.path / "README.md").write_text(_model_card(job, results), encoding="utf-8")
+    for key, name in {"loss": "train_loss", "tokens_per_second": "tokens_per_second"}.items():
+        if points := _points(records, key):
+            trained[name] = fmean(value for _, value in points)
+    trained = trained if job.config.evaluation.do_train else {}
+    for name, part in {TRAIN_FILE: trained, EVAL_FILE: evaluated}.items():
+        if part:
+            folder.write_json(name, part)
+
+    results = trained | evaluated
+    for key in (*_CURVES, *(f"eval_{key}" for key in _CURVES)):
+        if trained and (points := _points(records, key)):
+            name = f"training_{key.replace('/', '_')}.png"
+            _curve(key, points).savefig(folder.path / name, dpi=100)
+    if trained:
+        (folder.path / "README.md").write_text(_model_card(job, results), encoding="utf-8")
     folder.write_json(RESULTS_FILE, results)
     return results
+
+
+def _points(records: list[Record], key: str) -> list[tuple[int, float]]:
+    return [(each["current_steps"], each[key]) for each in records if each.get(key) is not None]
 
 
 def _curve(key: str, points: list[tuple[int, float]]) -> Figure:

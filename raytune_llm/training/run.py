@@ -42,7 +42,7 @@ class Run:
         plan = make_plan(survey, workers, self._earlier["global_batch_size"])
         step = self.folder.last_step()
         log.info("Resuming from %s.", self.folder.checkpoint(step))
-        return replace(plan, steps_done=step)
+        return replace(plan, steps_done=step, run_id=self._earlier["run_id"])
 
     def finish(self) -> dict[str, float]:
         from raytune_llm.training.reports import write_reports  # matplotlib is slow to import

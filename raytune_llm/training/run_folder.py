@@ -28,6 +28,9 @@ from raytune_llm.training.plan import Plan
 Record = dict[str, Any]
 
 RAY_LOG = "ray.log"
+TENSORBOARD = "runs"
+TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
+PREDICTIONS_FILE = "generated_predictions.jsonl"
 _TRAINER_LOG = "trainer_log.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
 
@@ -35,6 +38,9 @@ _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray"
 _WRITTEN_BY_A_RUN = (
     RESULTS_FILE,
     RUN_FILE,
+    TRAIN_FILE,
+    EVAL_FILE,
+    PREDICTIONS_FILE,
     ORIGIN_FILE,
     MERGED_ADAPTERS,
     _TRAINER_LOG,
@@ -58,7 +64,11 @@ _FREE_KEYS = {
     "overwrite_output_dir",
     "logging_steps",
     "save_steps",
+    "save_total_limit",
     "eval_steps",
+    "do_predict",
+    "report_to",
+    "run_name",
     "num_workers",
     "resources_per_worker",
     "resource_timeout",
@@ -87,12 +97,16 @@ class RunFolder:
 
     def last_step(self) -> int:
         """The step of the last checkpoint, or 0."""
-        steps = (found.name.removeprefix("checkpoint-") for found in self.path.glob("checkpoint-*"))
-        return max((int(step) for step in steps if step.isdecimal()), default=0)
+        return max(self._saved_steps(), default=0)
+
+    def keep_checkpoints(self, last: int, also: int | None) -> None:
+        for step in set(self._saved_steps()[:-last]) - {also}:
+            # Renamed first, so that a half-removed one is never taken for whole.
+            shutil.rmtree(self.checkpoint(step).rename(self.path / f".checkpoint-{step}.partial"))
 
     def check(self, job: Job) -> Record | None:
         """Refuse a folder whose contents would be lost. Returns the run to resume, if any."""
-        inputs = [job.model, *filter(None, [job.reward_model])]
+        inputs = [job.model, *filter(None, [job.reward_model, job.reference_model])]
         repos = (repo for each in inputs for repo in (each.base, *(a.repo for a in each.adapters)))
         for name in map(str, repos):
             if Path(name).is_dir() and Path(name).resolve().is_relative_to(self.path.resolve()):
@@ -106,7 +120,7 @@ class RunFolder:
             ) from None
 
         # A run that fails before its first step leaves only these.
-        leftovers = (RAY_LOG, RUN_FILE) if self._holds_a_run() else (RAY_LOG,)
+        leftovers = (RAY_LOG, TENSORBOARD, *[RUN_FILE] * self._holds_a_run())
         if all(found.name in leftovers for found in self.path.iterdir()):
             return None
         if not self._holds_a_run() and (in_the_way := self._outputs()):
@@ -160,6 +174,7 @@ class RunFolder:
                 found.unlink()
         run = {
             "format_version": FORMAT_VERSION,
+            "run_id": plan.run_id,
             "config": job.config.flat(),
             "base_model": job.model.base.name,
             "global_batch_size": plan.global_batch_size,
@@ -191,6 +206,10 @@ class RunFolder:
         partial = self.path / f".{name}.partial"
         partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
         partial.replace(self.path / name)
+
+    def _saved_steps(self) -> list[int]:
+        steps = (found.name.removeprefix("checkpoint-") for found in self.path.glob("checkpoint-*"))
+        return sorted(int(step) for step in steps if step.isdecimal())
 
     def _holds_a_run(self) -> bool:
         with suppress(OSError, ValueError, TypeError):

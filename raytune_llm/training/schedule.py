@@ -12,7 +12,7 @@ from raytune_llm.config.optimizer import OptimizerSettings
 def rate_schedule(settings: OptimizerSettings, total_steps: int) -> Callable[[int], float]:
     """The rate of each step, counted from 1."""
     peak = settings.learning_rate
-    if not peak:
+    if not (peak and total_steps):
         return lambda step: 0.0
     warmup = settings.warmup_steps
     name = settings.lr_scheduler_type

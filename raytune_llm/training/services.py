@@ -3,7 +3,9 @@
 Each function here builds one in this process. Ray Serve's replicas call the same functions.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -21,9 +23,11 @@ from raytune_llm.training.job import Job
 
 @dataclass(frozen=True)
 class Services:
-    policy: Sampler
-    reward: Scorer
-    reference: Reference
+    """A run has those that its config's `roles` name."""
+
+    policy: Sampler | None = None
+    reward: Scorer | None = None
+    reference: Reference | None = None
 
 
 def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
@@ -42,9 +46,25 @@ def load_reward(job: Job, hardware: Hardware) -> Scorer:
 
 
 def load_reference(job: Job, hardware: Hardware) -> Reference:
-    assert isinstance(job.config, PpoConfig)
-    # It rounds as the trainer does, which keeps an adapter apart only to continue it.
-    network = load_frozen(
-        job.model, hardware, merge=not job.model.continues_adapter(job.config.tuning)
-    )
-    return LocalReference(network, hardware, job.config.rollout.temperature)
+    config = job.config
+    if job.reference_model:
+        network = load_frozen(job.reference_model, hardware)
+    else:  # it rounds as the trainer does, which keeps an adapter apart only to continue it
+        network = load_frozen(
+            job.model, hardware, merge=not job.model.continues_adapter(config.tuning)
+        )
+    temperature = config.rollout.temperature if isinstance(config, PpoConfig) else 1.0
+    return LocalReference(network, hardware, temperature)
+
+
+LOADERS: dict[str, Callable[[Job, Hardware], Any]] = {
+    "policy": load_policy,
+    "reward": load_reward,
+    "reference": load_reference,
+}
+
+
+def with_local_services(given: Services, job: Job, hardware: Hardware) -> Services:
+    """The roles that no one else provides are loaded here."""
+    missing = [role for role in job.config.roles if getattr(given, role) is None]
+    return replace(given, **{role: LOADERS[role](job, hardware) for role in missing})

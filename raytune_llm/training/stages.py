@@ -4,47 +4,148 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
+
+from raytune_llm.config import stages as configs
 from raytune_llm.config.model import ForwardSettings
-from raytune_llm.config.stages import PpoConfig, RmConfig, SftConfig
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import LanguageModel, Model, RewardModel
+from raytune_llm.objectives import pairs
+from raytune_llm.objectives.kto import kto_loss
 from raytune_llm.objectives.ppo import ppo_loss
+from raytune_llm.objectives.preference import PreferenceObjective
 from raytune_llm.objectives.rm import rm_loss
 from raytune_llm.objectives.sft import sft_loss
 from raytune_llm.objectives.terms import Objective
+from raytune_llm.training import predictions
 from raytune_llm.training.feeds import Feed, offline_feed
 from raytune_llm.training.job import Job
-from raytune_llm.training.learner import Learner
+from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.ppo_feed import PpoFeed
+from raytune_llm.training.preference_feeds import DpoFeed, KtoFeed
+from raytune_llm.training.reference import reference_reader
 from raytune_llm.training.services import Services
 
 
 class Stage(NamedTuple):
     model: Callable[[Network, ForwardSettings], Model]
     objective: Objective
+    predict: predictions.Predict = predictions.nothing
     feed: Callable[[Learner], Feed] = lambda learner: offline_feed
+    derive: Callable[[Metrics], Metrics] = lambda means: {}  # metrics that are not means
     updates_per_step: int = 1
 
 
-def _sft(config: SftConfig, job: Job, services: None) -> Stage:
-    return Stage(LanguageModel, sft_loss)
+def _pt(config: configs.PtConfig, job: Job, services: Services) -> Stage:
+    def perplexity(means: Metrics) -> Metrics:
+        return {"perplexity": float(torch.tensor(means["loss"], dtype=torch.float64).exp())}
+
+    return Stage(LanguageModel, sft_loss, predictions.cross_entropy, derive=perplexity)
 
 
-def _rm(config: RmConfig, job: Job, services: None) -> Stage:
-    return Stage(RewardModel, rm_loss)
+def _sft(config: configs.SftConfig, job: Job, services: Services) -> Stage:
+    return Stage(LanguageModel, sft_loss, predictions.cross_entropy)
 
 
-def _ppo(config: PpoConfig, job: Job, services: Services) -> Stage:
-    return Stage(
-        partial(LanguageModel, temperature=config.rollout.temperature, values=True),
-        partial(ppo_loss, settings=config.ppo),
-        partial(PpoFeed, config, job.template, services=services),
-        config.ppo.ppo_epochs * config.ppo.ppo_buffer_size,
+def _rm(config: configs.RmConfig, job: Job, services: Services) -> Stage:
+    objective = partial(rm_loss, centering=config.rm.center_rewards_coefficient)
+    return Stage(RewardModel, objective, predictions.scores)
+
+
+def _dpo(config: configs.DpoConfig, job: Job, services: Services) -> Stage:
+    settings = config.pair
+    weights = settings.loss_weights or [1.0] * len(settings.pref_loss)
+    named = list(zip(settings.pref_loss, weights, strict=True))
+    objective = PreferenceObjective(
+        losses=[(job.pair_loss(name), weight) for name, weight in named if name != "sft"],
+        beta=settings.pref_beta,
+        label_smoothing=settings.dpo_label_smoothing,
+        tau=settings.discopop_tau,
+        excess_weight=settings.ld_alpha,
+        token_nll=settings.rpo_alpha + sum(weight for name, weight in named if name == "sft"),
+        answer_nll=settings.pref_ftx,
+    )
+
+    def feed(learner: Learner) -> Feed:
+        return DpoFeed(objective, learner, reference_reader(learner, services.reference))
+
+    return _pair_stage(objective)._replace(feed=feed)
+
+
+def _orpo(config: configs.OrpoConfig, job: Job, services: Services) -> Stage:
+    odds = {
+        "log_odds_chosen": pairs.log_odds_gap,
+        "log_odds_ratio": lambda p: -pairs.logistic(pairs.log_odds_gap(p)),
+    }
+    return _pair_stage(
+        PreferenceObjective(
+            losses=[(lambda p: pairs.logistic(pairs.log_odds_gap(p)), config.pair.pref_beta)],
+            beta=config.pair.pref_beta,
+            answer_nll=1 + config.pair.pref_ftx,
+            rewards_per_token=True,
+            extra_metrics=odds,
+        )
     )
 
 
-_STAGES: dict[str, Callable[[Any, Job, Any], Stage]] = {"sft": _sft, "rm": _rm, "ppo": _ppo}
+def _cpo(config: configs.CpoConfig | configs.SimpoConfig, job: Job, services: Services) -> Stage:
+    """Without a reference, dpo's losses compare the log-probs themselves."""
+    settings = config.pair
+    if isinstance(config, configs.SimpoConfig):
+        loss: str | pairs.PairLoss = partial(pairs.simpo, gamma=config.pair.simpo_gamma)
+    else:
+        loss = job.pair_loss(config.pair.pref_loss[0])
+    return _pair_stage(
+        PreferenceObjective(
+            losses=[(loss, 1.0)],
+            beta=settings.pref_beta,
+            label_smoothing=settings.dpo_label_smoothing,
+            token_nll=settings.cpo_alpha,
+            answer_nll=settings.pref_ftx,
+            rewards_per_token=config.stage == "simpo" or loss == "ipo",
+        )
+    )
 
 
-def stage_of(job: Job, services: Services | None) -> Stage:
+def _pair_stage(objective: PreferenceObjective) -> Stage:
+    return Stage(LanguageModel, objective, partial(predictions.pair_rewards, objective))
+
+
+def _kto(config: configs.KtoConfig, job: Job, services: Services) -> Stage:
+    def feed(learner: Learner) -> Feed:
+        reference = reference_reader(learner, services.reference)
+        return KtoFeed(config.kto.pref_loss == "kto", config.length.cutoff_len, learner, reference)
+
+    def margin(means: Metrics) -> Metrics:
+        if {"rewards/chosen", "rewards/rejected"} - means.keys():
+            return {}
+        return {"rewards/margins": means["rewards/chosen"] - means["rewards/rejected"]}
+
+    predict = partial(predictions.labelled_reward, config.kto.pref_beta)
+    return Stage(LanguageModel, partial(kto_loss, settings=config.kto), predict, feed, margin)
+
+
+def _ppo(config: configs.PpoConfig, job: Job, services: Services) -> Stage:
+    return Stage(
+        partial(LanguageModel, temperature=config.rollout.temperature, values=True),
+        partial(ppo_loss, settings=config.ppo),
+        feed=partial(PpoFeed, config, job.template, **vars(services)),
+        updates_per_step=config.ppo.ppo_epochs * config.ppo.ppo_buffer_size,
+    )
+
+
+_STAGES: dict[str, Callable[[Any, Job, Services], Stage]] = {
+    "pt": _pt,
+    "sft": _sft,
+    "rm": _rm,
+    "dpo": _dpo,
+    "orpo": _orpo,
+    "cpo": _cpo,
+    "simpo": _cpo,
+    "kto": _kto,
+    "ppo": _ppo,
+}
+
+
+def stage_of(job: Job, services: Services) -> Stage:
     return _STAGES[job.config.stage](job.config, job, services)

@@ -49,7 +49,7 @@ def make_trainee(job: Job, stage: Stage, hardware: Hardware, sharding: Sharding 
         100 * trained / total,
         dtype,
     )
-    if job.labels is None:
+    if job.labels is None and config.row_kind != "text" and config.evaluation.do_train:
         _warn_of_untrained_tokens(job, model)
     return model
 

@@ -9,7 +9,6 @@ from raytune_llm.data.stream import ExampleStream
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.passes import tokens_per_pass
 from raytune_llm.models.saving import Saver
-from raytune_llm.training.checkpoints import save_model
 from raytune_llm.training.engine import Backend
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
@@ -17,7 +16,7 @@ from raytune_llm.training.loop import Loop
 from raytune_llm.training.optimizers import OptimizerRecipe
 from raytune_llm.training.plan import Plan, log_counts
 from raytune_llm.training.run_folder import Record, RunFolder
-from raytune_llm.training.services import Services
+from raytune_llm.training.services import Services, with_local_services
 from raytune_llm.training.stages import Stage, stage_of
 from raytune_llm.training.trainee import make_trainee
 from raytune_llm.training.world import World
@@ -31,27 +30,31 @@ class Surroundings:
     hardware: Hardware
     world: World = field(default_factory=World)
     backend: Backend = field(default_factory=Backend)
-    services: Services | None = None
+    services: Services = field(default_factory=Services)
     show: Callable[[Record], None] = lambda record: None
 
 
 def run_worker(job: Job, plan: Plan, around: Surroundings) -> None:
-    stage = stage_of(job, around.services)
+    stage = stage_of(job, with_local_services(around.services, job, around.hardware))
     learner = _make_learner(job, stage, plan, around)
     saver = Saver(
-        learner.model.network, job.model, job.template, job.config.stage, job.merged_adapters
+        learner.model.network,
+        job.model,
+        job.template,
+        job.config.stage,
+        job.merged_adapters,
+        saves_template=job.config.row_kind != "text",
     )
     tables, streamed = dict(around.tables), RowCounts()
     if job.config.data.streaming:
         tables["train"] = [CountedOnce(each, streamed) for each in tables["train"]]
     selection = Selection(job.config, tables, [source.draw for source in job.sources["train"]])
     rows = ExampleStream(selection, plan.rows_per_step)
-    feed, folder = stage.feed(learner), RunFolder(job.folder)
+    folder = RunFolder(job.folder)
+    loop = Loop(job.config, plan, stage, learner, rows, saver, folder, around.show)
     if around.world.is_first:
         folder.start(job, plan)
-    Loop(job.config, plan, learner, feed, rows, folder, saver, around.show).run()
-
-    save_model(learner, saver, job.folder)
+    loop.run()
     if around.world.is_first and job.config.data.streaming:
         log_counts({"train, as far as it was read": streamed})
         folder.record_streamed(streamed)

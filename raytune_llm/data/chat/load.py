@@ -48,11 +48,17 @@ def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVE
     return replace(template, stop_ids=tuple(dict.fromkeys(stops)))
 
 
+def load_for_text(source: TokenizerSource) -> ChatTemplate:
+    """For a stage that renders no conversation, whatever template the model has or lacks."""
+    return load_template(source, TemplateSettings(template="default"))
+
+
 def save_template(
-    template: ChatTemplate, source: TokenizerSource, folder: Path, pad_id: int | None = None
+    template: ChatTemplate | None, source: TokenizerSource, folder: Path, pad_id: int | None = None
 ) -> None:
     tokenizer = source.load()
-    tokenizer.chat_template = template.jinja
+    if template:
+        tokenizer.chat_template = template.jinja
     if pad_id is not None:
         tokenizer.pad_token_id = pad_id
     tokenizer.save_pretrained(folder)

@@ -30,6 +30,7 @@ _USUAL = {
     "chosen": ("chosen",),
     "rejected": ("rejected", "rejected_response", "rejected_messages"),
     "kto_tag": ("kto_tag", "label"),
+    "margin": ("margin",),
     "images": ("images", "image"),
     "videos": ("videos", "video"),
     "audios": ("audios", "audio"),

@@ -1,6 +1,8 @@
 """Recognising a row's shape, and reading it as a conversation."""
 
+import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
@@ -85,14 +87,14 @@ def read_conversation(row: Row) -> Conversation:
             raise media_refused(row.column(media))
     if (text := _plain_text(row)) is not None:
         row.shape = "text"
-        return Conversation(text=text, is_desirable=_label(row))
+        return Conversation(text=text, is_desirable=read_label(row))
 
     turns = _turns(row)
     if [turn["role"] for turn in turns] == ["assistant"] and not row.has("rejected"):
         row.shape = "text"  # as ms-swift writes it
         if turns[0].get("loss") is False:
             raise BadRow("nothing to train", "its only turn has `loss: false`")
-        return Conversation(text=turns[0]["content"], is_desirable=_label(row))
+        return Conversation(text=turns[0]["content"], is_desirable=read_label(row))
     if row.has("chosen") or row.has("rejected"):
         turns, answers = _pair(row, turns)
     elif _lists_two_answers(row):
@@ -100,12 +102,29 @@ def read_conversation(row: Row) -> Conversation:
     else:
         answers = [turns.pop()] if turns and turns[-1]["role"] == "assistant" else []
 
-    conversation = Conversation(_with_system(row, turns), answers, is_desirable=_label(row))
+    conversation = Conversation(_with_system(row, turns), answers, is_desirable=read_label(row))
     conversation.tools = read_tools(row.take("tools"), row.column("tools"))
     conversation.trains_history = not (isinstance(row.peek("prompt"), list) and row.has("response"))
     check_order(conversation.prompt)
     row.shape += " pair" * (len(answers) == 2) + " with tools" * bool(conversation.tools)
     return conversation
+
+
+def read_text(row: Row) -> Conversation:
+    """For pre-training, which a registry also gives as a prompt with no response."""
+    conversation = read_conversation(row)
+    if conversation.text is None and row.is_named("prompt") and not conversation.answers:
+        row.shape = "text"
+        return Conversation(text=conversation.prompt[-1]["content"])
+    return conversation
+
+
+def read_margin(row: Row) -> float:
+    value = row.take("margin")
+    with suppress(TypeError, ValueError):
+        if math.isfinite(margin := 0.0 if is_blank(value) else float(value)):
+            return margin
+    raise BadRow("wrong type", f"`{row.column('margin')}` must be a number, such as 0.5")
 
 
 def _plain_text(row: Row) -> str | None:
@@ -244,10 +263,12 @@ def _with_system(row: Row, turns: list[Message]) -> list[Message]:
     return turns if is_blank(system) else [said("system", system, row.column("system")), *turns]
 
 
-def _label(row: Row) -> bool | None:
+def read_label(row: Row, is_expected: bool = False) -> bool | None:
     """In a column that is only called `label`, 0 and 1 are more often classes than verdicts."""
     value = plain_name(str(row.peek("kto_tag")))
-    is_explicit = row.is_named("kto_tag") or plain_name(row.column("kto_tag")) != "label"
+    is_explicit = (
+        is_expected or row.is_named("kto_tag") or plain_name(row.column("kto_tag")) != "label"
+    )
     label = (_LABELS | ({"1": True, "0": False} if is_explicit else {})).get(value)
     if label is not None:
         row.take("kto_tag")

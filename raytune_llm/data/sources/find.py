@@ -29,7 +29,8 @@ def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
     data, evaluation = config.data, config.evaluation
     registry = Registry(user_path(data.dataset_dir))
     train = _Finder(config, registry, data.split, ("train",), config.order.num_samples)
-    sources = {"train": [train.source(name) for name in data.dataset]}
+    is_read = evaluation.do_train or evaluation.val_size
+    sources = {"train": [train.source(name) for name in data.dataset if is_read]}
     if evaluation.eval_dataset:
         held = _Finder(config, registry, evaluation.eval_split, _EVAL_SPLITS)
         sources["eval"] = [held.source(name) for name in evaluation.eval_dataset]

@@ -1,0 +1,6 @@
+"""python jobs/dpo.py [CONFIG] [--key value ...]; jobs/configs/dpo.yaml is an example."""
+
+from raytune_llm.cli import run_job
+
+if __name__ == "__main__":
+    run_job("dpo")

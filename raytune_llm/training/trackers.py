@@ -1,0 +1,105 @@
+"""`report_to`: sending the logged steps to experiment trackers, from the driver."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from raytune_llm.errors import UserError, first_line
+from raytune_llm.training.job import Job
+from raytune_llm.training.run_folder import TENSORBOARD, Record
+
+log = logging.getLogger(__name__)
+
+Send = Callable[[dict[str, float], int], Any]
+
+_PROJECT = "raytune-llm"
+
+
+def _name(job: Job) -> str:
+    return job.config.reports.run_name or job.folder.name
+
+
+@contextmanager
+def _tensorboard(job: Job, id: str) -> Iterator[Send]:
+    from tensorboardX import SummaryWriter
+
+    with SummaryWriter(str(job.folder / TENSORBOARD / id)) as writer:
+        yield lambda figures, step: [writer.add_scalar(*each, step) for each in figures.items()]
+
+
+@contextmanager
+def _wandb(job: Job, id: str) -> Iterator[Send]:
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would call a host of its own
+    import wandb
+
+    project = os.environ.get("WANDB_PROJECT", _PROJECT)
+    with wandb.init(
+        project=project, name=_name(job), id=id, resume="allow", config=job.config.flat()
+    ) as run:
+        yield run.log
+
+
+@contextmanager
+def _mlflow(job: Job, id: str) -> Iterator[Send]:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    import mlflow
+
+    earlier = mlflow.search_runs(filter_string=f"tags.run_id = '{id}'", output_format="list")
+    with mlflow.start_run(
+        earlier[0].info.run_id if earlier else None, run_name=_name(job), tags={"run_id": id}
+    ):
+        if not earlier:
+            mlflow.log_params(job.config.flat())
+        yield mlflow.log_metrics
+
+
+@contextmanager
+def _swanlab(job: Job, id: str) -> Iterator[Send]:
+    import swanlab
+
+    project = os.environ.get("SWANLAB_PROJ_NAME", _PROJECT)
+    swanlab.init(project=project, experiment_name=_name(job), config=job.config.flat())
+    try:
+        yield lambda figures, step: swanlab.log(figures, step=step)
+    finally:
+        swanlab.finish()
+
+
+_TRACKERS: dict[str, Callable[[Job, str], AbstractContextManager[Send]]] = {
+    "tensorboard": _tensorboard,
+    "wandb": _wandb,
+    "mlflow": _mlflow,
+    "swanlab": _swanlab,
+}
+
+
+@contextmanager
+def tracked(job: Job, run_id: str) -> Iterator[Callable[[Record], None]]:
+    """A tracker that cannot start is an error. One that fails later does not stop the training."""
+    senders: dict[str, Send] = {}
+
+    def report(record: Record) -> None:
+        if not record["logged"]:
+            return
+        figures = {_title(k): float(v) for k, v in record.items() if type(v) in (int, float)}
+        for name, send in list(senders.items()):
+            try:
+                send(figures, record["current_steps"])
+            except Exception as error:  # the clients raise many kinds, with no common base
+                log.warning("%s failed, and is sent no more steps: %s", name, first_line(error))
+                del senders[name]
+
+    with ExitStack() as stack:
+        for name in job.config.reports.trackers:
+            try:
+                senders[name] = stack.enter_context(_TRACKERS[name](job, run_id))
+            except Exception as error:
+                raise UserError(f"Cannot start reporting to {name}: {first_line(error)}") from None
+        yield report
+
+
+def _title(key: str) -> str:
+    """As transformers' Trainer names them."""
+    return f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}"
