@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -129,8 +130,8 @@ def test_an_adapter_whose_keys_do_not_fit_is_refused_by_name(
 
 
 def test_an_adapter_for_another_base_or_of_another_kind_is_refused(train, model_folder, tmp_path):
-    folder, other = train("sft", "first"), tiny.save_model(tmp_path / "other")
-    with pytest.raises(UserError, match=r"was made for .*llama.*, and the model is .*other"):
+    folder, other = train("sft", "first"), tiny.save_model(tmp_path / "other", tiny.nudged())
+    with pytest.raises(UserError, match=r"other weights than .*other holds"):
         ours(other, adapter_name_or_path=(str(folder),))
     with pytest.raises(UserError, match="is not an adapter"):
         ours(model_folder, adapter_name_or_path=(other,))
@@ -296,3 +297,83 @@ def test_the_command_prints_the_gap(train, tmp_path, capsys):
     )
     assert "the logits are within" in capsys.readouterr().out
     assert load_file(tmp_path / "m/model.safetensors")
+
+
+def test_a_foreign_adapter_goes_by_the_name_of_its_base(train, tmp_path, caplog, model_folder):
+    (folder := train("sft") / "origin.json").unlink()
+    given = {"adapter_name_or_path": (str(folder.parent),)}
+    with pytest.raises(UserError, match=r"was made for .*llama.*, and the model is .*other"):
+        ours(tiny.save_model(tmp_path / "other"), **given)
+    ours(shutil.copytree(model_folder, tmp_path / Path(model_folder).name), **given)
+    assert "Make sure that they are the same weights" in caplog.text
+
+
+def test_a_base_that_was_replaced_in_place_is_noticed(train, tmp_path):
+    folder = train("sft", model_name_or_path=tiny.save_model(tmp_path / "base"))
+    tiny.save_model(tmp_path / "base", tiny.nudged())
+    with pytest.raises(UserError, match="was trained on other weights"):
+        ours(folder)
+
+
+def test_no_adapter_is_dropped_or_applied_twice(train, model_folder):
+    first, other = train("sft", "first"), train("sft", "other", seed=1)
+    second = train("sft", model_name_or_path=first, create_new_adapter=True)
+    with pytest.raises(UserError, match="on top of other adapters than those before it"):
+        ours(model_folder, adapter_name_or_path=(str(other), str(second)))
+    with pytest.raises(UserError, match="would be applied twice"):
+        ours(second, adapter_name_or_path=(str(first),))
+
+
+def test_flags_that_transformers_refuses_to_save_do_not_lose_a_run(train, export, tmp_path):
+    base = tiny.save_model(tmp_path / "base")
+    flags = {"eos_token_id": 2, "temperature": 0.9, "repetition_penalty": 1.2}
+    (tmp_path / "base/generation_config.json").write_text(json.dumps(flags))
+    saved = transformers.GenerationConfig.from_pretrained(
+        export(train("sft", model_name_or_path=base))[0]
+    )
+    assert (saved.repetition_penalty, saved.temperature) == (1.2, None)
+
+
+def test_the_4_bit_format_of_a_run_is_kept(train, export):
+    keys = {"quantization_bit": 4, "quantization_type": "fp4"}
+    folder = train("sft", **keys)
+    assert_same_logits(reloaded(export(folder, quantization_bit=4)[0]), reloaded(folder, keys))
+    with pytest.raises(UserError, match="olora needs its full weights"):
+        train("sft", "on", model_name_or_path=train("sft", "o", init_lora_weights="olora"), **keys)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("architecture", "keys"),
+    [
+        ("gpt2", {"additional_target": "lm_head"}),
+        ("qwen3_moe", {"lora_dropout": 0.1}),
+        ("qwen3_moe", {"init_lora_weights": "pissa"}),
+        ("qwen3_moe", {"lora_target": "default"}),
+    ],
+)
+def test_other_architectures_export_what_was_trained(train, export, tmp_path, architecture, keys):
+    base = tiny.save_model(tmp_path / "base", tiny.make_model(architecture))
+    folder = train("sft", model_name_or_path=base, adjust=(watched := Watched()), **keys)
+    assert_same_logits(reloaded(export(folder)[0]), watched.network)
+
+
+def test_tokens_can_be_added_beside_and_after_trained_embeddings(train, export):
+    keys = {"additional_target": "embed_tokens,lm_head", "add_tokens": "<x>"}
+    first = train("sft", "again", model_name_or_path=train("sft", "first", **keys), **keys)
+    second = train("sft", model_name_or_path=first, create_new_adapter=True, add_tokens="<y>")
+    before, after = (
+        reloaded(export(run, run.name + "-out")[0]).lm_head.weight for run in (first, second)
+    )
+    assert len(after) == len(before) + 1 and after[:-1].equal(before)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_on_the_head_can_be_exported_and_built_on(train, export, model_folder, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    network = peft.get_peft_model(reloaded(Path(model_folder)), config)
+    network.save_pretrained(folder := tmp_path / "theirs")
+    assert_same_logits(reloaded(export(folder)[0]), network)
+    with pytest.raises(UserError, match="Set `create_new_adapter`"):
+        train("sft", model_name_or_path=folder)
+    assert len(curve(train("sft", model_name_or_path=folder, create_new_adapter=True))) == 3

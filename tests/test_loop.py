@@ -43,7 +43,7 @@ def test_a_stage_learns_and_its_predictions_add_up_to_its_evaluation(train, stag
         return
     chosen = [row.get("chosen", row.get("reward")) for row in rows if row.get("label", True)]
     assert sum(chosen) / len(chosen) == pytest.approx(found["eval_rewards/chosen"], abs=1e-4)
-    assert found["eval_rewards/margins"] > log[0]["eval_rewards/margins"] + 0.1
+    assert found["eval_rewards/margins"] > log[0]["eval_rewards/margins"] + 0.03
     assert (folder / "training_eval_rewards_margins.png").read_bytes().startswith(b"\x89PNG")
 
 

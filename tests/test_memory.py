@@ -76,7 +76,7 @@ def test_full_tuning_takes_20_bytes_a_weight_and_zero3_divides_them(estimate):
             {"gradient_checkpointing", "max_tokens_per_pass"},
         ),
         ({"device_memory": 16, "num_workers": 4}, {"deepspeed"}),
-        ({"device_memory": 16}, {"quantization_bit"}),
+        ({"device_memory": 16}, {"quantization_bit", "max_tokens_per_pass"}),
         ({"device_memory": 40, "finetuning_type": "full"}, {"finetuning_type"}),
     ],
 )
@@ -89,7 +89,8 @@ def test_the_suggested_change_fits(estimate, caplog, keys, suggested):
 
 def test_it_says_when_nothing_would_fit(estimate, caplog):
     assert estimate(device_memory=4)["suggestion"] is None
-    assert "Lower `cutoff_len`, or add workers" in caplog.text
+    assert "Lower `cutoff_len`, add workers" in caplog.text
+    assert estimate(device_memory=16, init_lora_weights="pissa")["suggestion"] is None
 
 
 def test_ppo_has_a_figure_for_each_deployment(estimate, classifier_folder):

@@ -21,7 +21,7 @@ from raytune_llm.hub.catalogue import look_up
 Hub = Literal["hf", "ms"]
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_WEIGHTS = (["*model*.safetensors"], ["*model*.bin"])  # the first kind that it has
+_WEIGHTS = (["*model*.safetensors", "value_head.*"], ["*model*.bin"])  # the first kind that it has
 
 
 def default_hub() -> Hub:
@@ -52,9 +52,9 @@ class Repo:
         return _from_modelscope(self, weights) if self.hub == "ms" else self.name
 
     def file(self, name: str) -> Path | None:
-        """A small file, if it has one of that name."""
+        """None if it has none of that name."""
         if self.hub != "hf":
-            path = Path(self.location(), name)
+            path = Path(self.location(weights=name.endswith((".safetensors", ".bin"))), name)
             return path if path.exists() else None
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, name, **self.options))

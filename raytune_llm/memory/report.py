@@ -2,11 +2,14 @@
 
 import operator
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
+from raytune_llm.config.model_checks import check_training
 from raytune_llm.config.stages import TrainConfig
+from raytune_llm.errors import UserError
 from raytune_llm.memory.device import GIB, Device, find_device
 from raytune_llm.memory.estimate import Load, Worker, deployment_bytes, stored_bits
 from raytune_llm.memory.shape import Shape
@@ -48,7 +51,11 @@ def estimate_memory(
     if device.room and not _fits(worker):
         found["suggestion"] = keys = _smallest_change(worker)
         flags = " ".join(f"--{key} {str(value).lower()}" for key, value in (keys or {}).items())
-        advice = f"It would with: {flags}" if keys else "Lower `cutoff_len`, or add workers."
+        advice = (
+            f"It would with: {flags}"
+            if keys
+            else "Lower `cutoff_len`, add workers, or use a plain LoRA in 4 bits."
+        )
         lines.append(f"  That will not fit in {device.room / GIB:.1f} GiB. {advice}")
     return found, lines
 
@@ -79,9 +86,16 @@ def _smallest_change(worker: Worker) -> Keys | None:
     changes = [{}, *exact, *accumulate(exact, operator.or_), lighter, recomputing | lighter]
     for keys in (*changes, smaller, recomputing | smaller):
         for tokens in _shorter_passes(worker):
-            if _fits(_changed(worker, keys | tokens)):
+            if _is_valid(changed := _changed(worker, keys | tokens)) and _fits(changed):
                 return keys | tokens
     return None
+
+
+def _is_valid(worker: Worker) -> bool:
+    with suppress(UserError):
+        check_training(worker.config)
+        return True
+    return False
 
 
 def _shorter_passes(worker: Worker) -> Iterator[Keys]:

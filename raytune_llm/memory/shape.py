@@ -92,6 +92,10 @@ class Shape:
             rank = tuning.rank if tuning.finetuning_type in ("lora", "adalora", "miss") else 2
             matrices = self._matrices(tuning.lora_target)
             own = self.layers * rank * sum(copies * (m + n) for copies, m, n in matrices)
+            # PEFT doubles the rank of the experts' fused gate and up matrices.
+            own += (
+                self.layers * rank * sum(c * m for c, m, _ in matrices if c > 1 and m == self.inner)
+            )
         return own + extra + self._embeddings * min(tables, self.vocabulary_layers)
 
     def trained_layers(self, tuning: TuningSettings) -> int:

@@ -3,11 +3,14 @@
 from typing import Any
 
 import peft
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 from raytune_llm.errors import UserError, first_line, some_of
+from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.sharding import shape_of
-from raytune_llm.models.source import Adapter
+from raytune_llm.models.vocabulary import vocabulary_layers
 
 Network = Any  # a transformers model, inside PEFT if it has an adapter
 
@@ -36,6 +39,7 @@ def attach(model: Any, adapter: Adapter) -> Network:
             stored = _without_output_layer(config, stored)
         if is_outline and hasattr(config, "init_lora_weights"):
             config.init_lora_weights = True  # the others read the weights
+        tables = [f"base_model.model.{name}." for name in vocabulary_layers(model)]
         network = peft.get_peft_model(model, config)
     except (OSError, ValueError, TypeError, SafetensorError) as error:
         raise UserError(f"Cannot load the adapter {repo}: {first_line(error)}") from None
@@ -44,6 +48,12 @@ def attach(model: Any, adapter: Adapter) -> Network:
     expected = peft.get_peft_model_state_dict(network, own, save_embedding_layers=False)
     if gains_head:  # a reward model starts from this language model, and keeps its new head
         expected = {key: value for key, value in expected.items() if ".score." not in key}
+    for key in (key for key in stored if key.startswith(tuple(tables))):
+        if key not in expected and key in own:  # PEFT stores the table under an adapter on it
+            expected[key] = own[key]
+            network.changes_base = True
+        if key in expected and "trainable_tokens" not in key and "lora_" not in key:
+            stored[key] = _with_later_rows(stored[key], expected[key])
     shapes = [{key: shape_of(value) for key, value in keys.items()} for keys in (expected, stored)]
     if unmatched := {key for key, _ in shapes[0].items() ^ shapes[1].items()}:
         raise UserError(
@@ -54,6 +64,13 @@ def attach(model: Any, adapter: Adapter) -> Network:
         head = {"base_model.model.score.weight": model.score.weight.data} if gains_head else {}
         peft.set_peft_model_state_dict(network, stored | head)
     return network
+
+
+def _with_later_rows(stored: Tensor, current: Tensor) -> Tensor:
+    """Tokens may have been added since the adapter stored its embeddings or its head."""
+    if stored.shape[1:] != current.shape[1:] or len(stored) >= len(current):
+        return stored
+    return torch.cat([stored.to(current), current.detach()[len(stored) :]])
 
 
 def _without_output_layer(config: Any, stored: dict[str, Any]) -> dict[str, Any]:

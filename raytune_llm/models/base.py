@@ -14,6 +14,9 @@ from raytune_llm.models.source import ModelSource, require_packages
 from raytune_llm.models.value_head import read_value_head
 from raytune_llm.models.vocabulary import make_room
 
+# gptqmodel's faster kernels pass no gradient, or stop passing it after an evaluation.
+_DIFFERENTIABLE = {"gptq": "torch", "awq": "torch_awq"}
+
 
 def load_base(source: ModelSource, labels: int | None, dtype: Any, device: torch.device) -> Any:
     """Quantised weights go straight to `device`. Others stay on the CPU."""
@@ -80,4 +83,6 @@ def _config(source: ModelSource, labels: int | None) -> Any:
     config = source.load_config()
     if labels is not None:
         config.num_labels = labels
+    if backend := _DIFFERENTIABLE.get(source.stored_quantization or ""):
+        config.quantization_config["backend"] = backend
     return config

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, attach, unwrap
 from raytune_llm.models.base import load_base, load_outline
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kernels import choose_kernels
-from raytune_llm.models.source import Adapter, ModelSource
+from raytune_llm.models.lineage import Adapter
+from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,10 @@ def load_trainable(
         source.adapters or getattr(torch, source.stored_dtype) != dtype
     ):
         dtype = torch.float32
+    if tuning.finetuning_type == "freeze" and dtype == torch.float32 != hardware.dtype:
+        log.warning(
+            "The frozen weights are saved as they are computed with, in %s.", hardware.dtype
+        )
     with sharding(dtype) if sharding else nullcontext():
         # How much randomness loading takes depends on the sharding. The adapter must not.
         with torch.random.fork_rng():
@@ -91,6 +97,11 @@ def cast(module: Any, hardware: Hardware) -> Any:
 def _tuned(model: Any, source: ModelSource, tuning: TuningSettings) -> Network:
     continues = source.continues_adapter(tuning)
     network = with_adapters(model, source.adapters, keep_last=continues)
+    if continues and getattr(network, "changes_base", False):
+        raise UserError(
+            f"{source.name} also holds the base's embeddings or head, which a continued adapter "
+            "would lose. Set `create_new_adapter`."
+        )
     return network if continues else tune(network, source, tuning)
 
 

@@ -1,23 +1,28 @@
 """Writing a network in the form that plain transformers and PEFT load."""
 
+import copy
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
-from safetensors.torch import save_file
+import transformers
 
 from raytune_llm.data.chat.load import save_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.origin import MERGED_ADAPTERS, Origin
+from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter
+from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin
 from raytune_llm.models.sharding import gathered
-from raytune_llm.models.source import ADAPTER_CONFIG, Adapter, ModelSource
+from raytune_llm.models.source import ModelSource
 
 Weights = Mapping[str, torch.Tensor]
+
+_SWITCHES = ("do_sample", "num_beams", "return_dict_in_generate")  # other flags depend on these
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Saver:
             pad_id = model.config.pad_token_id = self._classifier_pad_id()
         elif self.saves_template:
             model.generation_config.eos_token_id = list(self.template.stop_ids)
+        if model.can_generate():
+            model.generation_config = _without_idle_flags(model.generation_config)
         save_template(
             self.template if self.saves_template else None, self.source.tokenizer, folder, pad_id
         )
@@ -58,6 +65,8 @@ class Saver:
             as_computed = {name: weight.to(model.dtype) for name, weight in weights.items()}
             model.save_pretrained(folder, state_dict=buffers | as_computed, **options)
             Origin(self.stage).write(folder)
+        for file in folder.glob("*.safetensors"):  # they are made for their owner alone
+            shutil.copymode(folder / ORIGIN_FILE, file)
 
     @property
     def _is_adapter(self) -> bool:
@@ -85,9 +94,18 @@ def _with_aliases(network: Network, weights: Weights) -> dict[str, torch.Tensor]
     return {name: weights[first[id(w)]] for name, w in every if first[id(w)] in weights}
 
 
+def _without_idle_flags(given: Any) -> Any:
+    """transformers loads a temperature without `do_sample`, and then refuses to save it."""
+    kept, flags = transformers.GenerationConfig(), given.to_diff_dict()
+    for name in sorted(flags, key=lambda name: name not in _SWITCHES):
+        setattr(trial := copy.copy(kept), name, getattr(given, name))
+        with suppress(ValueError):
+            trial.validate(strict=True)
+            kept = trial
+    return kept
+
+
 def _copy(adapter: Adapter, folder: Path) -> None:
-    repo = adapter.repo
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(str(repo.file(ADAPTER_CONFIG)), folder / ADAPTER_CONFIG)
-    weights = peft.load_peft_weights(repo.location(weights=True), device="cpu", **repo.options)
-    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    for file in filter(None, [adapter.repo.file(ADAPTER_CONFIG), adapter.weights_file]):
+        shutil.copyfile(file, folder / file.name)

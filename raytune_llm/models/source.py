@@ -3,30 +3,34 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
 
 from raytune_llm.config.model import ModelSettings, TuningSettings
 from raytune_llm.config.model_checks import require_package
+from raytune_llm.config.option import changed
 from raytune_llm.data.chat.tokenizer import TokenizerSource, cause_of
 from raytune_llm.errors import UserError
 from raytune_llm.hub.catalogue import look_up
 from raytune_llm.hub.repo import Repo, find_repo
+from raytune_llm.models.lineage import (
+    ADAPTER_CONFIG,
+    Adapter,
+    fingerprint,
+    read_adapter,
+    require_same_base,
+    stacked,
+)
 from raytune_llm.models.origin import (
-    MERGED_ADAPTERS,
     ORIGIN_FILE,
     RESULTS_FILE,
     RUN_FILE,
     Origin,
-    read_json,
     read_versioned,
 )
 
 log = logging.getLogger(__name__)
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 _PACKAGES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)}
 
@@ -37,15 +41,6 @@ class Quantization(NamedTuple):
     bits: int
     type: str
     double: bool
-
-
-class Adapter(NamedTuple):
-    repo: Repo
-    config: dict[str, Any]
-
-    @property
-    def scores(self) -> bool:
-        return self.config.get("task_type") == "SEQ_CLS"
 
 
 @dataclass(frozen=True)
@@ -97,6 +92,7 @@ class ModelSource:
 
     def as_origin(self, stage: str | None, merged_adapters: int) -> Origin:
         base = {"name": self.base.name, "hub": self.base.hub, "revision": self.base.revision}
+        base["fingerprint"] = fingerprint(self.base)
         quantization = self.quantization._asdict() if self.quantization else None
         return Origin(stage, base, merged_adapters, self.config_changes, quantization)
 
@@ -105,7 +101,7 @@ def find_model(settings: ModelSettings) -> ModelSource:
     source = _open(find_repo(settings.model_name_or_path, settings), settings)
     for name in settings.adapter_name_or_path:
         repo = find_repo(name, replace(settings, model_revision=None))
-        if (adapter := _read_adapter(repo)) is None:
+        if (adapter := read_adapter(repo)) is None:
             raise UserError(
                 f"{repo} is not an adapter: it has no {ADAPTER_CONFIG} that we can read."
             )
@@ -153,7 +149,7 @@ def with_value_head(source: ModelSource) -> ModelSource:
 
 
 def _open(repo: Repo, settings: ModelSettings) -> ModelSource:
-    if (adapter := _read_adapter(repo)) is None:
+    if (adapter := read_adapter(repo)) is None:
         return _whole_model(repo, settings)
     named = _origin(repo).base or {
         "name": str(adapter.config.get("base_model_name_or_path")),
@@ -189,39 +185,18 @@ def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
 
 
 def _with_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
-    """An adapter of ours brings those that were merged under it, unless they were given too."""
     repo, origin = adapter.repo, _origin(adapter.repo)
-    _require_same_base(source.base, adapter, origin)
-    earlier = []
-    for number in range(len(source.adapters), origin.merged_adapters):
-        folder = Repo(f"{repo.location(weights=True)}/{MERGED_ADAPTERS}/{number}")
-        if (found := _read_adapter(folder)) is None:
-            raise UserError(f"{repo} was trained on top of the adapter {folder}, which is missing.")
-        earlier.append(found)
+    require_same_base(source.base, adapter, origin)
     has_tokenizer = repo.file("tokenizer_config.json") is not None
     return replace(
         source,
         name=repo.name,
-        adapters=(*source.adapters, *earlier, adapter),
+        adapters=stacked(source.adapters, adapter, origin),
         tokenizer=replace(source.tokenizer, repo=repo) if has_tokenizer else source.tokenizer,
         stage=origin.stage,
         config_changes=origin.config_changes or source.config_changes,
         quantization=Quantization(**origin.quantization) if origin.quantization else None,
     )
-
-
-def _require_same_base(base: Repo, adapter: Adapter, origin: Origin) -> None:
-    """Weights of one shape take each other's adapters without complaint, so the names decide."""
-    made_for = str(origin.base.get("name") or adapter.config.get("base_model_name_or_path") or "")
-    entry = look_up(base.name)
-    names = {Path(name).name.lower() for name in (base.name, *(entry[:3] if entry else ()))}
-    if not made_for or Path(made_for).name.lower() in names:
-        return
-    mismatch = f"The adapter {adapter.repo} was made for {made_for}, and the model is {base}."
-    is_id = made_for.count("/") == 1 and not made_for.startswith((".", "/"))
-    if is_id if base.hub else Path(made_for).is_dir() and not Path(made_for).samefile(base.name):
-        raise UserError(f"{mismatch} Give the adapter as `model_name_or_path` to use its own base.")
-    log.warning("%s Make sure that they are the same weights.", mismatch)
 
 
 def _with_quantization(source: ModelSource, settings: ModelSettings) -> ModelSource:
@@ -232,7 +207,10 @@ def _with_quantization(source: ModelSource, settings: ModelSettings) -> ModelSou
                 "`quantization_bit` has no effect: %s is stored as %s.", source.base, method
             )
         return replace(source, quantization=None)
-    if bits is None:
+    has_format = changed(settings, "quantization_type") + changed(settings, "double_quantization")
+    if bits is None or (
+        source.quantization and source.quantization.bits == bits and not has_format
+    ):
         return source
     asked = Quantization(bits, settings.quantization_type, settings.double_quantization)
     return replace(source, quantization=asked if bits else None)
@@ -242,11 +220,6 @@ def require_packages(source: ModelSource) -> None:
     method = source.stored_quantization or ""
     for module in _PACKAGES.get(method, ()):
         require_package(module, f"The {method.upper()} model {source.base}", "gptq")
-
-
-def _read_adapter(repo: Repo) -> Adapter | None:
-    path = repo.file(ADAPTER_CONFIG)
-    return Adapter(repo, read_json(path)) if path else None
 
 
 def _origin(repo: Repo) -> Origin:

@@ -1,5 +1,6 @@
 """Choosing the weights that are trained: a new PEFT adapter, some layers, or all of them."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
@@ -15,8 +16,11 @@ from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.catalogue import look_up
 from raytune_llm.models.adapters import Network, task_of
+from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.vocabulary import vocabulary_layers
+
+log = logging.getLogger(__name__)
 
 _ALL = (("all",), ("all-linear",))
 
@@ -75,13 +79,16 @@ def adapter_config(model: Any, source: ModelSource, tuning: TuningSettings) -> A
 
     layers = vocabulary_layers(model)
     whole = {name for wanted in tuning.additional_target for name in _named(model, wanted)}
-    if whole:
-        arguments["modules_to_save"] = list(tuning.additional_target)
+    saved = list(tuning.additional_target)
     if whole & layers.keys() and _is_tied(model):
         if tuning.finetuning_type != "lora":
             raise UserError("With tied embeddings, only lora can have them in `additional_target`.")
+        # PEFT finds the head from the embeddings, and not always the other way round.
+        others = [name for name in saved if not _ending_in(name, list(layers))]
+        saved, whole = [*others, next(iter(layers)).rpartition(".")[2]], whole | layers.keys()
         arguments["ensure_weight_tying"] = True
-        whole |= layers.keys()
+    if saved:
+        arguments["modules_to_save"] = saved
     if tuning.add_tokens and (partly := layers.keys() - whole):
         ids = source.tokenizer.load().convert_tokens_to_ids(list(tuning.add_tokens))
         # PEFT makes a tied head follow the embeddings.
@@ -119,7 +126,11 @@ def target_names(model: Any, source: ModelSource, tuning: TuningSettings) -> lis
     if wanted == ("default",):
         entry = look_up(source.base.name)
         usual = constants.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-        wanted = entry.lora_target.split() if entry else usual.get(model.config.model_type, wanted)
+        wanted = (
+            entry.lora_target.split()
+            if entry
+            else usual.get(model.config.model_type, ["q_proj", "v_proj"])
+        )
     # PEFT is content if any one target matches.
     if unmatched := [target for target in wanted if not _ending_in(target, layers)]:
         raise UserError(
@@ -137,6 +148,17 @@ def _targets(model: Any, source: ModelSource, tuning: TuningSettings) -> dict[st
         return {"target_modules": names, "feedforward_modules": [n for n in names if n in ends]}
     # PEFT's own word also reaches experts that are stacked in one weight, but no packed layer.
     is_all = tuning.lora_target in _ALL and not source.stored_quantization
+    is_plain = not (tuning.lora_dropout or tuning.use_dora) and tuning.finetuning_type == "lora"
+    is_plain &= tuning.init_lora_weights in ("default", "gaussian")
+    if (
+        is_all
+        and not is_plain
+        and any(len(shape_of(w)) == 3 for n, w in model.named_parameters() if ".experts." in n)
+    ):
+        log.warning(
+            "The experts get no adapter: PEFT gives them only a plain LoRA, with no dropout."
+        )
+        is_all = False
     return {"target_modules": "all-linear" if is_all else names}
 
 

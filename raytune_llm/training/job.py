@@ -5,11 +5,9 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from raytune_llm.config.model import TUNER_KEYS, TunerName, TuningSettings
-from raytune_llm.config.model_checks import check_quantized, check_training
-from raytune_llm.config.option import changed
+from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.stages import PairConfig, PpoConfig, TrainConfig
 from raytune_llm.data.chat.load import load_for_text, load_template
 from raytune_llm.data.chat.template import ChatTemplate
@@ -17,16 +15,14 @@ from raytune_llm.data.encode import Encoder
 from raytune_llm.data.sources.find import find_sources
 from raytune_llm.data.sources.source import Source
 from raytune_llm.errors import UserError, some_of
-from raytune_llm.models.rope import with_rope_scaling
+from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import (
-    Adapter,
     ModelSource,
     find_language_model,
-    find_model,
     find_reward_model,
     require_packages,
-    with_value_head,
 )
+from raytune_llm.training.start import find_start, labels_of
 from raytune_llm.user_code import UserFunction
 
 log = logging.getLogger(__name__)
@@ -50,7 +46,7 @@ class Job:
     @property
     def labels(self) -> int | None:
         """The outputs of the trained model, if it is a classifier."""
-        return _labels(self.config)
+        return labels_of(self.config)
 
     @property
     def merged_adapters(self) -> tuple[Adapter, ...]:
@@ -72,16 +68,7 @@ def prepare_job(config: TrainConfig) -> Job:
     if not config.evaluation.do_train:  # a new LoRA changes nothing, and its state is small
         config = replace(config, tuning=TuningSettings())
     answer_room = config.rollout.max_completion_length if isinstance(config, PpoConfig) else 0
-    model = with_rope_scaling(_find_trainee(config), config.length.cutoff_len + answer_room)
-    if model.continues_adapter(config.tuning):
-        config = _continuing(config, model)
-    model = replace(model, tokenizer=replace(model.tokenizer, added=config.tuning.add_tokens))
-    if model.is_quantized:
-        _check_quantized(config, model)
-    if config.names_modules:
-        from raytune_llm.models.loading import rehearse
-
-        rehearse(model, config.tuning, _labels(config))
+    config, model = find_start(config, config.length.cutoff_len + answer_room)
 
     reward_model = None
     if isinstance(config, PpoConfig):
@@ -145,57 +132,6 @@ def _find_reference(
             f"The reference takes {reference.positions} tokens. Lower `cutoff_len` to that."
         )
     return reference
-
-
-def _labels(config: TrainConfig) -> int | None:
-    return 1 if config.stage == "rm" else None
-
-
-def _find_trainee(config: TrainConfig) -> ModelSource:
-    find = find_model if _labels(config) else find_language_model
-    settings = config.model
-    if not config.tuning.makes_adapter or config.tuning.create_new_adapter:
-        # A run folder's adapter is about to be merged, which takes the full weights.
-        settings = replace(settings, quantization_bit=settings.quantization_bit or 0)
-    model = with_value_head(find(settings)) if _labels(config) else find(settings)
-    require_packages(model)
-    if model.labels not in (None, 1):
-        raise UserError(
-            f"{model.name} has {model.labels} labels. An rm run can only continue from one."
-        )
-    return model
-
-
-def _continuing(config: TrainConfig, model: ModelSource) -> TrainConfig:
-    """The adapter keeps its own settings."""
-    adapter, tuning = model.adapters[-1], config.tuning
-    kind = str(adapter.config.get("peft_type")).lower()
-    start_anew = "Set `create_new_adapter` to merge it and start another."
-    if kind not in TUNER_KEYS or tuning.finetuning_type not in ("lora", kind):
-        raise UserError(
-            f"{adapter.repo} is a {kind} adapter, not {tuning.finetuning_type}. {start_anew}"
-        )
-    if tuning.add_tokens:
-        ids = model.tokenizer.load().get_vocab()
-        rows = adapter.config.get("trainable_token_indices") or []
-        trained = {id for each in rows.values() for id in each} if isinstance(rows, dict) else rows
-        if new := [token for token in tuning.add_tokens if ids.get(token) not in trained]:
-            raise UserError(f"{adapter.repo} does not train the token {new[0]}. {start_anew}")
-    log.info("Continuing the adapter in %s.", adapter.repo)
-    for key in TUNER_KEYS[tuning.finetuning_type].intersection(changed(tuning)):
-        log.warning("`%s` has no effect, because that adapter keeps its own settings.", key)
-    config = replace(config, tuning=replace(tuning, finetuning_type=cast(TunerName, kind)))
-    check_training(config)
-    return config
-
-
-def _check_quantized(config: TrainConfig, model: ModelSource) -> None:
-    check_quantized(config, f"as {model.name} has it")
-    if model.adapters and config.tuning.create_new_adapter:
-        raise UserError(
-            "A quantised base takes one adapter, so `create_new_adapter` cannot merge into it. "
-            "Continue the adapter, or merge it with `raytune-llm export`."
-        )
 
 
 def _within_positions(config: TrainConfig, model: ModelSource, answer_room: int) -> TrainConfig:

@@ -1,0 +1,102 @@
+"""The model that a run starts from, and whether the tuning that is asked for can apply to it."""
+
+import logging
+from dataclasses import replace
+from typing import cast
+
+from raytune_llm.config.model import TUNER_KEYS, LoraInit, TunerName
+from raytune_llm.config.model_checks import check_quantized, check_training
+from raytune_llm.config.option import changed
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.errors import UserError
+from raytune_llm.models.rope import with_rope_scaling
+from raytune_llm.models.source import (
+    ModelSource,
+    find_language_model,
+    find_model,
+    require_packages,
+    with_value_head,
+)
+
+log = logging.getLogger(__name__)
+
+
+def labels_of(config: TrainConfig) -> int | None:
+    return 1 if config.stage == "rm" else None
+
+
+def find_start(config: TrainConfig, length: int) -> tuple[TrainConfig, ModelSource]:
+    """The config comes back with the kind of any adapter that is continued."""
+    model = with_rope_scaling(_find(config), length)
+    if model.continues_adapter(config.tuning):
+        config = _continuing(config, model)
+    model = replace(model, tokenizer=replace(model.tokenizer, added=config.tuning.add_tokens))
+    if model.is_quantized:
+        _check_quantized(config, model)
+    if config.names_modules:
+        from raytune_llm.models.loading import rehearse
+
+        rehearse(model, config.tuning, labels_of(config))
+    return config, model
+
+
+def _find(config: TrainConfig) -> ModelSource:
+    labels, settings = labels_of(config), config.model
+    model = with_value_head(find_model(settings)) if labels else find_language_model(settings)
+    require_packages(model)
+    if model.labels not in (None, 1):
+        raise UserError(
+            f"{model.name} has {model.labels} labels. An rm run can only continue from one."
+        )
+    if model.quantization and not (
+        settings.quantization_bit or model.continues_adapter(config.tuning)
+    ):
+        log.warning(
+            "%s was trained on a quantised base. To merge it, this run loads the full one.",
+            model.name,
+        )
+        return replace(model, quantization=None)
+    return model
+
+
+def _continuing(config: TrainConfig, model: ModelSource) -> TrainConfig:
+    """The adapter keeps its own settings."""
+    adapter, tuning = model.adapters[-1], config.tuning
+    kind = str(adapter.config.get("peft_type")).lower()
+    start_anew = "Set `create_new_adapter` to merge it and start another."
+    if kind not in TUNER_KEYS or tuning.finetuning_type not in ("lora", kind):
+        raise UserError(
+            f"{adapter.repo} is a {kind} adapter, not {tuning.finetuning_type}. {start_anew}"
+        )
+    if tuning.add_tokens:
+        ids = model.tokenizer.load().get_vocab()
+        rows = adapter.config.get("trainable_token_indices") or []
+        trained = {id for each in rows.values() for id in each} if isinstance(rows, dict) else rows
+        whole = " ".join(adapter.config.get("modules_to_save") or [])
+        if "embed" in whole or "wte" in whole:
+            trained = set(ids.values())
+        if new := [token for token in tuning.add_tokens if ids.get(token) not in trained]:
+            raise UserError(f"{adapter.repo} does not train the token {new[0]}. {start_anew}")
+    log.info("Continuing the adapter in %s.", adapter.repo)
+    for key in TUNER_KEYS[tuning.finetuning_type].intersection(changed(tuning)):
+        log.warning("`%s` has no effect, because that adapter keeps its own settings.", key)
+    config = replace(config, tuning=replace(tuning, finetuning_type=cast(TunerName, kind)))
+    check_training(config)
+    return config
+
+
+def _check_quantized(config: TrainConfig, model: ModelSource) -> None:
+    tuning, kept = config.tuning, model.adapters[-1].config if model.adapters else {}
+    init = str(kept.get("init_lora_weights", tuning.init_lora_weights)).partition("_")[0]
+    as_it_is = replace(tuning, init_lora_weights=cast(LoraInit, init))
+    check_quantized(replace(config, tuning=as_it_is), f"as {model.name} is loaded")
+    is_packed = model.stored_quantization not in (None, "bitsandbytes")
+    if is_packed and (tuning.finetuning_type not in ("lora", "vera") or tuning.use_dora):
+        raise UserError(
+            f"A model stored as {model.stored_quantization} takes lora without DoRA, or vera."
+        )
+    if model.adapters and config.tuning.create_new_adapter:
+        raise UserError(
+            "A quantised base takes one adapter, so `create_new_adapter` cannot merge into it. "
+            "Continue the adapter, or merge it with `raytune-llm export`."
+        )
