@@ -60,15 +60,23 @@ class OutputHead(nn.Module):
         are at hand, which saves computing them again.
         """
         fixed = hidden.detach().requires_grad_()
-        log_probs, means = self._read(fixed, targets)
-        (slope,) = torch.autograd.grad(log_probs.sum(), fixed)
-        return log_probs.detach() + ((hidden - hidden.detach()) * slope).sum(-1), means
+        logits = self._tempered(fixed)
+        with torch.no_grad():
+            at = torch.arange(len(targets), device=targets.device), targets
+            every = logits.log_softmax(-1)
+            log_probs = every[at]
+            errors = every.exp_()  # in place, where autograd would fill two more tables
+            errors[at] -= 1
+        (slope,) = torch.autograd.grad(logits, fixed, errors)
+        return log_probs - ((hidden - hidden.detach()) * slope).sum(-1), logits.detach().mean(-1)
 
     def _read(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._logits(hidden, self._scale)
-        if self._temperature != 1:
-            logits = logits / self._temperature
+        logits = self._tempered(hidden)
         return -F.cross_entropy(logits, targets, reduction="none"), logits.detach().mean(-1)
+
+    def _tempered(self, hidden: Tensor) -> Tensor:
+        logits = self._logits(hidden, self._scale)
+        return logits if self._temperature == 1 else logits / self._temperature
 
     def _logits(self, hidden: Tensor, scale: float) -> Tensor:
         logits = hidden @ self.weight.T

@@ -12,6 +12,7 @@ from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, attach, unwrap
 from raytune_llm.models.base import load_base, load_outline
+from raytune_llm.models.fused_lora import fuse_lora
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.lineage import Adapter
@@ -34,6 +35,7 @@ def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False)
     model = load_base(source, source.labels, dtype, hardware.device)
     network = with_adapters(model, source.adapters, keep_last=not merge)
     choose_kernels(unwrap(network), source.settings, hardware)
+    fuse_lora(network)
     return cast(network.requires_grad_(False), hardware).eval()
 
 
@@ -65,6 +67,7 @@ def load_trainable(
             model = load_base(source, labels, dtype, hardware.device)
         network = _tuned(model, source, tuning)
     choose_kernels(unwrap(network), source.settings, hardware)
+    fuse_lora(network)
     return network
 
 
