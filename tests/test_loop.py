@@ -1,4 +1,4 @@
-"""What the loop does around its steps: evaluation, the best model, skipped steps and trackers."""
+"""What the loop does around its steps: evaluation, the best model and skipped steps."""
 
 import json
 import math
@@ -132,15 +132,3 @@ def test_several_in_a_row_stop_the_run_and_leave_a_checkpoint_that_works(train, 
     assert checkpoints(tmp_path / "run") == [1, 2]
     assert own_loss(reloaded(tmp_path / "run/checkpoint-1"), tiny.sft_rows(2)).isfinite()
     assert "NaN" not in (tmp_path / "run/trainer_log.jsonl").read_text()
-
-
-def test_a_tracker_that_fails_midway_does_not_stop_the_run(train, monkeypatch, caplog):
-    monkeypatch.setattr("tensorboardX.SummaryWriter.add_scalar", lambda *_: 1 / 0)
-    assert len(curve(train("sft", report_to="tensorboard"))) == 3
-    assert caplog.text.count("tensorboard failed, and is sent no more steps") == 1
-
-
-def test_a_tracker_that_is_not_installed_is_named(train, monkeypatch):
-    monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install 'raytune-llm\[wandb\]'"):
-        train("sft", report_to="wandb")

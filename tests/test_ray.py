@@ -198,6 +198,17 @@ def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys
     assert_same_log(folder, train("ppo", **keys), ["reward", "kl", "loss"])
 
 
+def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
+    cluster, train, stage_keys, tmp_path, capfd
+):
+    keys = {"pref_loss": "jobs/configs/own_loss.py:dpo_positive", "max_steps": 5, "val_size": 3}
+    keys["ref_model"] = tiny.save_model(tmp_path / "reference", tiny.nudged())
+    remote = {"deployments": {"reference": {"num_cpus": 0.5}}, "output_dir": tmp_path / "ray"}
+    raytune_llm.train(**stage_keys["dpo"] | keys | remote)
+    assert "1 x reference (0.5 CPU)" in capfd.readouterr().out and applications() == set()
+    assert_same_log(tmp_path / "ray", train("dpo", **keys), ["loss", "rewards/margins"])
+
+
 def write_config(folder, keys):
     (folder / "config.yaml").write_text(yaml.safe_dump({k: str(v) for k, v in keys.items()}))
     return str(folder / "config.yaml")

@@ -103,10 +103,9 @@ class _ShardedEngine:
         exact = {name: w.data for name, w in wide.items() if not hasattr(w, "ds_id")}
         exact_parts = {w: w.ds_tensor.data for w in wide.values() if hasattr(w, "ds_id")}
         # DeepSpeed rounds nothing if the base is sharded already.
-        for part in (
-            w.ds_tensor for w in cast(model, hardware).parameters() if hasattr(w, "ds_id")
-        ):
-            part.data = part.data.to(hardware.dtype)
+        for weight in cast(model, hardware).parameters():
+            if (part := getattr(weight, "ds_tensor", None)) is not None:
+                part.data = part.data.to(hardware.dtype)
         (optimizer,) = self.optimizers = recipe(model, self._weights)
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         for name, value in exact.items():

@@ -21,6 +21,13 @@ def _name(job: Job) -> str:
     return job.config.reports.run_name or job.folder.name
 
 
+def _entry(job: Job, id: str, project_variable: str) -> dict[str, Any]:
+    """Weights & Biases and SwanLab take the same arguments."""
+    project = os.environ.get(project_variable, _PROJECT)
+    config = job.config.flat()
+    return {"project": project, "name": _name(job), "id": id, "resume": "allow", "config": config}
+
+
 @contextmanager
 def _tensorboard(job: Job, id: str) -> Iterator[Send]:
     from tensorboardX import SummaryWriter
@@ -34,11 +41,11 @@ def _wandb(job: Job, id: str) -> Iterator[Send]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would call a host of its own
     import wandb
 
-    project = os.environ.get("WANDB_PROJECT", _PROJECT)
-    with wandb.init(
-        project=project, name=_name(job), id=id, resume="allow", config=job.config.flat()
-    ) as run:
-        yield run.log
+    # Its metadata has the command line, with any token. Its system monitor can ask a cloud
+    # metadata address.
+    quiet = wandb.Settings(x_disable_meta=True, x_disable_machine_info=True, x_disable_stats=True)
+    with wandb.init(**_entry(job, id, "WANDB_PROJECT"), settings=quiet) as run:
+        yield lambda figures, step: run.log(figures, step=step)
 
 
 @contextmanager
@@ -52,15 +59,15 @@ def _mlflow(job: Job, id: str) -> Iterator[Send]:
     ):
         if not earlier:
             mlflow.log_params(job.config.flat())
-        yield mlflow.log_metrics
+        yield lambda figures, step: mlflow.log_metrics(figures, step=step)
 
 
 @contextmanager
 def _swanlab(job: Job, id: str) -> Iterator[Send]:
     import swanlab
 
-    project = os.environ.get("SWANLAB_PROJ_NAME", _PROJECT)
-    swanlab.init(project=project, experiment_name=_name(job), config=job.config.flat())
+    quiet = swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False))  # the command line
+    swanlab.init(**_entry(job, id, "SWANLAB_PROJECT_NAME"), settings=quiet)
     try:
         yield lambda figures, step: swanlab.log(figures, step=step)
     finally:

@@ -1,4 +1,4 @@
-"""TRL's side of benchmarks/sft.py: MODEL DATA OUTPUT_DIR DTYPE."""
+"""TRL's side of benchmarks/offline.py: STAGE MODEL DATA OUTPUT_DIR DTYPE ROWS_PER_STEP."""
 
 import json
 import sys
@@ -10,6 +10,8 @@ import datasets
 import peft
 import transformers
 import trl
+
+TRAINERS = {"sft": (trl.SFTConfig, trl.SFTTrainer), "dpo": (trl.DPOConfig, trl.DPOTrainer)}
 
 
 class StepLog(transformers.TrainerCallback):
@@ -37,13 +39,14 @@ class StepLog(transformers.TrainerCallback):
                 file.write(json.dumps(step) + "\n")
 
 
-def main(model: str, data: str, folder: str, dtype: str) -> None:
-    settings = trl.SFTConfig(
+def main(stage: str, model: str, data: str, folder: str, dtype: str, rows_per_step: str) -> None:
+    config, trainer = TRAINERS[stage]
+    settings = config(
         output_dir=folder,
         model_init_kwargs={"dtype": dtype},
         bf16=dtype == "bfloat16",
         use_cpu=True,
-        per_device_train_batch_size=8,
+        per_device_train_batch_size=int(rows_per_step),
         max_length=512,
         learning_rate=1e-4,
         num_train_epochs=1,
@@ -53,9 +56,9 @@ def main(model: str, data: str, folder: str, dtype: str) -> None:
         save_strategy="no",
         report_to="none",
     )
-    trl.SFTTrainer(
+    trainer(
         model,
-        settings,
+        args=settings,
         train_dataset=datasets.Dataset.from_list(json.loads(Path(data).read_text())),
         peft_config=peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"),
         callbacks=[StepLog(Path(folder, "trainer_log.jsonl"))],
