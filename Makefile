@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 INSTALLED := .venv/installed
 
 .PHONY: demo test fast lint install
@@ -8,11 +9,11 @@ demo: $(INSTALLED)
 	$(BIN)/raytune-llm demo
 
 test: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 # Without Ray or DeepSpeed.
 fast: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

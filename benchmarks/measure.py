@@ -1,28 +1,65 @@
 """What several benchmarks measure and print."""
 
+import socket
 import subprocess
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
+import openai
 import psutil
+import requests
 import torch
 
 
+def family_memory(process: psutil.Process, name: str = "") -> int:
+    """The proportional set size, summed over a process and all that it has started."""
+    family = [process, *process.children(recursive=True)]
+    return sum(each.memory_full_info().pss for each in family if each.name().startswith(name))
+
+
 def run_for_peak_gib(command: list[str], log: Path) -> float:
-    """The peak of the proportional set size, summed over the command and all that it starts."""
     peak = 0
     with log.open("w") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
             with suppress(psutil.Error):
-                family = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_full_info().pss for member in family))
+                peak = max(peak, family_memory(process))
             time.sleep(3)
     if process.returncode:
         raise SystemExit(log.read_text())
     return peak / 2**30
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+@contextmanager
+def serving(command: list[Any], port: int) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
+    def is_up() -> bool:
+        with suppress(requests.ConnectionError):
+            return requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok
+        return False
+
+    with tempfile.NamedTemporaryFile("w") as log:
+        process = psutil.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        try:
+            while not is_up():
+                if process.poll() is not None:
+                    raise SystemExit(Path(log.name).read_text())
+                time.sleep(1)
+            address = f"http://127.0.0.1:{port}/v1"
+            yield openai.OpenAI(base_url=address, api_key="none", max_retries=0), process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+                process.wait()
 
 
 def describe_machine(*libraries: str) -> str:

@@ -9,15 +9,18 @@ from typing import TYPE_CHECKING, Any
 from raytune_llm.errors import UserError
 
 if TYPE_CHECKING:
-    from raytune_llm.api import check, export, train
+    from raytune_llm.api import check, export, infer, train
+    from raytune_llm.chat import ChatModel
     from raytune_llm.objectives.pairs import Pairs
 
-__all__ = ["Pairs", "UserError", "check", "export", "train"]
+__all__ = ["ChatModel", "Pairs", "UserError", "check", "export", "infer", "train"]
+
+_HOMES = {"ChatModel": "chat", "Pairs": "objectives.pairs"}
 
 
 def __getattr__(name: str) -> Any:
     # Every Ray worker imports this package, so it loads nothing until it is asked to.
     if name in __all__:
-        home = "objectives.pairs" if name == "Pairs" else "api"
+        home = _HOMES.get(name, "api")
         return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,14 +1,21 @@
 """The Python API."""
 
+import logging
+import tempfile
+from contextlib import AbstractContextManager
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import read_file
-from raytune_llm.config.load import load_export_config, load_train_config
+from raytune_llm.config.load import load_export_config, load_infer_config, load_train_config
 from raytune_llm.config.option import user_path
+from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.console import divert_output, show_messages, shows_colour
+
+log = logging.getLogger(__name__)
 
 
 def train(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
@@ -45,6 +52,15 @@ def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[st
     return export_config(load_export_config(read_file(fspath(config)) if config else {}, keys))
 
 
+def infer(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, int]:
+    """Answer each row of `dataset`, and write a JSON line for each to `output_file`, in order.
+
+    Returns the number of `rows`, and of those that `failed`.
+    """
+    show_messages()
+    return infer_config(load_infer_config(read_file(fspath(config)) if config else {}, keys))
+
+
 def _load(config: str | PathLike[str] | None, keys: dict[str, Any]) -> TrainConfig:
     return load_train_config(read_file(fspath(config)) if config else {}, keys)
 
@@ -59,6 +75,32 @@ def export_config(config: ExportConfig) -> dict[str, float]:
     from raytune_llm.models.export import export_model
 
     return export_model(config)
+
+
+def infer_config(config: InferConfig) -> dict[str, int]:
+    from raytune_llm.serving.batch import BatchJob
+
+    job = BatchJob.prepare(config)
+    with _output_in_a_temporary_log():
+        from raytune_llm.cluster.infer import infer_on_ray
+
+        return infer_on_ray(job)
+
+
+def serve_config(config: ServeConfig) -> None:
+    from raytune_llm.serving.lineup import Lineup
+
+    lineup = Lineup.find(config)
+    with _output_in_a_temporary_log():
+        from raytune_llm.cluster.serve import serve_until_stopped
+
+        serve_until_stopped(lineup)
+
+
+def _output_in_a_temporary_log() -> AbstractContextManager[None]:
+    with tempfile.NamedTemporaryFile(prefix="raytune-llm-", suffix=".log", delete=False) as file:
+        log.info("Starting. Ray's own output goes to %s.", file.name)
+    return divert_output(Path(file.name))
 
 
 def run_config(config: TrainConfig) -> dict[str, float]:

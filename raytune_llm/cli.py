@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,11 +11,18 @@ from contextlib import contextmanager
 from dataclasses import MISSING
 from typing import Any
 
-from raytune_llm.api import export_config, preview_config, run_config
+from raytune_llm import examples
+from raytune_llm.api import export_config, infer_config, preview_config, run_config, serve_config
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, read_arguments, read_file
-from raytune_llm.config.load import load_export_config, load_train_config
+from raytune_llm.config.load import (
+    load_export_config,
+    load_infer_config,
+    load_serve_config,
+    load_train_config,
+)
 from raytune_llm.config.option import options_of
+from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.console import show_messages
 from raytune_llm.errors import UserError
@@ -24,12 +32,15 @@ log = logging.getLogger(__name__)
 _USAGE = """\
 usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
 
+  chat    talk to a model in the terminal, without Ray
   check   show what `train` would train on, without Ray or weights
   demo    SFT, a reward model and PPO on a small model, with answers before and after
   export  merge a run's adapters into one model folder
+  infer   answer each row of a dataset
+  serve   an OpenAI-compatible API
   train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo or ppo
 
-Flags win over the file. `raytune-llm train --help` lists the keys."""
+Flags win over the file. `raytune-llm COMMAND --help` lists the keys."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -90,11 +101,41 @@ def _shorten_imports() -> None:
 
 
 def _export(arguments: Sequence[str]) -> None:
+    export_config(load_export_config(*_layers(arguments, ExportConfig)))
+
+
+def _infer(arguments: Sequence[str]) -> None:
+    infer_config(load_infer_config(*_layers(arguments, InferConfig)))
+
+
+def _serve(arguments: Sequence[str]) -> None:
+    config = load_serve_config(*_with_example(*_layers(arguments, ServeConfig)))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    serve_config(config)
+
+
+def _chat(arguments: Sequence[str]) -> None:
+    config = load_serve_config(*_with_example(*_layers(arguments, ServeConfig)))
+
+    from raytune_llm.terminal import converse
+
+    converse(config)
+
+
+def _layers(arguments: Sequence[str], config: type) -> tuple[Keys, Keys]:
+    """The file's keys, and the flags."""
     if _asks_for_help(arguments):
-        print(_describe_options({"export": ExportConfig}))
-        return
+        print(_describe_options({"": config}))
+        sys.exit(0)
     path, flags = read_arguments(arguments)
-    export_config(load_export_config(read_file(path) if path else {}, flags))
+    return read_file(path) if path else {}, flags
+
+
+def _with_example(keys: Keys, flags: Keys) -> tuple[Keys, Keys]:
+    if not keys and "model_name_or_path" not in flags:
+        log.info("No model was named, so this is %s.", path := examples.serve_config())
+        keys = read_file(path)
+    return keys, flags
 
 
 def _demo(arguments: Sequence[str]) -> None:
@@ -110,9 +151,12 @@ def _demo(arguments: Sequence[str]) -> None:
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "chat": _chat,
     "check": _check,
     "demo": _demo,
     "export": _export,
+    "infer": _infer,
+    "serve": _serve,
     "train": _train,
 }
 

@@ -4,7 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+)
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -117,6 +123,18 @@ class Progress:
     def _write(self, line: str) -> None:
         tqdm.write(line, file=self._out)
         self._out.flush()
+
+
+class Counted(AbstractContextManager["Counted"]):
+    """A running count of work that has no known end."""
+
+    def __init__(self, unit: str) -> None:
+        out = _Terminal.streams()[0]
+        self._bar = tqdm(unit=f" {unit}", file=out, mininterval=0.1 if out.isatty() else 30)
+        self.add = self._bar.update
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
 
 
 def _figure(value: float | None) -> str:

@@ -6,7 +6,6 @@ learns to prefer the glad ones, and PPO makes the model write those.
 
 import logging
 import textwrap
-from dataclasses import replace
 
 import yaml
 
@@ -61,7 +60,7 @@ def run_demo(flags: Keys) -> None:
             )
     served = root / examples.SERVE_FILE
     served.write_text(yaml.safe_dump({"model_name_or_path": ppo_folder, "reward_model": rm_folder}))
-    log.info("\nTo serve the result: serve run serve.app:app config=%s", served)
+    log.info("\nTo serve the result: raytune-llm serve %s", served)
 
 
 def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:
@@ -69,17 +68,8 @@ def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:
 
 
 def _answers(name: str, config: TrainConfig) -> list[str]:
-    from raytune_llm.data.chat.load import load_template
-    from raytune_llm.generation.protocol import Request
-    from raytune_llm.generation.sampler import LocalSampler
-    from raytune_llm.models.hardware import Hardware
-    from raytune_llm.models.loading import load_frozen
-    from raytune_llm.models.source import find_language_model
+    from raytune_llm.chat import ChatModel
 
-    model = find_language_model(replace(config.model, model_name_or_path=name))
-    template = load_template(model.tokenizer, config.chat)
-    network = load_frozen(model, Hardware.detect(config.model.torch_dtype, gpu=False))
-    prompts = [template.prompt_ids([{"role": "user", "content": text}]) for text in _QUESTIONS]
-    requests = [Request(ids, 32, temperature=0.7, seed=seed) for seed, ids in enumerate(prompts)]
-    samples = LocalSampler(network, template.stop_ids, model.positions).sample(requests)
-    return [template.decode(sample.ids) for sample in samples]
+    keys = vars(config.model) | vars(config.chat) | {"model_name_or_path": name}
+    model = ChatModel(**keys, max_new_tokens=32, temperature=0.7, kv_cache_tokens=1024)
+    return [model.chat(text, seed=seed)[0].response_text for seed, text in enumerate(_QUESTIONS)]

@@ -6,11 +6,16 @@ from itertools import groupby
 from raytune_llm.config.data import LengthSettings
 from raytune_llm.config.settings import TemplateSettings
 from raytune_llm.data.chat.load import load_template
+from raytune_llm.data.chat.replies import Reply
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.shapes import Row
+from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.generation.text import Answer
 from raytune_llm.hub.repo import Repo
+from raytune_llm.serving.schema import ChatRequest
+from raytune_llm.serving.speaker import Speaker
 
 WEATHER = {
     "type": "function",
@@ -95,3 +100,23 @@ def marked(template, example):
                 text += f"[{stretch}]" if weight else stretch
             texts.append(text)
     return texts
+
+
+def speaker_of(template):
+    return Speaker("tiny", template, None, Request([], 999, stop_ids=template.stop_ids), False)
+
+
+def read_back(template, answer, tools=()):
+    """What serving makes of the very tokens that training has for this answer, one at a time."""
+    row = {"messages": [*turns("Well?"), answer], "tools": list(tools)}
+    ((_, ids),) = trained_runs(encode(template, row))
+    asked = ChatRequest(messages=turns("Well?"), tools=list(tools))
+    (request,), make_reader = speaker_of(template).chat(asked)
+    added = template.tokenizer.get_added_tokens_decoder()
+    text = Answer(request, template.tokenizer, frozenset(added))
+    reader, whole = make_reader(), Reply()
+    for id in ids:
+        piece = text.take(Sample([id], [0.0]))
+        for name, part in vars(reader.read(piece.text, bool(piece.finish))).items():
+            setattr(whole, name, getattr(whole, name) + part)
+    return whole

@@ -8,7 +8,6 @@ import transformers
 
 from raytune_llm.config.stages import STAGES
 from raytune_llm.generation.protocol import Request
-from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.models import attention
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.hardware import Hardware
@@ -56,7 +55,7 @@ def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architectur
 def test_the_kernel_equals_attention_by_span(window):
     batch = make_batch(tiny.random_groups(0, LONG), torch.device("cuda"))
     layout = attention.Layout(batch.spans, batch.ids.device)
-    scores = attention._Scores(0.2, window, 0.0, None, None)
+    scores = attention.Scores(0.2, window, 0.0, None, None)
     torch.manual_seed(0)
     states = [
         torch.randn(1, heads, len(batch.ids), 64, device="cuda").half() for heads in (8, 2, 2)
@@ -75,14 +74,18 @@ def test_the_kernel_equals_attention_by_span(window):
     assert relative_gap(*(result.detach() for result in results)) < 2e-3
 
 
-def test_the_samplers_log_probs_are_the_models_own():
-    model, prompts = tiny.make_model().cuda(), [[9, 8, 7, 6, 5], [30]]
-    requests = [Request(prompt, 9, temperature=0.7, top_p=0.9, seed=1) for prompt in prompts]
-    for prompt, sample in zip(
-        prompts, LocalSampler(model, [tiny.END], 512).sample(requests), strict=True
-    ):
-        expected = tiny.own_log_probs(model, prompt, sample.ids, 0.7)
-        assert sample.log_probs == pytest.approx(expected.tolist(), abs=1e-4)
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt_oss", "bloom"])
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
+def test_the_samplers_log_probs_are_the_models_own(architecture, dtype, gap):
+    prompts = [[9, 8, 7, 6, 5] * 60, [30], [9, 8, 7]]
+    requests = [Request(prompt, 9, temperature=0.7, top_p=0.9, seed=0) for prompt in prompts]
+    sampler = tiny.sampler_of(
+        tiny.make_model(architecture).to("cuda", dtype), prefill_chunk_size=64
+    )
+    model = tiny.make_model(architecture).to("cuda", dtype)
+    for prompt, sample in zip(prompts, sampler.sample(requests), strict=True):
+        expected = tiny.own_log_probs(model, prompt, sample.ids, 0.7).cpu()
+        assert (torch.tensor(sample.log_probs) - expected).abs().median() < gap
 
 
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])

@@ -1,105 +1,49 @@
 """Jobs on real Ray, Train, Data and Serve, started as a user starts them."""
 
-import ipaddress
 import json
 import os
 import signal
 import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 import ray
-import requests
 import yaml
-from ray import serve
 
 import raytune_llm
 import raytune_llm.cluster.train  # now, so that Ray's loggers do not keep one test's stderr
 from raytune_llm import UserError
-from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import Shards
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.cache import Cached
 from raytune_llm.training.job import prepare_job
 from tests import tiny
+from tests.on_ray import (
+    BIN,
+    applications,
+    embedded_cluster,
+    exposed_ports,
+    flags,
+    is_alive,
+    replicas,
+    started,
+    wait_for,
+    write_config,
+)
 
-pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[1]
-BIN = Path(sys.executable).parent
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The embedded cluster, and the environment in which a command joins it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("RAY_ADDRESS", raising=False)
-        patch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
-        patch.chdir(ROOT)
-        with connected(dashboard=True, num_cpus=3):
-            dashboard = f"http://{ray._private.worker._global_node.webui_url}"
-            yield os.environ | {
-                "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
-                "RAY_API_SERVER_ADDRESS": dashboard,
-                "RAY_DASHBOARD_ADDRESS": dashboard,
-            }
-
-
-def flags(keys):
-    return [f"--{key}={value}" for key, value in keys.items()]
-
-
-def wait_for(condition, process=None, seconds=400):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        assert process is None or process.poll() is None, process.communicate()[0]
-        time.sleep(0.1)
-    return found
-
-
-@contextmanager
-def started(command, env):
-    process = subprocess.Popen(
-        command,
-        env=env,
-        cwd=ROOT,
-        text=True,
-        start_new_session=True,
-        # A shell makes its background jobs ignore Ctrl-C, and the command would inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-    )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with embedded_cluster() as environment:
+        yield environment
 
 
 def has_steps(folder, count):
     return lambda: (folder / "trainer_log.jsonl").exists() and len(tiny.read_log(folder)) >= count
-
-
-def applications():
-    return set(serve.status().applications)
-
-
-def exposed_ports():
-    exposed = []
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            for socket in process.net_connections("tcp"):
-                address = ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
-                if socket.status == "LISTEN" and not address.is_loopback:
-                    exposed.append((process.name(), socket.laddr))
-    return exposed
 
 
 def assert_same_log(found, expected, keys):
@@ -174,11 +118,7 @@ def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys
     command = ["ray", "job", "submit", "--", *job, "--num_workers=2", f"--output_dir={folder}"]
     with started(command, cluster) as process:
         wait_for(has_steps(folder, 2), process)
-        (policy,) = [
-            child
-            for child in psutil.Process().children(recursive=True)
-            if is_alive(child) and "-policy:policy" in " ".join(child.cmdline())
-        ]
+        (policy,) = replicas("-policy:policy")
         policy.kill()
         killed_at = len(tiny.read_log(folder))
         assert exposed_ports() == []
@@ -207,11 +147,6 @@ def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
     raytune_llm.train(**stage_keys["dpo"] | keys | remote)
     assert "1 x reference (0.5 CPU)" in capfd.readouterr().out and applications() == set()
     assert_same_log(tmp_path / "ray", train("dpo", **keys), ["loss", "rewards/margins"])
-
-
-def write_config(folder, keys):
-    (folder / "config.yaml").write_text(yaml.safe_dump({k: str(v) for k, v in keys.items()}))
-    return str(folder / "config.yaml")
 
 
 def test_resources_that_others_hold_are_waited_for_and_then_named(cluster, stage_keys, tmp_path):
@@ -275,67 +210,3 @@ def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, j
     assert process.returncode == 130, output
     assert output.endswith("Stopped.\n") and "Traceback" not in output
     assert applications() == set()
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def test_serve_run_answers_all_three_routes(cluster, train, classifier_folder, tmp_path):
-    import peft
-    import transformers
-
-    folder = train("sft", "tuned", default_system="Be brief.")
-    config = write_config(
-        tmp_path,
-        {"model_name_or_path": folder, "reward_model": classifier_folder, "torch_dtype": "float32"},
-    )
-    runtime_env = f'{{"env_vars": {{"RAYTUNE_LLM_CONFIG": "{config}"}}}}'
-    serve.shutdown()  # an earlier test may have started it without HTTP
-
-    def post(route, **body):
-        return requests.post(f"http://127.0.0.1:8000/v1/{route}", json=body, timeout=60)
-
-    def models():
-        with suppress(requests.ConnectionError):
-            return requests.get("http://127.0.0.1:8000/v1/models", timeout=60)
-
-    with started(
-        ["serve", "run", "serve/app.py", "--runtime-env-json", runtime_env], cluster
-    ) as process:
-        listed = wait_for(models, process).json()
-        assert [card["id"] for card in listed["data"]] == ["tuned", Path(classifier_folder).name]
-        assert exposed_ports() == []
-
-        messages = [{"role": "user", "content": "a lamp"}]
-        reply = post("chat/completions", model="tuned", messages=messages, max_tokens=6).json()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        prompt = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, return_tensors="pt"
-        )
-        ids = peft.AutoPeftModelForCausalLM.from_pretrained(folder).generate(
-            **prompt, max_new_tokens=6
-        )
-        assert reply["choices"][0]["message"]["content"] == tokenizer.decode(
-            ids[0, -6:], skip_special_tokens=True
-        )
-        assert reply["choices"][0]["finish_reason"] == "length"
-        assert reply["usage"]["prompt_tokens"] == prompt.input_ids.shape[1]
-
-        inputs = tiny.make_tokenizer(adds_bos=True)("good", return_tensors="pt")
-        first, second = tiny.make_classifier()(**inputs).logits[0].tolist()
-        assert post("score/evaluation", messages=["good"]).json()["scores"] == [
-            pytest.approx(second - first, abs=1e-5)
-        ]
-
-        for body, cause in [
-            ({"messages": []}, "messages"),
-            ({"messages": messages * 2}, "turn 2 is user, after user"),
-            ({"messages": messages, "logit_bias": {}}, "logit_bias"),
-            ({"messages": [{"role": "user", "content": "x" * 600}]}, "the model takes 512"),
-        ]:
-            refusal = post("chat/completions", **body)
-            assert refusal.status_code == 400
-            assert cause in refusal.json()["error"]["message"]

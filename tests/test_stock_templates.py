@@ -1,5 +1,6 @@
 """Published chat templates, each with a small tokenizer that has its special tokens."""
 
+import json
 import random
 import re
 from typing import NamedTuple
@@ -8,7 +9,17 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from tests.chats import WEATHER, call, encode, result, template_in, text_of, trained_runs, turns
+from tests.chats import (
+    WEATHER,
+    call,
+    encode,
+    read_back,
+    result,
+    template_in,
+    text_of,
+    trained_runs,
+    turns,
+)
 
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
 LOW = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -112,6 +123,26 @@ def stock(request, real_data, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     tokenizer.save_pretrained(folder)
     return request.param, tokenizer, template_in(folder)
+
+
+def test_what_a_template_trains_is_read_back_as_the_same_turn(stock):
+    name, _, template = stock
+    opens = name == "deepseekv3"
+    thought = {"reasoning_content": "Think <b> it over."}
+    answer = {"role": "assistant", "content": "It is {mild}.\n\nMostly."}
+    found = read_back(template, answer | thought)
+    assert (found.reasoning, found.content.strip()) == (*thought.values(), answer["content"])
+    if not opens:
+        assert read_back(template, answer).content.strip() == answer["content"]
+    if not STOCK[name].call:
+        return
+    arguments = [{"city": "75001", "days": 3, "at": {"x": [True]}}, {"city": 'Os"lo'}]
+    # This one's template leaves out the opening of a second call.
+    arguments = arguments[: 1 + (template.dialect.parallel_calls and not opens)]
+    turn = call({}) | {"tool_calls": [call(each)["tool_calls"][0] for each in arguments]}
+    found = read_back(template, turn | (thought if opens else {}), [WEATHER])
+    assert [json.loads(each["function"]["arguments"]) for each in found.calls] == arguments
+    assert (found.content, {each["function"]["name"] for each in found.calls}) == ("", {"weather"})
 
 
 def check_turns(stock, messages, tools=None):

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from raytune_llm.config.model import ModelSettings
+from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.stages import STAGES
 from raytune_llm.data.groups import Completion, Group
 
@@ -164,6 +165,34 @@ def own_scored_log_probs(model, groups, temperature=1.0):
             for c in group.completions
         ]
     )
+
+
+def greedy(model, prompt, count, **settings):
+    """The oracle: `generate`, on this prompt alone."""
+    row = torch.tensor([prompt])
+    settings = {"max_new_tokens": count, "eos_token_id": None, "do_sample": False} | settings
+    return model.generate(row, attention_mask=row * 0 + 1, **settings)[0, len(prompt) :].tolist()
+
+
+def sampler_of(model, positions=512, tokenizer=None, **settings):
+    from raytune_llm.generation.engine import BatchingEngine
+    from raytune_llm.generation.sampler import LocalSampler
+
+    engine = BatchingEngine(model, SamplerSettings(**settings), positions)
+    return LocalSampler(engine, tokenizer or make_tokenizer().backend_tokenizer)
+
+
+def save_adapter(folder, base, seed, **settings):
+    """A LoRA that is far from doing nothing."""
+    import peft
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    torch.manual_seed(seed)
+    settings = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings)).save_pretrained(
+        folder
+    )
+    return str(folder)
 
 
 def words(rng, most):

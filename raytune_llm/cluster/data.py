@@ -68,7 +68,7 @@ class Shards:
 
 def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iterable[pa.Table]:
     encode = partial(_encode, encoder=pickle.dumps(encoder), columns=source.columns)
-    encoded = _read(partial(read_tables, source)).map_batches(
+    encoded = read_on_ray(partial(read_tables, source)).map_batches(
         encode,
         batch_format="pyarrow",
         batch_size=None,
@@ -80,7 +80,7 @@ def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iter
 
 def streamed(source: Source, encoder: Encoder) -> ray.data.Dataset:
     """One process reads and encodes, which outruns training by far."""
-    rows = _read(partial(encode_here, source, encoder))
+    rows = read_on_ray(partial(encode_here, source, encoder))
     rows.context.execution_options = in_order()
     return rows
 
@@ -108,7 +108,7 @@ def _unpickled(encoder: bytes) -> Encoder:
     return pickle.loads(encoder)
 
 
-def _read(read: Tables) -> ray.data.Dataset:
+def read_on_ray(read: Tables) -> ray.data.Dataset:
     # A reader that reserves no CPU cannot wait for one that a worker holds. Its request differs
     # from the encoders', which also keeps Ray from fusing the two into one task.
     rows = ray.data.read_datasource(_Tables(read), override_num_blocks=1, num_cpus=0)

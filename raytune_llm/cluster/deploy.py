@@ -32,19 +32,27 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
     for role, resources in roles.items():
         recipe = Recipe(partial(LOADERS[role], job), job.config.model.torch_dtype, resources)
         applications[f"{prefix}-{role}"] = bind(
-            _REPLICAS[role], recipe, *[store] * (role == "policy")
+            role, _REPLICAS[role], recipe, *[store] * (role == "policy")
         )
     # The job needs no HTTP. On a shared cluster, though, the first to start Serve decides for all.
     serve.start(proxy_location="Disabled" if is_embedded() else None)
     try:
-        _run(applications)
-        yield prefix, store
+        with running(applications):
+            yield prefix, store
+    finally:
+        ray.kill(store)
+
+
+@contextmanager
+def running(applications: dict[str, serve.Application], route: str | None = None) -> Iterator[None]:
+    try:
+        _run(applications, route)
+        yield
     finally:
         for name in applications:
             serve.delete(name, _blocking=False)
         for name in applications:
             serve.delete(name)
-        ray.kill(store)
 
 
 def connect_services(roles: Iterable[str], prefix: str, store: Any) -> Services:
@@ -56,9 +64,9 @@ def connect_services(roles: Iterable[str], prefix: str, store: Any) -> Services:
     return Services(**{role: clients[role](f"{prefix}-{role}") for role in roles})
 
 
-def _run(applications: dict[str, serve.Application]) -> None:
+def _run(applications: dict[str, serve.Application], route: str | None) -> None:
     try:
-        serve.run_many([serve.RunTarget(app, name, None) for name, app in applications.items()])
+        serve.run_many([serve.RunTarget(app, name, route) for name, app in applications.items()])
     except RuntimeError as error:
         # Serve passes on a replica's failure only as the text of its traceback.
         statuses = [

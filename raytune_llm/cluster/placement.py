@@ -32,14 +32,14 @@ class Placement:
     @property
     def bundles(self) -> list[dict[str, float]]:
         """What each process holds."""
-        replicas = [_held_by(r) for r in self.roles.values() for _ in range(r.num_replicas)]
+        replicas = [_held_by(r) for r in self.roles.values() for _ in range(r.fewest)]
         return self.worker_bundles + [bundle for bundle in replicas if bundle]
 
     def describe(self) -> str:
         parts = [f"{self.workers} x worker ({_amounts(self.per_worker)})"]
         for name, role in self.roles.items():
             held = _amounts(_held_by(role)) or "shared CPUs"
-            parts.append(f"{role.num_replicas} x {name} ({held})")
+            parts.append(f"{role.fewest} x {name} ({held})")
         return ", ".join(parts)
 
 
@@ -50,8 +50,8 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
     """
     gpus = _total(nodes).get("GPU", 0)
     roles = config.deployed
-    sharers = sum(role.num_replicas for role in roles.values() if role.num_gpus is None)
-    left = gpus - sum((role.num_gpus or 0) * role.num_replicas for role in roles.values())
+    sharers = sum(role.most for role in roles.values() if role.num_gpus is None)
+    left = gpus - sum((role.num_gpus or 0) * role.most for role in roles.values())
     spare, users = (min(left - 1, 1), sharers) if left > 1 else (left, sharers + 1)
     share = _round_down(spare / users) if sharers else 0
     roles = {
@@ -84,6 +84,18 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
     return placement
 
 
+def require_room_for(roles: Mapping[str, Deployment], nodes: Sequence[Resources]) -> None:
+    """For the fewest replicas of each. Ray would wait for ever."""
+    bundles = [_held_by(role) for role in roles.values() for _ in range(role.fewest)]
+    if not _fits(bundles, nodes):
+        needed = _total(bundles)
+        there = {name: _total(nodes).get(name, 0) for name in needed}
+        raise UserError(
+            f"The models need {_amounts(needed)}, and the cluster has {_amounts(there)} on "
+            f"{len(nodes)} node(s). Ask for fewer copies or smaller shares, or add nodes."
+        )
+
+
 def cluster_nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
@@ -113,15 +125,16 @@ def _fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
         gpu = bundle.get("GPU", 0)
         for node, devices in free:
             has_room = all(node.get(k, 0) + _ROUNDING >= v for k, v in bundle.items())
-            device = next((i for i, left in enumerate(devices) if left + _ROUNDING >= gpu), None)
-            if has_room and (device is not None or not gpu):
+            each = min(gpu, 1)
+            roomy = [i for i, left in enumerate(devices) if left + _ROUNDING >= each]
+            if has_room and len(roomy) >= math.ceil(gpu):
                 break
         else:
             return False
         for name, amount in bundle.items():
             node[name] -= amount
-        if device is not None:
-            devices[device] -= gpu
+        for device in roomy[: math.ceil(gpu)]:
+            devices[device] -= each
     return True
 
 

@@ -1,16 +1,15 @@
 """A training job from start to end, on the driver."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import cluster_nodes, place, wait_until_free
 from raytune_llm.cluster.trainer import fit, shown
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.config.model_checks import zero_config
-from raytune_llm.errors import UserError
 from raytune_llm.training.run import Run
 from raytune_llm.training.trackers import tracked
 
@@ -22,7 +21,7 @@ def train_on_ray(run: Run) -> dict[str, float]:
     if "runtime_resources" in job.folder.parts:
         log.warning("%s is in the job's copy of --working-dir, which Ray may delete.", job.folder)
     with ExitStack() as stack:
-        stack.enter_context(_user_errors_unwrapped())
+        stack.enter_context(user_errors_unwrapped())
         stack.enter_context(connected(dashboard=bool(config.deployed)))
 
         placement = place(config, cluster_nodes())
@@ -55,22 +54,3 @@ def train_on_ray(run: Run) -> dict[str, float]:
         results = run.finish()
     log.info("Saved to %s.", job.folder)
     return results
-
-
-@contextmanager
-def _user_errors_unwrapped() -> Iterator[None]:
-    """Ray wraps what a task or a worker raises. A user's mistake is to be shown as itself."""
-    try:
-        yield
-    except Exception as error:
-        if mistake := _find_user_error(error):
-            raise UserError(*mistake.args) from None
-        raise
-
-
-def _find_user_error(error: BaseException | None) -> UserError | None:
-    if error is None or type(error) is UserError:
-        return error
-    inner = [getattr(error, "cause", None), error.__cause__]
-    inner += getattr(error, "worker_failures", {}).values()
-    return next(filter(None, map(_find_user_error, inner)), None)

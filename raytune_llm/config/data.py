@@ -11,9 +11,9 @@ LossScale = Literal["default", "last_round", "all"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
+class SourceSettings:
     dataset: tuple[str, ...] = option(
-        (), help="What to train on: files, folders, globs, URIs, hub ids or registry names."
+        (), help="The rows: files, folders, globs, URIs, hub ids or registry names."
     )
     dataset_dir: str = option("data", help="The folder that holds dataset_info.json.", min_length=1)
     subset: str | None = option(None, help="The subset of hub datasets; or write `id:subset`.")
@@ -22,6 +22,10 @@ class DataSettings:
         {}, help="The column that holds each field, such as {prompt: ask, response: reply}."
     )
     max_samples: int | None = option(None, help="Read only this many rows of each dataset.", ge=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(SourceSettings):
     streaming: bool = option(False, help="Read and tokenise while training. It needs `max_steps`.")
     tokenized_path: str | None = option(None, help="A folder that keeps tokenised data for reuse.")
     overwrite_cache: bool = option(False, help="Tokenise again, and replace what was kept.")

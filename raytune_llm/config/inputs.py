@@ -13,6 +13,7 @@ import yaml
 
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.option import options_of, user_path
+from raytune_llm.config.serve import InferConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
 
@@ -21,7 +22,7 @@ Keys = dict[str, Any]
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
 _SWITCHES = {"bf16", "fp16", "flash_attn"} | {
     name
-    for config in (*STAGES.values(), ExportConfig)
+    for config in (*STAGES.values(), ExportConfig, InferConfig)
     for name, option in options_of(config).items()
     if option.type in (bool, bool | None)
 }

@@ -13,7 +13,8 @@ from raytune_llm.config.inputs import Keys, merge
 from raytune_llm.config.model_checks import check_bits, unused_in_model
 from raytune_llm.config.option import changed, options_of, user_path
 from raytune_llm.config.parse import parse
-from raytune_llm.config.serve import ServeConfig
+from raytune_llm.config.serve import InferConfig, ServeConfig
+from raytune_llm.config.serve_checks import check_serving, check_speaking
 from raytune_llm.config.stages import STAGES, OfflineConfig, TrainConfig
 from raytune_llm.errors import UserError
 
@@ -42,8 +43,15 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
     config: ServeConfig = parse(ServeConfig, _merged(layers))
-    check_bits(config)
-    warn_of_unused(unused_in_model(config.model))
+    check_serving(config)
+    return config
+
+
+def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
+    config: InferConfig = parse(InferConfig, _merged(layers))
+    if not config.data.dataset:
+        raise UserError("`dataset` is required: the rows to answer.")
+    check_speaking(config)
     return config
 
 

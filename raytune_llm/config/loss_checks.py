@@ -20,6 +20,8 @@ def check_losses(config: TrainConfig) -> None:
             )
     if isinstance(config, PpoConfig) and config.serving.deployments.policy.local:
         raise UserError("The policy cannot be `local`. It runs as a deployment.")
+    if any((role.num_gpus or 0) > 1 for role in config.deployed.values()):
+        raise UserError("In training, a replica has one GPU at most. Raise `num_replicas`.")
     if not isinstance(config, PairConfig) or not isinstance(config.pair, DpoSettings | CpoSettings):
         return
     known = DPO_LOSSES if isinstance(config.pair, DpoSettings) else CPO_LOSSES

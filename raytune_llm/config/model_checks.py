@@ -6,7 +6,8 @@ from typing import Any
 from raytune_llm.config.model import TUNER_KEYS, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import SCHEDULE_KEYS, OptimizerSettings
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.sampling import SamplerSettings
+from raytune_llm.config.stages import PpoConfig, TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 
@@ -25,6 +26,15 @@ def check_bits(config: Any) -> None:
         for key, bits in vars(section).items():
             if key.endswith("quantization_bit") and bits not in (None, 0, 4, 8):
                 raise UserError(f"`{key}` cannot be {bits}. Give 4 or 8, or 0 for none.")
+
+
+def check_sampler(sampler: SamplerSettings) -> dict[str, str]:
+    """Gives the keys that have no effect."""
+    if sampler.infer_backend != "vllm":
+        return dict.fromkeys(changed(sampler, "vllm_"), "`infer_backend` is not vllm")
+    if find_spec("vllm") is None:
+        raise UserError("`infer_backend: vllm` needs the package vllm. Run: pip install vllm")
+    return dict.fromkeys(changed(sampler, "kv_"), "vLLM sizes its own cache")
 
 
 def check_training(config: TrainConfig) -> None:
@@ -118,6 +128,8 @@ def unused_in_model(model: ModelSettings) -> dict[str, str]:
 
 def unused_in_training(config: TrainConfig) -> dict[str, str]:
     tuning, unused = config.tuning, unused_in_model(config.model)
+    if isinstance(config, PpoConfig):
+        unused |= check_sampler(config.sampler)
     if not config.uses_dropout:
         noise = changed(tuning, "lora_dropout") + changed(config.forward, "neftune")
         unused |= dict.fromkeys(noise, f"{config.stage} runs without dropout or noise")

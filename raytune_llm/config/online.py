@@ -2,17 +2,34 @@
 
 from dataclasses import dataclass
 
+from raytune_llm.config.model import ModelSettings
 from raytune_llm.config.option import option
 
 
 @dataclass(frozen=True, kw_only=True)
-class RolloutSettings:
-    reward_model: str = option(
-        help="An rm run folder, or any Hugging Face sequence classifier.", min_length=1
+class RewardModelSettings:
+    reward_model: str | None = option(
+        None, help="An rm run folder, or any Hugging Face sequence classifier.", min_length=1
     )
     reward_model_adapters: tuple[str, ...] = option((), help="Its adapters, in order.")
     reward_model_revision: str | None = option(None, help="Its branch, tag or commit.")
     reward_model_quantization_bit: int | None = option(None, help="As `quantization_bit`, for it.")
+
+    def model_beside(self, policy: ModelSettings) -> ModelSettings:
+        assert self.reward_model
+        return policy.of_another(
+            self.reward_model,
+            self.reward_model_adapters,
+            self.reward_model_revision,
+            self.reward_model_quantization_bit,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RolloutSettings(RewardModelSettings):
+    reward_model: str = option(
+        help="An rm run folder, or any Hugging Face sequence classifier.", min_length=1
+    )
     max_completion_length: int = option(512, help="The most tokens in a sampled answer.", ge=1)
     temperature: float = option(0.9, help="Divides the logits, in sampling and training.", gt=0)
     top_p: float = option(1.0, help="Sample from this much of the probability.", gt=0, le=1)

@@ -1,6 +1,7 @@
 """Turning flat, untyped keys into typed sections, with errors that name the key."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType
@@ -53,6 +54,9 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
         value = _mapping(value, name)
     elif get_origin(kind) is tuple:
         value = _items(value)
+    elif tuple[int, int] in get_args(kind) and isinstance(value, str):
+        ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", value.strip())
+        value = ends.groups() if ends else value
     bounded: Any = Annotated[kind, pydantic.Field(**option.metadata["bounds"])]
     try:
         return pydantic.TypeAdapter(bounded, config=_LENIENT).validate_python(value)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from raytune_llm.config.option import option
+from raytune_llm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +74,29 @@ class ClusterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
-    num_replicas: int = option(1, help="Copies of the model.", ge=1)
+    num_replicas: int | tuple[int, int] = option(
+        1, help="Copies of the model, or a range such as 1-4 that follows the load."
+    )
+    target_requests: int = option(16, help="The load for each replica that a range aims at.", ge=1)
     num_gpus: float | None = option(
-        None, help="GPUs for each replica (default: a share of one, if there is any).", ge=0, le=1
+        None, help="GPUs for each replica (default: a share of one, if there is any).", ge=0
     )
     num_cpus: float = option(0.0, help="CPUs reserved for each replica.", ge=0)
     local: bool | None = option(None, help="Run it inside each worker, and not on Ray Serve.")
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.fewest <= self.most:
+            raise UserError("`num_replicas` must be at least 1, or a rising range such as 1-4.")
+        if self.num_gpus and self.num_gpus > 1 and self.num_gpus % 1:
+            raise UserError("`num_gpus` is a share of one GPU, or a whole number of them.")
+
+    @property
+    def fewest(self) -> int:
+        return self.num_replicas if isinstance(self.num_replicas, int) else self.num_replicas[0]
+
+    @property
+    def most(self) -> int:
+        return self.num_replicas if isinstance(self.num_replicas, int) else self.num_replicas[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +110,6 @@ class Deployments:
 class DeploymentSettings:
     deployments: Deployments = option(
         Deployments(),
-        help="`num_replicas`, `num_gpus`, `num_cpus` or `local` of `policy`, `reward` and "
-        "`reference`.",
+        help="`num_replicas`, `target_requests`, `num_gpus`, `num_cpus` or `local` of `policy`, "
+        "`reward` and `reference`.",
     )

@@ -23,6 +23,7 @@ from raytune_llm.config.preference import (
     RmSettings,
     SimpoSettings,
 )
+from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.settings import (
     BatchSettings,
     ClusterSettings,
@@ -212,6 +213,7 @@ class PpoConfig(TrainConfig):
     compares_passes = True
 
     rollout: RolloutSettings
+    sampler: SamplerSettings
     ppo: PpoSettings
     ref: ReferenceSettings
     serving: DeploymentSettings

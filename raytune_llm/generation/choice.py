@@ -1,46 +1,113 @@
 """Choosing the next token of each request in a batch, by that request's own settings."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raytune_llm.generation.protocol import Request
+from raytune_llm.generation.protocol import Ranked, Request, Sample
 
 
-class TokenChooser:
-    """Each request has its own random stream, so its answer does not depend on its neighbours."""
+@dataclass
+class Draft:
+    """Each has its own random stream, so that its answer does not depend on its neighbours."""
 
-    def __init__(self, requests: Sequence[Request], device: torch.device) -> None:
-        def column(values: Sequence[float]) -> Tensor:
-            return torch.tensor(values, device=device)[:, None]
+    request: Request
+    tokens: list[int]  # the prompt, then the answer so far
 
-        self._streams = [np.random.default_rng(request.seed) for request in requests]
-        self._temperature = column([request.temperature or 1.0 for request in requests])
-        self._is_greedy = column([request.temperature == 0 for request in requests])
-        self._top_k = column([request.top_k or 2**31 for request in requests])
-        self._top_p = column([r.top_p if r.top_p < 1 else torch.inf for r in requests])
-        self._truncates = any(request.top_k or request.top_p < 1 for request in requests)
+    def __post_init__(self) -> None:
+        self.random = np.random.default_rng(self.request.seed)
 
-    def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """[requests, vocabulary] to the tokens and their log-probs, both [requests]."""
-        log_probs = (logits.float() / self._temperature).log_softmax(-1)
-        probs = log_probs.exp()
-        if self._truncates:
-            probs = self._truncate(probs)
 
-        # In float64, because a running sum in fp32 would swallow the vocabulary's long tail.
-        cumulative = probs.cumsum(-1, dtype=torch.float64)
-        draws = cumulative.new_tensor([[stream.random()] for stream in self._streams])
-        sampled = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
-        sampled = sampled.clamp(max=logits.shape[-1] - 1)
-        tokens = torch.where(self._is_greedy, logits.argmax(-1, keepdim=True), sampled)
-        return tokens[:, 0], log_probs.gather(1, tokens)[:, 0]
+def choose(logits: Tensor, drafts: Sequence[Draft]) -> list[Sample]:
+    """[drafts, vocabulary] to a token for each."""
+    requests, logits = [draft.request for draft in drafts], logits.float()
+    divisors = [r.temperature if r.tempered and not r.is_greedy else 1.0 for r in requests]
+    is_tempered = set(divisors) != {1.0}
+    log_probs = (logits / _column(divisors, logits) if is_tempered else logits).log_softmax(-1)
+    for row, draft in enumerate(drafts):
+        _penalize(logits[row], draft)
 
-    def _truncate(self, probs: Tensor) -> Tensor:
-        ranked, order = probs.sort(descending=True)
-        ranked = ranked * (torch.arange(probs.shape[-1], device=probs.device) < self._top_k)
-        before = ranked.cumsum(-1) - ranked
-        ranked = ranked * (before < self._top_p * ranked.sum(-1, keepdim=True))
-        return torch.zeros_like(probs).scatter(1, order, ranked)
+    if drawn := [row for row, request in enumerate(requests) if not request.is_greedy]:
+        is_all = len(drawn) == len(drafts)
+        tokens = logits.new_empty(len(drafts), dtype=torch.long) if is_all else logits.argmax(-1)
+        tokens[drawn] = _draw(logits if is_all else logits[drawn], [drafts[row] for row in drawn])
+    else:
+        tokens = logits.argmax(-1)
+
+    own = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
+    samples = [Sample([id], [each]) for id, each in zip(tokens.tolist(), own, strict=True)]
+    for row, request in enumerate(requests):
+        if math.isnan(own[row]):
+            cause = "The model's output is not finite. Check its weights, or use a wider dtype."
+            samples[row] = Sample.failed(FloatingPointError(cause))
+        elif request.top_log_probs:
+            samples[row].best = _best(log_probs[row, None], request.top_log_probs)
+    return samples
+
+
+def rank(logits: Tensor, ids: list[int], rivals: int) -> list[Ranked]:
+    """How each of the given tokens stood, by the logits that came before it."""
+    log_probs = logits.float().log_softmax(-1)
+    own = log_probs.gather(1, torch.tensor(ids, device=logits.device)[:, None])
+    ranks = (log_probs > own).sum(-1) + 1
+    return list(map(Ranked, own[:, 0].tolist(), ranks.tolist(), _best(log_probs, rivals)))
+
+
+def _best(log_probs: Tensor, count: int) -> list[dict[int, float]]:
+    values, ids = log_probs.topk(min(count, log_probs.shape[-1]))
+    return [dict(zip(*row, strict=True)) for row in zip(ids.tolist(), values.tolist(), strict=True)]
+
+
+def _column(values: Sequence[float], like: Tensor) -> Tensor:
+    return like.new_tensor(values)[:, None]
+
+
+def _penalize(logits: Tensor, draft: Draft) -> None:
+    request = draft.request
+    if (penalty := request.repetition_penalty) != 1:
+        seen = list(set(draft.tokens))
+        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    changes = dict(request.logit_bias)
+    if request.presence_penalty or request.frequency_penalty:
+        for id, count in Counter(draft.tokens[len(request.prompt) :]).items():
+            cost = request.presence_penalty + request.frequency_penalty * count
+            changes[id] = changes.get(id, 0.0) - cost
+    if changes:
+        logits[list(changes)] += logits.new_tensor(list(changes.values()))
+
+
+def _draw(logits: Tensor, drafts: Sequence[Draft]) -> Tensor:
+    requests = [draft.request for draft in drafts]
+    probs = (logits / _column([request.temperature for request in requests], logits)).softmax(-1)
+    if any(r.top_k or r.top_p < 1 or r.min_p for r in requests):
+        probs *= probs >= _least_kept(probs, requests)
+    # In float64, because a running sum in fp32 would swallow the vocabulary's long tail.
+    cumulative = probs.cumsum(-1, dtype=torch.float64)
+    draws = _column([draft.random.random() for draft in drafts], cumulative)
+    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+    return tokens[:, 0].clamp(max=logits.shape[-1] - 1)
+
+
+def _least_kept(probs: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Top-k, then top-p of what is left, then min-p. Sorting the whole vocabulary would be slow."""
+    size = probs.shape[-1]
+    top_k = _column([min(request.top_k, size) or size for request in requests], probs)
+    top_p = _column([request.top_p for request in requests], probs)
+    width = max(256, *(request.top_k for request in requests))
+    while True:
+        ranked = probs.topk(min(width, size)).values
+        ranked *= torch.arange(ranked.shape[1], device=probs.device) < top_k
+        sums = ranked.cumsum(-1)
+        wanted = top_p * torch.where(top_k < size, sums[:, -1:], 1.0)
+        if width >= size or not ((sums[:, -1:] < wanted) & (top_p < 1)).any():
+            break
+        width *= 16
+    is_kept = (ranked > 0) & ((sums - ranked < wanted) | (top_p == 1))
+    least = ranked.gather(1, (is_kept.sum(-1, keepdim=True) - 1).clamp(min=0))
+    least *= (top_k < size) | (top_p < 1)
+    return least.maximum(_column([request.min_p for request in requests], probs) * ranked[:, :1])

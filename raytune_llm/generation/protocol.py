@@ -1,13 +1,20 @@
-"""What is asked of a sampler, wherever it runs."""
+"""What is asked of a sampler, wherever it runs, and of the engine inside one."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from raytune_llm.models.model import Weights
 
 AS_LOADED = 0  # the version of the weights that a sampler starts with
+
+
+class ServedAdapter(NamedTuple):
+    """A LoRA that a request brings along, so that no sampler needs to be told of it beforehand."""
+
+    id: str  # never given to other weights
+    fetch: Callable[[], bytes]  # what `mixed_lora.pack` made
 
 
 @dataclass(frozen=True)
@@ -18,13 +25,74 @@ class Request:
     top_p: float = 1.0
     top_k: int = 0
     seed: int | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # over the prompt and the answer, as in transformers
+    presence_penalty: float = 0.0  # these two over the answer, as in OpenAI's API
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    stop_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    adapter: ServedAdapter | None = None
+
+    # Log-probs come before penalties, top-k and top-p. The trainer scores them at the temperature.
+    tempered: bool = True
+    top_log_probs: int = 0
+    prompt_log_probs: int | None = None  # score the prompt, with this many rivals for each token
+    continues_text: bool = False  # the answer's text keeps a space that joins it to the prompt's
+    spelled: frozenset[int] = frozenset()  # the special tokens that the text keeps
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5  # dividing by less would overflow
 
 
-class Sample(NamedTuple):
-    ids: list[int]  # with the stop token, if one came
-    # After the temperature and before top-k and top-p: the distribution that the trainer scores.
-    log_probs: list[float]
-    stopped: bool
+class Ranked(NamedTuple):
+    """How a token stood among all that could have come."""
+
+    log_prob: float
+    rank: int  # 1 for the likeliest
+    best: dict[int, float]  # the likeliest ids, in order, with their log-probs
+
+
+@dataclass
+class Sample:
+    """An answer, or the next piece of one."""
+
+    ids: list[int] = field(default_factory=list)  # with the stop token, if one came
+    log_probs: list[float] = field(default_factory=list)
+    best: list[dict[int, float]] = field(default_factory=list)  # if `top_log_probs` asks for them
+    text: str = ""  # without the stop token or the stop string
+    prompt_ranks: list[Ranked] = field(default_factory=list)  # from the second token on
+    reused: int = 0  # tokens of the prompt that came from the cache
+    finish: Literal["stop", "length", "error"] | None = None
+    error: Exception | None = None  # a UserError if the request is to blame
+
+    @classmethod
+    def failed(cls, error: Exception) -> "Sample":
+        return cls(finish="error", error=error)
+
+    @property
+    def stopped(self) -> bool:
+        return self.finish == "stop"
+
+    def extend(self, piece: "Sample") -> None:
+        self.ids += piece.ids
+        self.log_probs += piece.log_probs
+        self.best += piece.best
+        self.text += piece.text
+        self.prompt_ranks += piece.prompt_ranks
+        self.reused += piece.reused
+        self.finish, self.error = piece.finish, piece.error
+
+
+def joined(pieces: Iterable[tuple[int, Sample]]) -> dict[int, Sample]:
+    """Each request's pieces as one, in the order of the requests."""
+    samples: dict[int, Sample] = {}
+    for index, piece in pieces:
+        samples.setdefault(index, Sample()).extend(piece)
+    return dict(sorted(samples.items()))
 
 
 class Sampler(Protocol):
@@ -33,3 +101,24 @@ class Sampler(Protocol):
 
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
         """Answer every request from exactly that version of the weights."""
+
+
+class Engine(Protocol):
+    """It writes tokens for a request until that is removed. One thread makes every call."""
+
+    limit: int  # the most tokens in a prompt with its answer
+    vocabulary: int
+
+    @property
+    def waiting(self) -> int:
+        """How many requests it has not yet taken into its batch."""
+
+    def add(self, key: int, request: Request) -> None: ...
+
+    def remove(self, key: int) -> None: ...
+
+    def step(self) -> dict[int, Sample]:
+        """New tokens by key, without text. Only an error sets `finish`."""
+
+    def load(self, weights: "Weights") -> None:
+        """Called only while it has no request."""

@@ -1,98 +1,185 @@
-"""The in-process sampler: batches with a KV cache, through transformers' `generate`."""
+"""The in-process sampler. Any thread or task may ask it, and all that do share one batch."""
 
-from collections.abc import Sequence
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from queue import SimpleQueue
+from typing import NamedTuple
 
-import torch
-import transformers
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from tokenizers import Tokenizer
 
-from raytune_llm.generation.choice import TokenChooser
-from raytune_llm.generation.protocol import AS_LOADED, Request, Sample
-from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.errors import UserError, first_line
+from raytune_llm.generation.protocol import AS_LOADED, Engine, Request, Sample, joined
+from raytune_llm.generation.text import Answer
 from raytune_llm.models.model import Weights
 
-_MAX_BATCH = {"cpu": 64, "cuda": 256}
+log = logging.getLogger(__name__)
+
+Deliver = Callable[[tuple[int, Sample]], object]
+
+
+class TooLong(UserError):
+    """A prompt that leaves no room for an answer."""
+
+
+class _Live(NamedTuple):
+    place: int  # among the requests of its call
+    answer: Answer
+    deliver: Deliver
 
 
 class LocalSampler:
-    def __init__(self, network: Network, stop_ids: Sequence[int], positions: int | None) -> None:
-        self._network = network.eval()
-        self._model = unwrap(network)
-        # `generate` would otherwise apply the model's own penalties before we see the logits.
-        self._model.generation_config = transformers.GenerationConfig()
-        # Given a slice of the prompts' states, torch would copy a frozen head once for each row.
-        self._model.get_output_embeddings().register_forward_pre_hook(
-            lambda layer, inputs: inputs[0].clone(memory_format=torch.contiguous_format)
-        )
-        self._stop_ids = list(stop_ids)
-        self._positions = positions
-        self.version = AS_LOADED
+    """Everything that touches the engine is a task for one thread, so nothing needs a lock."""
 
-    @torch.no_grad()
-    def publish(self, weights: Weights, version: int | None = None) -> int:
-        parameters = dict(self._network.named_parameters())
-        for name, weight in weights.items():
-            parameters[name].copy_(weight)
-        self.version = self.version + 1 if version is None else version
-        return self.version
+    def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
+        self.engine = engine
+        self.version = AS_LOADED
+        self.fetch: Callable[[int], Weights] | None = None  # the weights of another version
+        self.failure: Exception | None = None  # after which the engine is not to be trusted
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._special = frozenset(id for id, token in added.items() if token.special)
+        self._thread = ThreadPoolExecutor(1, "sampler")
+        self._keys = count()
+        self._live: dict[int, _Live] = {}
+        self._is_stepping = False
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._live)
+
+    def publish(self, weights: Weights) -> int:
+        return self._thread.submit(lambda: self._load(weights, self.version + 1)).result()
 
     def sample(self, requests: Sequence[Request], version: int = AS_LOADED) -> list[Sample]:
-        if version != self.version:
-            raise RuntimeError(f"Asked for weights {version}, and holding {self.version}.")
-        samples: dict[int, Sample] = {}
-        for indices in self._batches(requests):
-            samples.update(
-                zip(indices, self._generate([requests[i] for i in indices]), strict=True)
-            )
-        return [samples[index] for index in range(len(requests))]
+        return sound(list(joined(self.stream(requests, version)).values()))
 
-    def _batches(self, requests: Sequence[Request]) -> list[list[int]]:
-        """Like lengths together. A row runs as long as its batch, which must fit the positions."""
-        batches: list[list[int]] = []
-        for index in sorted(range(len(requests)), key=lambda i: len(requests[i].prompt)):
-            if batches and self._fits([requests[i] for i in (*batches[-1], index)]):
-                batches[-1].append(index)
+    def stream(
+        self, requests: Sequence[Request], version: int = AS_LOADED
+    ) -> Generator[tuple[int, Sample], None, None]:
+        """Pieces, each with its request's index. Closing the iterator ends the work."""
+        pieces: SimpleQueue[tuple[int, Sample]] = SimpleQueue()
+        cancel, left = self._submit(requests, version, pieces.put), len(requests)
+        try:
+            while left:
+                index, piece = pieces.get()
+                left -= bool(piece.finish)
+                yield index, piece
+        finally:
+            cancel()
+
+    async def stream_async(
+        self, requests: Sequence[Request], version: int = AS_LOADED
+    ) -> AsyncGenerator[dict[int, Sample], None]:
+        """As `stream`. What has piled up since the last turn comes at once."""
+        pieces: asyncio.Queue[tuple[int, Sample]] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def deliver(piece: tuple[int, Sample]) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+
+        cancel, left = self._submit(requests, version, deliver), len(requests)
+        try:
+            while left:
+                first = await pieces.get()
+                ready = joined([first, *(pieces.get_nowait() for _ in range(pieces.qsize()))])
+                left -= sum(bool(piece.finish) for piece in ready.values())
+                yield ready
+        finally:
+            cancel()
+
+    def _submit(
+        self, requests: Sequence[Request], version: int, deliver: Deliver
+    ) -> Callable[[], None]:
+        keyed = {next(self._keys): request for request in requests}
+        self._thread.submit(self._add, keyed, version, deliver)
+
+        def cancel() -> None:
+            with suppress(RuntimeError):  # the interpreter is closing
+                self._thread.submit(self._remove, *keyed)
+
+        return cancel
+
+    def _add(self, keyed: dict[int, Request], version: int, deliver: Deliver) -> None:
+        for index, (key, given) in enumerate(keyed.items()):
+            try:
+                self._catch_up(version)
+                request = _within_limits(given, self.engine.limit, self.engine.vocabulary)
+                self.engine.add(key, request)
+            except Exception as error:  # it fails this request, and no other
+                deliver((index, Sample.failed(error)))
             else:
-                batches.append([index])
-        return batches
+                answer = Answer(request, self._tokenizer, self._special)
+                self._live[key] = _Live(index, answer, deliver)
+        if not self._is_stepping:
+            self._keep_stepping()
 
-    def _fits(self, batch: list[Request]) -> bool:
-        length = len(batch[-1].prompt) + max(request.max_new_tokens for request in batch)
-        within_positions = self._positions is None or length <= self._positions
-        return within_positions and len(batch) <= _MAX_BATCH[self._model.device.type]
+    def _remove(self, *keys: int) -> None:
+        for key in keys:
+            if self._live.pop(key, None):
+                self.engine.remove(key)
 
-    @torch.inference_mode()
-    def _generate(self, requests: list[Request]) -> list[Sample]:
-        device = self._model.device
-        prompts = [torch.tensor(request.prompt) for request in requests]
-        padded = pad_sequence(prompts, True, padding_value=-1, padding_side="left").to(device)
-        last_column = padded.shape[1] + torch.tensor([r.max_new_tokens for r in requests]).to(
-            device
-        )
-        choose = TokenChooser(requests, device)
-        chosen: list[tuple[Tensor, Tensor]] = []
+    def _keep_stepping(self) -> None:
+        """A step at a time, so that the tasks that came meanwhile get their turn."""
+        if self._is_stepping:
+            self._step()
+        self._is_stepping = bool(self._live)
+        if self._is_stepping:
+            with suppress(RuntimeError):  # the interpreter is closing
+                self._thread.submit(self._keep_stepping)
 
-        def force_our_choice(ids: Tensor, logits: Tensor) -> Tensor:
-            chosen.append(choose(logits))
-            return torch.zeros_like(logits).scatter_(1, chosen[-1][0][:, None], 1.0)
+    def _step(self) -> None:
+        try:
+            stepped = self.engine.step() if self._live else {}
+            pieces = {key: self._live[key].answer.take(new) for key, new in stepped.items()}
+        except Exception as error:  # no one may be left waiting
+            log.exception("The sampler failed.")
+            self.failure = RuntimeError(f"The sampler failed: {first_line(error)}")
+            pieces = {key: Sample.failed(self.failure) for key in self._live}
+        for key, piece in pieces.items():
+            index, _, deliver = self._live[key]
+            deliver((index, piece))
+            if piece.finish:
+                self._remove(key)
 
-        self._model.generate(
-            input_ids=padded.clamp(min=0),
-            attention_mask=(padded >= 0).long(),
-            generation_config=transformers.GenerationConfig(
-                max_new_tokens=max(request.max_new_tokens for request in requests),
-                eos_token_id=self._stop_ids,
-                pad_token_id=self._stop_ids[0],
-                use_cache=True,
-            ),
-            logits_processor=[force_our_choice],
-            stopping_criteria=[lambda ids, scores, **_: ids.shape[1] >= last_column],
-        )
-        tokens, log_probs = (torch.stack(steps, 1).tolist() for steps in zip(*chosen, strict=True))
-        return list(map(self._cut, requests, tokens, log_probs))
+    def _catch_up(self, version: int) -> None:
+        if version == self.version:
+            return
+        if self.fetch is None:
+            raise RuntimeError(f"Asked for weights {version}, and holding {self.version}.")
+        self._load(self.fetch(version), version)
 
-    def _cut(self, request: Request, ids: list[int], log_probs: list[float]) -> Sample:
-        ids = ids[: request.max_new_tokens]
-        end = next((at + 1 for at, id in enumerate(ids) if id in self._stop_ids), len(ids))
-        return Sample(ids[:end], log_probs[:end], stopped=ids[end - 1] in self._stop_ids)
+    def _load(self, weights: Weights, version: int) -> int:
+        while self._live:  # no request spans two versions
+            self._step()
+        self.engine.load(weights)
+        self.version = version
+        return version
+
+
+def sound(samples: list[Sample]) -> list[Sample]:
+    """Raises the first error among them."""
+    for sample in samples:
+        if sample.error:
+            raise sample.error
+    return samples
+
+
+def require_room(prompt: list[int], limit: int | None) -> None:
+    if not prompt:
+        raise UserError("The prompt is empty.")
+    if limit and len(prompt) >= limit:
+        raise TooLong(f"The prompt has {len(prompt)} tokens, and the model takes {limit} in all.")
+
+
+def _within_limits(request: Request, limit: int, vocabulary: int) -> Request:
+    require_room(request.prompt, limit)
+    ids = [*request.prompt, *request.logit_bias]
+    if min(ids) < 0 or max(ids) >= vocabulary:
+        raise UserError(f"Token ids go from 0 to {vocabulary - 1}.")
+    return replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,12 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from raytune_llm.models.batch import Span
 
 FLAT = "raytune_llm_flat"
+
+
+class Attending(Protocol):
+    """It knows which keys each token of a flat batch sees. The sampler has one of its own."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: "Scores") -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,10 @@ class Layout:
         longest = dict(sorted(zip(groups, self.key_lengths, strict=True)))
         return [longest[group] for group in groups]
 
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: "Scores") -> Tensor:
+        at_once = _suits_kernel(query, value, scores) and not self.is_shifted
+        return (_attend_at_once if at_once else _attend_by_span)(query, key, value, self, scores)
+
     def _seen_by(self, span: Span) -> list[Span]:
         return [span] if span.prompt is None else [self.spans[span.prompt], span]
 
@@ -77,21 +87,19 @@ def _flat_attention(
     value: Tensor,
     attention_mask: int | None,
     *,
-    flat_layout: Layout,
+    flat_layout: Attending,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    scores = _Scores(scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux)
-    at_once = _suits_kernel(query, value, scores) and not flat_layout.is_shifted
-    attend = _attend_at_once if at_once else _attend_by_span
-    return attend(query, key, value, flat_layout, scores), None
+    scores = Scores(scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux)
+    return flat_layout.attend(query, key, value, scores), None
 
 
 @dataclass(frozen=True)
-class _Scores:
+class Scores:
     """How an architecture turns a query and its keys into weights."""
 
     scale: float
@@ -105,7 +113,7 @@ class _Scores:
         return self.softcap is None and self.sinks is None
 
 
-def _suits_kernel(query: Tensor, value: Tensor, scores: _Scores) -> bool:
+def _suits_kernel(query: Tensor, value: Tensor, scores: Scores) -> bool:
     size = query.shape[-1]
     return (
         query.is_cuda
@@ -120,7 +128,7 @@ def _suits_kernel(query: Tensor, value: Tensor, scores: _Scores) -> bool:
 
 
 def _attend_at_once(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: _Scores
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: Scores
 ) -> Tensor:
     def as_keys(states: Tensor) -> Tensor:
         states = states[0].transpose(0, 1)
@@ -145,7 +153,7 @@ def _attend_at_once(
 
 
 def _attend_by_span(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: _Scores
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: Scores
 ) -> Tensor:
     # On a CPU, the backward pass of SDPA is faster in fp32 than in 16 bits.
     dtype = query.dtype if query.is_cuda else torch.float32
@@ -159,11 +167,11 @@ def _attend_by_span(
         if layout.is_shifted:
             outputs.append(_attend_shifted(q, k, v, scores, layout.row_lengths[number]))
         else:
-            outputs.append(_attend(q, k, v, scores))
+            outputs.append(attend(q, k, v, scores))
     return torch.cat([output.transpose(1, 2) for output in outputs], 1).to(query.dtype)
 
 
-def _attend_shifted(query: Tensor, key: Tensor, value: Tensor, scores: _Scores, row: int) -> Tensor:
+def _attend_shifted(query: Tensor, key: Tensor, value: Tensor, scores: Scores, row: int) -> Tensor:
     """S2-Attn: a token sees only its quarter of the row. For half of the heads the quarters are
     moved by half their size, and the two ends stay apart, where LongLoRA joins them."""
     heads, keys, size = query.shape[1], key.shape[2], 2 * math.ceil(row / 8)
@@ -177,13 +185,13 @@ def _attend_shifted(query: Tensor, key: Tensor, value: Tensor, scores: _Scores, 
             seen = slice(max(start, 0), start + size)
             asking = slice(max(start - first, 0), start + size - first)
             blocks.append(
-                _attend(query[:, some, asking], key[:, some, seen], value[:, some, seen], own)
+                attend(query[:, some, asking], key[:, some, seen], value[:, some, seen], own)
             )
         halves.append(torch.cat(blocks, 2))
     return torch.cat(halves, 1)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, scores: _Scores) -> Tensor:
+def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
     """The queries are the last of the keys' positions."""
     queries, keys = query.shape[2], key.shape[2]
     window = scores.window if scores.window and scores.window < keys else None
@@ -204,16 +212,33 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, scores: _Scores) -> Tenso
             scale=scores.scale,
             enable_gqa=True,
         )
+    return _attend_by_formula(query, key, value, scores, visible)
 
+
+def attend_from_last(
+    query: Tensor, key: Tensor, value: Tensor, scores: Scores, visible: Tensor | None
+) -> Tensor:
+    """One query in each row, as [rows, heads, head size], which sees all the row's visible keys."""
+    if not scores.is_plain:
+        return _attend_by_formula(query[:, :, None], key, value, scores, visible)[:, :, 0]
+    # The heads that share a key head pose as its queries, so its keys are read once.
+    grouped = query.unflatten(1, (key.shape[1], -1))
+    output = F.scaled_dot_product_attention(grouped, key, value, visible, scale=scores.scale)
+    return output.flatten(1, 2)
+
+
+def _attend_by_formula(
+    query: Tensor, key: Tensor, value: Tensor, scores: Scores, visible: Tensor | None
+) -> Tensor:
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
     logits = (query @ key.mT).float() * scores.scale
     if scores.softcap:
         logits = scores.softcap * torch.tanh(logits / scores.softcap)
-    assert visible is not None
-    logits = logits.masked_fill(~visible, -torch.inf)
+    if visible is not None:
+        logits = logits.masked_fill(~visible, -torch.inf)
     if scores.sinks is not None:
-        logits = torch.cat([logits, scores.sinks.view(1, -1, 1, 1).expand(1, -1, queries, 1)], -1)
-    weights = logits.softmax(-1)[..., :keys].to(value.dtype)
+        logits = torch.cat([logits, scores.sinks.view(1, -1, 1, 1).expand(*query.shape[:3], 1)], -1)
+    weights = logits.softmax(-1)[..., : key.shape[2]].to(value.dtype)
     return F.dropout(weights, scores.dropout) @ value
 
 

@@ -18,12 +18,14 @@ from raytune_llm.models.vocabulary import make_room
 _DIFFERENTIABLE = {"gptq": "torch", "awq": "torch_awq"}
 
 
-def load_base(source: ModelSource, labels: int | None, dtype: Any, device: torch.device) -> Any:
-    """Quantised weights go straight to `device`. Others stay on the CPU."""
+def load_base(
+    source: ModelSource, labels: int | None, dtype: Any, device: torch.device, spread: bool = False
+) -> Any:
+    """Quantised weights go straight to `device`, spread ones to all GPUs, others to the CPU."""
     require_packages(source)
     options = source.base.options
-    if source.is_quantized:
-        options["device_map"] = {"": device}
+    if source.is_quantized or spread:
+        options["device_map"] = "auto" if spread else {"": device}
     if source.quantization:
         options["quantization_config"] = quantization_config(source.quantization, dtype)
     try:

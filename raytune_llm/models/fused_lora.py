@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from raytune_llm.models.products import product
 
-def fuse_lora(network: nn.Module) -> None:
+
+def fuse_lora(network: Any) -> None:
     """Layers that are quantised, sharded or more than a plain LoRA keep PEFT's own code."""
     for layer in network.modules():
         if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear:
@@ -44,8 +46,16 @@ def _forward(
     ):
         return unfused(x)
     rows = x.reshape(-1, x.shape[-1])
-    output = _Fused.apply(rows, weight, bias, first, up.weight, layer.scaling[name])
+    arguments = rows, weight, bias, first, up.weight, layer.scaling[name]
+    output = _Fused.apply(*arguments) if torch.is_grad_enabled() else _compute(*arguments)[0]
     return output.view(*x.shape[:-1], len(weight))
+
+
+def _compute(
+    x: Tensor, base: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    low = F.linear(x, down)
+    return product(x, base, bias).addmm_(low, up.T, alpha=scale), low
 
 
 class _Fused(torch.autograd.Function):
@@ -53,10 +63,10 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, base: Tensor, bias: Tensor, down: Tensor, up: Tensor, scale: float
     ) -> Tensor:
-        low = F.linear(x, down).mul_(scale)
-        ctx.save_for_backward(x, base, down, up, low)
+        output, low = _compute(x, base, bias, down, up, scale)
+        ctx.save_for_backward(x, base, down, up, low * scale)
         ctx.scale = scale
-        return F.linear(x, base, bias).addmm_(low, up.T)
+        return output
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:

@@ -12,6 +12,7 @@ from raytune_llm.models.passes import tokens_per_pass
 class Hardware:
     device: torch.device
     dtype: torch.dtype
+    gpus: float = 1  # how much of the visible GPUs is ours; a frozen model is spread over several
 
     @classmethod
     def detect(cls, dtype: DtypeName = "auto", *, gpu: bool | None = None) -> "Hardware":

@@ -44,11 +44,14 @@ def choose_kernels(model: Any, settings: ModelSettings, hardware: Hardware) -> N
         log.warning("`flash_attn` has no effect, because it needs a GPU and a 16-bit dtype.")
 
 
-def use_flash_for_sampling(model: Any, settings: ModelSettings, hardware: Hardware) -> None:
-    """Flat batches run on torch's own FlashAttention. `generate` needs the package for it."""
+def use_flash_for_sampling(
+    model: Any, settings: ModelSettings, hardware: Hardware, is_flat: bool
+) -> None:
     if settings.flash_attn in _FLASH and hardware.is_gpu and hardware.dtype != torch.float32:
         package, name = _FLASH[settings.flash_attn]
-        if can_use("flash_attn", package, package.replace("_", "-"), hardware):
+        if is_flat:
+            log.warning("`flash_attn` has no effect: this model runs on torch's fused attention.")
+        elif can_use("flash_attn", package, package.replace("_", "-"), hardware):
             model.set_attn_implementation(name)
 
 

@@ -32,7 +32,7 @@ def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False)
     update would be rounded away.
     """
     dtype = torch.float32 if merge and source.adapters else hardware.dtype
-    model = load_base(source, source.labels, dtype, hardware.device)
+    model = load_base(source, source.labels, dtype, hardware.device, hardware.gpus > 1)
     network = with_adapters(model, source.adapters, keep_last=not merge)
     choose_kernels(unwrap(network), source.settings, hardware)
     fuse_lora(network)
@@ -94,6 +94,8 @@ def cast(module: Any, hardware: Hardware) -> Any:
     for weight in (*module.parameters(), *projections):
         if weight.is_floating_point():
             weight.data = weight.data.to(hardware.dtype)
+    if hardware.gpus > 1:
+        return module
     return torch.nn.Module.to(module, hardware.device)  # a quantised model refuses its own `to`
 
 

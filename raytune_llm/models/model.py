@@ -116,5 +116,7 @@ class RewardModel(Model):
 
     def forward(self, batch: Batch) -> Outputs:
         hidden = self.trunk(batch, self.training)
-        scores = unwrap(self.network).score(hidden.states.index_select(0, batch.ends))
+        scores = unwrap(self.network).score(
+            hidden.states.index_select(0, batch.ends.to(hidden.states.device))
+        )
         return Outputs(scores=scores[:, 0].float(), penalty=self._penalty(hidden))

@@ -10,6 +10,7 @@ import transformers
 from raytune_llm.config.model import ModelSettings, TuningSettings
 from raytune_llm.config.model_checks import require_package
 from raytune_llm.config.option import changed
+from raytune_llm.config.preference import ReferenceSettings
 from raytune_llm.data.chat.tokenizer import TokenizerSource, cause_of
 from raytune_llm.errors import UserError
 from raytune_llm.hub.catalogue import look_up
@@ -100,12 +101,7 @@ class ModelSource:
 def find_model(settings: ModelSettings) -> ModelSource:
     source = _open(find_repo(settings.model_name_or_path, settings), settings)
     for name in settings.adapter_name_or_path:
-        repo = find_repo(name, replace(settings, model_revision=None))
-        if (adapter := read_adapter(repo)) is None:
-            raise UserError(
-                f"{repo} is not an adapter: it has no {ADAPTER_CONFIG} that we can read."
-            )
-        source = _with_adapter(source, adapter)
+        source = with_adapter_named(source, name)
     source = _with_quantization(source, settings)
     if source.is_quantized and len(source.adapters) > 1:
         raise UserError(
@@ -113,6 +109,23 @@ def find_model(settings: ModelSettings) -> ModelSource:
             "Merge the earlier ones with `raytune-llm export`."
         )
     return source
+
+
+def with_adapter_named(source: ModelSource, name: str) -> ModelSource:
+    repo = find_repo(name, replace(source.settings, model_revision=None))
+    if (adapter := read_adapter(repo)) is None:
+        raise UserError(f"{repo} is not an adapter: it has no {ADAPTER_CONFIG} that we can read.")
+    return _with_adapter(source, adapter)
+
+
+def find_reference_model(given: ReferenceSettings, policy: ModelSource) -> ModelSource:
+    """Without `ref_model`, its adapters go on the policy's base."""
+    name, revision = (
+        (given.ref_model, None) if given.ref_model else (policy.base.name, policy.base.revision)
+    )
+    revision, bits = given.ref_model_revision or revision, given.ref_model_quantization_bit
+    settings = policy.settings.of_another(name, given.ref_model_adapters, revision, bits)
+    return find_language_model(settings)
 
 
 def find_language_model(settings: ModelSettings) -> ModelSource:

@@ -87,7 +87,7 @@ class Trunk:
         states, balance = self._decode(
             settings, mask.sum(1, keepdim=True), input_ids=padded.clamp(min=0), attention_mask=mask
         )
-        return Hidden(states[row_of_token, batch.positions], balance)
+        return Hidden(states[row_of_token, batch.positions.to(states.device)], balance)
 
     def _decode(self, settings: ForwardSettings, lengths: Tensor | None, **inputs: Any) -> Hidden:
         """`lengths` gives each token the length of its row."""
@@ -117,7 +117,7 @@ class Trunk:
         completions = [Completion.trained([11, 12]), Completion.trained([13, 14, 15])]
         groups = [Group([3, 4, 5], completions[:1]), Group([6, 7, 8, 9], completions)]
         batch = make_batch(groups, model.device)
-        own_attention = model.config._attn_implementation
+        model.own_attention = model.config._attn_implementation
         expected = self._plain(batch).states.float()
 
         model.set_attn_implementation(FLAT)
@@ -130,7 +130,7 @@ class Trunk:
             if error[groups[0].size :].median() <= tolerance(model.dtype):
                 return None
             obstacle = "flat batches change its outputs"
-        model.set_attn_implementation(own_attention)
+        model.set_attn_implementation(model.own_attention)
         return obstacle
 
 

@@ -94,15 +94,15 @@ def adapter_config(model: Any, source: ModelSource, tuning: TuningSettings) -> A
         # PEFT makes a tied head follow the embeddings.
         names = list(layers)[:1] if _is_tied(model) else sorted(partly)
         arguments["trainable_token_indices"] = {n.rpartition(".")[2]: sorted({*ids}) for n in names}
-    return kind(**arguments | {key: _typed(value) for key, value in tuning.peft_config.items()})
+    return kind(**arguments | {key: typed(value) for key, value in tuning.peft_config.items()})
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     """Config files and flags give text, and PEFT's fields have no types to convert it by."""
     if isinstance(value, list):
-        return list(map(_typed, value))
+        return list(map(typed, value))
     if isinstance(value, dict):
-        return {key: _typed(each) for key, each in value.items()}
+        return {key: typed(each) for key, each in value.items()}
     if not isinstance(value, str):
         return value
     for read in (int, float, yaml.safe_load):

@@ -1,10 +1,11 @@
 """The policy, reward and reference models as Ray Serve deployments."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import islice
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -14,13 +15,13 @@ from ray import serve
 from raytune_llm.config.model import DtypeName
 from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
-from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.generation.protocol import AS_LOADED, Request, Sample, joined
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading
+from raytune_llm.models.model import Weights
 from raytune_llm.rewards.scorer import Scorable, Score
+from raytune_llm.serving.metrics import SamplerMetrics
 from raytune_llm.serving.process import MODEL_PROCESS_ENV, keep_replica_on_loopback, use_cores
-
-_CALLS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -30,46 +31,57 @@ class Recipe:
     load: Callable[[Hardware], Any]
     dtype: DtypeName
     resources: Deployment
+    calls_at_once: int = 64  # Serve keeps the rest, for whichever replica has room first
+
+    def make(self) -> Any:
+        keep_replica_on_loopback()
+        use_cores(self.resources.num_cpus, self.resources.fewest)
+        gpus = self.resources.num_gpus or 0
+        return self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))
 
 
 class _Replica:
     """The model has one thread, which leaves the event loop free to answer health checks."""
 
     def __init__(self, recipe: Recipe) -> None:
-        keep_replica_on_loopback()
-        use_cores(recipe.resources.num_cpus, recipe.resources.num_replicas)
-        hardware = Hardware.detect(recipe.dtype, gpu=bool(recipe.resources.num_gpus))
         self._thread = ThreadPoolExecutor(1)
-        self._model = self._thread.submit(recipe.load, hardware).result()
+        self._model = self._thread.submit(recipe.make).result()
 
     async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
 
 class Policy(_Replica):
+    """Its sampler has a thread of its own, and batches all calls."""
+
     def __init__(self, recipe: Recipe, store: Any = None) -> None:
         super().__init__(recipe)
-        self._store = store
+        self._thread.shutdown()
+        self._model.fetch = partial(_fetch, store) if store else None
+        self._metrics = SamplerMetrics(self._model)
 
-    @serve.batch(max_batch_size=_CALLS_AT_ONCE, batch_wait_timeout_s=0.01)
-    async def sample(
-        self, calls: list[Sequence[Request]], versions: list[int]
-    ) -> list[list[Sample]]:
-        """Called as `sample(requests, version)`. Calls that arrive together share a batch."""
-        answers = {}
-        for version in set(versions):
-            pairs = zip(calls, versions, strict=True)
-            requests = [request for call, wanted in pairs if wanted == version for request in call]
-            answers[version] = iter(await self._run(self._sample, requests, version))
-        return [
-            list(islice(answers[v], len(call))) for call, v in zip(calls, versions, strict=True)
-        ]
+    async def sample(self, requests: Sequence[Request], version: int = AS_LOADED) -> list[Sample]:
+        pieces = [piece async for some in self.stream(requests, version) for piece in some.items()]
+        return list(joined(pieces).values())
 
-    def _sample(self, requests: list[Request], version: int) -> list[Sample]:
-        if version != self._model.version:
-            (reference,) = ray.get(self._store.get.remote(version))
-            self._model.publish(safetensors.torch.load(ray.get(reference)), version)
-        return self._model.sample(requests, version)
+    async def stream(
+        self, requests: Sequence[Request], version: int = AS_LOADED
+    ) -> AsyncIterator[dict[int, Sample]]:
+        count = self._metrics.start_call()
+        async with aclosing(self._model.stream_async(requests, version)) as stream:
+            async for pieces in stream:
+                count(pieces)
+                yield pieces
+
+    def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        if self._model.failure:
+            raise self._model.failure
+
+
+def _fetch(store: Any, version: int) -> Weights:
+    (reference,) = ray.get(store.get.remote(version))
+    return safetensors.torch.load(ray.get(reference))
 
 
 class Reward(_Replica):
@@ -82,19 +94,27 @@ class Reference(_Replica):
         return await self._run(self._model.read, groups)
 
 
-def bind(role: type[_Replica], recipe: Recipe, *arguments: Any) -> serve.Application:
+def bind(name: str, role: type[_Replica], recipe: Recipe, *arguments: Any) -> serve.Application:
+    resources = recipe.resources
+    scale: dict[str, Any] = {"num_replicas": resources.fewest}
+    if resources.most > resources.fewest:
+        limits = {"min_replicas": resources.fewest, "max_replicas": resources.most}
+        pace = {"upscale_delay_s": 5, "metrics_interval_s": 2, "look_back_period_s": 10}
+        load = {"target_ongoing_requests": resources.target_requests}
+        scale = {"autoscaling_config": limits | pace | load}
     deployment = serve.deployment(
         role,
-        name=role.__name__.lower(),
-        num_replicas=recipe.resources.num_replicas,
-        max_ongoing_requests=_CALLS_AT_ONCE,
+        name=name,
+        max_ongoing_requests=recipe.calls_at_once,
         max_constructor_retry_count=2,
+        health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=5,
+        graceful_shutdown_timeout_s=60,  # for the answers of a replica that is scaled away
         ray_actor_options={
-            "num_cpus": recipe.resources.num_cpus,
-            "num_gpus": recipe.resources.num_gpus or 0,
+            "num_cpus": resources.num_cpus,
+            "num_gpus": resources.num_gpus or 0,
             "runtime_env": {"env_vars": MODEL_PROCESS_ENV},
         },
+        **scale,
     )
     return deployment.bind(recipe, *arguments)

@@ -1,116 +1,122 @@
-"""The HTTP API: OpenAI's routes for models and chat, and LLaMA-Factory's route for scores."""
+"""The routes: OpenAI's, LLaMA-Factory's for scores, and vLLM's for adapters."""
 
+import asyncio
+import math
 import time
 import uuid
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import Response
+from starlette.exceptions import HTTPException
 
-from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.data.problems import BadRow
-from raytune_llm.data.rows.turns import check_order
-from raytune_llm.generation.protocol import AS_LOADED, Request
-from raytune_llm.serving.schema import ChatRequest, ScoreRequest
-
-
-@dataclass(frozen=True)
-class Served:
-    """What the routes need to know of the models behind them."""
-
-    policy_name: str
-    reward_name: str | None
-    template: ChatTemplate
-    positions: int | None
-    defaults: Request  # for what a request leaves unsaid
+from raytune_llm.config.serve import ApiSettings
+from raytune_llm.errors import UserError
+from raytune_llm.serving import schema
+from raytune_llm.serving.choices import ChatChoice, Choice, Json, TextChoice
+from raytune_llm.serving.gate import HEALTH, Gate
+from raytune_llm.serving.refusals import Refusal
+from raytune_llm.serving.responses import Exchange
+from raytune_llm.serving.roster import Roster, Served
+from raytune_llm.serving.speaker import scorable
 
 
-def make_routes(served: Served, policy: Any, reward: Any) -> FastAPI:
-    """`policy` and `reward` are deployment handles."""
-    api = FastAPI(title="raytune-llm")
-    api.add_exception_handler(HTTPException, _refusal)
-    api.add_exception_handler(RequestValidationError, _invalid_body)
-    started = int(time.time())
+def make_routes(roster: Roster, settings: ApiSettings, down: Callable[[], list[str]]) -> FastAPI:
+    """`down` names the deployments that have no running replica."""
+    api = FastAPI(title="raytune-llm", redoc_url=None)
+    for kind in (HTTPException, RequestValidationError, UserError, Exception):
+        api.add_exception_handler(kind, _refuse)
+    api.add_middleware(Gate, settings=settings)
+    if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
+        api.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    card = {"object": "model", "created": int(time.time()), "owned_by": "raytune-llm"}
+
+    @api.get(HEALTH)
+    def health() -> Json:
+        if missing := down():
+            raise Refusal(503, f"No replica is running for: {', '.join(missing)}.")
+        return {"status": "ok"}
 
     @api.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        names = filter(None, [served.policy_name, served.reward_name])
-        card = {"object": "model", "created": started, "owned_by": "raytune-llm"}
-        return {"object": "list", "data": [{"id": name, **card} for name in names]}
+    async def models() -> Json:
+        return {"object": "list", "data": [{"id": name} | card for name in roster.names]}
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        if name not in roster.names:
+            raise roster.unknown(name)
+        return {"id": name} | card
 
     @api.post("/v1/chat/completions")
-    async def chat(body: ChatRequest) -> dict[str, Any]:
-        requests = _requests(body, served)
-        samples = await policy.sample.remote(requests, AS_LOADED)
-        read, written = len(requests[0].prompt), sum(len(sample.ids) for sample in samples)
-        return {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "object": "chat.completion",
-            "created": int(time.time()),
-            "model": served.policy_name,
-            "choices": [
-                {
-                    "index": index,
-                    "message": {"role": "assistant", "content": served.template.decode(sample.ids)},
-                    "finish_reason": "stop" if sample.stopped else "length",
-                }
-                for index, sample in enumerate(samples)
-            ],
-            "usage": {
-                "prompt_tokens": read,
-                "completion_tokens": written,
-                "total_tokens": read + written,
-            },
-        }
+    async def chat(body: schema.ChatRequest) -> Response:
+        return await (await asyncio.to_thread(_chat, body, roster.find(body.model))).respond()
+
+    @api.post("/v1/completions")
+    async def complete(body: schema.CompletionRequest) -> Response:
+        return await (await asyncio.to_thread(_complete, body, roster.find(body.model))).respond()
 
     @api.post("/v1/score/evaluation")
-    async def score(body: ScoreRequest) -> dict[str, Any]:
-        if reward is None:
-            raise HTTPException(405, "This server has no reward model. Set `reward_model`.")
-        scores = await reward.score.remote(body.messages, body.max_length)
+    async def score(body: schema.ScoreRequest) -> Json:
+        if "reward" not in roster.backends:
+            raise Refusal(405, "This server has no reward model. Set `reward_model`.")
+        items = list(map(scorable, body.messages))
+        scores = await roster.backends["reward"].score(items, body.max_length)
+        if not all(math.isfinite(score.value) for score in scores):
+            raise Refusal(500, "The reward model gave a score that is not finite.")
         return {
             "id": f"scoreeval-{uuid.uuid4().hex}",
             "object": "score.evaluation",
-            "model": served.reward_name,
+            "model": roster.reward_name,
             "scores": [score.value for score in scores],
             "truncated": [score.truncated for score in scores],
         }
 
+    @api.post("/v1/load_lora_adapter")
+    async def load_adapter(body: schema.LoadRequest) -> Json:
+        await roster.load(body)
+        return {"id": body.lora_name} | card
+
+    @api.post("/v1/unload_lora_adapter")
+    async def unload_adapter(body: schema.UnloadRequest) -> Json:
+        roster.unload(body.lora_name)
+        return {"id": body.lora_name, "object": "model", "deleted": True}
+
     return api
 
 
-def _requests(body: ChatRequest, served: Served) -> list[Request]:
-    messages = [message.model_dump() for message in body.messages]
-    try:
-        check_order(messages)
-        prompt = served.template.prompt_ids(messages)
-    except BadRow as error:
-        raise HTTPException(400, f"messages: {error.detail}") from None
-
-    limit = body.max_completion_tokens or body.max_tokens or served.defaults.max_new_tokens
-    if served.positions:
-        if len(prompt) >= served.positions:
-            cause = f"the prompt has {len(prompt)} tokens, and the model takes {served.positions}"
-            raise HTTPException(400, f"messages: {cause}")
-        limit = min(limit, served.positions - len(prompt))
-    given = body.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-    request = replace(served.defaults, prompt=prompt, max_new_tokens=limit, **given)
-    if body.seed is None:
-        return [request] * body.n
-    return [replace(request, seed=body.seed + index) for index in range(body.n)]
+def _chat(body: schema.ChatRequest, served: Served) -> Exchange:
+    requests, reader = served.speaker.chat(body)
+    choices: list[Choice] = [ChatChoice(body, served.speaker.template, reader()) for _ in requests]
+    return Exchange(body, served, requests, choices)
 
 
-def _error(status: int, message: str) -> JSONResponse:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
-    return JSONResponse({"error": error}, status)
+def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
+    if len(body.prompt) * body.n > schema.MAX_CHOICES:
+        raise Refusal(400, f"Prompts times `n` may be {schema.MAX_CHOICES} at most.", param="n")
+    scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
+    template, exchange = served.speaker.template, Exchange(body, served, [], [])
+    tokenizer = template.tokenizer
+    for prompt in body.prompt:
+        ids = tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt
+        if not all(0 <= id < 2**31 for id in ids):
+            raise Refusal(400, "The prompt has an id that no token has.", param="prompt")
+        exchange.requests += served.speaker.requests(
+            ids,
+            body,
+            max_new_tokens=body.max_tokens,
+            top_log_probs=body.logprobs or 0,
+            prompt_log_probs=max((each for each in scored if each is not None), default=None),
+            continues_text=True,
+        )
+        text = prompt if isinstance(prompt, str) else tokenizer.decode(ids, False)
+        exchange.choices += [TextChoice(body, template, ids, text) for _ in range(body.n)]
+    return exchange
 
 
-async def _refusal(request: Any, error: Any) -> JSONResponse:
-    return _error(error.status_code, error.detail)
-
-
-async def _invalid_body(request: Any, error: Any) -> JSONResponse:
-    first = error.errors()[0]
-    return _error(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
+async def _refuse(request: Any, error: Exception) -> Response:
+    return Refusal.of(error).response

@@ -1,39 +1,113 @@
 """The bodies of the HTTP API's requests. A field that would be ignored is refused instead."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
-MAX_CHOICES = 16
+MAX_CHOICES = 128  # over all of a request's prompts
 MAX_TEXTS = 256
-MAX_CHARACTERS = 1_000_000
 
-Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
+_Object = dict[str, Any]
+_Text = Annotated[str, Field(min_length=1)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def _as_list(value: Any) -> Any:
+    """One text, or one list of token ids, may stand for a list of them."""
+    is_ids = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if isinstance(value, str) or is_ids else value
 
 
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        json.dumps(body, ensure_ascii=False, default=str).encode()  # refuses half a surrogate pair
+        return {key: value for key, value in body.items() if value is not None}
 
-class ChatMessage(_Body):
-    role: Literal["system", "user", "assistant"]
-    content: Text
+
+class StreamOptions(_Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
 
 
-class ChatRequest(_Body):
+class Sampling(_Body):
     model: str | None = None
-    messages: list[ChatMessage] = Field(min_length=1)
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    seed: int | None = Field(None, ge=0)
-    stream: Literal[False] | None = False
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
+    seed: int | None = None
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=16)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
     user: str | None = None
+
+    # These are not OpenAI's. vLLM and LLaMA-Factory have them.
+    do_sample: bool | None = None
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    return_token_ids: bool = False
+
+
+class _Named(_Body):
+    name: str
+
+
+class NamedTool(_Body):
+    type: Literal["function"]
+    function: _Named
+
+
+class _PlainText(_Body):
+    type: Literal["text"]
+
+
+class ChatRequest(Sampling):
+    messages: list[_Object] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    tools: list[_Object] = Field([], max_length=128)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _PlainText | None = None
+    store: Literal[False] = False
+    metadata: dict[str, str] = {}
+
+
+class CompletionRequest(Sampling):
+    prompt: Annotated[list[str] | list[list[StrictInt]], BeforeValidator(_as_list)] = Field(
+        min_length=1, max_length=MAX_CHOICES
+    )
+    max_tokens: int | None = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=20)
+    prompt_logprobs: int | None = Field(None, ge=0, le=128)
+    best_of: Literal[1] = 1
 
 
 class ScoreRequest(_Body):
     model: str | None = None
-    messages: list[Annotated[Text, Field(min_length=1)]] = Field(min_length=1, max_length=MAX_TEXTS)
+    messages: list[_Text | Annotated[list[_Object], Field(min_length=1)]] = Field(
+        min_length=1, max_length=MAX_TEXTS
+    )
     max_length: int | None = Field(None, ge=4)
+
+
+class UnloadRequest(_Body):
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadRequest(UnloadRequest):
+    lora_path: str | None = Field(None, max_length=4096, pattern=r"^[^\x00]+$")
+    load_inplace: bool = False

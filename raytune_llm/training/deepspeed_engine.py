@@ -99,7 +99,7 @@ class _ShardedEngine:
         config["zero_optimization"].setdefault("reduce_bucket_size", bucket)
 
         # The model is rounded to 16 bits first, and DeepSpeed takes its fp32 copy from that.
-        wide = {name: w for name, w in self._weights.items() if w.dtype != hardware.dtype}
+        wide: dict[str, Any] = {n: w for n, w in self._weights.items() if w.dtype != hardware.dtype}
         exact = {name: w.data for name, w in wide.items() if not hasattr(w, "ds_id")}
         exact_parts = {w: w.ds_tensor.data for w in wide.values() if hasattr(w, "ds_id")}
         # DeepSpeed rounds nothing if the base is sharded already.

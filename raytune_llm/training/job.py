@@ -18,7 +18,7 @@ from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import (
     ModelSource,
-    find_language_model,
+    find_reference_model,
     find_reward_model,
     require_packages,
 )
@@ -72,15 +72,7 @@ def prepare_job(config: TrainConfig) -> Job:
 
     reward_model = None
     if isinstance(config, PpoConfig):
-        rollout = config.rollout
-        reward_model = find_reward_model(
-            config.model.of_another(
-                rollout.reward_model,
-                rollout.reward_model_adapters,
-                rollout.reward_model_revision,
-                rollout.reward_model_quantization_bit,
-            )
-        )
+        reward_model = find_reward_model(config.rollout.model_beside(config.model))
         require_packages(reward_model)
         reward_model.tokenizer.load()  # to find a missing one now
     is_text = config.row_kind == "text"
@@ -110,16 +102,7 @@ def _find_reference(
         if config.compares_passes and not config.evaluation.do_train:
             log.warning("Without `ref_model` the model is its own reference, so every reward is 0.")
         return None
-    name, revision = (
-        (given.ref_model, None) if given.ref_model else (policy.base.name, policy.base.revision)
-    )
-    settings = config.model.of_another(
-        name,
-        given.ref_model_adapters,
-        given.ref_model_revision or revision,
-        given.ref_model_quantization_bit,
-    )
-    reference = find_language_model(settings)
+    reference = find_reference_model(given, policy)
     require_packages(reference)
     theirs = reference.tokenizer.load().get_vocab()
     if unknown := [t for t, id in template.tokenizer.get_vocab().items() if theirs.get(t) != id]:

@@ -73,6 +73,7 @@ class PpoFeed:
                 settings.top_p,
                 settings.top_k,
                 seed,
+                stop_ids=self.template.stop_ids,
             )
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]

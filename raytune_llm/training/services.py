@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from raytune_llm.config.stages import PpoConfig
+from raytune_llm.errors import UserError
+from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Sampler
 from raytune_llm.generation.sampler import LocalSampler
-from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.kernels import use_flash_for_sampling
-from raytune_llm.models.loading import cast, load_frozen, load_trainable
+from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.reference import LocalReference, Reference
 from raytune_llm.rewards.scorer import Scorer, load_scorer
 from raytune_llm.training.job import Job
@@ -31,13 +31,17 @@ class Services:
 
 
 def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
-    """Built as the trainer's network is, so that the weights that it is sent have their places."""
-    torch.manual_seed(job.config.run.seed)  # some adapters have random parts that are not trained
-    network = cast(
-        load_trainable(job.model, job.config.tuning, hardware).requires_grad_(False), hardware
-    )
-    use_flash_for_sampling(unwrap(network), job.config.model, hardware)
-    return LocalSampler(network, job.template.stop_ids, job.model.positions)
+    config = job.config
+    assert isinstance(config, PpoConfig)
+    torch.manual_seed(config.run.seed)  # some adapters have random parts that are not trained
+    longest = config.length.cutoff_len + config.rollout.max_completion_length
+    sampler = load_sampler(job.model, config.sampler, hardware, config.tuning, longest)
+    if sampler.engine.limit < longest:
+        raise UserError(
+            f"The sampler holds {sampler.engine.limit} tokens, and a prompt with its answer may "
+            f"have {longest}. Raise `kv_cache_tokens`."
+        )
+    return sampler
 
 
 def load_reward(job: Job, hardware: Hardware) -> Scorer:

@@ -15,7 +15,7 @@ QUESTION: Message = {"role": "user", "content": "Quokka"}
 ANSWER: Message = {"role": "assistant", "content": "Axolotl"}
 _SYSTEM: Message = {"role": "system", "content": "Skink"}
 _RESULT: Message = {"role": "tool", "content": "Remora"}
-_REASONED = ANSWER | {"reasoning_content": "Tapir"}
+REASONED = ANSWER | {"reasoning_content": "Tapir"}
 
 
 def _call(name: str) -> Call:
@@ -81,13 +81,13 @@ def _try(
 
 def _with_reasoning(template: ChatTemplate, thinks: bool) -> Dialect:
     opener, prompt = find_opener(template), template.render([QUESTION], to_answer=True)
-    text = _try(replace(template, dialect=Dialect(has_reasoning_field=True)), [QUESTION, _REASONED])
+    text = _try(replace(template, dialect=Dialect(has_reasoning_field=True)), [QUESTION, REASONED])
     # A prompt that has already closed the reasoning leaves no place for it.
     is_closed = prompt.rstrip().endswith(END_THINK)
     return Dialect(
         opener=opener,
         thinks=thinks and not is_closed,
-        has_reasoning_field=_REASONED["reasoning_content"] in text,
+        has_reasoning_field=REASONED["reasoning_content"] in text,
     )
 
 

@@ -33,12 +33,12 @@ class Row:
     """A row's fields by name. It remembers which were read, so that the rest can be reported."""
 
     def __init__(self, text: str, columns: Columns) -> None:
-        self._cells = parse_json(text, "the row")
-        if not isinstance(self._cells, dict):
+        self.cells = parse_json(text, "the row")
+        if not isinstance(self.cells, dict):
             raise BadRow("not an object", "a row must be a JSON object")
         # Tables that were merged have each other's columns, as nulls.
-        filled = columns.find(tuple(name for name, cell in self._cells.items() if cell is not None))
-        every = columns.find(tuple(self._cells))
+        filled = columns.find(tuple(name for name, cell in self.cells.items() if cell is not None))
+        every = columns.find(tuple(self.cells))
         self._columns = {
             f: name for f, name in every.items() if name not in filled.values()
         } | filled
@@ -52,7 +52,7 @@ class Row:
         return self._columns.get(field, field)
 
     def peek(self, field: str) -> Any:
-        return self._cells[self._columns[field]] if field in self._columns else None
+        return self.cells[self._columns[field]] if field in self._columns else None
 
     def has(self, field: str) -> bool:
         return not is_blank(self.peek(field))
@@ -67,18 +67,18 @@ class Row:
 
     @property
     def names(self) -> list[str]:
-        return list(self._cells)
+        return list(self.cells)
 
     @property
     def unread(self) -> list[str]:
         read = {self.column(field) for field in self._read}
-        return [name for name in self._cells if name not in read]
+        return [name for name in self.cells if name not in read]
 
     @property
     def extras(self) -> dict[str, Any]:
         """Every column that is not part of the prompt, a reference answer included."""
         asking = {self.column(field) for field in self._read.intersection(_ASKING)}
-        return {name.strip(): cell for name, cell in self._cells.items() if name not in asking}
+        return {name.strip(): cell for name, cell in self.cells.items() if name not in asking}
 
 
 def read_conversation(row: Row) -> Conversation:

@@ -169,4 +169,4 @@ def _parts(content: Any, field: str) -> tuple[Any, str]:
 
 
 def media_refused(field: str) -> BadRow:
-    return BadRow("image, audio or video", f"`{field}` is not text, and only text can be trained")
+    return BadRow("image, audio or video", f"`{field}` is not text, and only text is supported")

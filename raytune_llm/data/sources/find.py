@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass, replace
 from glob import has_magic
 
+from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.option import user_path
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.data.rows.columns import Columns
@@ -28,19 +29,28 @@ def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
     """The sources of each split that has any."""
     data, evaluation = config.data, config.evaluation
     registry = Registry(user_path(data.dataset_dir))
-    train = _Finder(config, registry, data.split, ("train",), config.order.num_samples)
+    train = _Finder(
+        data, data.streaming, registry, data.split, ("train",), config.order.num_samples
+    )
     is_read = evaluation.do_train or evaluation.val_size
     sources = {"train": [train.source(name) for name in data.dataset if is_read]}
     if evaluation.eval_dataset:
-        held = _Finder(config, registry, evaluation.eval_split, _EVAL_SPLITS)
+        held = _Finder(data, data.streaming, registry, evaluation.eval_split, _EVAL_SPLITS)
         sources["eval"] = [held.source(name) for name in evaluation.eval_dataset]
     _report_unused(config, sources)
     return sources
 
 
+def find_plain_sources(data: SourceSettings) -> list[Source]:
+    """For a command that only reads the rows."""
+    finder = _Finder(data, False, Registry(user_path(data.dataset_dir)), data.split, ("train",))
+    return list(map(finder.source, data.dataset))
+
+
 @dataclass(frozen=True)
 class _Finder:
-    config: TrainConfig
+    data: SourceSettings
+    streams: bool
     registry: Registry
     split: str | None
     usual_splits: tuple[str, ...]
@@ -54,12 +64,12 @@ class _Finder:
                 raise UserError(f"`{name}` in {self.registry.path}: {error}") from None
         else:
             source = Source(name, self._unregistered(name), Columns())
-        limit, draw = self.config.data.max_samples, self.draw or source.draw
-        if draw and self.config.data.streaming:
+        limit, draw = self.data.max_samples, self.draw or source.draw
+        if draw and self.streams:
             raise UserError(f"`{name}` has `num_samples`, which cannot be drawn under `streaming`.")
         return replace(
             source,
-            columns=source.columns.renamed(self.config.data.columns),
+            columns=source.columns.renamed(self.data.columns),
             limit=limit,
             draw=draw,
         )
@@ -74,8 +84,8 @@ class _Finder:
         is_path = format_of(name) or user_path(name).parent.is_dir()
         if match and (match["hub"] or not is_path):
             hub: Hub = {"hf": "hf", "ms": "ms", None: default_hub()}[match["hub"]]
-            subset = match["subset"] or self.config.data.subset
-            return (HubDataset(hub, match["id"], subset, splits, None, self.config.data.streaming),)
+            subset = match["subset"] or self.data.subset
+            return (HubDataset(hub, match["id"], subset, splits, None, self.streams),)
         raise self._missing(name)
 
     def _missing(self, name: str) -> UserError:
@@ -99,9 +109,10 @@ class _Finder:
         ids: dict[Hub, str] = {"hf": entry.hf_hub_url, "ms": entry.ms_hub_url}
         for hub in (default_hub(), *ids):
             if ids[hub]:
-                subset, splits = entry.subset or self.config.data.subset, (split or "train",)
-                streams = self.config.data.streaming
-                return (HubDataset(hub, ids[hub], subset, splits, entry.folder or None, streams),)
+                subset, splits = entry.subset or self.data.subset, (split or "train",)
+                return (
+                    HubDataset(hub, ids[hub], subset, splits, entry.folder or None, self.streams),
+                )
         if entry.script_url:
             raise UserError("Loading scripts are not run. Save its rows, and give `file_name`.")
         if not (entry.cloud_file_name or entry.file_name):

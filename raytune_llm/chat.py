@@ -1,0 +1,131 @@
+"""Talking to a model in this process, without Ray."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike, fspath
+from typing import Any, TypeVar
+
+import pydantic
+import transformers
+
+from raytune_llm.config.checks import warn_of_unused
+from raytune_llm.config.inputs import read_file
+from raytune_llm.config.load import load_serve_config
+from raytune_llm.config.option import changed
+from raytune_llm.config.serve import ServeConfig
+from raytune_llm.console import show_messages
+from raytune_llm.data.chat.replies import Reply
+from raytune_llm.data.groups import Call, Message
+from raytune_llm.errors import UserError
+from raytune_llm.generation.backends import load_sampler
+from raytune_llm.generation.sampler import sound
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.rewards.scorer import Scorer, load_scorer
+from raytune_llm.serving.lineup import Lineup, in_memory
+from raytune_llm.serving.refusals import describe
+from raytune_llm.serving.schema import ChatRequest, ScoreRequest
+from raytune_llm.serving.speaker import Asked, scorable
+
+_Body = TypeVar("_Body", bound=pydantic.BaseModel)
+_ONLY_OVER_HTTP = {"stream", "stream_options", "logprobs", "top_logprobs", "return_token_ids"}
+
+
+@dataclass(frozen=True)
+class Response:
+    response_text: str
+    reasoning: str
+    tool_calls: list[Call]
+    finish_reason: str  # stop, length or tool_calls
+    prompt_length: int
+    response_length: int
+
+
+class ChatModel:
+    """It takes the config of `serve`. Calls from several threads share one batch.
+
+    `messages` are OpenAI's, or one user's text. Other keywords are fields of the chat route, such
+    as `model`, `temperature`, `max_tokens`, `n`, `stop` and `tools`.
+    """
+
+    def __init__(self, config: str | PathLike[str] | None = None, /, **keys: Any) -> None:
+        show_messages()
+        self._start(load_serve_config(read_file(fspath(config)) if config else {}, keys))
+
+    def _start(self, given: ServeConfig) -> None:
+        idle = [key for part in (given.api, given.serving, given.ref) for key in changed(part)]
+        warn_of_unused(dict.fromkeys(idle, "it is for a server"))
+        self._lineup = Lineup.find(given)
+        transformers.logging.disable_progress_bar()
+        self._hardware = Hardware.detect(given.model.torch_dtype)
+        self._speakers = self._lineup.speakers(in_memory)
+        if self._speakers:
+            self._sampler = load_sampler(self._lineup.base, given.sampler, self._hardware)
+
+    def chat(
+        self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
+    ) -> list[Response]:
+        """One response, or `n`."""
+        requests, reader = self._ask(messages, system, fields)
+        responses = []
+        for request, sample in zip(requests, self._sampler.sample(requests), strict=True):
+            reply = reader().read(sample.text, is_last=True)
+            calls = reply.calls if fields.get("parallel_tool_calls", True) else reply.calls[:1]
+            finish = "tool_calls" if calls else str(sample.finish)
+            lengths = len(request.prompt), len(sample.ids)
+            responses.append(Response(reply.content, reply.reasoning, calls, finish, *lengths))
+        return responses
+
+    def stream_chat(
+        self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
+    ) -> Iterator[str]:
+        """The pieces of `response_text`, as they are written."""
+        if fields.get("tools"):
+            raise UserError("A stream of text cannot hold tool calls. Use `chat`.")
+        return (each.content for each in self._replies(messages, system, fields) if each.content)
+
+    def get_scores(
+        self, items: Sequence[str | Sequence[Message]], max_length: int | None = None
+    ) -> list[float]:
+        """The reward model's score for each text or conversation."""
+        if isinstance(items, str):
+            raise UserError("`get_scores` takes a list of texts or conversations.")
+        bodies = [_valid(ScoreRequest, messages=[each], max_length=max_length) for each in items]
+        scores = self._scorer.score([scorable(body.messages[0]) for body in bodies], max_length)
+        return [score.value for score in scores]
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        if not self._lineup.reward:
+            raise UserError("There is no reward model. Set `reward_model`.")
+        return load_scorer(self._lineup.reward, self._hardware)
+
+    def _replies(self, messages: Any, system: str | None, fields: Any) -> Iterator[Reply]:
+        requests, make_reader = self._ask(messages, system, fields)
+        if len(requests) > 1:
+            raise UserError("A stream has one answer. Use `chat` for `n` of them.")
+        reader = make_reader()
+        with closing(self._sampler.stream(requests)) as pieces:
+            for _, piece in pieces:
+                yield reader.read(sound([piece])[0].text, bool(piece.finish))
+
+    def _ask(self, messages: Any, system: str | None, fields: dict[str, Any]) -> Asked:
+        if not self._speakers:
+            raise UserError("A reward model cannot write text. Use `get_scores`.")
+        if unsupported := _ONLY_OVER_HTTP & fields.keys():
+            raise UserError(f"`{min(unsupported)}` is only for the HTTP API.")
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        first = [{"role": "system", "content": system}] if system else []
+        fields = {key.replace("max_new_", "max_"): value for key, value in fields.items()}
+        asked = _valid(ChatRequest, messages=[*first, *turns], **fields)
+        if not (speaker := self._speakers.get(asked.model or next(iter(self._speakers)))):
+            raise UserError(f"There is no model {asked.model}, only {', '.join(self._speakers)}.")
+        return speaker.chat(asked)
+
+
+def _valid(body: type[_Body], **fields: Any) -> _Body:
+    try:
+        return body(**fields)
+    except pydantic.ValidationError as error:
+        raise UserError(describe(error.errors())[1]) from None

@@ -1,0 +1,60 @@
+"""`raytune-llm serve`: the application, for as long as the command runs."""
+
+import logging
+import socket
+import threading
+
+from ray import serve
+
+from raytune_llm.cluster.connect import connected, is_embedded
+from raytune_llm.cluster.deploy import running
+from raytune_llm.cluster.placement import cluster_nodes, require_room_for
+from raytune_llm.config.serve import ApiSettings
+from raytune_llm.errors import UserError
+from raytune_llm.serving.app import build_app, roles_of
+from raytune_llm.serving.lineup import Lineup, in_memory
+
+log = logging.getLogger(__name__)
+
+_NAME = "llm"  # as in serve/app.py
+
+
+def serve_until_stopped(lineup: Lineup) -> None:
+    api, names = lineup.config.api, list(lineup.speakers(in_memory))
+    with connected(dashboard=True):
+        if is_embedded():
+            _require_free(api)
+        nodes = cluster_nodes()
+        roles = roles_of(lineup, any(node.get("GPU") for node in nodes))
+        require_room_for(roles, nodes)
+        _start_proxy(api)
+        with running({_NAME: build_app(lineup, roles)}, route="/"):
+            host = f"[{api.host}]" if ":" in api.host else api.host
+            models = ", ".join(names) or "scores"
+            log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)
+            if not api.api_key and api.host not in ("127.0.0.1", "localhost", "::1"):
+                log.warning("Anyone who can reach that address can use it. Set `api_key`.")
+            threading.Event().wait()
+
+
+def _require_free(api: ApiSettings) -> None:
+    try:
+        family = socket.AF_INET6 if ":" in api.host else socket.AF_INET
+        socket.create_server((api.host, api.port), family=family).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot listen on {api.host}:{api.port}: {error.strerror}. Change `host` or `port`."
+        ) from None
+
+
+def _start_proxy(api: ApiSettings) -> None:
+    """A cluster has one set of HTTP options, which the first to start Serve has chosen."""
+    serve.start(http_options={"host": api.host, "port": api.port})
+    chosen = serve.context._get_global_client().http_config
+    if (chosen.host, chosen.port) != (api.host, api.port):
+        raise UserError(
+            f"Serve is set to {chosen.host}:{chosen.port} in this cluster. Give that as `host` "
+            "and `port`, or end it with `serve shutdown`."
+        )
+    if _NAME in serve.status().applications:
+        raise UserError(f"This cluster serves `{_NAME}` already. Stop that one first.")

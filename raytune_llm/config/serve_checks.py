@@ -1,0 +1,41 @@
+"""Keys of `serve`, `chat` and `infer` that contradict each other, or that others leave idle."""
+
+from raytune_llm.config.checks import warn_of_unused
+from raytune_llm.config.model_checks import check_bits, check_sampler, unused_in_model
+from raytune_llm.config.option import changed, user_path
+from raytune_llm.config.serve import ServeConfig, SpeakingConfig
+from raytune_llm.errors import UserError
+
+
+def check_speaking(config: SpeakingConfig) -> None:
+    check_bits(config)
+    generation = config.generation
+    unused = unused_in_model(config.model) | check_sampler(config.sampler)
+    sampling = changed(generation, "temperature") + changed(generation, "top_")
+    if generation.num_beams == 1:
+        unused |= dict.fromkeys(changed(generation, "length_"), "`num_beams` is 1")
+    elif config.sampler.infer_backend == "vllm":
+        raise UserError("`num_beams` cannot be used with vLLM.")
+    elif generation.do_sample or (sampling and generation.do_sample is None):
+        raise UserError("A beam search does not sample. Set `do_sample: false`, or `num_beams: 1`.")
+    if generation.do_sample is False:
+        unused |= dict.fromkeys(sampling, "`do_sample` is false")
+    warn_of_unused(unused)
+
+
+def check_serving(config: ServeConfig) -> None:
+    check_speaking(config)
+    if (folder := config.api.adapter_dir) and not user_path(folder).is_dir():
+        raise UserError(f"`adapter_dir` {user_path(folder)} is not a folder.")
+    unused: dict[str, str] = {}
+    if not config.reward.reward_model:
+        unused |= dict.fromkeys(changed(config.reward), "`reward_model` is not set")
+    if not config.ref.is_own_model:
+        idle = changed(config.ref) + changed(config.serving.deployments, "reference")
+        unused |= dict.fromkeys(idle, "`ref_model` is not set")
+    for name, role in vars(config.serving.deployments).items():
+        if role.local:
+            raise UserError(f"`deployments.{name}.local` is for training. A server has no workers.")
+        if role.fewest == role.most and changed(role, "target_"):
+            unused[f"deployments.{name}.target_requests"] = "`num_replicas` is not a range"
+    warn_of_unused(unused)

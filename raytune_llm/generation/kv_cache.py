@@ -1,0 +1,104 @@
+"""The tensors of the KV cache, and attention over it for one forward pass."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytune_llm.generation.scheduler import Piece
+from raytune_llm.generation.slots import Slots
+from raytune_llm.models.attention import Scores, attend, attend_from_last
+
+
+class KvCache:
+    """It learns its layers' shapes and devices from the first pass."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._layers: list[list[Tensor]] = []  # keys and values, each [slots, heads, head size]
+
+    def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
+        if number == len(self._layers):
+            shapes = [(self._capacity, each.shape[1], each.shape[3]) for each in (key, value)]
+            self._layers.append(list(map(key.new_empty, shapes)))
+        return self._layers[number]
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(table.nbytes for layer in self._layers for table in layer) // self._capacity
+
+
+class _Bundle(NamedTuple):
+    """Pieces that one call serves: a long piece, or single tokens with histories of like length."""
+
+    rows: Tensor | slice  # where their tokens are in the pass
+    slots: Tensor  # [pieces, history]
+    is_single: bool
+    is_real: Tensor | None = None  # [pieces, 1, 1, history], if some histories are padded
+
+
+class CachedLayout:
+    def __init__(self, cache: KvCache, pieces: Sequence[Piece]) -> None:
+        self._cache = cache
+        self._pieces = pieces
+        self._layers = count()
+        self._indices: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Bundle]]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        kind = scores.window, query.device
+        if kind not in self._indices:
+            self._indices[kind] = self._index(*kind)
+        new, bundles = self._indices[kind]
+        tables = self._cache.layer(next(self._layers), key, value)
+        for table, states in zip(tables, (key, value), strict=True):
+            table.index_copy_(0, new, states[0].transpose(0, 1))
+
+        queries = query[0].transpose(0, 1)  # [tokens, heads, head size]
+        if len(bundles) == 1:
+            return _attend(queries, tables, bundles[0], scores)[None]
+        output = queries.new_empty(*queries.shape[:2], value.shape[-1])
+        for bundle in bundles:
+            output[bundle.rows] = _attend(queries[bundle.rows], tables, bundle, scores)
+        return output[None]
+
+    def _index(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Bundle]]:
+        bundles = []
+        singles: dict[int, dict[int, Slots]] = defaultdict(dict)
+        ends = accumulate(piece.stop - piece.start for piece in self._pieces)
+        for (sequence, start, stop), end in zip(self._pieces, ends, strict=True):
+            seen = sequence.slots[max(start - window + 1, 0) if window else 0 : stop]
+            if stop - start == 1:  # padding at most doubles a history that is long
+                singles[max(len(seen), 255).bit_length()][end - 1] = seen
+            else:
+                rows = slice(end - (stop - start), end)
+                bundles.append(_Bundle(rows, torch.tensor(seen, device=device)[None], False))
+        bundles += [_padded(histories, device) for histories in singles.values()]
+        new = np.concatenate([p.sequence.slots[p.start : p.stop] for p in self._pieces])
+        return torch.tensor(new, device=device), bundles
+
+
+def _padded(histories: dict[int, Slots], device: torch.device) -> _Bundle:
+    lengths = np.array(list(map(len, histories.values())))
+    columns = np.arange(lengths.max())
+    # A row repeats its own last slot. Any other might hold NaN, which a mask does not hide.
+    slots = np.stack([each.take(columns, mode="clip") for each in histories.values()])
+    is_real = columns < lengths[:, None]
+    return _Bundle(
+        rows=torch.tensor(list(histories), device=device),
+        slots=torch.tensor(slots, device=device),
+        is_single=True,
+        is_real=None if is_real.all() else torch.tensor(is_real, device=device)[:, None, None],
+    )
+
+
+def _attend(queries: Tensor, tables: list[Tensor], bundle: _Bundle, scores: Scores) -> Tensor:
+    """[tokens, heads, head size], in and out."""
+    slots, shape = bundle.slots.view(-1), bundle.slots.shape
+    key, value = (t.index_select(0, slots).unflatten(0, shape).transpose(1, 2) for t in tables)
+    if bundle.is_single:
+        return attend_from_last(queries, key, value, scores, bundle.is_real)
+    return attend(queries.transpose(0, 1)[None], key, value, scores)[0].transpose(0, 1)

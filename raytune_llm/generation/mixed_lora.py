@@ -1,0 +1,129 @@
+"""Many LoRAs on one base, each applied to its own tokens of a pass."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from peft.tuners import lora
+from torch import Tensor
+
+from raytune_llm.errors import UserError
+from raytune_llm.generation.protocol import ServedAdapter
+from raytune_llm.models.adapters import Network, attach, unwrap
+from raytune_llm.models.base import load_outline
+from raytune_llm.models.lineage import Adapter
+from raytune_llm.models.source import ModelSource
+
+Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A, and B with the scale in it
+
+_MOST_IDLE = 8  # adapters that stay on the device with no request
+
+
+def read_factors(source: ModelSource, adapter: Adapter) -> Factors:
+    network = attach(load_outline(source, None), adapter)
+    repo = adapter.repo
+    stored = peft.load_peft_weights(repo.location(weights=True), device="cpu", **repo.options)
+    if str(adapter.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loft")):
+        raise _not_plain(str(repo), "it changes the base's weights")
+    return factors_of(network, stored, str(repo))
+
+
+def factors_of(network: Network, weights: Mapping[str, Tensor], name: str) -> Factors:
+    """`network` may be an outline, and `weights` are named as PEFT stores or holds them."""
+    left = {key.replace(".default.", "."): weight.float() for key, weight in weights.items()}
+    model, factors = unwrap(network), {}
+    for path, layer in model.named_modules():
+        is_plain = type(layer) is lora.Linear and not layer.lora_variant
+        # These two do not see a pass's tokens in order.
+        if is_plain and layer is not model.get_output_embeddings() and ".experts." not in path:
+            down, up = (left.pop(f"base_model.model.{path}.lora_{x}.weight") for x in "AB")
+            factors[path] = down, up * layer.scaling["default"]
+    if left:
+        raise _not_plain(name, f"it has {min(left).removeprefix('base_model.model.')}")
+    return factors
+
+
+def _not_plain(name: str, cause: str) -> UserError:
+    return UserError(
+        f"{name} cannot share a base, because {cause}. Only plain LoRAs of the linear layers can. "
+        "Serve it by itself, or merge it with `raytune-llm export`."
+    )
+
+
+def pack(stack: Iterable[Factors]) -> bytes:
+    """Adapters that were trained on top of each other add up to one of a higher rank."""
+    layers = defaultdict(list)
+    for factors in stack:
+        for path, pair in factors.items():
+            layers[path].append(pair)
+    tensors = {}
+    for path, pairs in layers.items():
+        downs, ups = zip(*pairs, strict=True)
+        tensors[f"base_model.model.{path}.lora_A.weight"] = torch.cat(downs)
+        tensors[f"base_model.model.{path}.lora_B.weight"] = torch.cat(ups, 1)
+    return safetensors.torch.save(tensors)
+
+
+def unpack(packed: bytes) -> Factors:
+    tensors = safetensors.torch.load(packed)
+    stems = {key.rpartition(".lora_")[0] for key in tensors}
+    return {
+        stem.removeprefix("base_model.model."): (
+            tensors[f"{stem}.lora_A.weight"],
+            tensors[f"{stem}.lora_B.weight"],
+        )
+        for stem in stems
+    }
+
+
+class MixedLora:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._loaded: OrderedDict[str, Factors] = OrderedDict()  # the least recently used first
+        self._hooked: set[str] = set()
+        self._active: list[tuple[Factors, slice]] = []
+
+    def load(self, adapter: ServedAdapter) -> Factors:
+        if adapter.id not in self._loaded:
+            factors = unpack(adapter.fetch())
+            for path, pair in factors.items():
+                layer = self._model.get_submodule(path)
+                device = next(iter([*layer.parameters(), *layer.buffers()])).device
+                down, up = (each.to(device, self._model.dtype) for each in pair)
+                factors[path] = down, up
+                if path not in self._hooked:
+                    layer.register_forward_hook(partial(self._add, path))
+                    self._hooked.add(path)
+            self._loaded[adapter.id] = factors
+        self._loaded.move_to_end(adapter.id)
+        return self._loaded[adapter.id]
+
+    @contextmanager
+    def applied(self, runs: Sequence[tuple[ServedAdapter | None, int | None]]) -> Iterator[None]:
+        """Each adapter with its number of tokens, in the pass's order. None is all of them."""
+        start = 0
+        try:
+            for _, group in groupby(runs, lambda run: run[0] and run[0].id):
+                together = list(group)
+                stop = start + sum(length or 0 for _, length in together)
+                if adapter := together[0][0]:
+                    self._active.append((self.load(adapter), slice(start, stop or None)))
+                start = stop
+            while len(self._loaded) > len(self._active) + _MOST_IDLE:
+                self._loaded.popitem(last=False)
+            yield
+        finally:
+            self._active = []
+
+    def _add(self, path: str, layer: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        for factors, rows in self._active:
+            if path in factors:
+                down, up = factors[path]
+                output[..., rows, :] += F.linear(F.linear(inputs[0][..., rows, :], down), up)

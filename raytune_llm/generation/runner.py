@@ -1,0 +1,152 @@
+"""Running the model on the pieces that the scheduler chose."""
+
+import inspect
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from raytune_llm.generation import scheduler
+from raytune_llm.generation.kv_cache import CachedLayout, KvCache
+from raytune_llm.generation.mixed_lora import MixedLora
+from raytune_llm.generation.protocol import Request, Sample, ServedAdapter
+from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.models.attention import FLAT
+from raytune_llm.models.products import use_product
+from raytune_llm.models.trunk import Trunk
+
+_STATE_NAMES = ("cache", "cache_params", "past_key_values")  # by architecture and version
+
+
+class Work(NamedTuple):
+    piece: scheduler.Piece
+    adapter: ServedAdapter | None
+    rows: int  # how many of its last tokens need logits
+
+
+class Runner:
+    def __init__(self, network: Network) -> None:
+        self.model = unwrap(network.eval())
+        self.is_flat = Trunk(self.model).is_flat
+        self.adapters = MixedLora(self.model)
+        # Past this length, RoPE's frequencies follow the longest row of a pass.
+        self._steady_length, self._switches_once = _steady_rope(self.model.config.get_text_config())
+        self._arguments = inspect.signature(self.model.forward).parameters
+        self._states: dict[int, Any] = {}  # the model's own caches, by sequence
+        self._cache = KvCache(1)
+        # `generate` would otherwise add the model's own settings to those that it is given.
+        self.model.generation_config = transformers.GenerationConfig()
+        use_product(self.model)
+
+    def runs_flat(self, request: Request) -> bool:
+        return self.is_flat and len(request.prompt) + request.max_new_tokens <= self._steady_length
+
+    def bytes_per_token(self) -> int:
+        if not self.is_flat:  # at most this
+            config = self.model.config.get_text_config()
+            return 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
+        sequence = scheduler.Sequence(-1, [0], "", slots=np.zeros(1, np.int64))
+        self.run([Work(scheduler.Piece(sequence, 0, 1), None, 1)])
+        return self._cache.bytes_per_token
+
+    def set_capacity(self, tokens: int) -> None:
+        self._cache = KvCache(tokens)
+
+    def forget(self, key: int) -> None:
+        self._states.pop(key, None)
+
+    @torch.inference_mode()
+    def run(self, works: Sequence[Work]) -> dict[int, Tensor]:
+        """The logits that were asked for, by sequence."""
+        flat = [work for work in works if work.piece.sequence.is_flat]
+        flat.sort(key=lambda work: work.piece.sequence.scope)
+        logits = dict(self._flat(flat)) if flat else {}
+        if alone := [work for work in works if not work.piece.sequence.is_flat]:
+            with self._own_attention():
+                logits |= {work.piece.sequence.key: self._alone(work) for work in alone}
+        return logits
+
+    @torch.inference_mode()
+    def search(self, request: Request) -> Sample:
+        """A whole answer by beam search."""
+        config = transformers.GenerationConfig(
+            max_new_tokens=max(request.max_new_tokens, 1),
+            num_beams=request.num_beams,
+            length_penalty=request.length_penalty,
+            repetition_penalty=request.repetition_penalty,
+            eos_token_id=list(request.stop_ids) or None,
+            pad_token_id=next(iter(request.stop_ids), 0),
+        )
+        prompt = self._tensor(request.prompt)
+        with self._own_attention(), self.adapters.applied([(request.adapter, None)]):
+            row = self.model.generate(prompt, config, attention_mask=torch.ones_like(prompt))
+            ids = row[0, prompt.shape[1] :]
+            logits, _ = self._forward(range(prompt.shape[1] - 1, row.shape[1] - 1), row[:, :-1])
+        log_probs = logits.float().log_softmax(-1).gather(1, ids[:, None].to(logits.device))
+        return Sample(ids.tolist(), log_probs[:, 0].tolist())
+
+    def _flat(self, works: list[Work]) -> Iterator[tuple[int, Tensor]]:
+        pieces = [work.piece for work in works]
+        lengths = [piece.stop - piece.start for piece in pieces]
+        ends = zip(works, accumulate(lengths), strict=True)
+        rows = [row for work, end in ends for row in range(end - work.rows, end)]
+        ids = self._tensor([id for p in pieces for id in p.sequence.tokens[p.start : p.stop]])
+        with self.adapters.applied(list(zip((w.adapter for w in works), lengths, strict=True))):
+            logits, _ = self._forward(
+                rows,
+                ids,
+                position_ids=self._tensor([at for p in pieces for at in range(p.start, p.stop)]),
+                attention_mask=torch.ones_like(ids, dtype=torch.bool),  # see `Trunk`
+                flat_layout=CachedLayout(self._cache, pieces),
+            )
+        keys = (piece.sequence.key for piece in pieces)
+        return zip(keys, logits.split([work.rows for work in works]), strict=True)
+
+    def _alone(self, work: Work) -> Tensor:
+        sequence, start, stop = work.piece
+        if self._switches_once and start == self._steady_length:
+            start = 0  # its earlier keys were made with the other frequencies
+        name = next((name for name in _STATE_NAMES if name in self._arguments), "past_key_values")
+        state = {name: self._states[sequence.key] if start else None, "use_cache": True}
+        ids = self._tensor(sequence.tokens[start:stop])
+        with self.adapters.applied([(work.adapter, None)]):
+            logits, output = self._forward(range(stop - start)[-work.rows :], ids, **state)
+        self._states[sequence.key] = next(output[name] for name in _STATE_NAMES if name in output)
+        return logits
+
+    def _forward(self, rows: Sequence[int], ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
+        """The logits of those rows, and all that the model returned."""
+        inputs, wanted = {"input_ids": ids, "use_cache": False} | inputs, self._tensor(rows)[0]
+        if "logits_to_keep" not in self._arguments:
+            output = self.model(**inputs)
+            return output.logits[0, wanted.cpu()], output
+        output = self.model(**inputs, logits_to_keep=wanted.cpu())
+        return output.logits[0], output
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor([values], dtype=torch.long, device=self.model.device)
+
+    @contextmanager
+    def _own_attention(self) -> Iterator[None]:
+        if self.is_flat:
+            self.model.set_attn_implementation(self.model.own_attention)
+        try:
+            yield
+        finally:
+            if self.is_flat:
+                self.model.set_attn_implementation(FLAT)
+
+
+def _steady_rope(config: Any) -> tuple[float, bool]:
+    """The length up to which positions are rotated alike, and whether they change only once."""
+    rope: Mapping[str, Any] = getattr(config, "rope_parameters", None) or {}
+    rope = rope.get("full_attention") or rope
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"], True
+    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf, False

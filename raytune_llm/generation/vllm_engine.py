@@ -1,0 +1,181 @@
+"""vLLM as the sampler's engine. It is given token ids and gives ids, so templates, stop strings and
+text are the same as on our own."""
+
+import json
+import os
+import shutil
+import tempfile
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.sampling import SamplerSettings
+from raytune_llm.errors import UserError
+from raytune_llm.generation.mixed_lora import factors_of, pack, read_factors, unpack
+from raytune_llm.generation.protocol import Ranked, Request, Sample
+from raytune_llm.models.adapters import attach
+from raytune_llm.models.base import load_outline
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.lineage import ADAPTER_CONFIG
+from raytune_llm.models.model import Weights
+from raytune_llm.models.source import ModelSource
+from raytune_llm.models.tuners import tune, typed
+
+_AS_THEY_ARE = (
+    *("temperature", "top_p", "top_k", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+class VllmEngine:
+    def __init__(
+        self,
+        source: ModelSource,
+        settings: SamplerSettings,
+        hardware: Hardware,
+        tuning: TuningSettings | None,
+        at_least: int,
+    ) -> None:
+        if source.quantization:
+            raise UserError("vLLM cannot use bitsandbytes' weights. Set `quantization_bit: 0`.")
+        if tuning and (tuning.finetuning_type not in ("lora", "full") or tuning.add_tokens):
+            raise UserError("vLLM samples only for lora or full tuning, without `add_tokens`.")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+        os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")  # a replica is on one node
+        import vllm.lora.request
+        import vllm.sampling_params
+
+        self._vllm, self._folder, self._numbers = vllm, tempfile.TemporaryDirectory(), count(1)
+        arguments = _arguments(source, settings, hardware, bool(tuning), at_least)
+        self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments))
+        self.limit = self._engine.model_config.max_model_len
+        self.vocabulary = self._engine.model_config.get_vocab_size()
+        self._requests: dict[int, Request] = {}
+        self._unstarted: set[int] = set()
+        self._loras: dict[str, Any] = {}
+
+        fixed, self._trained = source.adapters, None  # the second is an outline of the trained LoRA
+        if tuning and source.continues_adapter(tuning):
+            fixed, self._trained = fixed[:-1], attach(load_outline(source, None), fixed[-1])
+        elif tuning and tuning.makes_adapter:
+            self._trained = tune(load_outline(source, None), source, tuning)
+        elif tuning:  # the weights that it is sent have them merged
+            fixed = ()
+        self._fixed = [read_factors(source, adapter) for adapter in fixed]
+        self._own = self._lora(pack(self._fixed)) if fixed else None
+
+    @property
+    def waiting(self) -> int:
+        return len(self._unstarted)
+
+    def add(self, key: int, request: Request) -> None:
+        if (adapter := request.adapter) and adapter.id not in self._loras:
+            self._loras[adapter.id] = self._lora(adapter.fetch())
+        parameters = self._vllm.SamplingParams(
+            **{name: getattr(request, name) for name in _AS_THEY_ARE},
+            max_tokens=max(request.max_new_tokens, 1),
+            logit_bias=dict(request.logit_bias) or None,
+            stop_token_ids=list(request.stop_ids),
+            ignore_eos=True,  # `stop_ids` decide
+            logprobs=request.top_log_probs,
+            prompt_logprobs=request.prompt_log_probs,
+            detokenize=False,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
+        )
+        lora = self._loras[adapter.id] if adapter else self._own
+        prompt = {"prompt_token_ids": request.prompt}
+        self._engine.add_request(str(key), prompt, parameters, lora_request=lora)
+        self._requests[key] = request
+        self._unstarted.add(key)
+
+    def remove(self, key: int) -> None:
+        self._engine.abort_request([str(key)])
+        self._requests.pop(key, None)
+        self._unstarted.discard(key)
+
+    def step(self) -> dict[int, Sample]:
+        outputs = {int(output.request_id): output for output in self._engine.step()}
+        return {
+            key: self._piece(key, each) for key, each in outputs.items() if key in self._requests
+        }
+
+    def load(self, weights: Weights) -> None:
+        if self._trained is None:
+            safetensors.torch.save_file(dict(weights), f"{self._folder.name}/model.safetensors")
+            self._engine.collective_rpc(
+                "reload_weights", kwargs={"weights_path": self._folder.name}
+            )
+            self._engine.reset_prefix_cache()
+            return
+        if self._own:
+            self._engine.remove_lora(self._own.lora_int_id)
+            shutil.rmtree(self._own.lora_path)
+        trained = factors_of(self._trained, weights, "The trained adapter")
+        self._own = self._lora(pack([*self._fixed, trained]))
+
+    def _lora(self, packed: bytes) -> Any:
+        """vLLM reads an adapter from a folder, and keeps cached prefixes by its name."""
+        number, factors = next(self._numbers), unpack(packed)
+        rank = max(len(down) for down, _ in factors.values())
+        targets = sorted({path.rpartition(".")[2] for path in factors})
+        folder = Path(self._folder.name, str(number))
+        folder.mkdir()
+        (folder / "adapter_model.safetensors").write_bytes(packed)
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
+        lora = self._vllm.lora.request.LoRARequest(str(number), number, str(folder))
+        self._engine.add_lora(lora)  # a failure now costs one request, and in a step all of them
+        return lora
+
+    def _piece(self, key: int, output: Any) -> Sample:
+        request, (new,) = self._requests[key], output.outputs
+        if new.finish_reason not in (None, "stop", "length"):
+            return Sample.failed(RuntimeError(f"vLLM ended the answer: {new.finish_reason}."))
+        ids, tables = list(new.token_ids), new.logprobs or []
+        piece = Sample(ids, [table[id].logprob for id, table in zip(ids, tables, strict=True)])
+        if request.top_log_probs:
+            piece.best = [_best(table, request.top_log_probs) for table in tables]
+        if key in self._unstarted:
+            self._unstarted.remove(key)
+            piece.reused = output.num_cached_tokens or 0
+        if output.prompt_logprobs:
+            piece.prompt_ranks = [
+                Ranked(table[id].logprob, table[id].rank, _best(table, request.prompt_log_probs))
+                for id, table in zip(request.prompt[1:], output.prompt_logprobs[1:], strict=True)
+            ]
+        return piece
+
+
+def _best(table: dict[int, Any], count: int | None) -> dict[int, float]:
+    ranked = sorted(table, key=lambda id: table[id].rank)[:count]
+    return {id: table[id].logprob for id in ranked}
+
+
+def _arguments(
+    source: ModelSource, settings: SamplerSettings, hardware: Hardware, trains: bool, at_least: int
+) -> dict[str, Any]:
+    arguments = {
+        "model": source.base.location(weights=True),
+        "revision": source.base.revision,
+        "download_dir": source.settings.cache_dir,
+        "hf_token": source.settings.hf_hub_token,
+        "hf_overrides": source.config_changes,
+        "trust_remote_code": source.settings.trust_remote_code,
+        "dtype": str(hardware.dtype).removeprefix("torch."),
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",  # each request has all of its settings
+        "max_model_len": at_least or source.positions,
+        "max_num_seqs": settings.max_num_seqs,
+        "max_num_batched_tokens": settings.prefill_chunk_size,
+        "max_logprobs": 128,
+        "logprobs_mode": "processed_logprobs" if trains else "raw_logprobs",
+        "tensor_parallel_size": max(int(hardware.gpus), 1),
+        "gpu_memory_utilization": 0.9 * min(hardware.gpus or 1, 1),
+        "enable_lora": True,
+        "max_loras": 8,
+        "max_lora_rank": 64,
+    }
+    return arguments | typed(settings.vllm_config)

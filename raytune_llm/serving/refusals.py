@@ -1,0 +1,67 @@
+"""Errors in the shape of OpenAI's."""
+
+import logging
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from raytune_llm.errors import UserError, first_line
+from raytune_llm.generation.sampler import TooLong
+
+log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(HTTPException):
+    def __init__(
+        self, status: int, message: str, *, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(status, message)
+        self.code, self.param = code, param
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Refusal":
+        match getattr(error, "cause", error):  # Ray wraps what a replica raises
+            case Refusal() as refusal:
+                return refusal
+            case HTTPException(status_code=status, detail=detail):
+                return cls(status, detail)
+            case RequestValidationError() as invalid:
+                where, message = describe(invalid.errors())
+                return cls(400, message, param=where)
+            case TooLong() as mistake:
+                return cls(400, str(mistake), code="context_length_exceeded")
+            case UserError() as mistake:
+                return cls(400, str(mistake))
+            case cause:
+                log.error("A request failed.", exc_info=error)
+                return cls(500, first_line(cause or error))
+
+    @property
+    def body(self) -> dict[str, Any]:
+        usual = "invalid_request_error" if self.status_code < 500 else "server_error"
+        kind = _TYPES.get(self.status_code, usual)
+        return {
+            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}
+        }
+
+    @property
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status_code, _HEADERS.get(self.status_code))
+
+
+def describe(errors: Any) -> tuple[str | None, str]:
+    """The field that pydantic found fault with, and a sentence about it."""
+    first = errors[0]
+    path = [str(part)[:80] for part in first["loc"] if part != "body"]
+    if first["type"] == "json_invalid" or isinstance(first.get("input"), bytes):
+        return None, "The body must be JSON, sent as application/json."
+    if first["type"] == "extra_forbidden":
+        return path[0], f"`{'.'.join(path)}` is not supported."
+    if not path:
+        return None, f"The body is not valid: {first['msg']}."
+    return path[0], f"`{'.'.join(path)}`: {first['msg']}."

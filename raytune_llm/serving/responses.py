@@ -1,0 +1,93 @@
+"""Getting a request's answers from a deployment, and sending them whole or as events."""
+
+import json
+import time
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+
+from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.generation.sampler import sound
+from raytune_llm.serving.choices import Choice, Json
+from raytune_llm.serving.refusals import Refusal
+from raytune_llm.serving.roster import Served
+from raytune_llm.serving.schema import ChatRequest, Sampling
+
+
+@dataclass
+class Exchange:
+    asked: Sampling
+    served: Served
+    requests: list[Request]  # `n` for each prompt
+    choices: list[Choice]
+    _written: int = 0
+    _reused: int = 0
+
+    async def respond(self) -> Response:
+        if not self.asked.stream:
+            samples = await self.served.backend.sample(self.requests)
+            choices = self._write(dict(enumerate(samples)))
+            return JSONResponse(self._head() | {"choices": choices, "usage": self._usage()})
+        events = self._events()
+        await anext(events)  # an error up to here still gets its own status
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+    async def _events(self) -> AsyncIterator[str]:
+        head, with_usage = self._head(), self.asked.stream_options.include_usage
+        if with_usage:
+            head["usage"] = None
+        stream: AsyncGenerator[dict[int, Sample], None] = self.served.backend.stream(self.requests)
+        async with aclosing(stream):
+            choices = self._write(await anext(stream))
+            yield ""
+            try:
+                yield _event(*(head | {"choices": [choice]} for choice in choices))
+                async for pieces in stream:
+                    if choices := self._write(pieces):
+                        yield _event(*(head | {"choices": [choice]} for choice in choices))
+            except Exception as error:
+                yield _event(Refusal.of(error).body)
+                return
+        if with_usage:
+            yield _event(head | {"choices": [], "usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def _head(self) -> Json:
+        is_chat = isinstance(self.asked, ChatRequest)
+        kind = "chat.completion" + ".chunk" * self.asked.stream if is_chat else "text_completion"
+        head = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": self.served.speaker.name,
+        }
+        if is_chat and self.asked.return_token_ids:
+            head["prompt_token_ids"] = self.requests[0].prompt
+        return head
+
+    def _write(self, pieces: dict[int, Sample]) -> list[Json]:
+        sound(list(pieces.values()))
+        choices = []
+        for index, piece in pieces.items():
+            self._written += len(piece.ids)
+            self._reused += piece.reused * (index % self.asked.n == 0)
+            if choice := self.choices[index].write(piece):
+                choices.append({"index": index} | choice)
+        return choices
+
+    def _usage(self) -> Json:
+        read = sum(len(request.prompt) for request in self.requests[:: self.asked.n])
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": self._written,
+            "total_tokens": read + self._written,
+            "prompt_tokens_details": {"cached_tokens": self._reused},
+        }
+
+
+def _event(*bodies: Json) -> str:
+    return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)

@@ -1,0 +1,44 @@
+"""The scheduler, with a cache in which each slot holds the whole prefix that made it."""
+
+import random
+
+import pytest
+
+from raytune_llm.generation.scheduler import Scheduler, Sequence
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_sequence_sees_its_own_prefix_and_ends_whatever_comes_and_goes(seed):
+    rng = random.Random(seed)
+    capacity, most, budget = rng.randint(70, 300), rng.randint(1, 9), rng.randint(1, 60)
+    scheduler, cache, ends = Scheduler(capacity, most, budget), {}, {}
+    stems = [rng.choices(range(3), k=50) for _ in range(3)]
+
+    for turn in range(10_000):
+        if turn < 150 and rng.random() < 0.3:
+            tokens = rng.choice(stems)[: rng.randint(1, 50)]
+            scheduler.add(sequence := Sequence(turn, tokens, rng.choice("ab")))
+            ends[sequence] = len(tokens) + rng.randint(1, 20)
+        if ends and rng.random() < 0.03:
+            scheduler.remove(gone := rng.choice(list(ends)))
+            del ends[gone]
+        pieces = scheduler.next_pass()
+        assert bool(pieces) == bool(ends) and len(pieces) <= most
+        assert sum(piece.stop - piece.start - 1 for piece in pieces) <= budget
+        for sequence, start, stop in pieces:
+            for at in range(start, stop):
+                cache[sequence.slots[at]] = sequence.scope, sequence.tokens[: at + 1]
+        for piece in pieces:
+            sequence = piece.sequence
+            for at in range(piece.stop):
+                assert cache[sequence.slots[at]] == (sequence.scope, sequence.tokens[: at + 1])
+            if piece.is_last:
+                sequence.tokens.append(rng.randrange(3))
+            if len(sequence.tokens) == ends[sequence]:
+                scheduler.remove(sequence)
+                del ends[sequence]
+        if turn >= 150 and not ends:
+            break
+
+    assert not ends and max(cache) < capacity
+    assert sorted(scheduler.pool.take(capacity)) == list(range(capacity))

@@ -1,0 +1,235 @@
+"""The API on real Ray Serve, started as a user starts it and driven by the official client."""
+
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import openai
+import pytest
+import ray
+import requests
+from ray import serve
+
+import raytune_llm
+from tests import tiny
+from tests.chats import turns
+from tests.on_ray import (
+    BIN,
+    ROOT,
+    applications,
+    embedded_cluster,
+    exposed_ports,
+    replicas,
+    started,
+    wait_for,
+    write_config,
+)
+from tests.test_api import ASK, expected
+from tests.test_tuning import reloaded
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+ENDLESS = {"max_tokens": 90_000, "logit_bias": {str(id): -100 for id in range(5)}}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    base = tiny.save_model(root / "base", tiny.make_model(max_position_embeddings=100_000))
+    for seed, name in enumerate(("one", "two")):
+        tiny.save_adapter(root / name, base, seed)
+    return root
+
+
+@contextmanager
+def serving(command, env, folder, port=8000):
+    """Gives a client. At the end, Ctrl-C must stop the command."""
+
+    def is_up():
+        assert process.poll() is None, (folder / "output").read_text()
+        with suppress(requests.ConnectionError):
+            return requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok
+
+    with (folder / "output").open("w") as output, started(command, env, folder, output) as process:
+        wait_for(is_up)
+        yield openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0, timeout=120
+        )
+        assert exposed_ports() == []
+        process.send_signal(signal.SIGINT)
+        process.wait(120)
+
+
+def said(client, model, **fields):
+    return client.chat.completions.create(model=model, **ASK | fields).choices[0].message.content
+
+
+@contextmanager
+def serve_run(folder, **variables):
+    """With no cluster. The rest of the environment is what docs/clusters.md gives for that."""
+    shutil.copytree(ROOT / "serve", folder / "serve")
+    (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    env |= {"HOME": str(folder)} | variables
+    with serving([BIN / "serve", "run", "serve/app.py"], env, folder) as client:
+        yield client
+
+
+def test_serve_run_with_no_config_serves_the_last_demo(models, classifier_folder, tmp_path):
+    (demo := tmp_path / "saves/demo-1").mkdir(parents=True)
+    keys = {"model_name_or_path": str(models / "one"), "reward_model": classifier_folder}
+    (demo / "serve.yaml").write_text(json.dumps(keys | {"torch_dtype": "float32"}))
+    with serve_run(tmp_path) as client:
+        assert said(client, "one") == expected(reloaded(models / "one"))
+        scored = client.post("/score/evaluation", cast_to=object, body={"messages": ["good"]})
+        inputs = tiny.make_tokenizer(adds_bos=True)("good", return_tensors="pt")
+        first, second = tiny.make_classifier()(**inputs).logits[0].tolist()
+        assert scored["scores"] == [pytest.approx(second - first, abs=1e-5)]
+
+
+def test_serve_run_with_a_config_keeps_its_limits_and_frees_a_leaving_clients_place(
+    models, tmp_path
+):
+    keys = {"model_name_or_path": models / "base", "torch_dtype": "float32", "api_key": "key"}
+    keys |= {"max_num_seqs": 1, "max_queued_requests": 2, "max_body_bytes": 2000}
+    with serve_run(tmp_path, RAYTUNE_LLM_CONFIG=write_config(tmp_path, keys)) as client:
+        create, fields = client.chat.completions.create, ASK | ENDLESS | {"model": "base"}
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="other").models.list()
+        with pytest.raises(openai.APIStatusError, match="2,000 bytes"):
+            said(client, "base", messages=turns("a" * 2000))
+
+        def is_refused():
+            try:
+                create(model="none", **ASK)
+            except openai.APIStatusError as error:
+                return error.status_code == 429
+
+        with ThreadPoolExecutor(1) as pool, create(stream=True, **fields) as stream:
+            next(stream)
+            waiting = pool.submit(said, client, "base")
+            wait_for(is_refused, seconds=60)
+        assert waiting.result() == expected(tiny.make_model())
+        with pytest.raises(openai.APITimeoutError):
+            create(timeout=2, **fields)
+        assert said(client, "base") == expected(tiny.make_model())
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with embedded_cluster() as environment:
+        yield environment
+
+
+def test_infer_writes_a_line_for_each_row_in_order(cluster, models, tmp_path):
+    rows = [{"prompt": tiny.words(random.Random(n), 9), "id": n} for n in range(40)]
+    rows[17] = {"prompt": "x" * 300}
+    keys = {"model_name_or_path": models / "one", "torch_dtype": "float32", "max_new_tokens": 12}
+    keys |= {"max_num_seqs": 2, "kv_cache_tokens": 200, "num_workers": 2}
+    dataset, output = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "new/out.jsonl"
+    assert raytune_llm.infer(dataset=dataset, output_file=output, **keys) == {
+        "rows": 40,
+        "failed": 1,
+    }
+    found, model = list(map(json.loads, output.read_bytes().splitlines())), reloaded(models / "one")
+    assert [record["input"] for record in found] == rows and "takes 200" in found[17]["error"]
+    assert all(
+        each["predict"] == expected(model, turns(each["input"]["prompt"])) for each in found[::5]
+    )
+
+
+class TestReplicas:
+    """One app, which starts with one replica and may have two."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def client(cluster, models, tmp_path_factory):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        keys = {"model_name_or_path": models / "base", "torch_dtype": "float32", "port": port}
+        keys |= {"adapters": {"one": models / "one"}, "adapter_dir": models}
+        keys["deployments"] = {"policy": {"num_replicas": "1-2", "target_requests": 2}}
+        folder = tmp_path_factory.mktemp("server")
+        command = [BIN / "raytune-llm", "serve", write_config(folder, keys)]
+        with serving(command, cluster, folder, port) as client:
+            client.post("/load_lora_adapter", cast_to=object, body={"lora_name": "two"})
+            yield client
+        assert applications() == set()
+        assert (folder / "output").read_text().endswith("Stopped.\n")
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def answers(models):
+        loaded = {name: reloaded(models / name) for name in ("base", "one", "two")}
+        cases = [(list(loaded)[n % 3], "a red lamp " * (1 + n)) for n in range(16)]
+        return {case: expected(loaded[case[0]], turns(case[1]), 24) for case in cases}
+
+    @staticmethod
+    def ask(client, case):
+        return said(client, case[0], messages=turns(case[1]), max_tokens=24)
+
+    def test_16_requests_at_once_equal_generate_alone_beside_one_that_is_too_long(
+        self, client, answers
+    ):
+        with ThreadPoolExecutor(17) as pool:
+            too_long = pool.submit(said, client, "base", messages=turns("x" * 100_000))
+            assert list(pool.map(lambda case: self.ask(client, case), answers)) == [
+                *answers.values()
+            ]
+        assert too_long.exception().code == "context_length_exceeded"
+
+    def test_ray_exports_the_samplers_metrics(self, client):
+        said(client, "base")
+
+        def exported(name):
+            address = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}"
+            lines = requests.get(address, timeout=60).text
+            return re.findall(rf'^ray_raytune_llm_{name}{{.*"policy".*}} (.+)', lines, re.MULTILINE)
+
+        for name in ("generated_tokens_total", "time_to_first_token_seconds_count"):
+            assert float(wait_for(lambda name=name: exported(name), seconds=90)[0]) >= 1
+        assert exported("queue_length") and exported("tokens_per_second")
+
+    def test_load_adds_a_replica_and_to_lose_one_breaks_only_its_streams(self, client, answers):
+        done, has_broken, answered = threading.Event(), threading.Event(), []
+
+        def keep_asking(cases):
+            while not done.is_set():
+                answered.extend(self.ask(client, case) == answers[case] for case in cases)
+
+        def listen(stream):
+            with stream:
+                for _ in stream:
+                    if has_broken.is_set():
+                        return
+
+        def running():
+            policy = serve.status().applications["llm"].deployments["policy"]
+            return policy.replica_states.get("RUNNING") == 2 and len(replicas(":policy")) == 2
+
+        with ThreadPoolExecutor(16) as pool:
+            try:
+                askers = [pool.submit(keep_asking, [*answers][n::4]) for n in range(4)]
+                wait_for(running)
+                create, fields = client.chat.completions.create, ASK | ENDLESS
+                streams = [create(model="two", stream=True, **fields) for _ in range(10)]
+                listeners = [pool.submit(listen, stream) for stream in streams]
+                (lost := replicas(":policy")[0]).kill()
+                wait_for(lambda: any(each.done() for each in listeners), seconds=60)
+                has_broken.set()
+                wait_for(lambda: lost not in replicas(":policy") and running())
+                before = len(answered)
+                wait_for(lambda: len(answered) > before + 32 or any(each.done() for each in askers))
+            finally:
+                done.set()
+                has_broken.set()
+        assert [each.exception() for each in askers] == [None] * 4 and all(answered)
+        assert any("was lost" in str(each.exception()) for each in listeners)
