@@ -2,7 +2,7 @@
 
     python -m benchmarks.serve alpaca_en_demo.json
 
-Each request streams up to 64 greedy tokens for a question of its own, so no side can reuse a prompt.
+Each request streams up to 64 greedy tokens for a question of its own, so no prompt is reused.
 """
 
 import argparse
