@@ -61,7 +61,7 @@ class ChatModel:
         self._hardware = Hardware.detect(given.model.torch_dtype)
         self._speakers = self._lineup.speakers(in_memory)
         if self._speakers:
-            self._sampler = load_sampler(self._lineup.base, given.sampler, self._hardware)
+            self._sampler = load_sampler(self._lineup.base, self._lineup.sampler, self._hardware)
 
     def chat(
         self, messages: str | Sequence[Message], system: str | None = None, **fields: Any

@@ -1,6 +1,7 @@
 """A function that the user names as `file.py:function` or `module:function`."""
 
 import contextlib
+import hashlib
 import importlib
 import linecache
 import sys
@@ -35,16 +36,20 @@ class UserFunction:
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
             raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256((self.source or "").encode()).hexdigest()[:16]
+
     def __str__(self) -> str:
         return f"{self.origin}:{self.name}"
 
     def load(self) -> Callable[..., Any]:
         """What the function raises is shown as the user's own mistake, with their traceback."""
-        with self._blamed():
+        with self.blamed():
             module = importlib.import_module(self.origin) if self.source is None else self._run()
         if not callable(function := getattr(module, self.name, None)):
             raise UserError(f"{self.origin} has no function `{self.name}`.")
-        return self._blamed()(function)
+        return self.blamed()(function)
 
     def _run(self) -> ModuleType:
         assert self.source is not None
@@ -60,7 +65,7 @@ class UserFunction:
         return module
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def blamed(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:

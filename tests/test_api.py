@@ -50,7 +50,7 @@ def serve(model, **keys):
     config = load_serve_config({"model_name_or_path": model, "served_model_name": "base"} | keys)
     lineup = Lineup.find(config)
     sources = {"policy": lineup.policy and lineup.base, "reference": lineup.reference}
-    backends = {k: Here(load_sampler(v, config.sampler, CPU)) for k, v in sources.items() if v}
+    backends = {k: Here(load_sampler(v, lineup.sampler, CPU)) for k, v in sources.items() if v}
     if lineup.reward:
         backends["reward"] = Here(load_scorer(lineup.reward, CPU))
     routes = make_routes(Roster(lineup, backends, in_memory), config.api, down=list)
@@ -149,6 +149,34 @@ def test_a_stop_string_ends_the_answer_before_it(api):
     fields = {"logit_bias": bias, "seed": 3, "temperature": 2, "max_tokens": 40}
     text = said(api, "base", **fields)
     assert set(text) == {"a", "b"} and said(api, "base", stop="ab", **fields) == text.split("ab")[0]
+
+
+def test_log_probs_show_no_stop_string_and_offsets_count_characters(api):
+    fields = {
+        "logit_bias": {str(TOKENIZER("a").input_ids[0]): 100},
+        "logprobs": True,
+        "stop": "aaa",
+    }
+    chunks = api.openai.chat.completions.create(model="base", stream=True, **ASK | fields)
+    assert [token for chunk in chunks for token in chunk.choices[0].logprobs.content] == []
+    fields |= {"logprobs": 0, "stop": None, "max_tokens": 2, "echo": True}
+    (choice,) = api.openai.completions.create(model="base", prompt="aé b", **fields).choices
+    assert (choice.text, choice.logprobs.text_offset) == ("aé baa", [0, 1, 1, 2, 3, 4, 5])
+
+
+def test_turns_may_come_in_any_order_that_the_template_writes(api, model_folder, tmp_path):
+    messages = [*turns("", "Hello.")[1:], *turns("a"), *turns("lamp")]
+    assert said(api, "base", messages=messages) == expected(tiny.make_model(), messages)
+    skips = tiny.CHATML.replace(
+        "{{ m.content }}", "{{ m.content if loop.last or m.role != loop.nextitem.role }}"
+    )
+    (tmp_path / "skips.jinja").write_text(skips)
+    with pytest.raises(openai.BadRequestError, match="wrong turn order"):
+        said(
+            serve(model_folder, template=tmp_path / "skips.jinja"),
+            "base",
+            messages=[*turns("xyz"), *turns("b")],
+        )
 
 
 def test_served_prompt_ids_are_trainings_and_each_adapter_keeps_its_template(
@@ -267,7 +295,11 @@ def test_texts_and_conversations_are_scored(api, classifier_folder):
     ("route", "body", "cause"),
     [
         ("chat/completions", {"messages": []}, "`messages`"),
-        ("chat/completions", {"messages": turns("a") * 2}, "turn 2 is user, after user"),
+        (
+            "chat/completions",
+            {"messages": [*turns("a"), result("3")]},
+            "turn 2 is tool, after user",
+        ),
         ("chat/completions", {"messages": turns("x" * 600)}, "the model takes 512"),
         ("chat/completions", {"messages": turns("x" * 600), "stream": True}, "takes 512"),
         ("chat/completions", {"messages": turns("\ud83d")}, "surrogates"),
@@ -286,6 +318,8 @@ def test_texts_and_conversations_are_scored(api, classifier_folder):
         ("completions", {"prompt": [5, 10**30]}, "an id that no token has"),
         ("completions", {"prompt": [[5], [999]]}, "from 0 to 260"),
         ("completions", {"prompt": ["a", "b"], "n": 65}, "128 at most"),
+        ("completions", {"prompt": [[5] * 500] * 20, "prompt_logprobs": 128}, "log-probs in all"),
+        ("score/evaluation", {"messages": turns("a", "b")}, "whole conversations"),
         ("score/evaluation", {"messages": [turns("a")]}, "must end with the assistant's turn"),
     ],
 )

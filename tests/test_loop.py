@@ -132,3 +132,43 @@ def test_several_in_a_row_stop_the_run_and_leave_a_checkpoint_that_works(train, 
     assert checkpoints(tmp_path / "run") == [1, 2]
     assert own_loss(reloaded(tmp_path / "run/checkpoint-1"), tiny.sft_rows(2)).isfinite()
     assert "NaN" not in (tmp_path / "run/trainer_log.jsonl").read_text()
+
+
+def test_a_model_that_diverges_in_its_last_steps_is_not_saved(train, tmp_path):
+    with pytest.raises(UserError, match="no longer finite"):
+        train("sft", finetuning_type="full", learning_rate=1e30, max_steps=2)
+    assert not list((tmp_path / "run").glob("*.safetensors"))
+
+
+def test_the_best_model_replaces_one_that_diverged_after_it(train, monkeypatch):
+    rates = {1: 1e-2, 2: 1e-2, 3: 1e30}
+    monkeypatch.setattr("raytune_llm.training.loop.rate_schedule", lambda *_: rates.get)
+    keys = {"val_size": 2, "eval_steps": 1, "load_best_model_at_end": True, "do_predict": True}
+    folder = train("sft", torch_dtype="bfloat16", finetuning_type="full", **keys)
+    rows = predictions(folder)
+    mean = sum(row["loss"] * row["tokens"] for row in rows) / sum(row["tokens"] for row in rows)
+    assert mean == pytest.approx(results(folder)["eval_loss"], abs=1e-4)
+
+
+def test_a_run_is_not_resumed_with_an_edited_loss(train, tmp_path):
+    (file := tmp_path / "loss.py").write_text("def loss(p): return -p.margin")
+    keys = {"pref_loss": f"{file}:loss", "save_steps": 1}
+    with pytest.raises(KeyboardInterrupt):
+        train("dpo", adjust=stop_after(2), **keys)
+    file.write_text("def loss(p): return p.margin")
+    with pytest.raises(UserError, match=":loss has been edited"):
+        train("dpo", **keys)
+
+
+@pytest.mark.parametrize(
+    ("stage", "keys", "cause"),
+    [
+        ("kto", {"global_batch_size": None, "per_device_train_batch_size": 1}, "at least 2 rows"),
+        ("dpo", {"loss_weights": "-1"}, "cannot be negative"),
+        ("dpo", {"pref_loss": "tests.ways:spoils_its_gradient"}, "inplace operation"),
+        ("sft", {"do_train": True, "do_eval": True, "dataset": [], "val_size": 1}, "is required"),
+    ],
+)
+def test_a_run_that_would_not_do_what_was_asked_is_refused(train, stage, keys, cause):
+    with pytest.raises(UserError, match=cause):
+        train(stage, **keys)

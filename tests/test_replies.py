@@ -32,6 +32,12 @@ def test_the_format_of_a_users_own_template_is_learnt(template_of, jinja):
     turn["tool_calls"] = [call(each)["tool_calls"][0] for each in arguments]
     found = read_back(template_of(template=jinja), turn, [WEATHER])
     assert (found.reasoning, found.content) == ("Hm.", "I will look.")
+    optional = {"properties": {"city": {"anyOf": [{"type": "string"}, {"type": "null"}]}}}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": optional}}
+    assert (
+        read_back(template_of(template=jinja), turn, [tool]).calls[0]["function"]
+        == found.calls[0]["function"]
+    )
     assert [json.loads(each["function"]["arguments"]) for each in found.calls] == arguments
     assert len({each["id"] for each in found.calls}) == 3
 

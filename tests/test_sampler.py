@@ -139,6 +139,26 @@ def test_a_pass_that_fails_leaves_nothing_in_the_cache():
     assert sampler.sample([request])[0].ids == tiny.greedy(tiny.make_model(), request.prompt, 4)
 
 
+def test_a_model_that_keeps_failing_marks_its_sampler():
+    model = tiny.make_model()
+    sampler = tiny.sampler_of(model)
+    model.register_forward_pre_hook(lambda *_: 1 / 0)
+    for _ in range(3):
+        assert sampler.failure is None
+        with pytest.raises(RuntimeError, match="division by zero"):
+            sampler.sample([Request([7], 4)])
+    assert sampler.failure
+
+
+def test_a_small_call_passes_the_waiting_part_of_a_large_one():
+    sampler = tiny.sampler_of(tiny.make_model(), max_num_seqs=2)
+    large = sampler.stream([Request([7], 100, seed=seed) for seed in range(40)])
+    next(large)
+    sampler.sample([Request([8], 1)])
+    assert sampler.unfinished > 30
+    large.close()
+
+
 def test_sampling_ends_at_any_stop_token_and_keeps_it():
     sampler, request = tiny.sampler_of(tiny.make_model()), Request(PROMPTS[0], 8, seed=0)
     (free,) = sampler.sample([request])
@@ -243,3 +263,13 @@ def test_only_a_continuation_keeps_its_leading_space():
     for continues, expected in [(False, ["lamp", "", " red"]), (True, [" lamp", "", " red"])]:
         pieces = pieces_of([6, tiny.START, 5], tokenizer, [5], continues_text=continues)
         assert [piece.text for piece in pieces] == expected
+
+
+def test_a_continuation_is_not_spoilt_by_the_bytes_that_end_its_prompt():
+    words = [*tiny.SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>"))
+    tokenizer.decoder = decoders.ByteFallback()
+    for prompt, answer in [("🙂\n", "\n"), ("你好", "你好")]:
+        before, after = ([5 + byte for byte in text.encode()] for text in (prompt, answer))
+        pieces = pieces_of(after, tokenizer, before, continues_text=True)
+        assert "".join(piece.text for piece in pieces) == answer

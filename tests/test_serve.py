@@ -8,7 +8,7 @@ import shutil
 import signal
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 import openai
@@ -16,6 +16,7 @@ import pytest
 import ray
 import requests
 from ray import serve
+from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import raytune_llm
 from tests import tiny
@@ -107,16 +108,11 @@ def test_serve_run_with_a_config_keeps_its_limits_and_frees_a_leaving_clients_pl
         with pytest.raises(openai.APIStatusError, match="2,000 bytes"):
             said(client, "base", messages=turns("a" * 2000))
 
-        def is_refused():
-            try:
-                create(model="none", **ASK)
-            except openai.APIStatusError as error:
-                return error.status_code == 429
-
-        with ThreadPoolExecutor(1) as pool, create(stream=True, **fields) as stream:
+        with ThreadPoolExecutor(2) as pool, create(stream=True, **fields) as stream:
             next(stream)
-            waiting = pool.submit(said, client, "base")
-            wait_for(is_refused, seconds=60)
+            both = [pool.submit(said, client, "base") for _ in range(2)]
+            (refused,), (waiting,) = wait(both, 60, FIRST_COMPLETED)
+        assert isinstance(refused.exception(), openai.RateLimitError)
         assert waiting.result() == expected(tiny.make_model())
         with pytest.raises(openai.APITimeoutError):
             create(timeout=2, **fields)
@@ -191,7 +187,9 @@ class TestReplicas:
 
         def exported(name):
             address = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}"
-            lines = requests.get(address, timeout=60).text
+            lines = requests.get(
+                address, headers=get_auth_headers_if_auth_enabled({}), timeout=60
+            ).text
             return re.findall(rf'^ray_raytune_llm_{name}{{.*"policy".*}} (.+)', lines, re.MULTILINE)
 
         for name in ("generated_tokens_total", "time_to_first_token_seconds_count"):

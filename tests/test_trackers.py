@@ -64,7 +64,11 @@ def test_a_resumed_run_continues_its_entry_in_mlflow(train):
 
 def test_a_tracker_that_fails_midway_does_not_stop_the_run(train, monkeypatch, caplog):
     monkeypatch.setattr("tensorboardX.SummaryWriter.add_scalar", lambda *_: 1 / 0)
+    monkeypatch.setattr(
+        "tensorboardX.SummaryWriter.__exit__", lambda writer, *_: writer.close() / 0
+    )
     assert len(curve(train("sft", report_to="tensorboard"))) == 3
+    assert "tensorboard failed as the run ended" in caplog.text
     assert caplog.text.count("tensorboard failed, and is sent no more steps") == 1
 
 

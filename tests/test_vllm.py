@@ -22,10 +22,11 @@ class Engine:
         self.models = {None: transformers.AutoModelForCausalLM.from_pretrained(self.base)}
         limit = arguments.max_model_len
         self.model_config = Names(max_model_len=limit, get_vocab_size=lambda: tiny.VOCABULARY)
+        self.takes_loras = arguments.enable_lora
         self.is_raw = arguments.logprobs_mode == "raw_logprobs"
 
     def add_lora(self, request):
-        assert request.lora_int_id > 0 and request.lora_int_id not in self.models
+        assert self.takes_loras and request.lora_int_id not in self.models
         base = transformers.AutoModelForCausalLM.from_pretrained(self.base)
         self.models[request.lora_int_id] = peft.PeftModel.from_pretrained(base, request.lora_path)
 

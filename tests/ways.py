@@ -59,3 +59,7 @@ def nan_for_one_pair(pairs):
     """A hinge. Its value is not finite for one of the tests' pairs, while its gradient is."""
     is_bad = (pairs.chosen_length == BAD_LENGTHS[0]) & (pairs.rejected_length == BAD_LENGTHS[1])
     return (1 - pairs.margin).relu() + torch.where(is_bad, torch.nan, 0.0)
+
+
+def spoils_its_gradient(pairs):
+    return pairs.margin.sigmoid().add_(1)

@@ -32,11 +32,13 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     stage = str(keys.pop("stage", "sft"))
     if stage not in STAGES:
         raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
-    if stage == "dpo" and (loss := str(keys.get("pref_loss"))) in _STAGES_AS_LOSSES:
+    loss = keys.get("pref_loss")
+    loss = str(loss[0] if isinstance(loss, list) and len(loss) == 1 else loss)
+    if stage == "dpo" and loss in _STAGES_AS_LOSSES:
         del keys["pref_loss"]
         stage, keys = loss, _STAGES_AS_LOSSES[loss] | keys
     _refuse_other_stages(keys, stage)
-    config = _with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys))
+    config = _with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys), keys)
     check_config(config)
     return config
 
@@ -102,11 +104,11 @@ def _refuse_other_stages(keys: Keys, stage: str) -> None:
             )
 
 
-def _with_defaults(config: TrainConfig) -> TrainConfig:
+def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     """Fill in the defaults that depend on other keys, and free paths of the working folder."""
     evaluation = config.evaluation
     only_evaluates = not config.data.dataset and (evaluation.do_eval or evaluation.do_predict)
-    if isinstance(config, OfflineConfig) and only_evaluates:
+    if isinstance(config, OfflineConfig) and only_evaluates and "do_train" not in given:
         config = replace(config, eval=replace(evaluation, do_train=False))
     rate = config.optimizer.learning_rate
     if rate is None:

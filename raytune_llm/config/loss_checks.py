@@ -7,17 +7,21 @@ from raytune_llm.config.stages import KtoConfig, PairConfig, PpoConfig, TrainCon
 from raytune_llm.errors import UserError
 
 _OF_SOME_LOSS = frozenset().union(*DPO_LOSSES.values())
+_REWARDS = ["rewards/chosen", "rewards/rejected", "rewards/margins"]
+_RANKING = ["accuracy", "rewards/accuracies", *_REWARDS]
+_SIDES = ["logps/chosen", "logps/rejected", "logits/chosen", "logits/rejected"]
+_METRICS = {
+    "text": ["perplexity"],
+    "scored pair": [*_RANKING, "center_rewards_loss"],
+    "pair": [*_RANKING, *_SIDES, "nll_loss", "log_odds_chosen", "log_odds_ratio"],
+    "labelled": [*_REWARDS, *_SIDES, "kl"],
+}
 
 
 def check_losses(config: TrainConfig) -> None:
-    if isinstance(config, KtoConfig) and config.kto.pref_loss == "kto":
-        batch = config.batch
-        rows = batch.per_device_train_batch_size * batch.gradient_accumulation_steps
-        is_known = batch.global_batch_size or config.cluster.num_workers == 1
-        if is_known and (batch.global_batch_size or rows) == 1 and not config.order.packing:
-            raise UserError(
-                "kto's baseline crosses the rows of a step. Give a step at least 2 rows."
-            )
+    if config.batch.global_batch_size:
+        check_step_size(config, config.batch.global_batch_size)
+    _check_best_metric(config)
     if isinstance(config, PpoConfig) and config.serving.deployments.policy.local:
         raise UserError("The policy cannot be `local`. It runs as a deployment.")
     if any((role.num_gpus or 0) > 1 for role in config.deployed.values()):
@@ -34,6 +38,24 @@ def check_losses(config: TrainConfig) -> None:
     weights, losses = getattr(config.pair, "loss_weights", ()), len(config.pair.pref_loss)
     if weights and len(weights) != losses:
         raise UserError(f"`loss_weights` needs {losses} weight(s), one for each `pref_loss`.")
+    if weights and (min(weights) < 0 or not any(weights)):
+        raise UserError("`loss_weights` cannot be negative, or all 0.")
+
+
+def check_step_size(config: TrainConfig, rows: int) -> None:
+    has_baseline = isinstance(config, KtoConfig) and config.kto.pref_loss == "kto"
+    if has_baseline and rows == 1 and config.evaluation.do_train:
+        raise UserError("kto's baseline crosses the rows of a step. Give a step at least 2 rows.")
+
+
+def _check_best_metric(config: TrainConfig) -> None:
+    """The first evaluation also checks it, and knows which of these this run really has."""
+    name = config.evaluation.metric_for_best_model.removeprefix("eval_")
+    known = ["loss", *_METRICS.get(config.row_kind, ())]
+    if name not in known:
+        raise UserError(
+            f"`metric_for_best_model` cannot be {name}. Choose from: {', '.join(known)}."
+        )
 
 
 def unused_in_losses(config: TrainConfig) -> dict[str, str]:

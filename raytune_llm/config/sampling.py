@@ -5,8 +5,6 @@ from typing import Any, Literal
 
 from raytune_llm.config.option import option
 
-_CACHE_BYTES = {False: 2 * 2**30, True: 8 * 2**30}  # on a CPU, and on a GPU
-
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerSettings:
@@ -22,7 +20,9 @@ class SamplerSettings:
         None, help="Tokens in a sampler's forward pass (default: 512, on a GPU 4,096).", ge=1
     )
     kv_cache_tokens: int | None = option(
-        None, help="The size of a replica's KV cache (default: 2 GiB, on a GPU 8 GiB).", ge=2
+        None,
+        help="The size of a replica's KV cache (default: 2 GiB, or half of its free GPU memory).",
+        ge=2,
     )
     vllm_config: dict[str, Any] = option({}, help="More of vLLM's engine arguments.")
 
@@ -31,13 +31,6 @@ class SamplerSettings:
 
     def chunk(self, is_gpu: bool) -> int:
         return self.prefill_chunk_size or (4096 if is_gpu else 512)
-
-    def cache_tokens(
-        self, is_gpu: bool, bytes_per_token: float, longest: int | None, at_least: int = 0
-    ) -> int:
-        affordable = int(_CACHE_BYTES[is_gpu] // bytes_per_token)
-        useful = self.sequences(is_gpu) * (longest or 2**15)
-        return self.kv_cache_tokens or max(min(affordable, useful), at_least)
 
 
 @dataclass(frozen=True, kw_only=True)

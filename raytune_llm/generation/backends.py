@@ -29,6 +29,6 @@ def load_sampler(
         network = cast(load_trainable(source, tuning, hardware).requires_grad_(False), hardware)
     else:
         network = load_frozen(source, hardware)
-    engine = BatchingEngine(network, settings, source.positions, at_least)
+    engine = BatchingEngine(network, settings, source.positions, at_least, hardware.gpus or 1)
     use_flash_for_sampling(engine.runner.model, source.settings, hardware, engine.runner.is_flat)
     return LocalSampler(engine, tokenizer)

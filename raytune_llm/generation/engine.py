@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from raytune_llm.config.sampling import SamplerSettings
-from raytune_llm.errors import first_line
+from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation.choice import Draft, choose, rank
 from raytune_llm.generation.protocol import Ranked, Request, Sample
 from raytune_llm.generation.runner import Runner, Work
@@ -17,6 +17,9 @@ from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import Weights
 
 log = logging.getLogger(__name__)
+
+_CPU_CACHE_BYTES = 2 * 2**30
+_MOST_FAILURES = 3  # in a row; after some errors a GPU fails every pass
 
 
 @dataclass
@@ -38,30 +41,45 @@ class _Entry:
 
 class BatchingEngine:
     def __init__(
-        self, network: Network, settings: SamplerSettings, positions: int | None, at_least: int = 0
+        self,
+        network: Network,
+        settings: SamplerSettings,
+        positions: int | None,
+        at_least: int = 0,
+        gpus: float = 1,
     ) -> None:
-        """Unless the settings size it, the cache holds `at_least` tokens."""
+        """Unless the settings size it, the cache holds `at_least` tokens. `gpus` is our share."""
         self._network = network
         self.runner = Runner(network)
         model = self.runner.model
         is_gpu = model.device.type == "cuda"
-        capacity = settings.cache_tokens(is_gpu, self.runner.bytes_per_token(), positions, at_least)
-        self.runner.set_capacity(capacity)
+        budget = _left_on(model.device, min(gpus, 1)) / 2 if is_gpu else _CPU_CACHE_BYTES
+        affordable = int(budget // self.runner.allocate(1))
+        useful = settings.sequences(is_gpu) * (positions or 2**15)
+        capacity = settings.kv_cache_tokens or max(min(affordable, useful), at_least, 2)
+        try:
+            self.runner.allocate(capacity)
+        except RuntimeError as error:
+            raise UserError(
+                f"A KV cache of {capacity:,} tokens does not fit ({first_line(error)}). "
+                "Lower `kv_cache_tokens`."
+            ) from None
         self.limit = min(positions or capacity, capacity)
         self.vocabulary = model.config.get_text_config().vocab_size
         self.scheduler = Scheduler(capacity, settings.sequences(is_gpu), settings.chunk(is_gpu))
         self._entries: dict[int, _Entry] = {}
-        self._searched: dict[int, Sample] = {}
+        self._searches: dict[int, Request] = {}
+        self._failures = 0
 
     @property
     def waiting(self) -> int:
-        return len(self.scheduler.waiting)
+        return len(self.scheduler.waiting) + len(self._searches)
 
-    def add(self, key: int, request: Request) -> None:
+    def add(self, key: int, request: Request, turn: int) -> None:
         if request.adapter:  # here, so that one that cannot be had fails only its own request
             self.runner.adapters.load(request.adapter)
         if request.num_beams > 1:
-            self._searched[key] = self.runner.search(request)
+            self._searches[key] = request
             return
         sequence = Sequence(
             key,
@@ -69,28 +87,33 @@ class BatchingEngine:
             scope=request.adapter.id if request.adapter else "",
             is_flat=self.runner.runs_flat(request),
             reuses=request.prompt_log_probs is None,
+            turn=turn,
         )
         self._entries[key] = _Entry(Draft(request, sequence.tokens), sequence)
         self.scheduler.add(sequence)
 
     def remove(self, key: int) -> None:
-        self._searched.pop(key, None)
+        self._searches.pop(key, None)
         if entry := self._entries.pop(key, None):
             self.scheduler.remove(entry.sequence)
             self.runner.forget(key)
 
     def step(self) -> dict[int, Sample]:
-        searched, self._searched = self._searched, {}
-        pieces = self.scheduler.next_pass()
+        pieces, searches = self.scheduler.next_pass(), list(self._searches)[:1]
         for sequence in self.scheduler.waiting:
             self.runner.forget(sequence.key)
         try:
-            return searched | self._run(pieces)
+            found = self._run(pieces) | {k: self.runner.search(self._searches[k]) for k in searches}
         except Exception as error:  # such as running out of memory; those that wait may still fit
-            log.exception("A forward pass failed.")
             self.scheduler.abandon()
-            failure = RuntimeError(f"The model failed: {first_line(error)}")
-            return searched | {piece.sequence.key: Sample.failed(failure) for piece in pieces}
+            self._failures += 1
+            if self._failures >= _MOST_FAILURES:
+                raise
+            log.exception("A forward pass failed.")
+            failure = Sample.failed(RuntimeError(f"The model failed: {first_line(error)}"))
+            return dict.fromkeys([*searches, *(piece.sequence.key for piece in pieces)], failure)
+        self._failures = 0
+        return found
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
@@ -119,4 +142,13 @@ class BatchingEngine:
         if count := len(logits) - piece.is_last:
             entry = self._entries[piece.sequence.key]
             ids = entry.sequence.tokens[len(entry.ranks) + 1 :][:count]
-            entry.ranks += rank(logits[:count], ids, entry.draft.request.prompt_log_probs or 0)
+            rivals, rows = entry.draft.request.prompt_log_probs or 0, 256
+            for at in range(0, count, rows):
+                entry.ranks += rank(logits[:count][at : at + rows], ids[at : at + rows], rivals)
+
+
+def _left_on(device: torch.device, share: float) -> float:
+    """The bytes of our share of a GPU that the weights have left."""
+    torch.cuda.empty_cache()
+    free, total = torch.cuda.mem_get_info(device)
+    return min(free, total * share - torch.cuda.memory_reserved(device))

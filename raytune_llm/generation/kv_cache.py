@@ -13,6 +13,8 @@ from raytune_llm.generation.scheduler import Piece
 from raytune_llm.generation.slots import Slots
 from raytune_llm.models.attention import Scores, attend, attend_from_last
 
+_MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence
+
 
 class KvCache:
     """It learns its layers' shapes and devices from the first pass."""
@@ -76,7 +78,11 @@ class CachedLayout:
             else:
                 rows = slice(end - (stop - start), end)
                 bundles.append(_Bundle(rows, torch.tensor(seen, device=device)[None], False))
-        bundles += [_padded(histories, device) for histories in singles.values()]
+        for bits, histories in singles.items():
+            items, size = list(histories.items()), max(_MOST_GATHERED >> bits, 1)
+            bundles += [
+                _padded(dict(items[at : at + size]), device) for at in range(0, len(items), size)
+            ]
         new = np.concatenate([p.sequence.slots[p.start : p.stop] for p in self._pieces])
         return torch.tensor(new, device=device), bundles
 

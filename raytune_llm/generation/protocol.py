@@ -64,6 +64,7 @@ class Sample:
     log_probs: list[float] = field(default_factory=list)
     best: list[dict[int, float]] = field(default_factory=list)  # if `top_log_probs` asks for them
     text: str = ""  # without the stop token or the stop string
+    widths: list[int] = field(default_factory=list)  # the characters that each token completed
     prompt_ranks: list[Ranked] = field(default_factory=list)  # from the second token on
     reused: int = 0  # tokens of the prompt that came from the cache
     finish: Literal["stop", "length", "error"] | None = None
@@ -82,6 +83,7 @@ class Sample:
         self.log_probs += piece.log_probs
         self.best += piece.best
         self.text += piece.text
+        self.widths += piece.widths
         self.prompt_ranks += piece.prompt_ranks
         self.reused += piece.reused
         self.finish, self.error = piece.finish, piece.error
@@ -113,7 +115,8 @@ class Engine(Protocol):
     def waiting(self) -> int:
         """How many requests it has not yet taken into its batch."""
 
-    def add(self, key: int, request: Request) -> None: ...
+    def add(self, key: int, request: Request, turn: int) -> None:
+        """Of those that wait, the lowest `turn` should come first."""
 
     def remove(self, key: int) -> None: ...
 

@@ -47,16 +47,15 @@ class Runner:
     def runs_flat(self, request: Request) -> bool:
         return self.is_flat and len(request.prompt) + request.max_new_tokens <= self._steady_length
 
-    def bytes_per_token(self) -> int:
-        if not self.is_flat:  # at most this
+    def allocate(self, tokens: int) -> int:
+        """Makes a new cache, by running a token through it. Gives the bytes that each one takes."""
+        if not self.is_flat:  # the model keeps its own, of at most this size
             config = self.model.config.get_text_config()
             return 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
+        self._cache = KvCache(tokens)
         sequence = scheduler.Sequence(-1, [0], "", slots=np.zeros(1, np.int64))
         self.run([Work(scheduler.Piece(sequence, 0, 1), None, 1)])
         return self._cache.bytes_per_token
-
-    def set_capacity(self, tokens: int) -> None:
-        self._cache = KvCache(tokens)
 
     def forget(self, key: int) -> None:
         self._states.pop(key, None)

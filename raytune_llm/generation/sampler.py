@@ -45,6 +45,7 @@ class LocalSampler:
         self._special = frozenset(id for id, token in added.items() if token.special)
         self._thread = ThreadPoolExecutor(1, "sampler")
         self._keys = count()
+        self._calls = 0
         self._live: dict[int, _Live] = {}
         self._is_stepping = False
 
@@ -106,11 +107,13 @@ class LocalSampler:
         return cancel
 
     def _add(self, keyed: dict[int, Request], version: int, deliver: Deliver) -> None:
+        # Later calls may pass the later requests of this one, so a large call holds no one up.
+        self._calls += 1
         for index, (key, given) in enumerate(keyed.items()):
             try:
                 self._catch_up(version)
                 request = _within_limits(given, self.engine.limit, self.engine.vocabulary)
-                self.engine.add(key, request)
+                self.engine.add(key, request, self._calls + index)
             except Exception as error:  # it fails this request, and no other
                 deliver((index, Sample.failed(error)))
             else:

@@ -1,9 +1,10 @@
 """Deciding which tokens of which sequences the next forward pass computes. It has no tensors.
 
-Sequences are served in the order of their arrival. If the cache runs out, the newest gives up its
+Sequences are served in the order of their turns. If the cache runs out, the newest gives up its
 slots and waits, and is later computed again from its tokens.
 """
 
+from bisect import insort
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,6 +21,7 @@ class Sequence:
     scope: str  # only sequences of one scope have the same keys and values
     is_flat: bool = True  # otherwise the model keeps its state, which cannot be shared or cut
     reuses: bool = True
+    turn: int = 0
     slots: Slots = field(default_factory=NO_SLOTS.copy)
     computed: int = 0
     reused: int = 0
@@ -44,7 +46,7 @@ class Scheduler:
         self._tokens_per_pass = tokens_per_pass
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=lambda each: each.turn)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -61,6 +63,7 @@ class Scheduler:
                 room -= pieces[-1].stop - pieces[-1].start
             else:
                 self.waiting.appendleft(self.running.pop())
+                self.waiting[0].turn = -1
                 self._release(self.waiting[0])
                 room = min(room, 0)  # nothing may enter while sequences are being pushed out
         return pieces

@@ -19,7 +19,7 @@ class Answer:
         self._silent = special - request.spelled
         self._room = request.max_new_tokens
         # A token's text can depend on the one before it, so those last read stay in the window.
-        self._window = request.prompt[-_CONTEXT:] if request.continues_text else []
+        self._window = _context(request.prompt, tokenizer) if request.continues_text else []
         self._read = len(self._window)
         self._held = ""
 
@@ -35,7 +35,8 @@ class Answer:
                 self._window.append(id)
             if self._room <= 0:
                 new.finish = new.finish or "length"
-            self._held += self._decode(is_last=bool(new.finish))
+            self._held += (text := self._decode(is_last=bool(new.finish)))
+            new.widths.append(len(text))
             self._give(new)
             if new.finish:
                 del new.ids[count:], new.log_probs[count:], new.best[count:]
@@ -64,3 +65,14 @@ class Answer:
             certain = next(starts, len(held))
         piece.text += held[:certain]
         self._held = held[certain:]
+
+
+def widths_of(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+    """As `Sample.widths`, for any tokens."""
+    return Answer(Request([], len(ids)), tokenizer, frozenset()).take(Sample(list(ids))).widths
+
+
+def _context(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
+    """Its last whole character. Some decoders let a broken one spoil those that follow."""
+    ends = (prompt[-count:] for count in range(1, _CONTEXT + 1))
+    return next((ids for ids in ends if _UNFINISHED not in tokenizer.decode(ids, False)), [])

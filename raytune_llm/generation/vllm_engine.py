@@ -24,6 +24,7 @@ from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune, typed
 
+_MOST_IDLE = 8  # adapters that vLLM keeps with no request
 _AS_THEY_ARE = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -49,8 +50,9 @@ class VllmEngine:
         import vllm.sampling_params
 
         self._vllm, self._folder, self._numbers = vllm, tempfile.TemporaryDirectory(), count(1)
-        arguments = _arguments(source, settings, hardware, bool(tuning), at_least)
+        arguments = _arguments(source, settings, hardware, tuning, at_least)
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments))
+        self._most_rank = arguments["max_lora_rank"]
         self.limit = self._engine.model_config.max_model_len
         self.vocabulary = self._engine.model_config.get_vocab_size()
         self._requests: dict[int, Request] = {}
@@ -71,8 +73,11 @@ class VllmEngine:
     def waiting(self) -> int:
         return len(self._unstarted)
 
-    def add(self, key: int, request: Request) -> None:
+    def add(self, key: int, request: Request, turn: int) -> None:
         if (adapter := request.adapter) and adapter.id not in self._loras:
+            used = {each.adapter.id for each in self._requests.values() if each.adapter}
+            for id in [id for id in self._loras if id not in used][:-_MOST_IDLE]:
+                self._drop(self._loras.pop(id))
             self._loras[adapter.id] = self._lora(adapter.fetch())
         parameters = self._vllm.SamplingParams(
             **{name: getattr(request, name) for name in _AS_THEY_ARE},
@@ -111,8 +116,7 @@ class VllmEngine:
             self._engine.reset_prefix_cache()
             return
         if self._own:
-            self._engine.remove_lora(self._own.lora_int_id)
-            shutil.rmtree(self._own.lora_path)
+            self._drop(self._own)
         trained = factors_of(self._trained, weights, "The trained adapter")
         self._own = self._lora(pack([*self._fixed, trained]))
 
@@ -120,6 +124,8 @@ class VllmEngine:
         """vLLM reads an adapter from a folder, and keeps cached prefixes by its name."""
         number, factors = next(self._numbers), unpack(packed)
         rank = max(len(down) for down, _ in factors.values())
+        if rank > self._most_rank:
+            raise UserError(f"An adapter has rank {rank}. Raise `vllm_config.max_lora_rank`.")
         targets = sorted({path.rpartition(".")[2] for path in factors})
         folder = Path(self._folder.name, str(number))
         folder.mkdir()
@@ -129,6 +135,10 @@ class VllmEngine:
         lora = self._vllm.lora.request.LoRARequest(str(number), number, str(folder))
         self._engine.add_lora(lora)  # a failure now costs one request, and in a step all of them
         return lora
+
+    def _drop(self, lora: Any) -> None:
+        self._engine.remove_lora(lora.lora_int_id)
+        shutil.rmtree(lora.lora_path)
 
     def _piece(self, key: int, output: Any) -> Sample:
         request, (new,) = self._requests[key], output.outputs
@@ -155,8 +165,13 @@ def _best(table: dict[int, Any], count: int | None) -> dict[int, float]:
 
 
 def _arguments(
-    source: ModelSource, settings: SamplerSettings, hardware: Hardware, trains: bool, at_least: int
+    source: ModelSource,
+    settings: SamplerSettings,
+    hardware: Hardware,
+    tuning: TuningSettings | None,
+    at_least: int,
 ) -> dict[str, Any]:
+    rank = sum(each.config.get("r", 0) for each in source.adapters) + (tuning.rank if tuning else 0)
     arguments = {
         "model": source.base.location(weights=True),
         "revision": source.base.revision,
@@ -171,11 +186,11 @@ def _arguments(
         "max_num_seqs": settings.max_num_seqs,
         "max_num_batched_tokens": settings.prefill_chunk_size,
         "max_logprobs": 128,
-        "logprobs_mode": "processed_logprobs" if trains else "raw_logprobs",
+        "logprobs_mode": "processed_logprobs" if tuning else "raw_logprobs",
         "tensor_parallel_size": max(int(hardware.gpus), 1),
         "gpu_memory_utilization": 0.9 * min(hardware.gpus or 1, 1),
-        "enable_lora": True,
+        "enable_lora": tuning.makes_adapter if tuning else bool(source.adapters),
         "max_loras": 8,
-        "max_lora_rank": 64,
+        "max_lora_rank": next((size for size in (64, 128, 256) if size >= rank), 512),
     }
     return arguments | typed(settings.vllm_config)

@@ -41,7 +41,7 @@ def attach(model: Any, adapter: Adapter) -> Network:
             config.init_lora_weights = True  # the others read the weights
         tables = [f"base_model.model.{name}." for name in vocabulary_layers(model)]
         network = peft.get_peft_model(model, config)
-    except (OSError, ValueError, TypeError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
         raise UserError(f"Cannot load the adapter {repo}: {first_line(error)}") from None
 
     own = network.state_dict(keep_vars=True)

@@ -48,7 +48,8 @@ def load_base(
         torch.nn.init.zeros_(getattr(model.score.weight, "ds_tensor", model.score.weight))
         missing.remove("score.weight")
     if source.value_head:
-        model.score.weight.data.copy_(read_value_head(source)[0])
+        weight, model.score_bias = read_value_head(source)  # a classifier's head has no bias
+        model.score.weight.data.copy_(weight)
     if missing:
         raise UserError(f"{source.base} lacks weights that its config needs: {some_of(missing)}.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

@@ -119,4 +119,5 @@ class RewardModel(Model):
         scores = unwrap(self.network).score(
             hidden.states.index_select(0, batch.ends.to(hidden.states.device))
         )
-        return Outputs(scores=scores[:, 0].float(), penalty=self._penalty(hidden))
+        bias = getattr(unwrap(self.network), "score_bias", 0.0)
+        return Outputs(scores=scores[:, 0].float() + bias, penalty=self._penalty(hidden))

@@ -2,6 +2,7 @@
 
 import torch
 
+from raytune_llm.config.preference import PairSettings
 from raytune_llm.errors import UserError
 from raytune_llm.objectives.pairs import Pairs
 from raytune_llm.user_code import UserFunction
@@ -9,13 +10,17 @@ from raytune_llm.user_code import UserFunction
 _ROWS = [[-9.0, -12.0, -10.0, -11.0, 5.0, 7.0], [-31.0, -20.0, -30.0, -22.0, 9.0, 4.0]]
 
 
-def try_pair_loss(function: UserFunction, beta: float) -> None:
+def try_pair_loss(function: UserFunction, settings: PairSettings) -> None:
     loss = function.load()
+    names = {"label_smoothing": "dpo_label_smoothing", "tau": "discopop_tau", "beta": "pref_beta"}
+    scalars = {
+        name: getattr(settings, key) for name, key in names.items() if hasattr(settings, key)
+    }
 
     def on(rows: list[list[float]]) -> torch.Tensor:
         chosen, rejected, *rest = torch.tensor(rows).unbind(1)
         sides = (side.clone().requires_grad_() for side in (chosen, rejected))
-        found = loss(Pairs(*sides, *rest, beta))  # type: ignore[call-arg, arg-type]
+        found = loss(Pairs(*sides, *rest, **scalars))
         if not isinstance(found, torch.Tensor) or found.shape != (len(rows),):
             given = f"the shape {list(found.shape)}" if hasattr(found, "shape") else repr(found)
             raise UserError(
@@ -23,7 +28,9 @@ def try_pair_loss(function: UserFunction, beta: float) -> None:
             )
         if not found.requires_grad:
             raise UserError(f"{function} has no gradient. Compute it from `chosen` and `rejected`.")
-        return found
+        with function.blamed():
+            found.sum().backward()
+        return found.detach()
 
     if not torch.allclose(on(_ROWS), torch.cat([on([row]) for row in _ROWS]), equal_nan=True):
         raise UserError(

@@ -20,7 +20,6 @@ from raytune_llm.models.inference import infer
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.model import RewardModel
 from raytune_llm.models.source import ModelSource
-from raytune_llm.models.value_head import read_value_head
 
 _UNLIMITED = 2**31
 
@@ -61,16 +60,13 @@ class TrainedScorer:
         self._model = RewardModel(load_frozen(source, hardware))
         self._hardware = hardware
         self._limit = source.positions or _UNLIMITED
-        self._bias = read_value_head(source)[1] if source.value_head else 0.0
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
         limit = min(self._limit, max_length or _UNLIMITED)
         rows = [self._ids(item) for item in items]
         groups = [Group([], [Completion(ids[-limit:], [])]) for ids in rows]
         readings = infer(self._model, groups, self._hardware)
-        scores = [
-            reading.score + self._bias for (reading,) in readings if reading.score is not None
-        ]
+        scores = [reading.score for (reading,) in readings if reading.score is not None]
         return [Score(score, len(ids) > limit) for score, ids in zip(scores, rows, strict=True)]
 
     def _ids(self, item: Scorable) -> list[int]:
@@ -117,6 +113,8 @@ class ClassifierScorer:
                 )
             except jinja2.TemplateError as error:
                 raise _refused(item, first_line(error)) from None
+        elif any("tool_calls" in turn for turn in item.messages):
+            raise UserError("A reward model with no chat template cannot read tool calls.")
         else:
             text = "\n\n".join(
                 turn["content"] for turn in item.messages if turn["role"] != "system"

@@ -65,7 +65,7 @@ def build_app(lineup: Lineup, roles: dict[str, Deployment]) -> serve.Application
         source = lineup.base if name == "policy" else getattr(lineup, name)
         recipe = Recipe(partial(load_scorer, source), config.model.torch_dtype, resources)
         if name != "reward":
-            load = partial(load_sampler, source, config.sampler)
+            load = partial(load_sampler, source, lineup.sampler)
             calls = config.sampler.sequences(bool(resources.num_gpus))
             recipe = replace(recipe, load=load, calls_at_once=2 * calls)
         models[name] = bind(name, Reward if name == "reward" else Policy, recipe)

@@ -76,13 +76,15 @@ class BatchJob:
         if conversation.answers:
             record["label"] = conversation.answers[0]["content"]
         if conversation.text is not None:
-            ids = self.speaker.template.tokenizer.encode(conversation.text).ids
+            ids = self.speaker.template.encode(conversation.text, is_plain=True)
             return self.speaker.requests(ids, sampling, continues_text=True)[0], None
         (request,), reader = self.speaker.answer(conversation, sampling)
         return request, reader()
 
 
 def _written(sample: Sample, reader: ReplyReader | None) -> Record:
+    if sample.error and not isinstance(sample.error, UserError | FloatingPointError):
+        raise sample.error
     if sample.error:
         return {"error": str(sample.error)}
     record: Record = {"predict": sample.text, "finish_reason": sample.finish}

@@ -1,15 +1,18 @@
 """Writing an answer as one of OpenAI's `choices`. A whole answer is a stream of one piece."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.generation.protocol import Ranked, Sample
+from raytune_llm.generation.text import widths_of
 from raytune_llm.serving.schema import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
@@ -23,12 +26,44 @@ class Choice(Protocol):
         """None if a stream has nothing to say yet."""
 
 
+class _Token(NamedTuple):
+    id: int
+    log_prob: float | None
+    best: dict[int, float]
+    width: int
+
+
+@dataclass
+class _Shown:
+    """Tokens are shown with their text. A stop token and a stop string have none."""
+
+    held: list[_Token] = field(default_factory=list)
+    characters: int = 0  # that have been given out beyond the tokens
+
+    def take(self, piece: Sample, template: ChatTemplate) -> list[_Token]:
+        best = piece.best or [{}] * len(piece.ids)
+        tokens = map(_Token, piece.ids, piece.log_probs, best, piece.widths)
+        self.held += [token for token in tokens if token.id not in template.stop_ids]
+        self.characters += len(piece.text)
+        count = end = 0
+        for number, token in enumerate(self.held, 1):
+            is_begun, end = piece.finish and end < self.characters, end + token.width
+            if token.width and (is_begun or end <= self.characters):
+                count = number
+        if piece.finish and end <= self.characters:
+            count = len(self.held)
+        shown, self.held = self.held[:count], self.held[count:]
+        self.characters -= sum(token.width for token in shown)
+        return shown
+
+
 @dataclass
 class ChatChoice:
     asked: ChatRequest
     template: ChatTemplate
     reader: ReplyReader
     _has_begun: bool = False
+    _shown: _Shown = field(default_factory=_Shown)
 
     def write(self, piece: Sample) -> Json | None:
         reply, asked = self.reader.read(piece.text, bool(piece.finish)), self.asked
@@ -54,13 +89,13 @@ class ChatChoice:
 
     def _log_probs(self, piece: Sample) -> list[Json]:
         def entry(id: int, log_prob: float) -> Json:
-            spelt = token_bytes(self.template, id)
+            spelt = _bytes_of(self.template.tokenizer, self.template.eos_id, id)
             token = spelt.decode(errors="backslashreplace")
             return {"token": token, "logprob": max(log_prob, _NEVER), "bytes": list(spelt)}
 
         return [
-            entry(id, log_prob) | {"top_logprobs": [entry(*rival) for rival in best.items()]}
-            for id, log_prob, best in _written(piece, self.template)
+            entry(id, log_prob or 0.0) | {"top_logprobs": [entry(*rival) for rival in best.items()]}
+            for id, log_prob, best, _ in self._shown.take(piece, self.template)
         ]
 
 
@@ -70,19 +105,19 @@ class TextChoice:
     template: ChatTemplate
     prompt: list[int]
     prompt_text: str
+    _shown: _Shown = field(default_factory=_Shown)
     _offset: int | None = None  # of the next token, in the prompt's text with the answer's
 
     def write(self, piece: Sample) -> Json | None:
         asked, is_first = self.asked, self._offset is None
         choice: Json = {"text": piece.text, "logprobs": None, "finish_reason": piece.finish}
-        tokens: list[Any] = _written(piece, self.template)
+        tokens = self._shown.take(piece, self.template)
         if is_first:
             self._offset = 0 if asked.echo else len(self.prompt_text)
             ranked = list(zip(self.prompt[1:], piece.prompt_ranks, strict=False))
             if asked.echo:
                 choice["text"] = self.prompt_text + piece.text
-                tokens[:0] = [(self.prompt[0], None, {})]
-                tokens[1:1] = [(id, each.log_prob, each.best) for id, each in ranked]
+                tokens[:0] = self._echoed(piece) if asked.logprobs is not None else []
             if asked.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = [None, *(self._standing(*each) for each in ranked)]
             if asked.return_token_ids:
@@ -93,16 +128,24 @@ class TextChoice:
             choice["token_ids"] = piece.ids
         return choice if any(choice.values()) else None
 
-    def _log_probs(self, tokens: list[Any], rivals: int) -> Json:
-        texts = [self._text(id) for id, _, _ in tokens]
-        *offsets, self._offset = accumulate(map(len, texts), initial=self._offset or 0)
+    def _echoed(self, piece: Sample) -> list[_Token]:
+        widths = widths_of(self.prompt, self.template.tokenizer)
+        if not self.prompt_text.startswith(self._text(self.prompt[0]).strip()):
+            widths[0] = 0  # the tokenizer's own BOS
+        log_probs = [None, *(each.log_prob for each in piece.prompt_ranks)]
+        best = [{}, *(each.best for each in piece.prompt_ranks)]
+        return list(map(_Token, self.prompt, log_probs, best, widths))
+
+    def _log_probs(self, tokens: list[_Token], rivals: int) -> Json:
+        texts = [self._text(token.id) for token in tokens]
+        *offsets, self._offset = accumulate((t.width for t in tokens), initial=self._offset or 0)
         tops = [
             None if own is None else [*list(best.items())[:rivals], (id, own)]
-            for id, own, best in tokens
+            for id, own, best, _ in tokens
         ]
         return {
             "tokens": texts,
-            "token_logprobs": [own and max(own, _NEVER) for _, own, _ in tokens],
+            "token_logprobs": [own and max(own, _NEVER) for _, own, _, _ in tokens],
             "top_logprobs": [t and {self._text(id): max(p, _NEVER) for id, p in t} for t in tops],
             "text_offset": offsets,
         }
@@ -117,23 +160,19 @@ class TextChoice:
         }
 
     def _text(self, id: int) -> str:
-        return token_bytes(self.template, id).decode(errors="backslashreplace")
+        return _bytes_of(self.template.tokenizer, self.template.eos_id, id).decode(
+            errors="backslashreplace"
+        )
 
 
-def token_bytes(template: ChatTemplate, id: int) -> bytes:
-    """As it stands inside a text. It may be part of a character."""
-    after = [template.eos_id]  # alone, a token would lose its leading space
-    before, text = (template.tokenizer.decode(ids, False) for ids in (after, [*after, id]))
-    spelling = template.spelling(id)
+@lru_cache(2**18)
+def _bytes_of(tokenizer: Tokenizer, before: int, id: int) -> bytes:
+    """After another token, so with its leading space. It may be part of a character."""
+    first, text = (tokenizer.decode(ids, False) for ids in ([before], [before, id]))
+    spelling = tokenizer.id_to_token(id) or ""
     if "\N{REPLACEMENT CHARACTER}" in text:
         if fallback := re.fullmatch(r"<0x(..)>", spelling):
             return bytes.fromhex(fallback[1])
         if _BYTE_OF.keys() >= set(spelling):
             return bytes(_BYTE_OF[character] for character in spelling)
-    return text.removeprefix(before).encode()
-
-
-def _written(piece: Sample, template: ChatTemplate) -> list[tuple[int, float, dict[int, float]]]:
-    """The piece's tokens with their log-probs, but for a stop token."""
-    tokens = zip(piece.ids, piece.log_probs, piece.best or [{}] * len(piece.ids), strict=True)
-    return [token for token in tokens if token[0] not in template.stop_ids]
+    return text.removeprefix(first).encode()

@@ -99,10 +99,10 @@ def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
     if len(body.prompt) * body.n > schema.MAX_CHOICES:
         raise Refusal(400, f"Prompts times `n` may be {schema.MAX_CHOICES} at most.", param="n")
     scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
+    rivals = max((each for each in scored if each is not None), default=None)
     template, exchange = served.speaker.template, Exchange(body, served, [], [])
-    tokenizer = template.tokenizer
     for prompt in body.prompt:
-        ids = tokenizer.encode(prompt).ids if isinstance(prompt, str) else prompt
+        ids = template.encode(prompt, is_plain=True) if isinstance(prompt, str) else prompt
         if not all(0 <= id < 2**31 for id in ids):
             raise Refusal(400, "The prompt has an id that no token has.", param="prompt")
         exchange.requests += served.speaker.requests(
@@ -110,11 +110,14 @@ def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
             body,
             max_new_tokens=body.max_tokens,
             top_log_probs=body.logprobs or 0,
-            prompt_log_probs=max((each for each in scored if each is not None), default=None),
+            prompt_log_probs=rivals,
             continues_text=True,
         )
-        text = prompt if isinstance(prompt, str) else tokenizer.decode(ids, False)
+        text = prompt if isinstance(prompt, str) else template.tokenizer.decode(ids, False)
         exchange.choices += [TextChoice(body, template, ids, text) for _ in range(body.n)]
+    tokens = sum(len(request.prompt) for request in exchange.requests)
+    if rivals is not None and tokens * (rivals + 1) > schema.MAX_LOG_PROBS:
+        raise Refusal(400, f"The prompts may have {schema.MAX_LOG_PROBS:,} log-probs in all.")
     return exchange
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.errors import UserError
 from raytune_llm.generation.mixed_lora import pack, read_factors
@@ -58,6 +59,13 @@ class Lineup:
         """What the policy's replicas load. Where adapters share it, its own is one of them."""
         assert self.policy
         return replace(self.policy, adapters=()) if _shares_base(self.config) else self.policy
+
+    @property
+    def sampler(self) -> SamplerSettings:
+        """vLLM must be told at its start that adapters will come."""
+        given = self.config.sampler
+        more = {"enable_lora": True} if _shares_base(self.config) else {}
+        return replace(given, vllm_config=more | given.vllm_config)
 
     def speakers(self, store: Store) -> dict[str, Speaker]:
         """Those of the policy's replicas, with the default one first."""

@@ -1,5 +1,6 @@
 """Getting a request's answers from a deployment, and sending them whole or as events."""
 
+import asyncio
 import json
 import time
 import uuid
@@ -29,12 +30,15 @@ class Exchange:
     async def respond(self) -> Response:
         if not self.asked.stream:
             samples = await self.served.backend.sample(self.requests)
-            choices = self._write(dict(enumerate(samples)))
-            return JSONResponse(self._head() | {"choices": choices, "usage": self._usage()})
+            return await asyncio.to_thread(self._whole, samples)
         events = self._events()
         await anext(events)  # an error up to here still gets its own status
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+
+    def _whole(self, samples: list[Sample]) -> Response:
+        choices = self._write(dict(enumerate(samples)))
+        return JSONResponse(self._head() | {"choices": choices, "usage": self._usage()})
 
     async def _events(self) -> AsyncIterator[str]:
         head, with_usage = self._head(), self.asked.stream_options.include_usage
@@ -42,7 +46,7 @@ class Exchange:
             head["usage"] = None
         stream: AsyncGenerator[dict[int, Sample], None] = self.served.backend.stream(self.requests)
         async with aclosing(stream):
-            choices = self._write(await anext(stream))
+            choices = await asyncio.to_thread(self._write, await anext(stream))
             yield ""
             try:
                 yield _event(*(head | {"choices": [choice]} for choice in choices))

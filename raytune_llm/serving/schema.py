@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 
 MAX_CHOICES = 128  # over all of a request's prompts
 MAX_TEXTS = 256
+MAX_LOG_PROBS = 2**20  # of a request's prompts, rivals included
 
 _Object = dict[str, Any]
 _Text = Annotated[str, Field(min_length=1)]
@@ -82,7 +83,13 @@ class ChatRequest(Sampling):
     parallel_tool_calls: bool = True
     response_format: _PlainText | None = None
     store: Literal[False] = False
+    modalities: list[Literal["text"]] = ["text"]
+
+    # As `user`, these say nothing about the answer.
     metadata: dict[str, str] = {}
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
 
 
 class CompletionRequest(Sampling):
@@ -96,11 +103,18 @@ class CompletionRequest(Sampling):
     best_of: Literal[1] = 1
 
 
+def _not_a_turn(item: Any) -> Any:
+    if isinstance(item, dict):
+        raise ValueError("give texts or whole conversations, as [[turn, turn], ...]")
+    return item
+
+
+_Scored = Annotated[_Text | list[_Object], BeforeValidator(_not_a_turn)]
+
+
 class ScoreRequest(_Body):
     model: str | None = None
-    messages: list[_Text | Annotated[list[_Object], Field(min_length=1)]] = Field(
-        min_length=1, max_length=MAX_TEXTS
-    )
+    messages: list[_Scored] = Field(min_length=1, max_length=MAX_TEXTS)
     max_length: int | None = Field(None, ge=4)
 
 

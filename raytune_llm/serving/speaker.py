@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import transformers
 
 from raytune_llm.config.serve import SpeakingConfig
-from raytune_llm.data.chat.dialect import THINK
+from raytune_llm.data.chat.dialect import THINK, split_thought
 from raytune_llm.data.chat.fitting import fit_to_template
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.replies import ReplyReader
@@ -46,9 +47,15 @@ class Speaker:
     @classmethod
     def of(cls, name: str, source: ModelSource, config: SpeakingConfig) -> "Speaker":
         template, given = load_template(source.tokenizer, config.chat), config.generation
-        own = _generation_config(source)
-        keys = {key: getattr(given, key, None) for key in _AS_GIVEN}
-        keys = {key: getattr(own, key) if value is None else value for key, value in keys.items()}
+        try:
+            own = _generation_config(source)
+            keys = {key: getattr(own, key) for key in _AS_GIVEN}
+            keys = Sampling.model_validate(keys).model_dump(include=_AS_GIVEN, exclude_none=True)
+        except (TypeError, ValueError) as error:
+            raise UserError(
+                f"The generation config of {source.name} is not valid: {error}"
+            ) from None
+        keys |= {k: v for k, v in vars(given).items() if k in _AS_GIVEN and v is not None}
         defaults = Request(
             [],
             given.max_new_tokens,
@@ -56,7 +63,7 @@ class Speaker:
             length_penalty=given.length_penalty,
             stop_ids=template.stop_ids,
             tempered=False,
-            **{key: value for key, value in keys.items() if value is not None},
+            **keys,
         )
         by_default = bool(own.do_sample) and given.num_beams == 1
         return cls(name, template, source.positions, defaults, _samples(given, by_default))
@@ -90,7 +97,7 @@ class Speaker:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         with _as_user_error():
             messages = TurnReader({}).read(asked.messages, "messages", "user")
-            check_order(messages)
+            self._check_turns(messages)
             conversation = Conversation(messages, tools=self._tools(asked))
             limit = asked.max_completion_tokens or asked.max_tokens or self.defaults.max_new_tokens
             more = {"max_new_tokens": limit, "top_log_probs": asked.top_logprobs}
@@ -119,6 +126,21 @@ class Speaker:
     def _of_reasoning(self) -> frozenset[int]:
         markers = (self.format.think, self.format.end_think, self.format.before_content)
         return frozenset(self.template.encode(" ".join(markers)))
+
+    def _check_turns(self, messages: list[Message]) -> None:
+        """OpenAI's API takes turns in orders that training does not. So do we, if none is lost."""
+        try:
+            check_order(messages)
+        except BadRow as error:
+            roles = ["", *(message["role"] for message in messages)]
+            answers_nothing = any(
+                b == "tool" and a not in ("assistant", b) for a, b in pairwise(roles)
+            )
+            if error.reason != "wrong turn order" or answers_nothing:
+                raise
+            text = self.template.render(messages, to_answer=True)
+            if not all(split_thought(each)[1]["content"].strip() in text for each in messages):
+                raise
 
     def _tools(self, asked: ChatRequest) -> list[Tool]:
         tools = [] if asked.tool_choice == "none" else read_tools(asked.tools, "tools")
@@ -171,7 +193,7 @@ def _samples(given: Any, by_default: bool) -> bool:
 
 def _generation_config(source: ModelSource) -> Any:
     """A run folder's, else its base's."""
-    for repo in (source.tokenizer.repo, source.base):
+    for repo in (*(each.repo for each in source.adapters[-1:]), source.base):
         with suppress(OSError):
             return transformers.GenerationConfig.from_pretrained(repo.location(), **repo.options)
     return transformers.GenerationConfig()

@@ -46,6 +46,9 @@ def save_checkpoint(learner: Learner, saver: Saver, step: int, folder: Path) -> 
 
 
 def load_checkpoint(learner: Learner, folder: Path) -> None:
+    if not learner.is_sound():  # priming would be skipped, and hand the model nothing
+        for weight in learner.held():
+            weight.data.zero_()
     _write_slot(learner, folder, WEIGHT)
     learner.prime(json.loads((folder / _STATE).read_text())["updates"])
     for slot in _slots(learner):

@@ -9,6 +9,7 @@ from pathlib import Path
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.training.feeds import Feed
+from raytune_llm.training.journal import without_nans
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.stages import Stage
 
@@ -33,7 +34,8 @@ class Evaluator:
             found = zip(groups, self.learner.read(groups), strict=True)
             for example in examples:
                 own = zip(*islice(found, len(example.groups)), strict=True)
-                lines.append(json.dumps({"row": example.place} | self.stage.predict(*own)) + "\n")
+                figures = without_nans(self.stage.predict(*own))
+                lines.append(json.dumps({"row": example.place} | figures) + "\n")
         if self.learner.world.is_first:
             path.write_text("".join(lines))
 

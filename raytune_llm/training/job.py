@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.option import changed
 from raytune_llm.config.stages import PairConfig, PpoConfig, TrainConfig
 from raytune_llm.data.chat.load import load_for_text, load_template
 from raytune_llm.data.chat.template import ChatTemplate
@@ -66,7 +68,10 @@ def prepare_job(config: TrainConfig) -> Job:
     sources = find_sources(config)
     functions = _own_losses(config)
     if not config.evaluation.do_train:  # a new LoRA changes nothing, and its state is small
-        config = replace(config, tuning=TuningSettings())
+        idle = [key for key in changed(config.tuning) if key != "create_new_adapter"]
+        warn_of_unused(dict.fromkeys(idle, "`do_train` is false"))
+        tuning = TuningSettings(create_new_adapter=config.tuning.create_new_adapter)
+        config = replace(config, tuning=tuning)
     answer_room = config.rollout.max_completion_length if isinstance(config, PpoConfig) else 0
     config, model = find_start(config, config.length.cutoff_len + answer_room)
 
@@ -90,7 +95,7 @@ def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
         from raytune_llm.objectives.own import try_pair_loss
 
         assert isinstance(config, PairConfig)
-        try_pair_loss(function, config.pair.pref_beta)
+        try_pair_loss(function, config.pair)
     return functions
 
 

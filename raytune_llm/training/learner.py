@@ -3,6 +3,7 @@
 Every worker calls each method with all of the groups, and gets the same answer.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -81,6 +82,16 @@ class Learner:
             mine.update(zip(indices, readings, strict=False))
         found = {index: read for part in self.world.gather(mine) for index, read in part.items()}
         return [found[index] for index in range(len(groups))]
+
+    def is_sound(self) -> bool:
+        """Whether the model still gives numbers."""
+        ((reading,),) = self.read([_FILLER])
+        return all(map(math.isfinite, [*reading.log_probs, reading.score or 0.0]))
+
+    def held(self) -> list[Tensor]:
+        """The trainable weights that the model computes with; under ZeRO-3, our shards of them."""
+        self.engine.release()
+        return [getattr(weight, "ds_tensor", weight) for weight in self.model.trainable().values()]
 
     def collect(self, slot: str = WEIGHT, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
         """The trainable weights, or a slot of their state, on the first worker's CPU."""

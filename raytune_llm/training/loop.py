@@ -8,6 +8,7 @@ import torch
 
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.data.stream import ExampleStream, StepRows
+from raytune_llm.errors import UserError
 from raytune_llm.models.saving import Saver
 from raytune_llm.training.best import Best
 from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint, save_model
@@ -17,7 +18,7 @@ from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import EVAL_FILE, PREDICTIONS_FILE, Record, RunFolder
 from raytune_llm.training.schedule import rate_schedule
-from raytune_llm.training.skips import Skips
+from raytune_llm.training.skips import ADVICE, Skips
 from raytune_llm.training.stages import Stage
 
 log = logging.getLogger(__name__)
@@ -108,13 +109,15 @@ class Loop:
     def _finish(self) -> None:
         settings, best = self._config.evaluation, self._best
         if settings.load_best_model_at_end and best.record and best.step:
-            log.info("The best evaluation was at step %d, so that model is saved.", best.step)
+            log.info("The best evaluated step was %d, so that model is saved.", best.step)
             load_checkpoint(self._learner, self._folder.checkpoint(best.step))
             if self._learner.world.is_first:
                 found = {
                     name: value for name, value in best.record.items() if name.startswith("eval_")
                 }
                 self._folder.write_json(EVAL_FILE, found | {"best_step": best.step})
+        if settings.do_train and not self._learner.is_sound():
+            raise UserError(f"The model's output is no longer finite, so it is not saved. {ADVICE}")
         if settings.do_train:
             save_model(self._learner, self._saver, self._folder.path)
         if settings.do_predict:

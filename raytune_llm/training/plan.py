@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from raytune_llm.config.loss_checks import check_step_size
 from raytune_llm.config.stages import PpoConfig
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.stream import ExampleStream
@@ -28,6 +29,7 @@ def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None
     config, batch = survey.config, survey.config.batch
     usual = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
     size = global_batch_size or batch.global_batch_size or usual
+    check_step_size(config, size)
     rows_per_step = size * (config.ppo.ppo_buffer_size if isinstance(config, PpoConfig) else 1)
     steps = config.run.max_steps if config.evaluation.do_train else 0
     if steps < 0:

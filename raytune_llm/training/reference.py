@@ -33,7 +33,7 @@ class _AsFound:
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self._others = [held.detach().clone() for held in self._held()]
+        self._others = [held.detach().clone() for held in learner.held()]
 
     def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
         self._swap()
@@ -42,12 +42,8 @@ class _AsFound:
         finally:
             self._swap()
 
-    def _held(self) -> list[Tensor]:
-        return [getattr(w, "ds_tensor", w) for w in self._learner.model.trainable().values()]
-
     def _swap(self) -> None:
-        self._learner.engine.release()
-        for held, other in zip(self._held(), self._others, strict=True):
+        for held, other in zip(self._learner.held(), self._others, strict=True):
             held.data, other.data = other.data, held.data
 
 

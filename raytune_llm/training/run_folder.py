@@ -147,6 +147,11 @@ class RunFolder:
             for key, value in earlier["config"].items()
             if key not in _FREE_KEYS and now.get(key) != value
         ]
+        differences += [
+            f"{name} has been edited"
+            for name, function in job.functions.items()
+            if earlier["functions"].get(name, function.digest) != function.digest
+        ]
         if differences:
             raise UserError(f"{self.path} holds another run: {'; '.join(differences)}. {WAYS_OUT}")
         return earlier
@@ -185,6 +190,7 @@ class RunFolder:
             "held_out_rows": plan.held_out_rows,
             "data": {split: count.record() for split, count in plan.counts.items()},
             "data_digests": digests(plan.counts),
+            "functions": {name: function.digest for name, function in job.functions.items()},
             "versions": _versions(),
         }
         self.write_json(RUN_FILE, run)

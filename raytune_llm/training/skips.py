@@ -10,6 +10,11 @@ from raytune_llm.training.learner import Metrics
 
 log = logging.getLogger(__name__)
 
+ADVICE = (
+    "Its checkpoints are intact, though the last may have diverged already. Start from an earlier "
+    "one in a new `output_dir`, with a lower `learning_rate` or a wider `torch_dtype`."
+)
+
 _MOST_IN_A_ROW = 3
 _MOST_WHILE_SCALING = 20  # float16 starts at a loss scale that overflows, and halves it each time
 
@@ -35,7 +40,6 @@ class Skips:
         if self.in_a_row >= min(most, self.total_steps):
             raise UserError(
                 f"{cause} at step {step}, and {self.in_a_row} steps in a row were skipped, so the "
-                "run stops. Its checkpoints are intact. Lower `learning_rate`, or use a wider "
-                "`torch_dtype`."
+                f"run stops. {ADVICE}"
             )
         return True

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from raytune_llm.errors import UserError, first_line
@@ -98,10 +99,18 @@ def tracked(job: Job, run_id: str) -> Iterator[Callable[[Record], None]]:
                 log.warning("%s failed, and is sent no more steps: %s", name, first_line(error))
                 del senders[name]
 
+    def finish(name: str, tracker: Any, *outcome: Any) -> None:
+        try:
+            tracker.__exit__(*outcome)
+        except Exception as error:
+            log.warning("%s failed as the run ended: %s", name, first_line(error))
+
     with ExitStack() as stack:
         for name in job.config.reports.trackers:
             try:
-                senders[name] = stack.enter_context(_TRACKERS[name](job, run_id))
+                tracker = _TRACKERS[name](job, run_id)
+                senders[name] = tracker.__enter__()
+                stack.push(partial(finish, name, tracker))
             except Exception as error:
                 raise UserError(f"Cannot start reporting to {name}: {first_line(error)}") from None
         yield report

@@ -28,6 +28,8 @@ def make_trainee(job: Job, stage: Stage, hardware: Hardware, sharding: Sharding 
     network = theirs or load_trainable(
         job.model, config.tuning, hardware, labels=job.labels, sharding=sharding
     )
+    if config.evaluation.do_train and (bias := vars(unwrap(network)).pop("score_bias", 0)):
+        log.warning("The value head's bias cannot be saved, so all scores move by %.3g.", -bias)
     if not config.uses_dropout:
         forward = replace(forward, neftune_noise_alpha=0.0)
     model = stage.model(network, forward)

@@ -139,9 +139,17 @@ def _common_end(first: str, second: str) -> str:
 
 def _typed(text: str, key: str, schema: Any) -> Any:
     """Between tags, only the tool's schema tells 75001 from "75001"."""
-    with suppress(KeyError, TypeError):
-        if "string" in schema["parameters"]["properties"][key]["type"]:
+    with suppress(KeyError, TypeError, AttributeError):
+        if _takes_text(schema["parameters"]["properties"][key]):
             return text
     with suppress(ValueError):
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     return text
+
+
+def _takes_text(schema: Any) -> bool:
+    return (
+        "string" in schema.get("type", ())
+        or any(isinstance(value, str) for value in schema.get("enum", ()))
+        or any(map(_takes_text, [*schema.get("anyOf", ()), *schema.get("oneOf", ())]))
+    )

@@ -14,6 +14,8 @@ from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import first_line
 
+_LONG = 20_000  # characters
+
 
 class Encoded(NamedTuple):
     text: str
@@ -47,9 +49,11 @@ class ChatTemplate:
             raise BadRow("refused by the template", first_line(error)) from None
         return texts[0]
 
-    def encode(self, text: str) -> list[int]:
-        # The template writes every special token, so the tokenizer must add none.
-        return self.tokenizer.encode(text, add_special_tokens=False).ids
+    def encode(self, text: str, is_plain: bool = False) -> list[int]:
+        """A template writes every special token. Only plain text gets the tokenizer's own."""
+        if len(text) > _LONG:  # only the call for batches lets other threads run meanwhile
+            return self.tokenizer.encode_batch_fast([text], add_special_tokens=is_plain)[0].ids
+        return self.tokenizer.encode(text, add_special_tokens=is_plain).ids
 
     def encode_after(self, known: Encoded, text: str) -> list[int]:
         """The same as `encode`. What `text` shares with a known text is not tokenised again."""
