@@ -23,7 +23,7 @@ from raytune_llm.models.hardware import Hardware
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 64
-ROUNDS = {1: 6, 16: 3}  # by the number of clients: the requests that each makes
+ROUNDS = {1: 4, 16: 2}  # by the number of clients: the requests that each makes
 
 
 def ask(client: openai.OpenAI, question: str) -> tuple[str, int, float]:

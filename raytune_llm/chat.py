@@ -1,6 +1,7 @@
 """Talking to a model in this process, without Ray."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -61,7 +62,12 @@ class ChatModel:
         self._hardware = Hardware.detect(given.model.torch_dtype)
         self._speakers = self._lineup.speakers(in_memory)
         if self._speakers:
-            self._sampler = load_sampler(self._lineup.base, self._lineup.sampler, self._hardware)
+            base = self._lineup.base
+            # OpenMP keeps a team for each thread that has computed. Beside a second one, the
+            # sampler's would sleep between operations.
+            with ThreadPoolExecutor(1) as brief:
+                loading = brief.submit(load_sampler, base, self._lineup.sampler, self._hardware)
+            self._sampler = loading.result()
 
     def chat(
         self, messages: str | Sequence[Message], system: str | None = None, **fields: Any

@@ -4,9 +4,11 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import ray.data
@@ -81,11 +83,13 @@ def _numbered(sources: list[Source], size: int) -> Iterator[pa.Table]:
 class _Worker:
     def __init__(self, job: BatchJob, recipe: Recipe) -> None:
         self._job, self._recipe = job, recipe
-        self._sampler = None
+        self._sampler: Any = None
 
     def __call__(self, table: pa.Table) -> pa.Table:
         # Not in the constructor, whose errors Ray would retry and then report without their kind.
-        self._sampler = self._sampler or self._recipe.make()
+        if self._sampler is None:
+            with ThreadPoolExecutor(1) as brief:  # see `Policy`
+                self._sampler = brief.submit(self._recipe.make).result()
         records = self._job.answer(list(map(json.loads, table["row"].to_pylist())), self._sampler)
         lines = [json.dumps(record, ensure_ascii=False) for record in records]
         return pa.table({"line": lines, "error": [record.get("error", "") for record in records]})

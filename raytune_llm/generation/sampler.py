@@ -74,9 +74,12 @@ class LocalSampler:
             cancel()
 
     async def stream_async(
-        self, requests: Sequence[Request], version: int = AS_LOADED
+        self,
+        requests: Sequence[Request],
+        version: int = AS_LOADED,
+        pause: Callable[[], float] = float,
     ) -> AsyncGenerator[dict[int, Sample], None]:
-        """As `stream`. What has piled up since the last turn comes at once."""
+        """As `stream`. What piles up comes at once, and but for an end, not before `pause()` s."""
         pieces: asyncio.Queue[tuple[int, Sample]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -85,12 +88,15 @@ class LocalSampler:
                 loop.call_soon_threadsafe(pieces.put_nowait, piece)
 
         cancel, left = self._submit(requests, version, deliver), len(requests)
+        held: list[tuple[int, Sample]] = []
+        due = 0.0
         try:
             while left:
-                first = await pieces.get()
-                ready = joined([first, *(pieces.get_nowait() for _ in range(pieces.qsize()))])
-                left -= sum(bool(piece.finish) for piece in ready.values())
-                yield ready
+                held += [await pieces.get(), *(pieces.get_nowait() for _ in range(pieces.qsize()))]
+                if held[-1][1].finish or loop.time() >= due:
+                    left -= sum(bool(piece.finish) for _, piece in held)
+                    yield joined(held)
+                    held, due = [], loop.time() + pause()
         finally:
             cancel()
 

@@ -21,8 +21,4 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def use_product(model: nn.Module) -> None:
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.is_cpu:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
-
-
-def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    return product(x, layer.weight, layer.bias)
+            layer.forward = partial(product, weight=layer.weight, bias=layer.bias)  # type: ignore

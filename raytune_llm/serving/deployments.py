@@ -56,8 +56,10 @@ class Policy(_Replica):
 
     def __init__(self, recipe: Recipe, store: Any = None) -> None:
         super().__init__(recipe)
-        self._thread.shutdown()
+        self._thread.shutdown()  # its idle OpenMP team would slow the sampler's
         self._model.fetch = partial(_fetch, store) if store else None
+        # On a CPU, the messages also take the model's own cores.
+        self._seconds_per_message = 0.002 if recipe.resources.num_gpus else 0.05
         self._metrics = SamplerMetrics(self._model)
 
     async def sample(self, requests: Sequence[Request], version: int = AS_LOADED) -> list[Sample]:
@@ -68,10 +70,14 @@ class Policy(_Replica):
         self, requests: Sequence[Request], version: int = AS_LOADED
     ) -> AsyncIterator[dict[int, Sample]]:
         count = self._metrics.start_call()
-        async with aclosing(self._model.stream_async(requests, version)) as stream:
+        async with aclosing(self._model.stream_async(requests, version, self._pause)) as stream:
             async for pieces in stream:
                 count(pieces)
                 yield pieces
+
+    def _pause(self) -> float:
+        """A message through Serve costs far more than a token, so busy streams send fewer."""
+        return min(self._model.unfinished * self._seconds_per_message, 1.0)
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
@@ -107,7 +113,7 @@ def bind(name: str, role: type[_Replica], recipe: Recipe, *arguments: Any) -> se
         name=name,
         max_ongoing_requests=recipe.calls_at_once,
         max_constructor_retry_count=2,
-        health_check_period_s=2,
+        health_check_period_s=5,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=60,  # for the answers of a replica that is scaled away
         ray_actor_options={

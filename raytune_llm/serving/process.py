@@ -11,7 +11,8 @@ MODEL_PROCESS_ENV = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**34),
     # Its caches of small blocks would pin the scraps between freed tensors, so none could join up.
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
+    # Huge pages spare the address translations of streaming through the weights.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 
