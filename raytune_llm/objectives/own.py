@@ -1,5 +1,7 @@
 """Trying a user's pair loss on a few made-up pairs, before any weights load."""
 
+from typing import Any
+
 import torch
 
 from raytune_llm.config.preference import PairSettings
@@ -19,8 +21,8 @@ def try_pair_loss(function: UserFunction, settings: PairSettings) -> None:
 
     def on(rows: list[list[float]]) -> torch.Tensor:
         chosen, rejected, *rest = torch.tensor(rows).unbind(1)
-        sides = (side.clone().requires_grad_() for side in (chosen, rejected))
-        found = loss(Pairs(*sides, *rest, **scalars))
+        tensors: Any = [chosen.clone().requires_grad_(), rejected.clone().requires_grad_(), *rest]
+        found = loss(Pairs(*tensors, **scalars))
         if not isinstance(found, torch.Tensor) or found.shape != (len(rows),):
             given = f"the shape {list(found.shape)}" if hasattr(found, "shape") else repr(found)
             raise UserError(
