@@ -15,6 +15,7 @@ from raytune_llm.generation.text import Answer
 from tests import tiny
 
 PROMPTS = [[9, 8, 7, 6, 5, 20, 21], [30], [40, 41, 42]]
+LEAN = ["llama", "mistral", "qwen2", "qwen3"]
 
 
 def ids(length, seed=0):
@@ -35,6 +36,7 @@ def test_log_probs_are_the_models_own_after_temperature_and_before_truncation(ar
     served.generation_config.repetition_penalty = 2.0  # it must not reach the rollouts
     sampler = tiny.sampler_of(served, prefill_chunk_size=90)
     assert sampler.engine.runner.is_flat == (architecture in tiny.FLAT_ARCHITECTURES)
+    assert bool(sampler.engine.runner.lean.layers) == (architecture in LEAN)
     settings = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "seed": 1}
     requests = [Request(prompt, 9, **settings) for prompt in [*PROMPTS, ids(270), ids(270)]]
     for request, sample in zip(requests, sampler.sample(requests), strict=True):
@@ -115,6 +117,20 @@ def test_requests_join_a_running_batch_and_a_closed_stream_leaves_it():
     while sampler.unfinished:
         time.sleep(0.01)
     assert sampler.engine.scheduler.pool.available == 10**6 and len(sizes) < 10**4
+
+
+@pytest.mark.parametrize("architecture", LEAN)
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+def test_lean_layers_follow_new_weights_norms_and_biases(architecture, dtype, gap):
+    changes = {"architecture": architecture, "attention_bias": True, "mlp_bias": True}
+    sampler, other = (
+        tiny.sampler_of(tiny.make_model(**changes).to(dtype)),
+        tiny.nudged(0.1, **changes),
+    )
+    version = sampler.publish(dict(other.named_parameters()))
+    (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
+    expected = tiny.own_log_probs(other, ids(20), sample.ids)
+    assert sample.log_probs == pytest.approx(expected.tolist(), abs=gap)
 
 
 def test_a_bad_request_fails_only_itself():

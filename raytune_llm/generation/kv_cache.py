@@ -25,7 +25,7 @@ class KvCache:
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if number == len(self._layers):
-            shapes = [(self._capacity, each.shape[1], each.shape[3]) for each in (key, value)]
+            shapes = [(self._capacity, *each.shape[1:]) for each in (key, value)]
             self._layers.append(list(map(key.new_empty, shapes)))
         return self._layers[number]
 
@@ -38,7 +38,7 @@ class _Bundle(NamedTuple):
     """Pieces that one call serves: a long piece, or single tokens with histories of like length."""
 
     rows: Tensor | slice  # where their tokens are in the pass
-    slots: Tensor  # [pieces, history]
+    slots: Tensor  # [pieces x history]
     is_single: bool
     is_real: Tensor | None = None  # [pieces, 1, 1, history], if some histories are padded
 
@@ -51,21 +51,24 @@ class CachedLayout:
         self._indices: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Bundle]]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+        return self.attend_rows(query, key, value, scores)[None]
+
+    def attend_rows(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        """All are [tokens, heads, head size]."""
         kind = scores.window, query.device
         if kind not in self._indices:
             self._indices[kind] = self._index(*kind)
         new, bundles = self._indices[kind]
         tables = self._cache.layer(next(self._layers), key, value)
         for table, states in zip(tables, (key, value), strict=True):
-            table.index_copy_(0, new, states[0].transpose(0, 1))
-
-        queries = query[0].transpose(0, 1)  # [tokens, heads, head size]
+            table.index_copy_(0, new, states)
         if len(bundles) == 1:
-            return _attend(queries, tables, bundles[0], scores)[None]
-        output = queries.new_empty(*queries.shape[:2], value.shape[-1])
+            return _attend(query, tables, bundles[0], scores)
+        output = query.new_empty(*query.shape[:2], value.shape[-1])
         for bundle in bundles:
-            output[bundle.rows] = _attend(queries[bundle.rows], tables, bundle, scores)
-        return output[None]
+            output[bundle.rows] = _attend(query[bundle.rows], tables, bundle, scores)
+        return output
 
     def _index(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Bundle]]:
         bundles = []
@@ -77,7 +80,7 @@ class CachedLayout:
                 singles[max(len(seen), 255).bit_length()][end - 1] = seen
             else:
                 rows = slice(end - (stop - start), end)
-                bundles.append(_Bundle(rows, torch.tensor(seen, device=device)[None], False))
+                bundles.append(_Bundle(rows, torch.tensor(seen, device=device), False))
         for bits, histories in singles.items():
             items, size = list(histories.items()), max(_MOST_GATHERED >> bits, 1)
             bundles += [
@@ -95,16 +98,17 @@ def _padded(histories: dict[int, Slots], device: torch.device) -> _Bundle:
     is_real = columns < lengths[:, None]
     return _Bundle(
         rows=torch.tensor(list(histories), device=device),
-        slots=torch.tensor(slots, device=device),
+        slots=torch.tensor(slots.ravel(), device=device),
         is_single=True,
         is_real=None if is_real.all() else torch.tensor(is_real, device=device)[:, None, None],
     )
 
 
 def _attend(queries: Tensor, tables: list[Tensor], bundle: _Bundle, scores: Scores) -> Tensor:
-    """[tokens, heads, head size], in and out."""
-    slots, shape = bundle.slots.view(-1), bundle.slots.shape
-    key, value = (t.index_select(0, slots).unflatten(0, shape).transpose(1, 2) for t in tables)
+    shape = len(queries) if bundle.is_single else 1, -1, tables[0].shape[1]
+    key, value = [
+        t.index_select(0, bundle.slots).view(*shape, t.shape[2]).transpose(1, 2) for t in tables
+    ]
     if bundle.is_single:
         return attend_from_last(queries, key, value, scores, bundle.is_real)
     return attend(queries.transpose(0, 1)[None], key, value, scores)[0].transpose(0, 1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from raytune_llm.generation import scheduler
 from raytune_llm.generation.kv_cache import CachedLayout, KvCache
+from raytune_llm.generation.lean_layers import MOST_TOKENS, LeanLayers
 from raytune_llm.generation.mixed_lora import MixedLora
 from raytune_llm.generation.protocol import Request, Sample, ServedAdapter
 from raytune_llm.models.adapters import Network, unwrap
@@ -43,6 +44,7 @@ class Runner:
         # `generate` would otherwise add the model's own settings to those that it is given.
         self.model.generation_config = transformers.GenerationConfig()
         use_product(self.model)
+        self.lean = LeanLayers(self.model)
 
     def runs_flat(self, request: Request) -> bool:
         return self.is_flat and len(request.prompt) + request.max_new_tokens <= self._steady_length
@@ -96,7 +98,9 @@ class Runner:
         ends = zip(works, accumulate(lengths), strict=True)
         rows = [row for work, end in ends for row in range(end - work.rows, end)]
         ids = self._tensor([id for p in pieces for id in p.sequence.tokens[p.start : p.stop]])
-        with self.adapters.applied(list(zip((w.adapter for w in works), lengths, strict=True))):
+        is_lean = sum(lengths) <= MOST_TOKENS and not any(work.adapter for work in works)
+        runs = list(zip((work.adapter for work in works), lengths, strict=True))
+        with self.lean.used(is_lean), self.adapters.applied(runs):
             logits, _ = self._forward(
                 rows,
                 ids,

@@ -222,7 +222,7 @@ def attend_from_last(
     if not scores.is_plain:
         return _attend_by_formula(query[:, :, None], key, value, scores, visible)[:, :, 0]
     # The heads that share a key head pose as its queries, so its keys are read once.
-    grouped = query.unflatten(1, (key.shape[1], -1))
+    grouped = query.view(len(query), key.shape[1], -1, query.shape[2])
     output = F.scaled_dot_product_attention(grouped, key, value, visible, scale=scores.scale)
     return output.flatten(1, 2)
 

@@ -11,7 +11,7 @@ _FEW_ROWS = range(4, 129)
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    width = x.shape[-1]
+    width = weight.shape[1]
     if x.numel() // width not in _FEW_ROWS or x.dtype != torch.float32 or not x.is_cpu:
         return F.linear(x, weight, bias)
     output = (weight @ x.reshape(-1, width).T).T.contiguous()

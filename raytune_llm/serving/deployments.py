@@ -77,7 +77,7 @@ class Policy(_Replica):
 
     def _pause(self) -> float:
         """A message through Serve costs far more than a token, so busy streams send fewer."""
-        return min(self._model.unfinished * self._seconds_per_message, 1.0)
+        return min((self._model.unfinished + 3) * self._seconds_per_message, 1.0)
 
     def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""

@@ -1,0 +1,125 @@
+"""The Llama-style layer in a third of the operations, for a pass of few tokens on a CPU.
+
+There the weights stream through the processor's caches, so each small operation starts cold, and
+together they cost as much as the products. Here q, k and v are one product, gate and up another,
+and RoPE a third. Every other layer and pass keeps the model's own code.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from raytune_llm.generation.kv_cache import CachedLayout
+from raytune_llm.models.attention import Scores
+from raytune_llm.models.products import product
+
+MOST_TOKENS = 128
+
+_FAMILIES = {
+    f"transformers.models.{x}.modeling_{x}" for x in ("llama", "mistral", "qwen2", "qwen3")
+}
+
+Step = Callable[[Tensor], Tensor]
+
+
+class LeanLayers:
+    def __init__(self, model: Any) -> None:
+        self._is_on = False
+        self._cosines, self._rotation = torch.empty(0), torch.empty(0)
+        self.layers = [layer for layer in model.modules() if _is_plain(layer)]
+        for layer in self.layers:
+            layer.forward = partial(self._forward, _LeanLayer(layer), layer.forward)
+
+    @contextmanager
+    def used(self, is_on: bool) -> Iterator[None]:
+        self._is_on = is_on
+        try:
+            yield
+        finally:
+            self._is_on = False
+
+    def _forward(
+        self, lean: "_LeanLayer", own: Any, states: Tensor, *rest: Any, **more: Any
+    ) -> Any:
+        if not self._is_on:
+            return own(states, *rest, **more)
+        cosines, sines = more["position_embeddings"]
+        if cosines is not self._cosines:
+            self._cosines, self._rotation = cosines, _rotation(cosines[0], sines[0])
+        return lean(states[0], self._rotation, more["flat_layout"], more["attention_mask"])[None]
+
+
+class _LeanLayer:
+    def __init__(self, layer: Any) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self._first_norm = _norm(layer.input_layernorm)
+        self._second_norm = _norm(layer.post_attention_layernorm)
+        self._into_attention = _together([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._into_mlp = _together([mlp.gate_proj, mlp.up_proj])
+        self._from_attention, self._from_mlp = (
+            _together([attention.o_proj]),
+            _together([mlp.down_proj]),
+        )
+        self._size, self._scale = attention.head_dim, attention.scaling
+        self._heads = [
+            each.out_features // self._size for each in (attention.q_proj, attention.k_proj)
+        ]
+        self._head_norms = [
+            _norm(getattr(attention, n)) for n in ("q_norm", "k_norm") if hasattr(attention, n)
+        ]
+
+    def __call__(self, x: Tensor, rotation: Tensor, layout: CachedLayout, window: Any) -> Tensor:
+        heads = self._into_attention(self._first_norm(x)).view(len(x), -1, self._size)
+        rotated, values = heads.split_with_sizes([sum(self._heads), self._heads[1]], 1)
+        if self._head_norms:
+            parts = zip(self._head_norms, rotated.split_with_sizes(self._heads, 1), strict=True)
+            rotated = torch.cat([norm(part) for norm, part in parts], 1)
+        queries, keys = rotated.bmm(rotation).split_with_sizes(self._heads, 1)
+        scores = Scores(self._scale, window, 0.0, None, None)
+        x = self._from_attention(layout.attend_rows(queries, keys, values, scores).flatten(1)).add_(
+            x
+        )
+        gate, up = self._into_mlp(self._second_norm(x)).chunk(2, 1)
+        return self._from_mlp(F.silu(gate).mul_(up)).add_(x)
+
+
+def _is_plain(layer: Any) -> bool:
+    """No adapter, no quantisation, and no other code in the place of a norm's."""
+    is_known = type(layer).__module__ in _FAMILIES and hasattr(layer, "self_attn")
+    if not is_known or layer.self_attn.config.hidden_act != "silu":
+        return False
+    parts = dict(layer.named_modules())
+    linears = [part for name, part in parts.items() if name.endswith("_proj")]
+    norms = [part for name, part in parts.items() if name.endswith("norm")]
+    return all(type(part) is nn.Linear and part.weight.is_cpu for part in linears) and all(
+        hasattr(part, "variance_epsilon") and "forward" not in vars(part) for part in norms
+    )
+
+
+def _norm(norm: Any) -> Step:
+    shape, weight, epsilon = norm.weight.shape, norm.weight, norm.variance_epsilon
+    return lambda x: torch.rms_norm(x, shape, weight, epsilon)
+
+
+def _together(linears: Sequence[nn.Linear]) -> Step:
+    """The layers' own weights become views of the joined one, so new values reach it too."""
+    joined: dict[str, Any] = {}
+    for name in ("weight", "bias"):
+        parts = [getattr(linear, name) for linear in linears]
+        joined[name] = parts[0]
+        if len(parts) > 1 and parts[0] is not None:
+            joined[name] = torch.cat([part.data for part in parts])
+            for part, view in zip(parts, joined[name].split(list(map(len, parts))), strict=True):
+                part.data = view
+    return partial(product, **joined)
+
+
+def _rotation(cosines: Tensor, sines: Tensor) -> Tensor:
+    """[tokens, head size] each, to a matrix for each token."""
+    first, second = torch.eye(cosines.shape[1], dtype=cosines.dtype).chunk(2, 1)
+    return cosines.diag_embed() + torch.cat([-second, first], 1) * sines[:, None]
