@@ -27,6 +27,7 @@ def embedded_cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RAY_ADDRESS", raising=False)
         patch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+        patch.setenv("RAY_worker_niceness", "0")
         patch.chdir(ROOT)
         with connected(dashboard=True, num_cpus=3):
             dashboard = f"http://{ray._private.worker._global_node.webui_url}"
@@ -35,6 +36,12 @@ def embedded_cluster():
                 "RAY_API_SERVER_ADDRESS": dashboard,
                 "RAY_DASHBOARD_ADDRESS": dashboard,
             }
+
+
+def without_cluster(environment):
+    """Ray's workers are usually nice, and would give way to the tests that run beside these."""
+    own = {key: value for key, value in environment.items() if not key.startswith("RAY_")}
+    return own | {"RAY_worker_niceness": "0"}
 
 
 def flags(keys):

@@ -10,6 +10,7 @@ from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import read_arguments, read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.config.option import options_of
+from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
@@ -182,9 +183,11 @@ def test_a_bad_option_ends_with_status_2_before_anything_slow_is_imported():
 
 def test_help_and_the_manual_list_every_key(capsys):
     cli.main(["train", "--help"])
-    cli.main(["export", "--help"])
+    for command in ("export", "serve", "infer"):
+        with pytest.raises(SystemExit, match="0"):
+            cli.main([command, "--help"])
     shown, manual = capsys.readouterr().out, (ROOT / "docs/options.md").read_text()
-    for config in (*STAGES.values(), ExportConfig):
+    for config in (*STAGES.values(), ExportConfig, ServeConfig, InferConfig):
         for key in options_of(config):
             assert f"--{key}" in shown
             assert f"`{key}`" in manual
@@ -195,4 +198,4 @@ def test_the_shipped_configs_load(monkeypatch):
     for stage in STAGES:
         assert load_train_config(read_file(f"jobs/configs/{stage}.yaml")).stage == stage
     assert load_train_config(examples.read_example("ppo"), {"stage": "ppo"}).ppo.ppo_epochs == 2
-    assert load_serve_config(read_file(examples.serve_config())).api.reward_model
+    assert load_serve_config(read_file(examples.serve_config())).reward.reward_model

@@ -30,6 +30,7 @@ from tests.on_ray import (
     replicas,
     started,
     wait_for,
+    without_cluster,
     write_config,
 )
 
@@ -193,7 +194,7 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
 
 @pytest.mark.parametrize("joins", [True, False], ids=["on a shared cluster", "on its own cluster"])
 def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, joins):
-    env = cluster if joins else {k: v for k, v in cluster.items() if not k.startswith("RAY_")}
+    env = cluster if joins else without_cluster(cluster)
     keys = stage_keys["ppo"] | {"max_steps": 100_000, "output_dir": tmp_path}
     with started([BIN / "raytune-llm", "train", *flags(keys)], env) as process:
         wait_for(has_steps(tmp_path, 1), process)

@@ -30,6 +30,7 @@ from tests.on_ray import (
     replicas,
     started,
     wait_for,
+    without_cluster,
     write_config,
 )
 from tests.test_api import ASK, expected
@@ -77,7 +78,7 @@ def serve_run(folder, **variables):
     """With no cluster. The rest of the environment is what docs/clusters.md gives for that."""
     shutil.copytree(ROOT / "serve", folder / "serve")
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    env = without_cluster(os.environ)
     env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
     env |= {"HOME": str(folder)} | variables
     with serving([BIN / "serve", "run", "serve/app.py"], env, folder) as client:

@@ -33,8 +33,6 @@ def _check_run(config: TrainConfig) -> None:
     _require_count_or_share("warmup_steps", config.optimizer.warmup_steps)
     if config.run.max_steps == 0:
         raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
-    if "://" in (config.run.output_dir or ""):
-        raise UserError("`output_dir` must be a folder on a disk, not a URI.")
     for name, amount in config.cluster.resources_per_worker.items():
         if amount < 0:
             raise UserError(f"`resources_per_worker.{name}` cannot be negative.")

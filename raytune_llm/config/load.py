@@ -113,6 +113,8 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.makes_adapter else 1e-5
+    if "://" in (config.run.output_dir or ""):
+        raise UserError("`output_dir` must be a folder on a disk, not a URI.")
     folder = user_path(config.run.output_dir or new_run_folder(config.stage))
     return replace(
         config,

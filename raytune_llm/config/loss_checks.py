@@ -52,7 +52,7 @@ def _check_best_metric(config: TrainConfig) -> None:
     """The first evaluation also checks it, and knows which of these this run really has."""
     name = config.evaluation.metric_for_best_model.removeprefix("eval_")
     known = ["loss", *_METRICS.get(config.row_kind, ())]
-    if name not in known:
+    if config.evaluation.seeks_best and name not in known:
         raise UserError(
             f"`metric_for_best_model` cannot be {name}. Choose from: {', '.join(known)}."
         )
