@@ -67,7 +67,7 @@ def share_weights(policy, world):
         return policy.version + 1
 
     def catch_up(requests, version):
-        publish(world.broadcast(latest), version)
+        publish(world.broadcast(latest))
         return sample(requests, version)
 
     policy.publish, policy.sample = remember, catch_up

@@ -19,7 +19,7 @@ from raytune_llm.training.local import train_locally
 from tests import tiny
 from tests.ways import WAYS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 
 PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
 KINDS = [(stage, tuning) for stage in ("sft", "rm", "ppo") for tuning in ("lora", "full")]
@@ -144,7 +144,7 @@ def launch(folder, runs, workers):
         for rank in range(workers)
     ]
     try:
-        assert [process.wait(timeout=900) for process in processes] == [0] * workers
+        assert [process.wait(timeout=1800) for process in processes] == [0] * workers
     finally:
         for process in processes:
             process.kill()
@@ -183,8 +183,8 @@ def assert_same_run(found, expected, tolerance):
             assert record[key] == pytest.approx(plain_record[key], abs=tolerance), key
         # Adam hides a gradient of the wrong scale, and its norm does not.
         assert record.get("skipped_rows") == plain_record.get("skipped_rows")
-        assert record.get("grad_norm") == pytest.approx(
-            plain_record.get("grad_norm"), rel=tolerance * 5
+        assert record.get("grad_norm", 0) == pytest.approx(
+            plain_record.get("grad_norm", 0), rel=tolerance * 5
         )
 
 

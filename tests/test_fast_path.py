@@ -20,8 +20,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def _several_chunks(monkeypatch):
-    monkeypatch.setattr(head, "_FEWEST_ROWS", 7)
-    monkeypatch.setitem(head._LOGITS_PER_CHUNK, "cpu", 1)
+    monkeypatch.setattr(head, "logit_rows", lambda *_: 7)
 
 
 def with_lora(network):
