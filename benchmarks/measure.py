@@ -43,7 +43,7 @@ def free_port() -> int:
 @contextmanager
 def serving(command: list[Any], port: int) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
     def is_up() -> bool:
-        with suppress(requests.ConnectionError):
+        with suppress(requests.ConnectionError, requests.Timeout):
             return requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok
         return False
 

@@ -56,7 +56,7 @@ def serving(command, env, folder, port=8000):
 
     def is_up():
         assert process.poll() is None, (folder / "output").read_text()
-        with suppress(requests.ConnectionError):
+        with suppress(requests.ConnectionError, requests.Timeout):
             return requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok
 
     with (folder / "output").open("w") as output, started(command, env, folder, output) as process:
