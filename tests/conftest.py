@@ -1,12 +1,15 @@
 import json
 import logging
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
 import raytune_llm
+from raytune_llm.training import reports
+from raytune_llm.training.reports import _CURVES
 from tests import tiny
 from tests.chats import template_in
 
@@ -25,6 +28,18 @@ def _plain_logger():
     logger = logging.getLogger("raytune_llm")
     logger.handlers.clear()
     logger.propagate = True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_curves():
+    """To draw them is two thirds of a tiny run. A test that looks at them asks for `curves`."""
+    with mock.patch("raytune_llm.training.reports._CURVES", ()):
+        yield
+
+
+@pytest.fixture
+def curves(monkeypatch):
+    monkeypatch.setattr(reports, "_CURVES", _CURVES)
 
 
 @pytest.fixture(scope="session")

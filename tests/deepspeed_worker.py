@@ -5,6 +5,7 @@ import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -74,4 +75,5 @@ def share_weights(policy, world):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with mock.patch("raytune_llm.training.reports._CURVES", ()):
+        main(sys.argv[1])

@@ -27,6 +27,7 @@ def checkpoints(folder):
     return sorted(int(found.name.split("-")[1]) for found in folder.glob("*checkpoint-*"))
 
 
+@pytest.mark.usefixtures("curves")
 @pytest.mark.parametrize("stage", OFFLINE)
 def test_a_stage_learns_and_its_predictions_add_up_to_its_evaluation(train, stage_keys, stage):
     keys = {"eval_dataset": stage_keys[stage]["dataset"], "eval_on_start": True, "do_predict": True}

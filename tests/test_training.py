@@ -119,6 +119,7 @@ def test_held_out_rows_are_not_trained(train, tmp_path):
     assert sorted([record["loss"], record["eval_loss"]]) == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.usefixtures("curves")
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
 def test_the_run_folder_is_complete(train, finetuning_type):
     folder = train(
