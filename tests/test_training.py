@@ -223,7 +223,7 @@ def test_a_mistake_is_named_and_leaves_the_folder_free(train, keys, message):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(train, tmp_path):
-    with pytest.raises(UserError, match="The loss is nan at step"):
+    with pytest.raises(UserError, match="at step 4, and 3 steps in a row were skipped"):
         train("sft", finetuning_type="full", learning_rate=1e30, max_steps=9)
     assert not (tmp_path / "run/model.safetensors").exists()
 
