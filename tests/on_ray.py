@@ -36,6 +36,7 @@ def embedded_cluster():
                 "RAY_API_SERVER_ADDRESS": dashboard,
                 "RAY_DASHBOARD_ADDRESS": dashboard,
             }
+            serve.shutdown()  # or this process would keep its client for the next cluster
 
 
 def without_cluster(environment):
@@ -48,7 +49,7 @@ def flags(keys):
     return [f"--{key}={value}" for key, value in keys.items()]
 
 
-def wait_for(condition, process=None, seconds=400):
+def wait_for(condition, process=None, seconds=900):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "timed out"

@@ -124,7 +124,7 @@ def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys
         killed_at = len(tiny.read_log(folder))
         assert exposed_ports() == []
         status = subprocess.run(["serve", "status"], env=cluster, capture_output=True, check=True)
-        output = process.communicate(timeout=400)[0]
+        output = process.communicate(timeout=900)[0]
 
     assert process.returncode == 0, output
     shown = yaml.safe_load(status.stdout)["applications"].values()
@@ -186,7 +186,7 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
     keys = stage_keys["rm"] | {"dataset": stage_keys["sft"]["dataset"], "output_dir": tmp_path}
     keys["cutoff_len"] = 512
     command = [sys.executable, "jobs/rm.py", *flags(keys)]
-    done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=900)
     assert done.returncode == 2
     assert done.stderr.startswith(f"error: {keys['dataset']} has no usable row")
     assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 5

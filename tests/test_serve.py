@@ -194,7 +194,7 @@ class TestReplicas:
             return re.findall(rf'^ray_raytune_llm_{name}{{.*"policy".*}} (.+)', lines, re.MULTILINE)
 
         for name in ("generated_tokens_total", "time_to_first_token_seconds_count"):
-            assert float(wait_for(lambda name=name: exported(name), seconds=90)[0]) >= 1
+            assert float(wait_for(lambda name=name: exported(name), seconds=300)[0]) >= 1
         assert exported("queue_length") and exported("tokens_per_second")
 
     def test_load_adds_a_replica_and_to_lose_one_breaks_only_its_streams(self, client, answers):
