@@ -32,8 +32,7 @@ class Placement:
     @property
     def bundles(self) -> list[dict[str, float]]:
         """What each process holds."""
-        replicas = [_held_by(r) for r in self.roles.values() for _ in range(r.fewest)]
-        return self.worker_bundles + [bundle for bundle in replicas if bundle]
+        return self.worker_bundles + _replica_bundles(self.roles)
 
     def describe(self) -> str:
         parts = [f"{self.workers} x worker ({_amounts(self.per_worker)})"]
@@ -86,7 +85,7 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
 
 def require_room_for(roles: Mapping[str, Deployment], nodes: Sequence[Resources]) -> None:
     """For the fewest replicas of each. Ray would wait for ever."""
-    bundles = [_held_by(role) for role in roles.values() for _ in range(role.fewest)]
+    bundles = _replica_bundles(roles)
     if not _fits(bundles, nodes):
         needed = _total(bundles)
         there = {name: _total(nodes).get(name, 0) for name in needed}
@@ -144,6 +143,11 @@ def _total(holdings: Sequence[Resources]) -> dict[str, float]:
         for name, amount in holding.items():
             total[name] += amount
     return dict(total)
+
+
+def _replica_bundles(roles: Mapping[str, Deployment]) -> list[dict[str, float]]:
+    replicas = [_held_by(role) for role in roles.values() for _ in range(role.fewest)]
+    return [bundle for bundle in replicas if bundle]
 
 
 def _held_by(role: Deployment) -> dict[str, float]:

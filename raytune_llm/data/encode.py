@@ -89,7 +89,7 @@ class Encoder:
         return self.kind in ("pair", "scored pair")
 
     def _text(self, text: str) -> Group:
-        if not (text.strip() and (ids := self.template.tokenizer.encode(text).ids)):
+        if not (text.strip() and (ids := self.template.encode(text, is_plain=True))):
             raise BadRow("empty text", "it has no text; write it or remove the row")
         if ids[-1] == self.template.eos_id and len(ids) > 1:
             ids.pop()

@@ -125,11 +125,12 @@ class Runner:
 
     def _forward(self, rows: Sequence[int], ids: Tensor, **inputs: Any) -> tuple[Tensor, Any]:
         """The logits of those rows, and all that the model returned."""
-        inputs, wanted = {"input_ids": ids, "use_cache": False} | inputs, self._tensor(rows)[0]
+        inputs = {"input_ids": ids, "use_cache": False} | inputs
+        wanted = torch.tensor(rows, dtype=torch.long)  # on the CPU, it indexes any device
         if "logits_to_keep" not in self._arguments:
             output = self.model(**inputs)
-            return output.logits[0, wanted.cpu()], output
-        output = self.model(**inputs, logits_to_keep=wanted.cpu())
+            return output.logits[0, wanted], output
+        output = self.model(**inputs, logits_to_keep=wanted)
         return output.logits[0], output
 
     def _tensor(self, values: Sequence[int]) -> Tensor:

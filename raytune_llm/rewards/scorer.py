@@ -71,7 +71,7 @@ class TrainedScorer:
 
     def _ids(self, item: Scorable) -> list[int]:
         if isinstance(item, str):
-            return self._template.tokenizer.encode(item).ids
+            return self._template.encode(item, is_plain=True)
         try:
             turns = TurnEncoder(self._template, item.tools, {})
             group = scored_group(turns, item.messages[:-1], item.messages[-1:])
