@@ -1,7 +1,6 @@
 """Talking to a model in this process, without Ray."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,12 +61,7 @@ class ChatModel:
         self._hardware = Hardware.detect(given.model.torch_dtype)
         self._speakers = self._lineup.speakers(in_memory)
         if self._speakers:
-            base = self._lineup.base
-            # OpenMP keeps a team for each thread that has computed. Beside a second one, the
-            # sampler's would sleep between operations.
-            with ThreadPoolExecutor(1) as brief:
-                loading = brief.submit(load_sampler, base, self._lineup.sampler, self._hardware)
-            self._sampler = loading.result()
+            self._sampler = load_sampler(self._lineup.base, self._lineup.sampler, self._hardware)
 
     def chat(
         self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
@@ -77,10 +71,9 @@ class ChatModel:
         responses = []
         for request, sample in zip(requests, self._sampler.sample(requests), strict=True):
             reply = reader().read(sample.text, is_last=True)
-            calls = reply.calls if fields.get("parallel_tool_calls", True) else reply.calls[:1]
-            finish = "tool_calls" if calls else str(sample.finish)
-            lengths = len(request.prompt), len(sample.ids)
-            responses.append(Response(reply.content, reply.reasoning, calls, finish, *lengths))
+            finish = "tool_calls" if reply.calls else str(sample.finish)
+            parts = reply.content, reply.reasoning, reply.calls
+            responses.append(Response(*parts, finish, len(request.prompt), len(sample.ids)))
         return responses
 
     def stream_chat(

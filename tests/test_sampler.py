@@ -3,6 +3,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import peft
 import pytest
 import torch
 import transformers
@@ -127,7 +128,26 @@ def test_lean_layers_follow_new_weights_norms_and_biases(architecture, dtype, ga
         tiny.sampler_of(tiny.make_model(**changes).to(dtype)),
         tiny.nudged(0.1, **changes),
     )
+    sampler.sample([Request(ids(20), 2)])  # now it has its own copies of the first weights
     version = sampler.publish(dict(other.named_parameters()))
+    (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
+    expected = tiny.own_log_probs(other, ids(20), sample.ids)
+    assert sample.log_probs == pytest.approx(expected.tolist(), abs=gap)
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["v_proj", "up_proj"]], ids=str)
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
+def test_lean_layers_follow_a_lora(targets, dtype, gap):
+    def adapted(seed):
+        model, settings = tiny.make_model(), {"lora_alpha": 4, "rank_pattern": {"v_proj": 2}}
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(target_modules=targets, init_lora_weights=False, **settings)
+        return peft.get_peft_model(model, config)
+
+    sampler, other = tiny.sampler_of(adapted(1).to(dtype)), adapted(2)
+    assert sampler.engine.runner.lean.layers
+    sampler.sample([Request(ids(20), 2)])
+    version = sampler.publish({n: w for n, w in other.named_parameters() if "lora_" in n})
     (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
     expected = tiny.own_log_probs(other, ids(20), sample.ids)
     assert sample.log_probs == pytest.approx(expected.tolist(), abs=gap)

@@ -4,7 +4,6 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -88,8 +87,7 @@ class _Worker:
     def __call__(self, table: pa.Table) -> pa.Table:
         # Not in the constructor, whose errors Ray would retry and then report without their kind.
         if self._sampler is None:
-            with ThreadPoolExecutor(1) as brief:  # see `Policy`
-                self._sampler = brief.submit(self._recipe.make).result()
+            self._sampler = self._recipe.make()
         records = self._job.answer(list(map(json.loads, table["row"].to_pylist())), self._sampler)
         lines = [json.dumps(record, ensure_ascii=False) for record in records]
         return pa.table({"line": lines, "error": [record.get("error", "") for record in records]})

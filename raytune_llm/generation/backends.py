@@ -1,8 +1,11 @@
 """Making a sampler, on the engine that `infer_backend` names."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.generation.engine import BatchingEngine
+from raytune_llm.generation.protocol import Engine
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.generation.vllm_engine import VllmEngine
 from raytune_llm.models.hardware import Hardware
@@ -22,13 +25,25 @@ def load_sampler(
 
     `at_least` is the longest sequence that it must be able to hold.
     """
-    tokenizer = source.tokenizer.load().backend_tokenizer
-    if settings.infer_backend == "vllm":
-        return LocalSampler(VllmEngine(source, settings, hardware, tuning, at_least), tokenizer)
+    load = VllmEngine if settings.infer_backend == "vllm" else _load_own
+    # OpenMP keeps a team for each thread that has computed. Beside a second one, the sampler's
+    # would sleep between operations.
+    with ThreadPoolExecutor(1) as brief:
+        engine = brief.submit(load, source, settings, hardware, tuning, at_least).result()
+    return LocalSampler(engine, source.tokenizer.load().backend_tokenizer)
+
+
+def _load_own(
+    source: ModelSource,
+    settings: SamplerSettings,
+    hardware: Hardware,
+    tuning: TuningSettings | None,
+    at_least: int,
+) -> Engine:
     if tuning:
         network = cast(load_trainable(source, tuning, hardware).requires_grad_(False), hardware)
     else:
         network = load_frozen(source, hardware)
     engine = BatchingEngine(network, settings, source.positions, at_least, hardware.gpus or 1)
     use_flash_for_sampling(engine.runner.model, source.settings, hardware, engine.runner.is_flat)
-    return LocalSampler(engine, tokenizer)
+    return engine

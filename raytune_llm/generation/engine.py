@@ -96,12 +96,10 @@ class BatchingEngine:
         self._searches.pop(key, None)
         if entry := self._entries.pop(key, None):
             self.scheduler.remove(entry.sequence)
-            self.runner.forget(key)
 
     def step(self) -> dict[int, Sample]:
         pieces, searches = self.scheduler.next_pass(), list(self._searches)[:1]
-        for sequence in self.scheduler.waiting:
-            self.runner.forget(sequence.key)
+        self.runner.keep_only(piece.sequence.key for piece in pieces)
         try:
             found = self._run(pieces) | {k: self.runner.search(self._searches[k]) for k in searches}
         except Exception as error:  # such as running out of memory; those that wait may still fit
@@ -120,6 +118,7 @@ class BatchingEngine:
         parameters = dict(self._network.named_parameters())
         for name, weight in weights.items():
             parameters[name].copy_(weight)
+        self.runner.take_changes(weights)
         self.scheduler.pool.forget()
 
     @torch.inference_mode()

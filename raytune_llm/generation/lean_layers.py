@@ -2,7 +2,8 @@
 
 There the weights stream through the processor's caches, so each small operation starts cold, and
 together they cost as much as the products. Here q, k and v are one product, gate and up another,
-and RoPE a third. Every other layer and pass keeps the model's own code.
+and RoPE a third. Their LoRAs are joined likewise. Every other layer and pass keeps the model's own
+code.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,13 +17,14 @@ from torch import Tensor, nn
 
 from raytune_llm.generation.kv_cache import CachedLayout
 from raytune_llm.models.attention import Scores
-from raytune_llm.models.products import product
-
-MOST_TOKENS = 128
+from raytune_llm.models.fused_lora import is_plain_lora
+from raytune_llm.models.products import SteadyProduct
 
 _FAMILIES = {
     f"transformers.models.{x}.modeling_{x}" for x in ("llama", "mistral", "qwen2", "qwen3")
 }
+
+_PARTS = ("weight", "bias")
 
 Step = Callable[[Tensor], Tensor]
 
@@ -32,8 +34,11 @@ class LeanLayers:
         self._is_on = False
         self._cosines, self._rotation = torch.empty(0), torch.empty(0)
         self.layers = [layer for layer in model.modules() if _is_plain(layer)]
+        self.joined: list[Joined] = []
         for layer in self.layers:
-            layer.forward = partial(self._forward, _LeanLayer(layer), layer.forward)
+            lean = _LeanLayer(layer)
+            layer.forward = partial(self._forward, lean, layer.forward)
+            self.joined += [each for each in vars(lean).values() if isinstance(each, Joined)]
 
     @contextmanager
     def used(self, is_on: bool) -> Iterator[None]:
@@ -59,12 +64,9 @@ class _LeanLayer:
         attention, mlp = layer.self_attn, layer.mlp
         self._first_norm = _norm(layer.input_layernorm)
         self._second_norm = _norm(layer.post_attention_layernorm)
-        self._into_attention = _together([attention.q_proj, attention.k_proj, attention.v_proj])
-        self._into_mlp = _together([mlp.gate_proj, mlp.up_proj])
-        self._from_attention, self._from_mlp = (
-            _together([attention.o_proj]),
-            _together([mlp.down_proj]),
-        )
+        self._into_attention = Joined([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._into_mlp = Joined([mlp.gate_proj, mlp.up_proj])
+        self._from_attention, self._from_mlp = Joined([attention.o_proj]), Joined([mlp.down_proj])
         self._size, self._scale = attention.head_dim, attention.scaling
         self._heads = [
             each.out_features // self._size for each in (attention.q_proj, attention.k_proj)
@@ -81,20 +83,19 @@ class _LeanLayer:
             rotated = torch.cat([norm(part) for norm, part in parts], 1)
         queries, keys = rotated.bmm(rotation).split_with_sizes(self._heads, 1)
         scores = Scores(self._scale, window, 0.0, None, None)
-        x = self._from_attention(layout.attend_rows(queries, keys, values, scores).flatten(1)).add_(
-            x
-        )
+        attended = layout.attend_rows(queries, keys, values, scores).flatten(1)
+        x = self._from_attention(attended).add_(x)
         gate, up = self._into_mlp(self._second_norm(x)).chunk(2, 1)
         return self._from_mlp(F.silu(gate).mul_(up)).add_(x)
 
 
 def _is_plain(layer: Any) -> bool:
-    """No adapter, no quantisation, and no other code in the place of a norm's."""
+    """No adapter but a plain LoRA, no quantisation, and no other code in the place of a norm's."""
     is_known = type(layer).__module__ in _FAMILIES and hasattr(layer, "self_attn")
     if not is_known or layer.self_attn.config.hidden_act != "silu":
         return False
     parts = dict(layer.named_modules())
-    linears = [part for name, part in parts.items() if name.endswith("_proj")]
+    linears = [_base_of(part) for name, part in parts.items() if name.endswith("_proj")]
     norms = [part for name, part in parts.items() if name.endswith("norm")]
     return all(type(part) is nn.Linear and part.weight.is_cpu for part in linears) and all(
         hasattr(part, "variance_epsilon") and "forward" not in vars(part) for part in norms
@@ -106,17 +107,48 @@ def _norm(norm: Any) -> Step:
     return lambda x: torch.rms_norm(x, shape, weight, epsilon)
 
 
-def _together(linears: Sequence[nn.Linear]) -> Step:
+class Joined:
+    """Linear layers that have one input, as one layer."""
+
+    def __init__(self, linears: Sequence[Any]) -> None:
+        self._linears = linears
+        bases = list(map(_base_of, linears))
+        self.base = SteadyProduct(*(_shared([getattr(b, n) for b in bases]) for n in _PARTS))
+        self.read_adapter()
+
+    def read_adapter(self) -> None:
+        self._factors = None
+        if any(map(is_plain_lora, self._linears)):
+            downs, ups = zip(*map(_factors_of, self._linears), strict=True)
+            self._factors = torch.cat(downs), torch.block_diag(*ups).T.contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self._factors is None:
+            return self.base(x)
+        down, up = self._factors
+        return self.base(x).addmm_(F.linear(x, down), up)
+
+
+def _base_of(layer: Any) -> Any:
+    return layer.base_layer if is_plain_lora(layer) else layer
+
+
+def _factors_of(layer: Any) -> tuple[Tensor, Tensor]:
+    """A, and B with the scale in it. A layer with no adapter has rank 0."""
+    if not is_plain_lora(layer):
+        return layer.weight[:0], layer.weight[:, :0]
+    (name,) = layer.active_adapters
+    return layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]
+
+
+def _shared(parts: list[Any]) -> Any:
     """The layers' own weights become views of the joined one, so new values reach it too."""
-    joined: dict[str, Any] = {}
-    for name in ("weight", "bias"):
-        parts = [getattr(linear, name) for linear in linears]
-        joined[name] = parts[0]
-        if len(parts) > 1 and parts[0] is not None:
-            joined[name] = torch.cat([part.data for part in parts])
-            for part, view in zip(parts, joined[name].split(list(map(len, parts))), strict=True):
-                part.data = view
-    return partial(product, **joined)
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    joined = torch.cat([part.data for part in parts])
+    for part, view in zip(parts, joined.split(list(map(len, parts))), strict=True):
+        part.data = view
+    return joined
 
 
 def _rotation(cosines: Tensor, sines: Tensor) -> Tensor:

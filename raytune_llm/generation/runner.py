@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytune_llm.generation import scheduler
 from raytune_llm.generation.kv_cache import CachedLayout, KvCache
-from raytune_llm.generation.lean_layers import MOST_TOKENS, LeanLayers
+from raytune_llm.generation.lean_layers import LeanLayers
 from raytune_llm.generation.mixed_lora import MixedLora
 from raytune_llm.generation.protocol import Request, Sample, ServedAdapter
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.attention import FLAT
-from raytune_llm.models.products import use_product
+from raytune_llm.models.products import FEW_ROWS, SteadyProduct
 from raytune_llm.models.trunk import Trunk
 
 _STATE_NAMES = ("cache", "cache_params", "past_key_values")  # by architecture and version
@@ -43,8 +43,20 @@ class Runner:
         self._cache = KvCache(1)
         # `generate` would otherwise add the model's own settings to those that it is given.
         self.model.generation_config = transformers.GenerationConfig()
-        use_product(self.model)
         self.lean = LeanLayers(self.model)
+        self._products: dict[str, SteadyProduct] = {}
+        for path, layer in self.model.named_modules():
+            if type(layer) is nn.Linear and layer.weight.is_cpu and ".lora_" not in path:
+                self._products[path] = SteadyProduct(layer.weight, layer.bias)
+                layer.forward = self._products[path]  # type: ignore[method-assign, assignment]
+
+    def take_changes(self, names: Iterable[str]) -> None:
+        """These weights have new values."""
+        for joined in self.lean.joined:
+            joined.read_adapter()
+        if not all(".lora_" in name for name in names):
+            for each in (*self._products.values(), *(joined.base for joined in self.lean.joined)):
+                each.forget()
 
     def runs_flat(self, request: Request) -> bool:
         return self.is_flat and len(request.prompt) + request.max_new_tokens <= self._steady_length
@@ -59,8 +71,9 @@ class Runner:
         self.run([Work(scheduler.Piece(sequence, 0, 1), None, 1)])
         return self._cache.bytes_per_token
 
-    def forget(self, key: int) -> None:
-        self._states.pop(key, None)
+    def keep_only(self, keys: Iterable[int]) -> None:
+        """Drops the model's own state for the sequences that have ended or were pushed out."""
+        self._states = {key: self._states[key] for key in keys if key in self._states}
 
     @torch.inference_mode()
     def run(self, works: Sequence[Work]) -> dict[int, Tensor]:
@@ -98,7 +111,7 @@ class Runner:
         ends = zip(works, accumulate(lengths), strict=True)
         rows = [row for work, end in ends for row in range(end - work.rows, end)]
         ids = self._tensor([id for p in pieces for id in p.sequence.tokens[p.start : p.stop]])
-        is_lean = sum(lengths) <= MOST_TOKENS and not any(work.adapter for work in works)
+        is_lean = sum(lengths) <= FEW_ROWS and not any(work.adapter for work in works)
         runs = list(zip((work.adapter for work in works), lengths, strict=True))
         with self.lean.used(is_lean), self.adapters.applied(runs):
             logits, _ = self._forward(

@@ -50,7 +50,8 @@ def deployment_bytes(shape: Shape, bits: int | None, device: Device, cached: int
     """Its weights, one layer's work on a pass, and the keys and values of `cached` tokens."""
     work = tokens_per_pass(device.is_gpu) * _per_layer(shape, device, trains_base=False)
     cache = cached * shape.layers * 2 * shape.keys * device.width
-    return weight_bytes(shape, bits, device) + work + cache
+    has_packed_copy = cached and not (device.is_gpu or bits) and device.dtype == "bfloat16"
+    return weight_bytes(shape, bits, device) * (2 if has_packed_copy else 1) + work + cache
 
 
 @dataclass(frozen=True)

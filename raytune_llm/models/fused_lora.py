@@ -19,11 +19,15 @@ from raytune_llm.models.products import product
 def fuse_lora(network: Any) -> None:
     """Layers that are quantised, sharded or more than a plain LoRA keep PEFT's own code."""
     for layer in network.modules():
-        if type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear:
+        if is_plain_lora(layer):
             (name,) = layer.active_adapters
-            if not (layer.lora_variant or layer.lora_bias[name]):
-                parts = (layer.base_layer, layer.lora_A[name], layer.lora_B[name])
-                layer.forward = partial(_forward, layer, layer.forward, name, *parts)
+            parts = (layer.base_layer, layer.lora_A[name], layer.lora_B[name])
+            layer.forward = partial(_forward, layer, layer.forward, name, *parts)
+
+
+def is_plain_lora(layer: Any) -> bool:
+    is_linear = type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear
+    return is_linear and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 
 def _forward(

@@ -1,24 +1,42 @@
 """A linear layer's product, in the form that is fastest for its number of rows."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-# With so few rows, MKL's fp32 product is up to twice as fast if the weight is its left side.
-_FEW_ROWS = range(4, 129)
+FEW_ROWS = 128
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     width = weight.shape[1]
-    if x.numel() // width not in _FEW_ROWS or x.dtype != torch.float32 or not x.is_cpu:
+    if not (4 <= x.numel() // width <= FEW_ROWS and x.dtype == torch.float32 and x.is_cpu):
         return F.linear(x, weight, bias)
+    # With so few rows, MKL's fp32 product is up to twice as fast if the weight is its left side.
     output = (weight @ x.reshape(-1, width).T).T.contiguous()
     return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1)
 
 
-def use_product(model: nn.Module) -> None:
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer.weight.is_cpu:
-            layer.forward = partial(product, weight=layer.weight, bias=layer.bias)  # type: ignore
+class SteadyProduct:
+    """The product with a weight that seldom changes, and without gradient.
+
+    In bfloat16, oneDNN rearranges the weight at every call, which with few rows is over half of the
+    work. This keeps the rearranged copy.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        self._packs = (
+            weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        )
+        self._packed: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not (self._packs and 0 < x.numel() <= FEW_ROWS * x.shape[-1]):
+            return product(x, self._weight, self._bias)
+        if self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 16)
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+
+    def forget(self) -> None:
+        """The weight has changed."""
+        self._packed = None

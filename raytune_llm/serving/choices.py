@@ -67,7 +67,7 @@ class ChatChoice:
 
     def write(self, piece: Sample) -> Json | None:
         reply, asked = self.reader.read(piece.text, bool(piece.finish)), self.asked
-        calls = reply.calls if asked.parallel_tool_calls else reply.calls[:1]
+        calls = reply.calls
         if asked.stream:
             calls = [{"index": index} | call for index, call in enumerate(calls)]
         parts = {

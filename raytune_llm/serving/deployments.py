@@ -56,7 +56,6 @@ class Policy(_Replica):
 
     def __init__(self, recipe: Recipe, store: Any = None) -> None:
         super().__init__(recipe)
-        self._thread.shutdown()  # its idle OpenMP team would slow the sampler's
         self._model.fetch = partial(_fetch, store) if store else None
         # On a CPU, the messages also take the model's own cores.
         self._seconds_per_message = 0.002 if recipe.resources.num_gpus else 0.05

@@ -33,7 +33,7 @@ _AS_GIVEN = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 class Asked(NamedTuple):
     requests: list[Request]
-    reader: Callable[[], ReplyReader]  # a new one for each answer
+    reader: Callable[..., ReplyReader]  # a new one for each answer
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,8 @@ class Speaker:
             conversation = Conversation(messages, tools=self._tools(asked))
             limit = asked.max_completion_tokens or asked.max_tokens or self.defaults.max_new_tokens
             more = {"max_new_tokens": limit, "top_log_probs": asked.top_logprobs}
-            return self.answer(conversation, asked, asked.tool_choice, **more)
+            requests, reader = self.answer(conversation, asked, asked.tool_choice, **more)
+        return Asked(requests, partial(reader, most_calls=None if asked.parallel_tool_calls else 1))
 
     def answer(
         self, conversation: Conversation, asked: Sampling, tool_choice: Any = "auto", **more: Any

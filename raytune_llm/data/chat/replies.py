@@ -22,10 +22,15 @@ class ReplyReader:
     """However the text is cut into pieces, their replies add up to the same."""
 
     def __init__(
-        self, format: ReplyFormat, tools: Sequence[Tool], is_thinking: bool = False, start: str = ""
+        self,
+        format: ReplyFormat,
+        tools: Sequence[Tool],
+        is_thinking: bool = False,
+        start: str = "",
+        most_calls: int | None = None,
     ) -> None:
         """`is_thinking` and `start` say what the prompt has already written of the answer."""
-        self._format, self._tools = format, tools
+        self._format, self._tools, self._most_calls = format, tools, most_calls
         self._text = start
         self._is_last = False
         self._reply = Reply()
@@ -73,7 +78,7 @@ class ReplyReader:
         if self._is_last and self._format.calls:
             calls, rest = self._format.calls.parse(self._text, self._tools) or ([], self._text)
             self._reply.content += rest
-            for name, arguments in calls:
+            for name, arguments in calls[: self._most_calls]:
                 function = {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}
                 id = f"call_{uuid.uuid4().hex[:24]}"
                 self._reply.calls.append({"id": id, "type": "function", "function": function})
