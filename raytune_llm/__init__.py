@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from raytune_llm.api import check, export, infer, train
     from raytune_llm.chat import ChatModel
     from raytune_llm.objectives.pairs import Pairs
+    from raytune_llm.rewards.calls import Episode
 
-__all__ = ["ChatModel", "Pairs", "UserError", "check", "export", "infer", "train"]
+__all__ = ["ChatModel", "Episode", "Pairs", "UserError", "check", "export", "infer", "train"]
 
-_HOMES = {"ChatModel": "chat", "Pairs": "objectives.pairs"}
+_HOMES = {"ChatModel": "chat", "Episode": "rewards.calls", "Pairs": "objectives.pairs"}
 
 
 def __getattr__(name: str) -> Any:

@@ -38,7 +38,7 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
   export  merge a run's adapters into one model folder
   infer   answer each row of a dataset
   serve   an OpenAI-compatible API
-  train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo or ppo
+  train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo, ppo, grpo or gkd
 
 Flags win over the file. `raytune-llm COMMAND --help` lists the keys."""
 
@@ -170,8 +170,8 @@ def _describe_options(configs: Mapping[str, Any]) -> str:
     if len(stages) > 1:
         lines.append(f"--stage  {', '.join(stages)}")
     options = {stage: options_of(config) for stage, config in configs.items()}
-    for name, option in {k: v for each in options.values() for k, v in each.items()}.items():
-        owners = [stage for stage in stages if name in options[stage]]
+    for option in dict.fromkeys(option for each in options.values() for option in each.values()):
+        name, owners = option.name, [s for s in stages if option in options[s].values()]
         notes = [f"[{', '.join(owners)}]"] if owners != stages else []
         if option.default is not MISSING and isinstance(option.default, str | int | float):
             notes.append(f"(default: {option.default})")

@@ -13,13 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raytune_llm.config.stages import PpoConfig, TrainConfig
+from raytune_llm.config.stages import GrpoConfig, TrainConfig
 from raytune_llm.data.display import BRACKETS, COLOUR, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
 from raytune_llm.memory.report import estimate_memory
 from raytune_llm.training.job import Job, prepare_job
+from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, make_plan
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
     with _dumped(dump, job) as keep:
         survey = Survey(config, job.sources).take(job.encoder, encode_here, keep)
     plan = make_plan(survey, config.cluster.num_workers or 1)
+    rehearse(job, plan)
     fingerprints = _column(survey, "fingerprint")
     found = {
         "data": {split: counts.record() for split, counts in survey.counts.items()},
@@ -42,9 +44,7 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
         "global_batch_size": plan.global_batch_size,
         "total_steps": plan.total_steps,
     }
-    found["memory"], memory = estimate_memory(
-        config, job.model, job.reward_model, job.reference_model, *_load(survey, plan)
-    )
+    found["memory"], memory = estimate_memory(config, job.models, *_load(survey, plan))
     # The findings come last, where a terminal leaves them in view.
     for section in (
         _samples(survey, job, colour),
@@ -70,12 +70,14 @@ def _load(survey: Survey, plan: Plan) -> tuple[int, int]:
     config = survey.config
     tables = (table for outline in survey.outlines[survey.main_split] for table in outline)
     sizes = np.concatenate([pc.list_flatten(table["sizes"]).to_numpy() for table in tables])
-    if isinstance(config, PpoConfig):
-        sizes = sizes + config.rollout.max_completion_length
+    answers = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
+    sizes = sizes + config.answer_room
     row = config.length.cutoff_len if config.order.packing else sizes.mean()
     # A row of several turns can be several groups, and only a pair's is longer than the limit.
     most = config.length.cutoff_len if config.row_kind in ("text", "supervised") else sizes.max()
-    return int(min(sizes.max(), most)), int(row * plan.rows_per_step)
+    return int(min(sizes.max(), most)), int(
+        (row + (answers - 1) * config.answer_room) * plan.rows_per_step
+    )
 
 
 def _samples(survey: Survey, job: Job, colour: bool) -> str:
@@ -118,6 +120,8 @@ def _summary(survey: Survey, found: dict[str, Any]) -> Iterator[str]:
 
     size = found["global_batch_size"]
     unit = f"{size * config.length.cutoff_len:,} tokens" if config.order.packing else f"{size} rows"
+    if isinstance(config, GrpoConfig):
+        unit = f"{config.rows_per_step(size)} rows x {config.groups.num_generations} answers"
     is_open = not (config.batch.global_batch_size or config.cluster.num_workers)
     yield f"Steps: {found['total_steps']:,}, in batches of {unit}" + " on one worker" * is_open
 

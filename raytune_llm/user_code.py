@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -45,31 +46,44 @@ class UserFunction:
 
     def load(self) -> Callable[..., Any]:
         """What the function raises is shown as the user's own mistake, with their traceback."""
-        with self.blamed():
-            module = importlib.import_module(self.origin) if self.source is None else self._run()
-        if not callable(function := getattr(module, self.name, None)):
-            raise UserError(f"{self.origin} has no function `{self.name}`.")
-        return self.blamed()(function)
+        return self.blamed()(self.get())
 
-    def _run(self) -> ModuleType:
-        assert self.source is not None
-        path = Path(self.origin)
-        module = sys.modules[f"raytune_llm_user_{path.stem}"] = ModuleType(
-            f"raytune_llm_user_{path.stem}"
-        )
-        module.__file__ = self.origin
-        linecache.cache[self.origin] = (0, None, self.source.splitlines(True), self.origin)
-        if str(path.parent) not in sys.path:  # for the files beside it, on nodes that have them
-            sys.path.append(str(path.parent))
-        exec(compile(self.source, self.origin, "exec"), vars(module))
-        return module
+    def get(self) -> Callable[..., Any]:
+        """The function itself. A class gives an instance."""
+        with self.blamed():
+            origin, source = self.origin, self.source
+            module = importlib.import_module(origin) if source is None else _run(origin, source)
+            function = getattr(module, self.name, None)
+            function = function() if isinstance(function, type) else function
+        if not callable(function):
+            raise UserError(f"{self.origin} has no function `{self.name}`.")
+        return function
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            shown = traceback.TracebackException.from_exception(error)
-            ours = (__file__, contextlib.__file__, importlib.__file__)
-            shown.stack[:] = [frame for frame in shown.stack if frame.filename not in ours]
-            raise UserError(f"{self} failed.\n{''.join(shown.format()).rstrip()}") from None
+            raise UserError(f"{self} failed.\n{users_traceback(error)}") from None
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without the frames that lead to their code."""
+    shown = traceback.TracebackException.from_exception(error)
+    ours = tuple(str(Path(file).parent) for file in (__file__, importlib.__file__))
+    plumbing = (*ours, contextlib.__file__, str(Path(contextlib.__file__).with_name("asyncio")))
+    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(plumbing)]
+    return "".join(shown.format()).rstrip()
+
+
+@cache
+def _run(origin: str, source: str) -> ModuleType:
+    """Once, so that a file's functions share its globals, and its objects can be pickled."""
+    name = f"raytune_llm_user_{hashlib.sha256(ascii(origin).encode()).hexdigest()[:8]}"
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = origin
+    linecache.cache[origin] = (0, None, source.splitlines(True), origin)
+    if (folder := str(Path(origin).parent)) not in sys.path:
+        sys.path.append(folder)  # for the files beside it, on nodes that have them
+    exec(compile(source, origin, "exec"), vars(module))
+    return module

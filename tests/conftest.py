@@ -97,6 +97,10 @@ def stage_keys(tmp_path_factory, model_folder, classifier_folder):
     answers = tiny.write_rows(folder / "answers.jsonl", tiny.sft_rows(11))
     pairs = tiny.write_rows(folder / "pairs.jsonl", tiny.pair_rows(11))
     rollouts = {"reward_model": classifier_folder, "max_completion_length": 12, "ppo_epochs": 2}
+    groups = {"reward_model": classifier_folder, "max_completion_length": 12}
+    groups |= {"num_generations": 3, "global_batch_size": 15}
+    teacher = tiny.save_model(tmp_path_factory.mktemp("teacher"), tiny.make_model(hidden_size=48))
+    taught = {"teacher_model": teacher, "max_completion_length": 12}
     texts = tiny.write_rows(
         folder / "texts.jsonl", [{"text": r["output"]} for r in tiny.sft_rows(11)]
     )
@@ -111,6 +115,8 @@ def stage_keys(tmp_path_factory, model_folder, classifier_folder):
         "sft": {"stage": "sft", "dataset": answers, **common},
         "rm": {"stage": "rm", "dataset": pairs, **common},
         "ppo": {"stage": "ppo", "dataset": answers, **common, **rollouts},
+        "grpo": {"stage": "grpo", "dataset": answers, **common, **groups},
+        "gkd": {"stage": "gkd", "dataset": answers, **common, **taught},
     }
 
 

@@ -44,10 +44,7 @@ def main(runs_file):
             given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
 
         def adjust(around, given=given):
-            around = replace(around, world=world, backend=Counting(given))
-            if around.services.policy and world.size > 1:
-                share_weights(around.services.policy, world)
-            return around
+            return replace(around, world=world, backend=Counting(given))
 
         train_locally(config, adjust)
         dist.barrier()
@@ -57,21 +54,6 @@ def main(runs_file):
             json.dumps(dict(zip(names, held, strict=True)))
         )
     dist.destroy_process_group()
-
-
-def share_weights(policy, world):
-    """Each process has a sampler of its own, and only the first is given the weights."""
-    publish, sample, latest = policy.publish, policy.sample, {}
-
-    def remember(weights):
-        latest.update(weights)
-        return policy.version + 1
-
-    def catch_up(requests, version):
-        publish(world.broadcast(latest))
-        return sample(requests, version)
-
-    policy.publish, policy.sample = remember, catch_up
 
 
 if __name__ == "__main__":

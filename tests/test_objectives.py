@@ -68,3 +68,19 @@ def test_the_reward_loss_by_hand():
         math.log(1 + math.exp(-1)) + math.log(1 + math.exp(3))
     )
     assert (terms.metrics["accuracy"].value, terms.loss.over) == (1, "groups")
+
+
+def test_whitened_rewards_keep_their_mean():
+    settings = PpoSettings(gamma=0, ppo_whiten_rewards=True)
+    first, second = ppo_columns([rollout([0.0, 0.0], 6.0), rollout([0.0], 0.0)], settings)
+    # The token rewards 0, 6 and 0 have mean 2 and variance 12.
+    expected = [2 - 2 / 12**0.5, 2 + 4 / 12**0.5, 2 - 2 / 12**0.5]
+    assert first["returns"] + second["returns"] == pytest.approx(expected)
+
+
+def test_stale_tokens_are_weighed_by_the_samplers_log_probs_up_to_the_cap():
+    columns = dict.fromkeys(("old_log_probs", "old_values", "returns"), (0.0, 0.0))
+    columns |= {"advantages": [1.0, 1.0], "sampler_log_probs": [math.log(2), -math.log(5)]}
+    batch = make_batch([Group([0], [Completion([0, 0], [1.0, 1.0], columns)])], CPU)
+    terms = ppo_loss(Outputs(torch.zeros(2), torch.zeros(2)), batch, PpoSettings(), 3.0)
+    assert terms.loss.value.item() == pytest.approx(-0.5 - 3)

@@ -1,25 +1,18 @@
 """PPO in one process, with the in-process forms of the policy, reward and reference."""
 
 import threading
-from dataclasses import replace
 from statistics import fmean
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.scorer import Score
 from tests import tiny
-
-
-def with_services(**services):
-    return lambda around: replace(around, services=replace(around.services, **services))
-
-
-def scorer(function):
-    return SimpleNamespace(
-        score=lambda chats: [Score(function(c.messages[-1]["content"]), False) for c in chats]
-    )
+from tests.online import Scripted, column, scorer, with_services
 
 
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
@@ -78,14 +71,13 @@ def test_only_trainable_weights_are_sent(train):
 
     def adjust(around):
         policy = around.services.policy
-        spy = SimpleNamespace(
-            publish=lambda w: sent.append(w) or policy.publish(w), sample=policy.sample
-        )
+        spy = SimpleNamespace(is_shared=False, sample=policy.sample)
+        spy.publish = lambda buckets: sent.append(list(buckets)) or policy.publish(sent[-1])
         return with_services(policy=spy)(around)
 
     train("ppo", adjust=adjust)
-    assert [len(weights) for weights in sent] == [2 * 7 * 2] * 3  # layers, targets, A and B
-    assert all("lora_" in name for name in sent[0])
+    assert [len(weights) for (weights,) in sent] == [2 * 7 * 2] * 3  # layers, targets, A and B
+    assert all("lora_" in name for name in sent[0][0])
 
 
 def test_a_buffer_enlarges_the_step_and_an_unfinished_answer_is_penalised(train):
@@ -99,10 +91,60 @@ def test_a_buffer_enlarges_the_step_and_an_unfinished_answer_is_penalised(train)
 
 
 def test_a_failed_reward_is_never_a_score(train):
-    with pytest.raises(UserError, match="The reward model gave nan"):
+    with pytest.raises(UserError, match=r"The reward bert\d gave nan"):
         train("ppo", adjust=with_services(reward=scorer(lambda _: float("nan"))))
 
 
 def test_the_prompt_and_the_answer_must_fit_the_model(train):
     with pytest.raises(UserError, match="no room for a prompt"):
         train("ppo", max_completion_length=512)
+
+
+def test_the_kl_coefficient_follows_its_target_and_scores_are_standardised_over_the_run(train):
+    seen = []
+    reward = scorer(lambda text: seen.append(len(text)) or len(text))
+    keys = {"ppo_target": 0.5, "ppo_score_norm": True, "max_steps": 2, "global_batch_size": 5}
+    first, second = tiny.read_log(
+        train("ppo", adjust=with_services(reward=reward, policy=Scripted()), **keys)
+    )
+    # The first KL is 0, which is more than a fifth below the target.
+    assert second["objective/kl_coef"] == pytest.approx(0.05 * (1 - 0.2 * 5 / 10_000), rel=1e-9)
+    assert first["objective/scores"] == pytest.approx(0, abs=1e-9)
+    expected = (np.mean(seen[5:]) - np.mean(seen)) / np.std(seen, ddof=1)
+    assert second["objective/scores"] == pytest.approx(expected) and second["reward"] == np.mean(
+        seen[5:]
+    )
+
+
+@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+def test_a_critic_starts_as_the_reward_model_and_is_trained(train, tmp_path, finetuning_type):
+    loader = transformers.AutoModelForSequenceClassification
+    model = tiny.make_model(loader=loader, num_labels=1, hidden_size=48)
+    policy, keys = Scripted(), {"critic": "reward_model", "ppo_epochs": 1, "save_steps": 2}
+    keys |= {"reward_model": tiny.save_model(tmp_path / "rm", model), "max_steps": 2, "lam": 1}
+    services = with_services(policy=policy, reward=scorer(lambda _: 0.0))
+    folder = train("ppo", adjust=services, finetuning_type=finetuning_type, **keys)
+
+    # With no reward and no KL yet, each return is 0.
+    with torch.no_grad():
+        values = [
+            model.score(model.model(torch.tensor([prompt + ids]))[0])[0, len(prompt) - 1 : -1]
+            for prompt, ids in policy.asked[:5]
+        ]
+    assert column(folder, "loss/value_avg")[0] == pytest.approx(
+        0.5 * torch.cat(values).square().mean().item(), rel=1e-4
+    )
+    kept = load_file(folder / "checkpoint-2/weight.safetensors")
+    (head,) = (w for name, w in kept.items() if name.startswith("critic") and "score" in name)
+    assert not torch.equal(head, model.score.weight)
+    assert not any("score" in name for name in load_file(next(folder.glob("*model.safetensors"))))
+
+
+def test_a_reward_adapter_goes_on_the_policys_base_and_models_are_weighed(train, classifier_folder):
+    rm = train("rm", "rm")
+    alone = train("ppo", "alone", reward_model=rm, reward_model_type="lora", max_steps=1)
+    keys = {"reward_model": [rm, classifier_folder], "reward_weights": "2,-1", "max_steps": 1}
+    (both,) = tiny.read_log(train("ppo", "both", **keys))
+    first, second = (both[key] for key in both if key.startswith("rewards/") and "mean" in key)
+    assert [first] == pytest.approx(column(alone, "reward"))
+    assert both["reward"] == pytest.approx(2 * first - second)

@@ -98,7 +98,7 @@ def test_new_weights_wait_for_running_requests_and_find_no_old_prefix():
     sampler, request = tiny.sampler_of(tiny.make_model()), Request(ids(40), 30, temperature=0)
     stream, other = sampler.stream([request]), tiny.nudged(0.3)
     first = next(stream)
-    version = sampler.publish(dict(other.named_parameters()))
+    version = sampler.publish([dict(other.named_parameters())])
     assert joined([first, *stream])[0].ids == tiny.greedy(tiny.make_model(), request.prompt, 30)
     (sample,) = sampler.sample([request], version)
     assert (sample.reused, sample.ids) == (0, tiny.greedy(other, request.prompt, 30))
@@ -129,7 +129,7 @@ def test_lean_layers_follow_new_weights_norms_and_biases(architecture, dtype, ga
         tiny.nudged(0.1, **changes),
     )
     sampler.sample([Request(ids(20), 2)])  # now it has its own copies of the first weights
-    version = sampler.publish(dict(other.named_parameters()))
+    version = sampler.publish([dict(other.named_parameters())])
     (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
     expected = tiny.own_log_probs(other, ids(20), sample.ids)
     assert sample.log_probs == pytest.approx(expected.tolist(), abs=gap)
@@ -147,7 +147,7 @@ def test_lean_layers_follow_a_lora(targets, dtype, gap):
     sampler, other = tiny.sampler_of(adapted(1).to(dtype)), adapted(2)
     assert sampler.engine.runner.lean.layers
     sampler.sample([Request(ids(20), 2)])
-    version = sampler.publish({n: w for n, w in other.named_parameters() if "lora_" in n})
+    version = sampler.publish([{n: w for n, w in other.named_parameters() if "lora_" in n}])
     (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
     expected = tiny.own_log_probs(other, ids(20), sample.ids)
     assert sample.log_probs == pytest.approx(expected.tolist(), abs=gap)

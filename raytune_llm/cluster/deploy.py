@@ -1,8 +1,9 @@
 """The deployments that live as long as a job."""
 
+import math
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,13 +14,19 @@ from ray import serve
 from raytune_llm.cluster.connect import is_embedded
 from raytune_llm.config.settings import Deployment
 from raytune_llm.errors import UserError
-from raytune_llm.serving.clients import RemoteReference, RemoteSampler, RemoteScorer
-from raytune_llm.serving.deployments import Policy, Recipe, Reference, Reward, bind
+from raytune_llm.serving import clients, deployments
+from raytune_llm.serving.deployments import Recipe, bind
 from raytune_llm.serving.weights import WeightStore
 from raytune_llm.training.job import Job
 from raytune_llm.training.services import LOADERS, Services
 
-_REPLICAS = {"policy": Policy, "reward": Reward, "reference": Reference}
+_SIDES: dict[str, tuple[Any, Any]] = {
+    "policy": (deployments.Policy, clients.RemoteSampler),
+    "reward": (deployments.Reward, clients.RemotePanel),
+    "reference": (deployments.Reference, clients.RemoteReference),
+    "teacher": (deployments.Teacher, clients.RemoteTeacher),
+    "functions": (deployments.Functions, clients.RemoteFunctions),
+}
 
 
 @contextmanager
@@ -30,9 +37,10 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
 
     applications = {}
     for role, resources in roles.items():
-        recipe = Recipe(partial(LOADERS[role], job), job.config.model.torch_dtype, resources)
+        load, dtype = partial(LOADERS[role], job), job.config.model.torch_dtype
+        recipe = Recipe(load, dtype, resources, overlaps=job.config.overlaps)
         applications[f"{prefix}-{role}"] = bind(
-            role, _REPLICAS[role], recipe, *[store] * (role == "policy")
+            role, _SIDES[role][0], recipe, *[store] * (role == "policy")
         )
     # The job needs no HTTP. On a shared cluster, though, the first to start Serve decides for all.
     serve.start(proxy_location="Disabled" if is_embedded() else None)
@@ -55,13 +63,14 @@ def running(applications: dict[str, serve.Application], route: str | None = None
             serve.delete(name)
 
 
-def connect_services(roles: Iterable[str], prefix: str, store: Any) -> Services:
-    clients: dict[str, Any] = {
-        "policy": partial(RemoteSampler, store=store),
-        "reward": RemoteScorer,
-        "reference": RemoteReference,
-    }
-    return Services(**{role: clients[role](f"{prefix}-{role}") for role in roles})
+def connect_services(
+    roles: dict[str, Deployment], workers: int, prefix: str, store: Any
+) -> Services:
+    found = {}
+    for role, resources in roles.items():
+        parts = math.ceil(resources.most / workers)
+        found[role] = _SIDES[role][1](f"{prefix}-{role}", parts, *[store] * (role == "policy"))
+    return Services(**found)
 
 
 def _run(applications: dict[str, serve.Application], route: str | None) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ray.exceptions import RayTaskError
+
 from raytune_llm.errors import UserError
 
 
@@ -17,7 +19,7 @@ def user_errors_unwrapped() -> Iterator[None]:
 
 
 def _find_user_error(error: BaseException | None) -> UserError | None:
-    if error is None or type(error) is UserError:
+    if error is None or (isinstance(error, UserError) and not isinstance(error, RayTaskError)):
         return error
     inner = [getattr(error, "cause", None), error.__cause__]
     inner += getattr(error, "worker_failures", {}).values()

@@ -46,7 +46,7 @@ def train_on_worker(assignment: Assignment) -> None:
         raise UserError(f"A worker cannot see {job.folder}. Put it on a disk that all nodes mount.")
     world = World(context.get_world_rank(), context.get_world_size())
     reserved = job.config.cluster.resources_per_worker.get("CPU", 0)
-    use_cores(reserved, context.get_local_world_size())
+    use_cores(reserved, context.get_local_world_size() * (1 + job.config.overlaps))
     hardware = Hardware.detect(job.config.model.torch_dtype, gpu=assignment.uses_gpu)
     if hardware.is_gpu:  # DeepSpeed takes this for the device's index
         os.environ["LOCAL_RANK"] = str(hardware.device.index)
@@ -59,7 +59,7 @@ def train_on_worker(assignment: Assignment) -> None:
     if assignment.deployments:
         from raytune_llm.cluster.deploy import connect_services
 
-        services = connect_services(job.config.deployed, *assignment.deployments)
+        services = connect_services(job.config.deployed, world.size, *assignment.deployments)
     shards = {
         split: [ray.train.get_dataset_shard(shard_name(split, n)) for n in range(len(sources))]
         for split, sources in job.sources.items()

@@ -5,8 +5,9 @@ import logging
 from raytune_llm.config.evaluation import TRACKER_PACKAGES
 from raytune_llm.config.loss_checks import check_losses, unused_in_losses
 from raytune_llm.config.model_checks import check_training, require_package, unused_in_training
+from raytune_llm.config.online_checks import check_online
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.stages import PROMPTS, GrpoConfig, OnlineConfig, TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 
@@ -20,6 +21,8 @@ def check_config(config: TrainConfig) -> None:
     check_training(config)
     for check in (check_losses, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
         check(config)
+    if isinstance(config, OnlineConfig):
+        warn_of_unused(check_online(config))
     for find in (unused_in_training, unused_in_losses, _unused_in_run, _unused_in_data):
         warn_of_unused(find(config))
 
@@ -77,7 +80,7 @@ def _check_rows(config: TrainConfig) -> None:
         raise UserError("`reserved_label_len` leaves no room for a prompt. Raise `cutoff_len`.")
     if length.truncation_strategy == "split" and config.row_kind not in ("text", "supervised"):
         raise UserError(f"{config.stage} cannot split a row. Choose another `truncation_strategy`.")
-    if config.order.packing and config.row_kind == "prompt":
+    if config.order.packing and config.row_kind in PROMPTS:
         raise UserError(f"`packing` needs to know the answers, and {config.stage} samples them.")
     if len(config.masking.asked) > 1:
         raise UserError(
@@ -114,7 +117,7 @@ def _check_streaming(config: TrainConfig) -> None:
 
 def _unused_in_run(config: TrainConfig) -> dict[str, str]:
     unused: dict[str, str] = {}
-    if config.batch.global_batch_size:
+    if config.batch.global_batch_size and not _counts_micro_batches(config):
         unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
     if not config.evaluation.seeks_best:
         keys = changed(config.evaluation, "metric_") + changed(config.evaluation, "greater_")
@@ -130,6 +133,10 @@ def _unused_in_run(config: TrainConfig) -> dict[str, str]:
     if config.run.max_steps > 0:
         unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
     return unused
+
+
+def _counts_micro_batches(config: TrainConfig) -> bool:
+    return isinstance(config, GrpoConfig) and bool(config.groups.steps_per_generation)
 
 
 def _unused_in_data(config: TrainConfig) -> dict[str, str]:

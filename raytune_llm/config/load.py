@@ -15,7 +15,7 @@ from raytune_llm.config.option import changed, options_of, user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.serve_checks import check_serving, check_speaking
-from raytune_llm.config.stages import STAGES, OfflineConfig, TrainConfig
+from raytune_llm.config.stages import STAGES, TrainConfig
 from raytune_llm.errors import UserError
 
 _DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
@@ -108,8 +108,10 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     """Fill in the defaults that depend on other keys, and free paths of the working folder."""
     evaluation = config.evaluation
     only_evaluates = not config.data.dataset and (evaluation.do_eval or evaluation.do_predict)
-    if isinstance(config, OfflineConfig) and only_evaluates and "do_train" not in given:
-        config = replace(config, eval=replace(evaluation, do_train=False))
+    if only_evaluates and "do_train" not in given:
+        evaluation = replace(evaluation, do_train=False)
+    if config.rewards.count and evaluation.seeks_best and "metric_for_best_model" not in given:
+        evaluation = replace(evaluation, metric_for_best_model="reward")
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.makes_adapter else 1e-5
@@ -118,6 +120,7 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     folder = user_path(config.run.output_dir or new_run_folder(config.stage))
     return replace(
         config,
+        evaluation=evaluation,
         optimizer=replace(config.optimizer, learning_rate=rate),
         run=replace(config.run, output_dir=str(folder)),
     )

@@ -3,7 +3,7 @@
 from raytune_llm.config.option import changed
 from raytune_llm.config.preference import CPO_LOSSES, DPO_LOSSES, CpoSettings, DpoSettings
 from raytune_llm.config.settings import Deployment
-from raytune_llm.config.stages import KtoConfig, PairConfig, PpoConfig, TrainConfig
+from raytune_llm.config.stages import KtoConfig, OnlineConfig, PairConfig, TrainConfig
 from raytune_llm.errors import UserError
 
 _OF_SOME_LOSS = frozenset().union(*DPO_LOSSES.values())
@@ -22,8 +22,6 @@ def check_losses(config: TrainConfig) -> None:
     if config.batch.global_batch_size:
         check_step_size(config, config.batch.global_batch_size)
     _check_best_metric(config)
-    if isinstance(config, PpoConfig) and config.serving.deployments.policy.local:
-        raise UserError("The policy cannot be `local`. It runs as a deployment.")
     if any((role.num_gpus or 0) > 1 for role in config.deployed.values()):
         raise UserError("In training, a replica has one GPU at most. Raise `num_replicas`.")
     if not isinstance(config, PairConfig) or not isinstance(config.pair, DpoSettings | CpoSettings):
@@ -43,6 +41,7 @@ def check_losses(config: TrainConfig) -> None:
 
 
 def check_step_size(config: TrainConfig, rows: int) -> None:
+    config.rows_per_step(rows)
     has_baseline = isinstance(config, KtoConfig) and config.kto.pref_loss == "kto"
     if has_baseline and rows == 1 and config.evaluation.do_train:
         raise UserError("kto's baseline crosses the rows of a step. Give a step at least 2 rows.")
@@ -52,7 +51,8 @@ def _check_best_metric(config: TrainConfig) -> None:
     """The first evaluation also checks it, and knows which of these this run really has."""
     name = config.evaluation.metric_for_best_model.removeprefix("eval_")
     known = ["loss", *_METRICS.get(config.row_kind, ())]
-    if config.evaluation.seeks_best and name not in known:
+    is_open = isinstance(config, OnlineConfig)  # its reward functions name metrics of their own
+    if config.evaluation.seeks_best and name not in known and not is_open:
         raise UserError(
             f"`metric_for_best_model` cannot be {name}. Choose from: {', '.join(known)}."
         )
@@ -63,7 +63,7 @@ def unused_in_losses(config: TrainConfig) -> dict[str, str]:
     if not config.reference.is_own_model:
         unused |= dict.fromkeys(changed(config.reference), "`ref_model` is not set")
     for role, given in vars(config.deployments).items():
-        if given != Deployment() and role not in config.roles:
+        if given not in (Deployment(), Deployment(local=True)) and role not in config.roles:
             unused[f"deployments.{role}"] = "this run has no such model of its own"
         elif given.local:
             unused |= {

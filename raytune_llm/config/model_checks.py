@@ -7,7 +7,7 @@ from raytune_llm.config.model import TUNER_KEYS, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import SCHEDULE_KEYS, OptimizerSettings
 from raytune_llm.config.option import changed
 from raytune_llm.config.sampling import SamplerSettings
-from raytune_llm.config.stages import PpoConfig, TrainConfig
+from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 
@@ -128,8 +128,6 @@ def unused_in_model(model: ModelSettings) -> dict[str, str]:
 
 def unused_in_training(config: TrainConfig) -> dict[str, str]:
     tuning, unused = config.tuning, unused_in_model(config.model)
-    if isinstance(config, PpoConfig):
-        unused |= check_sampler(config.sampler)
     if not config.uses_dropout:
         noise = changed(tuning, "lora_dropout") + changed(config.forward, "neftune")
         unused |= dict.fromkeys(noise, f"{config.stage} runs without dropout or noise")

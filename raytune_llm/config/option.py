@@ -47,3 +47,7 @@ def changed(section: Any, prefix: str = "") -> list[str]:
         for f in fields(section)
         if f.name.startswith(prefix) and getattr(section, f.name) not in (f.default, {})
     ]
+
+
+def is_url(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.model import ModelSettings
-from raytune_llm.config.online import RewardModelSettings
 from raytune_llm.config.option import option
 from raytune_llm.config.preference import ReferenceSettings
+from raytune_llm.config.rewards import RewardModelSettings
 from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
 from raytune_llm.config.settings import DeploymentSettings, TemplateSettings
 

@@ -34,6 +34,8 @@ def check_serving(config: ServeConfig) -> None:
         idle = changed(config.ref) + changed(config.serving.deployments, "reference")
         unused |= dict.fromkeys(idle, "`ref_model` is not set")
     for name, role in vars(config.serving.deployments).items():
+        if name in ("teacher", "functions") and changed(role):
+            raise UserError(f"`deployments.{name}` is for training.")
         if role.local:
             raise UserError(f"`deployments.{name}.local` is for training. A server has no workers.")
         if role.fewest == role.most and changed(role, "target_"):

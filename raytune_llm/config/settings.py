@@ -104,6 +104,8 @@ class Deployments:
     policy: Deployment = option(Deployment(), help="Samples answers.")
     reward: Deployment = option(Deployment(), help="Scores them.")
     reference: Deployment = option(Deployment(), help="The policy as the run found it.")
+    teacher: Deployment = option(Deployment(), help="The model that is distilled.")
+    functions: Deployment = option(Deployment(), help="Runs reward functions and the scheduler.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,5 +113,5 @@ class DeploymentSettings:
     deployments: Deployments = option(
         Deployments(),
         help="`num_replicas`, `target_requests`, `num_gpus`, `num_cpus` or `local` of `policy`, "
-        "`reward` and `reference`.",
+        "`reward`, `reference`, `teacher` and `functions`.",
     )

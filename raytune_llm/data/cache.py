@@ -78,6 +78,7 @@ def _key(source: Source, encoder: Encoder) -> str:
         encoder.kind,
         encoder.length,
         encoder.scale,
+        encoder.reads_teacher_prompt,
         template.jinja,
         template.special_tokens,
         template.stop_ids,

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raytune_llm.config.data import LengthSettings, LossScale
-from raytune_llm.config.stages import RowKind
+from raytune_llm.config.stages import PROMPTS, RowKind
 from raytune_llm.data.chat.answers import TurnEncoder
 from raytune_llm.data.chat.fitting import fit_to_template
 from raytune_llm.data.chat.template import ChatTemplate
@@ -21,6 +21,7 @@ from raytune_llm.data.rows.shapes import (
     read_margin,
     read_text,
 )
+from raytune_llm.data.rows.values import is_blank, text_of
 
 
 class Encoded(NamedTuple):
@@ -35,6 +36,7 @@ class Encoder:
     kind: RowKind
     length: LengthSettings
     scale: LossScale = "default"
+    reads_teacher_prompt: bool = False
 
     def __call__(self, row: Row) -> Encoded:
         """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
@@ -49,8 +51,10 @@ class Encoder:
 
         encoded = self._within_limit(groups, is_text=conversation.text is not None)
         groups = encoded.examples[0].groups
-        if self.kind == "prompt":
+        if self.kind in PROMPTS:
             messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
+            if self.reads_teacher_prompt and (own := self._teacher_prompt(row, conversation)):
+                groups = [groups[0].with_columns(teacher_prompt=own)]
             return encoded._replace(
                 examples=[Example(groups, messages, conversation.tools, row.extras)]
             )
@@ -67,6 +71,8 @@ class Encoder:
             raise BadRow("labelled undesirable", "this stage learns only from good answers")
         if self.kind == "supervised" and answers == 2:
             raise _wrong_kind("preference pair", '{"prompt": "...", "completion": "..."}')
+        if self.kind == "answered prompt" and answers != 1:
+            raise BadRow("no answer", "add one, or set `lmbda: 1` to train only on sampled answers")
         if self._is_pair and answers != 2:
             raise _wrong_kind(
                 "not a preference pair", '{"prompt": "...", "chosen": "...", "rejected": "..."}'
@@ -83,6 +89,21 @@ class Encoder:
             if self.kind == "scored pair" and (margin := read_margin(row))
             else {}
         )
+
+    def _teacher_prompt(self, row: Row, conversation: Conversation) -> list[int] | None:
+        """The prompt, with that column in place of the last user's turn."""
+        if is_blank(given := row.extras.get("teacher_prompt")):
+            return None
+        text, messages = text_of(given, "teacher_prompt"), list(conversation.prompt)
+        if conversation.text is None:
+            last = max(n for n, message in enumerate(messages) if message["role"] == "user")
+            messages[last] = messages[last] | {"content": text}
+            ids = self.template.prompt_ids(messages, conversation.tools)
+        else:
+            ids = self.template.encode(text, is_plain=True)
+        if len(ids) > self.length.cutoff_len:
+            raise BadRow("long `teacher_prompt`", "shorten it, or raise `cutoff_len`", len(ids))
+        return ids
 
     @property
     def _is_pair(self) -> bool:
@@ -103,7 +124,7 @@ class Encoder:
         turns = TurnEncoder(self.template, conversation.tools, notes)
         if self._is_pair:
             return [_pair(turns, conversation, closes=self.kind == "scored pair")]
-        if self.kind == "labelled":
+        if self.kind in ("labelled", "answered prompt"):
             return _supervised(turns, conversation, "last_round", notes)
         return _supervised(turns, conversation, self.scale, notes)
 

@@ -1,6 +1,6 @@
 """The unit of training: a prompt and its completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,8 +15,11 @@ class Completion:
     ids: list[int]
     # One per id. A token whose weight is 0 is context only; the others are "scored".
     weights: list[float]
-    # What an objective needs beside the tokens, such as advantages: one value per scored token.
-    columns: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    # What an objective needs beside the tokens, such as advantages: a row for each scored token.
+    columns: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_columns(self, **columns: Any) -> "Completion":
+        return replace(self, columns={**self.columns, **columns})
 
     @classmethod
     def trained(cls, ids: list[int]) -> "Completion":
@@ -32,6 +35,29 @@ class Group:
 
     def with_columns(self, **columns: Any) -> "Group":
         return replace(self, columns={**self.columns, **columns})
+
+    def with_token_column(self, name: str, values: Iterable[Any]) -> "Group":
+        """`values` has a column for each completion."""
+        pairs = zip(self.completions, values, strict=True)
+        return replace(self, completions=[each.with_columns(**{name: v}) for each, v in pairs])
+
+    def cut_into(self, tokens: int) -> list["Group"]:
+        """Groups of about that size, for a loss that does not couple the completions.
+
+        Each repeats the prompt, so it may always have as many tokens again.
+        """
+        room, parts = (
+            max(tokens - len(self.prompt), len(self.prompt)),
+            [replace(self, completions=[])],
+        )
+        left = room
+        for completion in self.completions:
+            if parts[-1].completions and len(completion.ids) > left:
+                parts.append(replace(self, completions=[]))
+                left = room
+            parts[-1].completions.append(completion)
+            left -= len(completion.ids)
+        return parts
 
     @property
     def size(self) -> int:
@@ -55,3 +81,4 @@ class Example:
     tools: list[Tool] = field(default_factory=list)
     columns: dict[str, Any] = field(default_factory=dict)
     place: str = field(default="", compare=False)  # its file and line
+    dataset: str = field(default="", compare=False)  # as the config names it

@@ -1,8 +1,9 @@
 """The steps in which examples are trained. They depend only on the data and the seed."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, count, islice, pairwise
 from typing import NamedTuple, TypeVar
 
@@ -31,10 +32,12 @@ class ExampleStream:
         """Epoch after epoch. No step spans two of them."""
         steps = chain.from_iterable(map(self._numbered_steps, count()))
         for pieces, epoch, is_last in islice(steps, skip, None):
-            yield StepRows(_examples(pieces), epoch, is_last)
+            yield StepRows(_examples(self.selection.config.data.dataset, pieces), epoch, is_last)
 
     def evaluation(self, size: int) -> Iterator[list[Example]]:
-        return map(_examples, _chunks(_pieces(self.selection.evaluated), size))
+        config = self.selection.config
+        named = partial(_examples, config.evaluation.eval_dataset or config.data.dataset)
+        return map(named, _chunks(_pieces(self.selection.evaluated), size))
 
     def count_steps(self, epochs: float) -> int:
         if not self.selection.config.order.packing:
@@ -92,5 +95,5 @@ def _chunks(items: Iterator[T], size: int) -> Iterator[list[T]]:
         yield chunk
 
 
-def _examples(pieces: list[_Piece]) -> list[Example]:
-    return [example_at(row.table, row.at, piece) for row, piece in pieces]
+def _examples(datasets: Sequence[str], pieces: list[_Piece]) -> list[Example]:
+    return [example_at(row.table, row.at, n, datasets[row.identity[0]]) for row, n in pieces]

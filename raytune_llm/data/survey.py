@@ -9,7 +9,7 @@ from functools import cached_property
 import pyarrow as pa
 
 from raytune_llm.config.preference import KtoSettings
-from raytune_llm.config.stages import KtoConfig, TrainConfig
+from raytune_llm.config.stages import PROMPTS, KtoConfig, TrainConfig
 from raytune_llm.data.cache import Cached, Encode
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
@@ -23,6 +23,7 @@ from raytune_llm.errors import UserError
 log = logging.getLogger(__name__)
 
 _SAMPLES = 3
+_MOST_SPECIMENS = 256
 
 # Is handed each table, with its split and the number of its dataset in that.
 Keep = Callable[[str, int, pa.Table], None]
@@ -35,6 +36,7 @@ class Survey:
     counts: dict[str, RowCounts] = field(default_factory=dict)
     outlines: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
     samples: dict[str, Example] = field(default_factory=dict)  # by place
+    specimens: dict[tuple[str, str], Example] = field(default_factory=dict)
     _columns: set[str] = field(default_factory=set)
 
     def take(self, encoder: Encoder, encode: Encode, keep: Keep) -> "Survey":
@@ -91,6 +93,8 @@ class Survey:
             columns |= {plain_name(name) for (_, names, _), _ in layouts(table) for name in names}
             if split == self.main_split:
                 self._sample(table)
+            if self.config.row_kind in PROMPTS:
+                self._find_specimens(table, self._names(split)[number])
             keep(split, number, table)
         self.outlines[split].append(outline)
         self._columns |= columns
@@ -101,6 +105,17 @@ class Survey:
         for name, column in source.columns.names:
             if column and column not in columns and name not in given:
                 log.warning("No row of `%s` has `%s`, which its entry names.", source.name, column)
+
+    def _names(self, split: str) -> tuple[str, ...]:
+        return self.config.data.dataset if split == "train" else self.config.evaluation.eval_dataset
+
+    def _find_specimens(self, table: pa.Table, dataset: str) -> None:
+        """A row for each set of columns in each dataset, for reward functions to be tried on."""
+        rows = zip(table["layout"].to_pylist(), table["sizes"].is_valid().to_pylist(), strict=True)
+        for index, (layout, is_kept) in enumerate(rows):
+            is_new = is_kept and (dataset, layout) not in self.specimens
+            if is_new and len(self.specimens) < _MOST_SPECIMENS:
+                self.specimens[dataset, layout] = example_at(table, index, dataset=dataset)
 
     def _sample(self, table: pa.Table) -> None:
         for index in range(len(table)):

@@ -7,10 +7,12 @@ import hashlib
 import json
 from array import array
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from raytune_llm.config.stages import PROMPTS
 from raytune_llm.data.encode import Encoded, Encoder
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.data.problems import BadRow
@@ -68,10 +70,11 @@ def encode_here(source: Source, encoder: Encoder) -> Iterator[pa.Table]:
     return (encode_table(table, encoder, source.columns) for table in read_tables(source))
 
 
-def example_at(table: pa.Table, index: int, piece: int = 0) -> Example:
+def example_at(table: pa.Table, index: int, piece: int = 0, dataset: str = "") -> Example:
     groups = table["examples"][index][piece].as_py()
     context = json.loads(table["context"][index].as_py() or "[]")
-    return Example(list(map(read_group, groups)), *context, place=table["place"][index].as_py())  # type: ignore[misc]
+    example = Example(list(map(read_group, groups)), *context)
+    return replace(example, place=table["place"][index].as_py(), dataset=dataset)
 
 
 def read_group(record: dict[str, Any]) -> Group:
@@ -97,7 +100,7 @@ def _record(raw: RawRow, encoder: Encoder, columns: Columns) -> dict[str, Any]:
     except BadRow as error:
         return record | {"dropped": error.reason, "detail": error.detail, "length": error.length}
 
-    unused = [] if encoder.kind == "prompt" else row.unread
+    unused = [] if encoder.kind in PROMPTS else row.unread
     record["layout"] = json.dumps([row.shape, row.names, unused])
     record["notes"] = json.dumps(row.notes) if row.notes else None
     return record | _tokens(encoded)

@@ -2,6 +2,7 @@
 sequence that has caught up gets one more token."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -55,7 +56,7 @@ class BatchingEngine:
         is_gpu = model.device.type == "cuda"
         budget = _left_on(model.device, min(gpus, 1)) / 2 if is_gpu else _CPU_CACHE_BYTES
         affordable = int(budget // self.runner.allocate(1))
-        useful = settings.sequences(is_gpu) * (positions or 2**15)
+        useful = settings.sequences(is_gpu) * (at_least or positions or 2**15)
         capacity = settings.kv_cache_tokens or max(min(affordable, useful), at_least, 2)
         try:
             self.runner.allocate(capacity)
@@ -114,11 +115,12 @@ class BatchingEngine:
         return found
 
     @torch.no_grad()
-    def load(self, weights: Weights) -> None:
-        parameters = dict(self._network.named_parameters())
-        for name, weight in weights.items():
+    def load(self, buckets: Iterable[Weights]) -> None:
+        parameters, changed = dict(self._network.named_parameters()), []
+        for name, weight in (each for bucket in buckets for each in bucket.items()):
             parameters[name].copy_(weight)
-        self.runner.take_changes(weights)
+            changed.append(name)
+        self.runner.take_changes(changed)
         self.scheduler.pool.forget()
 
     @torch.inference_mode()

@@ -1,7 +1,8 @@
 """What is asked of a sampler, wherever it runs, and of the engine inside one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -97,16 +98,26 @@ def joined(pieces: Iterable[tuple[int, Sample]]) -> dict[int, Sample]:
     return dict(sorted(samples.items()))
 
 
+def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
+    """The runs of requests that differ only in their seeds."""
+    return [list(run) for _, run in groupby(requests, lambda each: replace(each, seed=None))]
+
+
 class Sampler(Protocol):
-    def publish(self, weights: "Weights") -> int:
-        """Take new values for some of the weights, and return their version."""
+    is_shared: bool  # by all workers, so that only the first need publish
+
+    def publish(self, buckets: Iterable["Weights"]) -> int:
+        """Take new values for some of the weights, a few at a time, and return their version.
+
+        No one may be sampling meanwhile.
+        """
 
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
         """Answer every request from exactly that version of the weights."""
 
 
 class Engine(Protocol):
-    """It writes tokens for a request until that is removed. One thread makes every call."""
+    """It writes tokens for a request until that is removed. Only one thread calls it at a time."""
 
     limit: int  # the most tokens in a prompt with its answer
     vocabulary: int
@@ -123,5 +134,5 @@ class Engine(Protocol):
     def step(self) -> dict[int, Sample]:
         """New tokens by key, without text. Only an error sets `finish`."""
 
-    def load(self, weights: "Weights") -> None:
+    def load(self, buckets: Iterable["Weights"]) -> None:
         """Called only while it has no request."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -35,10 +35,12 @@ class _Live(NamedTuple):
 class LocalSampler:
     """Everything that touches the engine is a task for one thread, so nothing needs a lock."""
 
+    is_shared = False
+
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self.version = AS_LOADED
-        self.fetch: Callable[[int], Weights] | None = None  # the weights of another version
+        self.fetch: Callable[[int], Iterable[Weights]] | None = None  # another version
         self.failure: Exception | None = None  # after which the engine is not to be trusted
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
@@ -53,8 +55,12 @@ class LocalSampler:
     def unfinished(self) -> int:
         return len(self._live)
 
-    def publish(self, weights: Weights) -> int:
-        return self._thread.submit(lambda: self._load(weights, self.version + 1)).result()
+    def publish(self, buckets: Iterable[Weights]) -> int:
+        """The buckets are drawn on the caller's thread, since a worker gathers them as they go."""
+        self._thread.submit(self._finish_all).result()
+        self.engine.load(buckets)
+        self.version += 1
+        return self.version
 
     def sample(self, requests: Sequence[Request], version: int = AS_LOADED) -> list[Sample]:
         return sound(list(joined(self.stream(requests, version)).values()))
@@ -161,14 +167,14 @@ class LocalSampler:
             return
         if self.fetch is None:
             raise RuntimeError(f"Asked for weights {version}, and holding {self.version}.")
-        self._load(self.fetch(version), version)
+        self._finish_all()
+        self.version = -1  # if a bucket cannot be fetched, it holds parts of two
+        self.engine.load(self.fetch(version))
+        self.version = version
 
-    def _load(self, weights: Weights, version: int) -> int:
+    def _finish_all(self) -> None:
         while self._live:  # no request spans two versions
             self._step()
-        self.engine.load(weights)
-        self.version = version
-        return version
 
 
 def sound(samples: list[Sample]) -> list[Sample]:

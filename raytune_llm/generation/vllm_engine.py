@@ -1,10 +1,10 @@
 """vLLM as the sampler's engine. It is given token ids and gives ids, so templates, stop strings and
 text are the same as on our own."""
 
-import json
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,13 @@ import safetensors.torch
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.errors import UserError
-from raytune_llm.generation.mixed_lora import factors_of, pack, read_factors, unpack
+from raytune_llm.generation.lora_files import TrainedLora, write_adapter
+from raytune_llm.generation.mixed_lora import pack, read_factors
 from raytune_llm.generation.protocol import Ranked, Request, Sample
-from raytune_llm.models.adapters import attach
-from raytune_llm.models.base import load_outline
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.lineage import ADAPTER_CONFIG
 from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
-from raytune_llm.models.tuners import tune, typed
+from raytune_llm.models.tuners import typed
 
 _MOST_IDLE = 8  # adapters that vLLM keeps with no request
 _AS_THEY_ARE = (
@@ -59,15 +57,11 @@ class VllmEngine:
         self._unstarted: set[int] = set()
         self._loras: dict[str, Any] = {}
 
-        fixed, self._trained = source.adapters, None  # the second is an outline of the trained LoRA
-        if tuning and source.continues_adapter(tuning):
-            fixed, self._trained = fixed[:-1], attach(load_outline(source, None), fixed[-1])
-        elif tuning and tuning.makes_adapter:
-            self._trained = tune(load_outline(source, None), source, tuning)
-        elif tuning:  # the weights that it is sent have them merged
-            fixed = ()
-        self._fixed = [read_factors(source, adapter) for adapter in fixed]
-        self._own = self._lora(pack(self._fixed)) if fixed else None
+        self._base = source.base.name
+        self._trained = TrainedLora(source, tuning) if tuning and tuning.makes_adapter else None
+        # In training it is sent its adapters before the first request, or weights that have them.
+        fixed = [] if tuning else [read_factors(source, adapter) for adapter in source.adapters]
+        self._own = self._lora(pack(fixed)) if fixed else None
 
     @property
     def waiting(self) -> int:
@@ -107,31 +101,24 @@ class VllmEngine:
             key: self._piece(key, each) for key, each in outputs.items() if key in self._requests
         }
 
-    def load(self, weights: Weights) -> None:
-        if self._trained is None:
-            safetensors.torch.save_file(dict(weights), f"{self._folder.name}/model.safetensors")
-            self._engine.collective_rpc(
-                "reload_weights", kwargs={"weights_path": self._folder.name}
-            )
-            self._engine.reset_prefix_cache()
+    def load(self, buckets: Iterable[Weights]) -> None:
+        if self._trained:
+            if self._own:
+                self._drop(self._own)
+            self._own = self._lora(self._trained.pack(buckets))
             return
-        if self._own:
-            self._drop(self._own)
-        trained = factors_of(self._trained, weights, "The trained adapter")
-        self._own = self._lora(pack([*self._fixed, trained]))
+        for number, bucket in enumerate(buckets):
+            weights = {name: weight.cpu() for name, weight in bucket.items()}
+            safetensors.torch.save_file(weights, f"{self._folder.name}/model-{number}.safetensors")
+        self._engine.collective_rpc("reload_weights", kwargs={"weights_path": self._folder.name})
+        self._engine.reset_prefix_cache()
 
     def _lora(self, packed: bytes) -> Any:
         """vLLM reads an adapter from a folder, and keeps cached prefixes by its name."""
-        number, factors = next(self._numbers), unpack(packed)
-        rank = max(len(down) for down, _ in factors.values())
-        if rank > self._most_rank:
+        folder = Path(self._folder.name, str(number := next(self._numbers)))
+        if (rank := write_adapter(packed, folder, self._base)) > self._most_rank:
+            shutil.rmtree(folder)
             raise UserError(f"An adapter has rank {rank}. Raise `vllm_config.max_lora_rank`.")
-        targets = sorted({path.rpartition(".")[2] for path in factors})
-        folder = Path(self._folder.name, str(number))
-        folder.mkdir()
-        (folder / "adapter_model.safetensors").write_bytes(packed)
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
-        (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
         lora = self._vllm.lora.request.LoRARequest(str(number), number, str(folder))
         self._engine.add_lora(lora)  # a failure now costs one request, and in a step all of them
         return lora

@@ -1,7 +1,7 @@
 """The memory estimate as `check` prints it, with the smallest change that would make it fit."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -22,19 +22,20 @@ _USABLE = 0.9  # the rest goes to the process itself, and to gaps between alloca
 
 def estimate_memory(
     config: TrainConfig,
-    model: ModelSource,
-    reward: ModelSource | None,
-    reference: ModelSource | None,
+    models: Mapping[str, Sequence[ModelSource]],
     longest: int,
     step: int,
 ) -> tuple[dict[str, Any], list[str]]:
     """The figures in GiB, and the lines to show. `longest` group and `step` are in tokens."""
+    (model,) = models["policy"]
     if (shape := Shape.of(model.base_config, has_head=config.stage != "rm")) is None:
         return {}, ["Memory: unknown, because the model's config does not have the usual sizes."]
     device = find_device(config)
     load = Load(longest, step // device.workers)
-    sources = {"policy": model, "reward": reward, "reference": reference or model}
-    others = {role: _other_model(sources[role], role, device, load) for role in config.roles}
+    roles = [role for role in (*config.roles, "critic") if models.get(role)]
+    others = {
+        role: sum(_other_model(m, role, device, load) for m in models[role]) for role in roles
+    }
     local = sum(size for role, size in others.items() if role not in config.deployed)
     worker = Worker(config, shape, stored_bits(model), device, load, local)
     parts = {name: size / GIB for name, size in worker.need()._asdict().items()}
@@ -60,8 +61,8 @@ def estimate_memory(
     return found, lines
 
 
-def _other_model(source: ModelSource | None, role: str, device: Device, load: Load) -> float:
-    if not (source and (shape := Shape.of(source.base_config, has_head=role != "reward"))):
+def _other_model(source: ModelSource, role: str, device: Device, load: Load) -> float:
+    if not (shape := Shape.of(source.base_config, has_head=role not in ("reward", "critic"))):
         return 0.0
     return deployment_bytes(shape, stored_bits(source), device, load.step * (role == "policy"))
 

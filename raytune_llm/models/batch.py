@@ -38,10 +38,14 @@ class Batch:
         values = [group.columns.get(name, default) for group in self.groups]
         return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
 
-    def column(self, name: str) -> Tensor:
-        """[scored]"""
-        values = [v for group in self.groups for c in group.completions for v in c.columns[name]]
-        return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
+    def has(self, column: str) -> bool:
+        return column in self.groups[0].completions[0].columns
+
+    def column(self, name: str, dtype: torch.dtype = torch.float32) -> Tensor:
+        """[scored], or [scored, n]"""
+        completions = (each for group in self.groups for each in group.completions)
+        parts = [torch.as_tensor(each.columns[name], dtype=dtype) for each in completions]
+        return torch.cat(parts).to(self.ids.device)
 
 
 def make_batch(groups: Sequence[Group], device: torch.device) -> Batch:

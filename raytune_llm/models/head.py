@@ -24,7 +24,7 @@ class OutputHead(nn.Module):
     worker has.
     """
 
-    def __init__(self, model: Any, temperature: float) -> None:
+    def __init__(self, model: Any, temperature: float, entropy: bool = False) -> None:
         super().__init__()
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
         if isinstance(layer, BaseTunerLayer):
@@ -38,18 +38,29 @@ class OutputHead(nn.Module):
             layer = layer.original_module
         self.weight = layer.weight
         self.bias = getattr(layer, "bias", None)
-        self._temperature = temperature
+        self.temperature = temperature
+        self.gives_entropy = entropy
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = self._find_scale(model)
 
+    @property
+    def is_trained(self) -> bool:
+        return any(weight.requires_grad for weight in self.parameters())
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Before the temperature, in fp32."""
+        return self._logits(hidden, self._scale)
+
     def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """[scored, hidden] and [scored], to each position's log-prob and mean logit, in fp32."""
+        """[scored, hidden] and [scored], to each position's log-prob and mean logit, in fp32.
+
+        Without gradient, the entropy takes the mean's place if it was asked for.
+        """
         rows = logit_rows(len(self.weight), hidden.is_cuda)
         read: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = self._read
         if torch.is_grad_enabled():
-            is_trained = any(weight.requires_grad for weight in self.parameters())
             recomputed = partial(checkpoint, self._read, use_reentrant=False)
-            read = recomputed if is_trained else self._read_with_slope
+            read = recomputed if self.is_trained else self._read_with_slope
         log_probs, means = zip(*map(read, hidden.split(rows), targets.split(rows)), strict=True)
         return torch.cat(log_probs), torch.cat(means)
 
@@ -72,11 +83,14 @@ class OutputHead(nn.Module):
 
     def _read(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._tempered(hidden)
+        if self.gives_entropy and not torch.is_grad_enabled():
+            every = logits.log_softmax(-1)
+            return every.gather(1, targets[:, None])[:, 0], -torch.linalg.vecdot(every.exp(), every)
         return -F.cross_entropy(logits, targets, reduction="none"), logits.detach().mean(-1)
 
     def _tempered(self, hidden: Tensor) -> Tensor:
-        logits = self._logits(hidden, self._scale)
-        return logits if self._temperature == 1 else logits / self._temperature
+        logits = self.logits(hidden)
+        return logits if self.temperature == 1 else logits / self.temperature
 
     def _logits(self, hidden: Tensor, scale: float) -> Tensor:
         logits = hidden @ self.weight.T

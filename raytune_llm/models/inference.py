@@ -19,6 +19,9 @@ class Reading(NamedTuple):
     log_probs: list[float]
     values: list[float]
     score: float | None
+    entropy: Sequence[float] = ()
+    states: Tensor | None = None
+    best: Sequence[dict[int, float]] = ()  # a server's likeliest tokens, with their log-probs
 
 
 def read_outputs(outputs: Outputs, batch: Batch) -> list[list[Reading]]:
@@ -31,7 +34,13 @@ def read_outputs(outputs: Outputs, batch: Batch) -> list[list[Reading]]:
         return (part.tolist() for part in per_token.cpu().split(lengths))
 
     scores = [None] * len(lengths) if outputs.scores is None else outputs.scores.tolist()
-    readings = map(Reading, by_completion(outputs.log_probs), by_completion(outputs.values), scores)
+    states: list[Tensor | None] = [None] * len(lengths)
+    if outputs.states is not None:  # a view would be pickled with all that it is a view of
+        states = [part.clone() for part in outputs.states.cpu().split(lengths)]
+    log_probs, values, entropy = map(
+        by_completion, (outputs.log_probs, outputs.values, outputs.entropy)
+    )
+    readings = map(Reading, log_probs, values, scores, entropy, states)
     return [[next(readings) for _ in group.completions] for group in batch.groups]
 
 

@@ -20,12 +20,16 @@ Weights = Mapping[str, Tensor]
 
 
 class Outputs(NamedTuple):
-    """All in fp32. A model fills in the ones that it has."""
+    """All but `states` in fp32. A model fills in the ones that it has."""
 
     log_probs: Tensor | None = None  # [scored]
     values: Tensor | None = None  # [scored] the value of the state before each token
     scores: Tensor | None = None  # [completions]
     mean_logits: Tensor | None = None  # [scored] over the vocabulary, without gradient
+    entropy: Tensor | None = None  # [scored] only in a pass without gradient
+    states: Tensor | None = None  # [scored, hidden] the same; what a teacher's head reads
+    divergence: Tensor | None = None  # [scored] from a teacher
+    cross_entropy: Tensor | None = None  # [scored] at temperature 1, beside that
     penalty: Tensor | None = None  # the model's own addition to the loss, as a mean over the pass
 
 
@@ -87,10 +91,14 @@ class LanguageModel(Model):
         *,
         temperature: float = 1.0,
         values: bool = False,
+        entropy: bool = False,
+        states: bool = False,
     ) -> None:
         super().__init__(network)
-        self.head = OutputHead(unwrap(network), temperature)
+        self.head = OutputHead(unwrap(network), temperature, entropy)
         self.trunk = Trunk(unwrap(network), forward)
+        self.critic: Critic | None = None  # in place of the value head
+        self._gives_states = states
         self.value_head = nn.Linear(shape_of(self.head.weight)[1], 1) if values else None
         if self.value_head:
             nn.init.zeros_(self.value_head.weight)
@@ -100,8 +108,15 @@ class LanguageModel(Model):
         hidden = self.trunk(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
         values = self.value_head(states)[:, 0].float() if self.value_head else None
-        log_probs, means = self.head(states, batch.targets)
-        return Outputs(log_probs, values, mean_logits=means, penalty=self._penalty(hidden))
+        if self.critic:
+            values = self.critic(batch).values
+        log_probs, summary = self.head(states, batch.targets)
+        outputs = Outputs(log_probs, values, mean_logits=summary, penalty=self._penalty(hidden))
+        if torch.is_grad_enabled():
+            return outputs
+        if self.head.gives_entropy:
+            outputs = outputs._replace(mean_logits=None, entropy=summary)
+        return outputs._replace(states=states if self._gives_states else None)
 
 
 class RewardModel(Model):
@@ -116,8 +131,16 @@ class RewardModel(Model):
 
     def forward(self, batch: Batch) -> Outputs:
         hidden = self.trunk(batch, self.training)
-        scores = unwrap(self.network).score(
-            hidden.states.index_select(0, batch.ends.to(hidden.states.device))
-        )
-        bias = getattr(unwrap(self.network), "score_bias", 0.0)
-        return Outputs(scores=scores[:, 0].float() + bias, penalty=self._penalty(hidden))
+        return Outputs(scores=self._scores(hidden, batch.ends), penalty=self._penalty(hidden))
+
+    def _scores(self, hidden: Hidden, at: Tensor) -> Tensor:
+        model = unwrap(self.network)
+        scores = model.score(hidden.states.index_select(0, at.to(hidden.states.device)))
+        return scores[:, 0].float() + getattr(model, "score_bias", 0.0)
+
+
+class Critic(RewardModel):
+    """A reward model that scores the text before each token."""
+
+    def forward(self, batch: Batch) -> Outputs:
+        return Outputs(values=self._scores(self.trunk(batch, self.training), batch.sources))

@@ -16,8 +16,10 @@ class Reference(Protocol):
 
 
 class LocalReference:
-    def __init__(self, network: Network, hardware: Hardware, temperature: float) -> None:
-        self._model = LanguageModel(network, temperature=temperature)
+    def __init__(
+        self, network: Network, hardware: Hardware, temperature: float, states: bool = False
+    ) -> None:
+        self._model = LanguageModel(network, temperature=temperature, states=states)
         self._hardware = hardware
 
     def read(self, groups: Sequence[Group]) -> list[list[Reading]]:

@@ -114,6 +114,8 @@ class Trunk:
     @torch.no_grad()
     def _try_flat(self, model: Any) -> str | None:
         """Switch to flat attention, unless a few tokens then come out differently."""
+        if model.config._attn_implementation == FLAT:  # a teacher that both reads and samples
+            return None
         completions = [Completion.trained([11, 12]), Completion.trained([13, 14, 15])]
         groups = [Group([3, 4, 5], completions[:1]), Group([6, 7, 8, 9], completions)]
         batch = make_batch(groups, model.device)

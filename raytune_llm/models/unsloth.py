@@ -3,7 +3,7 @@
 import logging
 import os
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.stages import PROMPTS, TrainConfig
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.base import load_outline
 from raytune_llm.models.hardware import Hardware
@@ -20,7 +20,7 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
     tuning = config.tuning
     obstacles = {
         "the model has an adapter": source.adapters,
-        "the stage scores or samples": config.row_kind in ("scored pair", "prompt"),
+        "the stage scores or samples": config.row_kind in ("scored pair", *PROMPTS),
         "tokens are added": tuning.add_tokens,
         "RoPE is scaled": source.config_changes,
         "`peft_config` is set": tuning.peft_config,

@@ -1,1 +1,1 @@
-"""What scores an answer."""
+"""Scoring answers: reward models, and functions that run in processes of their own."""

@@ -52,7 +52,7 @@ def app(args: dict[str, str]) -> serve.Application:
 def roles_of(lineup: Lineup, has_gpu: bool) -> dict[str, Deployment]:
     """Unless the config says otherwise, a policy's replica takes a GPU. Other models share it."""
     given = vars(lineup.config.serving.deployments)
-    roles = {name: role for name, role in given.items() if getattr(lineup, name)}
+    roles = {name: role for name, role in given.items() if getattr(lineup, name, None)}
     share = math.floor(100 / len(roles)) / 100 * has_gpu
     return {
         n: r if r.num_gpus is not None else replace(r, num_gpus=share) for n, r in roles.items()

@@ -5,19 +5,24 @@ Serve does not repeat a call whose replica died. Ours change nothing, so we can.
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, pairwise
 from typing import Any
 
 import ray
 import safetensors.torch
+import torch
 from ray import serve
 from ray.exceptions import RayActorError
 
 from raytune_llm.data.groups import Group
-from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.generation.protocol import Request, Sample, by_prompt
 from raytune_llm.generation.sampler import sound
+from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import Weights
+from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
 from raytune_llm.serving.refusals import Refusal
 
@@ -28,43 +33,68 @@ _LOST = "The replica that was answering was lost. Ask again."
 
 
 class _Client:
-    def __init__(self, application: str) -> None:
-        self._application = application
+    def __init__(self, application: str, parts: int) -> None:
+        """A call is made in `parts`, so that a few workers can keep many replicas busy."""
+        self._application, self._parts = application, parts
         self._handle = serve.get_app_handle(application)
 
-    def _call(self, method: str, items: Sequence[Any], *arguments: Any) -> Any:
-        if not items:
-            return []
+    def _call(self, method: str, items: Sequence[Any], *arguments: Any) -> list[Any]:
+        return self._call_on_runs(method, [[item] for item in items], *arguments)
+
+    def _call_on_runs(self, method: str, runs: Sequence[list[Any]], *arguments: Any) -> list[Any]:
+        ends = sorted({len(runs) * part // self._parts for part in range(self._parts + 1)})
+        parts = [list(chain(*runs[start:end])) for start, end in pairwise(ends)]
+        with ThreadPoolExecutor(self._parts) as threads:
+            return list(
+                chain(*threads.map(lambda part: self._ask(method, part, *arguments), parts))
+            )
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
         remote = getattr(self._handle, method).remote
         for _ in range(_RETRIES):
             try:
-                return remote(items, *arguments).result()
+                return remote(*arguments).result()
             except RayActorError:
                 log.warning("A replica of %s was lost. Asking again.", self._application)
-        return remote(items, *arguments).result()
+        return remote(*arguments).result()
 
 
 class RemoteSampler(_Client):
-    def __init__(self, application: str, store: Any) -> None:
-        super().__init__(application)
+    is_shared = True
+
+    def __init__(self, application: str, parts: int, store: Any) -> None:
+        super().__init__(application, parts)
         self._store = store
 
-    def publish(self, weights: Weights) -> int:
-        reference = ray.put(safetensors.torch.save(dict(weights)))
-        return ray.get(self._store.put.remote([reference]))
+    def publish(self, buckets: Iterable[Weights]) -> int:
+        stored = [ray.put(safetensors.torch.save(dict(bucket))) for bucket in buckets]
+        return ray.get(self._store.put.remote(stored))
 
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
-        return sound(self._call("sample", requests, version))
+        return sound(self._call_on_runs("sample", by_prompt(requests), version))
 
 
-class RemoteScorer(_Client):
-    def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
+class RemotePanel(_Client):
+    def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[list[Score]]:
         return self._call("score", items, max_length)
 
 
 class RemoteReference(_Client):
     def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
         return self._call("read", groups)
+
+
+class RemoteTeacher(RemoteReference):
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return self._call("sample", requests)
+
+    def head(self, device: torch.device) -> OutputHead:
+        return self._ask("head").to(device)
+
+
+class RemoteFunctions(_Client):
+    def run(self, calls: Sequence[Call]) -> list[Any]:
+        return self._call("run", calls)
 
 
 class RemoteBackend:

@@ -1,7 +1,7 @@
-"""The policy, reward and reference models as Ray Serve deployments."""
+"""The models beside the one that is trained, and the reward functions, as Ray Serve deployments."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from typing import Any
 
 import ray
 import safetensors.torch
+import torch
 from ray import serve
 
 from raytune_llm.config.model import DtypeName
@@ -17,8 +18,10 @@ from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import AS_LOADED, Request, Sample, joined
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import Weights
+from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
 from raytune_llm.serving.metrics import SamplerMetrics
 from raytune_llm.serving.process import MODEL_PROCESS_ENV, keep_replica_on_loopback, use_cores
@@ -32,10 +35,11 @@ class Recipe:
     dtype: DtypeName
     resources: Deployment
     calls_at_once: int = 64  # Serve keeps the rest, for whichever replica has room first
+    overlaps: bool = False  # it works while the trainer does, so they divide the node's cores
 
     def make(self) -> Any:
         keep_replica_on_loopback()
-        use_cores(self.resources.num_cpus, self.resources.fewest)
+        use_cores(self.resources.num_cpus, self.resources.fewest * (1 + self.overlaps))
         gpus = self.resources.num_gpus or 0
         return self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))
 
@@ -84,9 +88,9 @@ class Policy(_Replica):
             raise self._model.failure
 
 
-def _fetch(store: Any, version: int) -> Weights:
-    (reference,) = ray.get(store.get.remote(version))
-    return safetensors.torch.load(ray.get(reference))
+def _fetch(store: Any, version: int) -> Iterator[Weights]:
+    for bucket in ray.get(store.get.remote(version)):
+        yield safetensors.torch.load(ray.get(bucket))
 
 
 class Reward(_Replica):
@@ -97,6 +101,19 @@ class Reward(_Replica):
 class Reference(_Replica):
     async def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
         return await self._run(self._model.read, groups)
+
+
+class Teacher(Reference):
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return await self._run(self._model.sample, requests)
+
+    async def head(self) -> OutputHead:
+        return await self._run(self._model.head, torch.device("cpu"))
+
+
+class Functions(_Replica):
+    async def run(self, calls: Sequence[Call]) -> list[Any]:
+        return await asyncio.to_thread(self._model.run, calls)
 
 
 def bind(name: str, role: type[_Replica], recipe: Recipe, *arguments: Any) -> serve.Application:

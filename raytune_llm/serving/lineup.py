@@ -46,7 +46,8 @@ class Lineup:
         if model.labels and (config.reward.reward_model or _shares_base(config)):
             raise UserError(f"{model.name} is a classifier, and cannot write text.")
         if model.labels or config.reward.reward_model:
-            given = config.model if model.labels else config.reward.model_beside(config.model)
+            name = config.reward.reward_model
+            given = config.reward.model_beside(config.model, name) if name else config.model
             reward = find_reward_model(given)
         if config.ref.is_own_model:
             reference = find_reference_model(config.ref, model)

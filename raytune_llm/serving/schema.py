@@ -58,6 +58,7 @@ class Sampling(_Body):
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     return_token_ids: bool = False
+    stop_token_ids: list[int] = Field([], max_length=64)
 
 
 class _Named(_Body):

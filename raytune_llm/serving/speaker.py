@@ -81,7 +81,8 @@ class Speaker:
         fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_AS_GIVEN}
         given = asked.model_dump(include=fields, exclude_none=True) | more
         request = replace(self.defaults, prompt=prompt, stop=tuple(asked.stop), **given)
-        request = replace(request, top_k=max(request.top_k, 0))
+        stop_ids = (*request.stop_ids, *asked.stop_token_ids)
+        request = replace(request, top_k=max(request.top_k, 0), stop_ids=stop_ids)
         if not _samples(asked, self.samples or asked.n > 1) or request.top_p == 0:
             request = replace(request, temperature=0.0, top_p=1.0)
         has_more = request.logit_bias or request.presence_penalty or request.frequency_penalty

@@ -10,18 +10,18 @@ import ray
 
 @ray.remote(num_cpus=0)
 class WeightStore:
-    """It holds only a reference, inside a list so that Ray leaves it one. The bytes stay put."""
+    """It holds only references, one for each bucket. The bytes stay put."""
 
     def __init__(self) -> None:
         self._version = 0
-        self._reference: list[ray.ObjectRef] = []
+        self._buckets: list[ray.ObjectRef] = []
 
-    def put(self, reference: list[ray.ObjectRef]) -> int:
+    def put(self, buckets: list[ray.ObjectRef]) -> int:
         self._version += 1
-        self._reference = reference
+        self._buckets = buckets
         return self._version
 
     def get(self, version: int) -> list[ray.ObjectRef]:
         if version != self._version:
             raise LookupError(f"Weights {version} were asked for; the latest are {self._version}.")
-        return self._reference
+        return self._buckets

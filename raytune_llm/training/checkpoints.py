@@ -1,12 +1,13 @@
 """Checkpoints: whole fp32 tensors by parameter name, so any worker count and ZeRO stage reads them.
 
-The rate, the random state and the place in the data all follow from the step number. Each also
-holds the model as a finished run would, so that it can be served or exported.
+The rate and the random state follow from the step number. Each also holds the model as a finished
+run would, so that it can be served or exported.
 """
 
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -27,7 +28,7 @@ def save_model(learner: Learner, saver: Saver, folder: Path) -> None:
         saver.save(weights, folder)
 
 
-def save_checkpoint(learner: Learner, saver: Saver, step: int, folder: Path) -> None:
+def save_checkpoint(learner: Learner, saver: Saver, state: dict[str, Any], folder: Path) -> None:
     """The folder appears whole or not at all."""
     draft = folder.with_name(f".{folder.name}.partial")
     if learner.world.is_first:
@@ -40,19 +41,22 @@ def save_checkpoint(learner: Learner, saver: Saver, step: int, folder: Path) -> 
             save_file(tensors, draft / f"{slot}.safetensors")
     if learner.world.is_first:
         updates = updates_taken(learner.engine.optimizers)
-        state = {"format_version": FORMAT_VERSION, "step": step, "updates": updates}
+        state = {"format_version": FORMAT_VERSION, "updates": updates} | state
         (draft / _STATE).write_text(json.dumps(state))
         draft.rename(folder)
 
 
-def load_checkpoint(learner: Learner, folder: Path) -> None:
+def load_checkpoint(learner: Learner, folder: Path) -> dict[str, Any]:
+    """Gives the state that it was saved with."""
     if not learner.is_sound():  # priming would be skipped, and hand the model nothing
         for weight in learner.held():
             weight.data.zero_()
     _write_slot(learner, folder, WEIGHT)
-    learner.prime(json.loads((folder / _STATE).read_text())["updates"])
+    state = json.loads((folder / _STATE).read_text())
+    learner.prime(state["updates"])
     for slot in _slots(learner):
         _write_slot(learner, folder, slot)
+    return state
 
 
 def _slots(learner: Learner) -> list[str]:

@@ -10,19 +10,22 @@ from typing import Any
 from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import PairConfig, PpoConfig, TrainConfig
+from raytune_llm.config.stages import OnlineConfig, PairConfig, PpoConfig, TrainConfig
 from raytune_llm.data.chat.load import load_for_text, load_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.sources.find import find_sources
 from raytune_llm.data.sources.source import Source
-from raytune_llm.errors import UserError, some_of
+from raytune_llm.errors import UserError
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import (
     ModelSource,
-    find_reference_model,
-    find_reward_model,
-    require_packages,
+)
+from raytune_llm.training.side_models import (
+    find_reference,
+    find_reward,
+    find_teacher,
+    require_same_tokens,
 )
 from raytune_llm.training.start import find_start, labels_of
 from raytune_llm.user_code import UserFunction
@@ -35,8 +38,9 @@ class Job:
     config: TrainConfig
     model: ModelSource
     template: ChatTemplate
-    reward_model: ModelSource | None
+    reward_models: list[ModelSource]
     reference_model: ModelSource | None  # if it is not the policy as the run found it
+    teacher_model: ModelSource | None
     sources: dict[str, list[Source]]  # by split
     functions: dict[str, UserFunction]  # by the name that the config gives
 
@@ -44,6 +48,25 @@ class Job:
     def folder(self) -> Path:
         assert self.config.run.output_dir is not None
         return Path(self.config.run.output_dir)
+
+    @property
+    def models(self) -> dict[str, list[ModelSource]]:
+        """What each role would load."""
+        has_critic = isinstance(self.config, PpoConfig) and self.config.ppo.critic == "reward_model"
+        return {
+            "policy": [self.model],
+            "reward": self.reward_models,
+            "reference": [self.reference_model or self.model],
+            "teacher": [self.teacher_model] if self.teacher_model else [],
+            "critic": self.reward_models[:1] if has_critic else [],
+        }
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sequence, with all that is sampled."""
+        config = self.config
+        sampled = config.most_sampled if isinstance(config, OnlineConfig) else 0
+        return int(min(config.length.cutoff_len + sampled, self.model.positions or math.inf))
 
     @property
     def labels(self) -> int | None:
@@ -61,32 +84,42 @@ class Job:
     @property
     def encoder(self) -> Encoder:
         config = self.config
-        return Encoder(self.template, config.row_kind, config.length, config.masking.scale)
+        return Encoder(
+            self.template,
+            config.row_kind,
+            config.length,
+            config.masking.scale,
+            config.reads_teacher_prompt,
+        )
 
 
 def prepare_job(config: TrainConfig) -> Job:
     sources = find_sources(config)
-    functions = _own_losses(config)
+    functions = _own_losses(config) | _own_rewards(config)
     if not config.evaluation.do_train:  # a new LoRA changes nothing, and its state is small
         idle = [key for key in changed(config.tuning) if key != "create_new_adapter"]
         warn_of_unused(dict.fromkeys(idle, "`do_train` is false"))
         tuning = TuningSettings(create_new_adapter=config.tuning.create_new_adapter)
         config = replace(config, tuning=tuning)
-    answer_room = config.rollout.max_completion_length if isinstance(config, PpoConfig) else 0
-    config, model = find_start(config, config.length.cutoff_len + answer_room)
-
-    reward_model = None
-    if isinstance(config, PpoConfig):
-        reward_model = find_reward_model(config.rollout.model_beside(config.model))
-        require_packages(reward_model)
-        reward_model.tokenizer.load()  # to find a missing one now
+    config, model = find_start(config, config.length.cutoff_len + config.answer_room)
+    rewards = [find_reward(config, name, model) for name in config.rewards.loaded_models]
     is_text = config.row_kind == "text"
     template = (
         load_for_text(model.tokenizer) if is_text else load_template(model.tokenizer, config.chat)
     )
-    config = _within_positions(config, model, answer_room)
-    reference = _find_reference(config, model, template)
-    return Job(config, model, template, reward_model, reference, sources, functions)
+    config = _within_positions(config, model, config.answer_room)
+    reference, teacher = find_reference(config, model), find_teacher(config)
+    job = Job(config, model, template, rewards, reference, teacher, sources, functions)
+    for role in ("reference", "teacher", "critic"):
+        for other in job.models[role]:
+            if other is not model:
+                require_same_tokens(role, other, template, job.longest)
+    return job
+
+
+def _own_rewards(config: TrainConfig) -> dict[str, UserFunction]:
+    names = [*config.rewards.reward_funcs, config.turns.multi_turn_scheduler or ""]
+    return {name: UserFunction.find(name) for name in names if ":" in name}
 
 
 def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
@@ -97,29 +130,6 @@ def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
         assert isinstance(config, PairConfig)
         try_pair_loss(function, config.pair)
     return functions
-
-
-def _find_reference(
-    config: TrainConfig, policy: ModelSource, template: ChatTemplate
-) -> ModelSource | None:
-    given = config.reference
-    if not given.is_own_model:
-        if config.compares_passes and not config.evaluation.do_train:
-            log.warning("Without `ref_model` the model is its own reference, so every reward is 0.")
-        return None
-    reference = find_reference_model(given, policy)
-    require_packages(reference)
-    theirs = reference.tokenizer.load().get_vocab()
-    if unknown := [t for t, id in template.tokenizer.get_vocab().items() if theirs.get(t) != id]:
-        raise UserError(
-            f"The reference {reference.name} reads the policy's token ids, and has another "
-            f"vocabulary: it differs in {some_of(unknown)}."
-        )
-    if (reference.positions or math.inf) < config.length.cutoff_len:
-        raise UserError(
-            f"The reference takes {reference.positions} tokens. Lower `cutoff_len` to that."
-        )
-    return reference
 
 
 def _within_positions(config: TrainConfig, model: ModelSource, answer_room: int) -> TrainConfig:

@@ -14,7 +14,7 @@ from raytune_llm.data.groups import Completion, Group
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading, read_outputs
-from raytune_llm.models.model import Model, Outputs
+from raytune_llm.models.model import Model, Outputs, of_network
 from raytune_llm.models.passes import deal
 from raytune_llm.objectives.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.training.engine import WEIGHT, Engine
@@ -23,6 +23,8 @@ from raytune_llm.training.world import World
 
 Metrics = dict[str, float]
 Counts = dict[Unit, float]
+
+_BUCKET_BYTES = 2**28
 
 # A worker with no groups for a pass runs this, since ZeRO needs it to take part.
 _FILLER = Group([0], [Completion.trained([0])])
@@ -93,15 +95,38 @@ class Learner:
         self.engine.release()
         return [getattr(weight, "ds_tensor", weight) for weight in self.model.trainable().values()]
 
-    def collect(self, slot: str = WEIGHT, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    def collect(self, slot: str = WEIGHT) -> dict[str, Tensor]:
         """The trainable weights, or a slot of their state, on the first worker's CPU."""
         tensors = {}
         for name in self.model.trainable():
             if slot == WEIGHT or slot in self.engine.slots(name):
                 whole = self.engine.read(name, slot)
                 if self.world.is_first:
-                    tensors[name] = whole.to("cpu", dtype)
+                    tensors[name] = whole.cpu()
         return tensors
+
+    def buckets(self, is_wanted: bool) -> Iterator[dict[str, Tensor]]:
+        """The network's trainable weights as it computes with them, whole, a few at a time.
+
+        Under ZeRO-3 they are gathered as they are drawn, so a worker that wants none must draw too.
+        """
+        bucket, size = {}, 0
+        for name, weight in self.model.trainable().items():
+            if not of_network({name: weight}):
+                continue
+            whole = self.engine.read(name, WEIGHT) if hasattr(weight, "ds_id") else weight.detach()
+            if is_wanted:
+                bucket[name] = whole.to("cpu", self.hardware.dtype, copy=True).contiguous()
+                size += bucket[name].nbytes
+            if size >= _BUCKET_BYTES:
+                yield of_network(bucket)
+                bucket, size = {}, 0
+        if bucket:
+            yield of_network(bucket)
+
+    def own(self, groups: Sequence[Group]) -> list[int]:
+        """Which of the groups this worker would train on. Only they need their columns."""
+        return [index for indices in self._dealt(groups) for index in indices]
 
     def _loss(self, outputs: Outputs, batch: Batch, counts: Counts, tally: "_Tally") -> Tensor:
         """A pass's share of the step's loss."""
@@ -114,10 +139,13 @@ class Learner:
         return torch.stack([value / (counts[over] or 1) for value, over in parts]).sum()
 
     def _passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
-        dealt = deal([group.size for group in groups], self.tokens_per_pass, self.world.size)
-        for indices in dealt[self.world.rank] or [[]]:
+        for indices in self._dealt(groups) or [[]]:
             members = [groups[index] for index in indices] or [_FILLER]
             yield indices, make_batch(members, self.hardware.device)
+
+    def _dealt(self, groups: Sequence[Group]) -> list[list[int]]:
+        sizes = [group.size for group in groups]
+        return deal(sizes, self.tokens_per_pass, self.world.size)[self.world.rank]
 
 
 class _Tally:

@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 
 from raytune_llm.config.stages import TrainConfig
+from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream, StepRows
 from raytune_llm.errors import UserError
 from raytune_llm.models.saving import Saver
+from raytune_llm.training.batches import Batches
 from raytune_llm.training.best import Best
 from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint, save_model
 from raytune_llm.training.evaluator import Evaluator
@@ -37,8 +39,9 @@ class Loop:
         show: Callable[[Record], None],  # called on the first worker, after every step
     ) -> None:
         self._config, self._plan, self._stage, self._learner = config, plan, stage, learner
-        self._rows, self._saver, self._folder = rows, saver, folder
-        self._feed = stage.feed(learner)
+        self._saver, self._folder = saver, folder
+        self._batches = Batches(rows, plan, learner.world)
+        self._feed = stage.feed(learner, self._batches)
         self._evaluator = Evaluator(stage, learner, self._feed, rows)
         self._journal = Journal(plan, folder if learner.world.is_first else None, show)
         self._rate_of = rate_schedule(config.optimizer, plan.total_steps)
@@ -47,30 +50,30 @@ class Loop:
 
     def run(self) -> None:
         self._start()
-        done = self._plan.steps_done
-        steps = self._learner.world.relay(self._rows.steps(skip=done))
-        for step in range(done + 1, self._plan.total_steps + 1):
+        for step in range(self._plan.steps_done + 1, self._plan.total_steps + 1):
             if self._best.is_out_of_patience:
                 log.info(
                     "Stopping early: no evaluation has beaten that of step %s.", self._best.step
                 )
                 break
-            rows = next(steps)
-            metrics, was_skipped = self._train(step, rows)
+            metrics, was_skipped = self._train(step, self._batches.start_step())
             if not was_skipped:
                 self._prune()  # only now is the last checkpoint known to hold sound weights
-            self._record(step, rows, metrics, was_skipped)
+            self._record(step, self._batches.current, metrics, was_skipped)
             is_due = step % self._config.run.save_steps == 0 and not was_skipped
             if is_due or (
                 self._config.evaluation.load_best_model_at_end and self._best.step == step
             ):
-                save_checkpoint(self._learner, self._saver, step, self._folder.checkpoint(step))
+                state = {"step": step, "batches": self._batches.taken, "feed": self._feed.state()}
+                save_checkpoint(self._learner, self._saver, state, self._folder.checkpoint(step))
         self._finish()
 
     def _start(self) -> None:
         world, evaluation = self._learner.world, self._config.evaluation
         if done := self._plan.steps_done:
-            load_checkpoint(self._learner, self._folder.checkpoint(done))
+            state = load_checkpoint(self._learner, self._folder.checkpoint(done))
+            self._batches.taken = state["batches"]
+            self._feed.restore(state["feed"])
             for record in world.broadcast(self._folder.records() if world.is_first else None):
                 self._best.see(record)
             return
@@ -78,16 +81,18 @@ class Loop:
         if evaluation.eval_on_start or not evaluation.do_train:
             self._best.see(self._journal.add(0, 0.0, {}, self._evaluator.metrics(), logs=True))
 
-    def _train(self, step: int, rows: StepRows) -> tuple[Metrics, bool]:
+    def _train(self, step: int, examples: list[Example]) -> tuple[Metrics, bool]:
         started = time.perf_counter()
         torch.manual_seed(hash((self._config.run.seed, step, self._learner.world.rank)))
-        work = self._feed(rows.examples, step)
+        work = self._feed(examples, step)
         updates = [self._learner.update(groups, self._rate_of(step)) for groups in work.updates]
         speed = {
             "tokens": work.tokens,
             "tokens_per_second": work.tokens / (time.perf_counter() - started),
         }
-        was_skipped = self._skips.was_skipped(step, updates, _places(rows))
+        if work.answers and self._learner.world.is_first:
+            self._folder.append_completions(step, work.answers)
+        was_skipped = self._skips.was_skipped(step, updates, _places(self._batches.current))
         means = mean_of([update | self._stage.derive(update) for update in updates])
         return means | work.metrics | speed, was_skipped
 

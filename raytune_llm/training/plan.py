@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from raytune_llm.config.loss_checks import check_step_size
-from raytune_llm.config.stages import PpoConfig
 from raytune_llm.data.counts import RowCounts
+from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.data.survey import Survey
 
@@ -21,6 +21,7 @@ class Plan:
     rows_per_step: int
     total_steps: int
     held_out_rows: int
+    specimens: list[Example]  # in an online stage, a row with each set of columns
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # for trackers
     steps_done: int = 0  # the checkpoint to resume from
 
@@ -30,12 +31,13 @@ def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None
     usual = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
     size = global_batch_size or batch.global_batch_size or usual
     check_step_size(config, size)
-    rows_per_step = size * (config.ppo.ppo_buffer_size if isinstance(config, PpoConfig) else 1)
+    rows_per_step = config.rows_per_step(size)
     steps = config.run.max_steps if config.evaluation.do_train else 0
     if steps < 0:
         stream = ExampleStream(survey.selection, rows_per_step)
         steps = stream.count_steps(config.run.num_train_epochs)
-    return Plan(survey.counts, size, rows_per_step, steps, len(survey.selection.held_out))
+    held_out, specimens = len(survey.selection.held_out), list(survey.specimens.values())
+    return Plan(survey.counts, size, rows_per_step, steps, held_out, specimens)
 
 
 def log_counts(counts: Mapping[str, RowCounts]) -> None:

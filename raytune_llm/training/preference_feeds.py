@@ -8,12 +8,12 @@ from torch import Tensor
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.objectives.aot import rivals
 from raytune_llm.objectives.preference import PreferenceObjective
-from raytune_llm.training.feeds import Step, groups_of, one_update
+from raytune_llm.training.feeds import Feed, Step, groups_of, one_update
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.reference import Read, Remembered, log_probs_of
 
 
-class DpoFeed:
+class DpoFeed(Feed):
     def __init__(self, objective: PreferenceObjective, learner: Learner, reference: Read) -> None:
         self._objective = objective
         self._learner = learner
@@ -30,7 +30,7 @@ class DpoFeed:
         return one_update(groups)
 
 
-class KtoFeed:
+class KtoFeed(Feed):
     def __init__(self, has_baseline: bool, limit: int, learner: Learner, reference: Read) -> None:
         self._has_baseline = has_baseline
         self._limit = limit

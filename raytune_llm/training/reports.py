@@ -10,7 +10,7 @@ from raytune_llm.models.origin import RESULTS_FILE, read_json
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import EVAL_FILE, TRAIN_FILE, Record, RunFolder
 
-_CURVES = ("loss", "accuracy", "perplexity", "rewards/margins", "reward", "kl")
+_CURVES = ("loss", "accuracy", "perplexity", "rewards/margins", "reward", "kl", "divergence")
 _BOOKKEEPING = {
     "current_steps",
     "total_steps",

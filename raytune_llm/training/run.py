@@ -12,6 +12,7 @@ from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
 from raytune_llm.training.job import Job
+from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, log_counts, make_plan
 from raytune_llm.training.run_folder import WAYS_OUT, RunFolder, digests
 
@@ -33,13 +34,14 @@ class Run:
         place, example = next(iter(survey.samples.items()))
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
+        # A step keeps its size, whatever the number of workers is now.
+        plan = make_plan(survey, workers, (self._earlier or {}).get("global_batch_size"))
+        rehearse(self.job, plan)
         if self._earlier is None:
-            return make_plan(survey, workers)
+            return plan
 
         if self._earlier["data_digests"] != digests(survey.counts):
             raise UserError(f"The data has changed since the run in {self.folder.path}. {WAYS_OUT}")
-        # A step keeps its size, whatever the number of workers is now.
-        plan = make_plan(survey, workers, self._earlier["global_batch_size"])
         step = self.folder.last_step()
         log.info("Resuming from %s.", self.folder.checkpoint(step))
         return replace(plan, steps_done=step, run_id=self._earlier["run_id"])

@@ -5,7 +5,7 @@ import json
 import platform
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
@@ -31,7 +31,8 @@ RAY_LOG = "ray.log"
 TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
 PREDICTIONS_FILE = "generated_predictions.jsonl"
-_TRAINER_LOG = "trainer_log.jsonl"
+ROLLOUT_ADAPTERS = ".rollout_adapters"
+_TRAINER_LOG, _COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
 
 # What `overwrite_output_dir` removes. Anything else in the folder is the user's.
@@ -44,6 +45,8 @@ _WRITTEN_BY_A_RUN = (
     ORIGIN_FILE,
     MERGED_ADAPTERS,
     _TRAINER_LOG,
+    _COMPLETIONS,
+    ROLLOUT_ADAPTERS,
     "checkpoint-*[0-9]",
     ".checkpoint-*.partial",
     "training_*.png",
@@ -86,6 +89,15 @@ _FREE_KEYS = {
     "tokenized_path",
     "overwrite_cache",
     "preprocessing_num_workers",
+    "log_completions",
+    "num_sample_generations",
+    "reward_timeout",
+    "reward_num_workers",
+    "server_timeout",
+    "vllm_server_base_url",
+    "vllm_server_host",
+    "vllm_server_port",
+    "vllm_server_timeout",
 }
 
 WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
@@ -109,7 +121,7 @@ class RunFolder:
 
     def check(self, job: Job) -> Record | None:
         """Refuse a folder whose contents would be lost. Returns the run to resume, if any."""
-        inputs = [job.model, *filter(None, [job.reward_model, job.reference_model])]
+        inputs = [model for models in job.models.values() for model in models]
         repos = (repo for each in inputs for repo in (each.base, *(a.repo for a in each.adapters)))
         for name in map(str, repos):
             if Path(name).is_dir() and Path(name).resolve().is_relative_to(self.path.resolve()):
@@ -171,8 +183,8 @@ class RunFolder:
     def start(self, job: Job, plan: Plan) -> None:
         """Called once the models have loaded: a run that cannot start must not delete another."""
         if plan.steps_done:
-            kept = [r for r in self.records() if r["current_steps"] <= plan.steps_done]
-            (self.path / _TRAINER_LOG).write_text("".join(json.dumps(r) + "\n" for r in kept))
+            self._forget_after(plan.steps_done, _TRAINER_LOG, lambda line: line["current_steps"])
+            self._forget_after(plan.steps_done, _COMPLETIONS, lambda line: line["step"][0])
             return
 
         for found in self._outputs():
@@ -200,12 +212,17 @@ class RunFolder:
         run["data"]["train"] = counts.record()
         self.write_json(RUN_FILE, run)
 
-    def append(self, record: Record) -> None:
-        with (self.path / _TRAINER_LOG).open("a") as file:
+    def append(self, record: Record, name: str = _TRAINER_LOG) -> None:
+        with (self.path / name).open("a") as file:
             file.write(json.dumps(record) + "\n")
 
-    def records(self) -> list[Record]:
-        path = self.path / _TRAINER_LOG
+    def append_completions(self, step: int, answers: Sequence[Mapping[str, Any]]) -> None:
+        keys = dict.fromkeys(key for answer in answers for key in answer)
+        lists = {key: [answer.get(key) for answer in answers] for key in keys}
+        self.append({"step": [step] * len(answers)} | lists, _COMPLETIONS)
+
+    def records(self, name: str = _TRAINER_LOG) -> list[Record]:
+        path = self.path / name
         # The last piece is empty, or a line that a crash cut short.
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [json.loads(line) for line in lines]
@@ -215,6 +232,11 @@ class RunFolder:
         partial = self.path / f".{name}.partial"
         partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
         partial.replace(self.path / name)
+
+    def _forget_after(self, step: int, name: str, step_of: Callable[[Record], int]) -> None:
+        if (self.path / name).exists():
+            kept = [record for record in self.records(name) if step_of(record) <= step]
+            (self.path / name).write_text("".join(json.dumps(record) + "\n" for record in kept))
 
     def _saved_steps(self) -> list[int]:
         steps = (found.name.removeprefix("checkpoint-") for found in self.path.glob("checkpoint-*"))

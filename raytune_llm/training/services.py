@@ -1,24 +1,37 @@
-"""The models that an online stage calls beside the one that it trains.
+"""What an online stage calls beside the model that it trains.
 
 Each function here builds one in this process. Ray Serve's replicas call the same functions.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from raytune_llm.config.stages import PpoConfig
+from raytune_llm.config.stages import OnlineConfig
 from raytune_llm.errors import UserError
 from raytune_llm.generation.backends import load_sampler
+from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Sampler
 from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.generation.server_sampler import ServerSampler
+from raytune_llm.generation.teacher import LocalTeacher, Teacher
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.reference import LocalReference, Reference
-from raytune_llm.rewards.scorer import Scorer, load_scorer
+from raytune_llm.rewards.judge import LocalPanel, Panel
+from raytune_llm.rewards.pool import Functions
+from raytune_llm.rewards.scorer import load_scorer
+from raytune_llm.side_server import SideServer
 from raytune_llm.training.job import Job
+from raytune_llm.training.online.rewarding import load_functions
+from raytune_llm.training.run_folder import ROLLOUT_ADAPTERS
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_A_WORKERS_GPU = 0.4
 
 
 @dataclass(frozen=True)
@@ -26,27 +39,32 @@ class Services:
     """A run has those that its config's `roles` name."""
 
     policy: Sampler | None = None
-    reward: Scorer | None = None
+    reward: Panel | None = None
     reference: Reference | None = None
+    teacher: Teacher | None = None
+    functions: Functions | None = None
+
+    def close(self) -> None:
+        for service in vars(self).values():
+            if hasattr(service, "close"):
+                service.close()
 
 
 def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
     config = job.config
-    assert isinstance(config, PpoConfig)
+    assert isinstance(config, OnlineConfig)
     torch.manual_seed(config.run.seed)  # some adapters have random parts that are not trained
-    longest = config.length.cutoff_len + config.rollout.max_completion_length
-    sampler = load_sampler(job.model, config.sampler, hardware, config.tuning, longest)
-    if sampler.engine.limit < longest:
+    sampler = load_sampler(job.model, config.sampler, hardware, config.tuning, job.longest)
+    if sampler.engine.limit < job.longest:
         raise UserError(
             f"The sampler holds {sampler.engine.limit} tokens, and a prompt with its answer may "
-            f"have {longest}. Raise `kv_cache_tokens`."
+            f"have {job.longest}. Raise `kv_cache_tokens`."
         )
     return sampler
 
 
-def load_reward(job: Job, hardware: Hardware) -> Scorer:
-    assert job.reward_model is not None
-    return load_scorer(job.reward_model, hardware)
+def load_reward(job: Job, hardware: Hardware) -> Panel:
+    return LocalPanel([load_scorer(model, hardware) for model in job.reward_models])
 
 
 def load_reference(job: Job, hardware: Hardware) -> Reference:
@@ -57,18 +75,46 @@ def load_reference(job: Job, hardware: Hardware) -> Reference:
         network = load_frozen(
             job.model, hardware, merge=not job.model.continues_adapter(config.tuning)
         )
-    temperature = config.rollout.temperature if isinstance(config, PpoConfig) else 1.0
+    temperature = config.rollout.temperature if isinstance(config, OnlineConfig) else 1.0
     return LocalReference(network, hardware, temperature)
+
+
+def load_teacher(job: Job, hardware: Hardware) -> Teacher:
+    assert job.teacher_model and isinstance(job.config, OnlineConfig)
+    return LocalTeacher(job.teacher_model, job.config, hardware, job.longest)
 
 
 LOADERS: dict[str, Callable[[Job, Hardware], Any]] = {
     "policy": load_policy,
     "reward": load_reward,
     "reference": load_reference,
+    "teacher": load_teacher,
+    "functions": load_functions,
 }
 
 
 def with_local_services(given: Services, job: Job, hardware: Hardware) -> Services:
     """The roles that no one else provides are loaded here."""
-    missing = [role for role in job.config.roles if getattr(given, role) is None]
+    config, hardware = job.config, replace(hardware, gpus=_SHARE_OF_A_WORKERS_GPU)
+    if isinstance(config, OnlineConfig) and config.samples and config.servers.rollout_url:
+        given = replace(given, policy=given.policy or _connect_policy(job, config))
+    missing = [role for role in config.roles if getattr(given, role) is None]
     return replace(given, **{role: LOADERS[role](job, hardware) for role in missing})
+
+
+def _connect_policy(job: Job, config: OnlineConfig) -> Sampler:
+    servers = config.servers
+    assert servers.rollout_url
+    server = SideServer(
+        "rollout", servers.rollout_url, servers.vllm_server_timeout, servers.server_api_key
+    )
+    client = CompletionsClient(server, job.template)
+    if config.rollout.temperature != 1 and not client.tempers_log_probs():
+        cause = f"{server} gives its log-probs at temperature 1"
+        if config.trains_on_sampler_log_probs:
+            raise UserError(
+                f"{cause}, and this run corrects or masks by them. Set `temperature: 1`, or start "
+                "vLLM with --logprobs-mode processed_logprobs."
+            )
+        log.warning("%s, so `sampler_gap` will not be near 0.", cause)
+    return ServerSampler(client, job.model, config.tuning, job.folder / ROLLOUT_ADAPTERS)

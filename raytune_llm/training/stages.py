@@ -10,7 +10,10 @@ from raytune_llm.config import stages as configs
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import LanguageModel, Model, RewardModel
+from raytune_llm.models.student import Lesson, Student
 from raytune_llm.objectives import pairs
+from raytune_llm.objectives.gkd import generalized_jsd, gkd_loss
+from raytune_llm.objectives.grpo import GrpoObjective
 from raytune_llm.objectives.kto import kto_loss
 from raytune_llm.objectives.ppo import ppo_loss
 from raytune_llm.objectives.preference import PreferenceObjective
@@ -18,10 +21,13 @@ from raytune_llm.objectives.rm import rm_loss
 from raytune_llm.objectives.sft import sft_loss
 from raytune_llm.objectives.terms import Objective
 from raytune_llm.training import predictions
-from raytune_llm.training.feeds import Feed, offline_feed
+from raytune_llm.training.batches import Batches
+from raytune_llm.training.feeds import Feed
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
-from raytune_llm.training.ppo_feed import PpoFeed
+from raytune_llm.training.online.gkd_feed import GkdFeed
+from raytune_llm.training.online.grpo_feed import GrpoFeed
+from raytune_llm.training.online.ppo_feed import PpoFeed
 from raytune_llm.training.preference_feeds import DpoFeed, KtoFeed
 from raytune_llm.training.reference import reference_reader
 from raytune_llm.training.services import Services
@@ -31,9 +37,8 @@ class Stage(NamedTuple):
     model: Callable[[Network, ForwardSettings], Model]
     objective: Objective
     predict: predictions.Predict = predictions.nothing
-    feed: Callable[[Learner], Feed] = lambda learner: offline_feed
+    feed: Callable[[Learner, Batches], Feed] = lambda learner, batches: Feed()
     derive: Callable[[Metrics], Metrics] = lambda means: {}  # metrics that are not means
-    updates_per_step: int = 1
 
 
 def _pt(config: configs.PtConfig, job: Job, services: Services) -> Stage:
@@ -66,7 +71,7 @@ def _dpo(config: configs.DpoConfig, job: Job, services: Services) -> Stage:
         answer_nll=settings.pref_ftx,
     )
 
-    def feed(learner: Learner) -> Feed:
+    def feed(learner: Learner, batches: Batches) -> Feed:
         return DpoFeed(objective, learner, reference_reader(learner, services.reference))
 
     return _pair_stage(objective)._replace(feed=feed)
@@ -112,7 +117,7 @@ def _pair_stage(objective: PreferenceObjective) -> Stage:
 
 
 def _kto(config: configs.KtoConfig, job: Job, services: Services) -> Stage:
-    def feed(learner: Learner) -> Feed:
+    def feed(learner: Learner, batches: Batches) -> Feed:
         reference = reference_reader(learner, services.reference)
         return KtoFeed(config.kto.pref_loss == "kto", config.length.cutoff_len, learner, reference)
 
@@ -126,12 +131,38 @@ def _kto(config: configs.KtoConfig, job: Job, services: Services) -> Stage:
 
 
 def _ppo(config: configs.PpoConfig, job: Job, services: Services) -> Stage:
+    temperature, has_head = config.rollout.temperature, config.ppo.critic == "head"
     return Stage(
-        partial(LanguageModel, temperature=config.rollout.temperature, values=True),
-        partial(ppo_loss, settings=config.ppo),
-        feed=partial(PpoFeed, config, job.template, **vars(services)),
-        updates_per_step=config.ppo.ppo_epochs * config.ppo.ppo_buffer_size,
+        partial(LanguageModel, temperature=temperature, values=has_head, entropy=True),
+        partial(ppo_loss, settings=config.ppo, staleness_cap=config.staleness_cap),
+        feed=partial(PpoFeed, job, services),
     )
+
+
+def _grpo(config: configs.GrpoConfig, job: Job, services: Services) -> Stage:
+    temperature, entropy = config.rollout.temperature, config.grpo.reads_entropy
+    return Stage(
+        partial(LanguageModel, temperature=temperature, entropy=entropy),
+        GrpoObjective(config.grpo, config.most_sampled, config.staleness_cap),
+        feed=partial(GrpoFeed, job, services),
+    )
+
+
+def _gkd(config: configs.GkdConfig, job: Job, services: Services) -> Stage:
+    settings = config.gkd
+
+    def student(network: Network, forward: ForwardSettings) -> Model:
+        lesson = Lesson(
+            divergence=partial(generalized_jsd, beta=settings.beta),
+            temperature=config.rollout.temperature,
+            top_k=settings.gkd_logits_topk,
+            has_cross_entropy=settings.sft_alpha > 0,
+            teacher_head=services.teacher.head(network.device) if services.teacher else None,
+        )
+        return Student(network, forward, lesson)
+
+    objective = partial(gkd_loss, sft_alpha=settings.sft_alpha)
+    return Stage(student, objective, feed=partial(GkdFeed, job, services))
 
 
 _STAGES: dict[str, Callable[[Any, Job, Services], Stage]] = {
@@ -144,6 +175,8 @@ _STAGES: dict[str, Callable[[Any, Job, Services], Stage]] = {
     "simpo": _cpo,
     "kto": _kto,
     "ppo": _ppo,
+    "grpo": _grpo,
+    "gkd": _gkd,
 }
 
 

@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import torch
 
+from raytune_llm.config.model import TuningSettings
 from raytune_llm.data.chat.probe import QUESTION
+from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kernels import use_liger
 from raytune_llm.models.loading import Sharding, load_trainable
-from raytune_llm.models.model import Model
+from raytune_llm.models.model import Critic, Model
 from raytune_llm.models.sharding import shape_of
+from raytune_llm.models.source import ModelSource
 from raytune_llm.models.unsloth import load_with_unsloth
 from raytune_llm.models.vocabulary import untrained
 from raytune_llm.training.job import Job
@@ -33,10 +36,14 @@ def make_trainee(job: Job, stage: Stage, hardware: Hardware, sharding: Sharding 
     if not config.uses_dropout:
         forward = replace(forward, neftune_noise_alpha=0.0)
     model = stage.model(network, forward)
+    for source in job.models["critic"]:
+        model.critic = _make_critic(job, source, hardware, sharding)
     model.uses_dropout = config.uses_dropout
     recomputes = forward.gradient_checkpointing
     if not theirs and (hardware.is_gpu if recomputes is None else recomputes):
-        model.recompute_activations()
+        for part in model.modules():
+            if isinstance(part, Model):
+                part.recompute_activations()
     if forward.enable_liger_kernel and theirs:
         log.warning("`enable_liger_kernel` has no effect, because Unsloth has its own kernels.")
     elif forward.enable_liger_kernel:
@@ -54,6 +61,19 @@ def make_trainee(job: Job, stage: Stage, hardware: Hardware, sharding: Sharding 
     if job.labels is None and config.row_kind != "text" and config.evaluation.do_train:
         _warn_of_untrained_tokens(job, model)
     return model
+
+
+def _make_critic(
+    job: Job, source: ModelSource, hardware: Hardware, sharding: Sharding | None
+) -> Critic:
+    """It is tuned by a LoRA, or fully if the policy has no adapter."""
+    given = job.config.tuning
+    tuning = TuningSettings(lora_rank=given.lora_rank, lora_alpha=given.lora_alpha)
+    if not (given.makes_adapter or source.is_quantized):
+        tuning = TuningSettings(finetuning_type="full")
+    if source.labels != 1:
+        raise UserError(f"A critic has one output, and {source.name} has {source.labels}.")
+    return Critic(load_trainable(source, tuning, hardware, labels=1, sharding=sharding))
 
 
 def _count(weights: Iterable[torch.Tensor]) -> int:

@@ -1,6 +1,7 @@
 """One worker's part in a run: build the model, run the loop, save the result."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 
 from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
@@ -35,7 +36,11 @@ class Surroundings:
 
 
 def run_worker(job: Job, plan: Plan, around: Surroundings) -> None:
-    stage = stage_of(job, with_local_services(around.services, job, around.hardware))
+    with closing(with_local_services(around.services, job, around.hardware)) as services:
+        _run_stage(job, stage_of(job, services), plan, around)
+
+
+def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> None:
     learner = _make_learner(job, stage, plan, around)
     saver = Saver(
         learner.model.network,
@@ -64,6 +69,7 @@ def _make_learner(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> L
     config, hardware = job.config, around.hardware
     model = make_trainee(job, stage, hardware, around.backend.sharding(hardware))
     budget = tokens_per_pass(hardware.is_gpu, config)
-    recipe = OptimizerRecipe(config.optimizer, plan.total_steps * stage.updates_per_step)
+    updates = plan.total_steps * config.updates_per_step(plan.global_batch_size)
+    recipe = OptimizerRecipe(config.optimizer, updates)
     engine = around.backend.engine(model, recipe, hardware)
     return Learner(model, engine, stage.objective, around.world, hardware, budget)

@@ -1,0 +1,119 @@
+"""A model behind `/v1/completions`, as vLLM serves it and as we do. It is given token ids."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.groups import Completion, Group
+from raytune_llm.errors import UserError
+from raytune_llm.generation.protocol import Request, Sample, by_prompt
+from raytune_llm.models.inference import Reading
+from raytune_llm.side_server import SideServer
+
+T = TypeVar("T")
+
+_CALLS_AT_ONCE = 32
+_MOST_CHOICES = 128
+_PROBE = "Unbelievable: 12345.67 tokenizers\n\tdef na\u00efve(x): \u4f60\u597d \U0001f600"
+
+
+class CompletionsClient:
+    def __init__(self, server: SideServer, template: ChatTemplate) -> None:
+        """Refuses a server whose token ids are not the template's."""
+        self.server = server
+        cards = server.json("/v1/models")
+        with self._reading(cards):
+            self.model: str = cards["data"][0]["id"]
+        probe = _PROBE + template.spelling(template.stop_ids[0]) + "."
+        (choice,) = self._complete(prompt=probe, max_tokens=1)
+        with self._reading(choice):
+            theirs = [str(id) for id in choice["prompt_token_ids"]]
+        if f" {' '.join(map(str, template.encode(probe)))} " not in f" {' '.join(theirs)} ":
+            raise UserError(f"{server} has another vocabulary than the model that is trained.")
+
+    def sample(self, requests: Sequence[Request], model: str | None = None) -> list[Sample]:
+        """A prompt's requests are one call, so that the server computes it once."""
+        size = _MOST_CHOICES
+        runs = [
+            run[at : at + size] for run in by_prompt(requests) for at in range(0, len(run), size)
+        ]
+        return [each for some in _side_by_side(partial(self._sample, model), runs) for each in some]
+
+    def read(self, groups: Sequence[Group], rivals: int) -> list[list[Reading]]:
+        """At temperature 1, with that many of the likeliest tokens at each position."""
+        rows = [(group.prompt, each) for group in groups for each in group.completions]
+        readings = iter(_side_by_side(lambda row: self._read(row[0], row[1], rivals), rows))
+        return [[next(readings) for _ in group.completions] for group in groups]
+
+    def tempers_log_probs(self) -> bool:
+        """Whether its log-probs come after sampling's settings. Then a lone candidate has 0."""
+        (sample,) = self.sample([Request(list(range(10, 18)), 8, top_k=1, seed=0)])
+        return not any(sample.log_probs)
+
+    def _sample(self, model: str | None, run: list[Request]) -> list[Sample]:
+        request = run[0]
+        choices = self._complete(
+            model=model or self.model,
+            prompt=request.prompt,
+            n=len(run),
+            max_tokens=request.max_new_tokens,
+            temperature=request.temperature,
+            top_p=request.top_p,
+            top_k=request.top_k or -1,
+            min_p=0.0,  # the server's own defaults must not apply
+            repetition_penalty=1.0,
+            seed=request.seed and request.seed % 2**62,
+            stop_token_ids=list(request.stop_ids),
+            logprobs=0,
+        )
+        with self._reading(choices):
+            samples = [
+                Sample(c["token_ids"], c["logprobs"]["token_logprobs"], finish=c["finish_reason"])
+                for c, _ in zip(choices, run, strict=True)
+            ]
+            for each in samples:
+                if (
+                    each.finish not in ("stop", "length")
+                    or not len(each.log_probs) == len(each.ids) > 0
+                ):
+                    raise ValueError
+        return samples
+
+    def _read(self, prompt: list[int], completion: Completion, rivals: int) -> Reading:
+        ids = prompt + completion.ids
+        (choice,) = self._complete(
+            prompt=[ids], max_tokens=1, temperature=1.0, prompt_logprobs=rivals
+        )
+        with self._reading(choice):
+            standings = choice["prompt_logprobs"][len(prompt) :]
+            scored = [
+                (id, {int(token): float(entry["logprob"]) for token, entry in table.items()})
+                for id, weight, table in zip(
+                    completion.ids, completion.weights, standings, strict=True
+                )
+                if weight
+            ]
+            best = [dict(sorted(t.items(), key=lambda item: -item[1])[:rivals]) for _, t in scored]
+            return Reading([table[id] for id, table in scored], [], None, best=best)
+
+    def _complete(self, **body: Any) -> list[Any]:
+        answer = self.server.json(
+            "/v1/completions", {"model": self.model, "return_token_ids": True} | body
+        )
+        with self._reading(answer):
+            return sorted(answer["choices"], key=lambda choice: choice["index"])
+
+    @contextmanager
+    def _reading(self, answer: Any) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise self.server.garbled(answer) from None
+
+
+def _side_by_side(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+        return list(threads.map(call, items))

@@ -1,0 +1,78 @@
+"""Sampling from a stock vLLM server, which reads each version of the adapter from a shared folder.
+
+Every version has a name of its own, because the server keeps cached prefixes by that.
+"""
+
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from raytune_llm.config.model import TuningSettings
+from raytune_llm.errors import UserError
+from raytune_llm.generation.completions_client import CompletionsClient
+from raytune_llm.generation.lora_files import TrainedLora, write_adapter
+from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.models.model import Weights
+from raytune_llm.models.source import ModelSource
+from raytune_llm.side_server import Refused
+
+_ADVICE = (
+    "It must serve the base with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 (or, if it "
+    "is ours, `adapter_dir`), and see `output_dir` under the same path."
+)
+
+
+class ServerSampler:
+    is_shared = True
+
+    def __init__(
+        self, client: CompletionsClient, source: ModelSource, tuning: TuningSettings, folder: Path
+    ) -> None:
+        self._client, self._folder, self._base = client, folder, source.base.name
+        self._lora = TrainedLora(source, tuning)
+        self._published: int | None = None
+
+    def publish(self, buckets: Iterable[Weights]) -> int:
+        version = time.time_ns()  # other runs may share the server
+        write_adapter(self._lora.pack(buckets), self._folder / _name(version), self._base)
+        self._drop()
+        self._published = version
+        self._load(version)
+        return version
+
+    def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
+        try:
+            return self._client.sample(requests, _name(version))
+        except Refused as refusal:
+            if refusal.status != 404:
+                raise
+        self._load(version)  # the server has been restarted
+        return self._client.sample(requests, _name(version))
+
+    def close(self) -> None:
+        if self._published:
+            self._drop()
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _load(self, version: int) -> None:
+        name = _name(version)
+        body = {"lora_name": name, "lora_path": str(self._folder / name), "load_inplace": True}
+        try:
+            self._client.server.call("/v1/load_lora_adapter", body)
+        except Refused as refusal:
+            raise UserError(f"{refusal}\n{_ADVICE}") from None
+
+    def _drop(self) -> None:
+        if self._published:
+            name, impatient = _name(self._published), replace(self._client.server, patience=0)
+            with suppress(UserError):  # then it has lost the adapter anyway
+                impatient.call("/v1/unload_lora_adapter", {"lora_name": name})
+            shutil.rmtree(self._folder / name, ignore_errors=True)
+            self._published = None
+
+
+def _name(version: int) -> str:
+    return f"raytune-llm-{version}"

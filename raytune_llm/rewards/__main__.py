@@ -1,0 +1,8 @@
+"""Started by `FunctionPool`, with two file descriptors."""
+
+import sys
+
+from raytune_llm.rewards.host import answer_calls
+
+if __name__ == "__main__":
+    answer_calls(*map(int, sys.argv[1:]))

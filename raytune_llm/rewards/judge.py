@@ -1,0 +1,90 @@
+"""All of a run's rewards together: functions, reward models and score routes."""
+
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol
+
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
+from raytune_llm.rewards.functions import RewardFunctions
+from raytune_llm.rewards.scorer import Chat, Score, Scorer
+from raytune_llm.side_server import SideServer
+
+_TEXTS_AT_ONCE = 64
+
+
+class Panel(Protocol):
+    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
+        """For each item, a score from each of its models."""
+
+
+@dataclass(frozen=True)
+class LocalPanel:
+    scorers: Sequence[Scorer]
+
+    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
+        each = (scorer.score(items, max_length) for scorer in self.scorers)
+        return list(map(list, zip(*each, strict=True)))
+
+
+@dataclass(frozen=True)
+class ScoreRoute:
+    """It is sent each conversation as the policy's template writes it."""
+
+    server: SideServer
+    template: ChatTemplate
+
+    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
+        bos = self.template.special_tokens.get("bos_token") or ""
+        adds_bos = self.template.encode("", is_plain=True)[:1] == [self.template.bos_id]
+        texts = [self.template.render(*item).removeprefix(bos * adds_bos) for item in items]
+        parts = (texts[at : at + _TEXTS_AT_ONCE] for at in range(0, len(texts), _TEXTS_AT_ONCE))
+        return [[score] for part in parts for score in self._score(part)]
+
+    def _score(self, texts: list[str]) -> list[Score]:
+        answer = self.server.json("", {"model": "model", "messages": texts})
+        try:
+            values = [math.nan if value is None else float(value) for value in answer["scores"]]
+            cuts = answer.get("truncated") or [False] * len(texts)
+            return [Score(value, cut) for value, cut, _ in zip(values, cuts, texts, strict=True)]
+        except (KeyError, TypeError, ValueError):
+            raise self.server.garbled(answer) from None
+
+
+@dataclass(frozen=True)
+class Judge:
+    weights: dict[str, float]  # by the name that each reward is logged under
+    functions: RewardFunctions | None
+    panels: Sequence[tuple[Panel, list[str]]]  # each with the names of its models
+
+    def judge(self, groups: Attempts, step: int) -> None:
+        """Each attempt gets its rewards, or a failure."""
+        groups = sound(groups)
+        if not (self.weights and (attempts := flat(groups))):
+            return
+        chats = [Chat(each.messages, each.example.tools) for each in attempts]
+        with ThreadPoolExecutor(len(self.panels) + 1) as threads:
+            asked = [threads.submit(panel.score, chats) for panel, _ in self.panels]
+            if self.functions:
+                self.functions.score(groups, step)
+        for (_, names), scoring in zip(self.panels, asked, strict=True):
+            for attempt, scores in zip(attempts, scoring.result(), strict=True):
+                attempt.rewards.update(zip(names, (s.value for s in scores), strict=True))
+                was_cut = attempt.metrics.get("reward_truncated") or any(
+                    s.truncated for s in scores
+                )
+                attempt.metrics["reward_truncated"] = float(was_cut)
+        for attempt in attempts:
+            self._add_up(attempt)
+
+    def _add_up(self, attempt: Attempt) -> None:
+        given = {name: v for name in self.weights if (v := attempt.rewards.get(name)) is not None}
+        if unsound := [name for name, value in given.items() if not math.isfinite(value)]:
+            attempt.failure = f"The reward {unsound[0]} gave {given[unsound[0]]}."
+            attempt.rewards |= dict.fromkeys(unsound)
+        elif not given:
+            attempt.failure = attempt.failure or "Every reward gave None."
+        if not attempt.failure:
+            attempt.reward = sum(self.weights[name] * value for name, value in given.items())

@@ -1,0 +1,68 @@
+"""A server that a run calls over HTTP: for rewards, a teacher's log-probs, or samples."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import urllib3
+
+from raytune_llm.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+_PASSING = frozenset({408, 429, 500, 502, 503, 504})
+_TIMEOUT = urllib3.Timeout(connect=10, read=1800)  # long answers wait their turn
+_LONGEST_PAUSE = 15
+_POOL = urllib3.PoolManager(maxsize=64, timeout=_TIMEOUT, retries=False)
+
+
+class Refused(UserError):
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class SideServer:
+    role: str
+    url: str
+    patience: float  # seconds for which it may be down
+    key: str | None = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"The {self.role} server at {self.url}"
+
+    def json(self, route: str, body: Any = None) -> Any:
+        response = self.call(route, body)
+        try:
+            return response.json()
+        except ValueError:
+            raise self.garbled(response.data) from None
+
+    def garbled(self, answer: object) -> UserError:
+        return UserError(f"{self} gave an answer of another form than is needed: {answer!r:.300}")
+
+    def call(self, route: str, body: Any = None) -> urllib3.BaseHTTPResponse:
+        """A POST, or without a body a GET. It must be safe to repeat."""
+        url = self.url.rstrip("/").removesuffix("/v1") + route if route else self.url
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        method, pause, down_since = "GET" if body is None else "POST", 0.25, None
+        while True:
+            try:
+                response = _POOL.request(method, url, json=body, headers=headers)
+            except urllib3.exceptions.HTTPError as error:
+                cause = first_line(error.__cause__ or error)
+            else:
+                if response.status == 200:
+                    return response
+                cause = f"status {response.status}, {response.data.decode(errors='replace')!r:.400}"
+                if response.status not in _PASSING:
+                    raise Refused(f"{self} refused {route or 'a call'}: {cause}", response.status)
+            if down_since is None and self.patience:
+                log.warning("%s does not answer (%s). Trying for %g s.", self, cause, self.patience)
+            down_since = down_since or time.monotonic()
+            if (left := down_since + self.patience - time.monotonic()) <= 0:
+                raise UserError(f"{self} has not answered for {self.patience:g} s: {cause}")
+            time.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE)

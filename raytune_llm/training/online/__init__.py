@@ -1,0 +1,1 @@
+"""The feeds of the stages that sample their own answers."""

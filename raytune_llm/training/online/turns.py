@@ -1,0 +1,149 @@
+"""Sampling answers: one turn, or several with a scheduler that replies in between."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from raytune_llm.config.stages import OnlineConfig
+from raytune_llm.data.chat.bridge import bridge_ids
+from raytune_llm.data.chat.dialect import THINK
+from raytune_llm.data.chat.replies import ReplyReader
+from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.groups import Message
+from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.turns import TurnReader
+from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.rewards.attempt import Attempt
+from raytune_llm.rewards.calls import Episode, Replied, TurnCall
+from raytune_llm.rewards.host import Failure
+from raytune_llm.rewards.pool import Functions
+from raytune_llm.training.online.rewarding import SCHEDULER
+
+Ask = Callable[[Sequence[Request]], list[Sample]]
+
+_TURN_STRIDE = 0x9E3779B97F4A7C15  # keeps a turn's seed apart from every other's
+
+
+@dataclass(frozen=True)
+class Player:
+    config: OnlineConfig
+    template: ChatTemplate
+    longest: int  # the most tokens in a sequence
+    functions: Functions | None
+
+    def play(self, attempts: list[Attempt], seeds: list[int], ask: Ask) -> None:
+        """All take a turn together, and those that are replied to go on."""
+        live, turns = list(zip(attempts, seeds, strict=True)), self.config.turns
+        for turn in range(1, (turns.max_turns or 1) + 1):
+            requests = [
+                self._request(each, seed + (turn - 1) * _TURN_STRIDE) for each, seed in live
+            ]
+            for (attempt, _), sample in zip(live, ask(requests), strict=True):
+                self.take(attempt, sample)
+            if not (turns.multi_turn_scheduler and live):
+                return
+            assert self.functions
+            calls = [self._call(attempt, turn) for attempt, _ in live]
+            results = zip(live, calls, self.functions.run(calls), strict=True)
+            live = [each for each, call, result in results if self._go_on(each[0], call, result)]
+
+    def take(self, attempt: Attempt, sample: Sample) -> None:
+        """Adds a turn of the model's."""
+        if attempt.turns and attempt.turns[-1]["role"] == "assistant":
+            start = attempt.turns.pop()["content"]
+        else:  # some templates open the reasoning themselves
+            cue = self._text((attempt.example.groups[0].prompt + attempt.ids)[-4:])
+            start = cue[cue.rindex(THINK) :] if cue.rstrip().endswith(THINK) else ""
+        attempt.ids += sample.ids
+        attempt.weights += [1.0] * len(sample.ids)
+        attempt.log_probs += sample.log_probs
+        attempt.is_cut = not sample.stopped
+        attempt.text = start + self._text(sample.ids[: -1 if sample.stopped else None])
+        attempt.turns.append(self._message(attempt))
+
+    @cached_property
+    def _format(self) -> ReplyFormat:
+        return find_reply_format(self.template)
+
+    @cached_property
+    def _unspelled(self) -> set[int]:
+        added = self.template.tokenizer.get_added_tokens_decoder()
+        return {id for id, token in added.items() if token.special} - self._format.special_ids
+
+    def _text(self, ids: list[int]) -> str:
+        return self.template.tokenizer.decode([i for i in ids if i not in self._unspelled], False)
+
+    def _message(self, attempt: Attempt) -> Message:
+        if self.config.turns.multi_turn_scheduler and attempt.example.tools:
+            reply = ReplyReader(self._format, attempt.example.tools).read(attempt.text, True)
+            if reply.calls:
+                turn = {"role": "assistant", "content": reply.content, "tool_calls": reply.calls}
+                turn["reasoning_content"] = reply.reasoning
+                return TurnReader({}).read(turn, "the answer", "assistant")[0]
+        return {"role": "assistant", "content": attempt.text}
+
+    def _room(self, attempt: Attempt) -> int:
+        room = self.config.rollout.max_completion_length
+        if self.config.turns.completion_length_limit_scope == "total":
+            room -= len(attempt.log_probs)
+        return min(room, self.longest - len(attempt.example.groups[0].prompt) - len(attempt.ids))
+
+    def _request(self, attempt: Attempt, seed: int) -> Request:
+        settings = self.config.rollout
+        return Request(
+            attempt.example.groups[0].prompt + attempt.ids,
+            self._room(attempt),
+            settings.temperature,
+            settings.top_p,
+            settings.top_k,
+            seed % 2**63,
+            stop_ids=self.template.stop_ids,
+        )
+
+    def _call(self, attempt: Attempt, turn: int) -> TurnCall:
+        row, is_last = attempt.example, attempt.is_cut or turn == self.config.turns.max_turns
+        episode = Episode(attempt.messages, row.tools, row.columns, turn, is_last)
+        return TurnCall(SCHEDULER, episode, attempt.info)
+
+    def _go_on(self, attempt: Attempt, call: TurnCall, result: Replied | Failure) -> bool:
+        if isinstance(result, Failure):
+            attempt.failure = result.cause
+            return False
+        attempt.info = result.info
+        if call.episode.is_last or not result.reply:
+            return False
+        try:
+            return self._add_reply(attempt, result.reply)
+        except BadRow as error:
+            attempt.failure = (
+                f"The scheduler's reply cannot be used ({error.reason}): {error.detail}."
+            )
+            return False
+
+    def _add_reply(self, attempt: Attempt, reply: list[Message] | str) -> bool:
+        """Unless it would leave the model no room, which counts as a cut."""
+        template, is_text = self.template, isinstance(reply, str)
+        if isinstance(reply, str):
+            ids = template.encode(template.spelling(template.stop_ids[0]) + reply)[1:]
+            turns = [*attempt.turns[:-1], {"role": "assistant", "content": attempt.text + reply}]
+        else:
+            replies = TurnReader({}).read(reply, "the reply", "user")
+            if not replies or replies[-1]["role"] == "assistant":
+                raise BadRow("wrong turn order", "it must end with a user's or a tool's turn")
+            ids = bridge_ids(template, attempt.messages, replies, attempt.example.tools)
+            turns = attempt.turns + replies
+        # A text takes the place of the stop token.
+        kept = slice(-1 if is_text else None)
+        longer = replace(
+            attempt,
+            ids=attempt.ids[kept] + ids,
+            weights=attempt.weights[kept] + [0.0] * len(ids),
+            log_probs=attempt.log_probs[kept],
+            turns=turns,
+        )
+        if self._room(longer) < 1:
+            attempt.is_cut = True
+            return False
+        vars(attempt).update(vars(longer))
+        return True
