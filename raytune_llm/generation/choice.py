@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from raytune_llm.generation.protocol import Ranked, Request, Sample
+
+_BLOCK = 128
 
 
 @dataclass
@@ -29,15 +32,16 @@ def choose(logits: Tensor, drafts: Sequence[Draft]) -> list[Sample]:
     divisors = [r.temperature if r.tempered and not r.is_greedy else 1.0 for r in requests]
     is_tempered = set(divisors) != {1.0}
     log_probs = (logits / _column(divisors, logits) if is_tempered else logits).log_softmax(-1)
-    for row, draft in enumerate(drafts):
-        _penalize(logits[row], draft)
+    penalized = [_penalize(logits[row], draft) for row, draft in enumerate(drafts)]
 
-    if drawn := [row for row, request in enumerate(requests) if not request.is_greedy]:
-        is_all = len(drawn) == len(drafts)
-        tokens = logits.new_empty(len(drafts), dtype=torch.long) if is_all else logits.argmax(-1)
-        tokens[drawn] = _draw(logits if is_all else logits[drawn], [drafts[row] for row in drawn])
+    drawn = [row for row, request in enumerate(requests) if not request.is_greedy]
+    if len(drawn) == len(drafts) and all(r.tempered for r in requests) and not any(penalized):
+        tokens = _draw(log_probs.exp(), drafts)  # as in a rollout
     else:
         tokens = logits.argmax(-1)
+        if drawn:
+            tempered = logits[drawn].div_(_column([requests[r].temperature for r in drawn], logits))
+            tokens[drawn] = _draw(tempered.softmax(-1), [drafts[row] for row in drawn])
 
     own = log_probs.gather(1, tokens[:, None])[:, 0].tolist()
     samples = [Sample([id], [each]) for id, each in zip(tokens.tolist(), own, strict=True)]
@@ -67,7 +71,8 @@ def _column(values: Sequence[float], like: Tensor) -> Tensor:
     return like.new_tensor(values)[:, None]
 
 
-def _penalize(logits: Tensor, draft: Draft) -> None:
+def _penalize(logits: Tensor, draft: Draft) -> bool:
+    """Says whether it has changed any."""
     request = draft.request
     if (penalty := request.repetition_penalty) != 1:
         seen = list(set(draft.tokens))
@@ -79,18 +84,28 @@ def _penalize(logits: Tensor, draft: Draft) -> None:
             changes[id] = changes.get(id, 0.0) - cost
     if changes:
         logits[list(changes)] += logits.new_tensor(list(changes.values()))
+    return bool(changes) or penalty != 1
 
 
-def _draw(logits: Tensor, drafts: Sequence[Draft]) -> Tensor:
+def _draw(probs: Tensor, drafts: Sequence[Draft]) -> Tensor:
     requests = [draft.request for draft in drafts]
-    probs = (logits / _column([request.temperature for request in requests], logits)).softmax(-1)
     if any(r.top_k or r.top_p < 1 or r.min_p for r in requests):
         probs *= probs >= _least_kept(probs, requests)
-    # In float64, because a running sum in fp32 would swallow the vocabulary's long tail.
-    cumulative = probs.cumsum(-1, dtype=torch.float64)
+    # A block first, then a token in it. A running sum over all tokens would swallow their long
+    # tail in fp32, and be slow in float64.
+    size = probs.shape[-1]
+    blocks = (F.pad(probs, (0, -size % _BLOCK)) if size % _BLOCK else probs).view(
+        len(probs), -1, _BLOCK
+    )
+    block = _pick(blocks.sum(-1), drafts)
+    return (block * _BLOCK + _pick(blocks[range(len(probs)), block], drafts)).clamp(max=size - 1)
+
+
+def _pick(weights: Tensor, drafts: Sequence[Draft]) -> Tensor:
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
     draws = _column([draft.random.random() for draft in drafts], cumulative)
-    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
-    return tokens[:, 0].clamp(max=logits.shape[-1] - 1)
+    found = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)
+    return found[:, 0].clamp(max=weights.shape[-1] - 1)
 
 
 def _least_kept(probs: Tensor, requests: Sequence[Request]) -> Tensor:
