@@ -88,17 +88,15 @@ def main() -> None:
 
     seconds = fmean(step["tokens"] / step["tokens_per_second"] for step in mine)
     their_seconds = fmean(step["seconds"] for step in theirs)
-    print(
-        f"{describe_machine('torch', 'transformers')}; {dtype}; the peer has {theirs[0]['versions']}"
-    )
+    print(f"{describe_machine('torch', 'transformers')}; {dtype}")
+    print(f"The peer has {theirs[0]['versions']}.")
     print("| | Seconds a step | Peak GiB | Tokens in an answer |")
     sides = {"raytune-llm": (seconds, my_peak, mine), "TRL": (their_seconds, their_peak, theirs)}
     for name, (taken, peak, log) in sides.items():
         tokens = fmean(step["completions/mean_length"] for step in log)
         print(f"| {name} | {taken:.1f} | {peak:.1f} | {tokens:.1f} |")
-    print(
-        f"Speed: {their_seconds / seconds:.2f} x TRL's. Memory: {my_peak / their_peak:.0%} of TRL's."
-    )
+    print(f"Speed: {their_seconds / seconds:.2f} x TRL's.")
+    print(f"Memory: {my_peak / their_peak:.0%} of TRL's.")
     print(
         "Ours:",
         ", ".join(f"{name} {fmean(s[f'time/{name}'] for s in mine):.2f} s" for name in PHASES),

@@ -43,8 +43,10 @@ class SideServer:
     def garbled(self, answer: object) -> UserError:
         return UserError(f"{self} gave an answer of another form than is needed: {answer!r:.300}")
 
-    def call(self, route: str, body: Any = None) -> urllib3.BaseHTTPResponse:
-        """A POST, or without a body a GET. It must be safe to repeat."""
+    def call(
+        self, route: str, body: Any = None, final: int | None = None
+    ) -> urllib3.BaseHTTPResponse:
+        """A POST, or without a body a GET. It is repeated, unless its status is `final`."""
         url = self.url.rstrip("/").removesuffix("/v1") + route if route else self.url
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         method, pause, down_since = "GET" if body is None else "POST", 0.25, None
@@ -57,7 +59,7 @@ class SideServer:
                 if response.status == 200:
                     return response
                 cause = f"status {response.status}, {response.data.decode(errors='replace')!r:.400}"
-                if response.status not in _PASSING:
+                if response.status not in _PASSING - {final}:
                     raise Refused(f"{self} refused {route or 'a call'}: {cause}", response.status)
             if down_since is None and self.patience:
                 log.warning("%s does not answer (%s). Trying for %g s.", self, cause, self.patience)

@@ -3,15 +3,16 @@
 import contextlib
 import hashlib
 import importlib
+import inspect
 import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from raytune_llm.config.option import user_path
@@ -25,6 +26,7 @@ class UserFunction:
     origin: str  # a path, or a module's name
     name: str
     source: str | None
+    settings: dict[str, Any] = field(default_factory=dict)  # for a class that takes `args`
 
     @classmethod
     def find(cls, reference: str) -> "UserFunction":
@@ -54,7 +56,11 @@ class UserFunction:
             origin, source = self.origin, self.source
             module = importlib.import_module(origin) if source is None else _run(origin, source)
             function = getattr(module, self.name, None)
-            function = function() if isinstance(function, type) else function
+            if isinstance(function, type):
+                takes_args = "args" in inspect.signature(function).parameters  # as ms-swift's do
+                function = function(
+                    **{"args": SimpleNamespace(**self.settings)} if takes_args else {}
+                )
         if not callable(function):
             raise UserError(f"{self.origin} has no function `{self.name}`.")
         return function

@@ -74,7 +74,9 @@ def test_the_default_rate_follows_the_kind_of_tuning():
     assert from_flags("--finetuning_type", "full").optimizer.learning_rate == 1e-5
 
 
-@pytest.mark.parametrize("stage", [*({"stage": name} for name in STAGES if name != "ppo"), PPO])
+@pytest.mark.parametrize(
+    "stage", [PPO | {"stage": n} if n in ("ppo", "grpo") else {"stage": n} for n in STAGES]
+)
 def test_a_recorded_config_loads_as_itself(stage):
     config = load_train_config(REQUIRED, stage)
     assert load_train_config(json.loads(json.dumps(config.flat()))) == config
@@ -89,7 +91,7 @@ def test_a_recorded_config_loads_as_itself(stage):
         ({**PPO, "deployments.polcy.num_gpus": 1}, "Did you mean `deployments.policy`"),
         ({"kl_coef": 1}, "`kl_coef` is an option of ppo, and the stage is sft"),
         ({"stage": "grpo2"}, "pt, sft, rm, dpo"),
-        ({"stage": "ppo"}, "`reward_model` is required"),
+        ({"stage": "ppo"}, "needs `reward_model` or `reward_funcs`"),
         ({"lora_rank": "8.5"}, "`lora_rank` cannot be '8.5'"),
         ({"lora_rank": 0}, "greater than or equal to 1"),
         ({"lora_rank": True}, "`lora_rank` needs a value"),

@@ -34,6 +34,8 @@ RUNS = [
     ],
 ]
 NEW_TOKEN = {"add_tokens": "lamp", "lora_target": "q_proj"}
+# Each worker samples for itself, and their answers end at different times.
+ONLINE = {"grpo": {"num_iterations": 2, "top_entropy_quantile": 0.5}, "gkd": {"sft_alpha": 0.2}}
 # (stage, preset, keys)
 EXTRAS = {
     **{
@@ -82,6 +84,20 @@ EXTRAS = {
         f"nan-{preset}": ("dpo", preset, {"pref_loss": "tests.ways:nan_for_one_pair"})
         for preset in PRESETS
     },
+    **{
+        f"{stage}-{tuning}-{preset}": (
+            stage,
+            preset,
+            {"finetuning_type": tuning, "val_size": 3} | keys,
+        )
+        for stage, keys in ONLINE.items()
+        for tuning, preset in (("lora", "zero2"), ("full", "zero3"))
+    },
+    "grpo-async-3": (
+        "grpo",
+        "zero3",
+        {"async_generate": True, "dynamic_sample": True, "deployments.reference.local": True},
+    ),
     "nf4-2": ("sft", "zero2", WAYS["nf4"][0]),
     "tokens-3": ("sft", "zero3", NEW_TOKEN),
     "upcast-3": ("sft", "zero3", {"upcast_layernorm": True, "shift_attn": True}),

@@ -207,6 +207,10 @@ async def hint(episode):
     episode.info["total_reward"] = len(episode.messages[-1]["content"])
     return " Wait,"
 
+def verbose(episode):
+    episode.info["total_reward"] = 7 if episode.is_last else None
+    return "long " * 200
+
 def broken(episode):
     return [{"role": "narrator", "content": "?"}]
 """
@@ -276,6 +280,12 @@ def test_over_several_turns_the_sampler_agrees_with_the_trainer(conversed):
     assert logged["completions/max_length"] > 100 and logged["sampler_gap"] < 1e-4
 
 
+def test_a_reply_that_does_not_fit_makes_that_turn_the_last(conversed):
+    logged, completion = conversed("verbose", lambda _: conversed.ids("a<|end|>"))
+    assert completion.ids == conversed.ids("a<|end|>")
+    assert (logged["reward"], logged["completions/clipped_ratio"]) == (7, 1)
+
+
 def test_a_reply_that_cannot_be_written_is_a_failure(conversed):
     with pytest.raises(UserError, match=r"reply cannot be used \(unknown role"):
         conversed("broken", lambda _: conversed.ids("a<|end|>"))
@@ -316,6 +326,7 @@ def test_keys_that_cannot_work_are_refused(stage_keys, stage, keys, message):
 
 def test_keys_without_effect_are_named(stage_keys, caplog):
     keys = {
+        "teacher_deepspeed": "zero3",
         "tau_pos": 2,
         "max_staleness": 2,
         "cosine_max_len": 9,

@@ -33,6 +33,7 @@ from tests.on_ray import (
     without_cluster,
     write_config,
 )
+from tests.online import column, own_code
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
@@ -137,6 +138,31 @@ def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys
     assert killed_at < 23
     assert max(record["sampler_gap"] for record in tiny.read_log(folder)) < 1e-4
     assert_same_log(folder, train("ppo", **keys), ["reward", "kl", "loss"])
+
+
+def test_overlapped_grpo_on_serve_equals_one_plain_process(cluster, train, stage_keys, tmp_path):
+    """Full weights under ZeRO-3 go to two replicas."""
+    source = "def size(completions):\n    return list(map(len, completions))"
+    keys = {"reward_model": [], "reward_funcs": f"{own_code(tmp_path, source)}:size", "beta": 0}
+    keys |= {
+        "async_generate": True,
+        "finetuning_type": "full",
+        "learning_rate": 1e-3,
+        "val_size": 2,
+    }
+    roles = {"policy": {"num_replicas": 2}, "functions": {"num_cpus": 0.1}}
+    remote = {"deployments": roles, "num_workers": 2, "deepspeed": "zero3"}
+    raytune_llm.train(**stage_keys["grpo"] | keys | remote, output_dir=tmp_path / "ray")
+    assert_same_log(tmp_path / "ray", train("grpo", **keys), ["reward", "loss", "sampler_gap"])
+    assert applications() == set()
+
+
+def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_keys, tmp_path):
+    keys = {"seq_kd": True, "max_steps": 4, "learning_rate": 1e-3}
+    local = {"deployments.policy.local": True, "output_dir": tmp_path / "ray"}
+    raytune_llm.train(**stage_keys["gkd"] | keys | local)
+    assert_same_log(tmp_path / "ray", train("gkd", **keys), ["loss", "on_policy"])
+    assert set(column(tmp_path / "ray", "on_policy")) == {0, 1}
 
 
 def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(

@@ -36,7 +36,7 @@ def as_chats(texts):
         ("24 + 48\n#### 72", "48/2 = <<48/2=24>>24 clips.\n#### 72", 1),
         (r"\boxed{24}", "48/2 = <<48/2=24>>24 clips.\n#### 72", 0),
         ("#### $18.00", "#### 18", 1),
-        (r"\boxed{c + ba}", "ab + c", 1),
+        (r"\boxed{z + yx}", "xy + z", 1),
         ("no idea", "3", 0),
         (r"\boxed{0}", 0, 1),
         (r"\boxed{3}", None, None),
@@ -96,11 +96,20 @@ def trl_chat(prompts, completions, completion_ids, log_metric, log_extra, **kwar
     log_extra("asked", [prompt[-1]["content"] for prompt in prompts])
     return [len(completion[0]["content"]) for completion in completions]
 
+def hides_errors(completions):
+    try:
+        return [len(turn.get("content")) for completion in completions for turn in completion]
+    except:
+        return [0] * len(completions)
+
 def trl_text(completions, level, hint, trainer_state):
     assert hint == [None] * len(hint) and trainer_state.global_step == 0
     return [len(text) + 100 * n for text, n in zip(completions, level)]
 
 class Swift:
+    def __init__(self, args):
+        assert args.max_completion_length == 12
+
     def __call__(self, texts, **kwargs):
         assert [m[-1]["content"] for m in kwargs["messages"]] == texts
         return [float(cut) for cut in kwargs["is_truncated"]]
@@ -113,10 +122,12 @@ async def waits(completions, **kwargs):
 
 def test_functions_for_trl_and_ms_swift_work_unchanged_in_other_processes(rewarded):
     before = set(psutil.Process().children())
-    folder = rewarded(STYLES, "trl_chat", "trl_text", "Swift", "waits", reward_weights="1,2,3,0")
+    folder = rewarded(
+        STYLES, "trl_chat", "trl_text", "Swift", "waits", "hides_errors", reward_weights="1,2,3,0,0"
+    )
     (found,), (logged,) = read_completions(folder), tiny.read_log(folder)
     lengths, levels = list(map(len, found["completion"])), [n // 3 for n in range(15)]
-    assert found["trl_chat"] == lengths
+    assert found["trl_chat"] == found["hides_errors"] == lengths
     assert found["trl_text"] == [n + 100 * level for n, level in zip(lengths, levels, strict=True)]
     assert found["Swift"] == [length == 12 for length in lengths]
     assert found["waits"][0] != os.getpid() and found["waits"][3:] == [None] * 12
@@ -170,6 +181,39 @@ def test_an_answer_whose_reward_fails_is_left_out_and_counted(rewarded, caplog, 
     assert logged["loss"] == pytest.approx(loss / tokens, abs=1e-5)
 
 
+BY_GROUP = """
+import time
+
+def rank(completions, level):
+    if 1 in level:
+        {}
+    return [n % 3 for _ in range(len(completions) // 3) for n in range(3)]
+"""
+
+
+@pytest.mark.parametrize("way", ["1 / 0", "time.sleep(600)"])
+def test_a_row_that_fails_leaves_the_other_groups_whole(rewarded, way):
+    folder = rewarded(
+        BY_GROUP.format(way),
+        "rank",
+        reward_num_workers=1,
+        reward_timeout=0.5 if "sleep" in way else 60,
+    )
+    assert read_completions(folder)[0]["rank"] == [0, 1, 2, *[None] * 3, *[0, 1, 2] * 3]
+
+
+def test_a_right_answer_that_is_a_list_reaches_the_reward(rewarded, tmp_path):
+    rows = [{"prompt": "q", "answer": ["a", "b", "c"]}, {"prompt": "r", "answer": {"tests": 1}}]
+    source = "def size(completions, answer):\n    return list(map(len, answer))"
+    folder = rewarded(source, "size", dataset=tiny.write_rows(tmp_path / "lists.jsonl", rows))
+    assert read_completions(folder)[0]["size"] == [3, 3, 3, 1, 1, 1]
+
+
+def test_an_evaluation_with_no_reward_at_all_is_an_error(rewarded):
+    with pytest.raises(UserError, match="No evaluated answer has a reward"):
+        rewarded("def f(completions):\n    1 / 0", "f", do_train=False, val_size=2)
+
+
 def test_a_reward_that_keeps_failing_stops_the_run_with_the_users_traceback(rewarded, tmp_path):
     with pytest.raises(UserError, match="no reward for 3 step") as caught:
         rewarded("def reward(completions):\n    return {}['x']", "reward", max_steps=9)
@@ -182,10 +226,12 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_the_users_traceback(rewa
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("def f(completions): return [1]", "gave 1 rewards for 3 completions"),
+        ("def f(completions): return [1]", "gave 1 rewards for 6 completions"),
         ("def f(completions): return 1.0", "must return a list of numbers"),
         ("def f(completions, solution): pass", "needs `solution`, which no row has"),
         ("def f(completions, **more): more['solution']", "needs `solution`, which no row has"),
+        ("def f(level, **more): pass", "takes `level` first, and that is a column"),
+        ("def f(solution, completion_ids): pass", "needs `solution`"),
         ("def g(): pass", "has no function `f`"),
         ("import nowhere", "No module named 'nowhere'"),
     ],

@@ -196,8 +196,9 @@ def test_a_small_call_passes_the_waiting_part_of_a_large_one():
 
 
 def test_sampling_ends_at_any_stop_token_and_keeps_it():
-    sampler, request = tiny.sampler_of(tiny.make_model()), Request(PROMPTS[0], 8, seed=0)
+    sampler, request = tiny.sampler_of(tiny.make_model()), Request(PROMPTS[0], 8, seed=1)
     (free,) = sampler.sample([request])
+    assert not {tiny.EOS, free.ids[2]} & set(free.ids[:2])
     (stopped,) = sampler.sample([replace(request, stop_ids=(tiny.EOS, free.ids[2]))])
     assert (len(free.ids), free.stopped) == (8, False)
     assert (stopped.ids, stopped.stopped) == (free.ids[:3], True)

@@ -183,6 +183,26 @@ class TestReplicas:
             ]
         assert too_long.exception().code == "context_length_exceeded"
 
+    def test_a_run_samples_from_it_and_is_taught_by_it(self, client, train, models):
+        """The server has the student's base, so it teaches as the reference would."""
+        url = str(client.base_url)
+        keys = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url}
+        keys |= {
+            "teacher_model_server": url,
+            "temperature": 1,
+            "model_name_or_path": models / "base",
+        }
+        first, *_, last = tiny.read_log(train("grpo", models / "run", **keys))
+        assert max(first["sampler_gap"], last["sampler_gap"]) < 1e-4
+        assert first["teacher_kl"] < 1e-8 and last["teacher_kl"] == pytest.approx(
+            last["kl"], abs=1e-4
+        )
+        assert last["kl"] > 1e-3 and [each.id for each in client.models.list()] == [
+            "base",
+            "one",
+            "two",
+        ]
+
     def test_ray_exports_the_samplers_metrics(self, client):
         said(client, "base")
 

@@ -50,9 +50,16 @@ def test_raw_log_probs_are_never_taken_for_tempered_ones(train):
         assert column(train("grpo", temperature=1, **keys), "sampler_gap")[0] < 1e-4
 
 
-def test_a_server_that_takes_no_adapters_is_told_how_to_start(train):
+def test_a_server_with_other_weights_is_noticed(train, caplog):
+    with running(Stock(partial(tiny.nudged, 0.2), processed=True)) as url:
+        train("grpo", max_steps=1, **from_server(url))
+    assert "Is it the same model" in caplog.text
+
+
+@pytest.mark.parametrize("status", [404, 500])
+def test_a_server_that_takes_no_adapters_is_told_how_to_start(train, status):
     stock = Stock()
-    stock.before = lambda route: 404 * ("lora" in route)
+    stock.before = lambda route: status * ("lora" in route)
     with running(stock) as url, pytest.raises(UserError, match="--enable-lora"):
         train("grpo", **from_server(url))
 
@@ -89,6 +96,9 @@ def test_each_row_goes_to_the_teacher_that_owns_its_tag(train, check, tmp_path, 
         routes = [{"url": first, "tags": names[:1]}, {"url": second, "tags": ["other"]}]
         with pytest.raises(UserError, match=r"code.jsonl, line 1: its `dataset` is"):
             check(stage="gkd", **keys | {"teacher_model_server": routes})
+        routes = [{"url": first, "tags": [0]}, {"url": second, "tags": [1]}]
+        with pytest.raises(UserError, match="line 3: its `kind` is 2"):
+            check(stage="gkd", teacher_tag_key="kind", **keys | {"teacher_model_server": routes})
         alone = keys | {"dataset": names[1], "teacher_model_server": second, "max_steps": 1}
         assert column(train("gkd", "alone", **alone), "loss")[0] < 1e-6 < column(folder, "loss")[0]
     for stock, name in zip(stocks, ("math", "code"), strict=True):

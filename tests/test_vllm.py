@@ -2,12 +2,14 @@
 
 import sys
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import SimpleNamespace as Names
 
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from tests import tiny
 from tests.test_api import expected, said, serve
@@ -35,9 +37,8 @@ class Engine:
 
     def collective_rpc(self, method, kwargs):
         assert method == "reload_weights"
-        stored = transformers.modeling_utils.load_state_dict(
-            f"{kwargs['weights_path']}/model.safetensors"
-        )
+        files = Path(kwargs["weights_path"]).glob("*.safetensors")
+        stored = {name: weight for file in files for name, weight in load_file(file).items()}
         self.models[None].load_state_dict(stored)
 
     def reset_prefix_cache(self):

@@ -9,7 +9,7 @@ reward_weights: [1, 0.2]
 output_dir: saves/calculator
 global_batch_size: 32
 max_completion_length: 16
-max_steps: 12
+max_steps: 8
 learning_rate: 5e-4
 lr_scheduler_type: constant
 log_completions: true

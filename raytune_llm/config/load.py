@@ -24,6 +24,13 @@ _STAGES_AS_LOSSES: dict[str, Keys] = {
     "orpo": {},
     "simpo": {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0},
 }
+# Keys of ms-swift that nothing here needs.
+_IDLE_HERE = {
+    "local_rollout_forward_batch_size": "`max_tokens_per_pass` cuts the passes",
+    **dict.fromkeys(
+        ("teacher_deepspeed", "offload_teacher_model"), "`deployments.teacher` places it"
+    ),
+}
 
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
@@ -37,6 +44,7 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     if stage == "dpo" and loss in _STAGES_AS_LOSSES:
         del keys["pref_loss"]
         stage, keys = loss, _STAGES_AS_LOSSES[loss] | keys
+    warn_of_unused({key: _IDLE_HERE[key] for key in _IDLE_HERE if keys.pop(key, None) is not None})
     _refuse_other_stages(keys, stage)
     config = _with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys), keys)
     check_config(config)

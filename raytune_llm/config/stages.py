@@ -340,6 +340,7 @@ class PpoConfig(RewardedConfig):
 @dataclass(frozen=True, kw_only=True)
 class GrpoConfig(RewardedConfig):
     stage = "grpo"
+    defaults: ClassVar[dict[str, Any]] = {"truncation_strategy": "left"}
 
     groups: GroupSettings
     grpo: GrpoSettings

@@ -40,6 +40,8 @@ class Encoder:
 
     def __call__(self, row: Row) -> Encoded:
         """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
+        if self.kind == "prompt" and isinstance(row.peek("response"), list | dict):
+            row.ignore("response")  # only rewards read it, and it can be anything
         conversation = (read_text if self.kind == "text" else read_conversation)(row)
         columns = self._columns(row, conversation)
         _note_special_tokens(self.template, conversation, row.notes)

@@ -36,7 +36,7 @@ class Survey:
     counts: dict[str, RowCounts] = field(default_factory=dict)
     outlines: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
     samples: dict[str, Example] = field(default_factory=dict)  # by place
-    specimens: dict[tuple[str, str], Example] = field(default_factory=dict)
+    specimens: dict[tuple[str, ...], Example] = field(default_factory=dict)
     _columns: set[str] = field(default_factory=set)
 
     def take(self, encoder: Encoder, encode: Encode, keep: Keep) -> "Survey":
@@ -110,12 +110,14 @@ class Survey:
         return self.config.data.dataset if split == "train" else self.config.evaluation.eval_dataset
 
     def _find_specimens(self, table: pa.Table, dataset: str) -> None:
-        """A row for each set of columns in each dataset, for reward functions to be tried on."""
-        rows = zip(table["layout"].to_pylist(), table["sizes"].is_valid().to_pylist(), strict=True)
-        for index, (layout, is_kept) in enumerate(rows):
-            is_new = is_kept and (dataset, layout) not in self.specimens
-            if is_new and len(self.specimens) < _MOST_SPECIMENS:
-                self.specimens[dataset, layout] = example_at(table, index, dataset=dataset)
+        """A row for each set of columns in each dataset, and for each tag of a teacher server."""
+        teacher, layouts = self.config.teacher, table["layout"].to_pylist()
+        is_routed = len(teacher.routes) > 1
+        for index in table["sizes"].is_valid().to_numpy().nonzero()[0].tolist():
+            tag = example_at(table, index).columns.get(teacher.teacher_tag_key) if is_routed else ""
+            kind = dataset, layouts[index], str(tag)
+            if kind not in self.specimens and len(self.specimens) < _MOST_SPECIMENS:
+                self.specimens[kind] = example_at(table, index, dataset=dataset)
 
     def _sample(self, table: pa.Table) -> None:
         for index in range(len(table)):

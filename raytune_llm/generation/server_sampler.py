@@ -20,8 +20,9 @@ from raytune_llm.models.source import ModelSource
 from raytune_llm.side_server import Refused
 
 _ADVICE = (
-    "It must serve the base with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 (or, if it "
-    "is ours, `adapter_dir`), and see `output_dir` under the same path."
+    "It must serve the base with --enable-lora, a high enough --max-lora-rank and "
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 (or, if it is ours, with `adapter_dir`), and see "
+    "`output_dir` under the same path."
 )
 
 
@@ -61,7 +62,9 @@ class ServerSampler:
         name = _name(version)
         body = {"lora_name": name, "lora_path": str(self._folder / name), "load_inplace": True}
         try:
-            self._client.server.call("/v1/load_lora_adapter", body)
+            self._client.server.call(
+                "/v1/load_lora_adapter", body, final=500
+            )  # as vLLM refuses one
         except Refused as refusal:
             raise UserError(f"{refusal}\n{_ADVICE}") from None
 

@@ -36,7 +36,7 @@ class Batch:
     def group_column(self, name: str, default: float | None = None) -> Tensor:
         """[groups], or [groups, n]"""
         values = [group.columns.get(name, default) for group in self.groups]
-        return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
+        return torch.tensor(values, dtype=torch.float64, device=self.ids.device)
 
     def has(self, column: str) -> bool:
         return column in self.groups[0].completions[0].columns

@@ -52,8 +52,11 @@ class PreferenceObjective:
         return Terms(Sum(per_pair.sum(), "groups"), metrics, [imitation] if self.token_nll else [])
 
     def totals(self, answers: Sequence[Tensor]) -> Tensor:
-        """From each answer's per-token log-probs, chosen and rejected in turn, to [pairs, 2]."""
-        totals = []
+        """From each answer's per-token log-probs, chosen and rejected in turn, to [pairs, 2].
+
+        In float64: a margin is a small difference of such sums, and fp32 would round it coarsely.
+        """
+        totals, answers = [], [answer.double() for answer in answers]
         for sides in zip(answers[::2], answers[1::2], strict=True):
             shared = min(map(len, sides))
             totals += [

@@ -28,6 +28,10 @@ class Attempt:
         return self.example.messages + self.turns
 
     @property
+    def sequence(self) -> list[int]:
+        return self.example.groups[0].prompt + self.ids
+
+    @property
     def sampled_ids(self) -> list[int]:
         return [id for id, weight in zip(self.ids, self.weights, strict=True) if weight]
 

@@ -2,24 +2,46 @@
 
 import asyncio
 import inspect
+import json
 import pickle
 import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
 from raytune_llm.data.groups import Message, Tool
 
-# What Python says when a function takes a text for a list of messages.
-_WANTED_MESSAGES = re.compile(
-    r"string indices must be integers|'str' object has no attribute 'get'"
-)
+_OF_THE_ANSWER = {
+    "completions",
+    "completion_ids",
+    "response_token_ids",
+    "messages",
+    "rollout_infos",
+}
 
 
 class Unfit(Exception):
     """The function can never work as it is. The message goes on from its name."""
+
+
+class _Text(str):
+    """It notes when it is taken for a list of messages, since the function may hide that error."""
+
+    was_mistaken = False
+
+    def __getitem__(self, key: Any) -> str:
+        _Text.was_mistaken |= isinstance(key, str)
+        found = super().__getitem__(key)
+        return _Text(found) if isinstance(key, int) else found
+
+    def __iter__(self) -> Iterator[str]:
+        return map(_Text, super().__iter__())
+
+    def __getattr__(self, name: str) -> Any:
+        _Text.was_mistaken |= name == "get"
+        raise AttributeError(f"'str' object has no attribute {name!r}")
 
 
 class Rewarded(NamedTuple):
@@ -37,39 +59,50 @@ class RewardCall:
     arguments: dict[str, Any]  # with `prompts` and `completions` as texts
     as_messages: dict[str, Any]  # those two, as TRL gives them for conversations
     takes_messages: bool
+    columns: frozenset[str]  # which of the arguments are the rows' own
+    is_whole: bool  # whether it has whole groups, as a function may expect
 
     def run(self, function: Callable[..., Any]) -> Rewarded:
+        _Text.was_mistaken = False
         try:
-            return self._run(function, self.takes_messages)
-        except (TypeError, AttributeError) as error:
-            if self.takes_messages or not _WANTED_MESSAGES.search(str(error)):
+            found = self._run(function, self.takes_messages)
+        except Exception as error:
+            if isinstance(error, Unfit) and not self.is_whole:
+                raise ValueError(f"For one answer alone, it {error}.") from None
+            if not _Text.was_mistaken:
                 raise
-        return self._run(function, takes_messages=True)
+        return self._run(function, takes_messages=True) if _Text.was_mistaken else found
 
     def _run(self, function: Callable[..., Any], takes_messages: bool) -> Rewarded:
         metrics: dict[str, float] = {}
         shown: dict[str, list[str]] = {}
-        arguments = self.arguments | (self.as_messages if takes_messages else {})
+        texts = {name: list(map(_Text, self.arguments[name])) for name in self.as_messages}
+        arguments: dict[str, Any] = self.arguments | (self.as_messages if takes_messages else texts)
         arguments |= {
             "rollout_infos": list(map(_info, arguments["rollout_infos"])),
             "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
             "log_extra": lambda column, values: shown.update({str(column): list(map(str, values))}),
         }
-        found = _call(function, arguments)
+        found = _call(function, arguments, self.columns)
         return Rewarded(
             _numbers(found, len(arguments["completions"])), takes_messages, metrics, shown
         )
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: frozenset[str]) -> Any:
     parameters = list(inspect.signature(function).parameters.values())
     rest = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
     named = [
         each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     ]
     names, left, first = {each.name for each in named}, dict(arguments), []
-    if named and named[0].name not in arguments and "completions" not in names:
-        first, named = [left.pop("completions")], named[1:]  # as ms-swift passes them
+    if named and not names & _OF_THE_ANSWER:
+        if (name := named[0].name) in columns:
+            raise Unfit(
+                f"takes `{name}` first, and that is a column. Call the answers `completions`"
+            )
+        if name not in arguments:
+            first, named = [left.pop("completions")], named[1:]  # as ms-swift passes them
     for each in named:
         if each.default is each.empty and each.name not in arguments:
             raise _lacking(each.name, arguments)
@@ -132,7 +165,7 @@ class TurnCall:
         reply = [reply] if isinstance(reply, dict) else reply
         if not isinstance(reply, list | str | None):
             raise Unfit(f"must return messages, a text or None, and gave {reply!r:.200}")
-        return Replied(reply, pickle.dumps(self.episode.info))
+        return Replied(json.loads(json.dumps(reply)), pickle.dumps(self.episode.info))
 
 
 Call = RewardCall | TurnCall

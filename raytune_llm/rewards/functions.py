@@ -1,8 +1,10 @@
 """Scoring answers with reward functions, so that one bad answer costs only itself."""
 
+import uuid
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from types import SimpleNamespace
 
 from raytune_llm.data.groups import Example
@@ -12,7 +14,7 @@ from raytune_llm.rewards.host import Failure
 from raytune_llm.rewards.pool import Functions
 
 _STAND_IN = "<think>2 + 2 = 4</think> <answer>4</answer>"
-_MOST_HUNG_ROUNDS = 2
+_MOST_HANGS = 8
 
 
 @dataclass
@@ -22,40 +24,51 @@ class RewardFunctions:
     width: int  # how many calls the pool runs at once
     specimens: Sequence[Example]  # between them, they have every column
     total_steps: int
+    group_size: int
     _take_messages: set[str] = field(default_factory=set)
 
     def try_out(self) -> None:
         """Raises if one lacks a column or returns the wrong thing. It may fail on the text."""
         answer = [{"role": "assistant", "content": _STAND_IN}]
-        rows = [*self.specimens, *self.specimens[:1]]  # never just one, which hides a wrong length
+        # Never just one answer, which would hide a wrong length.
+        rows = [row for row in self.specimens for _ in range(max(self.group_size, 2))]
         attempts = [Attempt(row, [0], [1.0], turns=answer, text=_STAND_IN) for row in rows]
         self._run([(name, attempts) for name in self.names], 0)
 
     def score(self, groups: Attempts, step: int) -> None:
-        """A call has whole groups. If it fails, its answers are tried one by one."""
+        """A call has whole groups."""
         ends = sorted({len(groups) * part // self.width for part in range(self.width + 1)})
-        parts = [flat(groups[start:end]) for start, end in pairwise(ends)]
-        asked = [(name, part) for name in self.names for part in parts]
-        failures = self._run(asked, step)
-        for name in self.names:
-            left = [
-                a
-                for (n, part), f in zip(asked, failures, strict=True)
-                if f and n == name
-                for a in part
-            ]
-            self._one_by_one(name, left, step)
+        parts = [groups[start:end] for start, end in pairwise(ends)]
+        asked = list(product(self.names, parts))
+        failures = self._run([(name, flat(part)) for name, part in asked], step)
+        left: dict[str, Attempts] = {name: [] for name in self.names}
+        for (name, part), failure in zip(asked, failures, strict=True):
+            left[name] += part if failure else []
+        for name, suspects in left.items():
+            self._find_faults(name, suspects, step, has_worked=len(suspects) < len(groups))
 
-    def _one_by_one(self, name: str, attempts: list[Attempt], step: int) -> None:
-        """If it seems to hang on everything, the rest are not waited for."""
-        hung_rounds, failures = 0, []
-        for at in range(0, len(attempts), self.width):
-            some = attempts[at : at + self.width]
-            if hung_rounds < _MOST_HUNG_ROUNDS:
-                failures = self._run([(name, [attempt]) for attempt in some], step)
-                hung_rounds = hung_rounds + 1 if all(f and f.is_timeout for f in failures) else 0
-            for attempt, failure in zip(some, failures, strict=False):
-                attempt.failure = failure.cause if failure else attempt.failure
+    def _find_faults(self, name: str, groups: Attempts, step: int, has_worked: bool) -> None:
+        """Each group alone, and then each answer of those that fail again.
+
+        A function that has hung on all that it was given is not waited for on the rest.
+        """
+        waiting = deque((group, True) for group in groups)
+        hangs: list[Failure] = []
+        while waiting and (has_worked or len(hangs) < max(_MOST_HANGS, self.width + 1)):
+            some = [waiting.popleft() for _ in range(min(self.width, len(waiting)))]
+            calls = [self._call(name, attempts, step, is_whole) for attempts, is_whole in some]
+            for (attempts, _), result in zip(some, self.pool.run(calls), strict=True):
+                if isinstance(result, Rewarded):
+                    self._take(name, attempts, result)
+                    has_worked = True
+                    continue
+                hangs += [result] * result.is_timeout
+                if len(attempts) == 1:
+                    attempts[0].failure = result.cause
+                else:
+                    waiting += (([attempt], False) for attempt in attempts)
+        for attempt in flat([attempts for attempts, _ in waiting]):
+            attempt.failure = hangs[-1].cause
 
     def _run(self, asked: list[tuple[str, list[Attempt]]], step: int) -> list[Failure | None]:
         results = self.pool.run([self._call(name, attempts, step) for name, attempts in asked])
@@ -74,12 +87,20 @@ class RewardFunctions:
             for attempt, text in zip(attempts, texts, strict=False):
                 attempt.shown[column] = text
 
-    def _call(self, name: str, attempts: list[Attempt], step: int) -> RewardCall:
+    def _call(
+        self, name: str, attempts: list[Attempt], step: int, is_whole: bool = True
+    ) -> RewardCall:
         rows, ids = [each.example for each in attempts], [each.sampled_ids for each in attempts]
         columns = dict.fromkeys(
             column for row in (*self.specimens, *rows) for column in row.columns
         )
-        arguments = {column: [row.columns.get(column) for row in rows] for column in columns}
+        ids_of = {
+            "prompt_id": [row.place for row in rows],
+            "request_id": [uuid.uuid4().hex for _ in rows],
+        }
+        arguments = ids_of | {
+            column: [row.columns.get(column) for row in rows] for column in columns
+        }
         ours = {
             "prompts": [row.messages[-1]["content"] for row in rows],
             "completions": [each.text for each in attempts],
@@ -97,4 +118,11 @@ class RewardFunctions:
             "prompts": [row.messages for row in rows],
             "completions": [each.turns for each in attempts],
         }
-        return RewardCall(name, arguments | ours, as_messages, name in self._take_messages)
+        return RewardCall(
+            name,
+            arguments | ours,
+            as_messages,
+            name in self._take_messages,
+            frozenset(columns.keys() - ours.keys()),
+            is_whole,
+        )

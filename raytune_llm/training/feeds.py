@@ -24,6 +24,9 @@ class Feed:
         """One update, for which nothing is learned."""
         return self(examples, 0)
 
+    def review(self, metrics: Metrics) -> None:
+        """Those of a step that has been trained."""
+
     def state(self) -> dict[str, Any]:
         """What a checkpoint must keep of it, as JSON."""
         return {}

@@ -119,7 +119,7 @@ def prepare_job(config: TrainConfig) -> Job:
 
 def _own_rewards(config: TrainConfig) -> dict[str, UserFunction]:
     names = [*config.rewards.reward_funcs, config.turns.multi_turn_scheduler or ""]
-    return {name: UserFunction.find(name) for name in names if ":" in name}
+    return {n: replace(UserFunction.find(n), settings=config.flat()) for n in names if ":" in n}
 
 
 def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:

@@ -136,7 +136,7 @@ class Learner:
         if outputs.penalty is not None:
             parts.append(Sum(outputs.penalty * len(batch.ids), "positions"))
             tally.add_metric("penalty", parts[-1])
-        return torch.stack([value / (counts[over] or 1) for value, over in parts]).sum()
+        return torch.stack([value / (counts[over] or 1) for value, over in parts]).sum().float()
 
     def _passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
         for indices in self._dealt(groups) or [[]]:

@@ -94,6 +94,7 @@ class Loop:
             self._folder.append_completions(step, work.answers)
         was_skipped = self._skips.was_skipped(step, updates, _places(self._batches.current))
         means = mean_of([update | self._stage.derive(update) for update in updates])
+        self._feed.review(means | work.metrics)
         return means | work.metrics | speed, was_skipped
 
     def _record(self, step: int, rows: StepRows, metrics: Metrics, was_skipped: bool) -> None:

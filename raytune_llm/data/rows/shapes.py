@@ -62,6 +62,9 @@ class Row:
             self._read.add(field)
         return self.peek(field)
 
+    def ignore(self, field: str) -> None:
+        self._columns.pop(field, None)
+
     def take_turns(self, field: str, role: str) -> list[Message]:
         return self.turns.read(self.take(field), self.column(field), role)
 

@@ -37,7 +37,8 @@ class OnlineFeed(Feed):
         config, clock = self._online, Clock()
         groups, metrics = self._gather(self._draw(examples, step), clock)
         if config.overlaps:
-            metrics["staleness"] = self._rollouts.staleness
+            if self._is_sampled(step):
+                metrics["staleness"] = self._rollouts.staleness
             if step < self._batches.plan.total_steps and self._is_sampled(step + 1):
                 self._rollouts.begin(self._draw(self._batches.peek().examples, step + 1), clock)
         with clock.timing("scoring"):
@@ -50,9 +51,12 @@ class OnlineFeed(Feed):
 
     def evaluate(self, examples: list[Example]) -> Step:
         groups, metrics = self._gather(self._draw(examples, 0), Clock())
-        self._watch.warn_of_failures(groups)
-        updates = self._updates(kept, 0, metrics) if (kept := sound(groups)) else []
+        self._watch.see_evaluation(groups)
+        updates = self._updates(sound(groups), 0, metrics)
         return Step(updates, 0, metrics, [record_of(each, self._names) for each in flat(groups)])
+
+    def review(self, metrics: Metrics) -> None:
+        self._watch.review(metrics)
 
     def _draw(self, examples: list[Example], step: int) -> Draw:
         return Draw(examples, 1, step)

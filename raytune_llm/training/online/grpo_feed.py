@@ -148,7 +148,8 @@ class GrpoFeed(OnlineFeed):
 
     def _with_teacher(self, found: list[tuple[Example, Group]]) -> list[Group]:
         rows, groups = map(list, zip(*found, strict=True))
-        for index, readings in self._teachers.read(rows, groups).items() if self._teachers else ():
+        taught = self._teachers.read(rows, groups) if self._teachers else {}
+        for index, readings in taught.items():
             values = [reading.log_probs for reading in readings]
             groups[index] = groups[index].with_token_column("teacher_log_probs", values)
         return groups

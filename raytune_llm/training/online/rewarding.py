@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from raytune_llm.config.option import is_url
-from raytune_llm.config.stages import OnlineConfig, TrainConfig
+from raytune_llm.config.stages import GrpoConfig, OnlineConfig, TrainConfig
 from raytune_llm.rewards.builtin import BuiltIn
 from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.host import Loadable
@@ -45,6 +45,7 @@ def reward_functions(job: Job, plan: Plan, pool: Functions) -> RewardFunctions:
     config, rewards = job.config, job.config.rewards
     names = reward_names(config)[: len(rewards.reward_funcs)]
     width = rewards.reward_num_workers * config.deployments.functions.most
-    functions = RewardFunctions(names, pool, width, plan.specimens, plan.total_steps)
+    size = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
+    functions = RewardFunctions(names, pool, width, plan.specimens, plan.total_steps, size)
     functions.try_out()
     return functions

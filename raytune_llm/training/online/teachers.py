@@ -25,7 +25,7 @@ class Teachers:
         self, config: OnlineConfig, template: ChatTemplate, model: Teacher | None, learner: Learner
     ) -> None:
         self._settings, self._model, self._learner = config.teacher, model, learner
-        self._rivals = config.gkd.gkd_logits_topk or 0 if isinstance(config, GkdConfig) else 0
+        self._rivals = config.gkd.gkd_logits_topk if isinstance(config, GkdConfig) else None
         patience, key = config.servers.server_timeout, config.servers.server_api_key
         servers = [
             SideServer("teacher", route.url, patience, key) for route in config.teacher.routes
@@ -44,7 +44,7 @@ class Teachers:
             readings = self._model.read(own)
         elif self._clients:
             readings = self._routed(
-                own_rows, own, lambda client, some: client.read(some, self._rivals)
+                own_rows, own, lambda client, some: client.read(some, self._rivals or 0)
             )
         else:
             every = self._as_student(groups)

@@ -1,7 +1,8 @@
 """Sampling answers: one turn, or several with a scheduler that replies in between."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 
 from raytune_llm.config.stages import OnlineConfig
@@ -15,7 +16,7 @@ from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.rewards.attempt import Attempt
-from raytune_llm.rewards.calls import Episode, Replied, TurnCall
+from raytune_llm.rewards.calls import Episode, TurnCall
 from raytune_llm.rewards.host import Failure
 from raytune_llm.rewards.pool import Functions
 from raytune_llm.training.online.rewarding import SCHEDULER
@@ -43,17 +44,15 @@ class Player:
                 self.take(attempt, sample)
             if not (turns.multi_turn_scheduler and live):
                 return
-            assert self.functions
-            calls = [self._call(attempt, turn) for attempt, _ in live]
-            results = zip(live, calls, self.functions.run(calls), strict=True)
-            live = [each for each, call, result in results if self._go_on(each[0], call, result)]
+            self._have_replies([attempt for attempt, _ in live], turn)
+            live = [(each, seed) for each, seed in live if _awaits_model(each)]
 
     def take(self, attempt: Attempt, sample: Sample) -> None:
         """Adds a turn of the model's."""
         if attempt.turns and attempt.turns[-1]["role"] == "assistant":
             start = attempt.turns.pop()["content"]
         else:  # some templates open the reasoning themselves
-            cue = self._text((attempt.example.groups[0].prompt + attempt.ids)[-4:])
+            cue = self._text(attempt.sequence[-4:])
             start = cue[cue.rindex(THINK) :] if cue.rstrip().endswith(THINK) else ""
         attempt.ids += sample.ids
         attempt.weights += [1.0] * len(sample.ids)
@@ -80,20 +79,21 @@ class Player:
             if reply.calls:
                 turn = {"role": "assistant", "content": reply.content, "tool_calls": reply.calls}
                 turn["reasoning_content"] = reply.reasoning
-                return TurnReader({}).read(turn, "the answer", "assistant")[0]
+                with suppress(BadRow):
+                    return TurnReader({}).read(turn, "the answer", "assistant")[0]
         return {"role": "assistant", "content": attempt.text}
 
-    def _room(self, attempt: Attempt) -> int:
-        room = self.config.rollout.max_completion_length
-        if self.config.turns.completion_length_limit_scope == "total":
-            room -= len(attempt.log_probs)
-        return min(room, self.longest - len(attempt.example.groups[0].prompt) - len(attempt.ids))
+    def _room(self, sampled: int, length: int) -> int:
+        is_shared = self.config.turns.completion_length_limit_scope == "total"
+        return min(
+            self.config.rollout.max_completion_length - sampled * is_shared, self.longest - length
+        )
 
     def _request(self, attempt: Attempt, seed: int) -> Request:
         settings = self.config.rollout
         return Request(
-            attempt.example.groups[0].prompt + attempt.ids,
-            self._room(attempt),
+            attempt.sequence,
+            self._room(len(attempt.log_probs), len(attempt.sequence)),
             settings.temperature,
             settings.top_p,
             settings.top_k,
@@ -106,23 +106,31 @@ class Player:
         episode = Episode(attempt.messages, row.tools, row.columns, turn, is_last)
         return TurnCall(SCHEDULER, episode, attempt.info)
 
-    def _go_on(self, attempt: Attempt, call: TurnCall, result: Replied | Failure) -> bool:
-        if isinstance(result, Failure):
-            attempt.failure = result.cause
-            return False
-        attempt.info = result.info
-        if call.episode.is_last or not result.reply:
-            return False
-        try:
-            return self._add_reply(attempt, result.reply)
-        except BadRow as error:
-            attempt.failure = (
-                f"The scheduler's reply cannot be used ({error.reason}): {error.detail}."
-            )
-            return False
+    def _have_replies(self, attempts: list[Attempt], turn: int) -> None:
+        assert self.functions
+        calls, without_room = [self._call(attempt, turn) for attempt in attempts], []
+        for attempt, call, result in zip(attempts, calls, self.functions.run(calls), strict=True):
+            try:
+                if isinstance(result, Failure):
+                    attempt.failure = result.cause
+                elif (
+                    call.episode.is_last
+                    or not result.reply
+                    or self._add_reply(attempt, result.reply)
+                ):
+                    attempt.info = result.info
+                else:
+                    attempt.is_cut = True
+                    without_room.append(attempt)
+            except BadRow as error:
+                attempt.failure = (
+                    f"The scheduler's reply cannot be used ({error.reason}): {error.detail}."
+                )
+        if without_room:  # that turn was the last after all, which the scheduler may need to know
+            self._have_replies(without_room, turn)
 
     def _add_reply(self, attempt: Attempt, reply: list[Message] | str) -> bool:
-        """Unless it would leave the model no room, which counts as a cut."""
+        """Unless it would leave the model no room."""
         template, is_text = self.template, isinstance(reply, str)
         if isinstance(reply, str):
             ids = template.encode(template.spelling(template.stop_ids[0]) + reply)[1:]
@@ -133,17 +141,14 @@ class Player:
                 raise BadRow("wrong turn order", "it must end with a user's or a tool's turn")
             ids = bridge_ids(template, attempt.messages, replies, attempt.example.tools)
             turns = attempt.turns + replies
-        # A text takes the place of the stop token.
-        kept = slice(-1 if is_text else None)
-        longer = replace(
-            attempt,
-            ids=attempt.ids[kept] + ids,
-            weights=attempt.weights[kept] + [0.0] * len(ids),
-            log_probs=attempt.log_probs[kept],
-            turns=turns,
-        )
-        if self._room(longer) < 1:
-            attempt.is_cut = True
+        kept = slice(-1 if is_text else None)  # a text takes the place of the stop token
+        if self._room(len(attempt.log_probs[kept]), len(attempt.sequence[kept]) + len(ids)) < 1:
             return False
-        vars(attempt).update(vars(longer))
+        attempt.ids = attempt.ids[kept] + ids
+        attempt.weights = attempt.weights[kept] + [0.0] * len(ids)
+        attempt.log_probs, attempt.turns = attempt.log_probs[kept], turns
         return True
+
+
+def _awaits_model(attempt: Attempt) -> bool:
+    return not attempt.weights[-1]

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _STEPS_IN_A_ROW = 3
 _MOST_WARNINGS = 5  # of different failures
 _NEARLY_ALL = 0.9
+_MORE_THAN_ROUNDING = 0.25
 _SYMPTOMS = {
     "frac_reward_zero_std": "Nearly all groups have equal rewards, which teach nothing. Check the "
     "rewards with `log_completions`, or try `dynamic_sample` or more `num_generations`.",
@@ -85,7 +86,7 @@ class Watch:
                 f"Most answers have had no reward for {len(self._recent)} step(s), so the run "
                 f"stops. In step {step} that was {len(failed)} of {len(attempts)}.\n{cause}"
             )
-        self.warn_of_failures(groups)
+        self._warn_of_failures(groups)
         for name, advice in _SYMPTOMS.items():
             if name not in self._said and self._stays_above(name, _NEARLY_ALL):
                 self._said.add(name)
@@ -93,7 +94,22 @@ class Watch:
         if self._prints and (step == 1 or step % self._print_every == 0):
             log.info("%s", _shown(step, groups))
 
-    def warn_of_failures(self, groups: Attempts) -> None:
+    def see_evaluation(self, groups: Attempts) -> None:
+        if not sound(groups):
+            raise UserError(f"No evaluated answer has a reward.\n{groups[0][0].failure}")
+        self._warn_of_failures(groups)
+
+    def review(self, metrics: Metrics) -> None:
+        gap = 0 if metrics.get("staleness") else metrics.get("sampler_gap", 0)
+        if gap > _MORE_THAN_ROUNDING and "sampler_gap" not in self._said:
+            self._said.add("sampler_gap")
+            log.warning(
+                "The sampler's log-probs are %.2f from the trainer's on average. Is it the same "
+                "model, in the same precision?",
+                gap,
+            )
+
+    def _warn_of_failures(self, groups: Attempts) -> None:
         for attempt in flat(groups):
             # Without an exception's own text, which may quote the answer.
             kind = (attempt.failure or "").rpartition("\n")[0] or attempt.failure
