@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from raytune_llm.config.load import load_train_config
@@ -93,6 +94,7 @@ EXTRAS = {
         for stage, keys in ONLINE.items()
         for tuning, preset in (("lora", "zero2"), ("full", "zero3"))
     },
+    "ppo-critic-3": ("ppo", "zero3", {"critic": "reward_model"}),
     "grpo-async-3": (
         "grpo",
         "zero3",
@@ -129,9 +131,13 @@ def extra_keys(stage_keys, tmp_path_factory):
         tmp_path_factory.mktemp("tied"), tiny.make_model(tie_word_embeddings=True)
     )
 
+    scorer = tiny.make_model(loader=transformers.AutoModelForSequenceClassification, num_labels=1)
+    critic = tiny.save_model(tmp_path_factory.mktemp("critic"), scorer)
+
     def make(name):
         stage, preset, keys = EXTRAS[name]
         own = {"model_name_or_path": model, "deepspeed": preset, "max_tokens_per_pass": 150}
+        own |= {"reward_model": critic} if "critic" in keys else {}
         return stage_keys[stage] | keys | own | {"learning_rate": 1e-3}
 
     return make

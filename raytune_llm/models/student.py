@@ -47,6 +47,8 @@ class Student(Model):
             teacher = [batch.column("teacher_states", states.dtype)]
         elif batch.has("teacher_ids"):
             teacher = [batch.column("teacher_log_probs"), batch.column("teacher_ids", torch.long)]
+        elif torch.is_grad_enabled():  # an empty pass, whose outputs ZeRO-3 needs to be the usual
+            teacher = [batch.weights[:, None], batch.targets[:, None]]
         else:  # it is its own teacher now
             return Outputs(self.head(states, batch.targets)[0], states=states)
         log_probs, divergence, entropy = self.head(states, batch.targets, *teacher)

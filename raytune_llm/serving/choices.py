@@ -33,6 +33,11 @@ class _Token(NamedTuple):
     width: int
 
 
+def _tokens_of(piece: Sample) -> list[_Token]:
+    best = piece.best or [{}] * len(piece.ids)
+    return list(map(_Token, piece.ids, piece.log_probs, best, piece.widths))
+
+
 @dataclass
 class _Shown:
     """Tokens are shown with their text. A stop token and a stop string have none."""
@@ -41,9 +46,7 @@ class _Shown:
     characters: int = 0  # that have been given out beyond the tokens
 
     def take(self, piece: Sample, template: ChatTemplate) -> list[_Token]:
-        best = piece.best or [{}] * len(piece.ids)
-        tokens = map(_Token, piece.ids, piece.log_probs, best, piece.widths)
-        self.held += [token for token in tokens if token.id not in template.stop_ids]
+        self.held += [token for token in _tokens_of(piece) if token.id not in template.stop_ids]
         self.characters += len(piece.text)
         count = end = 0
         for number, token in enumerate(self.held, 1):
@@ -112,6 +115,8 @@ class TextChoice:
         asked, is_first = self.asked, self._offset is None
         choice: Json = {"text": piece.text, "logprobs": None, "finish_reason": piece.finish}
         tokens = self._shown.take(piece, self.template)
+        if asked.return_token_ids:  # then there is a log-prob for each, as in vLLM
+            tokens = _tokens_of(piece)
         if is_first:
             self._offset = 0 if asked.echo else len(self.prompt_text)
             ranked = list(zip(self.prompt[1:], piece.prompt_ranks, strict=False))
