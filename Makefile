@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 INSTALLED := .venv/installed
 
-.PHONY: demo test fast lint install
+.PHONY: demo test fast lint install tools
 
 demo: $(INSTALLED)
 	$(BIN)/raytune-llm demo
@@ -27,3 +27,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+# An S3 server for one test, which skips without it.
+tools: $(INSTALLED)
+	test -x .venv/tools/bin/weed || micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools --channel conda-forge seaweedfs

@@ -1,13 +1,17 @@
 # ray up cluster.yaml
 #
-# A CPU head and one GPU node on AWS. It passes Ray's validation and has not been run on a cloud.
-# Run folders need a disk that all nodes mount, such as EFS; see docs/clusters.md.
+# On AWS: a small head, and workers that exist only while a job needs them. First make the bucket
+# and the two instance profiles that are named here; docs/clusters.md says how. This file has not
+# been run on a cloud.
 cluster_name: raytune-llm
-max_workers: 1
+max_workers: 8
+idle_timeout_minutes: 10
 
 provider:
   type: aws
   region: us-west-2
+  cache_stopped_nodes: false
+  # With no `security_group`, Ray opens port 22 to the world and nothing else.
 
 auth:
   ssh_user: ubuntu
@@ -15,19 +19,45 @@ auth:
 head_node_type: head
 available_node_types:
   head:
-    resources: {}
+    resources: {CPU: 4}
     node_config:
-      InstanceType: m6i.2xlarge
+      InstanceType: m6i.xlarge
+      IamInstanceProfile: {Name: raytune-llm-head}
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-22.04/latest/ami-id
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 300}
-  gpu:
-    # A job is checked against the nodes that are up, so these do not start from zero.
-    min_workers: 1
-    resources: {}
-    max_workers: 1
+          Ebs: {VolumeSize: 300, VolumeType: gp3}
+
+  # For tokenising and for reward functions.
+  cpu:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 16}
+    node_config:
+      InstanceType: m6i.4xlarge
+      IamInstanceProfile: &worker {Name: raytune-llm-worker}
+      ImageId: *image
+      BlockDeviceMappings: *disk
+
+  # A job takes either kind of GPU node. `resources_per_worker: {spot: 1}` or `{on_demand: 1}` chooses.
+  gpu_spot:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 48, GPU: 4, spot: 4}
     node_config:
       InstanceType: g6.12xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      IamInstanceProfile: *worker
+      ImageId: *image
+      BlockDeviceMappings: *disk
+  gpu:
+    min_workers: 0
+    max_workers: 2
+    resources: {CPU: 48, GPU: 4, on_demand: 4}
+    node_config:
+      InstanceType: g6.12xlarge
+      IamInstanceProfile: *worker
+      ImageId: *image
       BlockDeviceMappings: *disk
 
 file_mounts:
@@ -36,14 +66,19 @@ rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - test -d ~/env || conda create --yes --prefix ~/env python=3.11
+  - test -d ~/env || (python3 -m pip install --user uv==0.13.15 && python3 -m uv venv --python 3.11 ~/env)
+  - cd ~/raytune-llm && python3 -m uv pip install --python ~/env --constraint constraints.txt --editable . boto3
   - grep -q 'env/bin' ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
-  - cd ~/raytune-llm && ~/env/bin/pip install --constraint constraints.txt --editable . boto3
 head_setup_commands: []
 
+# RAYTUNE_LLM_SAVES is where a run without `output_dir` goes. `ray job stop` would kill a job after
+# 3 s, which is too soon for a checkpoint.
 head_start_ray_commands:
   - ray stop
-  - cd ~/raytune-llm && ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - >-
+    cd ~/raytune-llm && ulimit -n 65536;
+    RAYTUNE_LLM_SAVES=s3://YOUR-BUCKET/saves RAY_JOB_STOP_WAIT_TIME_S=600
+    ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - cd ~/raytune-llm && ray start --address=$RAY_HEAD_IP:6379
+  - cd ~/raytune-llm && ulimit -n 65536; RAY_worker_niceness=0 ray start --address=$RAY_HEAD_IP:6379

@@ -105,11 +105,15 @@ def _output_in_a_temporary_log() -> AbstractContextManager[None]:
 
 def run_config(config: TrainConfig) -> dict[str, float]:
     # Each import is slower than the checks before it, so a mistake shows as early as it can.
+    from raytune_llm.storage.lock import locked
     from raytune_llm.training.job import prepare_job
     from raytune_llm.training.run import Run
+    from raytune_llm.training.run_folder import RAY_LOG
 
-    run = Run(prepare_job(config))
-    with run.folder.locked() as ray_log, divert_output(ray_log):
-        from raytune_llm.cluster.train import train_on_ray
+    job = prepare_job(config)
+    with locked(job.folder) as token:
+        run = Run(job)
+        with job.folder.logging() as logs, divert_output(logs / RAY_LOG):
+            from raytune_llm.cluster.train import train_on_ray
 
-        return train_on_ray(run)
+            return train_on_ray(run, token)

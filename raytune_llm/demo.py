@@ -5,6 +5,7 @@ learns to prefer the glad ones, and PPO makes the model write those.
 """
 
 import logging
+import shlex
 import textwrap
 
 import yaml
@@ -13,10 +14,9 @@ from raytune_llm import examples
 from raytune_llm.api import run_config
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.load import load_train_config, new_run_folder
-from raytune_llm.config.option import user_path
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.console import divert_output
-from raytune_llm.errors import UserError
+from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -32,20 +32,16 @@ _QUESTIONS = [
 
 
 def run_demo(flags: Keys) -> None:
-    root = user_path(str(flags.pop("output_dir", None) or new_run_folder("demo")))
+    root = Location.of(str(flags.pop("output_dir", None) or new_run_folder("demo")))
     sft_folder, rm_folder, ppo_folder = (str(root / name) for name in ("sft", "rm", "ppo"))
     chain = {"model_name_or_path": sft_folder}
     sft = _stage("sft", flags, output_dir=sft_folder)
     rm = _stage("rm", flags, output_dir=rm_folder, **chain)
     ppo = _stage("ppo", flags, output_dir=ppo_folder, reward_model=rm_folder, **chain)
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write to `output_dir` {root}: {error.strerror}.") from None
 
     from raytune_llm.cluster.connect import connected
 
-    with divert_output(root / "ray.log"), connected(dashboard=True):
+    with root.logging() as logs, divert_output(logs / "ray.log"), connected(dashboard=True):
         answers = {"before": _answers(sft.model.model_name_or_path, sft)}
         for number, config in enumerate((sft, rm, ppo), 1):
             log.info("\n== %d of 3: %s", number, config.stage)
@@ -58,9 +54,10 @@ def run_demo(flags: Keys) -> None:
             log.info(
                 "  %-10s %s", f"{moment}:", textwrap.shorten(texts[index], 110, placeholder="...")
             )
-    served = root / examples.SERVE_FILE
-    served.write_text(yaml.safe_dump({"model_name_or_path": ppo_folder, "reward_model": rm_folder}))
-    log.info("\nTo serve the result: raytune-llm serve %s", served)
+    served = {"model_name_or_path": ppo_folder, "reward_model": rm_folder}
+    (root / examples.SERVE_FILE).write(yaml.safe_dump(served).encode())
+    words = shlex.join(f"--{key}={value}" for key, value in served.items())
+    log.info("\nTo serve the result: raytune-llm serve %s", words)
 
 
 def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:

@@ -1,10 +1,19 @@
-"""The one kind of error that is shown without a traceback."""
+"""The errors that are shown without a traceback."""
 
 from collections.abc import Iterable
 
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the fix."""
+
+
+class PassTooLarge(Exception):
+    """A pass ran out of memory, and can be divided. Its argument is the tokens that it had."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for that on a GPU, and only a text on a CPU."""
+    return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
 
 
 def first_line(error: BaseException) -> str:

@@ -33,7 +33,7 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
     config = job.config
     with _dumped(dump, job) as keep:
         survey = Survey(config, job.sources).take(job.encoder, encode_here, keep)
-    plan = make_plan(survey, config.cluster.num_workers or 1)
+    plan = make_plan(survey, config.cluster.most_workers or config.cluster.sequence_parallel_size)
     rehearse(job, plan)
     fingerprints = _column(survey, "fingerprint")
     found = {

@@ -8,7 +8,7 @@ import linecache
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import decode_source
 from pathlib import Path
@@ -16,7 +16,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from raytune_llm.config.option import user_path
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class UserFunction:
     name: str
     source: str | None
     settings: dict[str, Any] = field(default_factory=dict)  # for a class that takes `args`
+    neighbours: str | None = None  # the folder of the modules beside it, on this node
 
     @classmethod
     def find(cls, reference: str) -> "UserFunction":
@@ -46,12 +47,22 @@ class UserFunction:
     def __str__(self) -> str:
         return f"{self.origin}:{self.name}"
 
+    def on_this_node(self) -> "UserFunction":
+        if self.source is None or self.neighbours:
+            return self
+        from raytune_llm.storage.copies import local_copy  # pyarrow is slow to import
+        from raytune_llm.storage.location import Location
+
+        return replace(self, neighbours=str(local_copy(Location(self.origin).parent, ["*.py"])))
+
     def load(self) -> Callable[..., Any]:
         """What the function raises is shown as the user's own mistake, with their traceback."""
         return self.blamed()(self.get())
 
     def get(self) -> Callable[..., Any]:
         """The function itself. A class gives an instance."""
+        if (folder := self.on_this_node().neighbours) and folder not in sys.path:
+            sys.path.append(folder)
         with self.blamed():
             origin, source = self.origin, self.source
             module = importlib.import_module(origin) if source is None else _run(origin, source)
@@ -70,6 +81,8 @@ class UserFunction:
         try:
             yield
         except Exception as error:
+            if is_out_of_memory(error):  # a shorter pass may mend that
+                raise
             raise UserError(f"{self} failed.\n{users_traceback(error)}") from None
 
 
@@ -89,7 +102,5 @@ def _run(origin: str, source: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = origin
     linecache.cache[origin] = (0, None, source.splitlines(True), origin)
-    if (folder := str(Path(origin).parent)) not in sys.path:
-        sys.path.append(folder)  # for the files beside it, on nodes that have them
     exec(compile(source, origin, "exec"), vars(module))
     return module

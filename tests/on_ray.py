@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from socket import create_server
 
 import psutil
 import pytest
@@ -83,9 +84,14 @@ def applications():
     return set(serve.status().applications)
 
 
-def exposed_ports():
+def free_port():
+    with create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def exposed_ports(processes=None):
     exposed = []
-    for process in psutil.Process().children(recursive=True):
+    for process in processes or psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             for socket in process.net_connections("tcp"):
                 address = ipaddress.ip_address(socket.laddr.ip.removeprefix("::ffff:"))
@@ -99,14 +105,19 @@ def write_config(folder, keys):
     return str(folder / "config.yaml")
 
 
-def replicas(name):
+def ray_processes(start, end=""):
+    """Those of this test's cluster, by their titles."""
     found = []
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             title = " ".join(child.cmdline()).split(".")[0].strip()
-            if is_alive(child) and title.startswith("ray::ServeReplica") and title.endswith(name):
+            if is_alive(child) and title.startswith(start) and title.endswith(end):
                 found.append(child)
     return found
+
+
+def replicas(name):
+    return ray_processes("ray::ServeReplica", name)
 
 
 def is_alive(process):

@@ -113,7 +113,10 @@ def test_a_recorded_config_loads_as_itself(stage):
         ({"stage": "kto", "global_batch_size": 1}, "at least 2 rows"),
         ({"deepspeed": "zero4"}, "zero0, zero1"),
         ({"resources_per_worker": "2"}, "Give a mapping"),
-        ({"output_dir": "s3://bucket/run"}, "not a URI"),
+        ({"output_dir": "s3://key:secret@bucket/run"}, "would be logged and saved"),
+        ({"num_workers": "4-2"}, "rising range"),
+        ({"num_workers": 3, "sequence_parallel_size": 2}, "multiple of"),
+        ({"resume_only_model": True}, "needs `resume_from_checkpoint`"),
     ],
 )
 def test_a_bad_option_is_named(keys, message):

@@ -34,6 +34,8 @@ RUNS = [
         for preset in PRESETS
     ],
 ]
+LONG_ROPE = {"rope_theta": 1e4, "original_max_position_embeddings": 40, "factor": 4.0}
+LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 NEW_TOKEN = {"add_tokens": "lamp", "lora_target": "q_proj"}
 # Each worker samples for itself, and their answers end at different times.
 ONLINE = {"grpo": {"num_iterations": 2, "top_entropy_quantile": 0.5}, "gkd": {"sft_alpha": 0.2}}
@@ -105,6 +107,21 @@ EXTRAS = {
     "upcast-3": ("sft", "zero3", {"upcast_layernorm": True, "shift_attn": True}),
     "rm-freeze-3": ("rm", "zero3", WAYS["freeze"][0]),
 }
+# On two workers these share each sequence. Three heads and one key head do not divide between them.
+SHARED = {
+    "sft-shared": ("sft", "zero1", {"gradient_checkpointing": True, "val_size": 3}),
+    "sft-shared-3": ("sft", "zero3", {"finetuning_type": "full"}),
+    "dpo-shared": ("dpo", "zero2", {}),
+    "rm-shared": ("rm", "zero0", {}),
+    "ppo-shared": ("ppo", "zero1", {}),
+    "gkd-shared": ("gkd", "zero2", {}),
+}
+ODD = {
+    "heads": ("llama", {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}),
+    "sinks": ("gpt_oss", {}),
+    "rope": ("llama", {"rope_parameters": {"rope_type": "longrope", **LONG_ROPE}}),
+}
+EXTRAS |= SHARED | {f"{name}-shared": ("sft", "zero1", {"global_batch_size": 1}) for name in ODD}
 RESUMES = [(tuning, preset) for tuning in ("lora", "full") for preset in PRESETS]
 
 
@@ -134,9 +151,20 @@ def extra_keys(stage_keys, tmp_path_factory):
     scorer = tiny.make_model(loader=transformers.AutoModelForSequenceClassification, num_labels=1)
     critic = tiny.save_model(tmp_path_factory.mktemp("critic"), scorer)
 
+    odd = {
+        f"{name}-shared": tiny.save_model(
+            tmp_path_factory.mktemp(name), tiny.make_model(kind, **more)
+        )
+        for name, (kind, more) in ODD.items()
+    }
+
     def make(name):
         stage, preset, keys = EXTRAS[name]
-        own = {"model_name_or_path": model, "deepspeed": preset, "max_tokens_per_pass": 150}
+        own = {
+            "model_name_or_path": odd.get(name, model),
+            "deepspeed": preset,
+            "max_tokens_per_pass": 150,
+        }
         own |= {"reward_model": critic} if "critic" in keys else {}
         return stage_keys[stage] | keys | own | {"learning_rate": 1e-3}
 
@@ -194,7 +222,9 @@ def sharded(request, tmp_path_factory, keys_of, extra_keys, plain):
         runs.append(
             keys_of("sft", tuning, "float32") | {"deepspeed": preset, "output_dir": str(stopped)}
         )
-    runs += [extra_keys(name) | {"output_dir": str(folder / name)} for name in EXTRAS]
+    for name in EXTRAS:
+        team = {"sequence_parallel_size": request.param if "shared" in name else 1}
+        runs.append(extra_keys(name) | team | {"output_dir": str(folder / name)})
     launch(folder, runs, request.param)
     return folder
 

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import peft
@@ -101,6 +102,22 @@ def test_shifted_attention_equals_its_mask_and_applies_only_in_training():
     assert (shifted - whole).abs().max() > 0.1
 
 
+@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
+def test_a_start_that_all_groups_share_is_computed_once(architecture):
+    groups = [replace(g, prompt=[*range(20, 29), *g.prompt]) for g in tiny.random_groups(0)]
+    network, oracle, lengths = tiny.make_model(architecture), tiny.make_model(architecture), []
+    model, batch = LanguageModel(network), make_batch(groups, CPU.device)
+    network.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: lengths.append(inputs[0].numel())
+    )
+    found, expected = model(batch).log_probs, tiny.own_scored_log_probs(oracle, groups)
+    assert lengths == [len(batch.ids) - 9 * (len(groups) - 1)]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    (found.sum() + expected.sum()).backward()
+    slopes = [each.get_input_embeddings().weight.grad for each in (network, oracle)]
+    torch.testing.assert_close(*slopes, atol=1e-3, rtol=1e-3)
+
+
 def test_under_shifted_attention_no_token_sees_a_later_one():
     model = LanguageModel(tiny.make_model(), ForwardSettings(shift_attn=True)).train()
     rows = [Group([9], [Completion.trained([*range(10, 38), *[last] * 3])]) for last in (50, 60)]
@@ -119,7 +136,7 @@ def test_neftune_scales_with_each_rows_own_length(architecture):
     )
     following.register_forward_pre_hook(lambda layer, inputs: seen.append(inputs[0].detach()))
     batch = make_batch(
-        [Group([7], [Completion.trained([8] * (n - 1))]) for n in (16, 100)], CPU.device
+        [Group([n], [Completion.trained([8] * (n - 1))]) for n in (16, 100)], CPU.device
     )
     model.eval()(batch), model.eval()(batch), model.train()(batch)
     assert seen[0].equal(seen[1])

@@ -3,12 +3,14 @@ import pytest
 from raytune_llm.cluster.placement import place
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
+from raytune_llm.nodes import Capacity
 
 PPO = {"stage": "ppo", "reward_model": "r"}
 
 
-def placed(nodes, keys):
-    return place(load_train_config({"model_name_or_path": "m", "dataset": __file__}, keys), nodes)
+def placed(nodes, keys, addable=()):
+    config = load_train_config({"model_name_or_path": "m", "dataset": __file__}, keys)
+    return place(config, Capacity(nodes, None if addable is None else [*nodes, *addable]))
 
 
 @pytest.mark.parametrize(
@@ -58,10 +60,26 @@ def test_shares_of_a_gpu_must_fit_on_one_device_and_workers_cannot_share():
         placed([{"GPU": 1}], {"num_workers": 2, "resources_per_worker.GPU": 0.5})
 
 
-def test_the_shipped_cluster_file_passes_rays_validation(request):
-    import yaml
-    from ray.autoscaler._private.util import prepare_config, validate_config
+FOUR_NODES = [{"CPU": 8, "GPU": 4}] * 4
 
-    config = prepare_config(yaml.safe_load((request.config.rootpath / "cluster.yaml").read_text()))
-    validate_config(config)
-    assert config["provider"]["type"] == "aws"
+
+@pytest.mark.parametrize(
+    ("addable", "keys", "described"),
+    [
+        (FOUR_NODES, {}, "4 x worker (1 GPU)"),
+        (FOUR_NODES, {"num_workers": 6}, "6 x worker (1 GPU)"),
+        (FOUR_NODES, {"num_workers": "2-64"}, "2 to 64 x worker (1 GPU)"),
+        (FOUR_NODES, {**PPO, "num_workers": 4}, "4 x worker (1 GPU), 1 x policy (0.33 GPU)"),
+        (FOUR_NODES, {**PPO, "sequence_parallel_size": 2}, "2 x worker (1 GPU), 1 x policy (0.33"),
+        ([{"GPU": 1}] * 2, PPO, "1 x worker (0.25 GPU), 1 x policy (0.25 GPU)"),
+        (None, {}, "1 x worker (1 CPU)"),
+        (None, {"num_workers": 9, "resources_per_worker.GPU": 1}, "9 x worker (1 GPU)"),
+    ],
+)
+def test_a_cluster_with_no_gpu_up_is_asked_for_what_it_can_add(addable, keys, described):
+    assert placed([{"CPU": 4}], keys, addable).describe().startswith(described)
+
+
+def test_a_job_beyond_the_autoscalers_limit_is_refused():
+    with pytest.raises(UserError, match=r"needs 17 GPU.*\nThe cluster can grow to 16 GPU"):
+        placed([{"CPU": 4}], {"num_workers": 17}, FOUR_NODES)

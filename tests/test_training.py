@@ -16,7 +16,8 @@ import raytune_llm
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
-from raytune_llm.training.run_folder import RunFolder
+from raytune_llm.storage.location import Location
+from raytune_llm.storage.lock import locked
 from raytune_llm.training.schedule import rate_schedule
 from tests import tiny
 
@@ -203,7 +204,7 @@ def test_files_that_no_run_wrote_are_never_replaced(train, tmp_path, name, overw
 
 
 def test_two_runs_cannot_use_one_folder(stage_keys, tmp_path):
-    with RunFolder(tmp_path).locked(), pytest.raises(UserError, match="Another run is using"):
+    with locked(Location(str(tmp_path))), pytest.raises(UserError, match="Another run is using"):
         raytune_llm.train(**stage_keys["sft"], output_dir=tmp_path)
 
 

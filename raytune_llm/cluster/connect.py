@@ -15,14 +15,10 @@ from raytune_llm.errors import UserError, first_line
 _EMBEDDED_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray bind to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # or any of Ray's idle processes could push a model off its core
     # Each time that Serve's controller wakes, it holds up all threads of a model on the same cores.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
-
-
-def is_embedded() -> bool:
-    """Whether this process started the cluster that it is connected to."""
-    return bool(ray._private.worker._global_node and ray._private.worker._global_node.head)
 
 
 @contextmanager

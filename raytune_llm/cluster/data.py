@@ -15,6 +15,7 @@ from raytune_llm.data.encode import Encoder
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.tables import encode_here, encode_table, read_tables
+from raytune_llm.nodes import this_node
 from raytune_llm.training.job import Job
 
 # Blocks this small let several tasks encode one large file.
@@ -111,7 +112,13 @@ def _unpickled(encoder: bytes) -> Encoder:
 def read_on_ray(read: Tables) -> ray.data.Dataset:
     # A reader that reserves no CPU cannot wait for one that a worker holds. Its request differs
     # from the encoders', which also keeps Ray from fusing the two into one task.
-    rows = ray.data.read_datasource(_Tables(read), override_num_blocks=1, num_cpus=0)
+    # It runs on the driver's node, which may be the only one that has the files.
+    rows = ray.data.read_datasource(
+        _Tables(read),
+        override_num_blocks=1,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": str(this_node())},
+    )
     rows.context.execution_options.preserve_order = True
     rows.context.target_max_block_size = _BLOCK_BYTES
     rows.context.enable_progress_bars = False

@@ -4,16 +4,17 @@ import math
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import ray
 from ray import serve
 
-from raytune_llm.cluster.connect import is_embedded
+from raytune_llm.cluster.janitor import delete, removed_if_killed
 from raytune_llm.config.settings import Deployment
 from raytune_llm.errors import UserError
+from raytune_llm.nodes import is_embedded, on_node, this_node
 from raytune_llm.serving import clients, deployments
 from raytune_llm.serving.deployments import Recipe, bind
 from raytune_llm.serving.weights import WeightStore
@@ -33,7 +34,7 @@ _SIDES: dict[str, tuple[Any, Any]] = {
 def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]]:
     """Each role is an application named `<prefix>-<role>`. Gives the prefix and the store."""
     prefix = f"{job.config.stage}-{uuid.uuid4().hex[:8]}"
-    store = WeightStore.remote()  # type: ignore[attr-defined]
+    store = WeightStore.options(**on_node(this_node())).remote()  # type: ignore[attr-defined]
 
     applications = {}
     for role, resources in roles.items():
@@ -53,14 +54,13 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
 
 @contextmanager
 def running(applications: dict[str, serve.Application], route: str | None = None) -> Iterator[None]:
-    try:
-        _run(applications, route)
-        yield
-    finally:
-        for name in applications:
-            serve.delete(name, _blocking=False)
-        for name in applications:
-            serve.delete(name)
+    # Serve's applications outlive the job that made them, unless the cluster ends with it.
+    with nullcontext() if is_embedded() else removed_if_killed(list(applications)):
+        try:
+            _run(applications, route)
+            yield
+        finally:
+            delete(list(applications))
 
 
 def connect_services(

@@ -1,11 +1,19 @@
-"""Showing a user's mistake as itself, from under whatever Ray has wrapped it in."""
+"""Telling a user's mistake from a fault, under whatever Ray has wrapped it in."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
+from ray.train.v2._internal.exceptions import RayTrainError
 
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, first_line
+
+E = TypeVar("E", bound=BaseException)
+
+# torch raises plain RuntimeErrors for a peer that has gone and for a failing device.
+_OF_A_MACHINE = re.compile(r"gloo|NCCL|CUDA error|Connection (reset|closed|refused)")
 
 
 @contextmanager
@@ -13,14 +21,44 @@ def user_errors_unwrapped() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if mistake := _find_user_error(error):
+        if mistake := find_cause(error, UserError):
             raise UserError(*mistake.args) from None
         raise
 
 
-def _find_user_error(error: BaseException | None) -> UserError | None:
-    if error is None or (isinstance(error, UserError) and not isinstance(error, RayTaskError)):
-        return error
-    inner = [getattr(error, "cause", None), error.__cause__]
+def find_cause(error: BaseException, kind: type[E]) -> E | None:
+    found = (each for each in _chain(error) if not isinstance(each, RayTaskError))
+    return next((each for each in found if isinstance(each, kind)), None)
+
+
+def describe_fault(error: BaseException) -> str | None:
+    """None if to run it again would only repeat it."""
+    if find_cause(error, UserError):
+        return None
+    workers = getattr(error, "worker_failures", {})
+    for rank, failure in workers.items():
+        if isinstance(failure, RayTrainError):  # the others' errors only follow from this
+            return f"Worker {rank} was lost."
+    fault = next((each for each in _chain(error) if _is_fault(each)), None)
+    return f"The workers failed: {first_line(fault)}" if fault else None
+
+
+def _is_fault(error: BaseException) -> bool:
+    if isinstance(error, RayTaskError) or _inner(error):
+        return isinstance(error, RayError) and not isinstance(error, RayTaskError)
+    if isinstance(error, RayError | RayTrainError | ConnectionError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OF_A_MACHINE.search(str(error)))
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    yield error
+    for inner in _inner(error):
+        yield from _chain(inner)
+
+
+def _inner(error: BaseException) -> list[BaseException]:
+    names = ("cause", "__cause__", "controller_failure", "health_check_failure")
+    inner = [getattr(error, name, None) for name in names]
     inner += getattr(error, "worker_failures", {}).values()
-    return next(filter(None, map(_find_user_error, inner)), None)
+    return [each for each in inner if isinstance(each, BaseException)]

@@ -15,12 +15,14 @@ import ray.data
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import read_on_ray, tables_of
 from raytune_llm.cluster.failures import user_errors_unwrapped
-from raytune_llm.cluster.placement import cluster_nodes, require_room_for
+from raytune_llm.cluster.placement import replica_bundles, require_room_for, total
+from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.config.serve import InferConfig
-from raytune_llm.config.settings import Deployment
+from raytune_llm.config.settings import ClusterSettings, Deployment
 from raytune_llm.console import Counted
 from raytune_llm.data.sources.source import Source
 from raytune_llm.generation.backends import load_sampler
+from raytune_llm.nodes import find_capacity
 from raytune_llm.serving.batch import BatchJob
 from raytune_llm.serving.deployments import Recipe
 from raytune_llm.serving.process import MODEL_PROCESS_ENV
@@ -34,12 +36,11 @@ def infer_on_ray(job: BatchJob) -> dict[str, int]:
     config, unfinished = job.config, Path(f"{job.output}.partial")
     counts: Counter[str] = Counter(rows=0, failed=0)
     with user_errors_unwrapped(), connected(dashboard=False):
-        nodes = cluster_nodes()
-        gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        workers = Deployment(
-            num_replicas=config.infer.num_workers or gpus or 1, num_gpus=bool(gpus)
-        )
-        require_room_for({"worker": workers}, nodes)
+        capacity = find_capacity()
+        count = config.infer.num_workers or int(total(capacity.up).get("GPU", 1))
+        workers = Deployment(num_replicas=count, num_gpus=capacity.may_have_gpus)
+        require_room_for({"worker": workers}, capacity)
+        wait_until_free(replica_bundles({"worker": workers}), ClusterSettings.resource_timeout)
         with unfinished.open("w", encoding="utf-8") as file, Counted("rows") as progress:
             for table in tables_of(_answers(job, workers)):
                 for line, error in zip(*table.to_pydict().values(), strict=True):

@@ -1,56 +1,51 @@
-"""What a job needs of the cluster, and whether the cluster has it."""
+"""What a job needs of the cluster, and whether the cluster can ever have it."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import ray
-
 from raytune_llm.config.settings import Deployment
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.errors import UserError
-
-log = logging.getLogger(__name__)
-
-Resources = Mapping[str, float]
+from raytune_llm.nodes import Capacity, Resources
 
 _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class Placement:
-    workers: int
+    fewest: int
+    workers: int  # where there is room for them
     per_worker: dict[str, float]
     roles: dict[str, Deployment]
 
     @property
-    def worker_bundles(self) -> list[dict[str, float]]:
-        return [self.per_worker] * self.workers
+    def worker_bundles(self) -> list[Resources]:
+        return [self.per_worker] * self.fewest
 
     @property
-    def bundles(self) -> list[dict[str, float]]:
-        """What each process holds."""
-        return self.worker_bundles + _replica_bundles(self.roles)
+    def bundles(self) -> list[Resources]:
+        """What each process holds, at the least."""
+        return self.worker_bundles + replica_bundles(self.roles)
 
     def describe(self) -> str:
-        parts = [f"{self.workers} x worker ({_amounts(self.per_worker)})"]
+        count = f"{self.fewest} to " * (self.fewest < self.workers) + str(self.workers)
+        parts = [f"{count} x worker ({amounts(self.per_worker)})"]
         for name, role in self.roles.items():
-            held = _amounts(_held_by(role)) or "shared CPUs"
+            held = amounts(_held_by(role)) or "shared CPUs"
             parts.append(f"{role.fewest} x {name} ({held})")
         return ", ".join(parts)
 
 
-def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
-    """Fill in the defaults for a cluster with these nodes, and refuse what it can never hold.
+def place(config: TrainConfig, capacity: Capacity) -> Placement:
+    """Fill in the defaults for this cluster, and refuse what it can never hold.
 
     Deployments share one GPU and the workers take the rest. If there is just one, all share it.
     """
-    gpus = _total(nodes).get("GPU", 0)
-    roles = config.deployed
+    gpus, roles, cluster = _gpus_for(config, capacity), config.deployed, config.cluster
     sharers = sum(role.most for role in roles.values() if role.num_gpus is None)
-    left = gpus - sum((role.num_gpus or 0) * role.most for role in roles.values())
+    left = gpus - _gpus_given(roles)
     spare, users = (min(left - 1, 1), sharers) if left > 1 else (left, sharers + 1)
     share = _round_down(spare / users) if sharers else 0
     roles = {
@@ -59,62 +54,64 @@ def place(config: TrainConfig, nodes: Sequence[Resources]) -> Placement:
     }
     left -= share * sharers
 
-    asked = config.cluster.resources_per_worker
+    asked, team = cluster.resources_per_worker, cluster.sequence_parallel_size
     worker_gpus = asked.get("GPU", (_round_down(min(left, 1)) or 1) if gpus else 0)
     per_worker = _positive({"CPU": 0 if worker_gpus else 1, "GPU": worker_gpus} | asked)
     if not per_worker:
         raise UserError("`resources_per_worker` must hold something, such as {CPU: 0.5}.")
-    one_per_gpu = max(math.floor(left + _ROUNDING), 1) if worker_gpus else 1
-    placement = Placement(config.cluster.num_workers or one_per_gpu, per_worker, roles)
+    usual = max(math.floor(left + _ROUNDING) // team if worker_gpus else 1, 1) * team
+    placement = Placement(*(cluster.worker_range or (usual, usual)), per_worker, roles)
 
     if placement.workers > 1 and 0 < worker_gpus < 1:
         raise UserError(
             f"{placement.workers} workers need a whole GPU each, and would get {worker_gpus:g}. "
             f"The cluster has {gpus:g} GPU. Lower `num_workers`, or add GPUs."
         )
-    if not _fits(placement.bundles, nodes):
-        needed = _total(placement.bundles)
-        there = {name: _total(nodes).get(name, 0) for name in needed}
+    if lack := _lack(placement.bundles, capacity):
         raise UserError(
-            f"The job needs {_amounts(needed)}: {placement.describe()}.\n"
-            f"The cluster has {_amounts(there)} on {len(nodes)} node(s). Lower `num_workers`, "
-            "`resources_per_worker` or `deployments`, or add nodes."
+            f"The job needs {amounts(total(placement.bundles))}: {placement.describe()}.\n"
+            f"The cluster {lack}. Lower `num_workers`, `resources_per_worker` or `deployments`, "
+            "or add nodes."
         )
     return placement
 
 
-def require_room_for(roles: Mapping[str, Deployment], nodes: Sequence[Resources]) -> None:
+def require_room_for(roles: Mapping[str, Deployment], capacity: Capacity) -> None:
     """For the fewest replicas of each. Ray would wait for ever."""
-    bundles = _replica_bundles(roles)
-    if not _fits(bundles, nodes):
-        needed = _total(bundles)
-        there = {name: _total(nodes).get(name, 0) for name in needed}
+    bundles = replica_bundles(roles)
+    if lack := _lack(bundles, capacity):
         raise UserError(
-            f"The models need {_amounts(needed)}, and the cluster has {_amounts(there)} on "
-            f"{len(nodes)} node(s). Ask for fewer copies or smaller shares, or add nodes."
+            f"The models need {amounts(total(bundles))}, and the cluster {lack}. Ask for fewer "
+            "copies or smaller shares, or add nodes."
         )
 
 
-def cluster_nodes() -> list[Resources]:
-    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def _gpus_for(config: TrainConfig, capacity: Capacity) -> float:
+    """Those that are up. Where more can come: as many as are asked for, or else one node's."""
+    up, cluster, roles = total(capacity.up).get("GPU", 0), config.cluster, config.deployed
+    if not (capacity.may_have_gpus or cluster.resources_per_worker.get("GPU")):
+        return 0
+    shared = any(role.num_gpus is None for role in roles.values())
+    workers = cluster.most_workers or cluster.sequence_parallel_size
+    workers_gpus = workers * cluster.resources_per_worker.get("GPU", 1)
+    needed = math.ceil(workers_gpus + _gpus_given(roles) + (shared and workers > 1) - _ROUNDING)
+    if capacity.at_most is None:
+        return max(up, needed, 1)
+    per_node = [node["GPU"] for node in capacity.at_most if node.get("GPU")]
+    return max(up, min(max(needed, min(per_node, default=0)), sum(per_node)))
 
 
-def wait_until_free(bundles: Sequence[Resources], timeout: float) -> None:
-    """Ray would wait for ever for resources that others hold."""
-    group = ray.util.placement_group([dict(bundle) for bundle in bundles])
-    try:
-        if group.wait(min(timeout, 3)):
-            return
-        needed = _total(bundles)
-        log.info("Waiting up to %g s for %s that others hold.", timeout, _amounts(needed))
-        if not group.wait(max(timeout - 3, 1)):
-            free = {name: ray.available_resources().get(name, 0) for name in needed}
-            raise UserError(
-                f"The job needs {_amounts(needed)}, and after {timeout:g} s the cluster has "
-                f"{_amounts(free)} free. Stop what holds the rest, or raise `resource_timeout`."
-            )
-    finally:
-        ray.util.remove_placement_group(group)
+def _gpus_given(roles: Mapping[str, Deployment]) -> float:
+    return sum((role.num_gpus or 0) * role.most for role in roles.values())
+
+
+def _lack(bundles: Sequence[Resources], capacity: Capacity) -> str | None:
+    """What the cluster has, if that can never hold them."""
+    nodes = capacity.at_most
+    if nodes is None or _fits(bundles, nodes) or _fits(bundles, capacity.up):
+        return None
+    there = amounts({name: total(nodes).get(name, 0) for name in total(bundles)})
+    return f"{'can grow to' if capacity.can_grow else 'has'} {there} on {len(nodes)} node(s)"
 
 
 def _fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
@@ -137,15 +134,15 @@ def _fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
     return True
 
 
-def _total(holdings: Sequence[Resources]) -> dict[str, float]:
-    total: dict[str, float] = defaultdict(float)
+def total(holdings: Sequence[Resources]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
     for holding in holdings:
         for name, amount in holding.items():
-            total[name] += amount
-    return dict(total)
+            sums[name] += amount
+    return dict(sums)
 
 
-def _replica_bundles(roles: Mapping[str, Deployment]) -> list[dict[str, float]]:
+def replica_bundles(roles: Mapping[str, Deployment]) -> list[Resources]:
     replicas = [_held_by(role) for role in roles.values() for _ in range(role.fewest)]
     return [bundle for bundle in replicas if bundle]
 
@@ -162,5 +159,5 @@ def _positive(resources: Resources) -> dict[str, float]:
     return {name: amount for name, amount in resources.items() if amount > 0}
 
 
-def _amounts(resources: Resources) -> str:
+def amounts(resources: Resources) -> str:
     return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())

@@ -17,10 +17,12 @@ from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBacken
 from raytune_llm.serving.process import is_loopback_cluster
 
 
-def torch_config(scratch: str) -> TorchConfig:
+def torch_config(scratch: str, stall_timeout: float) -> TorchConfig:
+    """A worker that stalls is to be named before those that wait for it give up."""
+    timeout = max(int(2 * stall_timeout), TorchConfig.timeout_s)
     if is_loopback_cluster():
-        return _LoopbackConfig(meeting_file=f"{scratch}/process_group")
-    return TorchConfig()
+        return _LoopbackConfig(meeting_file=f"{scratch}/process_group", timeout_s=timeout)
+    return TorchConfig(timeout_s=timeout)
 
 
 @dataclass

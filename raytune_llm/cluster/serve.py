@@ -6,11 +6,14 @@ import threading
 
 from ray import serve
 
-from raytune_llm.cluster.connect import connected, is_embedded
+from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.deploy import running
-from raytune_llm.cluster.placement import cluster_nodes, require_room_for
+from raytune_llm.cluster.placement import replica_bundles, require_room_for
+from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.config.serve import ApiSettings
+from raytune_llm.config.settings import ClusterSettings
 from raytune_llm.errors import UserError
+from raytune_llm.nodes import find_capacity, is_embedded
 from raytune_llm.serving.app import build_app, roles_of
 from raytune_llm.serving.lineup import Lineup, in_memory
 
@@ -24,9 +27,10 @@ def serve_until_stopped(lineup: Lineup) -> None:
     with connected(dashboard=True):
         if is_embedded():
             _require_free(api)
-        nodes = cluster_nodes()
-        roles = roles_of(lineup, any(node.get("GPU") for node in nodes))
-        require_room_for(roles, nodes)
+        capacity = find_capacity()
+        roles = roles_of(lineup, capacity.may_have_gpus)
+        require_room_for(roles, capacity)
+        wait_until_free(replica_bundles(roles), ClusterSettings.resource_timeout)
         _start_proxy(api)
         with running({_NAME: build_app(lineup, roles)}, route="/"):
             host = f"[{api.host}]" if ":" in api.host else api.host

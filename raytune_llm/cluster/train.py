@@ -1,56 +1,72 @@
 """A training job from start to end, on the driver."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from typing import Any
 
+from raytune_llm.cluster.attempts import Attempts
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.failures import user_errors_unwrapped
-from raytune_llm.cluster.placement import cluster_nodes, place, wait_until_free
-from raytune_llm.cluster.trainer import fit, shown
+from raytune_llm.cluster.placement import Placement, place, replica_bundles
+from raytune_llm.cluster.reserve import reserved, wait_until_free
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.config.model_checks import zero_config
+from raytune_llm.console import Progress
+from raytune_llm.nodes import find_capacity, this_node
+from raytune_llm.training.job import Job
 from raytune_llm.training.run import Run
+from raytune_llm.training.run_folder import Record
 from raytune_llm.training.trackers import tracked
 
 log = logging.getLogger(__name__)
 
 
-def train_on_ray(run: Run) -> dict[str, float]:
+def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
     job, config = run.job, run.job.config
-    if "runtime_resources" in job.folder.parts:
+    if "/runtime_resources/" in job.folder.name:
         log.warning("%s is in the job's copy of --working-dir, which Ray may delete.", job.folder)
     with ExitStack() as stack:
         stack.enter_context(user_errors_unwrapped())
-        stack.enter_context(connected(dashboard=bool(config.deployed)))
+        stack.enter_context(connected(dashboard=False))
 
-        placement = place(config, cluster_nodes())
+        placement = place(config, find_capacity())
         log.info("Running %s with %s.", config.stage, placement.describe())
         if placement.workers > 1 and (key := config.needs_whole_state):
             log.info("With `%s`, each worker keeps the optimiser's whole state (ZeRO-0).", key)
         wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)  # for Ray Data
         shards = Shards(job)
         plan = run.plan(shards.encode, shards.keep, placement.workers)
-        datasets = shards.datasets()
-        wait_until_free(placement.bundles, config.cluster.resource_timeout)
 
         report = stack.enter_context(tracked(job, plan.run_id))
-        deployments = None
-        if placement.roles:
-            from raytune_llm.cluster.deploy import deployed  # slow, and most runs need none
+        progress = stack.enter_context(closing(Progress(config.stage)))
 
-            deployments = stack.enter_context(deployed(job, placement.roles))
-            # Serve may have spread its replicas over GPUs that the workers were to have.
-            wait_until_free(placement.worker_bundles, config.cluster.resource_timeout)
+        def show(record: Record) -> None:
+            progress.show(record)
+            report(record)
+
         assignment = Assignment(
             job=job,
             plan=plan,
             uses_gpu="GPU" in placement.per_worker,
             zero_config=zero_config(config),
-            deployments=deployments,
-            events=stack.enter_context(shown(config.stage, report)),
+            deployments=_deploy(job, placement, stack) if placement.roles else None,
+            lock_token=lock_token,
+            home=this_node(),
         )
-        fit(assignment, placement, datasets)
+        Attempts(run, assignment, placement, shards.datasets(), show).until_finished()
         results = run.finish()
     log.info("Saved to %s.", job.folder)
     return results
+
+
+def _deploy(job: Job, placement: Placement, stack: ExitStack) -> tuple[str, Any]:
+    """The replicas choose first. Then the workers' room is held, or Serve would spread into it."""
+    from raytune_llm.cluster.deploy import deployed  # slow, and most runs need none
+
+    timeout = job.config.cluster.resource_timeout
+    wait_until_free(placement.bundles, timeout)  # the autoscaler should see all of it at once
+    with ExitStack() as for_workers:
+        with reserved(replica_bundles(placement.roles), timeout):
+            for_workers.enter_context(reserved(placement.worker_bundles, timeout))
+        return stack.enter_context(deployed(job, placement.roles))

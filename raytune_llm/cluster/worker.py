@@ -3,21 +3,21 @@
 Ray Train's controller unpickles it too, so what is slow to import is imported inside it.
 """
 
-import logging
 import os
+import socket
 from dataclasses import dataclass
 from functools import partial
-from logging.handlers import QueueHandler
 from typing import Any
 
 import ray.train
-from ray.util.queue import Queue
 
+from raytune_llm.cluster.desk import Line
 from raytune_llm.errors import UserError
+from raytune_llm.nodes import read_paths_from
 from raytune_llm.serving.process import use_cores
+from raytune_llm.storage.lock import holder
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.run_folder import RAY_LOG
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,27 @@ class Assignment:
     uses_gpu: bool
     zero_config: dict[str, Any]
     deployments: tuple[str, Any] | None
-    events: Queue  # log records and steps, for the driver to show
+    lock_token: str
+    home: str | None  # the driver's node
 
 
-def train_on_worker(assignment: Assignment) -> None:
+def train_on_worker(assignment: Assignment, desk: Any) -> bool:
+    line = Line(desk, ray.train.get_context().get_world_rank())
+    with line.open(assignment.job.config.cluster.stall_timeout):
+        _require_folder(assignment)
+        read_paths_from(assignment.home)
+        return _train(assignment, line)
+
+
+def _require_folder(assignment: Assignment) -> None:
+    if holder(folder := assignment.job.folder) != assignment.lock_token:
+        raise UserError(
+            f"The node {socket.gethostname()} does not share {folder} with the driver. On several "
+            "nodes, `output_dir` must be a URI such as s3://bucket/run, or on a shared disk."
+        )
+
+
+def _train(assignment: Assignment, line: Line) -> bool:
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
     os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
 
@@ -42,18 +59,12 @@ def train_on_worker(assignment: Assignment) -> None:
     from raytune_llm.training.world import World
 
     job, context = assignment.job, ray.train.get_context()
-    if not (job.folder / RAY_LOG).exists():
-        raise UserError(f"A worker cannot see {job.folder}. Put it on a disk that all nodes mount.")
     world = World(context.get_world_rank(), context.get_world_size())
     reserved = job.config.cluster.resources_per_worker.get("CPU", 0)
     use_cores(reserved, context.get_local_world_size() * (1 + job.config.overlaps))
     hardware = Hardware.detect(job.config.model.torch_dtype, gpu=assignment.uses_gpu)
     if hardware.is_gpu:  # DeepSpeed takes this for the device's index
         os.environ["LOCAL_RANK"] = str(hardware.device.index)
-    if world.is_first:
-        logger = logging.getLogger("raytune_llm")
-        logger.setLevel(logging.INFO)
-        logger.addHandler(QueueHandler(assignment.events))
 
     services = Services()
     if assignment.deployments:
@@ -70,6 +81,7 @@ def train_on_worker(assignment: Assignment) -> None:
         world=world,
         backend=DeepSpeed(assignment.zero_config),
         services=services,
-        show=assignment.events.put,
+        show=line.put_nowait,
+        should_pause=line.should_pause,
     )
-    run_worker(job, assignment.plan, around)
+    return run_worker(job, assignment.plan, around)

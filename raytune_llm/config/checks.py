@@ -18,6 +18,7 @@ _SEEKING_BEST = ("load_best_model_at_end", "early_stopping_steps")
 
 def check_config(config: TrainConfig) -> None:
     _check_run(config)
+    _check_workers(config)
     check_training(config)
     for check in (check_losses, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
         check(config)
@@ -36,14 +37,32 @@ def _check_run(config: TrainConfig) -> None:
     _require_count_or_share("warmup_steps", config.optimizer.warmup_steps)
     if config.run.max_steps == 0:
         raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
-    for name, amount in config.cluster.resources_per_worker.items():
-        if amount < 0:
-            raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
-    if config.cluster.resources_per_worker.get("GPU", 0) > 1:
-        raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
+    if config.run.resume_only_model and not config.run.resume_from_checkpoint:
+        raise UserError("`resume_only_model` needs `resume_from_checkpoint`.")
+    is_uri = "://" in str(config.run.output_dir)
+    if is_uri and isinstance(config, OnlineConfig) and config.servers.rollout_url:
+        raise UserError("A vLLM server reads adapters from `output_dir`, so it cannot be a URI.")
     read_zero_config(config.cluster.deepspeed)
     for name in config.reports.trackers:
         require_package(TRACKER_PACKAGES[name], f"`report_to: {name}`", name)
+
+
+def _check_workers(config: TrainConfig) -> None:
+    cluster, team = config.cluster, config.cluster.sequence_parallel_size
+    for name, amount in cluster.resources_per_worker.items():
+        if amount < 0:
+            raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
+    if cluster.resources_per_worker.get("GPU", 0) > 1:
+        raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
+    fewest, most = cluster.worker_range or (team, team)
+    if not 1 <= fewest <= most:
+        raise UserError("`num_workers` must be at least 1, or a rising range such as 2-8.")
+    if fewest % team or most % team:
+        raise UserError(f"`num_workers` must be a multiple of `sequence_parallel_size` {team}.")
+    if team > 1 and config.forward.shift_attn:
+        raise UserError(
+            "`shift_attn` and `sequence_parallel_size` both divide the heads. Keep one."
+        )
 
 
 def _check_evaluation(config: TrainConfig) -> None:

@@ -9,7 +9,9 @@ from raytune_llm.config.settings import TemplateSettings
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
-    export_dir: str = option(help="The folder to write. It must be new or empty.", min_length=1)
+    export_dir: str = option(
+        help="The folder to write, as a path or a URI. It must be new or empty.", min_length=1
+    )
     export_size: float = option(5.0, help="The largest shard, in GB.", ge=1e-6)
     push_to_hub: bool = option(False, help="Upload the folder to `hub_model_id`.")
     hub_model_id: str | None = option(None, help="The repository, as owner/name.")

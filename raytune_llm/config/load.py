@@ -1,5 +1,6 @@
 """From what the user gave to a checked config. Nothing here takes longer than a blink."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
@@ -11,7 +12,7 @@ from raytune_llm.config.checks import check_config, warn_of_unused
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, merge
 from raytune_llm.config.model_checks import check_bits, unused_in_model
-from raytune_llm.config.option import changed, options_of, user_path
+from raytune_llm.config.option import changed, options_of, user_folder
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.serve_checks import check_serving, check_speaking
@@ -71,6 +72,8 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
     export, unused = config.export, unused_in_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
         raise UserError("`push_to_hub` needs `hub_model_id`, written as owner/name.")
+    if export.push_to_hub and "://" in user_folder(export.export_dir):
+        raise UserError("`push_to_hub` uploads from a disk, and `export_dir` is a URI.")
     if not export.push_to_hub:
         unused |= dict.fromkeys(changed(export, "hub_"), "`push_to_hub` is off")
     for key in changed(config.model, "flash_attn") + changed(config.model, "upcast_layernorm"):
@@ -80,7 +83,8 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
 
 
 def new_run_folder(name: str) -> str:
-    return f"saves/{name}-{datetime.now():%Y%m%d-%H%M%S}"
+    root, mark, options = os.environ.get("RAYTUNE_LLM_SAVES", "saves").partition("?")
+    return f"{root.rstrip('/')}/{name}-{datetime.now():%Y%m%d-%H%M%S}{mark}{options}"
 
 
 def _merged(layers: Iterable[Mapping[str, Any]]) -> Keys:
@@ -123,12 +127,12 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.makes_adapter else 1e-5
-    if "://" in (config.run.output_dir or ""):
-        raise UserError("`output_dir` must be a folder on a disk, not a URI.")
-    folder = user_path(config.run.output_dir or new_run_folder(config.stage))
+    folder = user_folder(config.run.output_dir or new_run_folder(config.stage))
+    given_start = str(config.run.resume_from_checkpoint or False)
+    start = {"true": folder, "false": None}.get(given_start.lower(), user_folder(given_start))
     return replace(
         config,
         evaluation=evaluation,
         optimizer=replace(config.optimizer, learning_rate=rate),
-        run=replace(config.run, output_dir=str(folder)),
+        run=replace(config.run, output_dir=folder, resume_from_checkpoint=start),
     )

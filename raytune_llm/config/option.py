@@ -9,6 +9,9 @@ from collections.abc import Mapping
 from dataclasses import MISSING, Field, field, fields
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from raytune_llm.errors import UserError
 
 
 def option(
@@ -38,6 +41,19 @@ def options_of(config: Any) -> dict[str, Field[Any]]:
 def user_path(name: str | Path) -> Path:
     """An absolute path from one that a user typed. `Path.expanduser` raises on an unknown user."""
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
+
+
+def user_folder(name: str) -> str:
+    """A URI as it is, or an absolute path."""
+    if "://" not in name:
+        return str(user_path(name))
+    uri = urlsplit(name)
+    if uri.password:
+        raise UserError(
+            f"A {uri.scheme}:// URI with a key in it would be logged and saved. Give the key in "
+            "the environment, as AWS_SECRET_ACCESS_KEY or the like."
+        )
+    return str(user_path(unquote(uri.path))) if uri.scheme == "file" else name
 
 
 def changed(section: Any, prefix: str = "") -> list[str]:

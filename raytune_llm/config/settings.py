@@ -40,9 +40,15 @@ class BatchSettings:
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     output_dir: str | None = option(
-        None, help="The run folder (default: saves/<stage>-<date>-<time>).", min_length=1
+        None,
+        help="The run folder: a path or a URI (default: saves/<stage>-<date>-<time>).",
+        min_length=1,
     )
     overwrite_output_dir: bool = option(False, help="Replace the run that the folder holds.")
+    resume_from_checkpoint: str | bool | None = option(
+        None, help="A checkpoint to go on from, or a run folder for its last one."
+    )
+    resume_only_model: bool = option(False, help="Take only its weights, and start at step 0.")
     num_train_epochs: float = option(3.0, help="Passes over the data.", gt=0)
     max_steps: int = option(-1, help="Steps to take, in place of epochs; -1 is unset.", ge=-1)
     seed: int = option(42, help="Seeds weights, data order, dropout and sampling.", ge=0, lt=2**32)
@@ -55,9 +61,12 @@ class RunSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
-    num_workers: int | None = option(
-        None, help="Training processes (default: one per GPU, or one on all the cores).", ge=1
+    num_workers: int | tuple[int, int] | None = option(
+        None,
+        help="Training processes, or a range such as 2-8 that follows the cluster (default: one "
+        "per GPU, or one on all the cores).",
     )
+    sequence_parallel_size: int = option(1, help="Workers that share each sequence.", ge=1)
     resources_per_worker: dict[str, float] = option(
         {}, help="Ray resources of each worker, such as {GPU: 1} or {CPU: 4}."
     )
@@ -68,8 +77,21 @@ class ClusterSettings:
         None, help="GiB that the memory estimate must fit in (default: this machine's).", gt=0
     )
     resource_timeout: float = option(
-        120.0, help="Seconds to wait for resources that other jobs hold.", gt=0
+        900.0, help="Seconds to wait for new nodes, or for resources that other jobs hold.", gt=0
     )
+    max_failures: int = option(3, help="Restarts after a fault; -1 is no limit.", ge=-1)
+    stall_timeout: float = option(
+        1800.0, help="Seconds that a worker may stand still before it is replaced.", gt=0
+    )
+
+    @property
+    def worker_range(self) -> tuple[int, int] | None:
+        given = self.num_workers
+        return (given, given) if isinstance(given, int) else given
+
+    @property
+    def most_workers(self) -> int | None:
+        return self.worker_range[1] if self.worker_range else None
 
 
 @dataclass(frozen=True, kw_only=True)

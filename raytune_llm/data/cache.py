@@ -14,10 +14,10 @@ from pyarrow.fs import FileType
 
 from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.data.encode import Encoder
-from raytune_llm.data.sources.paths import open_filesystem
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.tables import ENCODED
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.storage.location import open_filesystem
 
 log = logging.getLogger(__name__)
 

@@ -1,10 +1,11 @@
-"""A folder of model files: on a disk, on Hugging Face or on ModelScope.
+"""A folder of model files: on a disk, behind a URI, on Hugging Face or on ModelScope.
 
 Each process fetches what it needs. Both hubs' clients lock a file while they download it, so a
 node downloads it once.
 """
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
@@ -17,6 +18,8 @@ from raytune_llm.config.model import HubSettings
 from raytune_llm.config.option import user_path
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.catalogue import look_up
+from raytune_llm.storage.copies import local_copy
+from raytune_llm.storage.location import Location
 
 Hub = Literal["hf", "ms"]
 
@@ -30,8 +33,8 @@ def default_hub() -> Hub:
 
 @dataclass(frozen=True)
 class Repo:
-    name: str  # an absolute path, or an id on the hub
-    hub: Hub | None = None
+    name: str  # an absolute path, a URI, or an id on the hub
+    hub: Hub | Literal["uri"] | None = None
     revision: str | None = None
     cache_dir: str | None = None
     token: str | None = field(default=None, repr=False, compare=False)
@@ -49,7 +52,11 @@ class Repo:
 
     def location(self, *, weights: bool = False) -> str:
         """What `from_pretrained` takes. It fetches from Hugging Face by itself."""
-        return _from_modelscope(self, weights) if self.hub == "ms" else self.name
+        if self.hub == "hf":
+            return self.name
+        if self.hub == "ms":
+            return _from_modelscope(self, weights)
+        return _fetched(lambda patterns: str(local_copy(Location(self.name), patterns)), weights)
 
     def file(self, name: str) -> Path | None:
         """None if it has none of that name."""
@@ -63,9 +70,14 @@ class Repo:
 
 
 def find_repo(name: str, settings: HubSettings, hub: Hub | None = None) -> Repo:
-    """A folder, a catalogue name or an id. The token is looked up here, for every node."""
-    if (folder := user_path(name)).is_dir():
-        return Repo(str(folder))
+    """A folder, a URI, a catalogue name or an id. The token is looked up here, for every node."""
+    folder = Location.of(name)
+    if not folder.is_local:
+        if not folder.names():
+            raise UserError(f"There is no model at {name}. Check the URI.")
+        return Repo(folder.name, "uri")
+    if Path(folder.name).is_dir():
+        return Repo(folder.name)
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise UserError(f"There is no model folder {name}. Check the path.")
     hub = hub or default_hub()
@@ -100,6 +112,10 @@ def _from_modelscope(repo: Repo, weights: bool) -> str:
                 f"Check the name, `model_revision` and `ms_hub_token`.\n  {first_line(error)}"
             ) from None
 
+    return _fetched(download, weights)
+
+
+def _fetched(download: Callable[[list[str]], str], weights: bool) -> str:
     if not weights:
         return download(_SMALL_FILES)
     for patterns in _WEIGHTS:

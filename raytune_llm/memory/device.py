@@ -27,7 +27,7 @@ class Device(NamedTuple):
 def find_device(config: TrainConfig) -> Device:
     cluster, gpus = config.cluster, _gpu_sizes()
     is_gpu = bool(cluster.resources_per_worker.get("GPU", len(gpus)))
-    workers = cluster.num_workers or (len(gpus) if is_gpu else 1) or 1
+    workers = (cluster.worker_range or [max(len(gpus) * is_gpu, cluster.sequence_parallel_size)])[0]
     dtype: str = config.model.torch_dtype
     if dtype == "auto":
         flags = re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text())

@@ -67,7 +67,8 @@ class Worker:
     def tokens(self) -> int:
         """In the largest forward pass."""
         budget = tokens_per_pass(self.device.is_gpu, self.config)
-        return max(min(budget, self.load.step), self.load.longest_group)
+        team = self.config.cluster.sequence_parallel_size
+        return max(min(budget, self.load.step // team), self.load.longest_group // team)
 
     @property
     def recomputes(self) -> bool:

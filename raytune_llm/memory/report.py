@@ -102,8 +102,9 @@ def _is_valid(worker: Worker) -> bool:
 def _shorter_passes(worker: Worker) -> Iterator[Keys]:
     yield {}
     tokens = worker.tokens
-    while tokens > worker.load.longest_group:
-        tokens = max(tokens // 2, worker.load.longest_group)
+    least = worker.load.longest_group // worker.config.cluster.sequence_parallel_size
+    while tokens > least:
+        tokens = max(tokens // 2, least)
         yield {"max_tokens_per_pass": tokens}
 
 

@@ -69,7 +69,7 @@ class Layout:
         return (_attend_at_once if at_once else _attend_by_span)(query, key, value, self, scores)
 
     def _seen_by(self, span: Span) -> list[Span]:
-        return [span] if span.prompt is None else [self.spans[span.prompt], span]
+        return [span] if span.prompt is None else [*self._seen_by(self.spans[span.prompt]), span]
 
 
 def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:
@@ -161,9 +161,11 @@ def _attend_by_span(
         t.to(dtype).split(layout.query_lengths, 2) for t in (query, key, value)
     )
     outputs = []
+    seen: list[tuple[Tensor, Tensor]] = []
     for number, (span, q, k, v) in enumerate(zip(layout.spans, queries, keys, values, strict=True)):
         if span.prompt is not None:
-            k, v = torch.cat([keys[span.prompt], k], 2), torch.cat([values[span.prompt], v], 2)
+            k, v = (torch.cat(parts, 2) for parts in zip(seen[span.prompt], (k, v), strict=True))
+        seen.append((k, v))
         if layout.is_shifted:
             outputs.append(_attend_shifted(q, k, v, scores, layout.row_lengths[number]))
         else:

@@ -1,7 +1,6 @@
 """`raytune-llm export`: a folder that plain transformers loads, compared with its source."""
 
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,23 +9,23 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raytune_llm.config.export import ExportConfig
-from raytune_llm.config.option import user_path
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.errors import UserError
 from raytune_llm.hub.upload import Upload
 from raytune_llm.models.base import load_base
 from raytune_llm.models.card import model_card
 from raytune_llm.models.loading import with_adapters
+from raytune_llm.models.origin import MARKS_OF_A_MODEL
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.source import ModelSource, find_model
 from raytune_llm.models.trunk import tolerance
+from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ _TALK = [
 
 def export_model(config: ExportConfig) -> dict[str, float]:
     transformers.logging.disable_progress_bar()
-    settings, folder = config.export, user_path(config.export.export_dir)
+    settings, folder = config.export, Location.of(config.export.export_dir)
     trained = with_rope_scaling(find_model(config.model))
     if trained.stored_quantization not in (None, "bitsandbytes"):
         raise UserError(
@@ -66,12 +65,12 @@ def export_model(config: ExportConfig) -> dict[str, float]:
             gaps["gap_to_quantized"] = _gap(found, _logits(model, ids))
         text = _describe(source, gaps)
         card = model_card(
-            folder.name, source, "transformers", filter(None, [source.stage]), text, gaps
+            folder.last_part, source, "transformers", filter(None, [source.stage]), text, gaps
         )
         (draft / "README.md").write_text(card, encoding="utf-8")
     log.info("%s\nSaved to %s.", text, folder)
     if upload:
-        upload.send(folder)
+        upload.send(Path(folder.name))
         log.info("Uploaded to %s.", upload.url)
     return gaps
 
@@ -172,17 +171,9 @@ def _describe(source: ModelSource, gaps: dict[str, float]) -> str:
 
 
 @contextmanager
-def _appearing_whole(folder: Path) -> Iterator[Path]:
-    """Gives a draft, which takes the folder's name at the end or is removed."""
-    try:
-        if folder.exists() and any(folder.iterdir()):
-            raise UserError(f"`export_dir` {folder} is not empty. Choose a new folder.")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            ".partial", f".{folder.name}.", folder.resolve().parent
-        ) as scratch:
-            (draft := Path(scratch, "model")).mkdir()
-            yield draft
-            draft.rename(folder.resolve())
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write to `export_dir` {folder}: {first_line(error)}") from None
+def _appearing_whole(folder: Location) -> Iterator[Path]:
+    if folder.names() or folder.read(0, 1):
+        raise UserError(f"`export_dir` {folder} is not empty. Choose a new folder.")
+    target = Location(str(Path(folder.name).resolve())) if folder.is_local else folder
+    with target.creating(last=MARKS_OF_A_MODEL) as draft:
+        yield draft

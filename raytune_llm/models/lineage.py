@@ -61,7 +61,9 @@ def stacked(given: Sequence[Adapter], adapter: Adapter, origin: Origin) -> tuple
 
 def fingerprint(base: Repo) -> str | None:
     """Of a folder's weights, from a few places in each file."""
-    files = sorted(Path(base.name).glob("*.safetensors")) if base.hub is None else []
+    files = (
+        [] if base.hub else sorted(Path(base.location(weights=True)).glob("*model*.safetensors"))
+    )
     digest = hashlib.sha256()
     for path in files:
         with path.open("rb") as file:

@@ -13,6 +13,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.head import OutputHead
+from raytune_llm.models.sequence_parallel import Team
 from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.trunk import PLAINLY, Hidden, Trunk
 
@@ -34,6 +35,8 @@ class Outputs(NamedTuple):
 
 
 class Model(nn.Module):
+    trunk: Trunk
+
     def __init__(self, network: Network) -> None:
         super().__init__()
         self.network = network.eval()
@@ -55,6 +58,12 @@ class Model(nn.Module):
         # The method has another name before transformers 5.27.
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
+
+    def share_sequences(self, team: Team) -> None:
+        for part in (each for each in self.modules() if isinstance(each, Model)):
+            if team.size > 1 and not part.trunk.is_flat:
+                raise UserError("`sequence_parallel_size` needs a model that takes flat batches.")
+            part.trunk.team = team
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -110,7 +119,7 @@ class LanguageModel(Model):
         values = self.value_head(states)[:, 0].float() if self.value_head else None
         if self.critic:
             values = self.critic(batch).values
-        log_probs, summary = self.head(states, batch.targets)
+        log_probs, summary = self.trunk.team.map_rows(self.head, states, batch.targets)
         outputs = Outputs(log_probs, values, mean_logits=summary, penalty=self._penalty(hidden))
         if torch.is_grad_enabled():
             return outputs

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.storage.location import Location
 
 RUN_FILE = "run.json"
 RESULTS_FILE = "all_results.json"  # written last, so it marks a finished run
 ORIGIN_FILE = "origin.json"
 MERGED_ADAPTERS = "merged_adapters"  # a numbered folder for each
+MARKS_OF_A_MODEL = ("config.json", "adapter_config.json")  # a folder with neither does not load
 FORMAT_VERSION = 1
 
 
@@ -36,7 +38,10 @@ class Origin:
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
-    content = read_json(path)
+    return versioned(read_json(path), path)
+
+
+def versioned(content: dict[str, Any], path: Path | Location) -> dict[str, Any]:
     if "format_version" not in content:
         raise UserError(f"{path} was not written by raytune-llm.")
     if content["format_version"] > FORMAT_VERSION:

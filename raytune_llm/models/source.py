@@ -236,7 +236,7 @@ def require_packages(source: ModelSource) -> None:
 
 
 def _origin(repo: Repo) -> Origin:
-    if repo.hub is None and (run := repo.file(RUN_FILE)):
+    if repo.hub in (None, "uri") and (run := repo.file(RUN_FILE)):
         read_versioned(run)
         if not repo.file(RESULTS_FILE):
             raise UserError(

@@ -43,6 +43,7 @@ class Student(Model):
     def forward(self, batch: Batch) -> Outputs:
         hidden = self.trunk(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
+        head = partial(self.trunk.team.map_rows, self.head, states, batch.targets)
         if batch.has("teacher_states"):
             teacher = [batch.column("teacher_states", states.dtype)]
         elif batch.has("teacher_ids"):
@@ -50,8 +51,8 @@ class Student(Model):
         elif torch.is_grad_enabled():  # an empty pass, whose outputs ZeRO-3 needs to be the usual
             teacher = [batch.weights[:, None], batch.targets[:, None]]
         else:  # it is its own teacher now
-            return Outputs(self.head(states, batch.targets)[0], states=states)
-        log_probs, divergence, entropy = self.head(states, batch.targets, *teacher)
+            return Outputs(head()[0], states=states)
+        log_probs, divergence, entropy = head(*teacher)
         penalty = self._penalty(hidden)
         return Outputs(log_probs, divergence=divergence, cross_entropy=entropy, penalty=penalty)
 

@@ -15,7 +15,9 @@ from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import first_line
 from raytune_llm.models.attention import FLAT, Layout
-from raytune_llm.models.batch import Batch, make_batch
+from raytune_llm.models.batch import Batch, Span, make_batch
+from raytune_llm.models.common_start import shorten
+from raytune_llm.models.sequence_parallel import ALONE
 from raytune_llm.models.sharding import gathered_in_turn
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class Hidden(NamedTuple):
 class Trunk:
     def __init__(self, model: Any, settings: ForwardSettings = PLAINLY) -> None:
         self._decoder = model.base_model
+        self.team = ALONE
         with gathered_in_turn(model):
             obstacle = _known_obstacle(model) or self._try_flat(model)
         self.is_flat = obstacle is None
@@ -58,21 +61,34 @@ class Trunk:
         )
 
     def _flat(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
-        layout = Layout(batch.spans, batch.ids.device, settings.shift_attn)
+        # With these, what a token becomes depends on the row that it is in.
+        is_by_row = settings.shift_attn or settings.neftune_noise_alpha
+        if is_by_row or settings.router_aux_loss_coef or not (short := shorten(batch)):
+            return self._of_spans(batch.ids, batch.positions, batch.spans, settings)
+        ids, positions = batch.ids[short.kept], batch.positions[short.kept]
+        states = self._of_spans(ids, positions, short.spans, settings).states
+        return Hidden(states.index_select(0, short.places.to(states.device)))
+
+    def _of_spans(
+        self, ids: Tensor, positions: Tensor, spans: list[Span], settings: ForwardSettings
+    ) -> Hidden:
+        layout, team = Layout(spans, ids.device, settings.shift_attn), self.team
         lengths = None
         if settings.neftune_noise_alpha:
             lengths = torch.tensor(layout.row_lengths)
-            lengths = lengths.repeat_interleave(torch.tensor(layout.query_lengths))[None]
+            lengths = lengths.repeat_interleave(torch.tensor(layout.query_lengths))
+            lengths = team.own_tokens(lengths).clamp(min=1)[None]
+        own = team.own_tokens(ids)[None]
         states, balance = self._decode(
             settings,
             lengths,
-            input_ids=batch.ids[None],
-            position_ids=batch.positions[None],
+            input_ids=own,
+            position_ids=team.own_tokens(positions)[None],
             # Without one, transformers searches the positions for rows, and waits for the GPU.
-            attention_mask=torch.ones_like(batch.ids, dtype=torch.bool)[None],
-            flat_layout=layout,
+            attention_mask=torch.ones_like(own, dtype=torch.bool),
+            flat_layout=team.attending(layout, len(ids)),
         )
-        return Hidden(states[0], balance)
+        return Hidden(team.all_tokens(states[0], len(ids)), balance)
 
     def _plain(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
         rows: list[Tensor] = []

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 import jinja2
 import torch
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from raytune_llm.data.chat.answers import TurnEncoder
 from raytune_llm.data.chat.load import load_template
@@ -15,6 +16,7 @@ from raytune_llm.data.encode import scored_group
 from raytune_llm.data.groups import Completion, Group, Message, Tool
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
 from raytune_llm.models.loading import load_frozen
@@ -52,6 +54,11 @@ def _refused(chat: Chat, cause: str) -> UserError:
     )
 
 
+def _scores(model: RewardModel, rows: list[list[int]], hardware: Hardware) -> list[float]:
+    readings = infer(model, [Group([], [Completion(ids, [])]) for ids in rows], hardware)
+    return [reading.score for (reading,) in readings if reading.score is not None]
+
+
 class TrainedScorer:
     """The result of an rm run, read exactly as it was in training."""
 
@@ -64,9 +71,7 @@ class TrainedScorer:
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
         limit = min(self._limit, max_length or _UNLIMITED)
         rows = [self._ids(item) for item in items]
-        groups = [Group([], [Completion(ids[-limit:], [])]) for ids in rows]
-        readings = infer(self._model, groups, self._hardware)
-        scores = [reading.score for (reading,) in readings if reading.score is not None]
+        scores = _scores(self._model, [ids[-limit:] for ids in rows], self._hardware)
         return [Score(score, len(ids) > limit) for score, ids in zip(scores, rows, strict=True)]
 
     def _ids(self, item: Scorable) -> list[int]:
@@ -81,7 +86,7 @@ class TrainedScorer:
 
 
 class ClassifierScorer:
-    """Any Hugging Face sequence classifier, through its own forward pass."""
+    """Any Hugging Face sequence classifier: a plain decoder in flat batches, the rest as it is."""
 
     def __init__(self, source: ModelSource, hardware: Hardware) -> None:
         self._tokenizer = source.tokenizer.load()
@@ -90,6 +95,10 @@ class ClassifierScorer:
         self._network = load_frozen(source, hardware)
         self._hardware = hardware
         self._limit = min(self._tokenizer.model_max_length, source.positions or _UNLIMITED)
+        # This class is a decoder and a linear layer, read at the last token that is no padding.
+        forward = type(unwrap(self._network)).forward
+        is_plain = forward is GenericForSequenceClassification.forward and source.labels == 1
+        self._flat = RewardModel(self._network) if is_plain else None
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
         limit = min(self._limit, max_length or _UNLIMITED)
@@ -98,8 +107,12 @@ class ClassifierScorer:
             ids if len(ids) <= limit else self._ids(item, limit)
             for item, ids in zip(items, whole, strict=True)
         ]
-        size = self._rows_per_pass(rows)
-        values = [v for at in range(0, len(rows), size) for v in self._values(rows[at : at + size])]
+        if self._flat:
+            values = _scores(self._flat, list(map(self._unpadded, rows)), self._hardware)
+        else:
+            size = self._rows_per_pass(rows)
+            passes = (rows[start : start + size] for start in range(0, len(rows), size))
+            values = [value for some in passes for value in self._values(some)]
         return [Score(value, len(ids) > limit) for value, ids in zip(values, whole, strict=True)]
 
     def _ids(self, item: Scorable, limit: int | None) -> list[int]:
@@ -122,6 +135,10 @@ class ClassifierScorer:
         return self._tokenizer(
             text, add_special_tokens=not templated, truncation=bool(limit), max_length=limit
         ).input_ids
+
+    def _unpadded(self, ids: list[int]) -> list[int]:
+        pad = self._network.config.pad_token_id
+        return ids[: max((at for at, id in enumerate(ids) if id != pad), default=0) + 1]
 
     def _rows_per_pass(self, rows: list[list[int]]) -> int:
         """A decoder finds a row's end by the config's pad id, so that must be the tokenizer's."""

@@ -18,6 +18,7 @@ from raytune_llm.config.option import changed
 from raytune_llm.config.settings import Deployment
 from raytune_llm.generation.backends import load_sampler
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.nodes import ON_HEAD, find_capacity, read_paths_from, this_node
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.clients import RemoteBackend
 from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
@@ -42,11 +43,9 @@ def app(args: dict[str, str]) -> serve.Application:
     config = load_serve_config(read_file(path) if path else {}, flags)
     address = changed(config.api, "host") + changed(config.api, "port")
     warn_of_unused(dict.fromkeys(address, "`serve run` has its own; use `raytune-llm serve`"))
-    has_gpu = (
-        ray.cluster_resources().get("GPU") if ray.is_initialized() else Hardware.detect().is_gpu
-    )
+    has_gpu = find_capacity().may_have_gpus if ray.is_initialized() else Hardware.detect().is_gpu
     lineup = Lineup.find(config)
-    return build_app(lineup, roles_of(lineup, bool(has_gpu)))
+    return build_app(lineup, roles_of(lineup, has_gpu))
 
 
 def roles_of(lineup: Lineup, has_gpu: bool) -> dict[str, Deployment]:
@@ -70,21 +69,22 @@ def build_app(lineup: Lineup, roles: dict[str, Deployment]) -> serve.Application
             recipe = replace(recipe, load=load, calls_at_once=2 * calls)
         models[name] = bind(name, Reward if name == "reward" else Policy, recipe)
     room = config.api.max_queued_requests + _ROOM_TO_REFUSE
-    return Api.options(max_ongoing_requests=room).bind(lineup, models)  # type: ignore[attr-defined]
+    return Api.options(max_ongoing_requests=room).bind(lineup, models, this_node())  # type: ignore[attr-defined]
 
 
 @serve.deployment(
     name="api",
     max_constructor_retry_count=2,
     graceful_shutdown_wait_loop_s=0.1,
-    ray_actor_options={"num_cpus": 0},
+    ray_actor_options=ON_HEAD,
 )
 @serve.ingress()
 class Api:
     """It has one replica, which holds the adapters' names and counts the requests."""
 
-    def __init__(self, lineup: Lineup, models: dict[str, Any]) -> None:
+    def __init__(self, lineup: Lineup, models: dict[str, Any], home: str | None) -> None:
         keep_replica_on_loopback()
+        read_paths_from(home)
         backends: dict[str, Backend] = {name: RemoteBackend(each) for name, each in models.items()}
         roster = Roster(lineup, backends, lambda packed: partial(ray.get, ray.put(packed)))
         down = partial(_without_replica, serve.get_replica_context().app_name)

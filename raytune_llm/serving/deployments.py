@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import Weights
+from raytune_llm.nodes import read_paths_from, this_node
 from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
 from raytune_llm.serving.metrics import SamplerMetrics
@@ -36,9 +37,11 @@ class Recipe:
     resources: Deployment
     calls_at_once: int = 64  # Serve keeps the rest, for whichever replica has room first
     overlaps: bool = False  # it works while the trainer does, so they divide the node's cores
+    home: str | None = field(default_factory=this_node)  # where the config was read
 
     def make(self) -> Any:
         keep_replica_on_loopback()
+        read_paths_from(self.home)
         use_cores(self.resources.num_cpus, self.resources.fewest * (1 + self.overlaps))
         gpus = self.resources.num_gpus or 0
         return self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))

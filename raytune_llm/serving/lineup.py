@@ -22,6 +22,7 @@ from raytune_llm.models.source import (
     with_adapter_named,
 )
 from raytune_llm.serving.speaker import Speaker
+from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +97,8 @@ class Lineup:
 
 
 def public_name(model: ModelSource) -> str:
-    return Path(model.name).name if Path(model.name).is_absolute() else model.name
+    is_folder = "://" in model.name or Path(model.name).is_absolute()
+    return Location(model.name).last_part if is_folder else model.name
 
 
 def _shares_base(config: ServeConfig) -> bool:

@@ -5,10 +5,12 @@
 Replicas pull, so one that has just been restarted catches up in the same way as any other.
 """
 
+import time
+
 import ray
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(max_restarts=-1, max_task_retries=-1)
 class WeightStore:
     """It holds only references, one for each bucket. The bytes stay put."""
 
@@ -17,11 +19,11 @@ class WeightStore:
         self._buckets: list[ray.ObjectRef] = []
 
     def put(self, buckets: list[ray.ObjectRef]) -> int:
-        self._version += 1
+        self._version = max(self._version + 1, time.time_ns())  # not even a restart repeats one
         self._buckets = buckets
         return self._version
 
     def get(self, version: int) -> list[ray.ObjectRef]:
         if version != self._version:
-            raise LookupError(f"Weights {version} were asked for; the latest are {self._version}.")
+            raise ConnectionError(f"The weights of version {version} are no longer held.")
         return self._buckets

@@ -5,58 +5,98 @@ run would, so that it can be served or exported.
 """
 
 import json
-import shutil
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.model import of_network
-from raytune_llm.models.origin import FORMAT_VERSION
+from raytune_llm.models.origin import FORMAT_VERSION, MARKS_OF_A_MODEL, RUN_FILE
 from raytune_llm.models.saving import Saver
+from raytune_llm.models.sharding import shape_of
+from raytune_llm.storage.copies import passing_copy
+from raytune_llm.storage.location import Location
 from raytune_llm.training.engine import WEIGHT
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.optimizers import updates_taken
+from raytune_llm.training.run_folder import TRAINER_LOG, RunFolder
+from raytune_llm.training.saved import STATE_FILE
 
-_STATE = "state.json"
+State = dict[str, Any]
+
+_NOWHERE = nullcontext(Path())  # only the first worker writes
 
 
-def save_model(learner: Learner, saver: Saver, folder: Path) -> None:
+def save_model(learner: Learner, saver: Saver, folder: Location) -> None:
+    with _for_first(learner, folder.writing(last=MARKS_OF_A_MODEL)) as path:
+        _write_model(learner, saver, path)
+
+
+def save_checkpoint(learner: Learner, saver: Saver, state: State, folder: RunFolder) -> None:
+    """With the run's record and its log so far, so that it needs nothing beside it."""
+    target, is_first = folder.checkpoint(state["step"]), learner.world.is_first
+    if is_first:
+        folder.remove(target)  # a damaged one may be in the way
+    with _for_first(learner, target.creating(last=(*MARKS_OF_A_MODEL, STATE_FILE))) as draft:
+        _write_model(learner, saver, draft)
+        for slot in (WEIGHT, *_slots(learner)):
+            tensors = learner.collect(slot)
+            if is_first:
+                save_file(tensors, draft / f"{slot}.safetensors")
+        if is_first:
+            folder.flush()
+            (draft / TRAINER_LOG).write_bytes((folder.location / TRAINER_LOG).read())
+            about = {
+                "format_version": FORMAT_VERSION,
+                "updates": updates_taken(learner.engine.optimizers),
+                "loss_scale": learner.engine.loss_scale(),
+                "run": folder.read_json(RUN_FILE),
+                "files": {n: stamp.size for n, stamp in Location(str(draft)).files().items()},
+            }
+            (draft / STATE_FILE).write_text(json.dumps(about | state))
+
+
+def load_checkpoint(learner: Learner, location: Location, only_weights: bool = False) -> State:
+    """Gives the state that it was saved with, and its `log`."""
+    if not learner.is_sound():  # priming would be skipped, and hand the model nothing
+        for weight in learner.held():
+            weight.data.zero_()
+    with passing_copy(location) as folder:
+        state = json.loads((folder / STATE_FILE).read_text())
+        state["log"] = (folder / TRAINER_LOG).read_bytes()
+        _require_same_weights(learner, folder, location)
+        _write_slot(learner, folder, WEIGHT)
+        learner.prime(0 if only_weights else state["updates"])
+        if not only_weights:
+            learner.engine.restore_loss_scale(state["loss_scale"])
+            for slot in _slots(learner):
+                _write_slot(learner, folder, slot)
+        learner.world.gather(None)  # the others are done with the copy
+    return state
+
+
+def _for_first(learner: Learner, writing: AbstractContextManager[Path]) -> Any:
+    return writing if learner.world.is_first else _NOWHERE
+
+
+def _write_model(learner: Learner, saver: Saver, folder: Path) -> None:
     weights = of_network(learner.collect()) | saver.frozen_weights(keep=learner.world.is_first)
     if learner.world.is_first:
         saver.save(weights, folder)
 
 
-def save_checkpoint(learner: Learner, saver: Saver, state: dict[str, Any], folder: Path) -> None:
-    """The folder appears whole or not at all."""
-    draft = folder.with_name(f".{folder.name}.partial")
-    if learner.world.is_first:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-    save_model(learner, saver, draft)
-    for slot in (WEIGHT, *_slots(learner)):
-        tensors = learner.collect(slot)
-        if learner.world.is_first:
-            save_file(tensors, draft / f"{slot}.safetensors")
-    if learner.world.is_first:
-        updates = updates_taken(learner.engine.optimizers)
-        state = {"format_version": FORMAT_VERSION, "updates": updates} | state
-        (draft / _STATE).write_text(json.dumps(state))
-        draft.rename(folder)
-
-
-def load_checkpoint(learner: Learner, folder: Path) -> dict[str, Any]:
-    """Gives the state that it was saved with."""
-    if not learner.is_sound():  # priming would be skipped, and hand the model nothing
-        for weight in learner.held():
-            weight.data.zero_()
-    _write_slot(learner, folder, WEIGHT)
-    state = json.loads((folder / _STATE).read_text())
-    learner.prime(state["updates"])
-    for slot in _slots(learner):
-        _write_slot(learner, folder, slot)
-    return state
+def _require_same_weights(learner: Learner, folder: Path, location: Location) -> None:
+    with safe_open(folder / f"{WEIGHT}.safetensors", framework="pt") as file:
+        stored = {(n, tuple(file.get_slice(n).get_shape())) for n in file.keys()}  # noqa: SIM118
+    trained = {(name, tuple(shape_of(w))) for name, w in learner.model.trainable().items()}
+    if unlike := {name for name, _ in stored ^ trained}:
+        raise UserError(
+            f"{location} does not hold the weights that this run trains; see "
+            f"{some_of(unlike, most=1)}. Tune as it did, or give it as `model_name_or_path`."
+        )
 
 
 def _slots(learner: Learner) -> list[str]:

@@ -31,7 +31,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 # Its own buckets take up to 2 GB each, however few weights are trained.
 _BUCKET_ELEMENTS = 50_000_000
-
+_SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 # A step has as many passes as it needs, and ends when we call `step`.
 _OUR_BATCHES = {
@@ -131,6 +131,14 @@ class _ShardedEngine:
     def release(self) -> None:
         if self._engine.zero_optimization_partition_weights():
             self._engine.optimizer.empty_partition_cache()
+
+    def loss_scale(self) -> dict[str, float]:
+        scaler = self._engine.optimizer.loss_scaler
+        return {name: getattr(scaler, name) for name in _SCALER_STATE} if scaler.dynamic else {}
+
+    def restore_loss_scale(self, state: dict[str, float]) -> None:
+        if self._engine.optimizer.loss_scaler.dynamic:
+            vars(self._engine.optimizer.loss_scaler).update(state)
 
     def slots(self, name: str) -> list[str]:
         return ["exp_avg", "exp_avg_sq"]

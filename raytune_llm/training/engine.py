@@ -37,6 +37,11 @@ class Engine(Protocol):
     def release(self) -> None:
         """Drop any whole copies of sharded weights, so that the next pass reads the shards."""
 
+    def loss_scale(self) -> dict[str, float]:
+        """Where float16's search for one stands."""
+
+    def restore_loss_scale(self, state: dict[str, float]) -> None: ...
+
     def slots(self, name: str) -> list[str]:
         """What the optimisers keep for a trainable weight."""
 
@@ -96,6 +101,12 @@ class PlainEngine:
         return float(norm)
 
     def release(self) -> None:
+        pass
+
+    def loss_scale(self) -> dict[str, float]:
+        return {}
+
+    def restore_loss_scale(self, state: dict[str, float]) -> None:
         pass
 
     def slots(self, name: str) -> list[str]:

@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.stream import ExampleStream
+from raytune_llm.storage.location import Location
 from raytune_llm.training.feeds import Feed, Step
 from raytune_llm.training.journal import mean_of, without_nans
 from raytune_llm.training.learner import Learner, Metrics
@@ -37,13 +37,13 @@ class Evaluator:
         found = means | self.stage.derive(means) | mean_of(of_feed)
         return {f"eval_{name}": value for name, value in found.items()}
 
-    def write_predictions(self, path: Path) -> None:
+    def write_predictions(self, file: Location) -> None:
         records = (
             each for examples, work in self._chunks() for each in self._predict(examples, work)
         )
         lines = [json.dumps(without_nans(record)) + "\n" for record in records]
         if self.learner.world.is_first:
-            path.write_text("".join(lines))
+            file.write("".join(lines).encode())
 
     def _predict(self, examples: list[Example], work: Step) -> Iterator[dict[str, Any]]:
         if work.answers:

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from raytune_llm.config.checks import warn_of_unused
@@ -21,6 +20,7 @@ from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import (
     ModelSource,
 )
+from raytune_llm.storage.location import Location
 from raytune_llm.training.side_models import (
     find_reference,
     find_reward,
@@ -45,9 +45,9 @@ class Job:
     functions: dict[str, UserFunction]  # by the name that the config gives
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> Location:
         assert self.config.run.output_dir is not None
-        return Path(self.config.run.output_dir)
+        return Location(self.config.run.output_dir)
 
     @property
     def models(self) -> dict[str, list[ModelSource]]:

@@ -18,18 +18,18 @@ class Journal:
     folder: RunFolder | None  # only the first worker writes
     show: Callable[[Record], None]
     _started: float = field(default_factory=time.perf_counter)
-    _unlogged: list[Metrics] = field(default_factory=list)
+    unlogged: list[Metrics] = field(default_factory=list)  # of the steps since the last line
 
     def add(self, step: int, epoch: float, metrics: Metrics, own: Record, logs: bool) -> Record:
         """`metrics` are averaged over the steps since the last line. `own` belongs to this one."""
-        self._unlogged.append(metrics)
-        record = self._position(step, epoch) | mean_of(self._unlogged) | without_nans(own)
+        self.unlogged.append(metrics)
+        record = self._position(step, epoch) | mean_of(self.unlogged) | without_nans(own)
         if self.folder:
             if logs:
                 self.folder.append(record)
             self.show(record | {"logged": logs})
         if logs:
-            self._unlogged.clear()
+            self.unlogged.clear()
         return record
 
     def _position(self, step: int, epoch: float) -> Record:

@@ -5,17 +5,20 @@ Every worker calls each method with all of the groups, and gets the same answer.
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Completion, Group
+from raytune_llm.errors import PassTooLarge, UserError, first_line, is_out_of_memory
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading, read_outputs
 from raytune_llm.models.model import Model, Outputs, of_network
 from raytune_llm.models.passes import deal
+from raytune_llm.models.sequence_parallel import ALONE, Team
 from raytune_llm.objectives.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.training.engine import WEIGHT, Engine
 from raytune_llm.training.optimizers import set_rate, set_updates_taken
@@ -38,6 +41,7 @@ class Learner:
     world: World
     hardware: Hardware
     tokens_per_pass: int
+    team: Team = ALONE  # its members run the same passes
 
     def prime(self, updates_done: int = 0) -> None:
         """An empty step at rate 0, which changes no weight.
@@ -52,15 +56,16 @@ class Learner:
         self.model.train()
         counts, tally = count_units(groups), _Tally()
         for indices, batch in self._passes(groups):
-            outputs = self.engine.forward(batch)
-            every = torch.cat([output.flatten() for output in outputs if output is not None]).sum()
-            loss = self._loss(outputs, batch, counts, tally) if indices else every.new_zeros(())
-            # This adds nothing to a finite loss. Any other it turns into a gradient that is not
-            # finite either, even past a clamp, and then every worker's engine skips the step.
-            self.engine.backward(loss + 0 * loss.detach() * every)
+            with self._minding_memory(batch):
+                outputs = self.engine.forward(batch)
+                every = torch.cat([each.flatten() for each in outputs if each is not None]).sum()
+                loss = self._loss(outputs, batch, counts, tally) if indices else every.new_zeros(())
+                # This adds nothing to a finite loss. Any other it turns into a gradient that is
+                # not finite either, even past a clamp, and every worker's engine skips the step.
+                self.engine.backward(loss / self.team.size + 0 * loss.detach() * every)
         set_rate(self.engine.optimizers, rate)
         norm = self.engine.step()
-        return tally.means(counts, self.world) | {"grad_norm": norm}
+        return tally.means(counts, self.world, self.team.size) | {"grad_norm": norm}
 
     @torch.no_grad()
     def evaluate(self, chunks: Iterable[Sequence[Group]]) -> Metrics:
@@ -69,10 +74,10 @@ class Learner:
         for groups in chunks:
             counts = {unit: counts[unit] + more for unit, more in count_units(groups).items()}
             for indices, batch in self._passes(groups):
-                outputs = self.engine.forward(batch)
+                outputs = self._forward(batch)
                 if indices:
                     tally.add(self.objective(outputs, batch))
-        return tally.means(counts, self.world)
+        return tally.means(counts, self.world, self.team.size)
 
     @torch.no_grad()
     def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
@@ -80,7 +85,7 @@ class Learner:
         self.model.eval()
         mine: dict[int, list[Reading]] = {}
         for indices, batch in self._passes(groups):
-            readings = read_outputs(self.engine.forward(batch), batch)
+            readings = read_outputs(self._forward(batch), batch)
             mine.update(zip(indices, readings, strict=False))
         found = {index: read for part in self.world.gather(mine) for index, read in part.items()}
         return [found[index] for index in range(len(groups))]
@@ -145,7 +150,28 @@ class Learner:
 
     def _dealt(self, groups: Sequence[Group]) -> list[list[int]]:
         sizes = [group.size for group in groups]
-        return deal(sizes, self.tokens_per_pass, self.world.size)[self.world.rank]
+        dealt = deal(sizes, self.tokens_per_pass, self.world.size // self.team.size)
+        return dealt[self.world.rank // self.team.size]
+
+    def _forward(self, batch: Batch) -> Outputs:
+        with self._minding_memory(batch):
+            return self.engine.forward(batch)
+
+    @contextmanager
+    def _minding_memory(self, batch: Batch) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            tokens, (first, *others) = len(batch.ids), batch.groups
+            if others or (len(first.completions) > 2 and tokens <= self.tokens_per_pass):
+                raise PassTooLarge(tokens // self.team.size) from None
+            raise UserError(
+                f"Out of memory in a pass of {tokens:,} tokens that cannot be divided. Lower "
+                "`cutoff_len`, or try `gradient_checkpointing`, `sequence_parallel_size` or "
+                f"`deepspeed: zero3`; `raytune-llm check` estimates each.\n  {first_line(error)}"
+            ) from None
 
 
 class _Tally:
@@ -165,10 +191,10 @@ class _Tally:
             self._sums.get((name, more.over), 0) + more.value.detach().double()
         )
 
-    def means(self, counts: Counts, world: World) -> Metrics:
+    def means(self, counts: Counts, world: World, copies: int) -> Metrics:
         means: Metrics = {}
         for sums in world.gather({key: float(value) for key, value in self._sums.items()}):
             for (name, over), value in sums.items():
                 if counts[over] or name == "loss":
-                    means[name] = means.get(name, 0.0) + value / (counts[over] or 1)
+                    means[name] = means.get(name, 0.0) + value / (counts[over] or 1) / copies
         return means

@@ -45,6 +45,6 @@ def train_locally(
             report(record)
             around.show(record)
 
-        run_worker(job, plan, replace(around, show=show))
-    if around.world.is_first:
+        is_finished = run_worker(job, plan, replace(around, show=show))
+    if is_finished and around.world.is_first:
         run.finish()

@@ -1,5 +1,6 @@
 """The training loop. Every stage runs through it, on every worker."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.saving import Saver
 from raytune_llm.training.batches import Batches
 from raytune_llm.training.best import Best
-from raytune_llm.training.checkpoints import load_checkpoint, save_checkpoint, save_model
+from raytune_llm.training.checkpoints import State, load_checkpoint, save_checkpoint, save_model
 from raytune_llm.training.evaluator import Evaluator
 from raytune_llm.training.journal import Journal, mean_of
 from raytune_llm.training.learner import Learner, Metrics
@@ -48,7 +49,8 @@ class Loop:
         self._skips = Skips(learner.hardware.dtype == torch.float16, plan.total_steps)
         self._best = Best(config.evaluation)
 
-    def run(self) -> None:
+    def run(self, should_pause: Callable[[], bool]) -> bool:
+        """Whether it finished. If the first worker wants a pause, it ends with a checkpoint."""
         self._start()
         for step in range(self._plan.steps_done + 1, self._plan.total_steps + 1):
             if self._best.is_out_of_patience:
@@ -58,28 +60,49 @@ class Loop:
                 break
             metrics, was_skipped = self._train(step, self._batches.start_step())
             if not was_skipped:
-                self._prune()  # only now is the last checkpoint known to hold sound weights
+                self._prune(step - 1)  # only now is the last checkpoint known to hold sound weights
             self._record(step, self._batches.current, metrics, was_skipped)
+            may_pause = not was_skipped and step < self._plan.total_steps
+            pauses = may_pause and self._learner.world.broadcast(should_pause())
             is_due = step % self._config.run.save_steps == 0 and not was_skipped
-            if is_due or (
-                self._config.evaluation.load_best_model_at_end and self._best.step == step
-            ):
-                state = {"step": step, "batches": self._batches.taken, "feed": self._feed.state()}
-                save_checkpoint(self._learner, self._saver, state, self._folder.checkpoint(step))
+            is_best = self._config.evaluation.load_best_model_at_end and self._best.step == step
+            if pauses or is_due or is_best:
+                self._save(step)
+            if pauses:
+                return False
         self._finish()
+        return True
 
     def _start(self) -> None:
-        world, evaluation = self._learner.world, self._config.evaluation
-        if done := self._plan.steps_done:
-            state = load_checkpoint(self._learner, self._folder.checkpoint(done))
-            self._batches.taken = state["batches"]
-            self._feed.restore(state["feed"])
-            for record in world.broadcast(self._folder.records() if world.is_first else None):
-                self._best.see(record)
+        plan, evaluation = self._plan, self._config.evaluation
+        if plan.checkpoint and plan.steps_done:
+            self._restore(load_checkpoint(self._learner, plan.checkpoint))
             return
-        self._learner.prime()
+        if plan.checkpoint:
+            load_checkpoint(self._learner, plan.checkpoint, only_weights=True)
+        else:
+            self._learner.prime()
         if evaluation.eval_on_start or not evaluation.do_train:
             self._best.see(self._journal.add(0, 0.0, {}, self._evaluator.metrics(), logs=True))
+
+    def _save(self, step: int) -> None:
+        state = {
+            "step": step,
+            "batches": self._batches.taken,
+            "feed": self._feed.state(),
+            "unlogged": self._journal.unlogged,
+        }
+        save_checkpoint(self._learner, self._saver, state, self._folder)
+
+    def _restore(self, state: State) -> None:
+        self._batches.taken = state["batches"]
+        self._feed.restore(state["feed"])
+        self._journal.unlogged.extend(state["unlogged"])
+        if self._learner.world.is_first:
+            self._folder.replace_log(state["log"])
+        for record in map(json.loads, state["log"].splitlines()):
+            if record["current_steps"] > self._plan.first_step:  # its checkpoint is in this folder
+                self._best.see(record)
 
     def _train(self, step: int, examples: list[Example]) -> tuple[Metrics, bool]:
         started = time.perf_counter()
@@ -108,14 +131,15 @@ class Loop:
         own["lr"] = self._rate_of(step)
         self._best.see(self._journal.add(step, rows.epoch, metrics, own, logs))
 
-    def _prune(self) -> None:
+    def _prune(self, step: int) -> None:
         if self._learner.world.is_first and (limit := self._config.run.save_total_limit):
-            self._folder.keep_checkpoints(limit, also=self._best.step)
+            self._folder.keep_checkpoints(limit, step, also=self._best.step)
 
     def _finish(self) -> None:
         settings, best = self._config.evaluation, self._best
         if settings.load_best_model_at_end and best.record and best.step:
             log.info("The best evaluated step was %d, so that model is saved.", best.step)
+            self._learner.world.gather(None)  # it may be the one that is still being written
             load_checkpoint(self._learner, self._folder.checkpoint(best.step))
             if self._learner.world.is_first:
                 found = {
@@ -125,10 +149,11 @@ class Loop:
         if settings.do_train and not self._learner.is_sound():
             raise UserError(f"The model's output is no longer finite, so it is not saved. {ADVICE}")
         if settings.do_train:
-            save_model(self._learner, self._saver, self._folder.path)
+            save_model(self._learner, self._saver, self._folder.location)
         if settings.do_predict:
-            self._evaluator.write_predictions(self._folder.path / PREDICTIONS_FILE)
-        self._prune()
+            self._evaluator.write_predictions(self._folder.location / PREDICTIONS_FILE)
+        self._prune(self._plan.total_steps)
+        self._folder.flush()
 
 
 def _places(rows: StepRows) -> list[str]:

@@ -10,8 +10,13 @@ from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.data.survey import Survey
+from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
 
 
 @dataclass(frozen=True)
@@ -22,8 +27,11 @@ class Plan:
     total_steps: int
     held_out_rows: int
     specimens: list[Example]  # in an online stage, a row with each set of columns
-    run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # for trackers
-    steps_done: int = 0  # the checkpoint to resume from
+    run_id: str = field(default_factory=_new_id)  # for trackers; it stays when a run is resumed
+    launch_id: str = field(default_factory=_new_id)  # of this command
+    checkpoint: Location | None = None  # at step 0, only its weights are taken
+    steps_done: int = 0
+    first_step: int = 0  # the steps up to it were taken in another folder
 
 
 def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None) -> Plan:

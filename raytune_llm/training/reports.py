@@ -6,7 +6,7 @@ from statistics import fmean
 from matplotlib.figure import Figure
 
 from raytune_llm.models.card import model_card
-from raytune_llm.models.origin import RESULTS_FILE, read_json
+from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import EVAL_FILE, TRAIN_FILE, Record, RunFolder
 
@@ -27,8 +27,8 @@ def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
     records = folder.records()
     last = {key: value for key, value in records[-1].items() if key not in _BOOKKEEPING}
     evaluated = {key: value for key, value in last.items() if key.startswith("eval_")}
-    if (folder.path / EVAL_FILE).exists():  # the model that was saved is not the last
-        evaluated = read_json(folder.path / EVAL_FILE)
+    if (folder.location / EVAL_FILE).exists():  # the model that was saved is not the last
+        evaluated = folder.read_json(EVAL_FILE)
     trained = {key: value for key, value in last.items() if key not in evaluated}
     trained |= {
         "steps": records[-1]["current_steps"],
@@ -43,12 +43,13 @@ def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
             folder.write_json(name, part)
 
     results = trained | evaluated
-    for key in (*_CURVES, *(f"eval_{key}" for key in _CURVES)):
-        if trained and (points := _points(records, key)):
-            name = f"training_{key.replace('/', '_')}.png"
-            _curve(key, points).savefig(folder.path / name, dpi=100)
     if trained:
-        (folder.path / "README.md").write_text(_model_card(job, results), encoding="utf-8")
+        with folder.location.writing() as path:
+            for key in (*_CURVES, *(f"eval_{key}" for key in _CURVES)):
+                if points := _points(records, key):
+                    name = f"training_{key.replace('/', '_')}.png"
+                    _curve(key, points).savefig(path / name, dpi=100)
+            (path / "README.md").write_text(_model_card(job, results), encoding="utf-8")
     folder.write_json(RESULTS_FILE, results)
     return results
 
@@ -89,4 +90,4 @@ def _model_card(job: Job, results: Record) -> str:
         "peft" if tuning.makes_adapter else "transformers",
         [config.stage, tuning.finetuning_type],
     )
-    return model_card(job.folder.name, job.model, library, tags, text, results)
+    return model_card(job.folder.last_part, job.model, library, tags, text, results)

@@ -14,7 +14,8 @@ from raytune_llm.errors import UserError
 from raytune_llm.training.job import Job
 from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, log_counts, make_plan
-from raytune_llm.training.run_folder import WAYS_OUT, RunFolder, digests
+from raytune_llm.training.resuming import WAYS_OUT, find_resumption
+from raytune_llm.training.run_folder import RunFolder, digests
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ class Run:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.folder = RunFolder(job.folder)
-        self._earlier = self.folder.check(job)
+        self._resumption = find_resumption(job, self.folder)
 
     def plan(self, encode: Encode, keep: Keep, workers: int) -> Plan:
         """Encodes the data, and hands it to `keep`: all but training rows that are to stream."""
@@ -35,21 +36,40 @@ class Run:
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
         # A step keeps its size, whatever the number of workers is now.
-        plan = make_plan(survey, workers, (self._earlier or {}).get("global_batch_size"))
+        plan = make_plan(survey, workers, (self._resumption.run or {}).get("global_batch_size"))
         rehearse(self.job, plan)
-        if self._earlier is None:
-            return plan
+        return self._resumed(plan)
 
-        if self._earlier["data_digests"] != digests(survey.counts):
-            raise UserError(f"The data has changed since the run in {self.folder.path}. {WAYS_OUT}")
-        step = self.folder.last_step()
-        log.info("Resuming from %s.", self.folder.checkpoint(step))
-        return replace(plan, steps_done=step, run_id=self._earlier["run_id"])
+    def after_restart(self, plan: Plan) -> Plan:
+        """Until a worker has started on the folder, its checkpoints may be an earlier run's."""
+        is_started = (self.folder.stored_run() or {}).get("launch_id") == plan.launch_id
+        if is_started and (last := self.folder.last_checkpoint()):
+            return replace(plan, checkpoint=last.location, steps_done=last.step)
+        return plan
 
     def finish(self) -> dict[str, float]:
         from raytune_llm.training.reports import write_reports  # matplotlib is slow to import
 
         return write_reports(self.job, self.folder)
+
+    def _resumed(self, plan: Plan) -> Plan:
+        run, saved, is_in_place = self._resumption
+        if run and run["data_digests"] != digests(plan.counts):
+            where = saved.location if saved else self.folder.location
+            way_out = WAYS_OUT if is_in_place else "Set `resume_only_model` to take its weights."
+            raise UserError(f"The data has changed since the run in {where}. {way_out}")
+        if run and is_in_place:
+            plan = replace(plan, run_id=run["run_id"], first_step=run["first_step"])
+        if not saved:
+            return plan
+        if not run:
+            log.info("Starting from the weights of %s.", saved.location)
+            return replace(plan, checkpoint=saved.location)
+        if saved.step > plan.total_steps:
+            raise UserError(f"{saved.location} is past the run's last step, {plan.total_steps}.")
+        log.info("Resuming from %s.", saved.location)
+        first = plan.first_step if is_in_place else saved.step
+        return replace(plan, checkpoint=saved.location, steps_done=saved.step, first_step=first)
 
     def _survey(self, encode: Encode, keep: Keep) -> Survey:
         survey = Survey(self.job.config, self.job.sources).take(self.job.encoder, encode, keep)

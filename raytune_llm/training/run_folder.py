@@ -1,29 +1,34 @@
-"""The run folder: whether it may be used, and the records in it."""
+"""The run folder, and the records in it."""
 
-import fcntl
+import fnmatch
 import json
+import logging
 import platform
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
+from raytune_llm.models.lineage import fingerprint
 from raytune_llm.models.origin import (
     FORMAT_VERSION,
+    MARKS_OF_A_MODEL,
     MERGED_ADAPTERS,
     ORIGIN_FILE,
     RESULTS_FILE,
     RUN_FILE,
-    read_versioned,
+    versioned,
 )
+from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
+from raytune_llm.training.saved import STATE_FILE, Damaged, Saved, is_whole
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -32,7 +37,7 @@ TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
 PREDICTIONS_FILE = "generated_predictions.jsonl"
 ROLLOUT_ADAPTERS = ".rollout_adapters"
-_TRAINER_LOG, _COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
+TRAINER_LOG, _COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
 
 # What `overwrite_output_dir` removes. Anything else in the folder is the user's.
@@ -44,11 +49,11 @@ _WRITTEN_BY_A_RUN = (
     PREDICTIONS_FILE,
     ORIGIN_FILE,
     MERGED_ADAPTERS,
-    _TRAINER_LOG,
+    TRAINER_LOG,
     _COMPLETIONS,
     ROLLOUT_ADAPTERS,
     "checkpoint-*[0-9]",
-    ".checkpoint-*.partial",
+    ".*.partial",
     "training_*.png",
     "README.md",
     "adapter_config.json",
@@ -61,194 +66,137 @@ _WRITTEN_BY_A_RUN = (
     "chat_template.jinja",
 )
 
-# These may change between a run and its resumption: they do not alter what is learned.
-_FREE_KEYS = {
-    "output_dir",
-    "overwrite_output_dir",
-    "logging_steps",
-    "save_steps",
-    "save_total_limit",
-    "eval_steps",
-    "do_predict",
-    "report_to",
-    "run_name",
-    "num_workers",
-    "resources_per_worker",
-    "resource_timeout",
-    "max_num_seqs",
-    "prefill_chunk_size",
-    "kv_cache_tokens",
-    "deepspeed",
-    "deployments",
-    "max_tokens_per_pass",
-    "gradient_checkpointing",
-    "cache_dir",
-    "device_memory",
-    "flash_attn",
-    "enable_liger_kernel",
-    "tokenized_path",
-    "overwrite_cache",
-    "preprocessing_num_workers",
-    "log_completions",
-    "num_sample_generations",
-    "reward_timeout",
-    "reward_num_workers",
-    "server_timeout",
-    "vllm_server_base_url",
-    "vllm_server_host",
-    "vllm_server_port",
-    "vllm_server_timeout",
-}
 
-WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
+_UPLOAD_SECONDS = 30
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        # An object store cannot append, so there the logs are kept here and sent whole.
+        self._logs: dict[str, bytearray] = {}
+        self._sent_at = time.monotonic()
 
-    def checkpoint(self, step: int) -> Path:
-        return self.path / f"checkpoint-{step}"
+    def checkpoint(self, step: int) -> Location:
+        return self.location / f"checkpoint-{step}"
 
-    def last_step(self) -> int:
-        """The step of the last checkpoint, or 0."""
-        return max(self._saved_steps(), default=0)
-
-    def keep_checkpoints(self, last: int, also: int | None) -> None:
-        for step in set(self._saved_steps()[:-last]) - {also}:
-            # Renamed first, so that a half-removed one is never taken for whole.
-            shutil.rmtree(self.checkpoint(step).rename(self.path / f".checkpoint-{step}.partial"))
-
-    def check(self, job: Job) -> Record | None:
-        """Refuse a folder whose contents would be lost. Returns the run to resume, if any."""
-        inputs = [model for models in job.models.values() for model in models]
-        repos = (repo for each in inputs for repo in (each.base, *(a.repo for a in each.adapters)))
-        for name in map(str, repos):
-            if Path(name).is_dir() and Path(name).resolve().is_relative_to(self.path.resolve()):
-                raise UserError(f"`output_dir` holds {name}, which this run reads. Choose another.")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path).close()
-        except OSError as error:
-            raise UserError(
-                f"Cannot write to `output_dir` {self.path}: {error.strerror}."
-            ) from None
-
-        # A run that fails before its first step leaves only these.
-        leftovers = (RAY_LOG, TENSORBOARD, *[RUN_FILE] * self._holds_a_run())
-        if all(found.name in leftovers for found in self.path.iterdir()):
-            return None
-        if not self._holds_a_run() and (in_the_way := self._outputs()):
-            raise UserError(
-                f"{self.path} is not empty, and its {in_the_way[0].name} is not from a "
-                "raytune-llm run. Choose another `output_dir`."
-            )
-        if job.config.run.overwrite_output_dir:
-            return None
-        if not self._holds_a_run():
-            raise UserError(f"{self.path} is not empty. {WAYS_OUT}")
-        if (self.path / RESULTS_FILE).exists():
-            raise UserError(f"{self.path} holds a finished run. {WAYS_OUT}")
-        if not self.last_step():
-            raise UserError(f"{self.path} holds a run with no checkpoint to resume. {WAYS_OUT}")
-
-        earlier = read_versioned(self.path / RUN_FILE)
-        now = json.loads(json.dumps(job.config.flat()))
-        differences = [
-            f"`{key}` was {value!r} and is now {now.get(key)!r}"
-            for key, value in earlier["config"].items()
-            if key not in _FREE_KEYS and now.get(key) != value
-        ]
-        differences += [
-            f"{name} has been edited"
-            for name, function in job.functions.items()
-            if earlier["functions"].get(name, function.digest) != function.digest
-        ]
-        if differences:
-            raise UserError(f"{self.path} holds another run: {'; '.join(differences)}. {WAYS_OUT}")
-        return earlier
-
-    @contextmanager
-    def locked(self) -> Iterator[Path]:
-        """Keep other runs out of the folder. Gives the file that bears the lock: Ray's log."""
-        with (self.path / RAY_LOG).open("a") as file:
+    def last_checkpoint(self) -> Saved | None:
+        for step in reversed(self._saved_steps()):
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another run is using {self.path}. Choose another folder."
-                ) from None
-            yield self.path / RAY_LOG
+                return Saved.open(self.checkpoint(step))
+            except Damaged as damage:
+                log.warning("%s It is skipped.", damage)
+        return None
+
+    def keep_checkpoints(self, last: int, now: int, also: int | None) -> None:
+        """Any after `now` is damaged, and does not count."""
+        steps = [step for step in self._saved_steps() if step <= now]
+        if len(steps) > last + (also in steps[:-last]):
+            whole = [step for step in steps if is_whole(self.checkpoint(step))]
+            for step in set(steps) - {*whole[-last:], also}:
+                self.remove(self.checkpoint(step))
+
+    def stored_run(self) -> Record | None:
+        """None if the folder has no run.json of ours."""
+        with suppress(ValueError, TypeError):
+            if "format_version" in (run := self.read_json(RUN_FILE)):
+                return versioned(run, self.location / RUN_FILE)
+        return None
+
+    def outputs(self) -> list[str]:
+        """Those of its names that a run would replace, with the mark of a finished one first."""
+        names = self.location.names()
+        return [name for pattern in _WRITTEN_BY_A_RUN for name in fnmatch.filter(names, pattern)]
 
     def start(self, job: Job, plan: Plan) -> None:
         """Called once the models have loaded: a run that cannot start must not delete another."""
-        if plan.steps_done:
-            self._forget_after(plan.steps_done, _TRAINER_LOG, lambda line: line["current_steps"])
-            self._forget_after(plan.steps_done, _COMPLETIONS, lambda line: line["step"][0])
-            return
-
-        for found in self._outputs():
-            if found.is_dir():
-                shutil.rmtree(found)
-            else:
-                found.unlink()
-        run = {
-            "format_version": FORMAT_VERSION,
-            "run_id": plan.run_id,
-            "config": job.config.flat(),
-            "base_model": job.model.base.name,
-            "global_batch_size": plan.global_batch_size,
-            "total_steps": plan.total_steps,
-            "held_out_rows": plan.held_out_rows,
-            "data": {split: count.record() for split, count in plan.counts.items()},
-            "data_digests": digests(plan.counts),
-            "functions": {name: function.digest for name, function in job.functions.items()},
-            "versions": _versions(),
-        }
-        self.write_json(RUN_FILE, run)
+        kept = {RUN_FILE}
+        if (self.stored_run() or {}).get("run_id") == plan.run_id:
+            kept |= {_COMPLETIONS} | {
+                self.checkpoint(step).last_part
+                for step in self._saved_steps()
+                if step <= plan.steps_done or not is_whole(self.checkpoint(step))
+            }
+        for name in self.outputs():
+            if name not in kept:
+                self.remove(self.location / name)
+        if answers := self.records(_COMPLETIONS):
+            earlier = [each for each in answers if each["step"][0] <= plan.steps_done]
+            self.replace_log(b"".join(map(_line, earlier)), _COMPLETIONS)
+        self.write_json(RUN_FILE, _describe(job, plan))
 
     def record_streamed(self, counts: RowCounts) -> None:
-        run = read_versioned(self.path / RUN_FILE)
+        run = self.read_json(RUN_FILE)
         run["data"]["train"] = counts.record()
         self.write_json(RUN_FILE, run)
 
-    def append(self, record: Record, name: str = _TRAINER_LOG) -> None:
-        with (self.path / name).open("a") as file:
-            file.write(json.dumps(record) + "\n")
+    def append(self, record: Record, name: str = TRAINER_LOG) -> None:
+        if self.location.is_local:
+            (self.location / name).append(_line(record))
+            return
+        self._logs.setdefault(name, bytearray()).extend(_line(record))
+        if name == TRAINER_LOG and time.monotonic() > self._sent_at + _UPLOAD_SECONDS:
+            self._sent_at = time.monotonic()
+            with suppress(UserError):  # it is only for onlookers; a checkpoint has its own
+                (self.location / name).write(bytes(self._logs[name]))
 
     def append_completions(self, step: int, answers: Sequence[Mapping[str, Any]]) -> None:
         keys = dict.fromkeys(key for answer in answers for key in answer)
         lists = {key: [answer.get(key) for answer in answers] for key in keys}
         self.append({"step": [step] * len(answers)} | lists, _COMPLETIONS)
 
-    def records(self, name: str = _TRAINER_LOG) -> list[Record]:
-        path = self.path / name
+    def replace_log(self, content: bytes, name: str = TRAINER_LOG) -> None:
+        (self.location / name).write(content)
+        if not self.location.is_local:
+            self._logs[name] = bytearray(content)
+
+    def flush(self) -> None:
+        for name, content in self._logs.items():
+            (self.location / name).write(bytes(content))
+
+    def records(self, name: str = TRAINER_LOG) -> list[Record]:
         # The last piece is empty, or a line that a crash cut short.
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
-        return [json.loads(line) for line in lines]
+        return list(map(json.loads, (self.location / name).read().split(b"\n")[:-1]))
+
+    def read_json(self, name: str) -> Record:
+        return json.loads((self.location / name).read())
 
     def write_json(self, name: str, content: Record) -> None:
-        text = json.dumps(content, indent=2, ensure_ascii=False)
-        partial = self.path / f".{name}.partial"
-        partial.write_text(text + "\n", encoding="utf-8", errors="backslashreplace")
-        partial.replace(self.path / name)
+        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+        (self.location / name).write(text.encode(errors="backslashreplace"))
 
-    def _forget_after(self, step: int, name: str, step_of: Callable[[Record], int]) -> None:
-        if (self.path / name).exists():
-            kept = [record for record in self.records(name) if step_of(record) <= step]
-            (self.path / name).write_text("".join(json.dumps(record) + "\n" for record in kept))
+    def remove(self, location: Location) -> None:
+        if location.last_part.startswith("checkpoint-"):  # a half-removed one must not load
+            for name in (STATE_FILE, *MARKS_OF_A_MODEL):
+                (location / name).remove()
+        location.remove()
 
     def _saved_steps(self) -> list[int]:
-        steps = (found.name.removeprefix("checkpoint-") for found in self.path.glob("checkpoint-*"))
-        return sorted(int(step) for step in steps if step.isdecimal())
+        found = (re.fullmatch(r"checkpoint-([0-9]+)", name) for name in self.location.names())
+        return sorted(int(match[1]) for match in found if match)
 
-    def _holds_a_run(self) -> bool:
-        with suppress(OSError, ValueError, TypeError):
-            return "format_version" in json.loads((self.path / RUN_FILE).read_bytes())
-        return False
 
-    def _outputs(self) -> list[Path]:
-        return [found for pattern in _WRITTEN_BY_A_RUN for found in self.path.glob(pattern)]
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _describe(job: Job, plan: Plan) -> Record:
+    return {
+        "format_version": FORMAT_VERSION,
+        "run_id": plan.run_id,
+        "launch_id": plan.launch_id,
+        "config": job.config.flat(),
+        "base_model": job.model.base.name,
+        "base_fingerprint": fingerprint(job.model.base),
+        "global_batch_size": plan.global_batch_size,
+        "first_step": plan.first_step,
+        "total_steps": plan.total_steps,
+        "held_out_rows": plan.held_out_rows,
+        "data": {split: count.record() for split, count in plan.counts.items()},
+        "data_digests": digests(plan.counts),
+        "functions": {name: function.digest for name, function in job.functions.items()},
+        "versions": _versions(),
+    }
 
 
 def digests(counts: Mapping[str, RowCounts]) -> dict[str, int]:

@@ -6,6 +6,7 @@ Each function here builds one in this process. Ray Serve's replicas call the sam
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -117,4 +118,4 @@ def _connect_policy(job: Job, config: OnlineConfig) -> Sampler:
                 "vLLM with --logprobs-mode processed_logprobs."
             )
         log.warning("%s, so `sampler_gap` will not be near 0.", cause)
-    return ServerSampler(client, job.model, config.tuning, job.folder / ROLLOUT_ADAPTERS)
+    return ServerSampler(client, job.model, config.tuning, Path(job.folder.name, ROLLOUT_ADAPTERS))

@@ -19,7 +19,7 @@ _PROJECT = "raytune-llm"
 
 
 def _name(job: Job) -> str:
-    return job.config.reports.run_name or job.folder.name
+    return job.config.reports.run_name or job.folder.last_part
 
 
 def _entry(job: Job, id: str, project_variable: str) -> dict[str, Any]:
@@ -33,7 +33,7 @@ def _entry(job: Job, id: str, project_variable: str) -> dict[str, Any]:
 def _tensorboard(job: Job, id: str) -> Iterator[Send]:
     from tensorboardX import SummaryWriter
 
-    with SummaryWriter(str(job.folder / TENSORBOARD / id)) as writer:
+    with (job.folder / TENSORBOARD / id).logging() as path, SummaryWriter(str(path)) as writer:
         yield lambda figures, step: [writer.add_scalar(*each, step) for each in figures.items()]
 
 
@@ -87,10 +87,12 @@ _TRACKERS: dict[str, Callable[[Job, str], AbstractContextManager[Send]]] = {
 def tracked(job: Job, run_id: str) -> Iterator[Callable[[Record], None]]:
     """A tracker that cannot start is an error. One that fails later does not stop the training."""
     senders: dict[str, Send] = {}
+    sent: set[int] = set()
 
     def report(record: Record) -> None:
-        if not record["logged"]:
+        if not record["logged"] or record["current_steps"] in sent:  # a restart repeats steps
             return
+        sent.add(record["current_steps"])
         figures = {_title(k): float(v) for k, v in record.items() if type(v) in (int, float)}
         for name, send in list(senders.items()):
             try:

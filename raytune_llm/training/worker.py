@@ -10,6 +10,7 @@ from raytune_llm.data.stream import ExampleStream
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.passes import tokens_per_pass
 from raytune_llm.models.saving import Saver
+from raytune_llm.models.sequence_parallel import join_team
 from raytune_llm.training.engine import Backend
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
@@ -33,14 +34,16 @@ class Surroundings:
     backend: Backend = field(default_factory=Backend)
     services: Services = field(default_factory=Services)
     show: Callable[[Record], None] = lambda record: None
+    should_pause: Callable[[], bool] = bool  # asked after each step
 
 
-def run_worker(job: Job, plan: Plan, around: Surroundings) -> None:
+def run_worker(job: Job, plan: Plan, around: Surroundings) -> bool:
+    """Whether the run finished, and was not paused."""
     with closing(with_local_services(around.services, job, around.hardware)) as services:
-        _run_stage(job, stage_of(job, services), plan, around)
+        return _run_stage(job, stage_of(job, services), plan, around)
 
 
-def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> None:
+def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool:
     learner = _make_learner(job, stage, plan, around)
     saver = Saver(
         learner.model.network,
@@ -59,17 +62,20 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> None
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, around.show)
     if around.world.is_first:
         folder.start(job, plan)
-    loop.run()
-    if around.world.is_first and job.config.data.streaming:
+    is_finished = loop.run(around.should_pause)
+    if is_finished and around.world.is_first and job.config.data.streaming:
         log_counts({"train, as far as it was read": streamed})
         folder.record_streamed(streamed)
+    return is_finished
 
 
 def _make_learner(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> Learner:
     config, hardware = job.config, around.hardware
     model = make_trainee(job, stage, hardware, around.backend.sharding(hardware))
-    budget = tokens_per_pass(hardware.is_gpu, config)
+    team = join_team(config.cluster.sequence_parallel_size)
+    model.share_sequences(team)
+    budget = tokens_per_pass(hardware.is_gpu, config) * team.size
     updates = plan.total_steps * config.updates_per_step(plan.global_batch_size)
     recipe = OptimizerRecipe(config.optimizer, updates)
     engine = around.backend.engine(model, recipe, hardware)
-    return Learner(model, engine, stage.objective, around.world, hardware, budget)
+    return Learner(model, engine, stage.objective, around.world, hardware, budget, team)

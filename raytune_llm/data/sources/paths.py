@@ -6,13 +6,12 @@ import re
 from collections.abc import Sequence
 from glob import has_magic
 
-import pyarrow as pa
 from fsspec.implementations.arrow import ArrowFSWrapper
-from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
+from pyarrow.fs import FileSelector, FileSystem, FileType
 
-from raytune_llm.config.option import user_path
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.errors import UserError, first_line, some_of
+from raytune_llm.storage.location import open_filesystem
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +24,6 @@ _SPLITS = {
 }
 # What `datasets`, ModelScope and people keep beside the data.
 _NOT_DATA = re.compile(r"(readme|licen[sc]e)(\.txt)?|(dataset_(infos?|dict)|state)\.json")
-
-
-def open_filesystem(name: str) -> tuple[FileSystem, str]:
-    if "://" not in name:
-        return LocalFileSystem(), str(user_path(name))
-    try:
-        return FileSystem.from_uri(name)
-    except (pa.ArrowException, OSError, ImportError, ValueError) as error:
-        raise UserError(f"Cannot open {name}: {first_line(error)}") from None
 
 
 def find_files(name: str, splits: Sequence[str]) -> tuple[DataFile, ...]:

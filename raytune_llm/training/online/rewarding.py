@@ -31,12 +31,13 @@ def reward_names(config: TrainConfig) -> list[str]:
 def load_functions(job: Job, hardware: Any = None) -> FunctionPool:
     config, rewards = job.config, job.config.rewards
     assert isinstance(config, OnlineConfig)
+    own = {name: function.on_this_node() for name, function in job.functions.items()}
     functions: dict[str, Loadable] = {
-        name: job.functions.get(given) or BuiltIn(given, rewards, config.most_sampled)
+        name: own.get(given) or BuiltIn(given, rewards, config.most_sampled)
         for name, given in zip(reward_names(config), rewards.reward_funcs, strict=False)
     }
     if scheduler := config.turns.multi_turn_scheduler:
-        functions[SCHEDULER] = job.functions[scheduler]
+        functions[SCHEDULER] = own[scheduler]
     return FunctionPool(functions, rewards.reward_num_workers, rewards.reward_timeout)
 
 

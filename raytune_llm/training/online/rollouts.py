@@ -133,6 +133,8 @@ class Rollouts:
         with clock.timing("scoring"), ThreadPoolExecutor(1) as thread:
             played = sound(groups)
             judging = thread.submit(self.judge.judge, played, draw.step)
+            if self._services.reward and not self._learner.hardware.is_gpu:
+                judging.result()  # on the same cores, two models at once take longer than in turn
             if (reference := self._services.reference) and self._reads_reference:
                 readings = read_attempts(reference.read, played, self._learner.tokens_per_pass)
                 for attempt, reading in zip(flat(played), readings, strict=True):

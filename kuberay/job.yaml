@@ -1,0 +1,41 @@
+# kubectl apply -f kuberay/job.yaml
+#
+# A cluster for one run. If the whole cluster is lost, KubeRay starts another, and the run resumes.
+# The service account must reach the bucket. This file has not been run on Kubernetes.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: raytune-llm-ppo
+spec:
+  entrypoint: >-
+    python jobs/ppo.py --output_dir s3://YOUR-BUCKET/saves/ppo --save_steps 10
+    --num_workers 1-3 --resources_per_worker.GPU 1
+  backoffLimit: 2
+  shutdownAfterJobFinishes: true
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token}
+    enableInTreeAutoscaling: true
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 600}
+    headGroupSpec:
+      template:
+        spec:
+          serviceAccountName: raytune-llm
+          containers:
+            - name: head
+              image: YOUR-REGISTRY/raytune-llm
+              resources:
+                limits: {cpu: 4, memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        template:
+          spec:
+            serviceAccountName: raytune-llm
+            containers:
+              - name: worker
+                image: YOUR-REGISTRY/raytune-llm
+                resources:
+                  limits: {cpu: 32, memory: 128Gi, nvidia.com/gpu: 4}

@@ -1,0 +1,112 @@
+"""Starting workers again and again, until the run is finished.
+
+Each attempt is a TorchTrainer. Its own restarts would also repeat a user's mistake, wait for ever
+for nodes, lose the steps since the last checkpoint when it resizes, and end with its controller.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+import ray.data
+
+from raytune_llm.cluster.failures import describe_fault, find_cause
+from raytune_llm.cluster.placement import Placement
+from raytune_llm.cluster.reserve import Spares, reserved
+from raytune_llm.cluster.supervisor import Supervisor, stop_for
+from raytune_llm.cluster.trainer import fit
+from raytune_llm.cluster.worker import Assignment
+from raytune_llm.errors import PassTooLarge, UserError
+from raytune_llm.models.passes import tokens_per_pass
+from raytune_llm.training.run import Run
+from raytune_llm.training.run_folder import RAY_LOG, Record
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Attempts:
+    run: Run
+    assignment: Assignment
+    placement: Placement
+    datasets: dict[str, ray.data.Dataset]
+    show: Callable[[Record], None]
+    failures: int = 0
+
+    def __post_init__(self) -> None:
+        self._settings = self.run.job.config.cluster
+        self._team = [self.placement.per_worker] * self._settings.sequence_parallel_size
+
+    def until_finished(self) -> None:
+        workers = self._count_workers()
+        if self.placement.fewest < self.placement.workers:
+            log.info("Starting on %d worker(s).", workers)
+        while not self._attempt(workers):
+            plan = self.run.after_restart(self.assignment.plan)
+            self.assignment, workers = replace(self.assignment, plan=plan), self._count_workers()
+            log.info("Going on from step %d, on %d worker(s).", plan.steps_done, workers)
+
+    def _count_workers(self) -> int:
+        fewest = self.placement.fewest
+        with reserved(self.placement.worker_bundles, self._settings.resource_timeout):
+            if fewest == self.placement.workers:
+                return fewest
+            with closing(self._ask_for_more(fewest)) as spares:
+                time.sleep(1)
+                return fewest + spares.granted() * len(self._team)
+
+    def _ask_for_more(self, workers: int) -> Spares:
+        return Spares(self._team, (self.placement.workers - workers) // len(self._team))
+
+    def _attempt(self, workers: int) -> bool:
+        ask = partial(self._ask_for_more, workers)
+        supervisor = Supervisor(self.show, self._settings.stall_timeout, ask)
+        try:
+            with supervisor.watching():
+                is_finished = fit(
+                    self.assignment, supervisor.desk, workers, self.placement, self.datasets
+                )
+        except Exception as error:
+            if supervisor.signal:  # it may have reached the workers too
+                raise stop_for(supervisor.signal) from None
+            self._prepare_another(error, supervisor.stall)
+            return False
+        if supervisor.signal and not is_finished:
+            saved = self.run.after_restart(self.assignment.plan).checkpoint
+            log.info("Saved %s.", saved)
+            raise stop_for(supervisor.signal)
+        return is_finished
+
+    def _prepare_another(self, error: Exception, stall: str | None) -> None:
+        """Raises if another attempt could not help."""
+        if too_large := find_cause(error, PassTooLarge):
+            self._halve_passes(too_large.args[0])
+            return
+        if not (fault := stall or describe_fault(error)):
+            raise error
+        logging.getLogger("ray").warning("An attempt failed.", exc_info=error)
+        self.failures, most = self.failures + 1, self._settings.max_failures
+        if 0 <= most < self.failures:
+            raise UserError(
+                f"{fault}\nThat is fault {self.failures}, and `max_failures` is {most}. See "
+                f"{self.run.folder.location / RAY_LOG}. The same command resumes the run."
+            ) from None
+        log.warning("%s Restarting (fault %d).", fault, self.failures)
+        if find_cause(error, ray.exceptions.OutOfMemoryError):  # Ray ended it, to save its node
+            self._halve_passes(math.inf)
+        if not self._settings.num_workers:  # the default was all that there was, and still is
+            self.placement = replace(self.placement, fewest=len(self._team))
+
+    def _halve_passes(self, tokens: float) -> None:
+        job = self.assignment.job
+        budget = tokens_per_pass(self.assignment.uses_gpu, job.config)
+        half = max(int(min(tokens, budget)) // 2, 1)
+        if half == budget:
+            raise UserError("Out of memory, even in the smallest passes. See `raytune-llm check`.")
+        log.warning("Out of memory, so `max_tokens_per_pass` is now %d.", half)
+        config = replace(job.config, batch=replace(job.config.batch, max_tokens_per_pass=half))
+        self.assignment = replace(self.assignment, job=replace(job, config=config))

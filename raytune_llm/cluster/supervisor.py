@@ -1,0 +1,106 @@
+"""What the driver does while one group of workers runs: show, watch, and ask for a pause."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import ray
+
+from raytune_llm.cluster.desk import Arrived, Desk, Left
+from raytune_llm.cluster.reserve import Spares
+from raytune_llm.cluster.stalls import Sign, Stalls
+from raytune_llm.nodes import on_node, this_node
+from raytune_llm.training.run_folder import Record
+
+log = logging.getLogger(__name__)
+
+_SETTLING_SECONDS = 10  # nodes that were asked for together come at about the same time
+
+
+def stop_for(number: int) -> BaseException:
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+class Supervisor:
+    def __init__(
+        self, show: Callable[[Record], None], stall_timeout: float, ask: Callable[[], Spares]
+    ) -> None:
+        """`ask` is for more workers. It is called once these have their own resources."""
+        self.desk = Desk.options(**on_node(this_node())).remote()  # type: ignore[attr-defined]
+        self.signal: int | None = None  # that stopped the run
+        self.stall: str | None = None
+        self._show, self._ask, self._stalls = show, ask, Stalls(stall_timeout)
+        self._workers: dict[int, Any] = {}
+        self._group: Any = None
+        self._spares: Spares | None = None  # from the first step on
+        self._granted_at: float | None = None
+        self._wants_pause = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        is_over = threading.Event()
+        thread = threading.Thread(target=self._watch, args=[is_over], daemon=True)
+        with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            thread.start()
+            try:
+                yield
+            finally:
+                is_over.set()
+                self.desk.tell.remote(None)
+                thread.join()
+                if self._spares:
+                    self._spares.close()
+                if self._group:  # it outlives a controller that was killed
+                    ray.util.remove_placement_group(self._group)
+                ray.kill(self.desk)
+
+    def _on_signal(self, number: int, _: Any) -> None:
+        """Before the first step there is nothing to save."""
+        if self.signal or not self._spares:
+            raise stop_for(number)
+        self.signal = number
+
+    def _watch(self, is_over: threading.Event) -> None:
+        is_last = False
+        with suppress(ray.exceptions.RayActorError):  # the cluster is going down
+            while not is_last:
+                is_last = is_over.is_set()
+                for event in ray.get(self.desk.collect.remote(self._wants_pause)):
+                    self._handle(event)
+                if not (self._wants_pause or is_last):
+                    self._wants_pause = self._is_stopped() or self._can_grow()
+                if not self.stall and (found := self._stalls.culprit(time.monotonic())):
+                    rank, self.stall = found
+                    ray.kill(self._workers[rank])
+
+    def _handle(self, event: Any) -> None:
+        match event:
+            case logging.LogRecord():
+                logging.getLogger(event.name).handle(event)
+            case Arrived(rank, worker, group):
+                self._workers[rank], self._group = worker, group
+            case Sign() if event.rank in self._workers:
+                self._stalls.see(event, time.monotonic())
+            case Left(rank):
+                self._stalls.forget(rank)
+            case dict():
+                self._spares = self._spares or self._ask()
+                self._stalls.see_progress(time.monotonic())
+                self._show(event)
+
+    def _is_stopped(self) -> bool:
+        if self.signal:
+            log.info("Saving a checkpoint after this step. Ctrl-C again stops at once.")
+        return bool(self.signal)
+
+    def _can_grow(self) -> bool:
+        if self._granted_at is None and self._spares and self._spares.granted():
+            self._granted_at = time.monotonic()
+        return bool(self._granted_at and time.monotonic() > self._granted_at + _SETTLING_SECONDS)

@@ -1,0 +1,88 @@
+"""The nodes that a Ray cluster has or can add, and reaching one of them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+import yaml
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raytune_llm.storage.copies import Home
+
+Resources = Mapping[str, float]
+
+_HEAD = "node:__internal_head__"
+ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
+
+
+@dataclass(frozen=True)
+class Capacity:
+    up: Sequence[Resources]
+    at_most: Sequence[Resources] | None  # with all that the autoscaler may add; None if unknown
+
+    @property
+    def can_grow(self) -> bool:
+        return self.at_most != self.up
+
+    @property
+    def may_have_gpus(self) -> bool:
+        return any(node.get("GPU") for node in (*self.up, *(self.at_most or ())))
+
+
+def is_embedded() -> bool:
+    """Whether this process started the cluster that it is connected to."""
+    return bool(ray._private.worker._global_node and ray._private.worker._global_node.head)
+
+
+def find_capacity() -> Capacity:
+    up = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if is_embedded():
+        return Capacity(up, up)
+    addable = ray.get(ray.remote(_addable_nodes).options(**ON_HEAD).remote())
+    if addable is None:
+        return Capacity(up, None)
+    return Capacity(up, [node for node in up if _HEAD in node] + addable if addable else up)
+
+
+def _addable_nodes() -> list[Resources] | None:
+    """`ray up` leaves its config on the head. Ray has no call that gives the autoscaler's."""
+    if "RAY_CLUSTER_NAME" in os.environ:  # KubeRay, whose config only Kubernetes has
+        return None
+    path = Path.home() / "ray_bootstrap_config.yaml"
+    config = (yaml.safe_load(path.read_text()) if path.exists() else None) or {}
+    return [
+        kind.get("resources", {})
+        for name, kind in config.get("available_node_types", {}).items()
+        if name != config["head_node_type"]
+        for _ in range(kind.get("max_workers", config["max_workers"]))
+    ]
+
+
+def this_node() -> str | None:
+    return ray.get_runtime_context().get_node_id() if ray.is_initialized() else None
+
+
+def on_node(node: str | None) -> dict[str, Any]:
+    """The options of a task or an actor that needs nothing but that node."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(str(node), False)}
+
+
+def read_paths_from(home: str | None) -> None:
+    """Makes this process fetch the folders that it lacks from that node."""
+    Home.call = partial(_call_on, home) if home not in (None, this_node()) else None
+
+
+def _call_on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return ray.get(_call.options(**on_node(node)).remote(function, *arguments))
+    except ray.exceptions.TaskUnschedulableError:  # it has gone, and a shared disk would still do
+        return function(*arguments)
+
+
+@ray.remote
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)

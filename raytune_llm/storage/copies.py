@@ -1,0 +1,88 @@
+"""A folder's files on this node, whether they are behind a URI or on the driver's disk alone."""
+
+import fcntl
+import hashlib
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from raytune_llm.storage.location import Location, Stamp
+
+Call = Callable[..., Any]  # runs a function on its arguments, somewhere
+
+_BYTES_AT_ONCE = 2**26
+# Any other folder in a model's, such as a checkpoint, is no part of the model.
+_SUBFOLDERS = ("merged_adapters", "additional_chat_templates")
+
+
+def _call_here(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+class Home:
+    """The node whose disk the config's paths refer to. A process on another one sets `call`."""
+
+    call: Call | None = None
+
+
+def files_of(folder: Location) -> dict[str, Stamp]:
+    return _caller(folder)(_listed, folder)
+
+
+def local_copy(folder: Location, patterns: Sequence[str]) -> Path:
+    """The folder itself, if this node has the very same. A node fetches each file once."""
+    if folder.is_local and not Home.call:
+        return Path(folder.name)
+    files = files_of(folder)
+    if folder.is_local and files == _listed(folder):
+        return Path(folder.name)
+    copy = _cache_for(folder, files)
+    wanted = [name for name in files if any(fnmatch(name, each) for each in patterns)]
+    with (copy / ".lock").open("w") as lock, ThreadPoolExecutor(4) as threads:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        missing = [name for name in wanted if not (copy / name).exists()]
+        list(threads.map(lambda n: _fetch(folder / n, files[n].size, copy / n), missing))
+    return copy
+
+
+@contextmanager
+def passing_copy(folder: Location) -> Iterator[Path]:
+    """All of it, until the end. By then every process of the node must be done with it."""
+    copy = local_copy(folder, ["*"])
+    yield copy
+    if str(copy) != folder.name:
+        shutil.rmtree(copy, ignore_errors=True)
+
+
+def _caller(location: Location) -> Call:
+    return Home.call if location.is_local and Home.call else _call_here
+
+
+def _listed(folder: Location) -> dict[str, Stamp]:
+    files = {n: stamp for n, stamp in folder.files(recursive=False).items() if n[0] != "."}
+    for inner in _SUBFOLDERS:
+        files |= {f"{inner}/{name}": stamp for name, stamp in (folder / inner).files().items()}
+    return files
+
+
+def _cache_for(folder: Location, files: dict[str, Stamp]) -> Path:
+    """A folder that has changed gets another, so no reader sees a mixture."""
+    from huggingface_hub import cached_assets_path
+
+    key = hashlib.sha256(ascii((folder.name, sorted(files.items()))).encode()).hexdigest()[:24]
+    return cached_assets_path("raytune-llm", "copies", key)
+
+
+def _fetch(file: Location, size: int, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.partial")
+    with draft.open("wb") as copy:
+        for start in range(0, size, _BYTES_AT_ONCE):
+            copy.write(_caller(file)(Location.read, file, start, _BYTES_AT_ONCE))
+    if draft.stat().st_size != size:
+        raise ConnectionError(f"{file} changed while it was being copied.")
+    draft.rename(target)

@@ -1,0 +1,93 @@
+"""Keeping a second writer out of a folder, in a way that a killed first one cannot block."""
+
+import fcntl
+import logging
+import os
+import signal
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from raytune_llm.errors import UserError
+from raytune_llm.storage.location import Location
+
+log = logging.getLogger(__name__)
+
+LOCK_FILE = ".lock"
+
+_RENEWAL_SECONDS = 3.0
+_MISSED_RENEWALS = 5
+
+
+@contextmanager
+def locked(folder: Location) -> Iterator[str]:
+    """Gives the token that the lock bears."""
+    token, lock = uuid.uuid4().hex, folder / LOCK_FILE
+    with (_held_by_kernel if folder.is_local else _leased)(lock, token):
+        yield token
+
+
+def holder(folder: Location) -> str:
+    """The token, as this node sees it."""
+    return (folder / LOCK_FILE).read().decode().partition(" ")[0]
+
+
+def _in_use(lock: Location) -> UserError:
+    return UserError(f"Another run is using {lock.parent}. Choose another folder.")
+
+
+@contextmanager
+def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
+    with lock.parent.writing():
+        file = Path(lock.name).open("ab", buffering=0)  # noqa: SIM115 (closed below)
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _in_use(lock) from None
+        if not os.fstat(file.fileno()).st_nlink:  # its holder left after we had opened it
+            raise _in_use(lock)
+        file.truncate(0)
+        lock.append(token.encode())
+        try:
+            yield
+        finally:
+            lock.remove()
+
+
+@contextmanager
+def _leased(lock: Location, token: str) -> Iterator[None]:
+    """Its holder keeps rewriting it. One that stays as it is was left behind; no clock is read."""
+    if found := lock.read():
+        log.info("%s is locked. Watching whether that run still lives.", lock.parent)
+        for _ in range(_MISSED_RENEWALS):
+            time.sleep(_RENEWAL_SECONDS)
+            if lock.read() not in (found, b""):
+                raise _in_use(lock)
+    lock.write(token.encode())
+    time.sleep(_RENEWAL_SECONDS / 3)  # of two that came at once, the later writer stays
+    if holder(lock.parent) != token:
+        raise _in_use(lock)
+    is_over = threading.Event()
+    renewing = threading.Thread(target=_renew, args=(lock, token, is_over), daemon=True)
+    renewing.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        renewing.join()
+        with suppress(UserError):
+            if holder(lock.parent) == token:
+                lock.remove()
+
+
+def _renew(lock: Location, token: str, is_over: threading.Event) -> None:
+    while not is_over.wait(_RENEWAL_SECONDS):
+        with suppress(UserError):  # the store may be back by the next time
+            if holder(lock.parent) not in (token, ""):
+                log.warning("Another run has taken over %s, so this one ends now.", lock.parent)
+                os.kill(os.getpid(), signal.SIGKILL)  # a graceful end would write to the folder
+            lock.write(f"{token} {uuid.uuid4().hex}".encode())

@@ -1,0 +1,182 @@
+"""Whether a run may use its folder, and what it goes on from."""
+
+import json
+import logging
+from pathlib import Path
+from typing import NamedTuple
+
+from raytune_llm.errors import UserError
+from raytune_llm.models.lineage import fingerprint
+from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
+from raytune_llm.storage.location import Location
+from raytune_llm.storage.lock import LOCK_FILE
+from raytune_llm.training.job import Job
+from raytune_llm.training.run_folder import RAY_LOG, TENSORBOARD, Record, RunFolder
+from raytune_llm.training.saved import STATE_FILE, Saved
+
+log = logging.getLogger(__name__)
+
+# These may change between a run and its resumption: they do not alter what is learned.
+_FREE_KEYS = {
+    "output_dir",
+    "overwrite_output_dir",
+    "resume_from_checkpoint",
+    "resume_only_model",
+    "logging_steps",
+    "save_steps",
+    "save_total_limit",
+    "eval_steps",
+    "do_predict",
+    "report_to",
+    "run_name",
+    "num_workers",
+    "resources_per_worker",
+    "sequence_parallel_size",
+    "resource_timeout",
+    "max_failures",
+    "stall_timeout",
+    "max_num_seqs",
+    "prefill_chunk_size",
+    "kv_cache_tokens",
+    "deepspeed",
+    "deployments",
+    "max_tokens_per_pass",
+    "gradient_checkpointing",
+    "cache_dir",
+    "device_memory",
+    "flash_attn",
+    "enable_liger_kernel",
+    "tokenized_path",
+    "overwrite_cache",
+    "preprocessing_num_workers",
+    "log_completions",
+    "num_sample_generations",
+    "reward_timeout",
+    "reward_num_workers",
+    "server_timeout",
+    "vllm_server_base_url",
+    "vllm_server_host",
+    "vllm_server_port",
+    "vllm_server_timeout",
+}
+
+# With `resume_from_checkpoint` these may too, and are named.
+_LENGTH_KEYS = {"max_steps", "num_train_epochs"}
+_EXPLICIT_KEYS = ("resume_from_checkpoint", "resume_only_model")
+
+WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
+
+
+class Resumption(NamedTuple):
+    run: Record | None = None  # whose data and step size must be kept
+    checkpoint: Saved | None = None  # without a `run`, only its weights are taken
+    is_in_place: bool = False  # that run is the folder's own
+
+
+def find_resumption(job: Job, folder: RunFolder) -> Resumption:
+    settings, stored = job.config.run, folder.stored_run()
+    _refuse_losing_inputs(job, folder.location)
+    is_free = _is_free(job, folder, stored)
+    is_repeated = stored and not is_free and _repeats(job, stored)
+    if is_repeated and (own := _own_resumption(job, folder)).checkpoint:
+        return own
+    if not settings.resume_from_checkpoint:
+        return own if is_repeated else Resumption()
+
+    given = _open(Location(str(settings.resume_from_checkpoint)))
+    is_in_place = folder.location.holds(given.location)
+    if is_in_place:
+        _check_rewinding(job, folder, given)
+    elif not (is_free or is_repeated):
+        raise UserError(f"{folder.location} holds another run. {WAYS_OUT}")
+    if settings.resume_only_model:
+        return Resumption(None, given)
+    if differences := _differences(job, given.run):
+        raise UserError(
+            f"{given.location} is from another run: {differences}. To take only its weights, set "
+            "`resume_only_model`."
+        )
+    return Resumption(given.run, given, is_in_place)
+
+
+def _refuse_losing_inputs(job: Job, folder: Location) -> None:
+    inputs = [model for models in job.models.values() for model in models]
+    for repo in (r for each in inputs for r in (each.base, *(a.repo for a in each.adapters))):
+        is_folder = repo.hub == "uri" or Path(repo.name).is_absolute()
+        if is_folder and folder.holds(Location(repo.name)):
+            raise UserError(f"`output_dir` holds {repo}, which this run reads. Choose another.")
+
+
+def _is_free(job: Job, folder: RunFolder, stored: Record | None) -> bool:
+    """Whether all that it holds may go. Raises unless the rest is a run of ours."""
+    # A run that fails before its first step leaves only these.
+    leftovers = {RAY_LOG, TENSORBOARD, LOCK_FILE, *[RUN_FILE] * bool(stored)}
+    if leftovers.issuperset(folder.location.names()):
+        return True
+    if not stored and (in_the_way := folder.outputs()):
+        raise UserError(
+            f"{folder.location} is not empty, and its {in_the_way[0]} is not from a raytune-llm "
+            "run. Choose another `output_dir`."
+        )
+    if not (stored or job.config.run.overwrite_output_dir):
+        raise UserError(f"{folder.location} is not empty. {WAYS_OUT}")
+    return job.config.run.overwrite_output_dir
+
+
+def _repeats(job: Job, stored: Record) -> bool:
+    """A command that is run again goes on from its own last checkpoint, not the one it names."""
+    settings = job.config.run
+    return not settings.resume_from_checkpoint or all(
+        stored["config"].get(key) == getattr(settings, key) for key in _EXPLICIT_KEYS
+    )
+
+
+def _own_resumption(job: Job, folder: RunFolder) -> Resumption:
+    if (folder.location / RESULTS_FILE).exists():
+        raise UserError(f"{folder.location} holds a finished run. {WAYS_OUT}")
+    stored = folder.read_json(RUN_FILE)
+    if differences := _differences(job, stored):
+        raise UserError(f"{folder.location} holds another run: {differences}. {WAYS_OUT}")
+    return Resumption(stored, folder.last_checkpoint(), is_in_place=True)
+
+
+def _open(location: Location) -> Saved:
+    names = location.names()
+    if RUN_FILE in names and (last := RunFolder(location).last_checkpoint()):
+        return last
+    if STATE_FILE not in names:
+        raise UserError(
+            f"{location} holds no whole checkpoint of raytune-llm. To start from a model, give it "
+            "as `model_name_or_path`."
+        )
+    return Saved.open(location)
+
+
+def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
+    if job.config.run.resume_only_model:
+        raise UserError(
+            f"`output_dir` holds {given.location}, which this run reads. Choose another."
+        )
+    last = folder.last_checkpoint() or given
+    has_more = last.step > given.step or (folder.location / RESULTS_FILE).exists()
+    if has_more and not job.config.run.overwrite_output_dir:
+        raise UserError(f"{folder.location} holds what came after step {given.step}. {WAYS_OUT}")
+
+
+def _differences(job: Job, earlier: Record) -> str:
+    now, found = json.loads(json.dumps(job.config.flat())), []
+    for key, value in earlier["config"].items():
+        if key not in _FREE_KEYS and now.get(key) != value:
+            change = f"`{key}` was {value!r} and is now {now.get(key)!r}"
+            if key in _LENGTH_KEYS and job.config.run.resume_from_checkpoint:
+                log.warning("%s, so the rate follows another schedule from here.", change)
+            else:
+                found.append(change)
+    found += [
+        f"{name} has been edited"
+        for name, function in job.functions.items()
+        if earlier["functions"].get(name, function.digest) != function.digest
+    ]
+    if earlier["base_fingerprint"] != fingerprint(job.model.base):
+        found.append(f"{job.model.base} has other weights now")
+    return "; ".join(found)

@@ -1,0 +1,40 @@
+"""What a stored checkpoint says of itself, and whether it is whole. No tensor is read here."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from raytune_llm.errors import UserError, some_of
+from raytune_llm.models.origin import versioned
+from raytune_llm.storage.location import Location
+
+STATE_FILE = "state.json"  # written last, with the size of every other file
+
+
+class Damaged(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Saved:
+    location: Location
+    step: int
+    run: dict[str, Any]  # the run.json of the run that wrote it
+
+    @classmethod
+    def open(cls, location: Location) -> "Saved":
+        try:
+            state = versioned(json.loads((location / STATE_FILE).read()), location / STATE_FILE)
+        except ValueError:
+            raise Damaged(f"{location} is not whole: {STATE_FILE} is missing or cut.") from None
+        sizes = {name: stamp.size for name, stamp in location.files().items()}
+        if cut := [name for name, size in state["files"].items() if sizes.get(name) != size]:
+            raise Damaged(f"{location} is not whole: {some_of(cut)} is missing or cut.")
+        return cls(location, state["step"], state["run"])
+
+
+def is_whole(location: Location) -> bool:
+    try:
+        return bool(Saved.open(location))
+    except Damaged:
+        return False
