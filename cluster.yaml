@@ -62,14 +62,17 @@ available_node_types:
 
 file_mounts:
   ~/raytune-llm: .
+cluster_synced_files: []
 rsync_exclude: ["**/.git", "**/.git/**"]
 rsync_filter: [.gitignore]
 
+initialization_commands: []
 setup_commands:
   - test -d ~/env || (python3 -m pip install --user uv==0.13.15 && python3 -m uv venv --python 3.11 ~/env)
   - cd ~/raytune-llm && python3 -m uv pip install --python ~/env --constraint constraints.txt --editable . boto3
   - grep -q 'env/bin' ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
 head_setup_commands: []
+worker_setup_commands: []
 
 # RAYTUNE_LLM_SAVES is where a run without `output_dir` goes. `ray job stop` would kill a job after
 # 3 s, which is too soon for a checkpoint.

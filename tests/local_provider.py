@@ -31,6 +31,10 @@ class Provider(FakeMultiNodeProvider):
     def create_node(self, node_config, tags, count):
         self.set_node_tags(self._head_node_id, tags)
 
+    def create_node_with_resources_and_labels(self, *arguments, **keywords):
+        os.environ.pop("RAY_OVERRIDE_RESOURCES", None)  # the head's, which a node would take too
+        super().create_node_with_resources_and_labels(*arguments, **keywords)
+
     def set_node_tags(self, node_id, tags):
         self._nodes[node_id]["tags"] |= tags
 

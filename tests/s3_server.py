@@ -5,14 +5,14 @@ import shutil
 from contextlib import contextmanager, suppress
 
 import pytest
-import requests
+from pyarrow.fs import FileSystem
 
 from tests.on_ray import BIN, free_port, started, wait_for
 
 
 @contextmanager
 def s3_bucket(folder):
-    """Gives the bucket's URI. It takes any client, so no key is needed."""
+    """Gives the bucket's URI. It takes the keys that are in the environment."""
     weed = shutil.which("weed", path=f"{BIN.parent / 'tools/bin'}{os.pathsep}{os.environ['PATH']}")
     if not weed:
         pytest.skip("needs SeaweedFS; run `make tools`")
@@ -25,13 +25,16 @@ def s3_bucket(folder):
     command = [weed, "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-master.telemetry=false"]
     command += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=64", "-volume.max=32"]
     command += [f"-{part}={port}" for part, port in ports.items()]
-    address = f"127.0.0.1:{ports['s3.port']}"
+    options = f"?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{ports['s3.port']}"
 
     def takes_files():
-        with suppress(requests.ConnectionError):
-            requests.put(f"http://{address}/runs", timeout=60)
-            return requests.put(f"http://{address}/runs/probe", b"x" * 9999, timeout=60).ok
+        filesystem, bucket = FileSystem.from_uri(f"s3://runs{options}&allow_bucket_creation=true")
+        with suppress(OSError):
+            filesystem.create_dir(bucket)
+            with filesystem.open_output_stream(f"{bucket}/probe") as file:
+                file.write(b"x" * 9999)
+            return True
 
     with (folder / "log").open("w") as log, started(command, os.environ, folder, log) as server:
         wait_for(takes_files, server, seconds=120)
-        yield f"s3://runs/?scheme=http&region=us-east-1&endpoint_override={address}"
+        yield f"s3://runs/{options}"

@@ -38,7 +38,7 @@ PEER = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer"
     ("failures", "fault"),
     [
         ([PEER, LOST], "Worker 1 was lost."),
-        ([PEER], f"The workers failed: {PEER}"),
+        ([PEER], "A worker was lost; the others cannot reach it."),
         ([RayTaskError("f", "", ConnectionError("gone"))], "The workers failed: gone"),
         ([UserError("mine"), PEER], None),
         ([KeyError("a bug")], None),

@@ -14,6 +14,7 @@ E = TypeVar("E", bound=BaseException)
 
 # torch raises plain RuntimeErrors for a peer that has gone and for a failing device.
 _OF_A_MACHINE = re.compile(r"gloo|NCCL|CUDA error|Connection (reset|closed|refused)")
+_OF_A_PEER = re.compile(r"Connection (reset|closed) by peer")
 
 
 @contextmanager
@@ -40,6 +41,8 @@ def describe_fault(error: BaseException) -> str | None:
         if isinstance(failure, RayTrainError):  # the others' errors only follow from this
             return f"Worker {rank} was lost."
     fault = next((each for each in _chain(error) if _is_fault(each)), None)
+    if fault and _OF_A_PEER.search(str(fault)):
+        return "A worker was lost; the others cannot reach it."
     return f"The workers failed: {first_line(fault)}" if fault else None
 
 
