@@ -9,12 +9,22 @@ from typing import TYPE_CHECKING, Any
 from raytune_llm.errors import UserError
 
 if TYPE_CHECKING:
-    from raytune_llm.api import check, export, infer, train
+    from raytune_llm.api import check, export, infer, sweep, train
     from raytune_llm.chat import ChatModel
     from raytune_llm.objectives.pairs import Pairs
     from raytune_llm.rewards.calls import Episode
 
-__all__ = ["ChatModel", "Episode", "Pairs", "UserError", "check", "export", "infer", "train"]
+__all__ = [
+    "ChatModel",
+    "Episode",
+    "Pairs",
+    "UserError",
+    "check",
+    "export",
+    "infer",
+    "sweep",
+    "train",
+]
 
 _HOMES = {"ChatModel": "chat", "Episode": "rewards.calls", "Pairs": "objectives.pairs"}
 

@@ -1,5 +1,6 @@
 """The Python API."""
 
+import json
 import logging
 import tempfile
 from contextlib import AbstractContextManager
@@ -8,12 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from raytune_llm.config.export import ExportConfig
-from raytune_llm.config.inputs import read_file
-from raytune_llm.config.load import load_export_config, load_infer_config, load_train_config
+from raytune_llm.config.inputs import Keys, read_file
+from raytune_llm.config.load import (
+    load_export_config,
+    load_infer_config,
+    load_train_config,
+    merged_keys,
+)
 from raytune_llm.config.option import user_path
+from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.stages import STAGES, TrainConfig
+from raytune_llm.config.sweep import SweepConfig
 from raytune_llm.console import divert_output, show_messages, shows_colour
+from raytune_llm.search.space import check_keys, read_space
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +50,15 @@ def check(
     """
     show_messages()
     return preview_config(_load(config, keys), dump)
+
+
+def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
+    """Search for good settings. It takes the keys of `train`, and a `sweep` section.
+
+    Returns the best `trial`, its metric, its `config` and its `run_folder`.
+    """
+    show_messages()
+    return sweep_keys(read_file(fspath(config)) if config else {}, keys)
 
 
 def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
@@ -117,3 +135,23 @@ def run_config(config: TrainConfig) -> dict[str, float]:
             from raytune_llm.cluster.train import train_on_ray
 
             return train_on_ray(run, token)
+
+
+def sweep_keys(*layers: Keys) -> dict[str, Any]:
+    keys = merged_keys(layers)
+    settings = parse(SweepConfig, {"sweep": keys.pop("sweep", None) or {}}).own.sweep
+    space = read_space(json.loads(json.dumps(settings.space, default=str)))  # as it will be stored
+    if stage := STAGES.get(str(keys.get("stage", "sft"))):
+        check_keys(space, stage)
+
+    from raytune_llm.search.sweep import Sweep
+    from raytune_llm.storage.lock import locked
+    from raytune_llm.training.run_folder import RAY_LOG
+
+    found = Sweep.prepare(keys, settings, space)
+    with locked(found.folder) as token:
+        found.ledger.open(found.job.config.run.overwrite_output_dir)
+        with found.folder.logging() as logs, divert_output(logs / RAY_LOG):
+            from raytune_llm.cluster.sweep import sweep_on_ray
+
+            return sweep_on_ray(found, token)

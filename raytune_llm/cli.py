@@ -8,11 +8,18 @@ import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING
+from dataclasses import MISSING, fields
 from typing import Any
 
 from raytune_llm import examples
-from raytune_llm.api import export_config, infer_config, preview_config, run_config, serve_config
+from raytune_llm.api import (
+    export_config,
+    infer_config,
+    preview_config,
+    run_config,
+    serve_config,
+    sweep_keys,
+)
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, read_arguments, read_file
 from raytune_llm.config.load import (
@@ -24,6 +31,7 @@ from raytune_llm.config.load import (
 from raytune_llm.config.option import options_of
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.console import show_messages
 from raytune_llm.errors import UserError
 
@@ -38,6 +46,7 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
   export  merge a run's adapters into one model folder
   infer   answer each row of a dataset
   serve   an OpenAI-compatible API
+  sweep   search for good settings, with Ray Tune
   train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo, ppo, grpo or gkd
 
 Flags win over the file. `raytune-llm COMMAND --help` lists the keys."""
@@ -77,6 +86,17 @@ def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | N
         taken = "".join(f"\n  {key}: {value}" for key, value in keys.items() if key not in flags)
         log.info("No config file was given, so these come from the bundled example:%s", taken)
     run_config(config)
+
+
+def _sweep(arguments: Sequence[str]) -> None:
+    if _asks_for_help(arguments):
+        print("usage: raytune-llm sweep [CONFIG.yaml|.json] [--key value ...]\n")
+        print("It takes the keys of `train`, and these:\n")
+        for option in fields(SweepSettings):
+            print(f"--sweep.{option.name}\n{_indented(option.metadata['help'])}")
+        return
+    path, flags = read_arguments(arguments)
+    sweep_keys(read_file(path) if path else {}, flags)
 
 
 def _check(arguments: Sequence[str]) -> None:
@@ -157,6 +177,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "export": _export,
     "infer": _infer,
     "serve": _serve,
+    "sweep": _sweep,
     "train": _train,
 }
 
@@ -176,8 +197,12 @@ def _describe_options(configs: Mapping[str, Any]) -> str:
         if option.default is not MISSING and isinstance(option.default, str | int | float):
             notes.append(f"(default: {option.default})")
         lines.append(" ".join([f"--{name}", *notes]))
-        lines.append(textwrap.indent(textwrap.fill(option.metadata["help"], 90), "    "))
+        lines.append(_indented(option.metadata["help"]))
     return "\n".join(lines)
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(textwrap.fill(text, 90), "    ")
 
 
 @contextmanager

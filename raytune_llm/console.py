@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -11,8 +11,9 @@ from contextlib import (
     redirect_stderr,
     redirect_stdout,
 )
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
@@ -135,6 +136,24 @@ class Counted(AbstractContextManager["Counted"]):
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
+
+
+@contextmanager
+def live_table() -> Iterator[Callable[[list[str]], None]]:
+    """Lines that are replaced as they change. They show only on a terminal."""
+    out, bars = _Terminal.streams()[0], list[tqdm]()
+
+    def show(lines: list[str]) -> None:
+        while len(bars) < len(lines):
+            bars.append(tqdm(file=out, bar_format="{desc}", leave=False, disable=None))
+        for bar, line in zip_longest(bars, lines, fillvalue=""):
+            cast(tqdm, bar).set_description_str(line)
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()
 
 
 def _figure(value: float | None) -> str:

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.config.option import options_of
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 
@@ -196,6 +198,10 @@ def test_help_and_the_manual_list_every_key(capsys):
         for key in options_of(config):
             assert f"--{key}" in shown
             assert f"`{key}`" in manual
+    cli.main(["sweep", "--help"])
+    shown = capsys.readouterr().out
+    for option in fields(SweepSettings):
+        assert f"--sweep.{option.name}" in shown and f"`sweep.{option.name}`" in manual
 
 
 def test_the_shipped_configs_load(monkeypatch):

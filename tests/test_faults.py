@@ -174,7 +174,7 @@ def test_an_offline_run_outlives_all_of_this_and_ends_as_an_unbroken_one(
         with second_node(cluster, private, tmp_path / "cache"):
             run.until("on 2 worker(s)", "tokens/s")
             (tmp_path / "slow").unlink()
-            assert "fault" not in run.ends_with(0).replace(str(tmp_path), "")
+            assert "Restarting" not in run.ends_with(0)
 
     unbroken = train("dpo", **keys)
     assert column(folder, "current_steps") == list(range(1, 151))

@@ -165,12 +165,26 @@ def test_only_the_length_may_change_and_each_change_is_named(train, stopped, tmp
     assert len(curve(stopped)) == 9 and "`num_train_epochs` was 2.0 and is now 3.0" in caplog.text
 
 
-def test_a_base_that_was_replaced_is_named(train, tmp_path):
-    base = tiny.save_model(tmp_path / "base")
-    train("sft", adjust=pause_after(1), model_name_or_path=base)
+def test_a_model_that_was_replaced_is_named(train, tmp_path):
+    base, reference = tiny.save_model(tmp_path / "base"), train("sft", "sft")
+    keys = {"model_name_or_path": base, "ref_model": reference}
+    train("dpo", adjust=pause_after(1), **keys)
+    train("sft", "sft", seed=1, overwrite_output_dir=True)
+    with pytest.raises(UserError, match="run: the reference model has other weights now"):
+        train("dpo", **keys)
     tiny.save_model(base, tiny.nudged())
-    with pytest.raises(UserError, match="has other weights now"):
-        train("sft", model_name_or_path=base)
+    with pytest.raises(UserError, match="the policy model has other weights now"):
+        train("dpo", **keys)
+
+
+def test_resuming_removes_neither_the_users_copies_nor_the_checkpoint_that_it_reads(train, stopped):
+    other = train("sft", "other", save_steps=6, **EPOCHS) / "checkpoint-6"
+    moved = shutil.copytree(other, stopped / "checkpoint-6")
+    with pytest.raises(UserError, match="which this run reads"):
+        train("sft", resume_from_checkpoint=moved, **EPOCHS)
+    mine = moved.rename(stopped / "checkpoint-best-6")
+    train("sft", save_total_limit=1, **EPOCHS)
+    assert (mine / "state.json").exists()
 
 
 def test_taking_only_the_weights_equals_continuing_the_adapter(train, stopped):

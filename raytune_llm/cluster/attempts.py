@@ -7,23 +7,26 @@ for nodes, lose the steps since the last checkpoint when it resizes, and end wit
 import logging
 import math
 import time
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-import ray.data
+import ray
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
+from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.desk import GivenUp
 from raytune_llm.cluster.failures import describe_fault, find_cause
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.reserve import Spares, reserved
-from raytune_llm.cluster.supervisor import Supervisor, stop_for
+from raytune_llm.cluster.supervisor import Show, Supervisor, stop_for
 from raytune_llm.cluster.trainer import fit
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.errors import PassTooLarge, UserError
 from raytune_llm.models.passes import tokens_per_pass
 from raytune_llm.training.run import Run
-from raytune_llm.training.run_folder import RAY_LOG, Record
+from raytune_llm.training.run_folder import RAY_LOG
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +36,9 @@ class Attempts:
     run: Run
     assignment: Assignment
     placement: Placement
-    datasets: dict[str, ray.data.Dataset]
-    show: Callable[[Record], None]
+    shards: Shards
+    desk: Any
+    show: Show
     failures: int = 0
 
     def __post_init__(self) -> None:
@@ -64,12 +68,10 @@ class Attempts:
 
     def _attempt(self, workers: int) -> bool:
         ask = partial(self._ask_for_more, workers)
-        supervisor = Supervisor(self.show, self._settings.stall_timeout, ask)
+        supervisor = Supervisor(self.desk, self.show, self._settings.stall_timeout, ask)
         try:
             with supervisor.watching():
-                is_finished = fit(
-                    self.assignment, supervisor.desk, workers, self.placement, self.datasets
-                )
+                is_finished = self._fit(workers)
         except Exception as error:
             if supervisor.signal:  # it may have reached the workers too
                 raise stop_for(supervisor.signal) from None
@@ -77,23 +79,28 @@ class Attempts:
             return False
         if supervisor.signal and not is_finished:
             saved = self.run.after_restart(self.assignment.plan).checkpoint
-            log.info("Saved %s.", saved)
+            log.info("Saved %s. %s", saved, self.run.way_back)
             raise stop_for(supervisor.signal)
         return is_finished
+
+    def _fit(self, workers: int) -> bool:
+        return fit(self.assignment, self.desk, workers, self.placement, self.shards.datasets())
 
     def _prepare_another(self, error: Exception, stall: str | None) -> None:
         """Raises if another attempt could not help."""
         if too_large := find_cause(error, PassTooLarge):
             self._halve_passes(too_large.args[0])
             return
-        if not (fault := stall or describe_fault(error)):
+        if find_cause(error, WorkerGroupStartupTimeoutError):  # another job was quicker
+            return
+        if find_cause(error, GivenUp) or not (fault := stall or describe_fault(error)):
             raise error
         logging.getLogger("ray").warning("An attempt failed.", exc_info=error)
         self.failures, most = self.failures + 1, self._settings.max_failures
         if 0 <= most < self.failures:
             raise UserError(
                 f"{fault}\nThat is fault {self.failures}, and `max_failures` is {most}. See "
-                f"{self.run.folder.location / RAY_LOG}. The same command resumes the run."
+                f"{self.run.folder.location / RAY_LOG}. {self.run.way_back}"
             ) from None
         log.warning("%s Restarting (fault %d).", fault, self.failures)
         if find_cause(error, ray.exceptions.OutOfMemoryError):  # Ray ended it, to save its node

@@ -48,7 +48,7 @@ class Shards:
     """
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, self._home = job, this_node()
         self._kept: dict[str, list[ray.ObjectRef]] = defaultdict(list)
 
     def encode(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
@@ -57,11 +57,23 @@ class Shards:
     def keep(self, split: str, number: int, table: pa.Table) -> None:
         self._kept[shard_name(split, number)].append(ray.put(table))
 
+    def again(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
+        """An `Encode` for another run of the same rows and tokens."""
+        split = next(split for split, found in self._job.sources.items() if source in found)
+        return self.tables(split, self._job.sources[split].index(source))
+
+    def tables(self, split: str, number: int) -> Iterable[pa.Table]:
+        if split == "train" and self._job.config.data.streaming:
+            return tables_of(
+                streamed(self._job.sources[split][number], self._job.encoder, self._home)
+            )
+        return map(ray.get, self._kept[shard_name(split, number)])
+
     def datasets(self) -> dict[str, ray.data.Dataset]:
         found = {name: ray.data.from_arrow_refs(tables) for name, tables in self._kept.items()}
         if self._job.config.data.streaming:
             for number, source in enumerate(self._job.sources["train"]):
-                found[shard_name("train", number)] = streamed(source, self._job.encoder)
+                found[shard_name("train", number)] = streamed(source, self._job.encoder, self._home)
         for rows in found.values():
             rows.context.enable_progress_bars = False
         return found
@@ -79,9 +91,9 @@ def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iter
     return tables_of(encoded)
 
 
-def streamed(source: Source, encoder: Encoder) -> ray.data.Dataset:
+def streamed(source: Source, encoder: Encoder, home: str | None) -> ray.data.Dataset:
     """One process reads and encodes, which outruns training by far."""
-    rows = read_on_ray(partial(encode_here, source, encoder))
+    rows = read_on_ray(partial(encode_here, source, encoder), home)
     rows.context.execution_options = in_order()
     return rows
 
@@ -109,7 +121,7 @@ def _unpickled(encoder: bytes) -> Encoder:
     return pickle.loads(encoder)
 
 
-def read_on_ray(read: Tables) -> ray.data.Dataset:
+def read_on_ray(read: Tables, home: str | None = None) -> ray.data.Dataset:
     # A reader that reserves no CPU cannot wait for one that a worker holds. Its request differs
     # from the encoders', which also keeps Ray from fusing the two into one task.
     # It runs on the driver's node, which may be the only one that has the files.
@@ -117,7 +129,7 @@ def read_on_ray(read: Tables) -> ray.data.Dataset:
         _Tables(read),
         override_num_blocks=1,
         num_cpus=0,
-        label_selector={"ray.io/node-id": str(this_node())},
+        label_selector={"ray.io/node-id": str(home or this_node())},
     )
     rows.context.execution_options.preserve_order = True
     rows.context.target_max_block_size = _BLOCK_BYTES

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -46,18 +47,20 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
     # The job needs no HTTP. On a shared cluster, though, the first to start Serve decides for all.
     serve.start(proxy_location="Disabled" if is_embedded() else None)
     try:
-        with running(applications):
+        with running(applications, job.config.cluster.resource_timeout):
             yield prefix, store
     finally:
         ray.kill(store)
 
 
 @contextmanager
-def running(applications: dict[str, serve.Application], route: str | None = None) -> Iterator[None]:
+def running(
+    applications: dict[str, serve.Application], timeout: float, route: str | None = None
+) -> Iterator[None]:
     # Serve's applications outlive the job that made them, unless the cluster ends with it.
     with nullcontext() if is_embedded() else removed_if_killed(list(applications)):
         try:
-            _run(applications, route)
+            _run(applications, route, timeout)
             yield
         finally:
             delete(list(applications))
@@ -73,16 +76,20 @@ def connect_services(
     return Services(**found)
 
 
-def _run(applications: dict[str, serve.Application], route: str | None) -> None:
-    try:
-        serve.run_many([serve.RunTarget(app, name, route) for name, app in applications.items()])
-    except RuntimeError as error:
+def _run(applications: dict[str, serve.Application], route: str | None, timeout: float) -> None:
+    """Serve itself would wait for ever for room that has gone since it was reserved."""
+    targets = [serve.RunTarget(app, name, route) for name, app in applications.items()]
+    serve.run_many(targets, wait_for_applications_running=False)
+    deadline = time.monotonic() + timeout
+    while True:
+        found = [app for name, app in serve.status().applications.items() if name in applications]
+        if all(app.status == "RUNNING" for app in found):
+            return
         # Serve passes on a replica's failure only as the text of its traceback.
-        statuses = [
-            app for name, app in serve.status().applications.items() if name in applications
-        ]
-        causes = "\n".join(found.message for app in statuses for found in app.deployments.values())
-        if mistake := re.search(rf"{UserError.__module__}\.{UserError.__name__}: (.+)", causes):
-            raise UserError(mistake[1]) from None
-        error.add_note(causes)
-        raise
+        causes = "\n".join(each.message for app in found for each in app.deployments.values())
+        if any(app.status == "DEPLOY_FAILED" for app in found):
+            mistake = re.search(rf"{UserError.__module__}\.{UserError.__name__}: (.+)", causes)
+            raise UserError(mistake[1]) if mistake else RuntimeError(f"Serve failed.\n{causes}")
+        if "to be scheduled" in causes and time.monotonic() > deadline:
+            raise UserError(f"After {timeout:g} s a replica still has no room.\n{causes.strip()}")
+        time.sleep(0.5)

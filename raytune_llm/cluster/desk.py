@@ -1,7 +1,7 @@
 """The line between the workers and their driver.
 
 workers --tell: log records, steps, signs of life--> Desk <--collect-- the driver
-        <-----------------------whether to pause---
+        <--------whether to go on, pause or give up---
 """
 
 import asyncio
@@ -10,12 +10,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ray
 from ray.util.placement_group import get_current_placement_group
 
 from raytune_llm.cluster.stalls import sign_of
+from raytune_llm.nodes import on_node, this_node
 
 _LONGEST_POLL = 0.5
 _SECONDS_BETWEEN_SIGNS = 5
@@ -31,23 +32,47 @@ class Left(NamedTuple):
     rank: int
 
 
+Order = Literal["go on", "pause", "give up"]
+
+
+class GivenUp(Exception):
+    """The driver no longer wants the run."""
+
+
 @ray.remote(max_restarts=-1, max_task_retries=-1)
-class Desk:
+class _Desk:
     """It keeps nothing for long, so it can be restarted."""
 
     def __init__(self) -> None:
         self._events: asyncio.Queue[Any] = asyncio.Queue()
-        self._wants_pause = False
+        self._order: Order = "go on"
+        self._handed_out = 0
 
-    async def tell(self, event: Any) -> bool:
+    async def tell(self, event: Any, awaits_verdict: bool = False) -> Order:
         self._events.put_nowait(event)
-        return self._wants_pause
+        if awaits_verdict:
+            await self._events.join()
+        return self._order
 
-    async def collect(self, wants_pause: bool) -> list[Any]:
-        self._wants_pause, found = wants_pause, []
+    async def collect(self, order: Order) -> list[Any]:
+        self._order, found = order, []
+        for _ in range(self._handed_out):  # the driver has dealt with them
+            self._events.task_done()
+        self._handed_out = 0
         with suppress(TimeoutError):
             found.append(await asyncio.wait_for(self._events.get(), _LONGEST_POLL))
-        return found + [self._events.get_nowait() for _ in range(self._events.qsize())]
+        found += [self._events.get_nowait() for _ in range(self._events.qsize())]
+        self._handed_out = len(found)
+        return found
+
+
+@contextmanager
+def new_desk() -> Iterator[Any]:
+    desk = _Desk.options(**on_node(this_node())).remote()  # type: ignore[attr-defined]
+    try:
+        yield desk
+    finally:
+        ray.kill(desk)
 
 
 class Line:
@@ -55,13 +80,20 @@ class Line:
 
     def __init__(self, desk: Any, rank: int) -> None:
         self._desk, self._rank = desk, rank
-        self._is_asked_to_pause = False
+        self._order: Order = "go on"
 
     def put_nowait(self, event: Any) -> None:
-        self._is_asked_to_pause = ray.get(self._desk.tell.remote(event))
+        ray.get(self._desk.tell.remote(event))
+
+    def show(self, record: dict[str, Any]) -> None:
+        """After an evaluation, no step is taken before the driver has seen it."""
+        is_evaluated = any(name.startswith("eval_") for name in record)
+        self._order = ray.get(self._desk.tell.remote(record, is_evaluated))
+        if self._order == "give up":
+            raise GivenUp
 
     def should_pause(self) -> bool:
-        return self._is_asked_to_pause
+        return self._order == "pause"
 
     @contextmanager
     def open(self, stall_timeout: float) -> Iterator[None]:
@@ -72,16 +104,17 @@ class Line:
             while not is_over.wait(min(stall_timeout / 10, _SECONDS_BETWEEN_SIGNS)):
                 ray.get(self._desk.tell.remote(sign_of(watched, self._rank)))
 
+        logger, handler = logging.getLogger("raytune_llm"), QueueHandler(self)  # type: ignore[arg-type]
         if self._rank == 0:
-            logger = logging.getLogger("raytune_llm")
             logger.setLevel(logging.INFO)
-            logger.addHandler(QueueHandler(self))  # type: ignore[arg-type]
+            logger.addHandler(handler)
         actor, group = ray.get_runtime_context().current_actor, get_current_placement_group()
         self.put_nowait(Arrived(self._rank, actor, group))
         (signing := threading.Thread(target=send_signs, daemon=True)).start()
         try:
             yield
         finally:
+            logger.removeHandler(handler)
             is_over.set()
             signing.join()
             self.put_nowait(Left(self._rank))

@@ -86,6 +86,14 @@ def require_room_for(roles: Mapping[str, Deployment], capacity: Capacity) -> Non
         )
 
 
+def count_side_by_side(placement: Placement, nodes: Sequence[Resources], most: int) -> int:
+    """The runs that fit beside one set of deployments."""
+    count, replicas = 0, replica_bundles(placement.roles)
+    while count < most and _fits(placement.worker_bundles * (count + 1) + replicas, nodes):
+        count += 1
+    return count
+
+
 def _gpus_for(config: TrainConfig, capacity: Capacity) -> float:
     """Those that are up. Where more can come: as many as are asked for, or else one node's."""
     up, cluster, roles = total(capacity.up).get("GPU", 0), config.cluster, config.deployed

@@ -32,7 +32,7 @@ def serve_until_stopped(lineup: Lineup) -> None:
         require_room_for(roles, capacity)
         wait_until_free(replica_bundles(roles), ClusterSettings.resource_timeout)
         _start_proxy(api)
-        with running({_NAME: build_app(lineup, roles)}, route="/"):
+        with running({_NAME: build_app(lineup, roles)}, ClusterSettings.resource_timeout, "/"):
             host = f"[{api.host}]" if ":" in api.host else api.host
             models = ", ".join(names) or "scores"
             log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)

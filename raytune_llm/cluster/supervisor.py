@@ -10,15 +10,17 @@ from typing import Any
 
 import ray
 
-from raytune_llm.cluster.desk import Arrived, Desk, Left
+from raytune_llm.cluster.desk import Arrived, GivenUp, Left, Order
 from raytune_llm.cluster.reserve import Spares
 from raytune_llm.cluster.stalls import Sign, Stalls
-from raytune_llm.nodes import on_node, this_node
 from raytune_llm.training.run_folder import Record
 
 log = logging.getLogger(__name__)
 
 _SETTLING_SECONDS = 10  # nodes that were asked for together come at about the same time
+
+
+Show = Callable[[Record], None]  # it may raise GivenUp
 
 
 def stop_for(number: int) -> BaseException:
@@ -27,10 +29,10 @@ def stop_for(number: int) -> BaseException:
 
 class Supervisor:
     def __init__(
-        self, show: Callable[[Record], None], stall_timeout: float, ask: Callable[[], Spares]
+        self, desk: Any, show: Show, stall_timeout: float, ask: Callable[[], Spares]
     ) -> None:
         """`ask` is for more workers. It is called once these have their own resources."""
-        self.desk = Desk.options(**on_node(this_node())).remote()  # type: ignore[attr-defined]
+        self.desk = desk
         self.signal: int | None = None  # that stopped the run
         self.stall: str | None = None
         self._show, self._ask, self._stalls = show, ask, Stalls(stall_timeout)
@@ -38,7 +40,7 @@ class Supervisor:
         self._group: Any = None
         self._spares: Spares | None = None  # from the first step on
         self._granted_at: float | None = None
-        self._wants_pause = False
+        self._order: Order = "go on"
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -59,7 +61,6 @@ class Supervisor:
                     self._spares.close()
                 if self._group:  # it outlives a controller that was killed
                     ray.util.remove_placement_group(self._group)
-                ray.kill(self.desk)
 
     def _on_signal(self, number: int, _: Any) -> None:
         """Before the first step there is nothing to save."""
@@ -72,10 +73,10 @@ class Supervisor:
         with suppress(ray.exceptions.RayActorError):  # the cluster is going down
             while not is_last:
                 is_last = is_over.is_set()
-                for event in ray.get(self.desk.collect.remote(self._wants_pause)):
+                for event in ray.get(self.desk.collect.remote(self._order)):
                     self._handle(event)
-                if not (self._wants_pause or is_last):
-                    self._wants_pause = self._is_stopped() or self._can_grow()
+                if self._order == "go on" and not is_last and self._wants_pause():
+                    self._order = "pause"
                 if not self.stall and (found := self._stalls.culprit(time.monotonic())):
                     rank, self.stall = found
                     ray.kill(self._workers[rank])
@@ -93,14 +94,16 @@ class Supervisor:
             case dict():
                 self._spares = self._spares or self._ask()
                 self._stalls.see_progress(time.monotonic())
-                self._show(event)
+                try:
+                    self._show(event)
+                except GivenUp:
+                    self._order = "give up"
 
-    def _is_stopped(self) -> bool:
+    def _wants_pause(self) -> bool:
         if self.signal:
             log.info("Saving a checkpoint after this step. Ctrl-C again stops at once.")
-        return bool(self.signal)
-
-    def _can_grow(self) -> bool:
+            return True
         if self._granted_at is None and self._spares and self._spares.granted():
             self._granted_at = time.monotonic()
+            self._spares.close()  # it may be a lost replica's room, and the step needs that
         return bool(self._granted_at and time.monotonic() > self._granted_at + _SETTLING_SECONDS)

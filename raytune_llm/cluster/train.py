@@ -7,6 +7,7 @@ from typing import Any
 from raytune_llm.cluster.attempts import Attempts
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.desk import new_desk
 from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import Placement, place, replica_bundles
 from raytune_llm.cluster.reserve import reserved, wait_until_free
@@ -50,17 +51,19 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             plan=plan,
             uses_gpu="GPU" in placement.per_worker,
             zero_config=zero_config(config),
-            deployments=_deploy(job, placement, stack) if placement.roles else None,
-            lock_token=lock_token,
+            deployments=deploy_around(job, placement, stack) if placement.roles else None,
+            lock=(job.folder, lock_token),
             home=this_node(),
         )
-        Attempts(run, assignment, placement, shards.datasets(), show).until_finished()
+        Attempts(
+            run, assignment, placement, shards, stack.enter_context(new_desk()), show
+        ).until_finished()
         results = run.finish()
     log.info("Saved to %s.", job.folder)
     return results
 
 
-def _deploy(job: Job, placement: Placement, stack: ExitStack) -> tuple[str, Any]:
+def deploy_around(job: Job, placement: Placement, stack: ExitStack) -> tuple[str, Any]:
     """The replicas choose first. Then the workers' room is held, or Serve would spread into it."""
     from raytune_llm.cluster.deploy import deployed  # slow, and most runs need none
 

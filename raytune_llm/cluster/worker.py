@@ -1,20 +1,23 @@
-"""The function that Ray Train runs on each worker: it hands Ray's parts to the core.
+"""What a worker runs: it hands Ray's parts to the core.
 
 Ray Train's controller unpickles it too, so what is slow to import is imported inside it.
 """
 
 import os
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray.train
 
 from raytune_llm.cluster.desk import Line
+from raytune_llm.data.counts import Tables
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import read_paths_from
 from raytune_llm.serving.process import use_cores
+from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import holder
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
@@ -27,42 +30,63 @@ class Assignment:
     uses_gpu: bool
     zero_config: dict[str, Any]
     deployments: tuple[str, Any] | None
-    lock_token: str
+    lock: tuple[Location, str]  # the folder that the driver has locked, and its token
     home: str | None  # the driver's node
+    neighbours: int = 1  # the runs that share a node's cores
+
+
+class Seat(NamedTuple):
+    rank: int
+    workers: int
+    workers_here: int
+    tables_of: Callable[[str, int], Tables]  # a split's dataset of that number
+    kept: Any = None  # a KeptBase
 
 
 def train_on_worker(assignment: Assignment, desk: Any) -> bool:
-    line = Line(desk, ray.train.get_context().get_world_rank())
+    from raytune_llm.cluster.data import shard_name, tables_of
+
+    context = ray.train.get_context()
+    seat = Seat(
+        context.get_world_rank(),
+        context.get_world_size(),
+        context.get_local_world_size(),
+        lambda *which: partial(tables_of, ray.train.get_dataset_shard(shard_name(*which))),
+    )
+    return work(assignment, desk, seat)
+
+
+def work(assignment: Assignment, desk: Any, seat: Seat) -> bool:
+    """Whether the run finished."""
+    line = Line(desk, seat.rank)
     with line.open(assignment.job.config.cluster.stall_timeout):
-        _require_folder(assignment)
+        _require_folder(*assignment.lock)
         read_paths_from(assignment.home)
-        return _train(assignment, line)
+        return _train(assignment, line, seat)
 
 
-def _require_folder(assignment: Assignment) -> None:
-    if holder(folder := assignment.job.folder) != assignment.lock_token:
+def _require_folder(folder: Location, token: str) -> None:
+    if holder(folder) != token:
         raise UserError(
             f"The node {socket.gethostname()} does not share {folder} with the driver. On several "
             "nodes, `output_dir` must be a URI such as s3://bucket/run, or on a shared disk."
         )
 
 
-def _train(assignment: Assignment, line: Line) -> bool:
+def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
     os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
 
-    from raytune_llm.cluster.data import shard_name, tables_of
     from raytune_llm.models.hardware import Hardware
     from raytune_llm.training.deepspeed_engine import DeepSpeed
     from raytune_llm.training.services import Services
     from raytune_llm.training.worker import Surroundings, run_worker
     from raytune_llm.training.world import World
 
-    job, context = assignment.job, ray.train.get_context()
-    world = World(context.get_world_rank(), context.get_world_size())
-    reserved = job.config.cluster.resources_per_worker.get("CPU", 0)
-    use_cores(reserved, context.get_local_world_size() * (1 + job.config.overlaps))
-    hardware = Hardware.detect(job.config.model.torch_dtype, gpu=assignment.uses_gpu)
+    job, config = assignment.job, assignment.job.config
+    sharers = seat.workers_here * assignment.neighbours * (1 + config.overlaps)
+    use_cores(config.cluster.resources_per_worker.get("CPU", 0), sharers)
+    hardware = Hardware.detect(config.model.torch_dtype, gpu=assignment.uses_gpu)
     if hardware.is_gpu:  # DeepSpeed takes this for the device's index
         os.environ["LOCAL_RANK"] = str(hardware.device.index)
 
@@ -70,18 +94,18 @@ def _train(assignment: Assignment, line: Line) -> bool:
     if assignment.deployments:
         from raytune_llm.cluster.deploy import connect_services
 
-        services = connect_services(job.config.deployed, world.size, *assignment.deployments)
-    shards = {
-        split: [ray.train.get_dataset_shard(shard_name(split, n)) for n in range(len(sources))]
-        for split, sources in job.sources.items()
-    }
+        services = connect_services(config.deployed, seat.workers, *assignment.deployments)
     around = Surroundings(
-        tables={split: [partial(tables_of, s) for s in found] for split, found in shards.items()},
+        tables={
+            split: [seat.tables_of(split, number) for number in range(len(sources))]
+            for split, sources in job.sources.items()
+        },
         hardware=hardware,
-        world=world,
+        world=World(seat.rank, seat.workers),
         backend=DeepSpeed(assignment.zero_config),
         services=services,
-        show=line.put_nowait,
+        show=line.show,
         should_pause=line.should_pause,
+        kept=seat.kept,
     )
     return run_worker(job, assignment.plan, around)

@@ -36,7 +36,9 @@ _IDLE_HERE = {
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     """Later layers win over earlier ones."""
-    keys = _merged(layers)
+    keys = merged_keys(layers)
+    if keys.pop("sweep", None):
+        warn_of_unused({"sweep": "only `raytune-llm sweep` searches"})
     stage = str(keys.pop("stage", "sft"))
     if stage not in STAGES:
         raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
@@ -53,13 +55,13 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
-    config: ServeConfig = parse(ServeConfig, _merged(layers))
+    config: ServeConfig = parse(ServeConfig, merged_keys(layers))
     check_serving(config)
     return config
 
 
 def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
-    config: InferConfig = parse(InferConfig, _merged(layers))
+    config: InferConfig = parse(InferConfig, merged_keys(layers))
     if not config.data.dataset:
         raise UserError("`dataset` is required: the rows to answer.")
     check_speaking(config)
@@ -67,7 +69,7 @@ def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
 
 
 def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
-    config: ExportConfig = parse(ExportConfig, _merged(layers))
+    config: ExportConfig = parse(ExportConfig, merged_keys(layers))
     check_bits(config)
     export, unused = config.export, unused_in_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
@@ -87,7 +89,7 @@ def new_run_folder(name: str) -> str:
     return f"{root.rstrip('/')}/{name}-{datetime.now():%Y%m%d-%H%M%S}{mark}{options}"
 
 
-def _merged(layers: Iterable[Mapping[str, Any]]) -> Keys:
+def merged_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
     """`bf16` and `fp16` become `torch_dtype` layer by layer, so either spelling can win."""
     merged: Keys = {}
     for keys in map(dict, layers):

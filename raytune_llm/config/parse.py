@@ -43,7 +43,7 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     if isinstance(given, str | bool):
         given = option.metadata["aliases"].get(str(given).lower(), given)
     if is_dataclass(kind):
-        keys = _mapping(given, name)
+        keys = as_mapping(given, name)
         refuse_unknown(keys, [f.name for f in fields(kind)], f"{name}.")
         return _section(kind, keys, f"{name}.")
     if isinstance(given, bool) and bool not in (kind, *get_args(kind)):
@@ -51,9 +51,9 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
 
     value = _path_as_text(given)
     if get_origin(kind) is dict:
-        value = _mapping(value, name)
+        value = as_mapping(value, name)
     elif get_origin(kind) is tuple:
-        value = _items(value)
+        value = as_list(value)
     elif tuple[int, int] in get_args(kind) and isinstance(value, str):
         ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", value.strip())
         value = ends.groups() if ends else value
@@ -70,7 +70,7 @@ def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _items(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     if value in _NULLS:
         return ()
     if isinstance(value, str):
@@ -78,7 +78,7 @@ def _items(value: Any) -> Any:
     return [_path_as_text(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _mapping(value: Any, name: str) -> Mapping[str, Any]:
+def as_mapping(value: Any, name: str) -> Mapping[str, Any]:
     try:
         keys = parse_yaml(value) if isinstance(value, str) else value
     except (ValueError, TypeError, yaml.YAMLError):

@@ -18,7 +18,9 @@ def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str =
 
 def _nearest(key: str, valid: Collection[str]) -> str:
     # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
-    initials = [name for name in valid if key == "".join(word[0] for word in name.split("_"))]
+    initials = [
+        name for name in sorted(valid) if key == "".join(word[0] for word in name.split("_"))
+    ]
     return (
         difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
         or initials

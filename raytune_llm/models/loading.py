@@ -14,6 +14,7 @@ from raytune_llm.models.adapters import Network, attach, unwrap
 from raytune_llm.models.base import load_base, load_outline
 from raytune_llm.models.fused_lora import fuse_lora
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kept_base import KeptBase, leaves_base_alone
 from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import ModelSource
@@ -46,6 +47,7 @@ def load_trainable(
     *,
     labels: int | None = None,
     sharding: Sharding | None = None,
+    kept: KeptBase | None = None,
 ) -> Network:
     """A model for an engine to place. Its trainable weights may be wider than the arithmetic."""
     dtype = hardware.dtype
@@ -61,10 +63,13 @@ def load_trainable(
         log.warning(
             "The frozen weights are saved as they are computed with, in %s.", hardware.dtype
         )
+    load = kept.load if kept and not sharding and leaves_base_alone(source, tuning) else load_base
+    if kept and load is load_base:
+        kept.forget()
     with sharding(dtype) if sharding else nullcontext():
         # How much randomness loading takes depends on the sharding. The adapter must not.
         with torch.random.fork_rng():
-            model = load_base(source, labels, dtype, hardware.device)
+            model = load(source, labels, dtype, hardware.device)
         network = _tuned(model, source, tuning)
     choose_kernels(unwrap(network), source.settings, hardware)
     fuse_lora(network)

@@ -10,6 +10,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location, Stamp
 
 Call = Callable[..., Any]  # runs a function on its arguments, somewhere
@@ -33,14 +34,14 @@ def files_of(folder: Location) -> dict[str, Stamp]:
     return _caller(folder)(_listed, folder)
 
 
-def local_copy(folder: Location, patterns: Sequence[str]) -> Path:
+def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Path:
     """The folder itself, if this node has the very same. A node fetches each file once."""
     if folder.is_local and not Home.call:
         return Path(folder.name)
     files = files_of(folder)
     if folder.is_local and files == _listed(folder):
         return Path(folder.name)
-    copy = _cache_for(folder, files)
+    copy = _cache_for(folder, files, owner)
     wanted = [name for name in files if any(fnmatch(name, each) for each in patterns)]
     with (copy / ".lock").open("w") as lock, ThreadPoolExecutor(4) as threads:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -50,9 +51,9 @@ def local_copy(folder: Location, patterns: Sequence[str]) -> Path:
 
 
 @contextmanager
-def passing_copy(folder: Location) -> Iterator[Path]:
-    """All of it, until the end. By then every process of the node must be done with it."""
-    copy = local_copy(folder, ["*"])
+def passing_copy(folder: Location, owner: str) -> Iterator[Path]:
+    """All of it, until the end. By then every process of that owner must be done with it."""
+    copy = local_copy(folder, ["*"], owner)
     yield copy
     if str(copy) != folder.name:
         shutil.rmtree(copy, ignore_errors=True)
@@ -69,11 +70,13 @@ def _listed(folder: Location) -> dict[str, Stamp]:
     return files
 
 
-def _cache_for(folder: Location, files: dict[str, Stamp]) -> Path:
+def _cache_for(folder: Location, files: dict[str, Stamp], owner: str) -> Path:
     """A folder that has changed gets another, so no reader sees a mixture."""
     from huggingface_hub import cached_assets_path
 
-    key = hashlib.sha256(ascii((folder.name, sorted(files.items()))).encode()).hexdigest()[:24]
+    key = hashlib.sha256(ascii((folder.name, owner, sorted(files.items()))).encode()).hexdigest()[
+        :24
+    ]
     return cached_assets_path("raytune-llm", "copies", key)
 
 
@@ -82,7 +85,10 @@ def _fetch(file: Location, size: int, target: Path) -> None:
     draft = target.with_name(f".{target.name}.partial")
     with draft.open("wb") as copy:
         for start in range(0, size, _BYTES_AT_ONCE):
-            copy.write(_caller(file)(Location.read, file, start, _BYTES_AT_ONCE))
+            try:
+                copy.write(_caller(file)(Location.read, file, start, _BYTES_AT_ONCE))
+            except UserError as error:  # it has just been listed, so another try may do
+                raise ConnectionError(str(error)) from None
     if draft.stat().st_size != size:
         raise ConnectionError(f"{file} changed while it was being copied.")
     draft.rename(target)

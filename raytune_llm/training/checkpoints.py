@@ -5,6 +5,7 @@ run would, so that it can be served or exported.
 """
 
 import json
+import uuid
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def load_checkpoint(learner: Learner, location: Location, only_weights: bool = F
     if not learner.is_sound():  # priming would be skipped, and hand the model nothing
         for weight in learner.held():
             weight.data.zero_()
-    with passing_copy(location) as folder:
+    with passing_copy(location, learner.world.broadcast(uuid.uuid4().hex)) as folder:
         state = json.loads((folder / STATE_FILE).read_text())
         state["log"] = (folder / TRAINER_LOG).read_bytes()
         _require_same_weights(learner, folder, location)

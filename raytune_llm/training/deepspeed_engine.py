@@ -132,6 +132,10 @@ class _ShardedEngine:
         if self._engine.zero_optimization_partition_weights():
             self._engine.optimizer.empty_partition_cache()
 
+    def close(self) -> None:
+        if dist.get_world_size() == 1:  # a group of several ends with its run
+            self._engine.destroy()
+
     def loss_scale(self) -> dict[str, float]:
         scaler = self._engine.optimizer.loss_scaler
         return {name: getattr(scaler, name) for name in _SCALER_STATE} if scaler.dynamic else {}

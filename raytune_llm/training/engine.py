@@ -37,6 +37,9 @@ class Engine(Protocol):
     def release(self) -> None:
         """Drop any whole copies of sharded weights, so that the next pass reads the shards."""
 
+    def close(self) -> None:
+        """Let go of the model, for a process that goes on."""
+
     def loss_scale(self) -> dict[str, float]:
         """Where float16's search for one stands."""
 
@@ -101,6 +104,9 @@ class PlainEngine:
         return float(norm)
 
     def release(self) -> None:
+        pass
+
+    def close(self) -> None:
         pass
 
     def loss_scale(self) -> dict[str, float]:

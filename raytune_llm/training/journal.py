@@ -27,7 +27,9 @@ class Journal:
         if self.folder:
             if logs:
                 self.folder.append(record)
-            self.show(record | {"logged": logs})
+            self.show(
+                record | {"logged": logs, "loop_seconds": time.perf_counter() - self._started}
+            )
         if logs:
             self.unlogged.clear()
         return record

@@ -48,6 +48,7 @@ class Loop:
         self._rate_of = rate_schedule(config.optimizer, plan.total_steps)
         self._skips = Skips(learner.hardware.dtype == torch.float16, plan.total_steps)
         self._best = Best(config.evaluation)
+        self._is_newly_saved = bool(plan.steps_done)
 
     def run(self, should_pause: Callable[[], bool]) -> bool:
         """Whether it finished. If the first worker wants a pause, it ends with a checkpoint."""
@@ -59,7 +60,7 @@ class Loop:
                 )
                 break
             metrics, was_skipped = self._train(step, self._batches.start_step())
-            if not was_skipped:
+            if self._is_newly_saved and not was_skipped:
                 self._prune(step - 1)  # only now is the last checkpoint known to hold sound weights
             self._record(step, self._batches.current, metrics, was_skipped)
             may_pause = not was_skipped and step < self._plan.total_steps
@@ -93,6 +94,7 @@ class Loop:
             "unlogged": self._journal.unlogged,
         }
         save_checkpoint(self._learner, self._saver, state, self._folder)
+        self._is_newly_saved = True
 
     def _restore(self, state: State) -> None:
         self._batches.taken = state["batches"]
@@ -132,8 +134,12 @@ class Loop:
         self._best.see(self._journal.add(step, rows.epoch, metrics, own, logs))
 
     def _prune(self, step: int) -> None:
+        self._is_newly_saved = False
         if self._learner.world.is_first and (limit := self._config.run.save_total_limit):
-            self._folder.keep_checkpoints(limit, step, also=self._best.step)
+            try:
+                self._folder.keep_checkpoints(limit, step, also=self._best.step)
+            except UserError as error:
+                log.warning("Older checkpoints stay for now. %s", error)
 
     def _finish(self) -> None:
         settings, best = self._config.evaluation, self._best

@@ -29,6 +29,7 @@ class Plan:
     specimens: list[Example]  # in an online stage, a row with each set of columns
     run_id: str = field(default_factory=_new_id)  # for trackers; it stays when a run is resumed
     launch_id: str = field(default_factory=_new_id)  # of this command
+    fingerprints: dict[str, list[str | None]] = field(default_factory=dict)  # of each role's files
     checkpoint: Location | None = None  # at step 0, only its weights are taken
     steps_done: int = 0
     first_step: int = 0  # the steps up to it were taken in another folder

@@ -1,13 +1,18 @@
 """Whether a run may use its folder, and what it goes on from."""
 
+import hashlib
 import json
 import logging
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from raytune_llm.errors import UserError
+from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint
 from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
+from raytune_llm.models.source import ModelSource
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import LOCK_FILE
 from raytune_llm.training.job import Job
@@ -17,7 +22,7 @@ from raytune_llm.training.saved import STATE_FILE, Saved
 log = logging.getLogger(__name__)
 
 # These may change between a run and its resumption: they do not alter what is learned.
-_FREE_KEYS = {
+FREE_KEYS = {
     "output_dir",
     "overwrite_output_dir",
     "resume_from_checkpoint",
@@ -100,8 +105,7 @@ def find_resumption(job: Job, folder: RunFolder) -> Resumption:
 
 
 def _refuse_losing_inputs(job: Job, folder: Location) -> None:
-    inputs = [model for models in job.models.values() for model in models]
-    for repo in (r for each in inputs for r in (each.base, *(a.repo for a in each.adapters))):
+    for repo in _repos(chain(*job.models.values())):
         is_folder = repo.hub == "uri" or Path(repo.name).is_absolute()
         if is_folder and folder.holds(Location(repo.name)):
             raise UserError(f"`output_dir` holds {repo}, which this run reads. Choose another.")
@@ -153,7 +157,9 @@ def _open(location: Location) -> Saved:
 
 
 def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
-    if job.config.run.resume_only_model:
+    is_its_own = given.run["run_id"] == (folder.stored_run() or {}).get("run_id")
+    is_direct = folder.checkpoint(given.step).holds(given.location)
+    if job.config.run.resume_only_model or not is_its_own or not is_direct:
         raise UserError(
             f"`output_dir` holds {given.location}, which this run reads. Choose another."
         )
@@ -166,7 +172,7 @@ def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
 def _differences(job: Job, earlier: Record) -> str:
     now, found = json.loads(json.dumps(job.config.flat())), []
     for key, value in earlier["config"].items():
-        if key not in _FREE_KEYS and now.get(key) != value:
+        if key not in FREE_KEYS and now.get(key) != value:
             change = f"`{key}` was {value!r} and is now {now.get(key)!r}"
             if key in _LENGTH_KEYS and job.config.run.resume_from_checkpoint:
                 log.warning("%s, so the rate follows another schedule from here.", change)
@@ -177,6 +183,27 @@ def _differences(job: Job, earlier: Record) -> str:
         for name, function in job.functions.items()
         if earlier["functions"].get(name, function.digest) != function.digest
     ]
-    if earlier["base_fingerprint"] != fingerprint(job.model.base):
-        found.append(f"{job.model.base} has other weights now")
+    if not found:
+        found = [
+            f"the {role} model has other weights now"
+            for role, marks in fingerprints(job).items()
+            if earlier["fingerprints"].get(role, marks) != marks
+        ]
     return "; ".join(found)
+
+
+def fingerprints(job: Job) -> dict[str, list[str | None]]:
+    """Of the folders that each role loads. Behind a URI, the files' sizes and dates must do."""
+
+    def mark(repo: Repo) -> str | None:
+        if repo.hub != "uri":
+            return fingerprint(repo)
+        files = sorted(Location(repo.name).files(recursive=False).items())
+        weights = [each for each in files if each[0].endswith((".safetensors", ".bin"))]
+        return hashlib.sha256(ascii(weights).encode()).hexdigest()[:16]
+
+    return {role: list(map(mark, _repos(models))) for role, models in job.models.items()}
+
+
+def _repos(models: Iterable[ModelSource]) -> list[Repo]:
+    return [repo for each in models for repo in (each.base, *(a.repo for a in each.adapters))]

@@ -14,7 +14,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.training.job import Job
 from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, log_counts, make_plan
-from raytune_llm.training.resuming import WAYS_OUT, find_resumption
+from raytune_llm.training.resuming import WAYS_OUT, find_resumption, fingerprints
 from raytune_llm.training.run_folder import RunFolder, digests
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Run:
         # A step keeps its size, whatever the number of workers is now.
         plan = make_plan(survey, workers, (self._resumption.run or {}).get("global_batch_size"))
         rehearse(self.job, plan)
-        return self._resumed(plan)
+        return self._resumed(replace(plan, fingerprints=fingerprints(self.job)))
 
     def after_restart(self, plan: Plan) -> Plan:
         """Until a worker has started on the folder, its checkpoints may be an earlier run's."""
@@ -46,6 +46,16 @@ class Run:
         if is_started and (last := self.folder.last_checkpoint()):
             return replace(plan, checkpoint=last.location, steps_done=last.step)
         return plan
+
+    @property
+    def way_back(self) -> str:
+        """The folder may have been named after the time, and overwriting would start anew."""
+        words = f"To resume, give the same command with --output_dir {self.folder.location}"
+        return (
+            words
+            + ", and without `overwrite_output_dir`" * self.job.config.run.overwrite_output_dir
+            + "."
+        )
 
     def finish(self) -> dict[str, float]:
         from raytune_llm.training.reports import write_reports  # matplotlib is slow to import

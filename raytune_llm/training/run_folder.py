@@ -13,7 +13,6 @@ from typing import Any
 
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
-from raytune_llm.models.lineage import fingerprint
 from raytune_llm.models.origin import (
     FORMAT_VERSION,
     MARKS_OF_A_MODEL,
@@ -52,7 +51,6 @@ _WRITTEN_BY_A_RUN = (
     TRAINER_LOG,
     _COMPLETIONS,
     ROLLOUT_ADAPTERS,
-    "checkpoint-*[0-9]",
     ".*.partial",
     "training_*.png",
     "README.md",
@@ -67,6 +65,7 @@ _WRITTEN_BY_A_RUN = (
 )
 
 
+_CHECKPOINT = re.compile(r"checkpoint-([1-9][0-9]*)")
 _UPLOAD_SECONDS = 30
 
 
@@ -106,7 +105,8 @@ class RunFolder:
     def outputs(self) -> list[str]:
         """Those of its names that a run would replace, with the mark of a finished one first."""
         names = self.location.names()
-        return [name for pattern in _WRITTEN_BY_A_RUN for name in fnmatch.filter(names, pattern)]
+        files = [name for pattern in _WRITTEN_BY_A_RUN for name in fnmatch.filter(names, pattern)]
+        return files + list(filter(_CHECKPOINT.fullmatch, names))
 
     def start(self, job: Job, plan: Plan) -> None:
         """Called once the models have loaded: a run that cannot start must not delete another."""
@@ -172,7 +172,7 @@ class RunFolder:
         location.remove()
 
     def _saved_steps(self) -> list[int]:
-        found = (re.fullmatch(r"checkpoint-([0-9]+)", name) for name in self.location.names())
+        found = map(_CHECKPOINT.fullmatch, self.location.names())
         return sorted(int(match[1]) for match in found if match)
 
 
@@ -187,7 +187,7 @@ def _describe(job: Job, plan: Plan) -> Record:
         "launch_id": plan.launch_id,
         "config": job.config.flat(),
         "base_model": job.model.base.name,
-        "base_fingerprint": fingerprint(job.model.base),
+        "fingerprints": plan.fingerprints,
         "global_batch_size": plan.global_batch_size,
         "first_step": plan.first_step,
         "total_steps": plan.total_steps,

@@ -93,7 +93,10 @@ def tracked(job: Job, run_id: str) -> Iterator[Callable[[Record], None]]:
         if not record["logged"] or record["current_steps"] in sent:  # a restart repeats steps
             return
         sent.add(record["current_steps"])
-        figures = {_title(k): float(v) for k, v in record.items() if type(v) in (int, float)}
+        numbers = {
+            k: v for k, v in record.items() if type(v) in (int, float) and k != "loop_seconds"
+        }
+        figures = {_title(key): float(value) for key, value in numbers.items()}
         for name, send in list(senders.items()):
             try:
                 send(figures, record["current_steps"])

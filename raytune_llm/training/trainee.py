@@ -11,6 +11,7 @@ from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kept_base import KeptBase
 from raytune_llm.models.kernels import use_liger
 from raytune_llm.models.loading import Sharding, load_trainable
 from raytune_llm.models.model import Critic, Model
@@ -24,12 +25,14 @@ from raytune_llm.training.stages import Stage
 log = logging.getLogger(__name__)
 
 
-def make_trainee(job: Job, stage: Stage, hardware: Hardware, sharding: Sharding | None) -> Model:
+def make_trainee(
+    job: Job, stage: Stage, hardware: Hardware, sharding: Sharding | None, kept: KeptBase | None
+) -> Model:
     config, forward = job.config, job.config.forward
     torch.manual_seed(config.run.seed)
     theirs = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
     network = theirs or load_trainable(
-        job.model, config.tuning, hardware, labels=job.labels, sharding=sharding
+        job.model, config.tuning, hardware, labels=job.labels, sharding=sharding, kept=kept
     )
     if config.evaluation.do_train and (bias := vars(unwrap(network)).pop("score_bias", 0)):
         log.warning("The value head's bias cannot be saved, so all scores move by %.3g.", -bias)

@@ -1,13 +1,15 @@
 """One worker's part in a run: build the model, run the loop, save the result."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
 from raytune_llm.data.mixing import Selection
 from raytune_llm.data.stream import ExampleStream
+from raytune_llm.errors import UserError
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.kept_base import KeptBase
 from raytune_llm.models.passes import tokens_per_pass
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.sequence_parallel import join_team
@@ -35,6 +37,7 @@ class Surroundings:
     services: Services = field(default_factory=Services)
     show: Callable[[Record], None] = lambda record: None
     should_pause: Callable[[], bool] = bool  # asked after each step
+    kept: KeptBase | None = None  # in a process that takes one run after another
 
 
 def run_worker(job: Job, plan: Plan, around: Surroundings) -> bool:
@@ -62,7 +65,12 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, around.show)
     if around.world.is_first:
         folder.start(job, plan)
-    is_finished = loop.run(around.should_pause)
+    try:
+        is_finished = loop.run(around.should_pause)
+    finally:
+        learner.engine.close()
+        with suppress(UserError):  # a run that fails still shows how far it got
+            folder.flush()
     if is_finished and around.world.is_first and job.config.data.streaming:
         log_counts({"train, as far as it was read": streamed})
         folder.record_streamed(streamed)
@@ -71,7 +79,7 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
 
 def _make_learner(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> Learner:
     config, hardware = job.config, around.hardware
-    model = make_trainee(job, stage, hardware, around.backend.sharding(hardware))
+    model = make_trainee(job, stage, hardware, around.backend.sharding(hardware), around.kept)
     team = join_team(config.cluster.sequence_parallel_size)
     model.share_sequences(team)
     budget = tokens_per_pass(hardware.is_gpu, config) * team.size

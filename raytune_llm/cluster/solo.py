@@ -1,0 +1,80 @@
+"""One worker that takes run after run, and keeps its imports and its base model between them."""
+
+import gc
+import os
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+
+from raytune_llm.cluster.attempts import Attempts
+from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.desk import GivenUp
+from raytune_llm.cluster.failures import find_cause
+from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.worker import Assignment, Seat, work
+from raytune_llm.nodes import Resources
+from raytune_llm.serving.process import MODEL_PROCESS_ENV
+
+_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+# Tune would put it in its maker's placement group, which holds nothing.
+@ray.remote(runtime_env={"env_vars": MODEL_PROCESS_ENV}, scheduling_strategy="DEFAULT")
+class SoloWorker:
+    def __init__(self, uses_gpu: bool) -> None:
+        os.environ.update(_ALONE | _ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu")
+        import torch.distributed as dist
+
+        from raytune_llm.models.kept_base import KeptBase
+
+        backend = "nccl" if uses_gpu else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        self._kept = KeptBase()
+
+    def train(self, assignment: Assignment, desk: Any, shards: Shards) -> bool:
+        gc.collect()  # the last run's model
+        seat = Seat(0, 1, 1, lambda *which: partial(shards.tables, *which), self._kept)
+        return work(assignment, desk, seat)
+
+
+class Solo:
+    """The driver's end. The process starts when it is first needed."""
+
+    def __init__(self, resources: Resources, timeout: float) -> None:
+        self._resources, self._timeout = resources, timeout
+        self._actor: Any = None
+
+    def actor(self) -> Any:
+        if self._actor is None:
+            wait_until_free([self._resources], self._timeout)
+            others = dict(self._resources)
+            cpus, gpus, memory = (others.pop(name, 0) for name in ("CPU", "GPU", "memory"))
+            self._actor = SoloWorker.options(  # type: ignore[attr-defined]
+                num_cpus=cpus, num_gpus=gpus, memory=memory or None, resources=others
+            ).remote(bool(gpus))
+        return self._actor
+
+    def close(self) -> None:
+        if self._actor is not None:
+            ray.kill(self._actor)
+            self._actor = None
+
+
+@dataclass(kw_only=True)
+class SoloAttempts(Attempts):
+    solo: Solo
+
+    def _count_workers(self) -> int:
+        self.solo.actor()
+        return 1
+
+    def _fit(self, workers: int) -> bool:
+        try:
+            return ray.get(self.solo.actor().train.remote(self.assignment, self.desk, self.shards))
+        except Exception as error:
+            if not find_cause(error, GivenUp):  # it may have left anything behind
+                self.solo.close()
+            raise

@@ -1,0 +1,103 @@
+"""Making a trial's work, on the sweep's driver. Trials share their tokens where they can."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.placement import Placement
+from raytune_llm.cluster.trial import Work
+from raytune_llm.cluster.worker import Assignment
+from raytune_llm.config.model_checks import zero_config
+from raytune_llm.data.tables import encode_here
+from raytune_llm.nodes import this_node
+from raytune_llm.search.ledger import Trial
+from raytune_llm.search.sweep import MOST_HELD_OUT, Sweep
+from raytune_llm.training.job import Job, prepare_job
+from raytune_llm.training.plan import Plan
+from raytune_llm.training.run import Run
+
+_MOST_TOKENISATIONS = 8  # that are kept
+
+
+class Workshop:
+    def __init__(self, sweep: Sweep, placement: Placement, lock_token: str, at_once: int) -> None:
+        self._sweep, self._placement, self._at_once = sweep, placement, at_once
+        self._lock = sweep.folder, lock_token
+        self._shards: dict[str, Shards] = {}
+        self._said: set[str] = set()
+        self.deployments: tuple[str, Any] | None = None
+
+    def look_at_data(self) -> Plan:
+        """With Ray Data, while no trial holds any resource."""
+        sweep = self._sweep
+        job = replace(sweep.job, config=self._elsewhere(sweep.job))
+        shards = self._shards[_tokens_key(job)] = Shards(job)
+        plan = Run(job).plan(shards.encode, shards.keep, self._placement.workers)
+        if sweep.chose_held_out and plan.held_out_rows > MOST_HELD_OUT:
+            sweep.keys["val_size"] = MOST_HELD_OUT
+        return plan
+
+    def work_for(self, trial: Trial) -> Work:
+        sweep = self._sweep
+        with self._only_new_warnings():
+            run = Run(prepare_job(sweep.config_of(trial)))
+            shards, plan = self._plan(run)
+        config = run.job.config
+        if not config.evaluation.eval_steps:
+            steps = math.ceil(plan.total_steps * sweep.settings.grace_period)
+            config = replace(config, evaluation=replace(config.evaluation, eval_steps=steps))
+            run.job, trial.settled = replace(run.job, config=config), {"eval_steps": steps}
+        assignment = Assignment(
+            job=run.job,
+            plan=plan,
+            uses_gpu="GPU" in self._placement.per_worker,
+            zero_config=zero_config(config),
+            deployments=self.deployments,
+            lock=self._lock,
+            home=this_node(),
+            neighbours=1 if "GPU" in self._placement.per_worker else self._at_once,
+        )
+        return Work(run, assignment, self._placement, shards, sweep.ledger.metric.name)
+
+    def _plan(self, run: Run) -> tuple[Shards, Plan]:
+        key, workers = _tokens_key(run.job), self._placement.workers
+        if shards := self._shards.get(key):
+            return shards, run.plan(shards.again, lambda *_: None, workers)
+        shards = Shards(run.job)
+        plan = run.plan(encode_here, shards.keep, workers)  # the trials may hold every CPU
+        if len(self._shards) < _MOST_TOKENISATIONS:
+            self._shards[key] = shards
+        return shards, plan
+
+    def _elsewhere(self, job: Job) -> Any:
+        """Nothing is written there."""
+        run = replace(job.config.run, output_dir=(job.folder / ".planning").name)
+        return replace(job.config, run=run)
+
+    @contextmanager
+    def _only_new_warnings(self) -> Iterator[None]:
+        def is_new(record: logging.LogRecord) -> bool:
+            is_said = record.getMessage() in self._said
+            self._said.add(record.getMessage())
+            return record.levelno >= logging.WARNING and not is_said
+
+        handlers = logging.getLogger("raytune_llm").handlers
+        for handler in handlers:
+            handler.addFilter(is_new)
+        try:
+            yield
+        finally:
+            for handler in handlers:
+                handler.removeFilter(is_new)
+
+
+def _tokens_key(job: Job) -> str:
+    """All that decides which rows are read, and what their tokens are."""
+    config, held = job.config, job.config.evaluation
+    rows = config.data, config.order.num_samples, held.eval_dataset, held.eval_split
+    form = config.row_kind, config.reads_teacher_prompt, config.length, config.chat, config.masking
+    return repr((rows, form, job.model.tokenizer))

@@ -1,0 +1,92 @@
+"""report.html: one file with no script and no link. Charts are images, so text in them is inert."""
+
+import base64
+import io
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib as mpl
+from matplotlib.figure import Figure
+
+from raytune_llm.search.ledger import Ledger, Trial
+from raytune_llm.search.space import Dimension, as_text
+from raytune_llm.search.sweep import Sweep
+from raytune_llm.search.table import row_of
+from raytune_llm.training.run_folder import RunFolder
+
+_COLOURS = {"best": "#c2410c", "finished": "#1d4ed8", "stopped": "#9ca3af"}
+_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def as_html(sweep: Sweep) -> str:
+    ledger, ranked = sweep.ledger, sweep.ledger.ranked()
+    ordered = [*ranked, *(trial for trial in ledger.trials if trial not in ranked)]
+    with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
+        curves = {ledger.metric.name: _evaluations(ledger), "training loss": _losses(ledger)}
+        settings = {key: _against(ledger, key, each) for key, each in sweep.space.items()}
+    template = jinja2.Template(
+        Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True
+    )
+    return template.render(
+        sweep=sweep,
+        ledger=ledger,
+        curves=curves,
+        settings=settings,
+        importances=sweep.points.importances(ledger.trials, ranked),
+        rows=[row_of(trial, ledger) for trial in ordered],
+        text=lambda value: "" if value is None else as_text(value),
+    )
+
+
+def _evaluations(ledger: Ledger) -> str:
+    axes = _axes("step", ledger.metric.name)
+    for trial in reversed(ledger.ranked()):
+        steps, _, values = zip(*trial.evaluations, strict=True)
+        axes.plot(steps, values, ".-", **_look(trial, ledger))
+    return _image(axes)
+
+
+def _losses(ledger: Ledger) -> str:
+    axes = _axes("step", "training loss")
+    for trial in reversed(ledger.ranked()):
+        records = [each for each in RunFolder(ledger.folder_of(trial)).records() if "loss" in each]
+        steps, losses = ([each[key] for each in records] for key in ("current_steps", "loss"))
+        axes.plot(steps, losses, linewidth=1, **_look(trial, ledger))
+    return _image(axes)
+
+
+def _against(ledger: Ledger, key: str, dimension: Dimension) -> str:
+    axes = _axes(key, ledger.metric.name)
+    for trial in reversed(ledger.ranked()):
+        value = trial.point[key]
+        place = dimension.values.index(value) if dimension.is_listed else value
+        axes.plot(place, trial.score, "o", **_look(trial, ledger))
+    if dimension.is_listed:
+        labels = [as_text(value)[-24:] for value in dimension.values]
+        axes.set_xticks(range(len(labels)), labels, rotation=20 * (len("".join(labels)) > 40))
+        axes.set_xlim(-0.5, len(labels) - 0.5)
+    elif dimension.kind == "loguniform":
+        axes.set_xscale("log")
+        axes.xaxis.set(major_formatter="{x:g}", minor_formatter=mpl.ticker.NullFormatter())
+    return _image(axes)
+
+
+def _look(trial: Trial, ledger: Ledger) -> dict[str, Any]:
+    kind = (
+        "best" if trial is ledger.best else "finished" if trial.status == "finished" else "stopped"
+    )
+    return {"color": _COLOURS[kind], "label": kind}
+
+
+def _axes(across: str, up: str) -> Any:
+    axes = Figure(figsize=(5, 3.2), layout="constrained").subplots()
+    axes.set(xlabel=across, ylabel=up)
+    return axes
+
+
+def _image(axes: Any) -> str:
+    if lines := {line.get_label(): line for line in axes.lines}:
+        axes.legend(lines.values(), lines.keys(), frameon=False)
+    axes.figure.savefig(content := io.BytesIO(), format="svg", metadata={"Creator": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(content.getvalue()).decode()

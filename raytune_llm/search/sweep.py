@@ -1,0 +1,135 @@
+"""A sweep as its driver sees it: checked keys, and the config of each trial."""
+
+import json
+import logging
+from dataclasses import asdict, dataclass, fields, replace
+
+from raytune_llm.config.inputs import Keys, merge
+from raytune_llm.config.load import load_train_config, new_run_folder
+from raytune_llm.config.option import options_of
+from raytune_llm.config.settings import Deployment, DeploymentSettings
+from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.errors import UserError
+from raytune_llm.search.ledger import Ledger, Trial
+from raytune_llm.search.metric import choose_metric
+from raytune_llm.search.points import Points
+from raytune_llm.search.space import Space, default_space
+from raytune_llm.storage.location import Location
+from raytune_llm.training.job import Job, prepare_job
+
+log = logging.getLogger(__name__)
+
+_HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 500
+_FROZEN_ROLES = ("reward", "reference", "teacher")
+# No frozen model depends on these.
+_SECTIONS_OF_THE_TRAINER = ("optimizer", "batch", "run", "order", "forward", "evaluation")
+_SECTIONS_OF_LOSSES = ("pair", "kto", "ppo", "grpo", "groups")
+_KEYS_OF_THE_TRAINER = ("lora_", "use_rslora", "use_dora", "lmbda", "beta", "sft_alpha")
+
+
+@dataclass
+class Sweep:
+    keys: Keys  # as they were given, with what the sweep has settled for all trials
+    settings: SweepSettings
+    space: Space
+    job: Job  # of a typical trial
+    points: Points
+    ledger: Ledger
+    chose_held_out: bool
+
+    @classmethod
+    def prepare(cls, keys: Keys, settings: SweepSettings, space: Space) -> "Sweep":
+        keys = keys | {"output_dir": keys.get("output_dir") or new_run_folder("sweep")}
+        has_rows = any(keys.get(key) or key in space for key in ("val_size", "eval_dataset"))
+        if not has_rows:
+            is_streamed = str(keys.get("streaming")).lower() == "true"
+            keys["val_size"] = MOST_HELD_OUT if is_streamed else _HELD_OUT_SHARE
+        keys.setdefault("num_workers", keys.get("sequence_parallel_size", 1))
+        job = _typical_job(keys, space)
+        config = job.config
+        _check_config(config)
+        is_continued = job.model.continues_adapter(config.tuning)
+        space = space or default_space(config, makes_new_adapter=not is_continued)
+        if is_continued and (idle := [key for key in space if key.startswith("lora_")]):
+            raise UserError(
+                f"`{idle[0]}` cannot vary, because {job.model.name} is continued with its own "
+                "settings. Set `create_new_adapter`."
+            )
+        metric = choose_metric(settings, config, space)
+        points = Points(space, settings)
+        identity = {k: v for k, v in config.flat().items() if k not in space} | {
+            "sweep.space": {key: asdict(each) for key, each in space.items()},
+            "sweep.metric": metric,
+            **{f"sweep.{key}": getattr(settings, key) for key in ("seed", "grace_period")},
+        }
+        ledger = Ledger(job.folder, metric, identity)
+        return cls(keys, settings, space, job, points, ledger, chose_held_out=not has_rows)
+
+    @property
+    def folder(self) -> Location:
+        return self.ledger.folder
+
+    @property
+    def stops_early(self) -> bool:
+        usual = "none" if self.points.search == "grid" else "asha"
+        return (self.settings.scheduler or usual) == "asha"
+
+    @property
+    def shared_roles(self) -> list[str]:
+        """The frozen models that all trials call, unless the space would make them differ."""
+        config = self.job.config
+        sections = (
+            getattr(config, n, None) for n in _SECTIONS_OF_THE_TRAINER + _SECTIONS_OF_LOSSES
+        )
+        harmless = {option.name for section in sections if section for option in fields(section)}
+        roots = (key.partition(".")[0] for key in self.space)
+        if all(key in harmless or key.startswith(_KEYS_OF_THE_TRAINER) for key in roots):
+            return [role for role in config.deployed if role in _FROZEN_ROLES]
+        return []
+
+    def keys_of(self, trial: Trial) -> Keys:
+        """What `train` needs to do as that trial did. No secret is among them."""
+        options = options_of(self.job.config)
+        keys = merge(self.keys, trial.point, trial.settled)
+        left_out = {
+            "output_dir",
+            "overwrite_output_dir",
+            *(k for k in options if not options[k].repr),
+        }
+        plain = {key: value for key, value in keys.items() if key not in left_out}
+        return json.loads(json.dumps(plain, default=str))
+
+    def config_of(self, trial: Trial) -> TrainConfig:
+        own = {"output_dir": self.ledger.folder_of(trial).name, "overwrite_output_dir": False}
+        return self._placed(load_train_config(self.keys, trial.point, own))
+
+    def config_of_typical(self) -> TrainConfig:
+        return self._placed(self.job.config)
+
+    def _placed(self, config: TrainConfig) -> TrainConfig:
+        """Roles that are not shared go inside the workers, which is far sooner than on Serve."""
+        if not hasattr(config, "serving"):
+            return config
+        apart = (role for role in vars(config.deployments) if role not in self.shared_roles)
+        roles = replace(config.deployments, **dict.fromkeys(apart, Deployment(local=True)))
+        return replace(config, serving=DeploymentSettings(deployments=roles))  # type: ignore[call-arg]
+
+
+def _typical_job(keys: Keys, space: Space) -> Job:
+    """A key that a run needs may be only in the space."""
+    try:
+        return prepare_job(load_train_config(keys))
+    except UserError as error:
+        firsts = {key: each.values[0] for key, each in space.items() if key not in keys}
+        try:
+            return prepare_job(load_train_config(keys, firsts))
+        except UserError:
+            raise error from None
+
+
+def _check_config(config: TrainConfig) -> None:
+    if isinstance(config.cluster.num_workers, tuple):
+        raise UserError("In a sweep, `num_workers` is one number: the workers of each trial.")
+    if not config.evaluation.do_train:
+        raise UserError("A sweep trains, and `do_train` is false.")

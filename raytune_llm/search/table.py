@@ -1,0 +1,84 @@
+"""The trials as a table: while they run, and in trials.csv."""
+
+import csv
+import io
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from raytune_llm.console import live_table
+from raytune_llm.data.display import printable
+from raytune_llm.search.ledger import Ledger, Trial
+from raytune_llm.search.space import Space, as_text
+
+log = logging.getLogger(__name__)
+
+_STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_LIVE_ROWS = 20
+
+
+def row_of(trial: Trial, ledger: Ledger) -> dict[str, Any]:
+    return {
+        "trial": trial.name,
+        "status": trial.status,
+        ledger.metric.name: trial.score,
+        "steps": int(trial.evaluations[-1][0]) if trial.evaluations else 0,
+        **trial.point,
+        "seconds": round(trial.seconds, 1),
+        "reason": trial.reason,
+    }
+
+
+def as_csv(ledger: Ledger) -> bytes:
+    rows = [row_of(trial, ledger) for trial in ledger.trials]
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+    writer.writeheader()
+    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run some text as a formula. A number stays one."""
+    text = as_text(value) if isinstance(value, list | dict) else value
+    if not (isinstance(text, str) and text.lstrip(" ").startswith(_STARTS_OF_A_FORMULA)):
+        return text
+    try:
+        float(text)
+    except ValueError:
+        return f"'{text}"
+    return text
+
+
+class LiveTable:
+    """A line for each trial that has ended. On a terminal, the running ones are below those."""
+
+    def __init__(self, ledger: Ledger, space: Space) -> None:
+        self._ledger = ledger
+        names = list(row_of(Trial(0, dict.fromkeys(space)), ledger))
+        self._names, self._widths = names, [max(len(name), 9) for name in names]
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        log.info("%s", self._line(self._names))
+        for trial in self._ledger.trials:
+            self._print_if_ended(trial)
+        with live_table() as self._show:
+            yield
+
+    def update(self, changed: Trial) -> None:
+        running = [trial for trial in self._ledger.trials if trial.status == "running"]
+        self._show(list(map(self._line_of, running[:_LIVE_ROWS])))
+        self._print_if_ended(changed)
+
+    def _print_if_ended(self, trial: Trial) -> None:
+        if trial.status != "running":
+            log.info("%s", self._line_of(trial))
+
+    def _line_of(self, trial: Trial) -> str:
+        row = row_of(trial, self._ledger) | {"reason": trial.reason.partition("\n")[0]}
+        return self._line(["" if value is None else as_text(value) for value in row.values()])
+
+    def _line(self, cells: list[str]) -> str:
+        padded = map(str.ljust, cells, self._widths)
+        return printable("  ".join(padded).rstrip())
