@@ -54,6 +54,21 @@ def show_messages() -> None:
 
 
 @contextmanager
+def only_new_warnings(said: set[str]) -> Iterator[None]:
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING or record.getMessage() in said:
+            return False
+        said.add(record.getMessage())
+        return True
+
+    with ExitStack() as stack:
+        for handler in logging.getLogger("raytune_llm").handlers[:1]:
+            handler.addFilter(is_new)
+            stack.callback(handler.removeFilter, is_new)
+        yield
+
+
+@contextmanager
 def divert_output(path: Path) -> Iterator[None]:
     """Send file descriptors 1 and 2 to a file, for native code and child processes too."""
     outer = _Terminal.diverted

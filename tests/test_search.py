@@ -148,3 +148,29 @@ def test_a_kept_base_is_loaded_once_and_gives_the_results_of_a_fresh_one(train, 
         fresh = train(stage, f"fresh-{number}", **keys)
         assert (len(loads), curve(reused)) == (count, curve(fresh))
         torch.testing.assert_close(weights_of(reused), weights_of(fresh), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("keys", [{"val_size": "0"}, {"eval_dataset": "null"}], ids=str)
+def test_rows_are_held_out_however_a_file_says_that_there_are_none(stage_keys, keys):
+    config = Sweep.prepare(stage_keys["sft"] | keys, SweepSettings(), {}).job.config
+    assert config.evaluation.val_size == 0.1
+
+
+def test_a_sweep_neither_replaces_its_own_model_nor_resumes_with_other_workers(
+    train, stage_keys, tmp_path
+):
+    def prepared(**keys):
+        keys = stage_keys["sft"] | {"output_dir": tmp_path / "sweep"} | keys
+        return Sweep.prepare(keys, SweepSettings(), {}).ledger
+
+    with pytest.raises(UserError, match="which this run reads"):
+        prepared(model_name_or_path=train("sft", "sweep/best"), overwrite_output_dir=True)
+    first = prepared()
+    first.trials.append(Trial(1, {"lora_rank": 4}, "failed", reason="a server was down"))
+    first.save()
+    with pytest.raises(UserError, match="`the workers of a trial` was 1 and is now 2"):
+        prepared(num_workers=2).open(overwrites=False)
+    (again := prepared()).open(overwrites=False)
+    assert again.trials == [Trial(1, {"lora_rank": 4})]
+    prepared().open(overwrites=True)
+    assert (tmp_path / "sweep/best/run.json").exists()  # until the data has been read

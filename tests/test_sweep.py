@@ -152,3 +152,16 @@ def test_if_every_trial_fails_the_status_says_so_with_the_first_cause(
     done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=900)
     assert done.returncode == 2 and "Traceback" not in done.stderr
     assert "No trial finished" in done.stderr and "`lora_rank` cannot be" in done.stderr
+
+
+def test_a_point_is_not_used_up_by_a_wait_for_room(stage_keys, tmp_path):
+    keys = {"resources_per_worker": {"CPU": 2}, "resource_timeout": 2, "output_dir": tmp_path}
+    held = ray.util.placement_group([{"CPU": 2}])
+    assert held.wait(60)
+    try:
+        with pytest.raises(UserError, match="needs 2 CPU, and after 2 s"):
+            raytune_llm.sweep(**stage_keys["sft"] | keys)
+    finally:
+        ray.util.remove_placement_group(held)
+    trials = json.loads((tmp_path / "sweep.json").read_text())["trials"]
+    assert [trial["status"] for trial in trials] == ["running"]

@@ -48,32 +48,32 @@ class Shards:
     """
 
     def __init__(self, job: Job) -> None:
-        self._job, self._home = job, this_node()
+        self.job, self._home = job, this_node()
         self._kept: dict[str, list[ray.ObjectRef]] = defaultdict(list)
 
     def encode(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
-        return encode_on_ray(source, encoder, self._job.config.data.preprocessing_num_workers)
+        return encode_on_ray(source, encoder, self.job.config.data.preprocessing_num_workers)
 
     def keep(self, split: str, number: int, table: pa.Table) -> None:
         self._kept[shard_name(split, number)].append(ray.put(table))
 
     def again(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
         """An `Encode` for another run of the same rows and tokens."""
-        split = next(split for split, found in self._job.sources.items() if source in found)
-        return self.tables(split, self._job.sources[split].index(source))
+        split = next(split for split, found in self.job.sources.items() if source in found)
+        return self.tables(split, self.job.sources[split].index(source))
 
     def tables(self, split: str, number: int) -> Iterable[pa.Table]:
-        if split == "train" and self._job.config.data.streaming:
+        if split == "train" and self.job.config.data.streaming:
             return tables_of(
-                streamed(self._job.sources[split][number], self._job.encoder, self._home)
+                streamed(self.job.sources[split][number], self.job.encoder, self._home)
             )
         return map(ray.get, self._kept[shard_name(split, number)])
 
     def datasets(self) -> dict[str, ray.data.Dataset]:
         found = {name: ray.data.from_arrow_refs(tables) for name, tables in self._kept.items()}
-        if self._job.config.data.streaming:
-            for number, source in enumerate(self._job.sources["train"]):
-                found[shard_name("train", number)] = streamed(source, self._job.encoder, self._home)
+        if self.job.config.data.streaming:
+            for number, source in enumerate(self.job.sources["train"]):
+                found[shard_name("train", number)] = streamed(source, self.job.encoder, self._home)
         for rows in found.values():
             rows.context.enable_progress_bars = False
         return found

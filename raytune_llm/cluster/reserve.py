@@ -18,6 +18,10 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS, _SECONDS_BETWEEN_NOTES = 3, 20
 
 
+class NoRoom(UserError):
+    pass
+
+
 @contextmanager
 def reserved(bundles: Sequence[Resources], timeout: float) -> Iterator[None]:
     if not bundles:
@@ -60,7 +64,7 @@ def _wait(group: PlacementGroup, needed: Resources, timeout: float) -> None:
     while not group.wait(1):  # briefly, since Ctrl-C does not end it
         waited = time.monotonic() - started
         if waited >= timeout:
-            raise UserError(
+            raise NoRoom(
                 f"The job needs {amounts(needed)}, and after {timeout:g} s the cluster has "
                 f"{_state(needed)}. Stop what holds the rest, add nodes, or raise "
                 "`resource_timeout`."

@@ -34,7 +34,8 @@ class SoloWorker:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self._kept = KeptBase()
 
-    def train(self, assignment: Assignment, desk: Any, shards: Shards) -> bool:
+    def train(self, given: tuple[Assignment, Shards], desk: Any) -> bool:
+        assignment, shards = given  # pickled together, they share one tokenizer
         gc.collect()  # the last run's model
         seat = Seat(0, 1, 1, lambda *which: partial(shards.tables, *which), self._kept)
         return work(assignment, desk, seat)
@@ -73,7 +74,9 @@ class SoloAttempts(Attempts):
 
     def _fit(self, workers: int) -> bool:
         try:
-            return ray.get(self.solo.actor().train.remote(self.assignment, self.desk, self.shards))
+            return ray.get(
+                self.solo.actor().train.remote((self.assignment, self.shards), self.desk)
+            )
         except Exception as error:
             if not find_cause(error, GivenUp):  # it may have left anything behind
                 self.solo.close()

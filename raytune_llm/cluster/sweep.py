@@ -57,7 +57,7 @@ def sweep_on_ray(sweep: Sweep, lock_token: str) -> dict[str, Any]:
         )
         workshop = Workshop(sweep, placement, lock_token, at_once)
         wait_until_free([{"CPU": 1}], typical.config.cluster.resource_timeout)  # for Ray Data
-        sweep.ledger.require_data(workshop.look_at_data())
+        sweep.ledger.start(workshop.look_at_data())
         if placement.roles:
             workshop.deployments = deploy_around(typical, placement, stack)
         table = LiveTable(sweep.ledger, sweep.space)
@@ -97,7 +97,7 @@ def _tune(sweep: Sweep, searcher: "_Searcher", stack: ExitStack) -> None:
     )
     tuner.fit()
     if not searcher.is_done:  # Tune takes Ctrl-C as a reason to return
-        raise KeyboardInterrupt
+        raise UserError(searcher.lack) if searcher.lack else KeyboardInterrupt
 
 
 def _scheduler(sweep: Sweep) -> ASHAScheduler:
@@ -129,6 +129,7 @@ class _Searcher(tune.search.Searcher):
         self._waiting = [trial for trial in self._ledger.trials if trial.status == "running"]
         self._running: dict[str, tuple[Trial, float]] = {}  # with when each was drawn
         self._has_more = True
+        self.lack: str | None = None
 
     @property
     def is_done(self) -> bool:
@@ -136,7 +137,7 @@ class _Searcher(tune.search.Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         if len(self._running) >= self._at_once:
-            return None
+            return None if self._running else self.FINISHED
         while trial := self._next_trial():
             drawn = time.time()
             try:
@@ -160,10 +161,15 @@ class _Searcher(tune.search.Searcher):
         if error:  # its driver was lost; the run resumes in another
             trial, _ = self._running.pop(trial_id)
             trial.losses += 1
-            if trial.losses <= self._sweep.job.config.cluster.max_failures:
+            if not 0 <= self._sweep.job.config.cluster.max_failures < trial.losses:
                 self._waiting.append(trial)
                 return
             trial.status, trial.reason = "failed", "Its driver was lost too often. See ray.log."
+        elif result and result.get("no_room"):  # that is not the point's fault
+            self._waiting.append(self._running.pop(trial_id)[0])
+            self._at_once, self.lack = self._at_once - 1, result["reason"]
+            log.warning("One trial fewer runs at once. %s", self.lack)
+            return
         else:
             trial = self._take_in(trial_id, result or {})
             del self._running[trial_id]

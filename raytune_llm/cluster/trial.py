@@ -19,6 +19,7 @@ from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.desk import GivenUp, new_desk
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import Placement
+from raytune_llm.cluster.reserve import NoRoom
 from raytune_llm.cluster.solo import Solo, SoloAttempts
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.errors import UserError, first_line
@@ -98,7 +99,10 @@ class TrialDriver(tune.Trainable):
         except Exception as error:
             mistake = find_cause(error, UserError)
             reason = str(mistake or first_line(error))
-            self._reports.put({"reason": reason, "done": True})
+            reason = reason.removesuffix(work.run.way_back)
+            self._reports.put(
+                {"reason": reason, "no_room": isinstance(error, NoRoom), "done": True}
+            )
 
     def _attempts(self, work: Work, show: Any) -> Attempts:
         parts = work.run, work.assignment, work.placement, work.shards, self._desk, show

@@ -1,9 +1,6 @@
 """Making a trial's work, on the sweep's driver. Trials share their tokens where they can."""
 
-import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +9,7 @@ from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.trial import Work
 from raytune_llm.cluster.worker import Assignment
 from raytune_llm.config.model_checks import zero_config
+from raytune_llm.console import only_new_warnings
 from raytune_llm.data.tables import encode_here
 from raytune_llm.nodes import this_node
 from raytune_llm.search.ledger import Trial
@@ -28,7 +26,6 @@ class Workshop:
         self._sweep, self._placement, self._at_once = sweep, placement, at_once
         self._lock = sweep.folder, lock_token
         self._shards: dict[str, Shards] = {}
-        self._said: set[str] = set()
         self.deployments: tuple[str, Any] | None = None
 
     def look_at_data(self) -> Plan:
@@ -43,14 +40,17 @@ class Workshop:
 
     def work_for(self, trial: Trial) -> Work:
         sweep = self._sweep
-        with self._only_new_warnings():
+        with only_new_warnings(sweep.said):
             run = Run(prepare_job(sweep.config_of(trial)))
             shards, plan = self._plan(run)
         config = run.job.config
-        if not config.evaluation.eval_steps:
-            steps = math.ceil(plan.total_steps * sweep.settings.grace_period)
-            config = replace(config, evaluation=replace(config.evaluation, eval_steps=steps))
-            run.job, trial.settled = replace(run.job, config=config), {"eval_steps": steps}
+        given, steps = config.evaluation.eval_steps, plan.total_steps * sweep.settings.grace_period
+        if not given or (sweep.stops_early and given > steps):
+            evaluation = replace(config.evaluation, eval_steps=math.ceil(steps))
+            run.job = replace(run.job, config=replace(config, evaluation=evaluation))
+            trial.settled["eval_steps"] = evaluation.eval_steps
+        for role in sweep.job.config.deployed.keys() - sweep.shared_roles:
+            trial.settled[f"deployments.{role}.local"] = True
         assignment = Assignment(
             job=run.job,
             plan=plan,
@@ -66,6 +66,7 @@ class Workshop:
     def _plan(self, run: Run) -> tuple[Shards, Plan]:
         key, workers = _tokens_key(run.job), self._placement.workers
         if shards := self._shards.get(key):
+            run.job = replace(run.job, template=shards.job.template)  # one tokenizer to pickle
             return shards, run.plan(shards.again, lambda *_: None, workers)
         shards = Shards(run.job)
         plan = run.plan(encode_here, shards.keep, workers)  # the trials may hold every CPU
@@ -77,22 +78,6 @@ class Workshop:
         """Nothing is written there."""
         run = replace(job.config.run, output_dir=(job.folder / ".planning").name)
         return replace(job.config, run=run)
-
-    @contextmanager
-    def _only_new_warnings(self) -> Iterator[None]:
-        def is_new(record: logging.LogRecord) -> bool:
-            is_said = record.getMessage() in self._said
-            self._said.add(record.getMessage())
-            return record.levelno >= logging.WARNING and not is_said
-
-        handlers = logging.getLogger("raytune_llm").handlers
-        for handler in handlers:
-            handler.addFilter(is_new)
-        try:
-            yield
-        finally:
-            for handler in handlers:
-                handler.removeFilter(is_new)
 
 
 def _tokens_key(job: Job) -> str:

@@ -3,6 +3,7 @@
 Ray Train's controller unpickles it too, so what is slow to import is imported inside it.
 """
 
+import gc
 import os
 import socket
 from collections.abc import Callable
@@ -83,6 +84,8 @@ def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
     from raytune_llm.training.worker import Surroundings, run_worker
     from raytune_llm.training.world import World
 
+    if not gc.get_freeze_count():  # DeepSpeed collects several times, and would walk every import
+        gc.freeze()
     job, config = assignment.job, assignment.job.config
     sharers = seat.workers_here * assignment.neighbours * (1 + config.overlaps)
     use_cores(config.cluster.resources_per_worker.get("CPU", 0), sharers)

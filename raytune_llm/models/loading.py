@@ -51,6 +51,9 @@ def load_trainable(
 ) -> Network:
     """A model for an engine to place. Its trainable weights may be wider than the arithmetic."""
     dtype = hardware.dtype
+    load = kept.load if kept and not sharding and leaves_base_alone(source, tuning) else load_base
+    if kept and load is load_base:
+        kept.forget()
     if sharding and (reason := _needs_whole_weights(source, tuning)):
         log.warning("Each worker loads the whole model before it is sharded, to %s.", reason)
         sharding = None
@@ -63,9 +66,6 @@ def load_trainable(
         log.warning(
             "The frozen weights are saved as they are computed with, in %s.", hardware.dtype
         )
-    load = kept.load if kept and not sharding and leaves_base_alone(source, tuning) else load_base
-    if kept and load is load_base:
-        kept.forget()
     with sharding(dtype) if sharding else nullcontext():
         # How much randomness loading takes depends on the sharding. The adapter must not.
         with torch.random.fork_rng():

@@ -55,6 +55,7 @@ class Ledger:
         self.folder, self.metric = folder, metric
         self.trials: list[Trial] = []
         self._identity = json.loads(json.dumps(identity, default=str))
+        self._is_to_clear = False
         self._digests: dict[str, int] | None = None
         self._started = time.monotonic()
 
@@ -88,8 +89,7 @@ class Ledger:
             return
         stored = self._read()
         if overwrites:
-            for name in _WRITTEN_BY_A_SWEEP:
-                (self.folder / name).remove()
+            self._is_to_clear = True
             return
         if changes := [
             f"`{key}` was {value!r} and is now {self._identity.get(key)!r}"
@@ -100,8 +100,14 @@ class Ledger:
         self.trials = [Trial(**each) for each in stored["trials"]]
         self._started -= stored["seconds"]
         self._digests = stored["data_digests"]
+        if not self.best:  # the cause may have been mended since
+            for trial in (each for each in self.trials if each.status == "failed"):
+                self.trials[trial.number - 1] = Trial(trial.number, trial.point)
 
-    def require_data(self, plan: Plan) -> None:
+    def start(self, plan: Plan) -> None:
+        """Once the data is known to be good: a sweep that cannot start must not delete another."""
+        for name in _WRITTEN_BY_A_SWEEP * self._is_to_clear:
+            (self.folder / name).remove()
         if self._digests not in (None, digests(plan.counts)):
             raise UserError(f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}")
         self._digests = digests(plan.counts)

@@ -67,7 +67,7 @@ def _against(ledger: Ledger, key: str, dimension: Dimension) -> str:
         axes.set_xticks(range(len(labels)), labels, rotation=20 * (len("".join(labels)) > 40))
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif dimension.kind == "loguniform":
-        axes.set_xscale("log")
+        axes.set(xscale="log", xlim=(dimension.values[0] / 1.2, dimension.values[1] * 1.2))
         axes.xaxis.set(major_formatter="{x:g}", minor_formatter=mpl.ticker.NullFormatter())
     return _image(axes)
 

@@ -10,6 +10,7 @@ from raytune_llm.config.option import options_of
 from raytune_llm.config.settings import Deployment, DeploymentSettings
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.console import only_new_warnings
 from raytune_llm.errors import UserError
 from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.metric import choose_metric
@@ -17,10 +18,12 @@ from raytune_llm.search.points import Points
 from raytune_llm.search.space import Space, default_space
 from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job, prepare_job
+from raytune_llm.training.resuming import fingerprints, refuse_losing_inputs
 
 log = logging.getLogger(__name__)
 
 _HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 500
+_OF_THE_SEARCH = ("seed", "search", "scheduler", "grace_period", "reduction_factor")
 _FROZEN_ROLES = ("reward", "reference", "teacher")
 # No frozen model depends on these.
 _SECTIONS_OF_THE_TRAINER = ("optimizer", "batch", "run", "order", "forward", "evaluation")
@@ -37,18 +40,21 @@ class Sweep:
     points: Points
     ledger: Ledger
     chose_held_out: bool
+    said: set[str]  # each trial would repeat these warnings
 
     @classmethod
     def prepare(cls, keys: Keys, settings: SweepSettings, space: Space) -> "Sweep":
         keys = keys | {"output_dir": keys.get("output_dir") or new_run_folder("sweep")}
-        has_rows = any(keys.get(key) or key in space for key in ("val_size", "eval_dataset"))
+        has_rows = any(_is_on(keys.get(k)) or k in space for k in ("val_size", "eval_dataset"))
         if not has_rows:
-            is_streamed = str(keys.get("streaming")).lower() == "true"
-            keys["val_size"] = MOST_HELD_OUT if is_streamed else _HELD_OUT_SHARE
-        keys.setdefault("num_workers", keys.get("sequence_parallel_size", 1))
-        job = _typical_job(keys, space)
+            keys["val_size"] = MOST_HELD_OUT if _is_on(keys.get("streaming")) else _HELD_OUT_SHARE
+        if not _is_on(keys.get("num_workers")):
+            keys["num_workers"] = keys.get("sequence_parallel_size", 1)
+        with only_new_warnings(said := set[str]()):
+            job = _typical_job(keys, space)
         config = job.config
         _check_config(config)
+        refuse_losing_inputs(job, job.folder)
         is_continued = job.model.continues_adapter(config.tuning)
         space = space or default_space(config, makes_new_adapter=not is_continued)
         if is_continued and (idle := [key for key in space if key.startswith("lora_")]):
@@ -61,10 +67,13 @@ class Sweep:
         identity = {k: v for k, v in config.flat().items() if k not in space} | {
             "sweep.space": {key: asdict(each) for key, each in space.items()},
             "sweep.metric": metric,
-            **{f"sweep.{key}": getattr(settings, key) for key in ("seed", "grace_period")},
+            **{f"sweep.{key}": getattr(settings, key) for key in _OF_THE_SEARCH},
+            "the workers of a trial": config.cluster.num_workers,  # they set its batch size
+            "the models' weights": fingerprints(job),
+            "the functions' code": {name: each.digest for name, each in job.functions.items()},
         }
         ledger = Ledger(job.folder, metric, identity)
-        return cls(keys, settings, space, job, points, ledger, chose_held_out=not has_rows)
+        return cls(keys, settings, space, job, points, ledger, not has_rows, said)
 
     @property
     def folder(self) -> Location:
@@ -98,6 +107,13 @@ class Sweep:
             *(k for k in options if not options[k].repr),
         }
         plain = {key: value for key, value in keys.items() if key not in left_out}
+        with only_new_warnings(self.said):
+            typed = self.config_of(trial).flat()  # files and flags give only text
+        plain |= {
+            key: typed[key]
+            for key in plain
+            if isinstance(plain[key], str) and isinstance(typed.get(key), int | float)
+        }
         return json.loads(json.dumps(plain, default=str))
 
     def config_of(self, trial: Trial) -> TrainConfig:
@@ -114,6 +130,11 @@ class Sweep:
         apart = (role for role in vars(config.deployments) if role not in self.shared_roles)
         roles = replace(config.deployments, **dict.fromkeys(apart, Deployment(local=True)))
         return replace(config, serving=DeploymentSettings(deployments=roles))  # type: ignore[call-arg]
+
+
+def _is_on(value: Any) -> bool:
+    """Of a key that has not been parsed yet, and may be text."""
+    return bool(value) and str(value).lower() not in ("0", "0.0", "~", "null", "false", "no", "off")
 
 
 def _typical_job(keys: Keys, space: Space) -> Job:

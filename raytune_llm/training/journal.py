@@ -12,12 +12,12 @@ from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import Record, RunFolder
 
 
-@dataclass(frozen=True)
+@dataclass
 class Journal:
     plan: Plan
     folder: RunFolder | None  # only the first worker writes
     show: Callable[[Record], None]
-    _started: float = field(default_factory=time.perf_counter)
+    started: float = field(default_factory=time.perf_counter)
     unlogged: list[Metrics] = field(default_factory=list)  # of the steps since the last line
 
     def add(self, step: int, epoch: float, metrics: Metrics, own: Record, logs: bool) -> Record:
@@ -27,15 +27,13 @@ class Journal:
         if self.folder:
             if logs:
                 self.folder.append(record)
-            self.show(
-                record | {"logged": logs, "loop_seconds": time.perf_counter() - self._started}
-            )
+            self.show(record | {"logged": logs, "loop_seconds": time.perf_counter() - self.started})
         if logs:
             self.unlogged.clear()
         return record
 
     def _position(self, step: int, epoch: float) -> Record:
-        elapsed, taken = time.perf_counter() - self._started, step - self.plan.steps_done
+        elapsed, taken = time.perf_counter() - self.started, step - self.plan.steps_done
         remaining = elapsed / taken * (self.plan.total_steps - step) if taken else 0
         return {
             "current_steps": step,

@@ -53,6 +53,7 @@ class Loop:
     def run(self, should_pause: Callable[[], bool]) -> bool:
         """Whether it finished. If the first worker wants a pause, it ends with a checkpoint."""
         self._start()
+        self._journal.started = time.perf_counter()
         for step in range(self._plan.steps_done + 1, self._plan.total_steps + 1):
             if self._best.is_out_of_patience:
                 log.info(

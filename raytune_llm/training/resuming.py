@@ -80,7 +80,7 @@ class Resumption(NamedTuple):
 
 def find_resumption(job: Job, folder: RunFolder) -> Resumption:
     settings, stored = job.config.run, folder.stored_run()
-    _refuse_losing_inputs(job, folder.location)
+    refuse_losing_inputs(job, folder.location)
     is_free = _is_free(job, folder, stored)
     is_repeated = stored and not is_free and _repeats(job, stored)
     if is_repeated and (own := _own_resumption(job, folder)).checkpoint:
@@ -104,7 +104,7 @@ def find_resumption(job: Job, folder: RunFolder) -> Resumption:
     return Resumption(given.run, given, is_in_place)
 
 
-def _refuse_losing_inputs(job: Job, folder: Location) -> None:
+def refuse_losing_inputs(job: Job, folder: Location) -> None:
     for repo in _repos(chain(*job.models.values())):
         is_folder = repo.hub == "uri" or Path(repo.name).is_absolute()
         if is_folder and folder.holds(Location(repo.name)):
