@@ -132,7 +132,7 @@ class Sweep:
         return replace(config, serving=DeploymentSettings(deployments=roles))  # type: ignore[call-arg]
 
 
-def _is_on(value: Any) -> bool:
+def _is_on(value: object) -> bool:
     """Of a key that has not been parsed yet, and may be text."""
     return bool(value) and str(value).lower() not in ("0", "0.0", "~", "null", "false", "no", "off")
 
