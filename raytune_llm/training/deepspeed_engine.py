@@ -137,12 +137,16 @@ class _ShardedEngine:
             self._engine.destroy()
 
     def loss_scale(self) -> dict[str, float]:
-        scaler = self._engine.optimizer.loss_scaler
-        return {name: getattr(scaler, name) for name in _SCALER_STATE} if scaler.dynamic else {}
+        scaler = self._scaler()
+        return {name: getattr(scaler, name) for name in _SCALER_STATE} if scaler else {}
 
     def restore_loss_scale(self, state: dict[str, float]) -> None:
-        if self._engine.optimizer.loss_scaler.dynamic:
-            vars(self._engine.optimizer.loss_scaler).update(state)
+        if scaler := self._scaler():
+            vars(scaler).update(state)
+
+    def _scaler(self) -> Any:
+        scaler = getattr(self._engine.optimizer, "loss_scaler", None)  # bfloat16's has none
+        return scaler if scaler and scaler.dynamic else None
 
     def slots(self, name: str) -> list[str]:
         return ["exp_avg", "exp_avg_sq"]
