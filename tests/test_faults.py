@@ -229,6 +229,7 @@ def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
     own = {"output_dir": tmp_path / "ray", "save_steps": 2, "deployments.functions.num_cpus": 0.1}
     config = write_config(tmp_path, stage_keys["grpo"] | keys | own)
     roles = ("policy", "reward", "reference", "teacher", "functions")
+    serve.start(http_options={"port": free_port()})  # other tests need the usual one
     neighbour = serve.run(Neighbour.bind(), name="neighbour", route_prefix=None)
     (tmp_path / "slow").touch()
 

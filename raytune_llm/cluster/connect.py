@@ -4,11 +4,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import parameter, ray_constants, services
 
 from raytune_llm.errors import UserError, first_line
 
@@ -40,7 +41,12 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
             cleanup.enter_context(mock.patch.dict(os.environ, _EMBEDDED_ENV))
             cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             cleanup.callback(ray.shutdown)
-            with _without_metadata_probe(Path(home)):
+            # At its usual port, only the machine's first cluster could take Ray jobs.
+            any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+            with (
+                _without_metadata_probe(Path(home)),
+                mock.patch.object(parameter, "RayParams", any_port),
+            ):
                 ray.init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
         yield
 
