@@ -7,7 +7,7 @@ import gc
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -98,6 +98,9 @@ def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
         from raytune_llm.cluster.deploy import connect_services
 
         services = connect_services(config.deployed, seat.workers, *assignment.deployments)
+        judges = [config.deployed.get(role) for role in ("reward", "reference")]
+        is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in judges)
+        services = replace(services, share_cores=is_unreserved and not hardware.is_gpu)
     around = Surroundings(
         tables={
             split: [seat.tables_of(split, number) for number in range(len(sources))]

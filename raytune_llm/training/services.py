@@ -44,6 +44,7 @@ class Services:
     reference: Reference | None = None
     teacher: Teacher | None = None
     functions: Functions | None = None
+    share_cores: bool = False  # the reward and the reference each use all of the same CPUs
 
     def close(self) -> None:
         for service in vars(self).values():

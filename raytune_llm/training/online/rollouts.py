@@ -133,7 +133,7 @@ class Rollouts:
         with clock.timing("scoring"), ThreadPoolExecutor(1) as thread:
             played = sound(groups)
             judging = thread.submit(self.judge.judge, played, draw.step)
-            if self._services.reward and not self._learner.hardware.is_gpu:
+            if self._services.share_cores:
                 judging.result()  # on the same cores, two models at once take longer than in turn
             if (reference := self._services.reference) and self._reads_reference:
                 readings = read_attempts(reference.read, played, self._learner.tokens_per_pass)
