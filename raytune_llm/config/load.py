@@ -84,6 +84,11 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
     return config
 
 
+def translated_keys(config: type, layers: Iterable[Mapping[str, Any]]) -> Keys:
+    """The layers as one, in the spelling of a config class that does not train."""
+    return merged_keys(layers)
+
+
 def new_run_folder(name: str) -> str:
     root, mark, options = os.environ.get("RAYTUNE_LLM_SAVES", "saves").partition("?")
     return f"{root.rstrip('/')}/{name}-{datetime.now():%Y%m%d-%H%M%S}{mark}{options}"
