@@ -6,48 +6,25 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-import pydantic
-
 from raytune_llm.config.checks import check_config, warn_of_unused
 from raytune_llm.config.export import ExportConfig
-from raytune_llm.config.inputs import Keys, merge
+from raytune_llm.config.inputs import Keys
 from raytune_llm.config.model_checks import check_bits, unused_in_model
 from raytune_llm.config.option import changed, options_of, user_folder
 from raytune_llm.config.parse import parse
+from raytune_llm.config.peers import translate
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.serve_checks import check_serving, check_speaking
 from raytune_llm.config.stages import STAGES, TrainConfig
 from raytune_llm.errors import UserError
 
-_DTYPE_SWITCHES = {"bf16": "bfloat16", "fp16": "float16"}
-# LLaMA-Factory selects these with `pref_loss`, and has its own defaults for them.
-_STAGES_AS_LOSSES: dict[str, Keys] = {
-    "orpo": {},
-    "simpo": {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0},
-}
-# Keys of ms-swift that nothing here needs.
-_IDLE_HERE = {
-    "local_rollout_forward_batch_size": "`max_tokens_per_pass` cuts the passes",
-    **dict.fromkeys(
-        ("teacher_deepspeed", "offload_teacher_model"), "`deployments.teacher` places it"
-    ),
-}
-
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     """Later layers win over earlier ones."""
-    keys = merged_keys(layers)
+    keys = translate.for_training(layers, is_one_run=True)
     if keys.pop("sweep", None):
         warn_of_unused({"sweep": "only `raytune-llm sweep` searches"})
     stage = str(keys.pop("stage", "sft"))
-    if stage not in STAGES:
-        raise UserError(f"`stage` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
-    loss = keys.get("pref_loss")
-    loss = str(loss[0] if isinstance(loss, list) and len(loss) == 1 else loss)
-    if stage == "dpo" and loss in _STAGES_AS_LOSSES:
-        del keys["pref_loss"]
-        stage, keys = loss, _STAGES_AS_LOSSES[loss] | keys
-    warn_of_unused({key: _IDLE_HERE[key] for key in _IDLE_HERE if keys.pop(key, None) is not None})
     _refuse_other_stages(keys, stage)
     config = _with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys), keys)
     check_config(config)
@@ -55,13 +32,13 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
-    config: ServeConfig = parse(ServeConfig, merged_keys(layers))
+    config: ServeConfig = parse(ServeConfig, translated_keys(ServeConfig, layers))
     check_serving(config)
     return config
 
 
 def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
-    config: InferConfig = parse(InferConfig, merged_keys(layers))
+    config: InferConfig = parse(InferConfig, translated_keys(InferConfig, layers))
     if not config.data.dataset:
         raise UserError("`dataset` is required: the rows to answer.")
     check_speaking(config)
@@ -69,7 +46,7 @@ def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
 
 
 def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
-    config: ExportConfig = parse(ExportConfig, merged_keys(layers))
+    config: ExportConfig = parse(ExportConfig, translated_keys(ExportConfig, layers))
     check_bits(config)
     export, unused = config.export, unused_in_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
@@ -86,7 +63,7 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
 
 def translated_keys(config: type, layers: Iterable[Mapping[str, Any]]) -> Keys:
     """The layers as one, in the spelling of a config class that does not train."""
-    return merged_keys(layers)
+    return translate.for_command(config, layers)
 
 
 def new_run_folder(name: str) -> str:
@@ -95,22 +72,8 @@ def new_run_folder(name: str) -> str:
 
 
 def merged_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
-    """`bf16` and `fp16` become `torch_dtype` layer by layer, so either spelling can win."""
-    merged: Keys = {}
-    for keys in map(dict, layers):
-        for switch, dtype in _DTYPE_SWITCHES.items():
-            if switch not in keys:
-                continue
-            try:
-                is_on = pydantic.TypeAdapter(bool).validate_python(keys.pop(switch))
-            except pydantic.ValidationError:
-                raise UserError(f"`{switch}` must be true or false.") from None
-            if is_on and keys.setdefault("torch_dtype", dtype) != dtype:
-                raise UserError(f"`{switch}` contradicts {keys['torch_dtype']}. Keep one of them.")
-            if not is_on and merged.get("torch_dtype") == dtype:
-                del merged["torch_dtype"]
-        merged = merge(merged, keys)
-    return merged
+    """The layers as one, in our spelling, for a sweep to add each trial's keys to."""
+    return translate.for_training(layers, is_one_run=False)
 
 
 def _refuse_other_stages(keys: Keys, stage: str) -> None:

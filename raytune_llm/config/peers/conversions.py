@@ -1,0 +1,74 @@
+"""From the value of a peer's key to the value of ours. Each takes that key's name, for errors."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raytune_llm.config.option import user_path
+from raytune_llm.config.peers.untyped import number, plain, switch
+from raytune_llm.errors import UserError
+
+Conversion = Callable[[str, Any], Any]
+
+_GIGABYTES = {"KB": 1e-6, "MB": 1e-3, "GB": 1.0, "MIB": 2**20 / 1e9, "GIB": 2**30 / 1e9}
+
+
+def unchanged(key: str, value: Any) -> Any:
+    return value
+
+
+def inverse(key: str, value: Any) -> bool:
+    return not switch(key, value)
+
+
+def share(key: str, value: Any) -> Any:
+    """Our key would take 1 or more as a count."""
+    if not 0 <= number(key, value) < 1:
+        raise UserError(f"`{key}` must be at least 0, and below 1.")
+    return value
+
+
+def one_of(table: Mapping[str, Any]) -> Conversion:
+    def look_up(key: str, value: Any) -> Any:
+        if plain(value) not in table:
+            raise UserError(f"`{key}` cannot be {value!r}. Choose one of: {', '.join(table)}.")
+        return table[plain(value)]
+
+    return look_up
+
+
+def gigabytes(key: str, value: Any) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*) *(\w+)", str(value).strip().upper())
+    if not match or match[2] not in _GIGABYTES:
+        raise UserError(f"`{key}` cannot be {value!r}. Give a size such as 5GB or 500MB.")
+    return float(match[1]) * _GIGABYTES[match[2]]
+
+
+def text_or_file(key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not value.endswith(".txt"):
+        return value.replace("\\n", "\n")
+    try:
+        return user_path(value).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        cause = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UserError(f"Cannot read {user_path(value)}, which `{key}` names: {cause}.") from None
+
+
+def one_for_all_datasets(key: str, value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    first, *others = value.split("|")
+    if any(other != first for other in others):
+        raise UserError(
+            f"`{key}` gives each dataset a prompt of its own, which is not supported. Put it in "
+            "a `system` column of the rows, or give one `default_system` for all."
+        )
+    return first
+
+
+def listed_tokens(key: str, value: Any) -> Any:
+    if plain(value).endswith(".txt"):
+        raise UserError(f"`{key}` names a file. List the tokens themselves in `add_tokens`.")
+    return value

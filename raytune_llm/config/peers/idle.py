@@ -1,0 +1,145 @@
+"""Keys that nothing here needs, with the reason. None of them changes what a run learns."""
+
+from raytune_llm.config.peers.untyped import names
+
+
+def _by_key(reasons: dict[str, str]) -> dict[str, str]:
+    return {key: reason for reason, keys in reasons.items() for key in names(keys)}
+
+
+_MODEL = {
+    "a model's config.json gives its architecture": (
+        "model_type ref_model_type teacher_model_type"
+    ),
+    "a reward model has its own template": "reward_template",
+    "the fast tokenizer is always used": "use_fast_tokenizer",
+    "`add_tokens` grows the embeddings where it must": "resize_vocab",
+    "`torch_dtype` sets the arithmetic": (
+        "compute_dtype infer_dtype lora_dtype tf32 bf16_full_eval fp16_full_eval "
+        "bnb_4bit_compute_dtype bnb_4bit_quant_storage upcast_lmhead_output"
+    ),
+    "each worker or replica loads the model onto its own device": (
+        "device_map max_memory quantization_device_map low_cpu_mem_usage offload_folder "
+        "export_device"
+    ),
+    "`gradient_checkpointing` has one implementation": (
+        "gradient_checkpointing_kwargs use_reentrant_gc use_unsloth_gc"
+    ),
+    "the kernels and caches are chosen for the device": (
+        "use_v1_kernels torch_compile experts_impl use_cache use_kv_cache use_logits_to_keep"
+    ),
+    "PiSSA starts from an exact SVD": "pissa_iter",
+    "a PiSSA adapter is always saved as a plain LoRA": "pissa_convert",
+    "all layers are updated together, after the backward pass": (
+        "galore_layerwise galore_optim_per_parameter"
+    ),
+}
+_DATA = {
+    "Ray Data reads and tokenises the rows": (
+        "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
+        "dataloader_prefetch_factor preprocessing_batch_size packing_num_proc lazy_tokenize "
+        "data_shared_file_system"
+    ),
+    "rows are laid end to end wherever the model allows it": (
+        "padding_free padding_side group_by_length"
+    ),
+    "the columns that a stage can use are always kept": "remove_unused_columns",
+    "`seed` also sets the order of the rows": "data_seed",
+    "`cutoff_len` limits a row": "model_max_length",
+    "it limits generation in LLaMA-Factory; here `cutoff_len` limits a row, and "
+    "`max_new_tokens` an answer": "max_length",
+    "the hubs' own caches decide what is downloaded": "download_mode",
+}
+_RUN = {
+    "`max_tokens_per_pass` cuts the passes": (
+        "per_device_eval_batch_size local_rollout_forward_batch_size eval_accumulation_steps "
+        "auto_find_batch_size"
+    ),
+    "Ray and DeepSpeed connect the workers": (
+        "ddp_timeout ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb "
+        "ddp_broadcast_buffers local_rank master_addr master_port placement_strategy"
+    ),
+    "the run folder is `output_dir`, which may be a URI": (
+        "ray_run_name ray_storage_path ray_storage_filesystem logging_dir add_version "
+        "create_checkpoint_symlink save_on_each_node"
+    ),
+    "a checkpoint always holds what an exact resume needs": "save_only_model",
+    "checkpoints are written every `save_steps` steps, and the model at the end": "save_strategy",
+    "the curves are always drawn": "plot_loss",
+    "the logged figures are fixed, and `logging_steps` says how often they are written": (
+        "logging_strategy logging_first_step log_level disable_tqdm include_num_input_tokens_seen "
+        "include_tokens_per_second include_effective_tokens_per_second compute_accuracy "
+        "acc_strategy print_param_status skip_memory_metrics eval_on_each_dataset "
+        "wandb_log_unique_prompts log_rollout_offpolicy_metrics"
+    ),
+    "SwanLab reads its own SWANLAB_ variables": (
+        "swanlab_project swanlab_workspace swanlab_api_key swanlab_token swanlab_logdir "
+        "swanlab_lark_webhook_url swanlab_lark_secret swanlab_webhook_url swanlab_secret"
+    ),
+    "keys come only from the file and the flags, and all of them are checked": (
+        "load_args load_data_args ignore_args_error check_model"
+    ),
+    "only `raytune-llm export` writes and uploads a merged model": (
+        "export_dir export_size max_shard_size hub_model_id export_hub_model_id hub_private_repo "
+        "hub_strategy"
+    ),
+}
+_ONLINE = {
+    "`deployments.teacher` places it": "teacher_deepspeed offload_teacher_model",
+    "`deployments.policy` places the sampler, and no model is moved to make room for it": (
+        "sleep_level offload_model offload_optimizer gc_collect_after_offload "
+        "vllm_tensor_parallel_size vllm_pipeline_parallel_size vllm_data_parallel_size"
+    ),
+    "weights reach the sampler through Ray, or as an adapter's files": (
+        "vllm_server_group_port move_model_batches enable_flattened_weight_sync vllm_enable_lora "
+        "ds3_gather_for_generation"
+    ),
+    "vLLM's engine arguments go in `vllm_config`, with `infer_backend: vllm`": (
+        "vllm_max_model_len vllm_maxlen vllm_gpu_memory_utilization vllm_gpu_util "
+        "vllm_enforce_eager vllm_max_lora_rank vllm_enable_prefix_caching vllm_engine_kwargs "
+        "vllm_enable_expert_parallel vllm_use_async_engine vllm_disable_custom_all_reduce "
+        "vllm_disable_cascade_attn"
+    ),
+}
+# The switch of each of these features is refused when it is on.
+_OF_REFUSED_FEATURES = {
+    "LISA is off": "lisa_step_interval",
+    "LLaMA-Pro is off": "llamapro_num_new_blocks llamapro_num_groups",
+    "ReFT is off": "reft_layer_key reft_layers reft_rank reft_intervention_type reft_args",
+    "`finetuning_type` is another": (
+        "oft_rank oft_block_size oft_target module_dropout adapter_act adapter_length"
+    ),
+    "`use_apollo` is off": (
+        "apollo_target apollo_rank apollo_update_interval apollo_scale apollo_proj "
+        "apollo_proj_type apollo_scale_type apollo_layerwise apollo_scale_front"
+    ),
+    "`use_badam` is off": (
+        "badam_mode badam_start_block badam_switch_mode badam_switch_interval badam_update_ratio "
+        "badam_mask_mode badam_verbose"
+    ),
+    "its loss is off": "asft_alpha eaft_alpha",
+    "`fp8` is off": "fp8_backend fp8_enable_fsdp_float8_all_gather",
+    "`fsdp` is off": "fsdp_config fsdp_transformer_layer_cls_to_wrap",
+    "`sync_ref_model` is off": "ref_model_sync_steps ref_model_mixup_alpha",
+    "`rollout_importance_sampling_mode` is not set": "rollout_importance_sampling_threshold",
+    "`chord_sft_dataset` is not set": (
+        "chord_sft_per_device_train_batch_size chord_enable_phi_function chord_mu_warmup_steps "
+        "chord_mu_decay_steps chord_mu_peak chord_mu_valley"
+    ),
+    "`export_quantization_bit` is not set": (
+        "export_quantization_dataset export_quantization_nsamples export_quantization_maxlen"
+    ),
+}
+IDLE = _by_key(_MODEL | _DATA | _RUN | _ONLINE | _OF_REFUSED_FEATURES)
+
+IDLE_OUTSIDE_TRAINING = _by_key(
+    {
+        "a model's own files say how it was trained": "finetuning_type stage",
+        "it is for training": "use_unsloth enable_liger_kernel shift_attn",
+        "the model's own context length is the limit": "cutoff_len max_length",
+        "this command sizes its own batches": "batch_size per_device_eval_batch_size",
+        "each question is scored once, and the result does not vary": "n_avg",
+        "the files of results have fixed names": "save_name",
+        "this command has one engine": "infer_backend",
+    }
+)

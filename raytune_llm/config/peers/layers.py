@@ -1,0 +1,108 @@
+"""Merging layers under our names, so that a later one wins however either is spelled."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from raytune_llm.config.inputs import merge
+from raytune_llm.config.option import options_of
+from raytune_llm.config.peers import conversions
+from raytune_llm.config.peers.draft import Draft, as_written
+from raytune_llm.config.peers.idle import IDLE, IDLE_OUTSIDE_TRAINING
+from raytune_llm.config.peers.refused import REFUSED, by_key
+from raytune_llm.config.peers.spellings import (
+    DTYPE_SWITCHES,
+    RENAMES,
+    RENAMES_OUTSIDE_TRAINING,
+    SWITCHES,
+    Rename,
+)
+from raytune_llm.config.peers.untyped import is_null, plain, switch
+from raytune_llm.config.stages import STAGES
+from raytune_llm.errors import UserError
+
+OF_SOME_STAGE = {key for config in STAGES.values() for key in options_of(config)}
+_WITHOUT_A_SECTION = ("stage", "eval_strategy")
+_ONLY_OF_PEERS = (
+    {*RENAMES, *SWITCHES, *IDLE, *by_key(REFUSED, None), "eval_strategy"}
+    - OF_SOME_STAGE
+    - DTYPE_SWITCHES.keys()
+)
+
+
+class _Given(NamedTuple):
+    key: str
+    value: Any
+    convert: conversions.Conversion = conversions.unchanged
+
+    @property
+    def converted(self) -> Any:
+        return self.convert(self.key, self.value)
+
+
+def merge_layers(draft: Draft, layers: Iterable[Mapping[str, Any]]) -> None:
+    """Only a value that wins is converted, so a flag can replace one that would be refused."""
+    merged: dict[str, _Given] = {}
+    for layer in map(merge, layers):
+        is_of_peer = any(key in _ONLY_OF_PEERS and key not in draft.own for key in layer)
+        for ours, given in _under_our_names(draft, layer, merged).items():
+            if isinstance(given.value, Mapping) and ours in merged:
+                both = merge({ours: merged[ours].value}, {ours: given.value})
+                given = given._replace(value=both[ours])
+            merged[ours] = given
+            draft.of_peer.discard(ours)
+            if is_of_peer:
+                draft.of_peer.add(ours)
+
+    for ours, given in merged.items():
+        if ours in draft.of_peer and is_null(given.value):
+            continue  # the peers write null for any key that is unset
+        draft.keys[ours], draft.spelled[ours] = given.converted, given.key
+        if given.convert is conversions.inverse:
+            draft.changes.append(f"so {ours} is {as_written(draft.keys[ours])}")
+
+
+def _under_our_names(
+    draft: Draft, layer: Mapping[str, Any], earlier: dict[str, _Given]
+) -> dict[str, _Given]:
+    found: dict[str, _Given] = {}
+    for key, value in layer.items():
+        if key in SWITCHES and key not in draft.own and SWITCHES[key].ours in draft.own:
+            ours, meant = SWITCHES[key]
+            if is_null(value) or not switch(key, value):
+                if ours in earlier and plain(earlier[ours].value) == plain(meant):
+                    del earlier[ours]
+                continue
+            given = _Given(key, meant)
+        else:
+            ours, convert = _rename(draft, key, layer)
+            given = _Given(key, value, convert)
+        found[ours] = _one_of_two(found[ours], given) if ours in found else given
+    return found
+
+
+def _rename(draft: Draft, key: str, layer: Mapping[str, Any]) -> Rename:
+    renames = RENAMES if draft.stage else RENAMES | RENAMES_OUTSIDE_TRAINING
+    if key in draft.own or key not in renames or _limits_generation(key, layer):
+        return Rename(key)
+    ours = renames[key].ours
+    if draft.stage:
+        # `beta` in ppo stays grpo's key, and `whiten_rewards` in dpo becomes ppo's.
+        applies = ours in _WITHOUT_A_SECTION or key not in OF_SOME_STAGE
+    else:
+        applies = ours in IDLE_OUTSIDE_TRAINING
+    return renames[key] if applies or ours in draft.own else Rename(key)
+
+
+def _limits_generation(key: str, layer: Mapping[str, Any]) -> bool:
+    """`max_length` is `cutoff_len` in ms-swift, and something else in LLaMA-Factory."""
+    is_llama_factory = "cutoff_len" in layer or "finetuning_type" in layer
+    return key == "max_length" and is_llama_factory and "rlhf_type" not in layer
+
+
+def _one_of_two(first: _Given, second: _Given) -> _Given:
+    for one, other in ((first, second), (second, first)):
+        if is_null(one.value) or (one.key.startswith("warmup_") and plain(one.value) == "0"):
+            return other
+    if plain(first.converted) != plain(second.converted):
+        raise UserError(f"`{second.key}` contradicts `{first.key}`. Keep one of them.")
+    return first

@@ -1,0 +1,180 @@
+"""Keys that would change the result, and that nothing here can honour."""
+
+from typing import Any, NamedTuple
+
+from raytune_llm.config.peers.untyped import is_null, is_off, names, plain
+
+
+class Refusal(NamedTuple):
+    keys: str
+    advice: str
+    # The values that ask for what happens here anyway. With none, that is to be switched off.
+    usual: tuple[Any, ...] = ()
+    stages: str = ""  # if it is refused only in some
+
+    def allows(self, value: Any) -> bool:
+        if not self.usual:
+            return is_off(value)
+        return is_null(value) or plain(value) in map(plain, self.usual)
+
+
+TEXT_ONLY = "Only text is supported. Use a text model, and leave it out."
+_SOME_LAYERS = "The nearest is `finetuning_type: freeze`, with `freeze_trainable_layers`."
+_LISA = f"LISA is not implemented. {_SOME_LAYERS}"
+_LLAMA_PRO = f"LLaMA-Pro is not implemented. {_SOME_LAYERS}"
+_SAFETENSORS = "Weights are written as safetensors. Leave it out."
+_OWN_TEMPLATE = "The chat template decides that. Give your own as `template: file.jinja`."
+_GALORE = "GaLore has one form here: the standard projection of every layer's matrices."
+
+_MULTIMODAL = [
+    Refusal(
+        "media_dir image_dir image_max_pixels image_min_pixels image_resolution crop_to_patches "
+        "image_do_pan_and_scan video_max_pixels video_min_pixels video_resolution video_fps "
+        "video_maxlen use_audio_in_video audio_sampling_rate visual_inputs train_mm_proj_only "
+        "freeze_language_model freeze_llm max_pixels norm_bbox vit_lr aligner_lr "
+        "vit_gradient_checkpointing vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb",
+        TEXT_ONLY,
+    ),
+    Refusal(
+        "freeze_vision_tower freeze_multi_modal_projector freeze_vit freeze_aligner",
+        TEXT_ONLY,
+        (True,),
+    ),
+]
+_MODEL = [
+    Refusal(
+        "quantization_method quant_method",
+        "Only bitsandbytes quantises here. Use `quantization_bit`, or name a quantised model.",
+        ("bnb", "bitsandbytes"),
+    ),
+    Refusal("export_quantization_bit", "Export without it, and quantise that folder."),
+    Refusal("export_legacy_format", _SAFETENSORS),
+    Refusal("safe_serialization save_safetensors", _SAFETENSORS, (True,)),
+    Refusal("merge_lora", "`export` always merges, and the run folder holds the adapter.", (True,)),
+    Refusal("adapter_folder", "Give the adapter's own folder as `adapter_name_or_path`."),
+    Refusal("train_from_scratch init_strategy", "Save a model with such weights, and name it."),
+    Refusal("mixture_of_depths", "A model keeps its architecture. Leave it out."),
+    Refusal("model_kwargs", "Edit the model's config.json."),
+    Refusal("max_model_len", "`rope_scaling` stretches the positions to `cutoff_len`."),
+    Refusal("fp8", "The narrowest arithmetic is `torch_dtype: bfloat16`."),
+    Refusal("new_special_tokens_config", "List the tokens in `add_tokens`."),
+    Refusal("init_special_tokens", "`add_tokens` has one way to start them.", ("noise_init",)),
+    Refusal("task_type", "Only `stage: rm` trains a classifier.", ("causal_lm",)),
+    Refusal("task_type", "rm trains a classifier with one label.", ("seq_cls",), "rm"),
+    Refusal("num_labels", "`stage: rm` trains one label, and no other stage has any.", (1,)),
+]
+_DATA = [
+    Refusal("split_special_tokens", "Change such text in the rows."),
+    Refusal("ignore_pad_token_for_loss", "Padding is never trained. Leave it out.", (True,)),
+    Refusal(
+        "cached_dataset cached_val_dataset",
+        "Give the rows as `dataset` and `eval_dataset`. `tokenized_path` keeps their tokens.",
+    ),
+    Refusal("custom_dataset_info", "Describe them in dataset_info.json, under `dataset_dir`."),
+    Refusal("custom_register_path", "Name files or hub ids in `dataset`, with `columns`."),
+    Refusal("model_name model_author", "Write the names into the rows."),
+    Refusal("packing_length", "`packing` fills a step by `cutoff_len`."),
+    Refusal("dataloader_drop_last", "Every row is trained. `max_samples` can round their number."),
+    Refusal("tool_format agent_template response_prefix preserve_thinking", _OWN_TEMPLATE),
+    Refusal("use_chat_template", "`stage: pt` trains on plain text.", (True,)),
+    Refusal("skip_special_tokens", "Answers are decoded without them. Leave it out.", (True,)),
+]
+_TUNING = [
+    Refusal("lisa_activated_layers", _LISA),
+    Refusal("use_llama_pro", _LLAMA_PRO),
+    Refusal(
+        "freeze_parameters freeze_parameters_regex freeze_parameters_ratio trainable_parameters "
+        "trainable_parameters_regex",
+        f"{_SOME_LAYERS} `additional_target` adds modules to it.",
+    ),
+    Refusal("target_regex", "List the modules in `lora_target`."),
+    Refusal("target_parameters lora_bias", "Give PEFT's own argument in `peft_config`."),
+    Refusal("use_apollo use_badam", "The nearest is `use_galore`."),
+    Refusal("use_adam_mini", "The nearest is `optim: adamw_8bit`."),
+    Refusal("optim_args", "AdamW takes `adam_beta1`, `adam_beta2` and `adam_epsilon`."),
+    Refusal("galore_target galore_target_modules", _GALORE, ("all", "all-linear")),
+    Refusal("galore_proj_type", _GALORE, ("std",)),
+    Refusal("galore_with_embedding galore_quantization", _GALORE),
+    Refusal("loraplus_lr_embedding", "LoRA+ has only `loraplus_lr_ratio`.", (1e-6,)),
+    Refusal("max_epochs", "Use `num_train_epochs`, or `max_steps`."),
+    Refusal(
+        "use_dft_loss enable_dft_loss use_asft_loss use_eaft_loss label_smoothing_factor",
+        "sft's loss is the plain cross-entropy. Leave it out to train with that.",
+    ),
+]
+_ALIGNMENT = [
+    Refusal("pref_bco_weight", "Use `pref_loss: sigmoid,bco_pair`, with `loss_weights`."),
+    Refusal("sync_ref_model", "The reference stays fixed. A new run from this one renews it."),
+    Refusal("chord_sft_dataset", "Run `stage: sft` on those rows first."),
+    Refusal("reward_model_plugin", "Call that model from a function in `reward_funcs`."),
+    Refusal("use_gym_env gym_env", "Write the environment as a `multi_turn_scheduler`."),
+    Refusal("advantage_reweight sdar_loss_coef", "A teacher's signal has only `teacher_kl_coef`."),
+    Refusal("rollout_importance_sampling_mode", "`async_generate` has its own correction."),
+    Refusal(
+        "min_p stop_words structured_outputs_regex",
+        "Sampling is shaped by `temperature`, `top_p` and `top_k`.",
+    ),
+]
+_RUN = [
+    Refusal(
+        "fsdp use_mca use_kt use_hyper_parallel deepspeed_autotp_size tensor_model_parallel_size "
+        "pipeline_model_parallel_size expert_model_parallel_size",
+        "Training goes through DeepSpeed's ZeRO. Use `deepspeed: zero3`, or zero3_offload.",
+    ),
+    Refusal("zero_hpz_partition_size", "Set it in the JSON file that `deepspeed` names."),
+    Refusal(
+        "ray_init_kwargs",
+        "RAY_ADDRESS names the cluster, and `ray job submit --runtime-env` sets its environment.",
+    ),
+    Refusal("ENV", "Export those variables. NPROC_PER_NODE is `num_workers` here."),
+    Refusal("use_cpu", "Set `resources_per_worker` to CPUs only, such as {CPU: 8}."),
+    Refusal("callbacks", "`report_to` and `early_stopping_steps` are the nearest."),
+    Refusal("swanlab_mode", "Set the variable SWANLAB_MODE.", ("cloud",)),
+    Refusal("push_to_hub", "`raytune-llm export` takes it, and uploads the trained model."),
+    Refusal(
+        "task task_dir lang n_shot save_dir n_avg save_name eval_use_evalscope",
+        "Benchmarks are run by `raytune-llm eval`.",
+    ),
+    Refusal("batch_size", "Training has `global_batch_size`; benchmarks are `raytune-llm eval`."),
+]
+REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN
+
+REFUSED_TUNERS = {
+    "llamapro": _LLAMA_PRO,
+    "reft": "ReFT is not implemented. The nearest is `finetuning_type: ia3`, or lora.",
+    "lora_llm": "It is for multimodal models. For a text model, use lora.",
+    "adapter": "Bottleneck adapters are not implemented. The nearest is lora.",
+    "oft": "The nearest is `finetuning_type: boft`.",
+}
+
+# A peer ignores another stage's options, except for these, which it would read in this stage too.
+_SAMPLING = "ppo grpo gkd"
+REFUSED_IN_OTHER_STAGES = [
+    Refusal("train_on_prompt", "Only sft can train on prompts."),
+    Refusal("loss_scale", "This stage trains the last answer.", ("last_round",)),
+    Refusal("loss_scale", "pt trains every token.", ("default", "all"), "pt"),
+    Refusal("predict_with_generate", "Use `stage: sft`, or `raytune-llm infer`."),
+    Refusal("loss_type", "This stage has one loss. Leave it out."),
+    Refusal("loss_type", "`stage: cpo` has the other losses.", ("simpo",), "simpo"),
+    Refusal("loss_weights", "Only dpo mixes losses."),
+    Refusal("pref_ftx", "kto adds no cross-entropy. Run `stage: sft` first.", stages="kto"),
+    Refusal("ld_alpha", "Only dpo's own losses have it.", (1,), "orpo simpo"),
+    Refusal("multi_turn_scheduler", "grpo can distil over several turns.", stages="gkd"),
+    Refusal("do_sample", "Rollouts are sampled. Lower `temperature`.", (True,), _SAMPLING),
+    Refusal(
+        "num_beams repetition_penalty",
+        "Rollouts are shaped by `temperature`, `top_p` and `top_k`.",
+        (1,),
+        _SAMPLING,
+    ),
+]
+
+
+def by_key(refusals: list[Refusal], stage: str | None) -> dict[str, Refusal]:
+    """Of two refusals of one key, the later wins."""
+    return {
+        key: refusal
+        for refusal in refusals
+        if not refusal.stages or stage in names(refusal.stages)
+        for key in names(refusal.keys)
+    }

@@ -1,0 +1,88 @@
+"""Keys about the rows, evaluation and trackers whose meaning depends on other keys."""
+
+from raytune_llm.config.parse import as_list
+from raytune_llm.config.peers.draft import Draft
+from raytune_llm.config.peers.untyped import plain, switch
+
+_USUAL_INTERVAL = 500  # of transformers, for logging and for saving
+
+
+def refuse_remote_registry(draft: Draft) -> None:
+    if str(draft.keys.get("dataset_dir")).startswith("REMOTE:"):
+        draft.refuse("dataset_dir", "Download that repository, and give its folder.")
+
+
+def mix_datasets(draft: Draft) -> None:
+    """ms-swift interleaves exactly when it has probabilities."""
+    if draft.name("mix_strategy") == "stopping_strategy" and not draft.is_on("interleave_probs"):
+        draft.drop("mix_strategy", "without `interleave_prob` the datasets are concatenated")
+    is_swifts = draft.name("interleave_probs") == "interleave_prob"
+    if is_swifts and draft.is_on("interleave_probs") and "mix_strategy" not in draft.keys:
+        draft.put("mix_strategy", "interleave_under", "interleave_prob")
+
+
+def pack_neatly(draft: Draft) -> None:
+    if "neat_packing" not in draft.keys:
+        return
+    if switch("neat_packing", draft.keys["neat_packing"]):
+        del draft.keys["neat_packing"]
+        draft.put("packing", True, "neat_packing")
+    else:
+        draft.drop("neat_packing", "packed rows never attend to each other")
+
+
+def add_swanlab(draft: Draft) -> None:
+    if "use_swanlab" not in draft.keys:
+        return
+    if not switch("use_swanlab", draft.keys["use_swanlab"]):
+        draft.skip("use_swanlab")
+    elif isinstance(others := as_list(draft.keys.get("report_to")), list | tuple):
+        del draft.keys["use_swanlab"]
+        draft.put("report_to", [*others, "swanlab"], "use_swanlab")
+
+
+def schedule_evaluation(draft: Draft) -> None:
+    keys, name = draft.keys, draft.name("eval_strategy")
+    if draft.name("val_size") == "split_dataset_ratio" and draft.is_on("eval_dataset"):
+        draft.drop("val_size", f"`{draft.name('eval_dataset')}` is set")
+    if keys.get("save_strategy") == "steps":
+        draft.skip("save_strategy")
+    if "eval_strategy" not in keys:
+        return
+
+    strategy = "no" if plain(keys["eval_strategy"]) == "0" else keys["eval_strategy"]
+    if strategy not in ("no", "steps", "epoch"):
+        draft.refuse("eval_strategy", "Choose one of: no, steps, epoch.")
+        return
+    if strategy != "steps":
+        draft.drop("eval_steps", f"`{name}` is {strategy}")
+    if strategy == "no" and "do_eval" not in keys:
+        del keys["eval_strategy"]
+        draft.put("do_eval", False, f"{name}: no")
+    elif strategy == "no" and draft.is_on("do_eval"):
+        draft.drop("eval_strategy", "`do_eval` evaluates after each epoch")
+    elif strategy == "steps" and "eval_steps" not in keys:
+        del keys["eval_strategy"]
+        like = "save_steps" if draft.is_swift else "logging_steps"
+        draft.put("eval_steps", keys.get(like, _USUAL_INTERVAL), f"{name}: steps")
+        draft.of_peer.add("eval_steps")
+    else:
+        draft.skip("eval_strategy")
+
+
+def allow_for_no_held_out_rows(draft: Draft) -> None:
+    keys = draft.keys
+    if draft.is_on("val_size") or draft.is_on("eval_dataset"):
+        return
+    actions = [
+        key for key in ("do_eval", "do_predict") if key in draft.of_peer and draft.is_on(key)
+    ]
+    if actions and "dataset" in keys and not (draft.is_on("do_train") or draft.is_swift):
+        # Early LLaMA-Factory evaluates `dataset` when it does not train.
+        for given, ours in (("dataset", "eval_dataset"), ("split", "eval_split")):
+            if given in keys:
+                keys[ours], draft.spelled[ours] = keys.pop(given), given
+        return
+    for key in ("eval_steps", "eval_on_start", "do_eval"):
+        if key in draft.of_peer and draft.is_on(key):
+            draft.drop(key, "neither `val_size` nor `eval_dataset` is set")

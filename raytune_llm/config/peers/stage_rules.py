@@ -1,0 +1,129 @@
+"""Which stage the keys ask for, and the keys whose meaning depends on it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from raytune_llm.config.inputs import Keys
+from raytune_llm.config.option import options_of
+from raytune_llm.config.peers.draft import Draft
+from raytune_llm.config.peers.layers import OF_SOME_STAGE
+from raytune_llm.config.peers.refused import REFUSED_IN_OTHER_STAGES, Refusal, by_key
+from raytune_llm.config.peers.untyped import is_null, number, plain
+from raytune_llm.config.preference import DPO_LOSSES
+from raytune_llm.config.stages import STAGES
+from raytune_llm.errors import UserError
+
+# A stage and a loss that together are another stage here, with that peer's defaults for it.
+_STAGES_AS_LOSSES: dict[tuple[str, str], Keys] = {
+    ("dpo", "orpo"): {},
+    ("dpo", "simpo"): {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0},
+    ("cpo", "simpo"): {"pref_beta": 0.1},
+}
+_EVERY_TURN = Refusal("loss_scale", "Each of the model's turns is trained.", ("default",))
+
+# For a key, ms-swift's default and ours.
+_SWIFT_DEFAULTS = {
+    "lr_scheduler_type": ("cosine", "linear"),
+    "weight_decay": ("0.1", "0"),
+    "adam_beta2": ("0.95", "0.999"),
+    "per_device_train_batch_size": ("1", "8"),
+    "cutoff_len": ("the model's limit", "2048"),
+    "lora_alpha": ("32", "twice the rank"),
+    "critic": ("reward_model", "head"),
+}
+
+
+def named_stage(layers: Iterable[Mapping[str, Any]], default: str = "sft") -> str:
+    """The last one that a layer names, in either spelling."""
+    key, stage = "stage", default
+    for layer in layers:
+        for spelling in ("rlhf_type", "stage"):
+            if not is_null(layer.get(spelling)):
+                key, stage = spelling, str(layer[spelling])
+    if stage not in STAGES:
+        raise UserError(f"`{key}` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
+    return stage
+
+
+def turn_loss_into_stage(draft: Draft) -> None:
+    stage = _stage_that_runs(draft)
+    if stage != draft.stage:
+        cause = f"{draft.name('pref_loss')}: {stage}"
+        del draft.keys["pref_loss"]
+        draft.put("stage", stage, cause)
+        for key, value in _STAGES_AS_LOSSES[str(draft.stage), stage].items():
+            if key not in draft.keys:
+                draft.put(key, value, cause)
+
+
+def _stage_that_runs(draft: Draft) -> str:
+    loss = plain(draft.keys.get("pref_loss"))
+    return loss if (draft.stage, loss) in _STAGES_AS_LOSSES else str(draft.stage)
+
+
+def leave_out_other_stages(draft: Draft) -> None:
+    """The peers have one set of keys for all stages. Without a named stage, it may be a mistake."""
+    if "stage" not in draft.keys:
+        return
+    stage = _stage_that_runs(draft)
+    own = {*options_of(STAGES[stage]), *(["pref_loss"] if stage != draft.stage else [])}
+    refusals = by_key(REFUSED_IN_OTHER_STAGES, stage)
+    if draft.is_on("multi_turn_scheduler"):
+        refusals["loss_scale"] = _EVERY_TURN
+    for key in [key for key in draft.keys if key in (draft.of_peer & OF_SOME_STAGE) - own]:
+        if key in refusals:
+            draft.judge(key, refusals[key])
+        else:
+            draft.drop(key, f"the stage is {stage}")
+
+    is_llama_factorys = "pref_loss" in draft.of_peer and draft.name("pref_loss") == "pref_loss"
+    if stage == "kto" and is_llama_factorys and plain(draft.keys.get("pref_loss")) in DPO_LOSSES:
+        draft.drop("pref_loss", "it names a loss of dpo, and the stage is kto")
+
+
+def ignore_reward_architecture(draft: Draft) -> None:
+    kind = draft.keys.get("reward_model_type", "full")
+    if draft.is_swift and kind not in ("lora", "full", "api"):
+        draft.drop("reward_model_type", "a model's config.json gives its architecture")
+
+
+def divide_rollout(draft: Draft) -> None:
+    """ms-swift's mini-batches divide a step's rollouts, where `ppo_buffer_size` multiplies them."""
+    keys = draft.keys
+    if "num_mini_batches" not in keys:
+        return
+    if draft.stage != "ppo":
+        draft.drop("num_mini_batches", f"the stage is {draft.stage}")
+        return
+    if (parts := number("num_mini_batches", keys["num_mini_batches"])) == 1:
+        draft.skip("num_mini_batches")
+        return
+    key = "global_batch_size" if draft.is_on("global_batch_size") else "gradient_accumulation_steps"
+    whole = number(key, keys.get(key, 1))
+    if "ppo_buffer_size" in keys or parts < 1 or parts % 1 or whole % parts:
+        advice = f"It must divide `{key}`, and it takes the place of `ppo_buffer_size`."
+        draft.refuse("num_mini_batches", advice)
+        return
+    del keys["num_mini_batches"]
+    draft.put("ppo_buffer_size", int(parts), "num_mini_batches")
+    draft.put(key, int(whole // parts), "num_mini_batches")
+
+
+def sample_without_swifts_server(draft: Draft) -> None:
+    """`swift rollout` can be sent whole weights, and a stock vLLM server only an adapter."""
+    keys = draft.keys
+    is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in draft.of_peer
+    if draft.is_swift and is_server and keys.get("finetuning_type") == "full":
+        for key in [k for k in keys if k == "use_vllm" or k.startswith(("vllm_mode", "vllm_ser"))]:
+            draft.drop(key, "a stock server cannot be sent whole weights, so Ray Serve samples")
+
+
+def tell_of_swifts_defaults(draft: Draft) -> None:
+    if not draft.is_swift:
+        return
+    if "stage" not in draft.keys:
+        draft.changes.append("unset: stage is sft here, and dpo in `swift rlhf`")
+    is_lora = draft.keys.get("finetuning_type", "lora") == "lora"
+    for key, (theirs, ours) in _SWIFT_DEFAULTS.items():
+        if key in draft.own and key not in draft.keys and (is_lora or key != "lora_alpha"):
+            draft.changes.append(f"unset: {key} is {ours} here, and {theirs} in ms-swift")

@@ -1,0 +1,73 @@
+"""From layers in any spelling to one set of our keys. What was done to them is logged."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from raytune_llm.config.inputs import Keys
+from raytune_llm.config.option import options_of
+from raytune_llm.config.peers import model_rules, run_rules, stage_rules
+from raytune_llm.config.peers.draft import Draft, as_written
+from raytune_llm.config.peers.idle import IDLE, IDLE_OUTSIDE_TRAINING
+from raytune_llm.config.peers.layers import merge_layers
+from raytune_llm.config.peers.plugins import name_plugin_rewards
+from raytune_llm.config.peers.refused import REFUSED, by_key
+from raytune_llm.config.peers.spellings import VALUES
+from raytune_llm.config.peers.templates import use_own_template
+from raytune_llm.config.peers.untyped import plain
+from raytune_llm.config.stages import STAGES
+
+Layers = Iterable[Mapping[str, Any]]
+_Rule = Callable[[Draft], None]
+
+_ALWAYS: list[_Rule] = [
+    use_own_template,
+    model_rules.choose_hub,
+    model_rules.load_full_checkpoint,
+    run_rules.refuse_remote_registry,
+]
+_IN_TRAINING: list[_Rule] = [
+    stage_rules.leave_out_other_stages,
+    stage_rules.ignore_reward_architecture,
+    stage_rules.divide_rollout,
+    stage_rules.sample_without_swifts_server,
+    name_plugin_rewards,
+    model_rules.choose_tuner,
+    model_rules.replace_example_zero_file,
+    run_rules.mix_datasets,
+    run_rules.pack_neatly,
+    run_rules.add_swanlab,
+    run_rules.schedule_evaluation,
+    stage_rules.tell_of_swifts_defaults,
+]
+# A sweep holds out rows by itself, and each of its trials may have another loss.
+_IN_ONE_RUN: list[_Rule] = [run_rules.allow_for_no_held_out_rows, stage_rules.turn_loss_into_stage]
+_OUTSIDE_TRAINING: list[_Rule] = [model_rules.upload_export, model_rules.refuse_scoring_stage]
+
+
+def for_training(layers: Layers, *, is_one_run: bool) -> Keys:
+    layers = list(layers)
+    stage = stage_rules.named_stage(layers)
+    rules = _ALWAYS + _IN_TRAINING + (_IN_ONE_RUN if is_one_run else [])
+    return _translate(Draft(options_of(STAGES[stage]), stage), layers, rules, IDLE)
+
+
+def for_command(config: type, layers: Layers) -> Keys:
+    draft = Draft(options_of(config), None)
+    return _translate(draft, layers, _ALWAYS + _OUTSIDE_TRAINING, IDLE | IDLE_OUTSIDE_TRAINING)
+
+
+def _translate(draft: Draft, layers: Layers, rules: list[_Rule], idle: dict[str, str]) -> Keys:
+    merge_layers(draft, layers)
+    for key, table in VALUES.items():
+        if key in draft.keys and (value := plain(draft.keys[key])) in table:
+            draft.put(key, table[value], as_written(draft.keys[key]))
+    for rule in rules:
+        rule(draft)
+
+    refusals = by_key(REFUSED, draft.stage)
+    for key in [key for key in draft.keys if key not in draft.own]:
+        if key in idle:
+            draft.drop(key, idle[key])
+        elif key in refusals:
+            draft.judge(key, refusals[key])
+    return draft.finish()
