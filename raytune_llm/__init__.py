@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raytune_llm.errors import UserError
 
 if TYPE_CHECKING:
-    from raytune_llm.api import check, export, infer, sweep, train
+    from raytune_llm.api import check, evaluate, export, infer, sweep, train
     from raytune_llm.chat import ChatModel
     from raytune_llm.objectives.pairs import Pairs
     from raytune_llm.rewards.calls import Episode
@@ -20,6 +20,7 @@ __all__ = [
     "Pairs",
     "UserError",
     "check",
+    "evaluate",
     "export",
     "infer",
     "sweep",

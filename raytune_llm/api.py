@@ -8,6 +8,8 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, read_file
 from raytune_llm.config.load import (
@@ -16,6 +18,7 @@ from raytune_llm.config.load import (
     load_train_config,
     merged_keys,
 )
+from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.config.option import user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
@@ -61,6 +64,16 @@ def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     return sweep_keys(read_file(fspath(config)) if config else {}, keys)
 
 
+def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
+    """Score a model, or a list of them, on a `task` or on its answers to `eval_dataset`.
+
+    Returns, by model and then by subject or metric, the `mean`, its `stderr` and its `count`. From
+    the second model on, the `difference` from the first comes with a 95% interval, `low` to `high`.
+    """
+    show_messages()
+    return evaluate_configs(load_eval_configs(read_file(fspath(config)) if config else {}, keys))
+
+
 def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
     """Merge a model's adapters into one folder that plain transformers loads.
 
@@ -96,13 +109,23 @@ def export_config(config: ExportConfig) -> dict[str, float]:
 
 
 def infer_config(config: InferConfig) -> dict[str, int]:
-    from raytune_llm.serving.batch import BatchJob
+    from raytune_llm.serving.batch import prepare_infer
 
-    job = BatchJob.prepare(config)
+    work, output = prepare_infer(config)
     with _output_in_a_temporary_log():
         from raytune_llm.cluster.infer import infer_on_ray
 
-        return infer_on_ray(job)
+        return infer_on_ray(work, output, config.infer.num_workers)
+
+
+def evaluate_configs(configs: list[EvalConfig]) -> dict[str, Any]:
+    from raytune_llm.evaluation.comparison import Comparison
+
+    comparison = Comparison.prepare(configs)
+    with _output_in_a_temporary_log():
+        from raytune_llm.cluster.infer import evaluate_on_ray
+
+        return evaluate_on_ray(comparison, configs[0].copies.num_workers)
 
 
 def serve_config(config: ServeConfig) -> None:
@@ -143,6 +166,8 @@ def sweep_keys(*layers: Keys) -> dict[str, Any]:
     space = read_space(json.loads(json.dumps(settings.space, default=str)))  # as it will be stored
     if stage := STAGES.get(str(keys.get("stage", "sft"))):
         check_keys(space, stage)
+    if keys.pop("predict_with_generate", None):
+        warn_of_unused({"predict_with_generate": "give the best trial's folder to `eval`"})
 
     from raytune_llm.search.sweep import Sweep
     from raytune_llm.storage.lock import locked

@@ -13,6 +13,7 @@ from typing import Any
 
 from raytune_llm import examples
 from raytune_llm.api import (
+    evaluate_configs,
     export_config,
     infer_config,
     preview_config,
@@ -20,6 +21,7 @@ from raytune_llm.api import (
     serve_config,
     sweep_keys,
 )
+from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, read_arguments, read_file
 from raytune_llm.config.load import (
@@ -28,6 +30,7 @@ from raytune_llm.config.load import (
     load_serve_config,
     load_train_config,
 )
+from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.config.option import options_of
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
@@ -43,6 +46,7 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
   chat    talk to a model in the terminal, without Ray
   check   show what `train` would train on, without Ray or weights
   demo    SFT, a reward model and PPO on a small model, with answers before and after
+  eval    score models on a benchmark, or on their answers to a dataset
   export  merge a run's adapters into one model folder
   infer   answer each row of a dataset
   serve   an OpenAI-compatible API
@@ -120,6 +124,10 @@ def _shorten_imports() -> None:
     gc.set_threshold(100_000)
 
 
+def _eval(arguments: Sequence[str]) -> None:
+    evaluate_configs(load_eval_configs(*_layers(arguments, EvalConfig)))
+
+
 def _export(arguments: Sequence[str]) -> None:
     export_config(load_export_config(*_layers(arguments, ExportConfig)))
 
@@ -174,6 +182,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "chat": _chat,
     "check": _check,
     "demo": _demo,
+    "eval": _eval,
     "export": _export,
     "infer": _infer,
     "serve": _serve,

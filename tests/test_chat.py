@@ -8,8 +8,7 @@ import pytest
 import raytune_llm
 from raytune_llm import UserError, cli
 from raytune_llm.config.load import load_infer_config
-from raytune_llm.generation.backends import load_sampler
-from raytune_llm.serving.batch import BatchJob
+from raytune_llm.serving.batch import prepare_infer
 from raytune_llm.terminal import _printable
 from tests import tiny
 from tests.chats import turns
@@ -60,9 +59,8 @@ def test_each_row_gets_an_answer_or_an_error_of_its_own(model_folder, tmp_path):
     rows += [{"text": "on"}, {"messages": turns("a lamp")}]
     keys = KEYS | {"model_name_or_path": model_folder, "output_file": tmp_path / "out.jsonl"}
     keys["dataset"] = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    job = BatchJob.prepare(load_infer_config(keys))
-    numbered = [(index, 0, row) for index, row in enumerate(job.sources[0].rows())]
-    found = job.answer(numbered, load_sampler(job.model, job.config.sampler, CPU))
+    job, _ = prepare_infer(load_infer_config(keys))
+    found = job.start(CPU)(list(job.items()))
     assert [record["input"] for record in found] == rows and found[0]["label"] == "red"
     assert found[0]["predict"] == found[4]["predict"] == expected(tiny.make_model())
     assert "the model takes 512" in found[1]["error"] and "unknown columns" in found[2]["error"]

@@ -16,6 +16,7 @@ from raytune_llm.config.model_checks import zero_config
 from raytune_llm.console import Progress
 from raytune_llm.nodes import find_capacity, this_node
 from raytune_llm.training.job import Job
+from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record
 from raytune_llm.training.trackers import tracked
@@ -59,8 +60,17 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             run, assignment, placement, shards, stack.enter_context(new_desk()), show
         ).until_finished()
         results = run.finish()
+        if config.predicts_text:
+            results = _predict(job, plan)
     log.info("Saved to %s.", job.folder)
     return results
+
+
+def _predict(job: Job, plan: Plan) -> dict[str, float]:
+    from raytune_llm.cluster.spread import spread  # slow, and most runs need none
+    from raytune_llm.evaluation.after_training import predict_after
+
+    return predict_after(job, plan, lambda work: spread(work, None))
 
 
 def deploy_around(job: Job, placement: Placement, stack: ExitStack) -> tuple[str, Any]:

@@ -4,10 +4,15 @@ import logging
 
 from raytune_llm.config.evaluation import TRACKER_PACKAGES
 from raytune_llm.config.loss_checks import check_losses, unused_in_losses
-from raytune_llm.config.model_checks import check_training, require_package, unused_in_training
+from raytune_llm.config.model_checks import (
+    check_generation,
+    check_training,
+    require_package,
+    unused_in_training,
+)
 from raytune_llm.config.online_checks import check_online
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import PROMPTS, GrpoConfig, OnlineConfig, TrainConfig
+from raytune_llm.config.stages import PROMPTS, GrpoConfig, OnlineConfig, SftConfig, TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 
@@ -22,6 +27,8 @@ def check_config(config: TrainConfig) -> None:
     check_training(config)
     for check in (check_losses, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
         check(config)
+    if isinstance(config, SftConfig):
+        warn_of_unused(_check_prediction(config))
     if isinstance(config, OnlineConfig):
         warn_of_unused(check_online(config))
     for find in (unused_in_training, unused_in_losses, _unused_in_run, _unused_in_data):
@@ -86,6 +93,14 @@ def _check_evaluation(config: TrainConfig) -> None:
             "There is no best model without evaluations. Set `do_eval` or `eval_steps`."
         )
     _require_count_or_share("val_size", evaluation.val_size)
+
+
+def _check_prediction(config: SftConfig) -> dict[str, str]:
+    if not config.predicts_text:
+        return dict.fromkeys(changed(config.generation), "`predict_with_generate` is off")
+    if not config.evaluation.has_rows:
+        raise UserError("`predict_with_generate` needs `val_size` or `eval_dataset`.")
+    return check_generation(config.generation)
 
 
 def _require_count_or_share(key: str, value: float) -> None:

@@ -52,6 +52,13 @@ class EvalSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PredictSettings:
+    predict_with_generate: bool = option(
+        False, help="Have the final model answer the evaluated rows, and score BLEU and ROUGE."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReportSettings:
     report_to: tuple[Tracker, ...] = option(
         (), help="Any of tensorboard, wandb, mlflow and swanlab."

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.option import options_of, user_path
 from raytune_llm.config.serve import InferConfig
@@ -22,7 +23,7 @@ Keys = dict[str, Any]
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
 _SWITCHES = {"bf16", "fp16", "flash_attn"} | {
     name
-    for config in (*STAGES.values(), ExportConfig, InferConfig)
+    for config in (*STAGES.values(), EvalConfig, ExportConfig, InferConfig)
     for name, option in options_of(config).items()
     if option.type in (bool, bool | None)
 }

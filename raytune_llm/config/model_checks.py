@@ -6,7 +6,7 @@ from typing import Any
 from raytune_llm.config.model import TUNER_KEYS, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import SCHEDULE_KEYS, OptimizerSettings
 from raytune_llm.config.option import changed
-from raytune_llm.config.sampling import SamplerSettings
+from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
@@ -35,6 +35,19 @@ def check_sampler(sampler: SamplerSettings) -> dict[str, str]:
     if find_spec("vllm") is None:
         raise UserError("`infer_backend: vllm` needs the package vllm. Run: pip install vllm")
     return dict.fromkeys(changed(sampler, "kv_"), "vLLM sizes its own cache")
+
+
+def check_generation(generation: GenerationSettings) -> dict[str, str]:
+    """Gives the keys that have no effect."""
+    unused: dict[str, str] = {}
+    sampling = changed(generation, "temperature") + changed(generation, "top_")
+    if generation.num_beams == 1:
+        unused |= dict.fromkeys(changed(generation, "length_"), "`num_beams` is 1")
+    elif generation.do_sample or (sampling and generation.do_sample is None):
+        raise UserError("A beam search does not sample. Set `do_sample: false`, or `num_beams: 1`.")
+    if generation.do_sample is False:
+        unused |= dict.fromkeys(sampling, "`do_sample` is false")
+    return unused
 
 
 def check_training(config: TrainConfig) -> None:

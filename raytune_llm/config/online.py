@@ -37,7 +37,17 @@ class TurnSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings:
+class SideServerSettings:
+    server_timeout: float = option(
+        60.0, help="Seconds to wait while a reward or teacher server is down.", gt=0
+    )
+    server_api_key: str | None = option(
+        None, help="The bearer token that reward, teacher and vLLM servers are sent.", secret=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(SideServerSettings):
     use_vllm: bool = option(False, help="Sample as `vllm_mode` says, and not on Ray Serve.")
     vllm_mode: Literal["server", "colocate"] | None = option(
         None, help="From a running vLLM server, or inside the workers."
@@ -46,10 +56,6 @@ class ServerSettings:
     vllm_server_host: str | None = option(None, help="Or its host.", min_length=1)
     vllm_server_port: int = option(8000, help="And its port.", ge=1, le=65535)
     vllm_server_timeout: float = option(240.0, help="Seconds to wait while it is down.", gt=0)
-    server_timeout: float = option(60.0, help="The same, for a reward or teacher server.", gt=0)
-    server_api_key: str | None = option(
-        None, help="The bearer token that all of those servers are sent.", secret=True
-    )
 
     @property
     def rollout_url(self) -> str | None:

@@ -2,12 +2,11 @@
 
 import logging
 from collections import Counter
-from urllib.parse import urlsplit
 
 from raytune_llm.config.grpo import LOSS_KEYS
 from raytune_llm.config.model_checks import check_sampler
 from raytune_llm.config.option import changed, is_url
-from raytune_llm.config.rewards import BUILT_IN_REWARDS
+from raytune_llm.config.reward_checks import check_rewards, refuse_password
 from raytune_llm.config.stages import GkdConfig, GrpoConfig, OnlineConfig, PpoConfig
 from raytune_llm.errors import UserError
 
@@ -19,7 +18,7 @@ Unused = dict[str, str]
 def check_online(config: OnlineConfig) -> Unused:
     """Gives the keys that have no effect, each with the reason."""
     unused = check_sampler(config.sampler)
-    for check in (_sampling, _servers, _turns, _reward_models, _reward_functions, _teacher):
+    for check in (_sampling, _servers, _turns, _rewards, _teacher):
         unused |= check(config)
     if isinstance(config, GrpoConfig):
         unused |= _groups(config) | _grpo(config)
@@ -47,8 +46,8 @@ def _servers(config: OnlineConfig) -> Unused:
         raise UserError("`use_vllm` and `vllm_mode` (server or colocate) go together. Set both.")
     urls = [route.url for route in config.teacher.routes]
     urls += filter(is_url, [*config.rewards.reward_model, url or ""])
-    if any(map(_has_password, urls)):
-        raise UserError("A server's URL is saved with the run. Give its key as `server_api_key`.")
+    for each in urls:
+        refuse_password(each)
     unused = {} if urls else dict.fromkeys(changed(servers, "server_"), "no server is named")
     if servers.vllm_mode != "server":
         return unused | dict.fromkeys(changed(servers, "vllm_server"), "`vllm_mode` is not server")
@@ -71,18 +70,9 @@ def _servers(config: OnlineConfig) -> Unused:
     return unused | dict.fromkeys(changed(config.sampler), "the server samples")
 
 
-def _has_password(url: str) -> bool:
-    try:
-        return "@" in urlsplit(url).netloc
-    except ValueError as error:
-        raise UserError(f"A server's URL is not valid: {error}.") from None
-
-
 def _turns(config: OnlineConfig) -> Unused:
     turns = config.turns
     if not turns.multi_turn_scheduler:
-        if "environment" in config.rewards.reward_funcs:
-            raise UserError("The reward `environment` needs a `multi_turn_scheduler`.")
         return dict.fromkeys(changed(turns), "`multi_turn_scheduler` is not set")
     if ":" not in turns.multi_turn_scheduler:
         raise UserError("Give `multi_turn_scheduler` as file.py:function, or module:function.")
@@ -91,48 +81,9 @@ def _turns(config: OnlineConfig) -> Unused:
     return {}
 
 
-def _reward_models(config: OnlineConfig) -> Unused:
-    rewards = config.rewards
-    kind, loaded = rewards.reward_model_type, rewards.loaded_models
-    if kind == "api" and loaded:
-        raise UserError(f"`reward_model_type: api` needs an http(s) URL, and not {loaded[0]}.")
-    if kind in ("lora", "full") and len(loaded) < len(rewards.reward_model):
-        raise UserError(f"`reward_model` is a URL, so `reward_model_type` cannot be {kind}.")
-    details = changed(rewards, "reward_model_adapters") + changed(rewards, "reward_model_revision")
-    if details and len(loaded) > 1:
-        raise UserError(f"`{details[0]}` is for one reward model, and there are {len(loaded)}.")
-    idle = [] if loaded else [*details, *changed(rewards, "reward_model_quant")]
-    idle += [] if rewards.reward_model else changed(rewards, "reward_model_type")
-    return dict.fromkeys(idle, "no reward model is loaded")
-
-
-def _reward_functions(config: OnlineConfig) -> Unused:
-    rewards = config.rewards
-    unused: Unused = {}
-    for name in rewards.reward_funcs:
-        if name not in BUILT_IN_REWARDS and ":" not in name:
-            raise UserError(
-                f"There is no reward `{name}`. Choose from {', '.join(BUILT_IN_REWARDS)}, or give "
-                "your own as file.py:function."
-            )
-    if rewards.reward_weights and len(rewards.reward_weights) != rewards.count:
-        raise UserError(
-            f"`reward_weights` needs {rewards.count} weight(s): one for each of `reward_funcs`, "
-            "then for each `reward_model`."
-        )
-    longest = rewards.soft_max_length or config.most_sampled
-    if (
-        "soft_overlong" in rewards.reward_funcs
-        and (rewards.soft_cache_length or longest) >= longest
-    ):
-        raise UserError(f"soft_overlong needs a `soft_cache_length` below {longest}.")
-    for name, prefix in BUILT_IN_REWARDS.items():
-        if prefix and name not in rewards.reward_funcs:
-            unused |= dict.fromkeys(changed(rewards, prefix), f"{name} is not in `reward_funcs`")
-    if "functions" not in config.roles:
-        keys = changed(rewards, "reward_timeout") + changed(rewards, "reward_num_")
-        unused |= dict.fromkeys(keys, "`reward_funcs` is not set")
-    return unused
+def _rewards(config: OnlineConfig) -> Unused:
+    has_scheduler = bool(config.turns.multi_turn_scheduler)
+    return check_rewards(config.rewards, config.most_sampled, has_scheduler)
 
 
 def _teacher(config: OnlineConfig) -> Unused:

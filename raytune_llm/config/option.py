@@ -6,7 +6,7 @@ the help text and the bounds that `option` attaches to each field.
 
 import os
 from collections.abc import Mapping
-from dataclasses import MISSING, Field, field, fields
+from dataclasses import MISSING, Field, asdict, field, fields
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -36,6 +36,14 @@ def options_of(config: Any) -> dict[str, Field[Any]]:
     """Every key of a config class, whose own fields are its sections."""
     sections: list[Any] = [section.type for section in fields(config)]
     return {option.name: option for section in sections for option in fields(section)}
+
+
+def flat_keys(config: Any) -> dict[str, Any]:
+    """Its values as a user would write them, without the secret ones."""
+    values: dict[str, Any] = {}
+    for section in fields(config):
+        values |= asdict(getattr(config, section.name))
+    return {name: values[name] for name, each in options_of(config).items() if each.repr}
 
 
 def user_path(name: str | Path) -> Path:

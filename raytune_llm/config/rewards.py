@@ -1,6 +1,7 @@
 """The settings that say how an answer is scored."""
 
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import Literal
 
 from raytune_llm.config.model import ModelSettings
@@ -15,6 +16,9 @@ BUILT_IN_REWARDS = {
     "soft_overlong": "soft_",
     "environment": None,
 }
+SCHEDULER = "multi_turn_scheduler"
+# A reward's name is also a column beside these.
+_TAKEN = (SCHEDULER, "step", "row", "prompt", "completion", "total_reward", "advantages", "failure")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,3 +90,13 @@ class RewardSettings(_RewardModelDetails):
     @property
     def loaded_models(self) -> list[str]:
         return [name for name in self.reward_model if not is_url(name)]
+
+    @property
+    def names(self) -> list[str]:
+        """Those of the functions, then of the models, as they are logged."""
+        given = [name.rpartition(":")[2] for name in self.reward_funcs]
+        given += ["api" if is_url(name) else PurePosixPath(name).name for name in self.reward_model]
+        names: list[str] = []
+        for number, name in enumerate(given, 1):
+            names.append(f"{name}_{number}" if name in (*names, *_TAKEN) else name)
+        return names

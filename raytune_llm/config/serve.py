@@ -37,13 +37,17 @@ class ApiSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferSettings:
-    output_file: str = option(help="The JSONL file to write.", min_length=1)
-    overwrite_output_file: bool = option(False, help="Replace it if it exists.")
-    seed: int = option(42, help="Seeds the sampling.", ge=0, lt=2**32)
+class CopySettings:
+    seed: int = option(42, help="Seeds the sampling, and a benchmark's shots.", ge=0, lt=2**32)
     num_workers: int | None = option(
         None, help="Copies of the model (default: one per GPU, or one on all the cores).", ge=1
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferSettings(CopySettings):
+    output_file: str = option(help="The JSONL file to write.", min_length=1)
+    overwrite_output_file: bool = option(False, help="Replace it if it exists.")
 
 
 @dataclass(frozen=True, kw_only=True)

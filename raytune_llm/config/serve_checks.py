@@ -1,7 +1,12 @@
 """Keys of `serve`, `chat` and `infer` that contradict each other, or that others leave idle."""
 
 from raytune_llm.config.checks import warn_of_unused
-from raytune_llm.config.model_checks import check_bits, check_sampler, unused_in_model
+from raytune_llm.config.model_checks import (
+    check_bits,
+    check_generation,
+    check_sampler,
+    unused_in_model,
+)
 from raytune_llm.config.option import changed, user_path
 from raytune_llm.config.serve import ServeConfig, SpeakingConfig
 from raytune_llm.errors import UserError
@@ -9,18 +14,10 @@ from raytune_llm.errors import UserError
 
 def check_speaking(config: SpeakingConfig) -> None:
     check_bits(config)
-    generation = config.generation
-    unused = unused_in_model(config.model) | check_sampler(config.sampler)
-    sampling = changed(generation, "temperature") + changed(generation, "top_")
-    if generation.num_beams == 1:
-        unused |= dict.fromkeys(changed(generation, "length_"), "`num_beams` is 1")
-    elif config.sampler.infer_backend == "vllm":
+    if config.generation.num_beams > 1 and config.sampler.infer_backend == "vllm":
         raise UserError("`num_beams` cannot be used with vLLM.")
-    elif generation.do_sample or (sampling and generation.do_sample is None):
-        raise UserError("A beam search does not sample. Set `do_sample: false`, or `num_beams: 1`.")
-    if generation.do_sample is False:
-        unused |= dict.fromkeys(sampling, "`do_sample` is false")
-    warn_of_unused(unused)
+    unused = unused_in_model(config.model) | check_sampler(config.sampler)
+    warn_of_unused(unused | check_generation(config.generation))
 
 
 def check_serving(config: ServeConfig) -> None:

@@ -1,6 +1,6 @@
 """A config for each stage: the common sections, and the few settings that are its own."""
 
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from raytune_llm.config.data import (
@@ -9,12 +9,12 @@ from raytune_llm.config.data import (
     MaskSettings,
     OrderSettings,
 )
-from raytune_llm.config.evaluation import EvalSettings, ReportSettings
+from raytune_llm.config.evaluation import EvalSettings, PredictSettings, ReportSettings
 from raytune_llm.config.grpo import GroupSettings, GrpoSettings
 from raytune_llm.config.model import ForwardSettings, ModelSettings, TuningSettings
 from raytune_llm.config.online import PpoSettings, RolloutSettings, ServerSettings, TurnSettings
 from raytune_llm.config.optimizer import OptimizerSettings
-from raytune_llm.config.option import changed, options_of
+from raytune_llm.config.option import changed, flat_keys
 from raytune_llm.config.preference import (
     CpoSettings,
     DpoSettings,
@@ -25,7 +25,7 @@ from raytune_llm.config.preference import (
     SimpoSettings,
 )
 from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.config.sampling import SamplerSettings
+from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
 from raytune_llm.config.settings import (
     BatchSettings,
     ClusterSettings,
@@ -73,11 +73,7 @@ class TrainConfig:
 
     def flat(self) -> dict[str, Any]:
         """The keys as a user would write them, without the secret ones."""
-        values: dict[str, Any] = {"stage": self.stage}
-        for section in fields(self):
-            values |= asdict(getattr(self, section.name))
-        secrets = [name for name, each in options_of(self).items() if not each.repr]
-        return {name: value for name, value in values.items() if name not in secrets}
+        return {"stage": self.stage} | flat_keys(self)
 
     @property
     def names_modules(self) -> bool:
@@ -102,6 +98,10 @@ class TrainConfig:
     @property
     def masking(self) -> MaskSettings:
         return self._section(MaskSettings)
+
+    @property
+    def predicts_text(self) -> bool:
+        return self._section(PredictSettings).predict_with_generate
 
     @property
     def reference(self) -> ReferenceSettings:
@@ -179,6 +179,8 @@ class SftConfig(TrainConfig):
     uses_dropout = True
 
     mask: MaskSettings
+    prediction: PredictSettings
+    generation: GenerationSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
+from raytune_llm.config.online import SideServerSettings
+from raytune_llm.config.option import is_url
+from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
 from raytune_llm.rewards.functions import RewardFunctions
@@ -58,6 +61,26 @@ class Judge:
     weights: dict[str, float]  # by the name that each reward is logged under
     functions: RewardFunctions | None
     panels: Sequence[tuple[Panel, list[str]]]  # each with the names of its models
+
+    @classmethod
+    def of(
+        cls,
+        rewards: RewardSettings,
+        servers: SideServerSettings,
+        template: ChatTemplate,
+        functions: RewardFunctions | None,
+        loaded: Panel | None,
+    ) -> "Judge":
+        names = rewards.names
+        models = list(zip(rewards.reward_model, names[len(rewards.reward_funcs) :], strict=True))
+        panels: list[tuple[Panel, list[str]]] = []
+        if loaded:
+            panels.append((loaded, [name for given, name in models if not is_url(given)]))
+        for url, name in (model for model in models if is_url(model[0])):
+            server = SideServer("reward", url, servers.server_timeout, servers.server_api_key)
+            panels.append((ScoreRoute(server, template), [name]))
+        weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
+        return cls(weights, functions, panels)
 
     def judge(self, groups: Attempts, step: int) -> None:
         """Each attempt gets its rewards, or a failure."""

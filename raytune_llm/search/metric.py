@@ -8,7 +8,6 @@ from typing import NamedTuple
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.errors import UserError
-from raytune_llm.training.online.rewarding import reward_names
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ def metrics_of(config: TrainConfig) -> list[str]:
         return names
     if not config.rewards.count:  # it has only a teacher
         return ["teacher_kl", *names[1:]]
-    return [*names, *(f"rewards/{name}/mean" for name in reward_names(config))]
+    return [*names, *(f"rewards/{name}/mean" for name in config.rewards.names)]
 
 
 def choose_metric(settings: SweepSettings, config: TrainConfig, varied: Collection[str]) -> Metric:

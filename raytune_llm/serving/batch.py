@@ -1,85 +1,147 @@
 """Answering the rows of a dataset. A row that cannot be answered gets a line that says why."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from raytune_llm.config.option import user_path
-from raytune_llm.config.serve import InferConfig
+from raytune_llm.config.serve import InferConfig, SpeakingConfig
 from raytune_llm.data.chat.replies import ReplyReader
+from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.shapes import Row, read_conversation
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.data.sources.source import RawRow, Source
 from raytune_llm.errors import UserError
+from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Request, Sample, joined
 from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource, find_language_model, require_packages
 from raytune_llm.serving.schema import Sampling
 from raytune_llm.serving.speaker import Speaker
 
 Record = dict[str, Any]
+Worker = Callable[[list[Any]], list[Record]]
+
+
+class BatchWork(Protocol):
+    """What copies of a model can divide among them. Items and records are JSON."""
+
+    @property
+    def config(self) -> SpeakingConfig: ...
+
+    def items(self) -> Iterator[Any]: ...
+
+    def start(self, hardware: Hardware) -> Worker:
+        """Loads the model. The worker gives a record for each item."""
+
+
+class Asked(NamedTuple):
+    record: Record
+    example: Example
+    request: Request
+    reader: ReplyReader | None
+
+
+def find_speaking_model(config: SpeakingConfig) -> ModelSource:
+    model = with_rope_scaling(find_language_model(config.model))
+    require_packages(model)
+    return model
 
 
 @dataclass(frozen=True)
-class BatchJob:
-    config: InferConfig
+class Answering:
+    config: SpeakingConfig
     model: ModelSource
     speaker: Speaker
-    sources: list[Source]
-    output: Path
+    sources: Sequence[Source]
+    seed: int
+    only: set[tuple[int, int]] | None = None  # rows, by their source and their place in it
 
     @classmethod
-    def prepare(cls, config: InferConfig) -> "BatchJob":
-        output, sources = user_path(config.infer.output_file), find_plain_sources(config.data)
-        if output.is_dir() or (output.exists() and not config.infer.overwrite_output_file):
-            raise UserError(f"{output} exists. Name another file, or set `overwrite_output_file`.")
+    def of(cls, config: SpeakingConfig, sources: Sequence[Source], seed: int) -> "Answering":
         for source in sources:
             if next(source.rows(), None) is None:
                 raise UserError(f"{source.name} has no rows.")
-        model = with_rope_scaling(find_language_model(config.model))
-        require_packages(model)
-        try:
-            output.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"Cannot write to {output}: {error.strerror}.") from None
-        return cls(config, model, Speaker.of(model.name, model, config), sources, output)
+        model = find_speaking_model(config)
+        return cls(config, model, Speaker.of(model.name, model, config), sources, seed)
 
-    def answer(self, rows: Sequence[tuple[int, int, Any]], sampler: LocalSampler) -> list[Record]:
-        """Each row comes with its place in the whole input, and its source's."""
+    def items(self) -> Iterator[Any]:
+        """Each row comes with its place among them all, and its source's."""
+        left = len(self.only) if self.only else -1
+        rows = (
+            (number, row)
+            for number, source in enumerate(self.sources)
+            for at, row in enumerate(source.rows())
+            if not self.only or (number, at) in self.only
+        )
+        for index, row in enumerate(rows):
+            yield index, *row
+            if index + 1 == left:  # the rest may be a stream without end
+                return
+
+    def start(self, hardware: Hardware) -> Worker:
+        sampler = load_sampler(self.model, self.config.sampler, hardware)
+        return lambda items: self.answer(items, sampler)[0]
+
+    def answer(
+        self, items: Sequence[Any], sampler: LocalSampler
+    ) -> tuple[list[Record], list[tuple[Asked, Sample]]]:
+        """A record for each item; and for those that got an answer, how."""
+        records, asked = self.ask(items)
+        samples = joined(sampler.stream([each.request for each in asked])).values()
+        for each, sample in zip(asked, samples, strict=True):
+            each.record.update(_written(sample, each.reader))
+        return records, [pair for pair in zip(asked, samples, strict=True) if not pair[1].error]
+
+    def ask(self, items: Sequence[Any]) -> tuple[list[Record], list[Asked]]:
         records, asked = [], []
-        for index, source, fields in rows:
+        for index, source, fields in items:
             raw = RawRow(*fields)
             records.append(record := {"row": raw.place})
             try:
-                asked.append((record, *self._ask(raw, self.sources[source], index, record)))
+                asked.append(self._ask(raw, self.sources[source], index, record))
             except BadRow as error:
                 record["error"] = f"{error.reason}: {error.detail}"
             except UserError as error:
                 record["error"] = str(error)
-        samples = joined(sampler.stream([request for _, request, _ in asked]))
-        for (record, _, reader), sample in zip(asked, samples.values(), strict=True):
-            record |= _written(sample, reader)
-        return records
+        return records, asked
 
-    def _ask(
-        self, raw: RawRow, source: Source, index: int, record: Record
-    ) -> tuple[Request, ReplyReader | None]:
+    def _ask(self, raw: RawRow, source: Source, index: int, record: Record) -> Asked:
         if raw.fault:
             raise BadRow("does not fit the header", raw.fault)
         row = Row(raw.text, source.columns)
         record["input"] = row.cells
         conversation = read_conversation(row)
-        sampling = Sampling.model_validate({"seed": self.config.infer.seed << 31 | index})
+        sampling = Sampling.model_validate({"seed": self.seed << 31 | index})
         if conversation.answers:
             record["label"] = conversation.answers[0]["content"]
         if conversation.text is not None:
             ids = self.speaker.template.encode(conversation.text, is_plain=True)
-            return self.speaker.requests(ids, sampling, continues_text=True)[0], None
-        (request,), reader = self.speaker.answer(conversation, sampling)
-        return request, reader()
+            (request,), reader = self.speaker.requests(ids, sampling, continues_text=True), None
+        else:
+            (request,), new_reader = self.speaker.answer(conversation, sampling)
+            reader = new_reader()
+        messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
+        groups = [Group(request.prompt, [])]
+        example = Example(groups, messages, conversation.tools, row.extras, raw.place, source.name)
+        return Asked(record, example, request, reader)
+
+
+def prepare_infer(config: InferConfig) -> tuple[Answering, Path]:
+    """The work, and the file to write."""
+    output, sources = user_path(config.infer.output_file), find_plain_sources(config.data)
+    if output.is_dir() or (output.exists() and not config.infer.overwrite_output_file):
+        raise UserError(f"{output} exists. Name another file, or set `overwrite_output_file`.")
+    work = Answering.of(config, sources, config.infer.seed)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write to {output}: {error.strerror}.") from None
+    return work, output
 
 
 def _written(sample: Sample, reader: ReplyReader | None) -> Record:

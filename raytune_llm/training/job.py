@@ -20,10 +20,11 @@ from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import (
     ModelSource,
 )
+from raytune_llm.rewards.assembly import find_functions
 from raytune_llm.storage.location import Location
 from raytune_llm.training.side_models import (
     find_reference,
-    find_reward,
+    find_rewards,
     find_teacher,
     require_same_tokens,
 )
@@ -102,7 +103,7 @@ def prepare_job(config: TrainConfig) -> Job:
         tuning = TuningSettings(create_new_adapter=config.tuning.create_new_adapter)
         config = replace(config, tuning=tuning)
     config, model = find_start(config, config.length.cutoff_len + config.answer_room)
-    rewards = [find_reward(config, name, model) for name in config.rewards.loaded_models]
+    rewards = find_rewards(config.rewards, config.model, model)
     is_text = config.row_kind == "text"
     template = (
         load_for_text(model.tokenizer) if is_text else load_template(model.tokenizer, config.chat)
@@ -119,7 +120,7 @@ def prepare_job(config: TrainConfig) -> Job:
 
 def _own_rewards(config: TrainConfig) -> dict[str, UserFunction]:
     names = [*config.rewards.reward_funcs, config.turns.multi_turn_scheduler or ""]
-    return {n: replace(UserFunction.find(n), settings=config.flat()) for n in names if ":" in n}
+    return find_functions(names, config.flat())
 
 
 def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:

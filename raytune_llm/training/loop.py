@@ -157,7 +157,7 @@ class Loop:
             raise UserError(f"The model's output is no longer finite, so it is not saved. {ADVICE}")
         if settings.do_train:
             save_model(self._learner, self._saver, self._folder.location)
-        if settings.do_predict:
+        if settings.do_predict and not self._config.predicts_text:
             self._evaluator.write_predictions(self._folder.location / PREDICTIONS_FILE)
         self._prune(self._plan.total_steps)
         self._folder.flush()

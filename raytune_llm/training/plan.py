@@ -27,6 +27,7 @@ class Plan:
     total_steps: int
     held_out_rows: int
     specimens: list[Example]  # in an online stage, a row with each set of columns
+    to_answer: set[tuple[int, int]]  # the held-out rows of `predict_with_generate`
     run_id: str = field(default_factory=_new_id)  # for trackers; it stays when a run is resumed
     launch_id: str = field(default_factory=_new_id)  # of this command
     fingerprints: dict[str, list[str | None]] = field(default_factory=dict)  # of each role's files
@@ -46,7 +47,8 @@ def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None
         stream = ExampleStream(survey.selection, rows_per_step)
         steps = stream.count_steps(config.run.num_train_epochs)
     held_out, specimens = len(survey.selection.held_out), list(survey.specimens.values())
-    return Plan(survey.counts, size, rows_per_step, steps, held_out, specimens)
+    to_answer = {row.identity for row in survey.selection.held_out if config.predicts_text}
+    return Plan(survey.counts, size, rows_per_step, steps, held_out, specimens, to_answer)
 
 
 def log_counts(counts: Mapping[str, RowCounts]) -> None:

@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
+from raytune_llm.config.stages import SftConfig
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint
@@ -32,6 +33,7 @@ FREE_KEYS = {
     "save_total_limit",
     "eval_steps",
     "do_predict",
+    "predict_with_generate",
     "report_to",
     "run_name",
     "num_workers",
@@ -171,8 +173,9 @@ def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
 
 def _differences(job: Job, earlier: Record) -> str:
     now, found = json.loads(json.dumps(job.config.flat())), []
+    free = FREE_KEYS.union(vars(job.config.generation) if isinstance(job.config, SftConfig) else ())
     for key, value in earlier["config"].items():
-        if key not in FREE_KEYS and now.get(key) != value:
+        if key not in free and now.get(key) != value:
             change = f"`{key}` was {value!r} and is now {now.get(key)!r}"
             if key in _LENGTH_KEYS and job.config.run.resume_from_checkpoint:
                 log.warning("%s, so the rate follows another schedule from here.", change)

@@ -34,7 +34,7 @@ Record = dict[str, Any]
 RAY_LOG = "ray.log"
 TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
-PREDICTIONS_FILE = "generated_predictions.jsonl"
+PREDICTIONS_FILE, PREDICT_FILE = "generated_predictions.jsonl", "predict_results.json"
 ROLLOUT_ADAPTERS = ".rollout_adapters"
 TRAINER_LOG, _COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
@@ -46,6 +46,7 @@ _WRITTEN_BY_A_RUN = (
     TRAIN_FILE,
     EVAL_FILE,
     PREDICTIONS_FILE,
+    PREDICT_FILE,
     ORIGIN_FILE,
     MERGED_ADAPTERS,
     TRAINER_LOG,

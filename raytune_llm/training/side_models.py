@@ -4,6 +4,8 @@ import logging
 import math
 from dataclasses import replace
 
+from raytune_llm.config.model import ModelSettings
+from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError, some_of
@@ -18,9 +20,17 @@ from raytune_llm.models.source import (
 log = logging.getLogger(__name__)
 
 
-def find_reward(config: TrainConfig, name: str, policy: ModelSource) -> ModelSource:
-    settings = config.rewards.model_beside(config.model, name)
-    if config.rewards.reward_model_type == "lora":
+def find_rewards(
+    rewards: RewardSettings, common: ModelSettings, policy: ModelSource
+) -> list[ModelSource]:
+    return [_find_reward(name, rewards, common, policy) for name in rewards.loaded_models]
+
+
+def _find_reward(
+    name: str, rewards: RewardSettings, common: ModelSettings, policy: ModelSource
+) -> ModelSource:
+    settings = rewards.model_beside(common, name)
+    if rewards.reward_model_type == "lora":
         settings = replace(
             settings,
             model_name_or_path=policy.base.name,

@@ -66,6 +66,7 @@ def plain_name(name: str) -> str:
 class Columns:
     names: tuple[tuple[str, str], ...] = ()  # field and column, if not a usual one; "" is none
     tags: tuple[tuple[str, str], ...] = ()
+    unwritten: tuple[str, ...] = ()  # the header of a CSV file that is written without one
 
     def renamed(self, given: Mapping[str, str]) -> "Columns":
         return replace(self, names=tuple((dict(self.names) | read_mapping(given)).items()))

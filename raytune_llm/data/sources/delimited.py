@@ -30,11 +30,13 @@ class _Header(NamedTuple):
 
 def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Iterator[RawRow]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = (line for _, line in lines_of(file, name))
+    lines: Iterator[str] = (line for _, line in lines_of(file, name))
     head = list(islice(lines, _LINES_TO_SEARCH))
     if not any(map(str.strip, head)):
         return
-    delimiter, skipped = _find_header(head, columns, usual)
+    if unheaded := _delimiter_without_header(head, columns.unwritten, usual):
+        lines, head = chain(head, lines), [unheaded.join(columns.unwritten)]
+    delimiter, skipped = (unheaded, 0) if unheaded else _find_header(head, columns, usual)
     # Who types a space after each comma of the header types one in the rows too.
     is_spaced = (
         delimiter != "\t"
@@ -43,7 +45,7 @@ def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Ite
     reader = csv.reader(
         chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
     )
-    records = _records(reader, name, skipped)
+    records = _records(reader, name, skipped - bool(unheaded))
     _, header = next(records, (0, []))
     names = list(map(plain_name, header))
     for column, times in Counter(names).items():
@@ -71,6 +73,15 @@ def _with_turns_read(place: str, row: dict[str, Any], columns: Columns) -> RawRo
             except BadRow as error:
                 return RawRow(place, "", f"{error.detail}; write the turns as JSON")
     return RawRow(place, json.dumps(row, ensure_ascii=False))
+
+
+def _delimiter_without_header(head: list[str], names: tuple[str, ...], usual: str) -> str | None:
+    if not names:
+        return None
+    read = {each: list(csv.reader(head, delimiter=each)) for each in (usual, ",", ";", "\t")}
+    if any(names[0] in map(plain_name, next(filter(any, rows), [])) for rows in read.values()):
+        return None
+    return max(read, key=lambda each: sum(len(cells) == len(names) for cells in read[each]))
 
 
 def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[str, int]:

@@ -41,9 +41,9 @@ def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
     return sources
 
 
-def find_plain_sources(data: SourceSettings) -> list[Source]:
+def find_plain_sources(data: SourceSettings, splits: tuple[str, ...] = ("train",)) -> list[Source]:
     """For a command that only reads the rows."""
-    finder = _Finder(data, False, Registry(user_path(data.dataset_dir)), data.split, ("train",))
+    finder = _Finder(data, False, Registry(user_path(data.dataset_dir)), data.split, splits)
     return list(map(finder.source, data.dataset))
 
 

@@ -17,16 +17,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytune_llm.config.option import is_url
 from raytune_llm.config.stages import GrpoConfig, OnlineConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
-from raytune_llm.rewards.judge import Judge, Panel, ScoreRoute
-from raytune_llm.side_server import SideServer
+from raytune_llm.rewards.judge import Judge
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.online.reading import read_attempts
-from raytune_llm.training.online.rewarding import reward_functions, reward_names
+from raytune_llm.training.online.rewarding import reward_functions
 from raytune_llm.training.online.turns import Player
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.services import Services
@@ -144,14 +142,5 @@ class Rollouts:
 
 
 def _make_judge(config: OnlineConfig, job: Job, plan: Plan, services: Services) -> Judge:
-    rewards, names, servers = config.rewards, reward_names(config), config.servers
-    models = list(zip(rewards.reward_model, names[len(rewards.reward_funcs) :], strict=True))
-    panels: list[tuple[Panel, list[str]]] = []
-    if services.reward:
-        panels.append((services.reward, [name for given, name in models if not is_url(given)]))
-    for url, name in (model for model in models if is_url(model[0])):
-        server = SideServer("reward", url, servers.server_timeout, servers.server_api_key)
-        panels.append((ScoreRoute(server, job.template), [name]))
     functions = reward_functions(job, plan, services.functions) if services.functions else None
-    weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
-    return Judge(weights, functions, panels)
+    return Judge.of(config.rewards, config.servers, job.template, functions, services.reward)

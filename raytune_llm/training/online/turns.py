@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from raytune_llm.config.rewards import SCHEDULER
 from raytune_llm.config.stages import OnlineConfig
 from raytune_llm.data.chat.bridge import bridge_ids
 from raytune_llm.data.chat.dialect import THINK
@@ -19,7 +20,6 @@ from raytune_llm.rewards.attempt import Attempt
 from raytune_llm.rewards.calls import Episode, TurnCall
 from raytune_llm.rewards.host import Failure
 from raytune_llm.rewards.pool import Functions
-from raytune_llm.training.online.rewarding import SCHEDULER
 
 Ask = Callable[[Sequence[Request]], list[Sample]]
 

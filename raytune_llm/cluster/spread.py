@@ -1,0 +1,70 @@
+"""Dividing a batch of work among copies of a model, with Ray Data."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+
+from raytune_llm.cluster.data import read_on_ray, tables_of
+from raytune_llm.cluster.placement import replica_bundles, require_room_for, total
+from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.config.settings import ClusterSettings, Deployment
+from raytune_llm.console import Counted
+from raytune_llm.nodes import find_capacity
+from raytune_llm.serving.batch import BatchWork, Record, Worker
+from raytune_llm.serving.deployments import Recipe
+from raytune_llm.serving.process import MODEL_PROCESS_ENV
+
+_BATCHES_PER_TABLE = 4  # a batch empties at the end of each table, so fewer would waste more
+
+
+def spread(work: BatchWork, num_workers: int | None) -> Iterator[Record]:
+    """A record for each item, in order. Ray must be connected."""
+    capacity = find_capacity()
+    count = num_workers or int(total(capacity.up).get("GPU", 1))
+    workers = Deployment(num_replicas=count, num_gpus=capacity.may_have_gpus)
+    require_room_for({"worker": workers}, capacity)
+    wait_until_free(replica_bundles({"worker": workers}), ClusterSettings.resource_timeout)
+    with Counted("rows") as progress:
+        for table in tables_of(_records(work, workers)):
+            yield from map(json.loads, table["json"].to_pylist())
+            progress.add(len(table))
+
+
+def _records(work: BatchWork, workers: Deployment) -> ray.data.Dataset:
+    size = _BATCHES_PER_TABLE * work.config.sampler.sequences(bool(workers.num_gpus))
+    return read_on_ray(partial(_tables, work.items, size)).map_batches(
+        _Copy,
+        fn_constructor_args=(Recipe(work.start, work.config.model.torch_dtype, workers),),
+        batch_format="pyarrow",
+        batch_size=size,
+        compute=ray.data.ActorPoolStrategy(size=workers.fewest),
+        num_cpus=0 if workers.num_gpus else 0.01,
+        num_gpus=float(workers.num_gpus or 0),
+        runtime_env={"env_vars": MODEL_PROCESS_ENV},
+    )
+
+
+def _tables(read: Callable[[], Iterator[Any]], size: int) -> Iterator[pa.Table]:
+    items = read()
+    while some := list(islice(items, size)):
+        yield _table(some)
+
+
+def _table(values: list[Any]) -> pa.Table:
+    return pa.table({"json": list(map(json.dumps, values))})
+
+
+class _Copy:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._worker: Worker | None = None
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        # Not in the constructor, whose errors Ray would retry and then report without their kind.
+        worker = self._worker = self._worker or self._recipe.make()
+        return _table(worker(list(map(json.loads, table["json"].to_pylist()))))

@@ -1,0 +1,1 @@
+"""Benchmarks, scores of generated text, and comparisons of models."""

@@ -1,0 +1,135 @@
+"""Having a model answer rows, and scoring its text against the labels and with rewards."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.config.online import SideServerSettings
+from raytune_llm.config.option import flat_keys
+from raytune_llm.config.rewards import RewardSettings
+from raytune_llm.config.serve import SpeakingConfig
+from raytune_llm.data.groups import Example
+from raytune_llm.data.sources.find import find_plain_sources
+from raytune_llm.errors import UserError
+from raytune_llm.evaluation.exam import Marks
+from raytune_llm.evaluation.overlap import METRICS, overlap
+from raytune_llm.generation.backends import load_sampler
+from raytune_llm.generation.protocol import Sample
+from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.source import ModelSource
+from raytune_llm.rewards.assembly import find_functions, start_functions
+from raytune_llm.rewards.attempt import Attempt
+from raytune_llm.rewards.functions import RewardFunctions
+from raytune_llm.rewards.judge import Judge, LocalPanel
+from raytune_llm.rewards.pool import FunctionPool
+from raytune_llm.rewards.scorer import load_scorer
+from raytune_llm.serving.batch import Answering, Asked, Record, Worker
+from raytune_llm.storage.location import Location
+from raytune_llm.training.run_folder import PREDICTIONS_FILE
+from raytune_llm.training.side_models import find_rewards
+from raytune_llm.user_code import UserFunction
+
+log = logging.getLogger(__name__)
+
+_ROWS_TO_TRY = 64
+_SPLITS = ("test", "validation", "train")
+
+
+@dataclass(frozen=True)
+class AnswerExam:
+    answering: Answering
+    rewards: RewardSettings = RewardSettings()
+    servers: SideServerSettings = SideServerSettings()
+    functions: dict[str, UserFunction] = field(default_factory=dict)
+    reward_models: list[ModelSource] = field(default_factory=list)
+    specimens: list[Example] = field(default_factory=list)  # a row with each set of columns
+
+    @classmethod
+    def of(cls, config: EvalConfig) -> "AnswerExam":
+        """The first rows are read, and the reward functions tried on them."""
+        sources = find_plain_sources(config.data, _SPLITS)
+        answering = Answering.of(config, sources, config.copies.seed)
+        specimens: dict[tuple[str, ...], Example] = {}
+        for source in sources:
+            alone = replace(answering, sources=[source])
+            records, asked = alone.ask(list(islice(alone.items(), _ROWS_TO_TRY)))
+            if not asked:
+                raise UserError("{row} cannot be answered: {error}".format(**records[0]))
+            specimens |= {tuple(each.example.columns): each.example for each in asked}
+        rewards = config.rewards
+        functions = find_functions(rewards.reward_funcs, flat_keys(config))
+        models = find_rewards(rewards, config.model, answering.model)
+        exam = cls(answering, rewards, config.servers, functions, models, list(specimens.values()))
+        if rewards.reward_funcs:
+            with closing(exam._pool()) as pool:
+                exam._tried(pool)
+        return exam
+
+    @property
+    def config(self) -> SpeakingConfig:
+        return self.answering.config
+
+    def items(self) -> Iterator[Any]:
+        return self.answering.items()
+
+    def start(self, hardware: Hardware) -> Worker:
+        """The reward models load first, since the sampler's cache sizes itself by what is left."""
+        scorers = [load_scorer(model, hardware) for model in self.reward_models]
+        functions = self._tried(self._pool()) if self.rewards.reward_funcs else None
+        template, panel = self.answering.speaker.template, LocalPanel(scorers) if scorers else None
+        judge = Judge.of(self.rewards, self.servers, template, functions, panel)
+        sampler = load_sampler(self.answering.model, self.config.sampler, hardware)
+        return partial(self._answer, sampler, judge)
+
+    def mark(self, records: list[Record], folder: Location) -> Marks:
+        lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+        (folder / PREDICTIONS_FILE).write(lines.encode(errors="backslashreplace"))
+        if failed := [record for record in records if "error" in record]:
+            first = "{row}: {error}".format(**failed[0])
+            if len(failed) == len(records):
+                raise UserError(f"No row could be scored. {first}")
+            log.warning("%d of %d rows lack a score. %s", len(failed), len(records), first)
+        if cut := sum(record.get("finish_reason") == "length" for record in records):
+            log.warning("%d of %d answers were cut by `max_new_tokens`.", cut, len(records))
+        names = [*METRICS, *(f"rewards/{name}" for name in self.rewards.names)]
+        names += ["reward"] * (self.rewards.count > 1)
+        marks = {name: [each.get("scores", {}).get(name) for each in records] for name in names}
+        return {name: own for name, own in marks.items() if any(v is not None for v in own)}
+
+    def _pool(self) -> FunctionPool:
+        return start_functions(self.rewards, self.functions, self.config.generation.max_new_tokens)
+
+    def _tried(self, pool: FunctionPool) -> RewardFunctions:
+        names = self.rewards.names[: len(self.rewards.reward_funcs)]
+        width = self.rewards.reward_num_workers
+        functions = RewardFunctions(names, pool, width, self.specimens, total_steps=0, group_size=1)
+        functions.try_out()
+        return functions
+
+    def _answer(self, sampler: LocalSampler, judge: Judge, items: list[Any]) -> list[Record]:
+        records, answered = self.answering.answer(items, sampler)
+        attempts = [self._attempt(*pair) for pair in answered]
+        judge.judge([[attempt] for attempt in attempts], 0)
+        tokenizer = self.answering.speaker.template.tokenizer
+        for ((record, _, request, _), _), attempt in zip(answered, attempts, strict=True):
+            record["prompt"] = tokenizer.decode(request.prompt, skip_special_tokens=False)
+            scores = overlap(record["predict"], record["label"]) if record.get("label") else {}
+            record["scores"] = scores | {f"rewards/{k}": v for k, v in attempt.rewards.items()}
+            if attempt.failure:
+                record["error"] = attempt.failure
+            elif self.rewards.count > 1:
+                record["scores"]["reward"] = attempt.reward
+        return records
+
+    def _attempt(self, asked: Asked, sample: Sample) -> Attempt:
+        """Rewards read what they would in training: the text with its reasoning."""
+        text = self.answering.speaker.template.decode(sample.ids)
+        turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
+        return Attempt(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)

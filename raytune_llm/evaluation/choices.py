@@ -1,0 +1,171 @@
+"""Asking multiple-choice questions: the model's choice is the likeliest of the options' letters.
+
+A question is a request for one token. The sampler's prefix cache computes a subject's shots once.
+"""
+
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from os.path import commonprefix
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from raytune_llm.config.benchmark import EvalConfig, Language
+from raytune_llm.data.chat.answers import TurnEncoder
+from raytune_llm.data.chat.load import load_template
+from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.groups import Message
+from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import UserError
+from raytune_llm.evaluation.exam import Marks
+from raytune_llm.evaluation.questions import Question
+from raytune_llm.evaluation.tasks import Subject, Task
+from raytune_llm.generation.backends import load_sampler
+from raytune_llm.generation.protocol import Request
+from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.source import ModelSource
+from raytune_llm.serving.batch import Record, Worker, find_speaking_model
+from raytune_llm.storage.location import Location
+
+log = logging.getLogger(__name__)
+
+AVERAGE = "Average"
+
+# Published scores use these very words.
+_HEADERS: dict[Language, str] = {
+    "en": "The following are multiple choice questions (with answers) about {}.\n\n",
+    "zh": "以下是中国关于{}考试的单项选择题，请选出其中的正确答案。\n\n",  # noqa: RUF001
+}
+_CUES: dict[Language, str] = {"en": "\nAnswer: ", "zh": "\n答案："}  # noqa: RUF001
+_PLAIN = ("vanilla", "empty", "fewshot")
+_CATEGORIES = ("STEM", "Social Sciences", "Humanities", "Other")
+_BIAS = 100.0  # the most that vLLM takes
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    letters: dict[int, str]  # by the token that would write each
+
+
+@dataclass(frozen=True)
+class ChoiceExam:
+    config: EvalConfig
+    model: ModelSource
+    template: ChatTemplate
+    is_plain: bool  # one text, where a chat has a turn for each question
+    task: Task
+
+    @classmethod
+    def of(cls, config: EvalConfig, task: Task) -> "ChoiceExam":
+        model, chat = find_speaking_model(config), config.chat
+        has_template = model.tokenizer.load().chat_template or model.tokenizer.usual_template
+        is_plain = chat.template in _PLAIN if chat.template else not has_template
+        if is_plain:
+            log.info("%s is asked in plain text, with no chat template.", model.name)
+            chat = replace(chat, template="vanilla")
+        exam = cls(config, model, load_template(model.tokenizer, chat), is_plain, task)
+        first = task.subjects[0]
+        exam.prompt(first, first.questions[0], len(first.shots))  # the template may refuse it
+        return exam
+
+    def items(self) -> Iterator[Any]:
+        for number, subject in enumerate(self.task.subjects):
+            yield from ((number, index) for index in range(len(subject.questions)))
+
+    def start(self, hardware: Hardware) -> Worker:
+        return partial(self._choose, load_sampler(self.model, self.config.sampler, hardware))
+
+    def prompt(self, subject: Subject, question: Question, shots: int) -> Prompt:
+        """Each letter is tokenised where it would stand, so a space may be part of its token."""
+        try:
+            written = self._written(subject, question, subject.shots[:shots])
+        except BadRow as error:
+            raise UserError(f"The chat template refuses {subject.id}: {error.detail}.") from None
+        ids: Any = commonprefix(written)  # noqa: RUF071 (ids, not paths)
+        tokens = [each[len(ids)] for each in written if len(each) > len(ids)]
+        if len(set(tokens)) < len(written):
+            raise UserError(f"The tokenizer of {self.model.name} cannot tell the letters apart.")
+        return Prompt(ids, dict(zip(tokens, question.letters, strict=True)))
+
+    def mark(self, records: list[Record], folder: Location) -> Marks:
+        self._report_shortened(records)
+        found, choices = iter(records), {}
+        subjects: Marks = {}
+        categories: dict[str, list[Any]] = defaultdict(list)
+        for subject in self.task.subjects:
+            chosen = [next(found)["choice"] for _ in subject.questions]
+            choices[subject.id] = dict(enumerate(chosen))
+            pairs = zip(chosen, subject.questions, strict=True)
+            subjects[subject.id] = [100.0 * (letter == each.answer) for letter, each in pairs]
+            for name in filter(None, (AVERAGE, subject.about.category)):
+                categories[name] += subjects[subject.id]
+        (folder / "results.json").write(json.dumps(choices, indent=2).encode())
+        if not self.task.has_answers:
+            return {}
+        names = dict.fromkeys([AVERAGE, *_CATEGORIES, *categories])
+        summary = {name: categories[name] for name in names if name in categories}
+        lines = (f"{name:>15}: {fmean(marks):.2f}\n" for name, marks in summary.items())
+        (folder / "results.log").write("".join(lines).encode())
+        return summary | {
+            f"{id} (subject)" if id in summary else id: subjects[id] for id in subjects
+        }
+
+    def _written(self, subject: Subject, asked: Question, shots: list[Question]) -> list[list[int]]:
+        """The whole sequence, with each letter as its answer."""
+        items = [_item(each) + _CUES[self.task.language] for each in (*shots, asked)]
+        items[0] = _HEADERS[self.task.language].format(subject.about.name) + items[0]
+        solved = [(item, str(shot.answer)) for item, shot in zip(items, shots, strict=False)]
+        if self.is_plain:
+            text = "\n\n".join([*map("".join, solved), items[-1]])
+            return [self.template.encode(text + each, is_plain=True) for each in asked.letters]
+        history: list[Message] = []
+        for item, letter in solved:
+            history += [{"role": "user", "content": item}, _answer(letter)]
+        history.append({"role": "user", "content": items[-1].strip()})
+        encoder = TurnEncoder(self.template, [], {})
+        turns = (encoder.turn(history, _answer(letter)) for letter in asked.letters)
+        return [turn.prompt + turn.answer for turn in turns]
+
+    def _choose(self, sampler: LocalSampler, items: list[Any]) -> list[Record]:
+        limit = sampler.engine.limit - 1
+        limit = min(limit, self.config.exam.cutoff_len or limit)
+        fitted = [self._fitted(self.task.subjects[number], index, limit) for number, index in items]
+        requests = [
+            Request(ids, 1, temperature=0, logit_bias=dict.fromkeys(letters, _BIAS))
+            for (ids, letters), _ in fitted
+        ]
+        for (prompt, record), sample in zip(fitted, sampler.sample(requests), strict=True):
+            if sample.ids[0] not in prompt.letters:
+                raise UserError(f"{self.model.name} gives none of the letters any chance.")
+            record["choice"] = prompt.letters[sample.ids[0]]
+            record["computed"] = len(prompt.ids) - sample.reused
+        return [record for _, record in fitted]
+
+    def _fitted(self, subject: Subject, index: int, limit: int) -> tuple[Prompt, Record]:
+        """One that is too long loses its last shots, and only then its start."""
+        for shots in range(len(subject.shots), -1, -1):
+            prompt = self.prompt(subject, subject.questions[index], shots)
+            if len(prompt.ids) <= limit:
+                break
+        record = {"lost_shots": shots < len(subject.shots), "is_cut": len(prompt.ids) > limit}
+        return prompt._replace(ids=prompt.ids[-limit:]), record
+
+    def _report_shortened(self, records: list[Record]) -> None:
+        for key, loss in {"lost_shots": "shots", "is_cut": "their own start"}.items():
+            if count := sum(record[key] for record in records):
+                log.warning(
+                    "%d of %d questions were too long, and lost %s.", count, len(records), loss
+                )
+
+
+def _item(question: Question) -> str:
+    options = zip(question.letters, question.options, strict=True)
+    return question.text + "".join(f"\n{letter}. {option}" for letter, option in options)
+
+
+def _answer(letter: str) -> Message:
+    return {"role": "assistant", "content": letter}

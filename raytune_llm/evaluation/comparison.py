@@ -1,0 +1,99 @@
+"""One exam for each of several models, and the report that sets them side by side."""
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.data.display import printable
+from raytune_llm.errors import UserError
+from raytune_llm.evaluation.answers import AnswerExam
+from raytune_llm.evaluation.choices import ChoiceExam
+from raytune_llm.evaluation.exam import Exam, Marks, Spread
+from raytune_llm.evaluation.summary import Summary, summarise
+from raytune_llm.evaluation.tasks import find_task
+from raytune_llm.storage.location import Location
+
+log = logging.getLogger(__name__)
+
+Summaries = dict[str, dict[str, Summary]]  # by model, then by line of the report
+
+
+@dataclass(frozen=True)
+class Comparison:
+    exams: dict[str, Exam]  # by model, as the user named it; the first is the baseline
+    folder: Location
+
+    @classmethod
+    def prepare(cls, configs: Sequence[EvalConfig]) -> "Comparison":
+        """It finds what is wrong with any of the models before the first one loads."""
+        folder = Location(str(configs[0].output.save_dir))
+        if folder.names() or (folder.is_local and Path(folder.name).is_file()):
+            raise UserError(f"{folder} is not an empty folder. Choose another `save_dir`.")
+        task = find_task(configs[0]) if configs[0].exam.task else None
+        exams: dict[str, Exam] = {
+            each.model.model_name_or_path: ChoiceExam.of(each, task)
+            if task
+            else AnswerExam.of(each)
+            for each in configs
+        }
+        with folder.writing():  # so that hours of work do not end at a folder that is read-only
+            return cls(exams, folder)
+
+    def run(self, spread: Spread) -> Summaries:
+        summaries: Summaries = {}
+        baseline: Marks = {}
+        for number, (name, exam) in enumerate(self.exams.items(), 1):
+            log.info("Evaluating %s.", name)
+            last_part = re.sub(r"[^\w.-]", "_", name.rstrip("/").rpartition("/")[2])
+            own = self.folder / f"{number}-{last_part}" if len(self.exams) > 1 else self.folder
+            marks = exam.mark(list(spread(exam)), own)
+            summaries[name] = {k: summarise(v, baseline.get(k, ())) for k, v in marks.items()}
+            baseline = marks if number == 1 else baseline
+        if any(summaries.values()):
+            report = _report(summaries)
+            (self.folder / "report.txt").write(report.encode(errors="backslashreplace"))
+            (self.folder / "scores.json").write(json.dumps(summaries, indent=2).encode())
+            log.info("\n%s", report)
+        log.info("Saved to %s.", self.folder)
+        return summaries
+
+
+def _report(summaries: Summaries) -> str:
+    names = list(dict.fromkeys(name for each in summaries.values() for name in each))
+    columns = [["", *(f"{printable(name):>15}:" for name in names)]]
+    for number, own in enumerate(summaries.values(), 1):
+        columns.append([f"model {number}", *(_mean(own.get(name)) for name in names)])
+        if number > 1:
+            columns.append([f"{number} - 1", *(_difference(own.get(name)) for name in names)])
+    padded = ([cell.rjust(max(map(len, cells))) for cell in cells] for cells in columns)
+    lines = [f"model {number}: {name}" for number, name in enumerate(summaries, 1)]
+    lines += ["", *(f"{name} {'   '.join(cells)}" for name, *cells in zip(*padded, strict=True))]
+    lines += ["", "A mean has its standard error, and its count of questions or rows."]
+    if len(summaries) > 1:
+        lines.append("A difference is paired, with a 95% interval; * marks one that excludes 0.")
+    return "\n".join(lines) + "\n"
+
+
+def _mean(summary: Summary | None) -> str:
+    if not summary:
+        return "-"
+    error = "" if summary["stderr"] is None else f" ± {_figure(summary['stderr']):>5}"
+    return f"{_figure(summary['mean'])}{error} ({summary['count']})"
+
+
+def _difference(summary: Summary | None) -> str:
+    if not summary or "difference" not in summary:
+        return "-"
+    difference, low, high = _figure(summary["difference"], "+"), summary["low"], summary["high"]
+    if low is None or high is None:
+        return difference
+    return f"{difference} [{_figure(low, '+')}, {_figure(high, '+')}]" + " *"[low * high > 0]
+
+
+def _figure(value: float | None, sign: str = "") -> str:
+    """A reward can be far smaller than a percentage."""
+    return format(value, sign + (".3f" if value and abs(value) < 1 else ".2f"))

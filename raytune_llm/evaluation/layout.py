@@ -1,0 +1,133 @@
+"""Where a benchmark's files are: in a folder, in a zip or on the hub."""
+
+import csv
+import json
+import logging
+import tempfile
+import zipfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import hf_hub_download
+from pyarrow.fs import LocalFileSystem
+
+from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.config.option import user_path
+from raytune_llm.data.sources.files import DataFile, format_of
+from raytune_llm.data.sources.hubs import HubDataset
+from raytune_llm.data.sources.source import Part
+from raytune_llm.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+HUB_IDS = {"mmlu": "cais/mmlu", "ceval": "ceval/ceval-exam", "cmmlu": "haonan-li/cmmlu"}
+_CMMLU_ZIP = "cmmlu_v1_0_1.zip"  # its repository reads that with a script
+_SPLITS = ("dev", "val", "test")
+
+
+class About(NamedTuple):
+    name: str  # as the prompt has it
+    category: str
+
+
+class Layout(NamedTuple):
+    parts: dict[str, dict[str, Part]]  # by split, then by subject
+    listed: dict[str, About]  # what its mapping.json says
+
+
+def known_subjects(task: str) -> dict[str, About]:
+    with Path(__file__).with_name("subjects.csv").open(encoding="utf-8", newline="") as file:
+        return {id: About(*about) for own, id, *about in csv.reader(file) if own == task}
+
+
+@contextmanager
+def opened(task: str, config: EvalConfig) -> Iterator[Layout]:
+    """Its parts can be read until the end of the block."""
+    place = _on_disk(task, config.exam.task_dir)
+    if place is None:
+        log.info("There is no ./evaluation/%s, so it comes from %s.", task, HUB_IDS[task])
+        if task != "cmmlu":
+            yield _on_hub(task)
+            return
+        place = _download_cmmlu(config)
+    with tempfile.TemporaryDirectory(prefix="raytune-llm-") as unpacked:
+        folders = [place] if place.is_dir() else []
+        archives = sorted(place.glob("*.zip")) if folders else [place]
+        if archives and not (folders and _in_folder(place)):
+            _unpack(archives[0], unpacked)
+            folders.insert(0, Path(unpacked))
+        yield Layout(_in_folder(folders[0]), _read_mapping(folders))
+
+
+def _on_disk(task: str, task_dir: str | None) -> Path | None:
+    root = user_path(task_dir or "evaluation")
+    places = [root / task, root / f"{task}.zip"]
+    if task not in HUB_IDS:
+        places.insert(0, user_path(task))
+    elif task_dir and (root.is_file() or root.name == task or _holds_splits(root)):
+        places.append(root)
+    found = next(filter(Path.exists, places), None)
+    if found is None and (task_dir or task not in HUB_IDS):
+        raise UserError(
+            f"There is no task {task} in {root}. `task` is mmlu, ceval, cmmlu, or a file or folder "
+            "of questions."
+        )
+    return found
+
+
+def _holds_splits(folder: Path) -> bool:
+    return any((folder / inner / split).is_dir() for inner in (".", "data") for split in _SPLITS)
+
+
+def _in_folder(folder: Path) -> dict[str, dict[str, Part]]:
+    """A file is <split>/<subject>.csv or <split>/<subject>_<split>.csv, at any depth."""
+    parts: dict[str, dict[str, Part]] = defaultdict(dict)
+    for path in sorted(folder.rglob("*")):
+        inner, split = path.relative_to(folder), path.parent.name.replace("validation", "val")
+        is_hidden = any(part.startswith((".", "__")) for part in inner.parts)
+        if split in _SPLITS and format_of(path.name) and not is_hidden:
+            subject = path.name.partition(".")[0].removesuffix(f"_{path.parent.name}")
+            if subject in parts[split]:
+                raise UserError(f"The task has two {split} files of {subject}; one is {inner}.")
+            parts[split][subject] = DataFile(LocalFileSystem(), str(path), str(inner))
+    return dict(parts)
+
+
+def _read_mapping(folders: list[Path]) -> dict[str, About]:
+    for path in (path for folder in folders for path in folder.rglob("mapping.json")):
+        try:
+            given = json.loads(path.read_text(encoding="utf-8-sig")).items()
+            return {id: About(str(each["name"]), str(each["category"])) for id, each in given}
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"{path} must give each subject a `name` and a `category`: {first_line(error)}"
+            ) from None
+    return {}
+
+
+def _unpack(archive: Path, folder: str) -> None:
+    try:
+        with zipfile.ZipFile(archive) as packed:
+            packed.extractall(folder)
+    except (OSError, zipfile.BadZipFile) as error:
+        raise UserError(f"Cannot read {archive}: {first_line(error)}.") from None
+
+
+def _on_hub(task: str) -> Layout:
+    names = {"dev": "dev", "val": "validation" if task == "mmlu" else "val", "test": "test"}
+    parts: dict[str, dict[str, Part]] = {
+        split: {id: HubDataset("hf", HUB_IDS[task], id, (name,)) for id in known_subjects(task)}
+        for split, name in names.items()
+    }
+    return Layout(parts, {})
+
+
+def _download_cmmlu(config: EvalConfig) -> Path:
+    keys: dict[str, Any] = {"token": config.model.hf_hub_token, "cache_dir": config.model.cache_dir}
+    try:
+        return Path(hf_hub_download(HUB_IDS["cmmlu"], _CMMLU_ZIP, repo_type="dataset", **keys))
+    except Exception as error:  # the client raises many kinds, with no common base
+        raise UserError(f"Cannot download cmmlu. Set `task_dir`.\n  {first_line(error)}") from None

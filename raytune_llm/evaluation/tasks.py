@@ -1,0 +1,128 @@
+"""A benchmark's subjects, each with its questions and its shots."""
+
+import difflib
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from pyarrow.fs import LocalFileSystem
+
+from raytune_llm.config.benchmark import EvalConfig, Language
+from raytune_llm.config.option import user_path
+from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.sources.files import DataFile, format_of
+from raytune_llm.data.sources.source import Part
+from raytune_llm.errors import UserError, some_of
+from raytune_llm.evaluation.layout import HUB_IDS, About, known_subjects, opened
+from raytune_llm.evaluation.questions import COLUMNS, Labelled, Question, read_questions
+
+log = logging.getLogger(__name__)
+
+_SPLITS = {"dev": "dev", "train": "dev", "val": "val", "validation": "val", "test": "test"}
+_AS_MMLU = replace(COLUMNS, unwritten=("question", "a", "b", "c", "d", "answer"))
+
+
+@dataclass(frozen=True)
+class Subject:
+    id: str
+    about: About
+    questions: list[Question]
+    shots: list[Question]
+
+
+@dataclass(frozen=True)
+class Task:
+    language: Language
+    subjects: list[Subject]
+    has_answers: bool
+
+
+Read = dict[str, tuple[About, list[Labelled], list[Labelled]]]  # questions, and solved ones
+
+
+def find_task(config: EvalConfig) -> Task:
+    given = str(config.exam.task)
+    name, _, suffix = given.lower().partition("_")  # LLaMA-Factory writes mmlu_test
+    if name not in HUB_IDS or suffix not in ("", *_SPLITS):
+        name, suffix = given, ""
+    asked = config.data.split or suffix or ("val" if name == "ceval" else "test")
+    if not (split := _SPLITS.get(asked)):
+        raise UserError(f"`split` cannot be {asked!r}. Choose test or validation.")
+    if split == "dev" and config.exam.n_shot:
+        raise UserError("The shots come from that split. Choose another, or set `n_shot: 0`.")
+    is_file = format_of(name) and name not in HUB_IDS
+    read = _read_file(name, config) if is_file else _read_benchmark(name, split, config)
+
+    subjects = [_subject(id, *each, config) for id, each in read.items()]
+    rows = [row for _, questions, _ in read.values() for row in questions]
+    unanswered = [row.place for row in rows if not row.question.answer]
+    if 0 < len(unanswered) < len(rows):
+        raise UserError(f"{unanswered[0]} has no answer, and other questions have one. Add it.")
+    if unanswered:
+        log.warning("These questions have no answers, so the choices are written and not scored.")
+    if few := [each.id for each in subjects if len(each.shots) < config.exam.n_shot]:
+        log.info("With too few solved questions, %s get fewer shots than `n_shot`.", some_of(few))
+    language = config.exam.lang or ("zh" if name in ("ceval", "cmmlu") else "en")
+    return Task(language, subjects, not unanswered)
+
+
+def _subject(
+    id: str, about: About, rows: list[Labelled], solved: list[Labelled], config: EvalConfig
+) -> Subject:
+    """Its shots do not depend on which other subjects are asked."""
+    if not rows:
+        raise UserError(f"The subject {id} has no questions.")
+    if unsolved := [row.place for row in solved if not row.question.answer]:
+        raise UserError(f"{unsolved[0]} is to be a shot, and has no answer.")
+    count = min(config.exam.n_shot, len(solved))
+    shots = random.Random(f"{config.copies.seed} {id}").sample(solved, count)
+    return Subject(id, about, [row.question for row in rows], [row.question for row in shots])
+
+
+def _read_file(name: str, config: EvalConfig) -> Read:
+    path = user_path(config.exam.task_dir or ".") / Path(name).expanduser()
+    by_subject: dict[str, list[Labelled]] = defaultdict(list)
+    for row in _read(DataFile(LocalFileSystem(), str(path), path.name), COLUMNS):
+        by_subject[row.subject or path.name.partition(".")[0]].append(row)
+    if not by_subject:
+        raise UserError(f"{path} has no questions.")
+    chosen = {id: by_subject[id][: config.data.max_samples] for id in _chosen(by_subject, config)}
+    return {id: (About(_spaced(id), rows[0].category), rows, []) for id, rows in chosen.items()}
+
+
+def _read_benchmark(name: str, split: str, config: EvalConfig) -> Read:
+    known = known_subjects(name)
+    with opened(name, config) as (parts, listed):
+        if split not in parts:
+            there = f"only {some_of(parts)}" if parts else "such as test/anatomy.csv"
+            raise UserError(f"{name} has no files of the split {split}, {there}.")
+        if not config.exam.subjects and (absent := (listed or known).keys() - parts[split].keys()):
+            log.warning("%s lacks %s, so this is not the whole benchmark.", name, some_of(absent))
+        found: Read = {}
+        for id in _chosen(parts[split], config):
+            solved = parts.get("dev", {}).get(id) if config.exam.n_shot else None
+            found[id] = (
+                (known | listed).get(id, About(_spaced(id), "")),
+                _read(parts[split][id], _AS_MMLU, config.data.max_samples),
+                _read(solved, _AS_MMLU) if solved else [],
+            )
+        return found
+
+
+def _read(part: Part, columns: Columns, limit: int | None = None) -> list[Labelled]:
+    return read_questions(islice(part.rows(columns), limit))
+
+
+def _chosen(subjects: Collection[str], config: EvalConfig) -> list[str]:
+    if unknown := set(config.exam.subjects).difference(subjects):
+        nearest = difflib.get_close_matches(min(unknown), subjects, n=3, cutoff=0)
+        raise UserError(f"There is no subject {min(unknown)}. The nearest: {', '.join(nearest)}.")
+    return sorted(set(config.exam.subjects or subjects))
+
+
+def _spaced(id: str) -> str:
+    return id.replace("_", " ")
