@@ -14,6 +14,7 @@ import yaml
 from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.option import options_of, user_path
+from raytune_llm.config.peers.idle import IDLE
 from raytune_llm.config.serve import InferConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
@@ -21,12 +22,15 @@ from raytune_llm.errors import UserError
 Keys = dict[str, Any]
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
-_SWITCHES = {"bf16", "fp16", "flash_attn"} | {
-    name
+_OPTIONS = [
+    option
     for config in (*STAGES.values(), EvalConfig, ExportConfig, InferConfig)
-    for name, option in options_of(config).items()
-    if option.type in (bool, bool | None)
-}
+    for option in options_of(config).values()
+]
+_SWITCHES = {"bf16", "fp16", "flash_attn"}
+_SWITCHES |= {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
+# Nothing reads the value of an idle key, so an assignment that it took would be lost unseen.
+_SWITCHES |= IDLE.keys() - {option.name for option in _OPTIONS}
 
 
 def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> Keys:

@@ -21,15 +21,12 @@ class Draft:
     keys: Keys = field(default_factory=dict)
     spelled: dict[str, str] = field(default_factory=dict)  # each key as the user wrote it
     of_peer: set[str] = field(default_factory=set)  # those from a layer that was written for a peer
+    is_swift: bool = False  # whether any layer was written for ms-swift
 
     changes: list[str] = field(default_factory=list)
     needless: list[str] = field(default_factory=list)  # they ask for what happens anyway
     idle: dict[str, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
-
-    @property
-    def is_swift(self) -> bool:
-        return bool({"rlhf_type", "tuner_type", "train_type"} & set(self.spelled.values()))
 
     def name(self, key: str) -> str:
         return self.spelled.get(key, key)
@@ -65,13 +62,18 @@ class Draft:
         if self.errors:
             raise UserError("\n".join(self.errors))
         renamed = [key for key in self.keys if self.name(key) not in (key, "bf16", "fp16")]
-        lines = [f"{self.name(key)} -> {key}" for key in renamed] + self.changes
+        lines = [f"{self.name(key)} -> {self._shown(key)}" for key in renamed] + self.changes
         if self.needless:
             lines.append(f"already so here: {', '.join(self.needless)}")
         if lines:
             log.info("Translated from LLaMA-Factory or ms-swift:\n  %s", "\n  ".join(lines))
         warn_of_unused(self.idle)
         return self.keys
+
+    def _shown(self, key: str) -> str:
+        """A switch may have been turned round. Any other value may be long, or a secret."""
+        value = self.keys[key]
+        return f"{key}: {as_written(value)}" if isinstance(value, bool) else key
 
 
 def as_written(value: Any) -> str:

@@ -38,12 +38,14 @@ _DATA = {
     "Ray Data reads and tokenises the rows": (
         "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers "
         "dataloader_prefetch_factor preprocessing_batch_size packing_num_proc lazy_tokenize "
-        "data_shared_file_system"
+        "data_shared_file_system dataloader_multiprocessing_context"
     ),
     "rows are laid end to end wherever the model allows it": (
-        "padding_free padding_side group_by_length"
+        "padding_free padding_side group_by_length packing_strategy block_diag_attn"
     ),
-    "the columns that a stage can use are always kept": "remove_unused_columns",
+    "the columns that a stage can use are always kept": (
+        "remove_unused_columns vllm_server_pass_dataset"
+    ),
     "`seed` also sets the order of the rows": "data_seed",
     "`cutoff_len` limits a row": "model_max_length",
     "it limits generation in LLaMA-Factory; here `cutoff_len` limits a row, and "
@@ -70,7 +72,7 @@ _RUN = {
         "logging_strategy logging_first_step log_level disable_tqdm include_num_input_tokens_seen "
         "include_tokens_per_second include_effective_tokens_per_second compute_accuracy "
         "acc_strategy print_param_status skip_memory_metrics eval_on_each_dataset "
-        "wandb_log_unique_prompts log_rollout_offpolicy_metrics"
+        "wandb_log_unique_prompts log_rollout_offpolicy_metrics enable_channel_loss"
     ),
     "SwanLab reads its own SWANLAB_ variables": (
         "swanlab_project swanlab_workspace swanlab_api_key swanlab_token swanlab_logdir "
@@ -103,9 +105,6 @@ _ONLINE = {
 }
 # The switch of each of these features is refused when it is on.
 _OF_REFUSED_FEATURES = {
-    "LISA is off": "lisa_step_interval",
-    "LLaMA-Pro is off": "llamapro_num_new_blocks llamapro_num_groups",
-    "ReFT is off": "reft_layer_key reft_layers reft_rank reft_intervention_type reft_args",
     "`finetuning_type` is another": (
         "oft_rank oft_block_size oft_target module_dropout adapter_act adapter_length"
     ),
@@ -137,7 +136,10 @@ IDLE_OUTSIDE_TRAINING = _by_key(
         "a model's own files say how it was trained": "finetuning_type stage",
         "it is for training": "use_unsloth enable_liger_kernel shift_attn",
         "the model's own context length is the limit": "cutoff_len max_length",
-        "this command sizes its own batches": "batch_size per_device_eval_batch_size",
+        "this command sizes its own batches": (
+            "batch_size per_device_eval_batch_size max_batch_size write_batch_size"
+        ),
+        "`chat` always streams, and a request says so itself": "stream",
         "each question is scored once, and the result does not vary": "n_avg",
         "the files of results have fixed names": "save_name",
         "this command has one engine": "infer_backend",

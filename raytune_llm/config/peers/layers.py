@@ -1,12 +1,13 @@
 """Merging layers under our names, so that a later one wins however either is spelled."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from raytune_llm.config.inputs import merge
 from raytune_llm.config.option import options_of
 from raytune_llm.config.peers import conversions
-from raytune_llm.config.peers.draft import Draft, as_written
+from raytune_llm.config.peers.draft import Draft
 from raytune_llm.config.peers.idle import IDLE, IDLE_OUTSIDE_TRAINING
 from raytune_llm.config.peers.refused import REFUSED, by_key
 from raytune_llm.config.peers.spellings import (
@@ -27,6 +28,13 @@ _ONLY_OF_PEERS = (
     - OF_SOME_STAGE
     - DTYPE_SWITCHES.keys()
 )
+_NAMES = re.compile(r"^\s*\{|:\s")
+_ONLY_OF_SWIFT = ("rlhf_type", "tuner_type", "train_type")
+# Where one layer has two of these for a key of ours, its peer takes the earlier in this list.
+_PRECEDENCE = (
+    *("response_length", "max_new_tokens", "max_completion_length"),
+    *("warmup_steps", "warmup_ratio"),
+)
 
 
 class _Given(NamedTuple):
@@ -44,6 +52,7 @@ def merge_layers(draft: Draft, layers: Iterable[Mapping[str, Any]]) -> None:
     merged: dict[str, _Given] = {}
     for layer in map(merge, layers):
         is_of_peer = any(key in _ONLY_OF_PEERS and key not in draft.own for key in layer)
+        draft.is_swift |= any(key in layer for key in _ONLY_OF_SWIFT)
         for ours, given in _under_our_names(draft, layer, merged).items():
             if isinstance(given.value, Mapping) and ours in merged:
                 both = merge({ours: merged[ours].value}, {ours: given.value})
@@ -54,11 +63,9 @@ def merge_layers(draft: Draft, layers: Iterable[Mapping[str, Any]]) -> None:
                 draft.of_peer.add(ours)
 
     for ours, given in merged.items():
-        if ours in draft.of_peer and is_null(given.value):
+        if is_null(given.value) and (ours in draft.of_peer or ours in _WITHOUT_A_SECTION):
             continue  # the peers write null for any key that is unset
         draft.keys[ours], draft.spelled[ours] = given.converted, given.key
-        if given.convert is conversions.inverse:
-            draft.changes.append(f"so {ours} is {as_written(draft.keys[ours])}")
 
 
 def _under_our_names(
@@ -76,13 +83,14 @@ def _under_our_names(
         else:
             ours, convert = _rename(draft, key, layer)
             given = _Given(key, value, convert)
-        found[ours] = _one_of_two(found[ours], given) if ours in found else given
+        found[ours] = _one_of_two(draft, found[ours], given) if ours in found else given
     return found
 
 
 def _rename(draft: Draft, key: str, layer: Mapping[str, Any]) -> Rename:
     renames = RENAMES if draft.stage else RENAMES | RENAMES_OUTSIDE_TRAINING
-    if key in draft.own or key not in renames or _limits_generation(key, layer):
+    is_own = key in draft.own and not _lists_adapters(key, layer[key])
+    if is_own or key not in renames or _limits_generation(key, layer):
         return Rename(key)
     ours = renames[key].ours
     if draft.stage:
@@ -93,16 +101,26 @@ def _rename(draft: Draft, key: str, layer: Mapping[str, Any]) -> Rename:
     return renames[key] if applies or ours in draft.own else Rename(key)
 
 
+def _lists_adapters(key: str, value: Any) -> bool:
+    """`serve` has an `adapters` of its own, which gives each folder a name."""
+    is_text = isinstance(value, str) and not is_null(value)
+    return key == "adapters" and (isinstance(value, list) or (is_text and not _NAMES.search(value)))
+
+
 def _limits_generation(key: str, layer: Mapping[str, Any]) -> bool:
     """`max_length` is `cutoff_len` in ms-swift, and something else in LLaMA-Factory."""
     is_llama_factory = "cutoff_len" in layer or "finetuning_type" in layer
     return key == "max_length" and is_llama_factory and "rlhf_type" not in layer
 
 
-def _one_of_two(first: _Given, second: _Given) -> _Given:
+def _one_of_two(draft: Draft, first: _Given, second: _Given) -> _Given:
     for one, other in ((first, second), (second, first)):
         if is_null(one.value) or (one.key.startswith("warmup_") and plain(one.value) == "0"):
             return other
-    if plain(first.converted) != plain(second.converted):
+    if plain(first.converted) == plain(second.converted):
+        return first
+    if first.key not in _PRECEDENCE:
         raise UserError(f"`{second.key}` contradicts `{first.key}`. Keep one of them.")
-    return first
+    winner, loser = sorted((first, second), key=lambda given: _PRECEDENCE.index(given.key))
+    draft.idle[loser.key] = f"`{winner.key}` is set"
+    return winner

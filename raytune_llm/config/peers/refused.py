@@ -22,6 +22,7 @@ TEXT_ONLY = "Only text is supported. Use a text model, and leave it out."
 _SOME_LAYERS = "The nearest is `finetuning_type: freeze`, with `freeze_trainable_layers`."
 _LISA = f"LISA is not implemented. {_SOME_LAYERS}"
 _LLAMA_PRO = f"LLaMA-Pro is not implemented. {_SOME_LAYERS}"
+_REFT = "ReFT is not implemented. The nearest is `finetuning_type: ia3`, or lora."
 _SAFETENSORS = "Weights are written as safetensors. Leave it out."
 _OWN_TEMPLATE = "The chat template decides that. Give your own as `template: file.jinja`."
 _GALORE = "GaLore has one form here: the standard projection of every layer's matrices."
@@ -73,6 +74,7 @@ _DATA = [
     Refusal("custom_dataset_info", "Describe them in dataset_info.json, under `dataset_dir`."),
     Refusal("custom_register_path", "Name files or hub ids in `dataset`, with `columns`."),
     Refusal("model_name model_author", "Write the names into the rows."),
+    Refusal("strict", "A row that cannot be used is counted, and `check` shows why."),
     Refusal("packing_length", "`packing` fills a step by `cutoff_len`."),
     Refusal("dataloader_drop_last", "Every row is trained. `max_samples` can round their number."),
     Refusal("tool_format agent_template response_prefix preserve_thinking", _OWN_TEMPLATE),
@@ -80,8 +82,9 @@ _DATA = [
     Refusal("skip_special_tokens", "Answers are decoded without them. Leave it out.", (True,)),
 ]
 _TUNING = [
-    Refusal("lisa_activated_layers", _LISA),
-    Refusal("use_llama_pro", _LLAMA_PRO),
+    Refusal("lisa_activated_layers lisa_step_interval", _LISA),
+    Refusal("use_llama_pro llamapro_num_new_blocks llamapro_num_groups", _LLAMA_PRO),
+    Refusal("reft_layer_key reft_layers reft_rank reft_intervention_type reft_args", _REFT),
     Refusal(
         "freeze_parameters freeze_parameters_regex freeze_parameters_ratio trainable_parameters "
         "trainable_parameters_regex",
@@ -141,7 +144,7 @@ REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN
 
 REFUSED_TUNERS = {
     "llamapro": _LLAMA_PRO,
-    "reft": "ReFT is not implemented. The nearest is `finetuning_type: ia3`, or lora.",
+    "reft": _REFT,
     "lora_llm": "It is for multimodal models. For a text model, use lora.",
     "adapter": "Bottleneck adapters are not implemented. The nearest is lora.",
     "oft": "The nearest is `finetuning_type: boft`.",

@@ -1,34 +1,10 @@
-"""Keys about the rows, evaluation and trackers whose meaning depends on other keys."""
+"""Keys about evaluation and trackers whose meaning depends on other keys."""
 
 from raytune_llm.config.parse import as_list
 from raytune_llm.config.peers.draft import Draft
 from raytune_llm.config.peers.untyped import plain, switch
 
 _USUAL_INTERVAL = 500  # of transformers, for logging and for saving
-
-
-def refuse_remote_registry(draft: Draft) -> None:
-    if str(draft.keys.get("dataset_dir")).startswith("REMOTE:"):
-        draft.refuse("dataset_dir", "Download that repository, and give its folder.")
-
-
-def mix_datasets(draft: Draft) -> None:
-    """ms-swift interleaves exactly when it has probabilities."""
-    if draft.name("mix_strategy") == "stopping_strategy" and not draft.is_on("interleave_probs"):
-        draft.drop("mix_strategy", "without `interleave_prob` the datasets are concatenated")
-    is_swifts = draft.name("interleave_probs") == "interleave_prob"
-    if is_swifts and draft.is_on("interleave_probs") and "mix_strategy" not in draft.keys:
-        draft.put("mix_strategy", "interleave_under", "interleave_prob")
-
-
-def pack_neatly(draft: Draft) -> None:
-    if "neat_packing" not in draft.keys:
-        return
-    if switch("neat_packing", draft.keys["neat_packing"]):
-        del draft.keys["neat_packing"]
-        draft.put("packing", True, "neat_packing")
-    else:
-        draft.drop("neat_packing", "packed rows never attend to each other")
 
 
 def add_swanlab(draft: Draft) -> None:

@@ -21,25 +21,14 @@ _STAGES_AS_LOSSES: dict[tuple[str, str], Keys] = {
 }
 _EVERY_TURN = Refusal("loss_scale", "Each of the model's turns is trained.", ("default",))
 
-# For a key, ms-swift's default and ours.
-_SWIFT_DEFAULTS = {
-    "lr_scheduler_type": ("cosine", "linear"),
-    "weight_decay": ("0.1", "0"),
-    "adam_beta2": ("0.95", "0.999"),
-    "per_device_train_batch_size": ("1", "8"),
-    "cutoff_len": ("the model's limit", "2048"),
-    "lora_alpha": ("32", "twice the rank"),
-    "critic": ("reward_model", "head"),
-}
 
-
-def named_stage(layers: Iterable[Mapping[str, Any]], default: str = "sft") -> str:
+def named_stage(layers: Iterable[Mapping[str, Any]]) -> str:
     """The last one that a layer names, in either spelling."""
-    key, stage = "stage", default
+    key, stage = "stage", "sft"
     for layer in layers:
-        for spelling in ("rlhf_type", "stage"):
-            if not is_null(layer.get(spelling)):
-                key, stage = spelling, str(layer[spelling])
+        if spellings := [each for each in ("stage", "rlhf_type") if each in layer]:
+            key = min(spellings, key=lambda each: is_null(layer[each]))
+            stage = "sft" if is_null(layer[key]) else str(layer[key])
     if stage not in STAGES:
         raise UserError(f"`{key}` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
     return stage
@@ -113,17 +102,10 @@ def sample_without_swifts_server(draft: Draft) -> None:
     """`swift rollout` can be sent whole weights, and a stock vLLM server only an adapter."""
     keys = draft.keys
     is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in draft.of_peer
-    if draft.is_swift and is_server and keys.get("finetuning_type") == "full":
-        for key in [k for k in keys if k == "use_vllm" or k.startswith(("vllm_mode", "vllm_ser"))]:
-            draft.drop(key, "a stock server cannot be sent whole weights, so Ray Serve samples")
-
-
-def tell_of_swifts_defaults(draft: Draft) -> None:
-    if not draft.is_swift:
+    if not (draft.is_swift and is_server):
         return
-    if "stage" not in draft.keys:
-        draft.changes.append("unset: stage is sft here, and dpo in `swift rlhf`")
-    is_lora = draft.keys.get("finetuning_type", "lora") == "lora"
-    for key, (theirs, ours) in _SWIFT_DEFAULTS.items():
-        if key in draft.own and key not in draft.keys and (is_lora or key != "lora_alpha"):
-            draft.changes.append(f"unset: {key} is {ours} here, and {theirs} in ms-swift")
+    if keys.get("finetuning_type") != "full":
+        draft.changes.append("vllm_mode: server is `vllm serve` here, and not `swift rollout`")
+        return
+    for key in [k for k in keys if k.startswith(("use_vllm", "vllm_mode", "vllm_server"))]:
+        draft.drop(key, "a stock server cannot be sent whole weights, so Ray Serve samples")

@@ -24,7 +24,7 @@ SHIPPED_WITH_THE_MODEL = names(
 )
 _MULTIMODAL = re.compile(
     r"\w+_(vl|ocr|omni|audio|vision)(_\w+)?|\w*llava\w*|paligemma\w*|minicpm_[vo]\w*|glm4\w*v"
-    r"|pixtral|mllama"
+    r"|pixtral|mllama|intern_s1"
 )
 
 

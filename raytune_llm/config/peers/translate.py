@@ -5,7 +5,8 @@ from typing import Any
 
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.option import options_of
-from raytune_llm.config.peers import model_rules, run_rules, stage_rules
+from raytune_llm.config.peers import model_rules, row_rules, run_rules, stage_rules
+from raytune_llm.config.peers.defaults import tell_of_defaults
 from raytune_llm.config.peers.draft import Draft, as_written
 from raytune_llm.config.peers.idle import IDLE, IDLE_OUTSIDE_TRAINING
 from raytune_llm.config.peers.layers import merge_layers
@@ -23,7 +24,9 @@ _ALWAYS: list[_Rule] = [
     use_own_template,
     model_rules.choose_hub,
     model_rules.load_full_checkpoint,
-    run_rules.refuse_remote_registry,
+    row_rules.refuse_remote_registry,
+    row_rules.draw_samples,
+    row_rules.turn_columns_round,
 ]
 _IN_TRAINING: list[_Rule] = [
     stage_rules.leave_out_other_stages,
@@ -33,14 +36,17 @@ _IN_TRAINING: list[_Rule] = [
     name_plugin_rewards,
     model_rules.choose_tuner,
     model_rules.replace_example_zero_file,
-    run_rules.mix_datasets,
-    run_rules.pack_neatly,
+    row_rules.mix_datasets,
+    row_rules.pack_neatly,
     run_rules.add_swanlab,
     run_rules.schedule_evaluation,
-    stage_rules.tell_of_swifts_defaults,
 ]
-# A sweep holds out rows by itself, and each of its trials may have another loss.
-_IN_ONE_RUN: list[_Rule] = [run_rules.allow_for_no_held_out_rows, stage_rules.turn_loss_into_stage]
+# A sweep holds out rows by itself, and each of its trials may set other keys.
+_IN_ONE_RUN: list[_Rule] = [
+    run_rules.allow_for_no_held_out_rows,
+    stage_rules.turn_loss_into_stage,
+    tell_of_defaults,
+]
 _OUTSIDE_TRAINING: list[_Rule] = [model_rules.upload_export, model_rules.refuse_scoring_stage]
 
 
