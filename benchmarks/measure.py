@@ -15,6 +15,12 @@ import psutil
 import requests
 import torch
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def flags(keys: dict[str, Any]) -> list[str]:
+    return [f"--{key}={value}" for key, value in keys.items()]
+
 
 def family_memory(process: psutil.Process, name: str = "") -> int:
     """The proportional set size, summed over a process and all that it has started."""

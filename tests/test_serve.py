@@ -20,6 +20,7 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 
 import raytune_llm
 from tests import tiny
+from tests.test_eval import CPU, prepared, write_mmlu
 from tests.chats import turns
 from tests.on_ray import (
     BIN,
@@ -141,6 +142,29 @@ def test_infer_writes_a_line_for_each_row_in_order(cluster, models, tmp_path):
     assert all(
         each["predict"] == expected(model, turns(each["input"]["prompt"])) for each in found[::5]
     )
+
+
+def test_eval_on_two_copies_equals_one_process(cluster, model_folder, tmp_path):
+    keys = {"model_name_or_path": model_folder, "torch_dtype": "float32", "max_num_seqs": 2}
+    keys |= {"task": "mmlu", "task_dir": write_mmlu(tmp_path), "n_shot": 2}
+    found = raytune_llm.evaluate(**keys, num_workers=2, save_dir=tmp_path / "out")
+    exam = prepared(**keys)
+    chosen = json.loads((tmp_path / "out/results.json").read_text())
+    assert [letter for subject in chosen.values() for letter in subject.values()] == [
+        record["choice"] for record in exam.start(CPU)(list(exam.items()))
+    ]
+    assert found[model_folder]["Average"]["count"] == 24
+
+
+def test_a_run_answers_its_held_out_rows_with_the_model_that_it_saved(cluster, stage_keys, tmp_path):
+    keys = {"val_size": 3, "predict_with_generate": True, "max_new_tokens": 12, "do_sample": False}
+    found = raytune_llm.train(**stage_keys["sft"], **keys, output_dir=tmp_path / "run")
+    lines = (tmp_path / "run/generated_predictions.jsonl").read_bytes().splitlines()
+    lines, model = list(map(json.loads, lines)), reloaded(tmp_path / "run")
+    assert len(lines) == 3
+    for line in lines:
+        assert line["predict"] == expected(model, turns(line["input"]["instruction"]))
+    assert found["predict_bleu-4"] == pytest.approx(sum(x["scores"]["bleu-4"] for x in lines) / 3)
 
 
 class TestReplicas:
