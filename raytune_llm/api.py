@@ -23,9 +23,9 @@ from raytune_llm.config.option import user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES, TrainConfig
-from raytune_llm.config.sweep import SweepConfig
+from raytune_llm.config.sweep import SweepConfig, SweepSettings
 from raytune_llm.console import divert_output, show_messages, shows_colour
-from raytune_llm.search.space import check_keys, read_space
+from raytune_llm.search.space import Space, check_keys, read_space
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ def infer_config(config: InferConfig) -> dict[str, int]:
     from raytune_llm.serving.batch import prepare_infer
 
     work, output = prepare_infer(config)
-    with _output_in_a_temporary_log():
+    with output_in_a_temporary_log():
         from raytune_llm.cluster.infer import infer_on_ray
 
         return infer_on_ray(work, output, config.infer.num_workers)
@@ -122,7 +122,7 @@ def evaluate_configs(configs: list[EvalConfig]) -> dict[str, Any]:
     from raytune_llm.evaluation.comparison import Comparison
 
     comparison = Comparison.prepare(configs)
-    with _output_in_a_temporary_log():
+    with output_in_a_temporary_log():
         from raytune_llm.cluster.infer import evaluate_on_ray
 
         return evaluate_on_ray(comparison, configs[0].copies.num_workers)
@@ -132,13 +132,13 @@ def serve_config(config: ServeConfig) -> None:
     from raytune_llm.serving.lineup import Lineup
 
     lineup = Lineup.find(config)
-    with _output_in_a_temporary_log():
+    with output_in_a_temporary_log():
         from raytune_llm.cluster.serve import serve_until_stopped
 
         serve_until_stopped(lineup)
 
 
-def _output_in_a_temporary_log() -> AbstractContextManager[None]:
+def output_in_a_temporary_log() -> AbstractContextManager[None]:
     with tempfile.NamedTemporaryFile(prefix="raytune-llm-", suffix=".log", delete=False) as file:
         log.info("Starting. Ray's own output goes to %s.", file.name)
     return divert_output(Path(file.name))
@@ -160,7 +160,7 @@ def run_config(config: TrainConfig) -> dict[str, float]:
             return train_on_ray(run, token)
 
 
-def sweep_keys(*layers: Keys) -> dict[str, Any]:
+def read_sweep(*layers: Keys) -> tuple[Keys, SweepSettings, Space]:
     keys = merged_keys(layers)
     settings = parse(SweepConfig, {"sweep": keys.pop("sweep", None) or {}}).own.sweep
     space = read_space(json.loads(json.dumps(settings.space, default=str)))  # as it will be stored
@@ -168,6 +168,11 @@ def sweep_keys(*layers: Keys) -> dict[str, Any]:
         check_keys(space, stage)
     if keys.pop("predict_with_generate", None):
         warn_of_unused({"predict_with_generate": "give the best trial's folder to `eval`"})
+    return keys, settings, space
+
+
+def sweep_keys(*layers: Keys) -> dict[str, Any]:
+    keys, settings, space = read_sweep(*layers)
 
     from raytune_llm.search.sweep import Sweep
     from raytune_llm.storage.lock import locked

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
+from importlib.util import find_spec
 from typing import Any
 
 from raytune_llm import examples
@@ -16,6 +17,7 @@ from raytune_llm.api import (
     evaluate_configs,
     export_config,
     infer_config,
+    output_in_a_temporary_log,
     preview_config,
     run_config,
     serve_config,
@@ -23,7 +25,7 @@ from raytune_llm.api import (
 )
 from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.export import ExportConfig
-from raytune_llm.config.inputs import Keys, read_arguments, read_file
+from raytune_llm.config.inputs import Keys, merge, read_arguments, read_file
 from raytune_llm.config.load import (
     load_export_config,
     load_infer_config,
@@ -35,6 +37,8 @@ from raytune_llm.config.option import options_of
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.config.parse import parse
+from raytune_llm.config.ui import UiConfig
 from raytune_llm.console import show_messages
 from raytune_llm.errors import UserError
 
@@ -52,6 +56,7 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
   serve   an OpenAI-compatible API
   sweep   search for good settings, with Ray Tune
   train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo, ppo, grpo or gkd
+  ui      all of that in a browser
 
 Flags win over the file. `raytune-llm COMMAND --help` lists the keys."""
 
@@ -150,6 +155,18 @@ def _chat(arguments: Sequence[str]) -> None:
     converse(config)
 
 
+def _ui(arguments: Sequence[str]) -> None:
+    settings = parse(UiConfig, merge(*_layers(arguments, UiConfig))).ui
+    if not find_spec("gradio"):
+        raise UserError('The UI needs Gradio: pip install "raytune-llm[ui]"')
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with output_in_a_temporary_log():
+        from raytune_llm.ui.app import run_ui
+
+        run_ui(settings)
+
+
 def _layers(arguments: Sequence[str], config: type) -> tuple[Keys, Keys]:
     """The file's keys, and the flags."""
     if _asks_for_help(arguments):
@@ -188,6 +205,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "serve": _serve,
     "sweep": _sweep,
     "train": _train,
+    "ui": _ui,
 }
 
 

@@ -41,7 +41,8 @@ class _Handler(logging.Handler):
 
 
 def shows_colour() -> bool:
-    return _Terminal.streams()[0].isatty() and not os.environ.get("NO_COLOR")
+    can_show = _Terminal.streams()[0].isatty() or bool(os.environ.get("FORCE_COLOR"))
+    return can_show and not os.environ.get("NO_COLOR")
 
 
 def show_messages() -> None:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from docs import options
 from raytune_llm import cli, examples
+from raytune_llm.config.commands import COMMANDS
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import read_arguments, read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
@@ -190,11 +192,12 @@ def test_a_bad_option_ends_with_status_2_before_anything_slow_is_imported():
 
 def test_help_and_the_manual_list_every_key(capsys):
     cli.main(["train", "--help"])
-    for command in ("export", "serve", "infer"):
+    for command in COMMANDS:
         with pytest.raises(SystemExit, match="0"):
             cli.main([command, "--help"])
     shown, manual = capsys.readouterr().out, (ROOT / "docs/options.md").read_text()
-    for config in (*STAGES.values(), ExportConfig, ServeConfig, InferConfig):
+    assert manual == options.page(), "Run `python docs/options.py`."
+    for config in (STAGES | COMMANDS).values():
         for key in options_of(config):
             assert f"--{key}" in shown
             assert f"`{key}`" in manual

@@ -6,7 +6,7 @@ import threading
 
 from ray import serve
 
-from raytune_llm.cluster.connect import connected
+from raytune_llm.cluster.connect import connected, require_free_port
 from raytune_llm.cluster.deploy import running
 from raytune_llm.cluster.placement import replica_bundles, require_room_for
 from raytune_llm.cluster.reserve import wait_until_free
@@ -26,7 +26,7 @@ def serve_until_stopped(lineup: Lineup) -> None:
     api, names = lineup.config.api, list(lineup.speakers(in_memory))
     with connected(dashboard=True):
         if is_embedded():
-            _require_free(api)
+            require_free_port(api.host, api.port)
         capacity = find_capacity()
         roles = roles_of(lineup, capacity.may_have_gpus)
         require_room_for(roles, capacity)
@@ -39,16 +39,6 @@ def serve_until_stopped(lineup: Lineup) -> None:
             if not api.api_key and api.host not in ("127.0.0.1", "localhost", "::1"):
                 log.warning("Anyone who can reach that address can use it. Set `api_key`.")
             threading.Event().wait()
-
-
-def _require_free(api: ApiSettings) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in api.host else socket.AF_INET
-        socket.create_server((api.host, api.port), family=family).close()
-    except OSError as error:
-        raise UserError(
-            f"Cannot listen on {api.host}:{api.port}: {error.strerror}. Change `host` or `port`."
-        ) from None
 
 
 def _start_proxy(api: ApiSettings) -> None:

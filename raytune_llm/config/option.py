@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, asdict, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 from urllib.parse import unquote, urlsplit
 
 from raytune_llm.errors import UserError
@@ -36,6 +36,12 @@ def options_of(config: Any) -> dict[str, Field[Any]]:
     """Every key of a config class, whose own fields are its sections."""
     sections: list[Any] = [section.type for section in fields(config)]
     return {option.name: option for section in sections for option in fields(section)}
+
+
+def choices_of(option: Field[Any]) -> tuple[Any, ...]:
+    """The values that it, or each item of its list, can have. None are named if it is free."""
+    kinds = (option.type, *get_args(option.type))
+    return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
 
 def flat_keys(config: Any) -> dict[str, Any]:

@@ -36,7 +36,7 @@ TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
 PREDICTIONS_FILE, PREDICT_FILE = "generated_predictions.jsonl", "predict_results.json"
 ROLLOUT_ADAPTERS = ".rollout_adapters"
-TRAINER_LOG, _COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
+TRAINER_LOG, COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
 
 # What `overwrite_output_dir` removes. Anything else in the folder is the user's.
@@ -50,7 +50,7 @@ _WRITTEN_BY_A_RUN = (
     ORIGIN_FILE,
     MERGED_ADAPTERS,
     TRAINER_LOG,
-    _COMPLETIONS,
+    COMPLETIONS,
     ROLLOUT_ADAPTERS,
     ".*.partial",
     "training_*.png",
@@ -113,7 +113,7 @@ class RunFolder:
         """Called once the models have loaded: a run that cannot start must not delete another."""
         kept = {RUN_FILE}
         if (self.stored_run() or {}).get("run_id") == plan.run_id:
-            kept |= {_COMPLETIONS} | {
+            kept |= {COMPLETIONS} | {
                 self.checkpoint(step).last_part
                 for step in self._saved_steps()
                 if step <= plan.steps_done or not is_whole(self.checkpoint(step))
@@ -121,9 +121,9 @@ class RunFolder:
         for name in self.outputs():
             if name not in kept:
                 self.remove(self.location / name)
-        if answers := self.records(_COMPLETIONS):
+        if answers := self.records(COMPLETIONS):
             earlier = [each for each in answers if each["step"][0] <= plan.steps_done]
-            self.replace_log(b"".join(map(_line, earlier)), _COMPLETIONS)
+            self.replace_log(b"".join(map(_line, earlier)), COMPLETIONS)
         self.write_json(RUN_FILE, _describe(job, plan))
 
     def record_streamed(self, counts: RowCounts) -> None:
@@ -144,7 +144,7 @@ class RunFolder:
     def append_completions(self, step: int, answers: Sequence[Mapping[str, Any]]) -> None:
         keys = dict.fromkeys(key for answer in answers for key in answer)
         lists = {key: [answer.get(key) for answer in answers] for key in keys}
-        self.append({"step": [step] * len(answers)} | lists, _COMPLETIONS)
+        self.append({"step": [step] * len(answers)} | lists, COMPLETIONS)
 
     def replace_log(self, content: bytes, name: str = TRAINER_LOG) -> None:
         (self.location / name).write(content)

@@ -1,0 +1,77 @@
+"""What the manual and the UI call each section of settings."""
+
+from typing import Any, NamedTuple
+
+from raytune_llm.config import (
+    benchmark,
+    data,
+    evaluation,
+    export,
+    grpo,
+    model,
+    online,
+    optimizer,
+    preference,
+    rewards,
+    sampling,
+    serve,
+    settings,
+    sweep,
+    teacher,
+    ui,
+)
+
+
+class Words(NamedTuple):
+    en: str
+    zh: str
+
+
+TITLES: dict[Any, Words] = {
+    model.ModelSettings: Words("Model", "模型"),
+    settings.TemplateSettings: Words("Template", "对话模板"),
+    data.DataSettings: Words("Data", "数据"),
+    data.SourceSettings: Words("Rows to answer", "待回答的数据"),
+    data.LengthSettings: Words("Length", "长度"),
+    data.OrderSettings: Words("Order", "顺序与混合"),
+    data.MaskSettings: Words("Trained tokens", "参与训练的词元"),
+    model.TuningSettings: Words("Tuning", "微调方法"),
+    model.ForwardSettings: Words("The forward pass", "前向计算"),
+    optimizer.OptimizerSettings: Words("Optimiser", "优化器"),
+    settings.BatchSettings: Words("Batches", "批次"),
+    settings.RunSettings: Words("The run", "运行"),
+    settings.ClusterSettings: Words("Cluster", "集群"),
+    settings.DeploymentSettings: Words("Deployments", "部署"),
+    evaluation.ReportSettings: Words("Reports", "实验记录"),
+    evaluation.EvalSettings: Words("Evaluation", "验证"),
+    evaluation.PredictSettings: Words("Predictions", "预测"),
+    sampling.GenerationSettings: Words("Answers", "生成"),
+    sampling.SamplerSettings: Words("The sampler", "采样引擎"),
+    preference.RmSettings: Words("Reward modelling", "奖励建模"),
+    preference.DpoSettings: Words("DPO", "DPO"),
+    preference.KtoSettings: Words("KTO", "KTO"),
+    preference.PairSettings: Words("ORPO", "ORPO"),
+    preference.SimpoSettings: Words("SimPO", "SimPO"),
+    preference.CpoSettings: Words("CPO", "CPO"),
+    preference.ReferenceSettings: Words("Reference model", "参考模型"),
+    online.RolloutSettings: Words("Rollouts", "采样"),
+    online.ServerSettings: Words("Servers", "外部服务"),
+    online.SideServerSettings: Words("Reward servers", "奖励服务"),
+    online.TurnSettings: Words("Turns", "多轮交互"),
+    online.PpoSettings: Words("PPO", "PPO"),
+    rewards.RewardSettings: Words("Rewards", "奖励"),
+    rewards.RewardModelSettings: Words("Served reward model", "奖励模型"),
+    grpo.GroupSettings: Words("Groups", "分组"),
+    grpo.GrpoSettings: Words("GRPO", "GRPO"),
+    teacher.TeacherSettings: Words("Teacher", "教师模型"),
+    teacher.GkdSettings: Words("GKD", "GKD"),
+    benchmark.TaskSettings: Words("Benchmark", "基准测试"),
+    benchmark.OutputSettings: Words("Results", "结果"),
+    serve.CopySettings: Words("Copies of the model", "模型副本"),
+    serve.AdapterSettings: Words("Served models", "服务的模型"),
+    serve.ApiSettings: Words("The API", "接口"),
+    serve.InferSettings: Words("A whole file", "批量推理"),
+    export.ExportSettings: Words("Export", "导出"),
+    sweep.SweepSettings: Words("Sweeps", "超参数搜索"),
+    ui.UiSettings: Words("The UI", "界面"),
+}

@@ -1,0 +1,98 @@
+"""The page, and its server."""
+
+import ipaddress
+import logging
+import os
+import threading
+from contextlib import closing, suppress
+from typing import Any
+
+import gradio as gr
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+
+from raytune_llm.cluster.connect import require_free_port
+from raytune_llm.config.ui import UiSettings
+from raytune_llm.errors import UserError
+from raytune_llm.ui import markup
+from raytune_llm.ui.chatting import ChatTab
+from raytune_llm.ui.jobs import Jobs, cluster_jobs
+from raytune_llm.ui.page import Page
+from raytune_llm.ui.places import Places
+from raytune_llm.ui.starting import starting_tab
+from raytune_llm.ui.watching import RunsTab
+from raytune_llm.ui.words import Labels
+
+log = logging.getLogger(__name__)
+
+_TABS = {
+    "train": "Train",
+    "sweep": "Sweep",
+    "eval": "Evaluate",
+    "chat": "Chat",
+    "export": "Export",
+    "runs": "Runs",
+}
+
+
+def build_app(settings: UiSettings, jobs: Jobs) -> gr.Blocks:
+    with gr.Blocks(title="raytune-llm", analytics_enabled=False, fill_width=True) as app:
+        with gr.Row():
+            gr.Markdown("## raytune-llm")
+            languages = [("English", "en"), ("中文", "zh")]
+            narrow: dict[str, Any] = {"container": False, "scale": 0, "min_width": 220}
+            lang = gr.Radio(languages, value=settings.lang, **narrow)
+        labels, tabs, forms = Labels(settings.lang), gr.Tabs(), {}
+        page = Page(settings, Places.of(settings), jobs, app, labels, lang, tabs, gr.State())
+        for name, title in _TABS.items():
+            if name == "export" and settings.demo_mode:
+                continue
+            with tabs, labels.of(gr.Tab, title, id=name, elem_id=f"tab-{name}") as tab:
+                if name == "chat":
+                    ChatTab(page)
+                elif name == "runs":
+                    RunsTab(page, tab, forms)
+                else:
+                    forms[name] = starting_tab(page, name)
+        lang.change(labels.translated, lang, list(labels.blocks), show_progress="hidden")
+        lang.input(None, lang, js="(lang) => localStorage.setItem('raytune-llm-lang', lang)")
+        app.load(None, lang, lang, js="(lang) => localStorage.getItem('raytune-llm-lang') ?? lang")
+    return app
+
+
+def run_ui(settings: UiSettings) -> None:
+    password = settings.password or os.environ.get("RAYTUNE_LLM_UI_PASSWORD")
+    if not (password or _is_loopback(settings.host)):
+        raise UserError(
+            f"Whoever can reach the UI can run code here, so on {settings.host} it needs a "
+            "password. Set RAYTUNE_LLM_UI_PASSWORD."
+        )
+    require_free_port(settings.host, settings.port)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    # Without a password, a web page could reach it by pointing a name of its own at 127.0.0.1.
+    names = ["*"] if password else [host, "localhost", "127.0.0.1"]
+    with cluster_jobs(settings) as jobs, closing(build_app(settings, jobs)) as app:
+        app.queue(default_concurrency_limit=None).launch(
+            server_name=host,
+            server_port=settings.port,
+            auth=(settings.username, password) if password else None,
+            app_kwargs={"middleware": [Middleware(TrustedHostMiddleware, allowed_hosts=names)]},
+            css=markup.CSS,
+            footer_links=[],
+            max_file_size=1,  # nothing is uploaded
+            share=False,
+            ssr_mode=False,
+            run_history=False,
+            mcp_server=False,
+            enable_monitoring=False,
+            prevent_thread_lock=True,
+            quiet=True,
+        )
+        log.info("The UI is at http://%s:%d. Ctrl-C stops it.", host, settings.port)
+        threading.Event().wait()
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"

@@ -1,0 +1,104 @@
+"""One command with its keys: checked, shown, and handed to another process."""
+
+import base64
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from raytune_llm.api import read_sweep
+from raytune_llm.config.inputs import Keys
+from raytune_llm.config.load import load_export_config, load_train_config
+from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.ui import LAUNCH_VARIABLE
+from raytune_llm.errors import UserError
+from raytune_llm.ui.text import as_line, as_yaml, write_variables
+
+ENTRY = ("-m", "raytune_llm.submitted")
+FOLDER_KEYS = {
+    "train": "output_dir",
+    "sweep": "output_dir",
+    "eval": "save_dir",
+    "export": "export_dir",
+}
+_LOADERS: dict[str, Any] = {
+    "train": load_train_config,
+    "sweep": read_sweep,
+    "eval": load_eval_configs,
+    "export": load_export_config,
+}
+_SECRET = re.compile(r"(^|_)(token|api_key|access_key|secret|password)$", re.IGNORECASE)
+_MOST_BYTES = 48_000  # encoded, and again in Ray's own variables, it must fit Linux's 128 KiB
+
+
+@dataclass(frozen=True)
+class Launch:
+    command: str
+    keys: Keys
+    variables: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> str:
+        return str(self.keys[FOLDER_KEYS[self.command]])
+
+    @property
+    def public(self) -> "Launch":
+        """Without tokens and passwords."""
+        keys, variables = (
+            {name: value for name, value in each.items() if not _SECRET.search(name)}
+            for each in (self.keys, self.variables)
+        )
+        return Launch(self.command, keys, variables)
+
+    def without(self, *keys: str) -> "Launch":
+        return replace(self, keys={k: v for k, v in self.keys.items() if k not in keys})
+
+    def validate(self) -> None:
+        """It raises what the command line would, before it reads any data."""
+        if len(json.dumps([self.keys, self.variables])) > _MOST_BYTES:
+            raise UserError(f"The form holds more than {_MOST_BYTES:,} bytes. Use a config file.")
+        _LOADERS[self.command](self.keys)
+
+    def environment(self) -> dict[str, str]:
+        """Ray would expand ${NAME} in a plain value."""
+        encoded = base64.b64encode(json.dumps([self.command, self.keys]).encode())
+        return self.variables | {LAUNCH_VARIABLE: encoded.decode()}
+
+    def as_command(self) -> str:
+        start = f"{write_variables(self.public.variables)} raytune-llm {self.command}".lstrip()
+        flags = (_flag(key, value) for key, value in self.public.keys.items())
+        return " \\\n    ".join([start, *flags]) + "\n"
+
+    def as_yaml(self) -> str:
+        return as_yaml(self.public.keys)
+
+    def check_data(self) -> str:
+        """What `check` prints, in colour. It may run a user's code, so it has its own process."""
+        keys = {key: value for key, value in self.keys.items() if key.split(".")[0] != "sweep"}
+        variables = Launch("check", keys, self.variables).environment() | {"FORCE_COLOR": "1"}
+        done = subprocess.run(
+            [sys.executable, *ENTRY],
+            env=os.environ | variables | {"NO_COLOR": "", "PYTHONIOENCODING": "utf-8"},
+            capture_output=True,
+            encoding="utf-8",
+        )
+        if done.returncode:
+            raise UserError(error_in(done.stderr))
+        return done.stderr + done.stdout
+
+
+def error_in(output: str) -> str:
+    """A failed command's message, or else the end of what it printed."""
+    _, found, message = f"\n{output}".rpartition("\nerror: ")
+    return (message if found else output[-2000:]).strip()
+
+
+def _flag(key: str, value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return shlex.join([f"--{key}", *(value or [""])])
+    text = as_line(value)
+    return shlex.join([f"--{key}={text}"] if text.startswith("-") else [f"--{key}", text])

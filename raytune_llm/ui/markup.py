@@ -1,0 +1,60 @@
+"""All of the UI's own HTML. Whatever it is given stays text."""
+
+import re
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+from raytune_llm.data.display import COLOUR
+from raytune_llm.ui.text import as_line
+
+CSS = """
+.rt-text, .rt-error { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; font-size: 13px;
+  font-family: var(--font-mono); }
+.rt-error { border-left: 4px solid #dc2626; background: #dc262614; padding: 8px 12px; }
+.rt-text mark { background: #22c55e44; color: inherit; }
+.rt-table { border-collapse: collapse; width: 100%; font-size: 13px; }
+.rt-table td, .rt-table th { border: 1px solid var(--border-color-primary) !important;
+  padding: 4px 8px; white-space: pre-wrap; text-align: left; vertical-align: top; }
+.rt-progress { width: 100%; accent-color: var(--color-accent); }
+.rt-page { width: 100%; height: 80vh; border: 0; background: white; }
+"""
+_TRAINED = re.compile("{}(.*?){}".format(*map(re.escape, COLOUR)), re.DOTALL)
+_MOST_IN_A_CELL = 1500
+
+
+def text(content: str) -> str:
+    return f'<pre class="rt-text">{escape(content)}</pre>' if content else ""
+
+
+def error(message: object) -> str:
+    return f'<pre class="rt-error" role="alert">error: {escape(str(message))}</pre>'
+
+
+def coloured(output: str) -> str:
+    """`check` writes out the control characters of rows, so any colour is its own."""
+    return _TRAINED.sub(r"<mark>\1</mark>", text(output))
+
+
+def progress(done: int, total: int) -> str:
+    return f'<progress class="rt-progress" value="{done:d}" max="{total:d}"></progress>'
+
+
+def table(rows: Sequence[Mapping[str, Any]]) -> str:
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    head = "".join(f"<th>{escape(name)}</th>" for name in names)
+    lines = ("".join(f"<td>{_cell(row.get(name))}</td>" for name in names) for row in rows)
+    body = "".join(f"<tr>{line}</tr>" for line in (head, *lines))
+    return f'<table class="rt-table">{body}</table>' if rows else ""
+
+
+def page(html: str) -> str:
+    """A whole page, with no scripts and no access to this one."""
+    return f'<iframe class="rt-page" sandbox srcdoc="{escape(html)}"></iframe>' if html else ""
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return "\n".join(f"{escape(name)}: {_cell(each)}" for name, each in value.items())
+    shown = "" if value is None else f"{value:.4g}" if isinstance(value, float) else as_line(value)
+    return escape(shown[:_MOST_IN_A_CELL] + "…" * (len(shown) > _MOST_IN_A_CELL))

@@ -1,0 +1,91 @@
+"""The two folders that the UI may show: the runs, and the data."""
+
+import glob
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from raytune_llm.config.option import user_folder, user_path
+from raytune_llm.config.parse import as_list
+from raytune_llm.config.ui import UiSettings
+from raytune_llm.data.sources.files import format_of
+from raytune_llm.data.sources.registry import REGISTRY_FILE, Registry
+from raytune_llm.errors import UserError
+from raytune_llm.storage.location import Location
+from raytune_llm.ui.launch import FOLDER_KEYS, Launch
+
+_ROW_KEYS = ("dataset", "eval_dataset", "val_dataset")
+_DATA_KEYS = (*_ROW_KEYS, "dataset_dir", "task", "task_dir")
+_TEXT_KEYS = ("template", "system")  # each may name a file, whose text a preview would show
+_MOST_SUGGESTED = 500
+
+
+@dataclass(frozen=True)
+class Places:
+    saves: Location
+    data: Path
+
+    @classmethod
+    def of(cls, settings: UiSettings) -> "Places":
+        saves = settings.saves_dir or os.environ.get("RAYTUNE_LLM_SAVES", "saves")
+        return cls(Location.of(saves), user_path(settings.data_dir))
+
+    def datasets(self) -> list[str]:
+        files = (str(path.relative_to(self.data)) for path in self.data.rglob("*"))
+        found = filter(lambda name: format_of(name) and name != REGISTRY_FILE, files)
+        names = sorted(islice(found, _MOST_SUGGESTED))
+        with suppress(UserError):  # a preview says what is wrong with the registry
+            return Registry(self.data).names + names
+        return names
+
+    def settle(self, launch: Launch) -> Launch:
+        """With its folders filled in. It refuses one that would read a file from elsewhere."""
+        keys, key = dict(launch.keys), FOLDER_KEYS[launch.command]
+        if any(name in keys for name in _ROW_KEYS):
+            keys.setdefault("dataset_dir", str(self.data))
+        if "task_dir" not in keys and "task" in keys and (self.data / str(keys["task"])).exists():
+            keys["task_dir"] = str(self.data)
+        self.refuse_other_files(keys)
+
+        kind = keys.get("stage") if launch.command == "train" else launch.command
+        given = str(keys.get(key) or f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
+        folder = Location.of(given)
+        if not ("://" in given or given.startswith(("/", "~")) or self.saves.holds(folder)):
+            folder = self.saves / given
+        if launch.command != "export" and (folder.holds(self.saves) or not self.saves.holds(folder)):
+            raise UserError(f"`{key}` must be a folder in {self.saves}, which `saves_dir` sets.")
+        return replace(launch, keys=keys | {key: folder.name})
+
+    def refuse_other_files(self, keys: dict[str, Any]) -> None:
+        bases = [".", *(str(keys[key]) for key in ("dataset_dir", "task_dir") if key in keys)]
+        for key, name in _named_files(keys):
+            name = user_folder(name) if "://" in name else os.path.expanduser(name)  # noqa: PTH111
+            for path in (user_path(base) / name for base in bases if "://" not in name):
+                matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207
+                if not self._holds(path) and (path.exists() or next(matches, None)):
+                    raise UserError(
+                        f"`{key}` names {path}, and the UI reads only from {self.data} and "
+                        f"{self.saves}. Move it there, or start the UI with another `data_dir`."
+                    )
+
+    def _holds(self, path: Path) -> bool:
+        return any(root.holds(Location(str(path))) for root in (self.saves, Location.of(self.data)))
+
+
+def _named_files(value: Any, under: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """At any depth, since a sweep's space can name them too."""
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _named_files(each, (*under, *key.split(".")))
+    elif isinstance(value, list):
+        for each in value:
+            yield from _named_files(each, under)
+    elif isinstance(value, str):
+        for name in (value, *as_list(value)):
+            is_file = name.lower().endswith((".txt", ".jinja"))
+            yield from ((k, name) for k in under if k in _DATA_KEYS or (k in _TEXT_KEYS and is_file))

@@ -1,0 +1,115 @@
+"""What the UI knows of a run: its folder, and its job if the cluster still has that."""
+
+import json
+from contextlib import suppress
+from dataclasses import MISSING, asdict, dataclass, is_dataclass
+from typing import Any
+
+from raytune_llm.config.option import options_of
+from raytune_llm.config.stages import STAGES
+from raytune_llm.errors import UserError
+from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
+from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, SWEEP_FILE
+from raytune_llm.storage.location import Location
+from raytune_llm.training.run_folder import (
+    COMPLETIONS,
+    PREDICTIONS_FILE,
+    TRAINER_LOG,
+    Record,
+    RunFolder,
+)
+from raytune_llm.ui.jobs import Job
+from raytune_llm.ui.launch import Launch
+from raytune_llm.ui.text import as_text
+
+EVAL_REPORT = "report.txt"
+
+_MARKS = {RUN_FILE, SWEEP_FILE, EVAL_REPORT}
+_ENDS = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
+_TAIL_BYTES = 2**22
+_MOST_ANSWERS = 16
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Location
+    job: Job | None
+
+    @property
+    def status(self) -> str:
+        """Of a run that the command line started, only the end is known."""
+        if self.job and (self.job.is_active or not self._has_ended()):
+            return self.job.status
+        if self.job and self.job.status == "failed":  # what has ended is an earlier run
+            return "failed"
+        return "succeeded" if self._has_ended() else "unfinished"
+
+    def launch(self) -> Launch:
+        if self.job:
+            return self.job.launch
+        if not (stored := RunFolder(self.folder).stored_run()):
+            raise UserError(f"{self.folder} holds no training run, and its job is gone.")
+        return Launch("train", _changed(stored["config"]) | {"output_dir": self.folder.name})
+
+    def text(self, name: str) -> str:
+        return (self.folder / name).read().decode(errors="replace")
+
+    def records(self) -> list[Record]:
+        return RunFolder(self.folder).records(TRAINER_LOG)
+
+    def sweep(self) -> Record:
+        return json.loads(self.text(SWEEP_FILE) or "{}")
+
+    def answers(self) -> list[Record]:
+        """Some of the last step's completions, or else of the predictions."""
+        for step in self._last_lines(COMPLETIONS)[-1:]:
+            rows = zip(*step.values(), strict=True)
+            return [dict(zip(step, row, strict=True)) for row in rows][:_MOST_ANSWERS]
+        predicted = self._last_lines(PREDICTIONS_FILE)[:_MOST_ANSWERS]
+        return [{key: value for key, value in each.items() if key != "input"} for each in predicted]
+
+    def _last_lines(self, name: str) -> list[Record]:
+        if not (stamp := self.folder.files(recursive=False).get(name)):
+            return []
+        start = max(stamp.size - _TAIL_BYTES, 0)
+        lines = (self.folder / name).read(start).split(b"\n")
+        return list(map(json.loads, lines[bool(start) : -1]))
+
+    def _has_ended(self) -> bool:
+        return bool(_ENDS.intersection(self.folder.names()))
+
+
+def find_runs(saves: Location, jobs: dict[str, Job]) -> dict[str, Run]:
+    """By their folders: those with a job, the newest first, and then the rest."""
+    found = {name: Run(Location(name), job) for name, job in reversed(jobs.items())}
+    for folder in reversed(_folders(saves)):
+        if folder.name not in found and _MARKS.intersection(folder.names()):
+            found[folder.name] = Run(folder, None)
+    return found
+
+
+def trained_models(saves: Location) -> dict[str, Record]:
+    """The run.json of each finished run and of each sweep's best, by its folder."""
+    found = {}
+    for folder in (each for top in _folders(saves) for each in (top, top / BEST_FOLDER)):
+        with suppress(UserError):  # one from a later version
+            if (folder / RESULTS_FILE).exists() and (run := RunFolder(folder).stored_run()):
+                found[folder.name] = run
+    return {name: run for name, run in found.items() if run["config"]["do_train"]}
+
+
+def _folders(saves: Location) -> list[Location]:
+    files = saves.files(recursive=False)
+    return [saves / name for name in saves.names() if name not in files]
+
+
+def _changed(stored: Record) -> Record:
+    """The keys that are not at their defaults."""
+    config = STAGES[stored["stage"]]
+    usual: dict[str, Any] = {
+        name: {} if option.default is MISSING else option.default
+        for name, option in options_of(config).items()
+    }
+    usual = {k: asdict(v) if is_dataclass(v) else v for k, v in usual.items()}  # type: ignore[arg-type]
+    usual = as_text(usual | config.defaults)
+    return {key: value for key, value in as_text(stored).items() if usual.get(key) != value}

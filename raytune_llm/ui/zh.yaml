@@ -1,0 +1,317 @@
+# The UI in Chinese, written by a model. A test checks that every text and option is here.
+page:
+  Train: 训练
+  Sweep: 超参数搜索
+  Evaluate: 评估
+  Chat: 对话
+  Export: 导出
+  Runs: 运行记录
+  Preview: 预览
+  Start: 开始
+  Stop: 停止
+  Resume: 继续
+  Restore its form: 恢复表单
+  Run: 运行
+  Compare with: 对比
+  Metric: 指标
+  Log: 日志
+  Load: 加载
+  Unload: 卸载
+  Clear: 清空
+  Message: 消息
+  System prompt: 系统提示词
+  Model A: 模型 A
+  Model B: 模型 B
+  Pick a model or a finished run: 选择模型或已完成的运行
+  All other settings: 其他全部设置
+  Other keys, as YAML or flags; they win over the fields: 其他参数（YAML 或命令行形式），优先于表单
+  Environment variables, as NAME=value: 环境变量（NAME=value）
+  The same as a command: 等效命令
+  The same as YAML: 等效 YAML
+  It saves a checkpoint, and then stops.: 保存检查点后即停止。
+  "step {} of {}": 第 {} 步，共 {} 步
+  "{} left": 剩余 {}
+  pending: 等待中
+  running: 运行中
+  stopped: 已停止
+  succeeded: 已完成
+  failed: 失败
+  unfinished: 未完成
+
+options:
+  # The model
+  model_revision: 模型在仓库中的分支、标签或提交。
+  cache_dir: 模型的下载目录。
+  model_name_or_path: 模型目录、运行目录、检查点、仓库 ID 或内置名称。
+  adapter_name_or_path: 依次加载的适配器。
+  torch_dtype: 计算精度。硬件原生支持时，auto 即 bfloat16。
+  trust_remote_code: 运行模型自带的 Python 代码。
+  quantization_bit: 以 4 或 8 位存放基座；0 为不量化（默认沿用运行目录）。
+  quantization_type: 4 位量化的格式。
+  double_quantization: 4 位量化时，缩放系数也量化。
+  rope_scaling: 把位置编码拉伸到 cutoff_len（默认沿用运行目录）。
+  flash_attn: 注意力算子。设备支持时，auto 即 torch 的 FlashAttention。
+  upcast_layernorm: 归一化层用 float32 计算。
+  template: 模板名称或 .jinja 文件（默认用模型自带的对话模板）。
+  default_system: 对话没有系统提示词时使用的提示词。
+  enable_thinking: 回答是否先输出推理（默认由模板决定）。
+  # Data
+  dataset: 数据：文件、目录、通配符、URI、仓库 ID 或注册名。
+  dataset_dir: dataset_info.json 所在的目录。
+  subset: 仓库数据集的子集；也可写成 id:subset。
+  split: 仓库数据集或目录的划分（默认 train）。
+  columns: "各字段所在的列，如 {prompt: ask, response: reply}。"
+  max_samples: 每个数据集只读这么多行。
+  streaming: 边训练边读取和分词，需要 max_steps。
+  tokenized_path: 保存分词结果以便复用的目录。
+  overwrite_cache: 重新分词并覆盖已保存的结果。
+  preprocessing_num_workers: 同时分词的进程数（默认每个空闲核心一个）。
+  cutoff_len: 一条序列最多的词元数。
+  truncation_strategy: 超长样本的处理方式（默认纯文本切分，其余丢弃）。
+  reserved_label_len: 截断时至少给回答留下的长度。
+  mix_strategy: 多个数据集的合并方式。
+  interleave_probs: 交错时各数据集的权重（默认轮流）。
+  num_samples: 每个数据集抽取的行数，不足则重复。
+  disable_shuffling: 按文件顺序训练。
+  buffer_size: 流式读取时一起打乱的行数。
+  packing: 用完整样本把每步填满 global_batch_size × cutoff_len 个词元。pt 默认开启。
+  loss_scale: 训练哪些词元：每个回答、最后一个回答或全部。
+  mask_history: 等同于 loss_scale 取 last_round。
+  train_on_prompt: 等同于 loss_scale 取 all。
+  # Tuning
+  finetuning_type: 训练哪些权重。
+  lora_rank: 适配器的秩（默认 8；vera 256，miss 64）。
+  lora_alpha: 适配器按 alpha / rank 缩放（默认秩的两倍）。
+  lora_dropout: 适配器输入的丢弃率。
+  lora_target: 模块名；all 为输出头以外的全部线性层，default 为该系列的惯用模块。
+  additional_target: 另外完整训练的模块。
+  use_rslora: 按 alpha / sqrt(rank) 缩放。
+  use_dora: 分别训练权重的长度和方向。
+  init_lora_weights: 适配器的初始化方式。
+  peft_config: "PEFT 配置的其他参数，如 {n_frequency: 500}。"
+  create_new_adapter: 合并已有适配器并新建一个，而不是继续训练。
+  freeze_trainable_layers: 训练最后 n 层；负数为最前面的层。
+  freeze_trainable_modules: 这些层中参与训练的部分，如 mlp。
+  add_tokens: 要添加（若不存在）并训练的词元。
+  gradient_checkpointing: 重算激活值以节省内存（默认 GPU 开，CPU 关）。
+  shift_attn: 用移位稀疏注意力（S2-Attn）训练。
+  neftune_noise_alpha: 训练时加在嵌入上的噪声。
+  router_aux_loss_coef: 混合专家模型负载均衡损失的权重。
+  enable_liger_kernel: 使用 Liger 的融合归一化、MLP 和 RoPE。
+  use_unsloth: 由 Unsloth 加载模型并添加 LoRA。
+  # The optimiser and batches
+  learning_rate: 峰值学习率（默认适配器 1e-4，其他 1e-5）。
+  lr_scheduler_type: 学习率的变化方式。
+  lr_scheduler_kwargs: "该调度的参数，如 {min_lr_rate: 0.1}。"
+  warmup_steps: 预热步数；小于 1 为比例。
+  weight_decay: 解耦的权重衰减；不作用于偏置和归一化层。
+  max_grad_norm: 梯度裁剪的范数；0 为不裁剪。
+  optim: AdamW，状态为 32 位或 8 位。
+  adam_beta1: AdamW 一阶矩的衰减率。
+  adam_beta2: AdamW 二阶矩的衰减率。
+  adam_epsilon: 加在 AdamW 分母上的常数。
+  loraplus_lr_ratio: LoRA+：B 矩阵的学习率倍数。
+  use_muon: 用 Muon 更新各层的矩阵。
+  use_galore: 以低秩形式保存这些矩阵的 AdamW 状态。
+  galore_rank: GaLore 的秩。
+  galore_update_interval: 每隔多少次更新重新投影。
+  galore_scale: 投影后更新量的倍数。
+  global_batch_size: 每步的样本数（默认单设备批大小 × 梯度累积步数 × 进程数）。
+  per_device_train_batch_size: 见 global_batch_size。
+  gradient_accumulation_steps: 见 global_batch_size。
+  max_tokens_per_pass: 一次前向计算的词元数。只影响内存和速度，不影响结果。
+  # The run
+  output_dir: 运行目录：路径或 URI（默认 saves/阶段-日期-时间）。
+  overwrite_output_dir: 覆盖目录中已有的运行。
+  resume_from_checkpoint: 从该检查点继续；给运行目录则取其最后一个。
+  resume_only_model: 只取权重，从第 0 步开始。
+  num_train_epochs: 训练轮数。
+  max_steps: 训练步数，取代轮数；-1 为不设。
+  seed: 权重、数据顺序、丢弃和采样的随机种子。
+  logging_steps: 每隔多少步写一行日志。
+  save_steps: 每隔多少步保存检查点。
+  save_total_limit: 只保留最近这么多个检查点，以及最好的一个。
+  report_to: tensorboard、wandb、mlflow、swanlab 中的任意几个。
+  run_name: 在这些平台上的名称（默认目录名）。
+  num_workers: 训练进程数，或随集群伸缩的范围如 2-8（默认每个 GPU 一个，或一个占用全部核心）。
+  sequence_parallel_size: 分担同一条序列的进程数。
+  resources_per_worker: "每个进程的 Ray 资源，如 {GPU: 1} 或 {CPU: 4}。"
+  deepspeed: zero0 至 zero3、zero2_offload、zero3_offload，或 DeepSpeed 的 JSON 文件。
+  device_memory: 内存估算的上限，单位 GiB（默认本机）。
+  resource_timeout: 等待新节点或被占用资源的秒数。
+  max_failures: 故障后重启的次数；-1 为不限。
+  stall_timeout: 进程停滞多少秒后被替换。
+  deployments: policy、reward、reference、teacher、functions 各自的 num_replicas、target_requests、num_gpus、num_cpus 或 local。
+  # Evaluation in a run
+  eval_dataset: 验证数据，写法同 dataset。
+  eval_split: 其划分（默认依次取 validation、test、train）。
+  val_size: 改为从 dataset 留出：行数，小于 1 为比例。
+  eval_steps: 每隔多少步验证（默认每轮）。
+  eval_on_start: 第一步之前也验证。
+  do_train: 关闭则只验证或预测，不保存模型。
+  do_eval: 每轮及结束时验证（默认有验证数据即验证）。
+  do_predict: 写出最终模型在每条验证样本上的结果。
+  load_best_model_at_end: 保存验证结果最好的模型。
+  early_stopping_steps: 连续这么多次验证没有提升即停止。
+  metric_for_best_model: 上面两项依据的指标。
+  greater_is_better: 指标是否越大越好（默认是，损失和困惑度除外）。
+  predict_with_generate: 让最终模型回答验证样本，并计算 BLEU 和 ROUGE。
+  # Generation
+  max_new_tokens: 回答最多的词元数。
+  do_sample: 关闭则取概率最大的词元。
+  GenerationSettings.temperature: 采样温度；0 为贪心。
+  temperature: 采样和训练时的温度。
+  top_p: 在累计概率这么多的词元中采样。
+  top_k: 在这么多个词元中采样；0 为全部。
+  repetition_penalty: 大于 1 时降低已出现词元的概率。
+  num_beams: 大于 1 时，贪心回答改用束搜索，逐条进行。
+  length_penalty: 束的得分中长度的幂次。
+  infer_backend: 推理引擎：基于 transformers 模型的内置引擎，或 vLLM。
+  max_num_seqs: 一个副本同时生成的回答数（默认 64，GPU 256）。
+  prefill_chunk_size: 采样时一次前向计算的词元数（默认 512，GPU 4096）。
+  kv_cache_tokens: 一个副本的 KV 缓存大小（默认 2 GiB，或空闲显存的一半）。
+  vllm_config: vLLM 引擎的其他参数。
+  # Preferences
+  center_rewards_coefficient: 把每对得分之和拉向 0 的权重。
+  pref_beta: 偏好间隔的系数；orpo 中为几率项的系数。
+  KtoSettings.pref_beta: 对数比的系数。
+  SimpoSettings.pref_beta: 平均对数概率之差的系数。
+  pref_ftx: 加入的优选回答平均交叉熵的权重。
+  dpo_label_smoothing: 一对样本标反的概率。
+  pref_loss: 损失名称，或自定义的 file.py:function。
+  KtoSettings.pref_loss: 损失函数。
+  CpoSettings.pref_loss: sigmoid、hinge、ipo，或自定义的 file.py:function。
+  loss_weights: 各损失的权重（默认均为 1）。
+  rpo_alpha: 加入的全部优选词元交叉熵的权重。
+  ld_alpha: 较长回答多出的词元的权重。
+  discopop_tau: discopop 门控的温度。
+  kto_chosen_weight: 正样本的权重。
+  kto_rejected_weight: 负样本的权重。
+  cpo_alpha: 全部优选词元交叉熵的权重。
+  simpo_gamma: 目标间隔。
+  ref_model: 参考模型（默认训练开始时的策略）。
+  ref_model_adapters: 其适配器；未给 ref_model 时加在策略的基座上。
+  ref_model_revision: 其分支、标签或提交。
+  ref_model_quantization_bit: 参考模型的量化位数。
+  # Rollouts
+  max_completion_length: 采样回答最多的词元数。
+  async_generate: 训练这一步的同时采样下一步。
+  max_staleness: 此时采样权重最多落后的步数。
+  staleness_weight_cap: 相应修正给单个词元的最大权重。
+  log_completions: 写出 completions.jsonl，并打印部分回答及奖励。
+  num_sample_generations: 一次运行中打印的次数。
+  server_timeout: 奖励或教师服务不可用时等待的秒数。
+  use_vllm: 按 vllm_mode 采样，而不用 Ray Serve。
+  vllm_mode: 用已运行的 vLLM 服务，或在训练进程内采样。
+  vllm_server_base_url: 该服务的地址。
+  vllm_server_host: 或其主机。
+  vllm_server_port: 及其端口。
+  vllm_server_timeout: 该服务不可用时等待的秒数。
+  multi_turn_scheduler: 在各轮之间回复模型的函数，写作 file.py:function。
+  max_turns: 模型最多的轮数。
+  completion_length_limit_scope: max_completion_length 限制每一轮还是总和。
+  # PPO
+  ppo_epochs: 每步采样结果的训练遍数。
+  ppo_buffer_size: 每遍的更新次数；一步采样这么多个全局批次。
+  kl_coef: KL 惩罚的权重。
+  ppo_target: 调节 kl_coef 所瞄准的单个回答的 KL（默认不调节）。
+  ppo_score_norm: 按迄今全部得分做标准化。
+  ppo_whiten_rewards: 把一步的词元奖励缩放到方差为 1。
+  critic: 策略上的价值头，或由奖励模型初始化的独立模型。
+  cliprange: 概率比偏离 1 的上限。
+  cliprange_value: 价值在一步内变动的上限。
+  vf_coef: 价值损失的权重。
+  gamma: 折扣因子。
+  lam: GAE 的 lambda。
+  missing_eos_penalty: 回答未结束时扣除的得分。
+  # Rewards
+  reward_model: rm 运行目录、Hugging Face 序列分类模型或打分接口的 URL，可多个。
+  reward_model_adapters: 其适配器，按顺序。
+  reward_model_revision: 其分支、标签或提交。
+  reward_model_quantization_bit: 奖励模型的量化位数。
+  reward_model_type: lora 表示加在策略的基座上（默认由名称和文件判断）。
+  reward_funcs: accuracy、format、cosine、repetition、soft_overlong、environment，或自定义的 file.py:function。
+  reward_weights: 先各函数、后各模型的权重（默认均为 1）。
+  reward_timeout: 奖励函数或调度函数一次调用的秒数上限。
+  reward_num_workers: 每个训练进程或副本运行它们的进程数。
+  cosine_max_len: cosine 奖励终止的长度（默认 max_completion_length）。
+  cosine_min_len_value_correct: 短而正确的回答的奖励。
+  cosine_max_len_value_correct: 长而正确的回答的奖励。
+  cosine_min_len_value_wrong: 短而错误的回答的奖励。
+  cosine_max_len_value_wrong: 长而错误的回答的奖励。
+  repetition_n_grams: repetition 统计的连续词数。
+  repetition_max_penalty: 全部重复时的奖励。
+  soft_max_length: soft_overlong 降到 -1 的长度（默认 max_completion_length）。
+  soft_cache_length: 在此之前多少个词元开始下降。
+  # GRPO
+  num_generations: 每个提示的回答数。
+  num_generations_eval: 验证时每个提示的回答数。
+  num_iterations: 每步回答的训练遍数。
+  generation_batch_size: 一步采样的回答数，为全局批次的整数倍。
+  steps_per_generation: 同上，以微批次计（默认梯度累积步数）。
+  dynamic_sample: 替换奖励全部相同的提示。
+  max_resample_times: 最多再抽取的批次数。
+  loss_type: 策略项的形式及其平均方式。
+  beta: 相对参考模型的 KL 的权重。
+  advantage_estimator: 优势的基线。
+  scale_rewards: 用谁的标准差缩放优势（默认由估计方法决定）。
+  kl_in_reward: KL 计入奖励而非损失（默认除 grpo 外均如此）。
+  epsilon: 概率比低于 1 的上限。
+  epsilon_high: 概率比高于 1 的上限（默认 epsilon）；cispo 中为其封顶值（默认 5）。
+  delta: 优势为负时概率比的封顶值。
+  importance_sampling_level: 概率比的计算粒度。
+  top_entropy_quantile: 只训练最不确定的这一比例的词元。
+  log_entropy: 记录熵，需多一次前向计算。
+  overlong_filter: 不训练被截断的回答。
+  off_policy_sequence_mask_delta: 差回答的平均对数概率下降超过此值即跳过。
+  teacher_kl_coef: 教师信号的权重。
+  tau_pos: sapo 门控对好回答的陡峭程度。
+  tau_neg: sapo 门控对差回答的陡峭程度。
+  fipo_decay_rate: fipo 未来项的半衰期，以词元计。
+  fipo_clip_range: 其权重偏离 1 的上限；0 为不限。
+  fipo_clip_high_only: 该权重不低于 1。
+  fipo_safety_threshold: 概率比超过此值时，差词元的权重限于 0.8 至 1。
+  real_tau: real 得分的温度。
+  vespo_k_pos: vespo 权重对好回答的幂次。
+  vespo_lambda_pos: 其衰减率。
+  vespo_k_neg: vespo 权重对差回答的幂次。
+  vespo_lambda_neg: 其衰减率。
+  # Distillation
+  teacher_model: 词表相同的教师模型（gkd 默认为学生自身）。
+  teacher_adapters: 其适配器，按顺序。
+  teacher_model_revision: 其分支、标签或提交。
+  teacher_model_server: 改用教师服务的 URL，或带 url 和 tags 的列表。
+  teacher_tag_key: 查找这些标签的列。
+  lmbda: 一步用学生自己的回答训练的概率。
+  GkdSettings.beta: 0 为 KL(教师 || 学生)，1 为 KL(学生 || 教师)。
+  sft_alpha: 加入的样本回答交叉熵的权重。
+  seq_kd: 其余各步用教师的回答训练。
+  gkd_logits_topk: 只比较教师概率最大的这么多个词元。
+  # eval
+  task: mmlu、ceval、cmmlu，或自己的选择题文件或目录。
+  task_dir: 其所在的目录或 zip（默认 ./evaluation，否则从仓库下载）。
+  subjects: 只评估这些科目（默认全部）。
+  lang: 提示词的语言（默认 ceval 和 cmmlu 为 zh，其余为 en）。
+  n_shot: 每题之前的示例数。
+  TaskSettings.cutoff_len: 提示词最多的词元数（默认模型的上限）。
+  save_dir: 保存结果的新目录（默认 saves/eval-日期-时间）。
+  CopySettings.seed: 采样和抽取示例的随机种子。
+  CopySettings.num_workers: 模型副本数（默认每个 GPU 一个，或一个占用全部核心）。
+  # export
+  export_dir: 写入的目录，路径或 URI；必须不存在或为空。
+  export_size: 单个分片的上限，单位 GB。
+  push_to_hub: 把目录上传到 hub_model_id。
+  hub_model_id: 仓库，写作 owner/name。
+  hub_private_repo: 新建的仓库是否私有。
+  # sweep
+  space: 每个参数写 grid 或 choice 加列表，或 uniform、loguniform、randint 加两端（默认搜索学习率、秩、alpha、丢弃率和目标模块）。
+  metric: 验证指标（默认该阶段的损失、准确率或奖励）。
+  mode: 指标取小还是取大（默认由指标决定）。
+  search: 取点方式（默认全为 grid 时用网格，否则用 tpe）。
+  scheduler: 是否提前终止差的试验（默认 asha，网格除外）。
+  SweepSettings.num_samples: 每个网格点抽取的次数（默认共 16 个试验）。
+  time_budget_s: 多少秒后不再开始新试验。
+  max_concurrent_trials: 同时进行的试验数（默认现有节点所能容纳的数量）。
+  grace_period: 试验至少完成这一比例的步数才可被终止。
+  reduction_factor: ASHA 每这么多个试验保留一个。
+  SweepSettings.seed: 搜索的随机种子，不影响训练。
