@@ -119,7 +119,9 @@ def test_choices_equal_a_plain_forward_pass_and_every_question_counts(
                     {"role": ["user", "assistant"][n % 2], "content": each}
                     for n, each in enumerate(said)
                 ]
-                text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+                text = tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, tokenize=False
+                )
             expected.append(likeliest(model, tokenizer(text).input_ids, letters))
         assert list(found.choices[subject.id].values()) == expected
         right[subject.id] = sum(a == row[5] for a, row in zip(expected, rows, strict=True))
@@ -191,7 +193,9 @@ def test_a_split_without_answers_is_predicted_and_never_scored(evaluate, tmp_pat
 def test_options_that_look_like_missing_values_or_numbers_are_text(tmp_path, model_folder):
     rows = [["Which?", "None", "NA", "null", "007", "B"], ["1.0", "N/A", "nan", "1e3", "true", "d"]]
     write_csv(tmp_path / "mmlu/data/test/anatomy_test.csv", rows)
-    (subject,) = prepared(task="mmlu", task_dir=tmp_path, model_name_or_path=model_folder).task.subjects
+    (subject,) = prepared(
+        task="mmlu", task_dir=tmp_path, model_name_or_path=model_folder
+    ).task.subjects
     assert [[q.text, *q.options] for q in subject.questions] == [row[:5] for row in rows]
     assert [q.answer for q in subject.questions] == ["B", "D"]
 
@@ -286,7 +290,9 @@ def test_models_are_compared_question_by_question(evaluate, mmlu, model_folder, 
     assert f"{second['low']:+.2f}" in (found.folder / "report.txt").read_text()
 
 
-@pytest.mark.parametrize("count, t", [(2, 12.706), (3, 4.303), (4, 3.182), (11, 2.228), (121, 1.98)])
+@pytest.mark.parametrize(
+    "count, t", [(2, 12.706), (3, 4.303), (4, 3.182), (11, 2.228), (121, 1.98)]
+)
 def test_the_interval_has_students_t_from_the_tables(count, t):
     found = summarise([float(n) for n in range(count)], [0.0] * count)
     assert (found["high"] - found["difference"]) / found["stderr"] == pytest.approx(t, rel=0.01)

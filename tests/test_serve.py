@@ -20,7 +20,6 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 
 import raytune_llm
 from tests import tiny
-from tests.test_eval import CPU, prepared, write_mmlu
 from tests.chats import turns
 from tests.on_ray import (
     BIN,
@@ -35,6 +34,7 @@ from tests.on_ray import (
     write_config,
 )
 from tests.test_api import ASK, expected
+from tests.test_eval import CPU, prepared, write_mmlu
 from tests.test_tuning import reloaded
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
@@ -156,7 +156,9 @@ def test_eval_on_two_copies_equals_one_process(cluster, model_folder, tmp_path):
     assert found[model_folder]["Average"]["count"] == 24
 
 
-def test_a_run_answers_its_held_out_rows_with_the_model_that_it_saved(cluster, stage_keys, tmp_path):
+def test_a_run_answers_its_held_out_rows_with_the_model_that_it_saved(
+    cluster, stage_keys, tmp_path
+):
     keys = {"val_size": 3, "predict_with_generate": True, "max_new_tokens": 12, "do_sample": False}
     found = raytune_llm.train(**stage_keys["sft"], **keys, output_dir=tmp_path / "run")
     lines = (tmp_path / "run/generated_predictions.jsonl").read_bytes().splitlines()

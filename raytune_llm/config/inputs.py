@@ -17,6 +17,7 @@ from raytune_llm.config.option import options_of, user_path
 from raytune_llm.config.peers.idle import IDLE
 from raytune_llm.config.serve import InferConfig
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.ui import UiConfig
 from raytune_llm.errors import UserError
 
 Keys = dict[str, Any]
@@ -24,7 +25,7 @@ Keys = dict[str, Any]
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
 _OPTIONS = [
     option
-    for config in (*STAGES.values(), EvalConfig, ExportConfig, InferConfig)
+    for config in (*STAGES.values(), EvalConfig, ExportConfig, InferConfig, UiConfig)
     for option in options_of(config).values()
 ]
 _SWITCHES = {"bf16", "fp16", "flash_attn"}

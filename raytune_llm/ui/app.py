@@ -16,6 +16,7 @@ from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
 from raytune_llm.ui.chatting import ChatTab
+from raytune_llm.ui.form import Form
 from raytune_llm.ui.jobs import Jobs, cluster_jobs
 from raytune_llm.ui.page import Page
 from raytune_llm.ui.places import Places
@@ -42,7 +43,8 @@ def build_app(settings: UiSettings, jobs: Jobs) -> gr.Blocks:
             languages = [("English", "en"), ("中文", "zh")]
             narrow: dict[str, Any] = {"container": False, "scale": 0, "min_width": 220}
             lang = gr.Radio(languages, value=settings.lang, **narrow)
-        labels, tabs, forms = Labels(settings.lang), gr.Tabs(), {}
+        labels, tabs = Labels(settings.lang), gr.Tabs()
+        forms: dict[str, Form] = {}
         page = Page(settings, Places.of(settings), jobs, app, labels, lang, tabs, gr.State())
         for name, title in _TABS.items():
             if name == "export" and settings.demo_mode:

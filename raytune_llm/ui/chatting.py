@@ -120,7 +120,9 @@ class ChatTab:
         self, histories: Histories, asked: dict[int, list[Message]], answers: dict[int, str]
     ) -> Updates:
         now = [
-            [*asked[side], {"role": "assistant", "content": answers[side]}] if side in asked else own
+            [*asked[side], {"role": "assistant", "content": answers[side]}]
+            if side in asked
+            else own
             for side, own in enumerate(histories)
         ]
         return {self._message: "", self._histories: now} | dict(zip(self._boxes, now, strict=True))

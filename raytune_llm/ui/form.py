@@ -95,7 +95,9 @@ class _Drawn:
             picker = self._model_picker()
             if command in TRAINS:
                 stage = held.values.get("stage", "sft")
-                self._stage = gr.Dropdown(list(STAGES), value=stage, label="stage", elem_id="key-stage")
+                self._stage = gr.Dropdown(
+                    list(STAGES), value=stage, label="stage", elem_id="key-stage"
+                )
         self._fields(self._entries[key] for key in COMMON[command] if key in self._entries)
         with gr.Accordion(say("All other settings", lang), open=False):
             rest = [entry for key, entry in self._entries.items() if key not in self._controls]
@@ -134,7 +136,9 @@ class _Drawn:
         shown = entries(self._command, held.values)
         keys = {"stage": held.values["stage"]} if self._stage else {}
         order = dict.fromkeys([*self._controls, *shown])
-        keys |= {k: shown[k].parsed(held.values[k]) for k in order if k in shown and k in held.values}
+        keys |= {
+            k: shown[k].parsed(held.values[k]) for k in order if k in shown and k in held.values
+        }
         launch = Launch(self._command, keys | read_other_keys(held.other_keys))
         return replace(launch, variables=read_variables(held.variables))
 

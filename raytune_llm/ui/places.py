@@ -57,7 +57,9 @@ class Places:
         folder = Location.of(given)
         if not ("://" in given or given.startswith(("/", "~")) or self.saves.holds(folder)):
             folder = self.saves / given
-        if launch.command != "export" and (folder.holds(self.saves) or not self.saves.holds(folder)):
+        if launch.command != "export" and (
+            folder.holds(self.saves) or not self.saves.holds(folder)
+        ):
             raise UserError(f"`{key}` must be a folder in {self.saves}, which `saves_dir` sets.")
         return replace(launch, keys=keys | {key: folder.name})
 
@@ -88,4 +90,6 @@ def _named_files(value: Any, under: tuple[str, ...] = ()) -> Iterator[tuple[str,
     elif isinstance(value, str):
         for name in (value, *as_list(value)):
             is_file = name.lower().endswith((".txt", ".jinja"))
-            yield from ((k, name) for k in under if k in _DATA_KEYS or (k in _TEXT_KEYS and is_file))
+            yield from (
+                (k, name) for k in under if k in _DATA_KEYS or (k in _TEXT_KEYS and is_file)
+            )

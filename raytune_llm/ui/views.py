@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 from raytune_llm.search.ledger import REPORT_FILE, Trial
 from raytune_llm.training.run_folder import Record
@@ -49,18 +48,14 @@ def curves(runs: Mapping[str, Run]) -> Curves:
                     line = f"{name} (eval)" if key.startswith("eval_") else name
                     lines[key.removeprefix("eval_"), line].append((record["current_steps"], value))
         for trial in _trials(sweep := run.sweep()):
-            metric = sweep["identity"]["sweep.metric"]
+            metric = sweep["identity"]["sweep.metric"][0].removeprefix("eval_")
             points = [(int(step), score) for step, _, score in trial.evaluations]
-            lines[_name_of(metric), f"{name} {trial.name}"] = points
+            lines[metric, f"{name} {trial.name}"] = points
     found: Curves = defaultdict(list)
     for (metric, line), points in lines.items():
         stride = len(points) // _MOST_POINTS + 1
         found[metric] += [(step, value, line) for step, value in points[::-stride][::-1]]
     return dict(found)
-
-
-def _name_of(metric: Any) -> str:
-    return str(metric[0] if isinstance(metric, list) else metric).removeprefix("eval_")
 
 
 def _trials(sweep: Record) -> list[Trial]:

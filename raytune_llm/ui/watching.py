@@ -40,7 +40,12 @@ class RunsTab:
             for number in range(len(_FIRST_METRICS)):
                 with gr.Column():
                     self._metrics.append(labelled(gr.Dropdown, "Metric", **free))
-                    axes: dict[str, Any] = {"x": "step", "y": "value", "color": "run", "y_title": ""}
+                    axes: dict[str, Any] = {
+                        "x": "step",
+                        "y": "value",
+                        "color": "run",
+                        "y_title": "",
+                    }
                     self._plots.append(gr.LinePlot(**axes, height=280, elem_id=f"curve-{number}"))
         self._results = gr.HTML(elem_id="results")
         self._log = labelled(gr.Textbox, "Log", lines=12, max_lines=12, elem_id="log")
@@ -57,12 +62,12 @@ class RunsTab:
         on(stop.click, self._stop, [self._run, page.lang])
         on(resume.click, self._resume, self._run)
         on(restore.click, self._restore, self._run, page.tabs, *(f.held for f in forms.values()))
+        shown = self._summary, self._curves, self._results, self._log
         gr.on(
             [gr.Timer(_POLL_SECONDS).tick, self._run.change, self._others.change],
             self._poll,
             [self._sent, page.lang, *lists, *self._metrics],
-            [self._sent, self._summary, self._curves, *self._metrics, *self._plots]
-            + [self._results, self._log],
+            [self._sent, *shown, *self._metrics, *self._plots],
             show_progress="hidden",
             trigger_mode="always_last",
         )
@@ -77,7 +82,9 @@ class RunsTab:
         return listed | {self._run: listed[self._run] | {"value": started[0]}}
 
     def _reattach(self) -> Updates:
-        active = [(name, job.id) for name, job in self._page.jobs.by_folder().items() if job.is_active]
+        active = [
+            (name, job.id) for name, job in self._page.jobs.by_folder().items() if job.is_active
+        ]
         if not active:
             return self._list()
         return self._watch(active[-1]) | {self._page.tabs: gr.update(selected="runs")}
@@ -104,7 +111,10 @@ class RunsTab:
         if not (form := self._forms.get(launch.command)):
             raise UserError("This is a read-only demo.")
         launch = launch.without(FOLDER_KEYS[launch.command], "overwrite_output_dir")
-        return {form.held: form.holding(launch), self._page.tabs: gr.update(selected=launch.command)}
+        return {
+            form.held: form.holding(launch),
+            self._page.tabs: gr.update(selected=launch.command),
+        }
 
     def _poll(self, sent: dict[int, int], lang: str, name: str, others: Any, *metrics: str) -> Any:
         """Only what has changed is sent, so that a selection or a zoom stays."""
