@@ -34,10 +34,10 @@ from raytune_llm.config.load import (
 )
 from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.config.option import options_of
+from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
-from raytune_llm.config.parse import parse
 from raytune_llm.config.ui import UiConfig
 from raytune_llm.console import show_messages
 from raytune_llm.errors import UserError

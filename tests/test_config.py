@@ -9,11 +9,9 @@ import pytest
 from docs import options
 from raytune_llm import cli, examples
 from raytune_llm.config.commands import COMMANDS
-from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import read_arguments, read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.config.option import options_of
-from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.zero import read_zero_config

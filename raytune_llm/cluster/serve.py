@@ -1,7 +1,6 @@
 """`raytune-llm serve`: the application, for as long as the command runs."""
 
 import logging
-import socket
 import threading
 
 from ray import serve
