@@ -120,7 +120,7 @@ def test_the_command_and_the_yaml_give_the_forms_config(stage_keys):
 
 def test_secrets_are_not_shown():
     launch = Launch(
-        "train", {"hf_hub_token": "s3cret", "eos_token": "</s>"}, {"HF_TOKEN": "s3cret"}
+        "train", {"hf_hub_token": "s3cret", "stop_words": "</s>"}, {"HF_TOKEN": "s3cret"}
     )
     for shown in (launch.as_command(), launch.as_yaml()):
         assert "s3cret" not in shown
@@ -212,6 +212,7 @@ def test_text_stays_text():
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_stored_run_gives_its_config_back(stage, train, stage_keys):
     keys = {"max_steps": 1, "default_system": AWKWARD, "lora_target": "q_proj,v_proj"}
+    keys["cutoff_len"] = 300  # the default is stored as the model's limit
     folder = train(stage, **keys)
     wanted = load_train_config(stage_keys[stage], keys, {"output_dir": folder})
     assert load_train_config(Run(Location(str(folder)), None).launch().keys) == wanted

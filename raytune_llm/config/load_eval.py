@@ -1,6 +1,6 @@
 """From what the user gave `eval` to a checked config for each model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ _SPELLINGS = {"eval_dataset": "dataset", "eval_split": "split", "output_dir": "s
 
 
 def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
-    keys = translated_keys(EvalConfig, list(map(_respelled, layers)))
+    keys = eval_keys(layers)
     first, *others = _models(keys.get("model_name_or_path"))
     config: EvalConfig = parse(EvalConfig, keys | ({"model_name_or_path": first} if first else {}))
     if others and config.model.adapter_name_or_path:
@@ -32,6 +32,11 @@ def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
     config = replace(config, output=OutputSettings(save_dir=folder))
     models = [replace(config.model, model_name_or_path=name) for name in (first, *others)]
     return [replace(config, model=model) for model in models]
+
+
+def eval_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
+    """The layers as one, in our spelling."""
+    return translated_keys(EvalConfig, list(map(_respelled, layers)))
 
 
 def _respelled(layer: Mapping[str, Any]) -> Keys:

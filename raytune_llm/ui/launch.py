@@ -12,8 +12,8 @@ from typing import Any
 
 from raytune_llm.api import read_sweep
 from raytune_llm.config.inputs import Keys
-from raytune_llm.config.load import load_export_config, load_train_config
-from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.load import load_export_config, load_train_config, merged_keys
+from raytune_llm.config.load_eval import eval_keys, load_eval_configs
 from raytune_llm.config.ui import LAUNCH_VARIABLE
 from raytune_llm.errors import UserError
 from raytune_llm.ui.text import as_line, as_yaml, write_variables
@@ -53,6 +53,12 @@ class Launch:
             for each in (self.keys, self.variables)
         )
         return Launch(self.command, keys, variables)
+
+    def in_our_spelling(self) -> Keys:
+        """Another tool's key or value may name a file that ours do not."""
+        if self.command in ("train", "sweep"):
+            return merged_keys([self.keys])
+        return eval_keys([self.keys]) if self.command == "eval" else self.keys
 
     def without(self, *keys: str) -> "Launch":
         return replace(self, keys={k: v for k, v in self.keys.items() if k not in keys})

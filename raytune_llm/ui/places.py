@@ -51,6 +51,7 @@ class Places:
         if "task_dir" not in keys and "task" in keys and (self.data / str(keys["task"])).exists():
             keys["task_dir"] = str(self.data)
         self.refuse_other_files(keys)
+        self.refuse_other_files(replace(launch, keys=keys).in_our_spelling())
 
         kind = keys.get("stage") if launch.command == "train" else launch.command
         given = str(keys.get(key) or f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
