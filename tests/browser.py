@@ -73,7 +73,8 @@ class Screen:
             self.box(f"key-{key}").fill(str(value))
 
     def choose(self, id, option):
-        self.box(id).fill(option)
+        self.box(id).clear()
+        self.box(id).press_sequentially(option)  # the list narrows only on keys
         self.page.get_by_role("option", name=option, exact=True).click()
         self.box(id).blur()
 

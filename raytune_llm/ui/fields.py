@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, dataclass, is_dataclass
-from html import escape
 from typing import Any, get_origin
 
 import gradio as gr
@@ -28,7 +27,7 @@ class Entry:
         kind, choices = self.option.type, list(suggested or choices_of(self.option))
         shown: dict[str, Any] = {
             "label": self.key,
-            "info": escape(help_of(self.section, self.option, lang), quote=False),
+            "info": help_of(self.section, self.option, lang),
             "elem_id": f"key-{self.key}",
             "min_width": 260,
             "interactive": True,

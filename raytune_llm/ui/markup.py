@@ -9,6 +9,7 @@ from raytune_llm.data.display import COLOUR
 from raytune_llm.ui.text import as_line
 
 CSS = """
+.info-text { color: var(--block-title-text-color) !important; }
 .rt-text, .rt-error { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; font-size: 13px;
   font-family: var(--font-mono); }
 .rt-error { border-left: 4px solid #dc2626; background: #dc262614; padding: 8px 12px; }
