@@ -50,7 +50,8 @@ def assert_has(config, expected):
 @pytest.fixture(autouse=True)
 def _quiet_surroundings(caplog, monkeypatch, tmp_path):
     caplog.set_level(logging.INFO, "raytune_llm")
-    monkeypatch.delenv("USE_MODELSCOPE_HUB", raising=False)
+    for name in ("USE_MODELSCOPE_HUB", "NPROC_PER_NODE", "NNODES"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: name)
     monkeypatch.chdir(tmp_path)
 
@@ -198,13 +199,15 @@ IDLE = {
         per_device_eval_batch_size=1 ddp_find_unused_parameters=false compute_dtype=float16
         model_max_length=9 padding_side=left remove_unused_columns=false export_dir=x export_size=1
         hub_model_id=a/b ray_run_name=x ray_storage_path=x placement_strategy=PACK template=llama3
+        use_ray=true device_groups=x ray_exp_name=x kt_weight_path=x moe_grouped_gemm=true
     """,
     "train cutoff_len=99": "max_length=9",
     DPO: "ref_model_type=llama teacher_model=t use_vllm=true",
     PPO: "local_rollout_forward_batch_size=8 reward_template=qwen reward_model_type=llama",
-    GKD: "teacher_model_type=llama teacher_deepspeed=zero3 offload_teacher_model=true",
+    GKD: "teacher_model_type=llama teacher_deepspeed=zero3 offload_teacher_model=true packing=true",
     GRPO: """
         vllm_server_group_port=9 vllm_tensor_parallel_size=2 vllm_max_model_len=9 sleep_level=1
+        packing=true rlsd_lambda=1 sdar_gate_beta=1
     """,
     "eval": "batch_size=4 download_mode=force_redownload n_avg=3 save_name=x finetuning_type=lora",
 }
@@ -219,6 +222,8 @@ REFUSED = {
         tuner_type=lora_llm>multimodal image_max_pixels=9>text freeze_vit=false>text
         template=qwen2_vl>multimodal task_type=seq_cls>rm num_labels=2>rm fsdp=full_shard>zero3
         ray_init_kwargs.address=auto>RAY_ADDRESS dataset_dir=REMOTE:a/b>Download
+        use_kt=true>KTransformers tensor_model_parallel_size=2>Megatron train_dataset=x>v1
+        micro_batch_size=1>per_device_train_batch_size dist_config.name=fsdp2>zero3
     """,
     DPO: "train_on_prompt=true>sft loss_scale=all>last predict_with_generate=true>infer",
     GRPO: "num_beams=2>temperature repetition_penalty=1.2>top_p do_sample=false>temperature",
@@ -434,6 +439,7 @@ def test_a_rule(given, expected):
         ("stage=sft pref_beta=0.2", "`pref_beta` is an option of dpo"),
         ("dpo_beta=0.2", "and the stage is sft"),
         ("eval_steps=5", "`eval_steps` needs rows"),
+        ("stage=gkd teacher_model=t packing=true", "`packing` needs to know the answers"),
     ],
 )
 def test_what_cannot_be_translated_is_named(given, message):
@@ -454,6 +460,27 @@ def test_a_rollout_server_is_kept_only_for_a_lora(caplog):
     assert "not `swift rollout`" in caplog.text
     assert "policy" in train(f"{server} tuner_type=full").deployed
     assert "`vllm_server_host` has no effect" in caplog.text
+
+
+def test_a_list_of_rollout_servers_is_kept_only_if_it_has_one(caplog):
+    server = assigned(f"{A_GRPO} use_vllm=true vllm_mode=server")
+    one = train(server | {"vllm_server_host": ["h"], "vllm_server_port": ["9"]})
+    assert one.servers.rollout_url == "http://h:9"
+    assert "policy" in train(server | {"vllm_server_host": ["g", "h"]}).deployed
+    assert "several servers, so Ray Serve samples" in caplog.text
+
+
+def test_swifts_launch_variables_count_the_workers(monkeypatch, caplog):
+    monkeypatch.setenv("NPROC_PER_NODE", "4")
+    assert train(A_GRPO).cluster.most_workers == 4
+    assert "NPROC_PER_NODE -> num_workers: 4" in caplog.text
+    monkeypatch.setenv("NNODES", "2")
+    assert train(A_GRPO).cluster.most_workers == 8
+    assert train(A_GRPO, "num_workers=2").cluster.most_workers == 2
+    assert train("stage=dpo").cluster.most_workers is None
+    monkeypatch.setenv("NNODES", "many")
+    with pytest.raises(UserError, match="NNODES is 'many'"):
+        train(A_GRPO)
 
 
 def test_a_tuners_own_keys_become_its_peft_config(caplog):
@@ -485,6 +512,17 @@ def test_a_plugins_rewards_are_found_without_running_it():
     assert config.rewards.reward_funcs == ("p.py:Short", "format")
     with pytest.raises(UserError, match=r"p\.py registers none"):
         train(f"{A_GRPO} external_plugins=p.py")
+
+
+@pytest.mark.parametrize("line", ["import os, swift.utils", "from swift.rewards import orms"])
+def test_a_plugin_that_imports_swift_needs_it_installed(line, monkeypatch):
+    Path("p.py").write_text(f"{line}\norms['short'] = Short\n")
+    given = "rlhf_type=grpo external_plugins=p.py reward_funcs=short"
+    monkeypatch.setattr("raytune_llm.config.peers.plugins.find_spec", lambda name: name)
+    assert train(given).rewards.reward_funcs == ("p.py:Short",)
+    monkeypatch.setattr("raytune_llm.config.peers.plugins.find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"p\.py imports ms-swift.* give p\.py:Short"):
+        train(given)
 
 
 # What is printed

@@ -61,9 +61,12 @@ _RUN = {
         "ddp_timeout ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb "
         "ddp_broadcast_buffers local_rank master_addr master_port placement_strategy"
     ),
+    "every run is on Ray, where `num_workers` and `deployments` place the models": (
+        "use_ray device_groups"
+    ),
     "the run folder is `output_dir`, which may be a URI": (
         "ray_run_name ray_storage_path ray_storage_filesystem logging_dir add_version "
-        "create_checkpoint_symlink save_on_each_node"
+        "create_checkpoint_symlink save_on_each_node ray_exp_name"
     ),
     "a checkpoint always holds what an exact resume needs": "save_only_model",
     "checkpoints are written every `save_steps` steps, and the model at the end": "save_strategy",
@@ -119,6 +122,21 @@ _OF_REFUSED_FEATURES = {
     "its loss is off": "asft_alpha eaft_alpha",
     "`fp8` is off": "fp8_backend fp8_enable_fsdp_float8_all_gather",
     "`fsdp` is off": "fsdp_config fsdp_transformer_layer_cls_to_wrap",
+    "`use_kt` is off": (
+        "kt_weight_path kt_expert_checkpoint_path kt_use_lora_experts kt_lora_expert_num "
+        "kt_lora_expert_intermediate_size"
+    ),
+    "it is Megatron's, and `sequence_parallel_size` splits a row here": "sequence_parallel",
+    "it tunes Megatron, and training goes through DeepSpeed": (
+        "bias_activation_fusion apply_rope_fusion use_distributed_optimizer "
+        "overlap_param_gather overlap_grad_reduce moe_grouped_gemm moe_token_dispatcher_type "
+        "recompute_granularity"
+    ),
+    "`advantage_reweight` is not set": (
+        "rlsd_lambda rlsd_reweight_clip_range rlsd_lambda_warmup_steps rlsd_lambda_decay_steps "
+        "rlsd_negative_only"
+    ),
+    "`sdar_loss_coef` is 0": "sdar_gate_beta",
     "`sync_ref_model` is off": "ref_model_sync_steps ref_model_mixup_alpha",
     "`rollout_importance_sampling_mode` is not set": "rollout_importance_sampling_threshold",
     "`chord_sft_dataset` is not set": (

@@ -25,6 +25,7 @@ _LLAMA_PRO = f"LLaMA-Pro is not implemented. {_SOME_LAYERS}"
 _REFT = "ReFT is not implemented. The nearest is `finetuning_type: ia3`, or lora."
 _SAFETENSORS = "Weights are written as safetensors. Leave it out."
 _OWN_TEMPLATE = "The chat template decides that. Give your own as `template: file.jinja`."
+_ZERO = "Training goes through DeepSpeed's ZeRO. Use `deepspeed: zero3`, or zero3_offload."
 _GALORE = "GaLore has one form here: the standard projection of every layer's matrices."
 
 _MULTIMODAL = [
@@ -119,11 +120,14 @@ _ALIGNMENT = [
     ),
 ]
 _RUN = [
+    Refusal("fsdp", f"FSDP is not implemented. {_ZERO}"),
+    Refusal("use_kt", f"KTransformers is not implemented. {_ZERO}"),
     Refusal(
-        "fsdp use_mca use_kt use_hyper_parallel deepspeed_autotp_size tensor_model_parallel_size "
-        "pipeline_model_parallel_size expert_model_parallel_size",
-        "Training goes through DeepSpeed's ZeRO. Use `deepspeed: zero3`, or zero3_offload.",
+        "use_mca tensor_model_parallel_size pipeline_model_parallel_size "
+        "expert_model_parallel_size",
+        f"Megatron is not implemented. {_ZERO}",
     ),
+    Refusal("use_hyper_parallel deepspeed_autotp_size", _ZERO),
     Refusal("zero_hpz_partition_size", "Set it in the JSON file that `deepspeed` names."),
     Refusal(
         "ray_init_kwargs",
@@ -140,7 +144,21 @@ _RUN = [
     ),
     Refusal("batch_size", "Training has `global_batch_size`; benchmarks are `raytune-llm eval`."),
 ]
-REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN
+# That trainer has other defaults, and a `peft_config` that is not ours, so no part is translated.
+_V1 = [
+    Refusal(keys, f"LLaMA-Factory's v1 format is not read. {advice}")
+    for keys, advice in {
+        "train_dataset": "Name the rows in `dataset`.",
+        "model_class": "Set `stage` and `finetuning_type`, and `lora_rank` and its like.",
+        "micro_batch_size": "Use `per_device_train_batch_size`.",
+        "batching_strategy": "`max_tokens_per_pass` cuts the passes.",
+        "dist_config": "Use `deepspeed: zero3` for FSDP too, and `sequence_parallel_size`.",
+        "quant_config": "Use `quantization_bit`.",
+        "kernel_config": "The nearest is `enable_liger_kernel`.",
+        "init_config sample_backend": "Leave it out.",
+    }.items()
+]
+REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN + _V1
 
 REFUSED_TUNERS = {
     "llamapro": _LLAMA_PRO,

@@ -80,3 +80,9 @@ def pack_neatly(draft: Draft) -> None:
         draft.put("packing", True, "neat_packing")
     else:
         draft.drop("neat_packing", "packed rows never attend to each other")
+
+
+def leave_prompts_unpacked(draft: Draft) -> None:
+    if draft.stage in ("ppo", "grpo", "gkd") and "packing" in draft.of_peer:
+        reason = f"a step of {draft.stage} is a number of rows, and not of packed sequences"
+        draft.drop("packing", reason)

@@ -1,10 +1,25 @@
-"""Keys about evaluation and trackers whose meaning depends on other keys."""
+"""Keys about workers, evaluation and trackers whose meaning depends on other keys."""
+
+import math
+import os
 
 from raytune_llm.config.parse import as_list
 from raytune_llm.config.peers.draft import Draft
 from raytune_llm.config.peers.untyped import plain, switch
+from raytune_llm.errors import UserError
 
 _USUAL_INTERVAL = 500  # of transformers, for logging and for saving
+
+
+def count_workers(draft: Draft) -> None:
+    """A script for ms-swift sizes its batches for the processes that these variables start."""
+    if not draft.is_swift or "num_workers" in draft.keys or not os.environ.get("NPROC_PER_NODE"):
+        return
+    given = {name: text for name in ("NPROC_PER_NODE", "NNODES") if (text := os.environ.get(name))}
+    for name, text in given.items():
+        if not (text.isdecimal() and int(text)):
+            raise UserError(f"{name} is {text!r}. Make it 1 or more, or set `num_workers`.")
+    draft.put("num_workers", math.prod(map(int, given.values())), " x ".join(given))
 
 
 def add_swanlab(draft: Draft) -> None:

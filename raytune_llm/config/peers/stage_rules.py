@@ -19,6 +19,7 @@ _STAGES_AS_LOSSES: dict[tuple[str, str], Keys] = {
     ("dpo", "simpo"): {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0},
     ("cpo", "simpo"): {"pref_beta": 0.1},
 }
+_ADDRESS = ("vllm_server_base_url", "vllm_server_host", "vllm_server_port")
 _EVERY_TURN = Refusal("loss_scale", "Each of the model's turns is trained.", ("default",))
 
 
@@ -99,13 +100,19 @@ def divide_rollout(draft: Draft) -> None:
 
 
 def sample_without_swifts_server(draft: Draft) -> None:
-    """`swift rollout` can be sent whole weights, and a stock vLLM server only an adapter."""
+    """`swift rollout` can be sent whole weights, on several hosts. We send one an adapter."""
     keys = draft.keys
     is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in draft.of_peer
     if not (draft.is_swift and is_server):
         return
-    if keys.get("finetuning_type") != "full":
+    lists = {key: keys[key] for key in _ADDRESS if isinstance(keys.get(key), list)}
+    if keys.get("finetuning_type") == "full":
+        reason = "a stock server cannot be sent whole weights"
+    elif any(len(each) > 1 for each in lists.values()):
+        reason = "the adapter cannot be sent to several servers"
+    else:
+        keys.update({key: each[0] for key, each in lists.items() if each})
         draft.changes.append("vllm_mode: server is `vllm serve` here, and not `swift rollout`")
         return
     for key in [k for k in keys if k.startswith(("use_vllm", "vllm_mode", "vllm_server"))]:
-        draft.drop(key, "a stock server cannot be sent whole weights, so Ray Serve samples")
+        draft.drop(key, f"{reason}, so Ray Serve samples")

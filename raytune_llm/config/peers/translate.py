@@ -38,11 +38,13 @@ _IN_TRAINING: list[_Rule] = [
     model_rules.replace_example_zero_file,
     row_rules.mix_datasets,
     row_rules.pack_neatly,
+    row_rules.leave_prompts_unpacked,
     run_rules.add_swanlab,
     run_rules.schedule_evaluation,
 ]
 # A sweep holds out rows by itself, and each of its trials may set other keys.
 _IN_ONE_RUN: list[_Rule] = [
+    run_rules.count_workers,
     run_rules.allow_for_no_held_out_rows,
     stage_rules.turn_loss_into_stage,
     tell_of_defaults,
