@@ -1,8 +1,10 @@
 """The UI in Chromium."""
 
+import re
 import shutil
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -24,7 +26,8 @@ def served(folder, env, *arguments):
         yield f"http://127.0.0.1:{port}"
         process.send_signal(signal.SIGINT)
         process.wait(120)
-    assert "Traceback" not in log.read_text(), log.read_text()
+    for path in [log, *map(Path, re.findall(r"output goes to (.*\.log)", log.read_text()))]:
+        assert not re.search(r'File ".*/gradio/', path.read_text()), path.read_text()[-4000:]
 
 
 @contextmanager

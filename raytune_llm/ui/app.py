@@ -88,6 +88,7 @@ def run_ui(settings: UiSettings) -> None:
             mcp_server=False,
             enable_monitoring=False,
             prevent_thread_lock=True,
+            show_error=not settings.demo_mode,
             quiet=True,
         )
         log.info("The UI is at http://%s:%d. Ctrl-C stops it.", host, settings.port)

@@ -32,7 +32,11 @@ class Held:
     values: dict[str, Any]
     other_keys: str = ""
     variables: str = ""
-    edition: str = field(default_factory=lambda: uuid.uuid4().hex)  # Gradio draws only a change
+    edition: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __hash__(self) -> int:
+        """Gradio draws the form when this changes, and what was typed since may differ."""
+        return hash(self.edition)
 
 
 class _Action(NamedTuple):
@@ -96,7 +100,7 @@ class _Drawn:
             if command in TRAINS:
                 stage = held.values.get("stage", "sft")
                 self._stage = gr.Dropdown(
-                    list(STAGES), value=stage, label="stage", elem_id="key-stage"
+                    list(STAGES), value=stage, label="stage", elem_id="key-stage", interactive=True
                 )
         self._fields(self._entries[key] for key in COMMON[command] if key in self._entries)
         with gr.Accordion(say("All other settings", lang), open=False):
