@@ -1,10 +1,9 @@
-"""A command's form. It is drawn anew when its stage, its tuner or the language changes."""
+"""A command's form. It is drawn anew when its stage, tuner, section or language changes."""
 
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import gradio as gr
@@ -32,6 +31,7 @@ class Held:
     values: dict[str, Any]
     other_keys: str = ""
     variables: str = ""
+    section: str = ""  # the one whose further fields are shown
     edition: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __hash__(self) -> int:
@@ -103,11 +103,7 @@ class _Drawn:
                     list(STAGES), value=stage, label="stage", elem_id="key-stage", interactive=True
                 )
         self._fields(self._entries[key] for key in COMMON[command] if key in self._entries)
-        with gr.Accordion(say("All other settings", lang), open=False):
-            rest = [entry for key, entry in self._entries.items() if key not in self._controls]
-            for section, own in groupby(rest, lambda entry: entry.section):
-                with gr.Accordion(getattr(TITLES[section], lang), open=False):
-                    self._fields(own)
+        self._section = self._more_fields()
         with gr.Row():
             label = say("Other keys, as YAML or flags; they win over the fields", lang)
             self._other_keys = gr.Textbox(held.other_keys, label=label, lines=2)
@@ -122,7 +118,8 @@ class _Drawn:
 
     @property
     def deciding(self) -> list[Any]:
-        return [self._stage, self._controls["finetuning_type"]] if self._stage else []
+        chosen = [self._stage, self._controls["finetuning_type"]] if self._stage else []
+        return [self._section, *chosen]
 
     @property
     def inputs(self) -> set[Any]:
@@ -133,7 +130,8 @@ class _Drawn:
         if self._stage:
             typed["stage"] = given[self._stage]
         values = {k: v for k, v in (self._held.values | typed).items() if v is not None}
-        return Held(values, given[self._other_keys] or "", given[self._variables] or "")
+        texts = (given[each] or "" for each in (self._other_keys, self._variables, self._section))
+        return Held(values, *texts)
 
     def launch(self, given: dict[Any, Any]) -> Launch:
         held = self.read(given)
@@ -145,6 +143,17 @@ class _Drawn:
         }
         launch = Launch(self._command, keys | read_other_keys(held.other_keys))
         return replace(launch, variables=read_variables(held.variables))
+
+    def _more_fields(self) -> Any:
+        """One section at a time: each event costs the browser time for every control there is."""
+        rest = [entry for key, entry in self._entries.items() if key not in self._controls]
+        titles = {each.section.__name__: getattr(TITLES[each.section], self._lang) for each in rest}
+        chosen = self._held.section if self._held.section in titles else ""
+        choices = [("", ""), *((title, name) for name, title in titles.items())]
+        label = say("All other settings", self._lang)
+        picker = gr.Dropdown(choices, value=chosen, label=label, elem_id="more", interactive=True)
+        self._fields(entry for entry in rest if entry.section.__name__ == chosen)
+        return picker
 
     def _fields(self, some: Iterable[Entry]) -> None:
         with gr.Row():

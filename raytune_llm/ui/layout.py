@@ -30,7 +30,7 @@ COMMON = {
         "reward_funcs max_new_tokens max_samples num_workers save_dir"
     ),
     "export": names("model_name_or_path adapter_name_or_path template export_dir export_size"),
-    "chat": names("model_name_or_path"),
+    "chat": names("model_name_or_path adapter_name_or_path template"),
 }
 _OF_SOME_TUNER = {key for keys in TUNER_KEYS.values() for key in keys} | {"loraplus_lr_ratio"}
 

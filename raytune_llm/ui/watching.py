@@ -44,7 +44,7 @@ class RunsTab:
                         "x": "step",
                         "y": "value",
                         "color": "run",
-                        "y_title": "",
+                        "y_title": " ",
                     }
                     self._plots.append(gr.LinePlot(**axes, height=280, elem_id=f"curve-{number}"))
         self._results = gr.HTML(elem_id="results")
