@@ -33,9 +33,10 @@ class ChatTab:
 
         self._message = gr.HTML(render=False, elem_id="message")
         self._histories = gr.State([[] for _ in _SIDES])
+        as_text: dict[str, Any] = {"render_markdown": False, "latex_delimiters": []}
         self._boxes = [
-            gr.Chatbot(render=False, render_markdown=False, latex_delimiters=[], buttons=["copy"])
-            for _ in _SIDES
+            gr.Chatbot(render=False, buttons=["copy"], elem_id=f"chat-{side}", **as_text)
+            for side in range(len(_SIDES))
         ]
         if not page.settings.demo_mode:
             with gr.Row():

@@ -15,7 +15,7 @@ from raytune_llm.ui.page import Page, Updates, errors_in
 from raytune_llm.ui.runs import Run, find_runs
 from raytune_llm.ui.words import say
 
-_POLL_SECONDS = 2
+_POLL_SECONDS = 3
 _LOG_CHARACTERS = 20_000
 # Each plot starts with the first of its metrics that the run has.
 _FIRST_METRICS = (("loss",), ("reward", "accuracy", "divergence", "grad_norm"))
