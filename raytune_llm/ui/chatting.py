@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from functools import partial
+from html import escape
 from itertools import zip_longest
 from typing import Any
 
@@ -35,7 +36,7 @@ class ChatTab:
         self._histories = gr.State([[] for _ in _SIDES])
         as_text: dict[str, Any] = {"render_markdown": False, "latex_delimiters": []}
         self._boxes = [
-            gr.Chatbot(render=False, buttons=["copy"], elem_id=f"chat-{side}", **as_text)
+            gr.Chatbot(render=False, buttons=[], elem_id=f"chat-{side}", **as_text)
             for side in range(len(_SIDES))
         ]
         if not page.settings.demo_mode:
@@ -59,7 +60,8 @@ class ChatTab:
             self._answer, inputs, [*shown, self._question], show_progress="hidden"
         )
         stop.click(None, cancels=[answering])
-        clear.click(self._cleared, None, shown, cancels=[answering])
+        clearing = [clear.click, *(box.clear for box in self._boxes)]
+        gr.on(clearing, self._cleared, None, shown, cancels=[answering])
         page.app.load(self._cleared, None, shown, show_progress="hidden")
 
     def _loader(self, side: int) -> None:
@@ -126,7 +128,11 @@ class ChatTab:
             else own
             for side, own in enumerate(histories)
         ]
-        return {self._message: "", self._histories: now} | dict(zip(self._boxes, now, strict=True))
+        # Even without Markdown, a box takes its text as HTML.
+        shown = ([turn | {"content": escape(turn["content"])} for turn in own] for own in now)
+        return {self._message: "", self._histories: now} | dict(
+            zip(self._boxes, shown, strict=True)
+        )
 
 
 def _number(text: str) -> Any:

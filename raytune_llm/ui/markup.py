@@ -9,6 +9,7 @@ from raytune_llm.data.display import COLOUR
 from raytune_llm.ui.text import as_line
 
 CSS = """
+[id^="chat-"] .md { white-space: pre-wrap; }
 #summary .progress-text, #results .progress-text { display: none; }
 .info-text { color: var(--block-title-text-color) !important; }
 .rt-text, .rt-error { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; font-size: 13px;
