@@ -16,9 +16,9 @@ from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
 from raytune_llm.ui.chatting import ChatTab
-from raytune_llm.ui.form import Form
+from raytune_llm.ui.form import Form, blank
 from raytune_llm.ui.jobs import Jobs, cluster_jobs
-from raytune_llm.ui.page import Page
+from raytune_llm.ui.page import Page, Updates
 from raytune_llm.ui.places import Places
 from raytune_llm.ui.starting import starting_tab
 from raytune_llm.ui.watching import RunsTab
@@ -45,7 +45,7 @@ def build_app(settings: UiSettings, jobs: Jobs) -> gr.Blocks:
             lang = gr.Radio(languages, value=settings.lang, **narrow)
         labels, tabs = Labels(settings.lang), gr.Tabs()
         forms: dict[str, Form] = {}
-        page = Page(settings, Places.of(settings), jobs, app, labels, lang, tabs, gr.State())
+        page = Page(settings, Places.of(settings), jobs, app, labels, lang, tabs, gr.State(), [])
         for name, title in _TABS.items():
             if name == "export" and settings.demo_mode:
                 continue
@@ -56,10 +56,23 @@ def build_app(settings: UiSettings, jobs: Jobs) -> gr.Blocks:
                     RunsTab(page, tab, forms)
                 else:
                     forms[name] = starting_tab(page, name)
-        lang.change(labels.translated, lang, list(labels.blocks), show_progress="hidden")
-        lang.input(None, lang, js="(lang) => localStorage.setItem('raytune-llm-lang', lang)")
-        app.load(None, lang, lang, js="(lang) => localStorage.getItem('raytune-llm-lang') ?? lang")
+        _keep_the_language(page)
     return app
+
+
+def _keep_the_language(page: Page) -> None:
+    """The browser remembers it, and the forms are first drawn once it is known."""
+
+    def begin(lang: str) -> Updates:
+        return page.labels.translated(lang) | {page.lang: lang} | {h: blank() for h in page.held}
+
+    texts = list(page.labels.blocks)
+    recall = "(lang) => localStorage.getItem('raytune-llm-lang') ?? lang"
+    store = "(lang) => (localStorage.setItem('raytune-llm-lang', lang), lang)"
+    page.app.load(
+        begin, page.lang, [page.lang, *texts, *page.held], js=recall, show_progress="hidden"
+    )
+    page.lang.input(page.labels.translated, page.lang, texts, js=store, show_progress="hidden")
 
 
 def run_ui(settings: UiSettings) -> None:

@@ -39,6 +39,10 @@ class Held:
         return hash(self.edition)
 
 
+def blank() -> Held:
+    return Held({"log_completions": "true"})  # the Runs tab shows them
+
+
 class _Action(NamedTuple):
     button: gr.Button
     handler: Callable[[Launch], Updates]
@@ -49,10 +53,10 @@ class Form:
     def __init__(self, page: Page, command: str, message: gr.HTML) -> None:
         self._page, self._command, self._message = page, command, message
         self._actions: list[_Action] = []
-        # The Runs tab shows the completions that are logged.
-        self.held = gr.State(Held({"log_completions": "true"}))
-        triggers = [page.app.load, self.held.change]
-        gr.render([self.held, page.lang], triggers, show_progress="hidden")(self._draw)
+        self.held = gr.State()
+        self._lang = page.labels.state()
+        gr.render([self.held, self._lang], [self.held.change], show_progress="hidden")(self._draw)
+        page.held.append(self.held)
 
     def on(self, button: gr.Button, handler: Callable[[Launch], Updates], *outputs: Any) -> None:
         self._actions.append(_Action(button, handler, [self._message, *outputs]))
@@ -77,7 +81,7 @@ class Form:
         def act(handler: Callable[[Launch], Updates], given: dict[Any, Any]) -> Updates:
             return handler(drawn.launch(given))
 
-        triggers = [self._page.lang.change, *(each.change for each in drawn.deciding)]
+        triggers = [self._lang.change, *(each.change for each in drawn.deciding)]
         gr.on(triggers, keep, inputs, self.held, show_progress="hidden")
         for button, handler, outputs in self._actions:
             guarded = errors_in(self._message)(partial(act, handler))

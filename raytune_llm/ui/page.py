@@ -27,6 +27,7 @@ class Page:
     lang: gr.Radio
     tabs: gr.Tabs
     watched: gr.State  # the folder of the run that was last started from this page
+    held: list[gr.State]  # what each form holds
 
     def require_writable(self) -> None:
         """A button that is switched off does not stop a request."""

@@ -29,7 +29,7 @@ class Labels:
 
     def __init__(self, lang: str) -> None:
         self._lang = lang
-        self.blocks: dict[Any, tuple[str, str]] = {}
+        self.blocks: dict[Any, tuple[str, str] | None] = {}
 
     def of(self, kind: type[_Block], english: str, **more: Any) -> _Block:
         argument = "value" if kind is gr.Button else "label"
@@ -37,5 +37,13 @@ class Labels:
         self.blocks[block] = argument, english
         return block
 
-    def translated(self, lang: str) -> list[Any]:
-        return [gr.update(**{name: say(text, lang)}) for name, text in self.blocks.values()]
+    def state(self) -> gr.State:
+        """The language, for one form alone: a drawing's listener displaces others on its event."""
+        self.blocks[state := gr.State(self._lang)] = None
+        return state
+
+    def translated(self, lang: str) -> dict[Any, Any]:
+        return {
+            block: gr.update(**{text[0]: say(text[1], lang)}) if text else lang
+            for block, text in self.blocks.items()
+        }
