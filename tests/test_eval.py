@@ -334,3 +334,44 @@ def test_answers_are_written_and_scored_by_labels_functions_and_models(
     assert scores["reward"]["mean"] == pytest.approx(1 + by_model["mean"])
     assert scores["bleu-4"]["count"] == 3
     assert "error" in too_long and "1 of 4 rows lack a score" in caplog.text
+
+
+def asked_from(tmp_path, rows):
+    (config,) = load_eval_configs(
+        {"model_name_or_path": "unread", "task": tiny.write_rows(tmp_path / "own.jsonl", rows)}
+    )
+    return find_task(config).subjects
+
+
+@pytest.mark.parametrize(
+    ("rows", "letters", "warns"),
+    [
+        ([(["the", "a", "an"], "a"), (["the", "a", "an"], "an")], "BC", False),
+        ([([1, 2, 3, 4], 2), ([10, 20, 30], 30)], "BC", False),
+        ([([1, 2, 3, 4], 2), ([10, 20, 30], 0)], "CA", False),
+        ([(["O", "A", "B"], "A"), (["O", "A", "B"], "C")], "AC", False),
+        ([([1, 2, 3, 4], 2)], "C", True),
+    ],
+)
+def test_the_whole_file_says_how_an_answer_is_read(rows, letters, warns, tmp_path, caplog):
+    rows = [{"question": "?", "choices": options, "answer": answer} for options, answer in rows]
+    (subject,) = asked_from(tmp_path, rows)
+    assert "".join(each.answer for each in subject.questions) == letters
+    assert ("also an option" in caplog.text) == warns
+
+
+def test_a_question_keeps_its_passage_and_its_category(tmp_path):
+    row = {"question": "Who?", "choices": ["x", "y"], "answer": "A", "context": "It was x."}
+    rows = [row | {"category": name} for name in ("one", "two", "two")]
+    subjects = asked_from(tmp_path, rows)
+    assert {each.about.category: len(each.questions) for each in subjects} == {"one": 1, "two": 2}
+    assert subjects[0].questions[0].text == "It was x.\n\nWho?"
+    with pytest.raises(UserError, match="one subject, in two categories"):
+        asked_from(tmp_path, [each | {"subject": "same"} for each in rows])
+
+
+def test_a_folder_of_several_archives_is_refused(tmp_path, model_folder):
+    for name in ("one.zip", "two.zip"):
+        (tmp_path / name).touch()
+    with pytest.raises(UserError, match=r"several archives: one\.zip, two\.zip"):
+        prepared(task=tmp_path, model_name_or_path=model_folder)

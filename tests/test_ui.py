@@ -239,3 +239,15 @@ def test_a_job_that_failed_shows_its_error(tmp_path):
 
 def test_demo_mode_is_a_switch():
     assert read_arguments(["--demo_mode", "port=1"])[1].keys() == {"demo_mode", "port"}
+
+
+def test_a_nested_run_is_found(train, tmp_path):
+    folder, saves = train("sft", "model/lora/sft", max_steps=1), Location(str(tmp_path))
+    assert list(find_runs(saves, {})) == list(trained_models(saves)) == [str(folder)]
+
+
+def test_an_evaluation_takes_llama_factorys_spellings(places, tmp_path):
+    (tmp_path / "data" / "mmlu.zip").touch()
+    keys = places.settle(Launch("eval", {"task": "mmlu_test", "output_dir": "mine"})).keys
+    folders = {"task_dir": f"{tmp_path}/data", "save_dir": f"{tmp_path}/saves/mine"}
+    assert keys == {"task": "mmlu_test", **folders}

@@ -19,7 +19,7 @@ from raytune_llm.config.option import user_path
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.source import Part
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.errors import UserError, first_line, some_of
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,9 @@ def opened(task: str, config: EvalConfig) -> Iterator[Layout]:
         folders = [place] if place.is_dir() else []
         archives = sorted(place.glob("*.zip")) if folders else [place]
         if archives and not (folders and _in_folder(place)):
+            if len(archives) > 1:
+                names = some_of([each.name for each in archives])
+                raise UserError(f"{place} holds several archives: {names}. Give one as `task`.")
             _unpack(archives[0], unpacked)
             folders.insert(0, Path(unpacked))
         yield Layout(_in_folder(folders[0]), _read_mapping(folders))

@@ -1,6 +1,7 @@
 """A multiple-choice question, and reading one from a row."""
 
 import json
+import logging
 from collections.abc import Iterable
 from itertools import takewhile
 from string import ascii_uppercase as LETTERS
@@ -12,6 +13,9 @@ from raytune_llm.data.rows.values import parse_json
 from raytune_llm.data.sources.source import RawRow
 from raytune_llm.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_PASSAGES = ("context", "passage", "article")
 COLUMNS = Columns(names=tuple((name, name) for name in ("a", "b", "choices", "options")))
 
 
@@ -32,6 +36,19 @@ class Labelled(NamedTuple):
     category: str
 
 
+class _Answer(NamedTuple):
+    """The letter that an answer's cell means, read in each way that it can be."""
+
+    text: str
+    by_place: str | None  # as a letter; or, in JSON, as a whole number that counts from 0
+    by_text: str | None  # as an option's text
+    may_count: bool  # as from 1, which would look the same
+
+    @property
+    def is_only_text(self) -> bool:
+        return bool(self.by_text and not self.by_place and not self.may_count)
+
+
 def read_questions(rows: Iterable[RawRow]) -> list[Labelled]:
     """A bad row is refused: to leave it out would change the score."""
     found = []
@@ -40,10 +57,27 @@ def read_questions(rows: Iterable[RawRow]) -> list[Labelled]:
             found.append(_read(row))
         except BadRow as error:
             raise UserError(f"{row.place}: {error.detail}.") from None
-    return found
+    answered = {row.place: answer for row, answer in found if answer.text}
+    all_fit_text = all(answer.by_text for answer in answered.values())
+    are_texts = all_fit_text and any(answer.is_only_text for answer in answered.values())
+    twofold = [at for at, each in answered.items() if each.by_place not in (None, each.by_text)]
+    if all_fit_text and twofold and not are_texts:
+        log.warning(
+            "%s: its answer is taken as a letter or a number from 0, though it is also an option.",
+            twofold[0],
+        )
+    return [_with_answer(row, answer, are_texts) for row, answer in found]
 
 
-def _read(row: RawRow) -> Labelled:
+def _with_answer(row: Labelled, answer: _Answer, is_text: bool) -> Labelled:
+    letter = answer.by_text if is_text or answer.is_only_text else answer.by_place
+    if answer.text and not letter:
+        letters = ", ".join(row.question.letters)
+        raise UserError(f"{row.place}: its answer is {answer.text!r:.40}; give one of {letters}.")
+    return row._replace(question=row.question._replace(answer=letter))
+
+
+def _read(row: RawRow) -> tuple[Labelled, _Answer]:
     if row.fault:
         raise BadRow("bad question", row.fault)
     if not isinstance(cells := parse_json(row.text, "the row"), dict):
@@ -51,10 +85,10 @@ def _read(row: RawRow) -> Labelled:
     cells = {plain_name(name): cell for name, cell in cells.items() if cell is not None}
     if not (text := _text(cells.get("question"))).strip():
         raise BadRow("bad question", f"it has no `question`; its columns are {', '.join(cells)}")
-    options = _options(cells)
-    question = Question(text, options, _letter(cells.get("answer"), options))
+    passages = filter(str.strip, (_text(cells.get(name)) for name in _PASSAGES))
+    question = Question("\n\n".join([*passages, text]), _options(cells), None)
     subject, category = (_text(cells.get(name)).strip() for name in ("subject", "category"))
-    return Labelled(question, row.place, subject, category)
+    return Labelled(question, row.place, subject, category), _answer(cells.get("answer"), question)
 
 
 def _text(cell: Any) -> str:
@@ -76,18 +110,12 @@ def _options(cells: dict[str, Any]) -> list[str]:
     return options
 
 
-def _letter(answer: Any, options: list[str]) -> str | None:
-    """It is a letter; or, in JSON, a whole number that counts from 0; or an option's text."""
-    letters, text = LETTERS[: len(options)], _text(answer).strip()
-    if not text:
-        return None
-    if text.upper() in list(letters):
-        return text.upper()
-    by_text = {
-        letter for letter, each in zip(letters, options, strict=True) if each.strip() == text
-    }
-    if type(answer) is int and 0 <= answer < len(options):
-        return letters[answer]
-    if len(by_text) == 1 and not (text.isdigit() and int(text) <= len(options)):
-        return by_text.pop()
-    raise BadRow("bad question", f"its answer is {text!r:.40}; give one of {', '.join(letters)}")
+def _answer(cell: Any, question: Question) -> _Answer:
+    letters, text = list(question.letters), _text(cell).strip()
+    by_place = text.upper() if text.upper() in letters else None
+    if type(cell) is int and 0 <= cell < len(letters):
+        by_place = letters[cell]
+    pairs = zip(letters, question.options, strict=True)
+    same = [letter for letter, option in pairs if text and option.strip() == text]
+    may_count = text.isdecimal() and float(text) <= len(letters)
+    return _Answer(text, by_place, same[0] if len(same) == 1 else None, may_count)

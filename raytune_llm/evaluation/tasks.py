@@ -87,7 +87,10 @@ def _read_file(name: str, config: EvalConfig) -> Read:
     path = user_path(config.exam.task_dir or ".") / Path(name).expanduser()
     by_subject: dict[str, list[Labelled]] = defaultdict(list)
     for row in _read(DataFile(LocalFileSystem(), str(path), path.name), COLUMNS):
-        by_subject[row.subject or path.name.partition(".")[0]].append(row)
+        own = by_subject[row.subject or f"{path.name.partition('.')[0]} {row.category}".strip()]
+        if own and own[0].category != row.category:
+            raise UserError(f"{own[0].place} and {row.place} have one subject, in two categories.")
+        own.append(row)
     if not by_subject:
         raise UserError(f"{path} has no questions.")
     chosen = {id: by_subject[id][: config.data.max_samples] for id in _chosen(by_subject, config)}

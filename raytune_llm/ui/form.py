@@ -140,12 +140,13 @@ class _Drawn:
     def launch(self, given: dict[Any, Any]) -> Launch:
         held = self.read(given)
         shown = entries(self._command, held.values)
-        keys = {"stage": held.values["stage"]} if self._stage else {}
+        others = read_other_keys(held.other_keys)
+        keys = {"stage": held.values["stage"]} if self._stage and "rlhf_type" not in others else {}
         order = dict.fromkeys([*self._controls, *shown])
         keys |= {
             k: shown[k].parsed(held.values[k]) for k in order if k in shown and k in held.values
         }
-        launch = Launch(self._command, keys | read_other_keys(held.other_keys))
+        launch = Launch(self._command, keys | others)
         return replace(launch, variables=read_variables(held.variables))
 
     def _more_fields(self) -> Any:

@@ -16,6 +16,7 @@ from raytune_llm.config.ui import UiSettings
 from raytune_llm.data.sources.files import format_of
 from raytune_llm.data.sources.registry import REGISTRY_FILE, Registry
 from raytune_llm.errors import UserError
+from raytune_llm.evaluation.layout import HUB_IDS
 from raytune_llm.storage.location import Location
 from raytune_llm.ui.launch import FOLDER_KEYS, Launch
 
@@ -48,12 +49,14 @@ class Places:
         keys, key = dict(launch.keys), FOLDER_KEYS[launch.command]
         if any(name in keys for name in _ROW_KEYS):
             keys.setdefault("dataset_dir", str(self.data))
-        if "task_dir" not in keys and "task" in keys and (self.data / str(keys["task"])).exists():
-            keys["task_dir"] = str(self.data)
+        if "task" in keys and self._has_task(str(keys["task"])):
+            keys.setdefault("task_dir", str(self.data))
+        if key not in keys and "output_dir" in keys:  # as other tools spell it
+            keys[key] = keys.pop("output_dir")
         self.refuse_other_files(keys)
         self.refuse_other_files(replace(launch, keys=keys).in_our_spelling())
 
-        kind = keys.get("stage") if launch.command == "train" else launch.command
+        kind = (launch.command == "train" and keys.get("stage")) or launch.command
         given = str(keys.get(key) or f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
         folder = Location.of(given)
         if not ("://" in given or given.startswith(("/", "~")) or self.saves.holds(folder)):
@@ -75,6 +78,11 @@ class Places:
                         f"`{key}` names {path}, and the UI reads only from {self.data} and "
                         f"{self.saves}. Move it there, or start the UI with another `data_dir`."
                     )
+
+    def _has_task(self, task: str) -> bool:
+        name = task.lower().partition("_")[0]  # as in mmlu_test
+        names = [name, f"{name}.zip"] if name in HUB_IDS else []
+        return any((self.data / each).exists() for each in (task, f"{task}.zip", *names))
 
     def _holds(self, path: Path) -> bool:
         return any(root.holds(Location(str(path))) for root in (self.saves, Location.of(self.data)))

@@ -28,6 +28,7 @@ _MARKS = {RUN_FILE, SWEEP_FILE, EVAL_REPORT}
 _ENDS = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
 _TAIL_BYTES = 2**22
 _MOST_ANSWERS = 16
+_MOST_NESTED = 4
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,7 @@ def find_runs(saves: Location, jobs: dict[str, Job]) -> dict[str, Run]:
     """By their folders: those with a job, the newest first, and then the rest."""
     found = {name: Run(Location(name), job) for name, job in reversed(jobs.items())}
     for folder in reversed(_folders(saves)):
-        if folder.name not in found and _MARKS.intersection(folder.names()):
-            found[folder.name] = Run(folder, None)
+        found.setdefault(folder.name, Run(folder, None))
     return found
 
 
@@ -98,9 +98,13 @@ def trained_models(saves: Location) -> dict[str, Record]:
     return {name: run for name, run in found.items() if run["config"]["do_train"]}
 
 
-def _folders(saves: Location) -> list[Location]:
-    files = saves.files(recursive=False)
-    return [saves / name for name in saves.names() if name not in files]
+def _folders(top: Location, depth: int = _MOST_NESTED) -> list[Location]:
+    """Those of runs. LLaMA-Factory's users nest them, as in saves/model/lora/sft."""
+    names, files = top.names(), top.files(recursive=False)
+    if depth < _MOST_NESTED and _MARKS.intersection(names):
+        return [top]
+    inner = [top / name for name in names if depth and name not in files]
+    return [found for each in inner for found in _folders(each, depth - 1)]
 
 
 def _changed(stored: Record) -> Record:

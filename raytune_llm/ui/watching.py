@@ -11,6 +11,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.ui import markup, views
 from raytune_llm.ui.form import Form
 from raytune_llm.ui.launch import FOLDER_KEYS
+from raytune_llm.ui.layout import TRAINS
 from raytune_llm.ui.page import Page, Updates, errors_in
 from raytune_llm.ui.runs import Run, find_runs
 from raytune_llm.ui.words import say
@@ -102,6 +103,8 @@ class RunsTab:
         (run,) = self._find(name).values()
         if run.status == "succeeded":
             raise UserError(f"{run.folder} has finished. Restore its form to start another.")
+        if run.launch().command not in TRAINS:
+            raise UserError("Only training and sweeps can resume. Restore its form, and start it.")
         self._page.jobs.submit(run.launch().without("overwrite_output_dir"))
         return {}
 
