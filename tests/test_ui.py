@@ -251,3 +251,12 @@ def test_an_evaluation_takes_llama_factorys_spellings(places, tmp_path):
     keys = places.settle(Launch("eval", {"task": "mmlu_test", "output_dir": "mine"})).keys
     folders = {"task_dir": f"{tmp_path}/data", "save_dir": f"{tmp_path}/saves/mine"}
     assert keys == {"task": "mmlu_test", **folders}
+
+
+def test_a_run_has_not_ended_before_its_predictions(train):
+    folder = train("sft", max_steps=1, val_size=2, predict_with_generate=True, max_new_tokens=2)
+    run = Run(Location(str(folder)), None)
+    (folder / "predict_results.json").unlink(missing_ok=True)
+    assert run.status == "unfinished"
+    (folder / "predict_results.json").write_text("{}")
+    assert run.status == "succeeded"

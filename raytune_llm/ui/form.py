@@ -23,6 +23,13 @@ from raytune_llm.ui.runs import trained_models
 from raytune_llm.ui.text import as_yaml, read_other_keys, read_variables, write_variables
 from raytune_llm.ui.words import say
 
+# A drawing changes Gradio's table of listeners, which the others would be reading.
+_IN_TURN: dict[str, Any] = {
+    "concurrency_id": "draw",
+    "concurrency_limit": 1,
+    "show_progress": "hidden",
+}
+
 
 @dataclass(frozen=True)
 class Held:
@@ -55,7 +62,7 @@ class Form:
         self._actions: list[_Action] = []
         self.held = gr.State()
         self._lang = page.labels.state()
-        gr.render([self.held, self._lang], [self.held.change], show_progress="hidden")(self._draw)
+        gr.render([self.held, self._lang], [self.held.change], **_IN_TURN)(self._draw)
         page.held.append(self.held)
 
     def on(self, button: gr.Button, handler: Callable[[Launch], Updates], *outputs: Any) -> None:
@@ -82,7 +89,7 @@ class Form:
             return handler(drawn.launch(given))
 
         triggers = [self._lang.change, *(each.change for each in drawn.deciding)]
-        gr.on(triggers, keep, inputs, self.held, show_progress="hidden")
+        gr.on(triggers, keep, inputs, self.held, **_IN_TURN)
         for button, handler, outputs in self._actions:
             guarded = errors_in(self._message)(partial(act, handler))
             button.click(guarded, inputs, outputs, show_progress_on=self._message)

@@ -13,6 +13,7 @@ from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, SWEEP_FILE
 from raytune_llm.storage.location import Location
 from raytune_llm.training.run_folder import (
     COMPLETIONS,
+    PREDICT_FILE,
     PREDICTIONS_FILE,
     TRAINER_LOG,
     Record,
@@ -77,7 +78,10 @@ class Run:
         return list(map(json.loads, lines[bool(start) : -1]))
 
     def _has_ended(self) -> bool:
-        return bool(_ENDS.intersection(self.folder.names()))
+        names, stored = self.folder.names(), RunFolder(self.folder).stored_run()
+        if stored and stored["config"].get("predict_with_generate"):  # which comes last
+            return PREDICT_FILE in names
+        return bool(_ENDS.intersection(names))
 
 
 def find_runs(saves: Location, jobs: dict[str, Job]) -> dict[str, Run]:
