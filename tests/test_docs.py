@@ -1,0 +1,98 @@
+"""The manual's commands, configs, links and paths."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from raytune_llm.api import read_sweep
+from raytune_llm.config.inputs import parse_yaml, read_arguments, read_file
+from raytune_llm.config.load import (
+    load_export_config,
+    load_infer_config,
+    load_serve_config,
+    load_train_config,
+)
+from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.parse import parse
+from raytune_llm.config.stages import STAGES
+from raytune_llm.config.ui import UiConfig
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+LOADERS = {
+    "train": load_train_config,
+    "check": load_train_config,
+    "sweep": read_sweep,
+    "eval": load_eval_configs,
+    "export": load_export_config,
+    "infer": load_infer_config,
+    "serve": load_serve_config,
+    "chat": load_serve_config,
+    "ui": lambda *layers: parse(UiConfig, layers[-1]),
+}
+# It stands for a config that the reader is to write.
+MINE = {"model_name_or_path": "saves/mine", "dataset": "rows.jsonl"}
+# Each page's YAML is part of this command's config, beside these keys.
+AROUND = {
+    "rewards.md": ("train", MINE | {"stage": "grpo"}),
+    "rl.md": ("train", MINE | {"stage": "ppo", "reward_model": "saves/rm"}),
+    "sweeps.md": ("sweep", MINE),
+    "serving.md": ("serve", {}),
+}
+
+
+def blocks(language):
+    fenced = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [(page.name, text) for page in PAGES for text in fenced.findall(page.read_text())]
+
+
+def commands():
+    lines = (line for _, text in blocks("sh") for line in text.replace("\\\n", " ").splitlines())
+    ours = re.compile(r"(?:^raytune-llm |python jobs/)(\w+)(?:\.py)?(.*)")
+    return [found.groups() for line in lines if (found := ours.search(line))]
+
+
+def test_the_manual_has_commands_and_configs_to_check():
+    assert len(commands()) > 25
+    assert {name for name, _ in blocks("yaml")} == AROUND.keys()
+
+
+@pytest.mark.parametrize(("command", "rest"), [each for each in commands() if each[0] != "demo"])
+def test_a_command_of_the_manual_is_accepted(command, rest, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    words = shlex.split(rest, comments=True)
+    start = {}
+    if words and words[0].endswith(".yaml"):
+        name = words.pop(0)
+        own = {"model_name_or_path": "saves/mine"} if command == "serve" else MINE
+        start = read_file(name) if name.startswith("jobs/") else own
+    elif command in STAGES:
+        start = read_file(f"jobs/configs/{command}.yaml")
+    keys = read_arguments(words)[1]
+    if command == "check":
+        keys.pop("dump", None)
+    if command in STAGES:
+        assert load_train_config(start, keys).stage == command
+    else:
+        assert LOADERS[command](start, keys)
+
+
+@pytest.mark.parametrize(("page", "text"), blocks("yaml"), ids=[n for n, _ in blocks("yaml")])
+def test_a_config_of_the_manual_is_accepted(page, text):
+    command, around = AROUND[page]
+    assert LOADERS[command](around, parse_yaml(text))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_and_paths_exist(page):
+    text = page.read_text()
+    for name, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+    for name in re.findall(r"\b(?:raytune_llm|tests|jobs|docs|serve)/[\w/]+\.\w+", text):
+        assert (ROOT / name).exists(), name
