@@ -4,6 +4,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
@@ -197,12 +198,19 @@ def test_a_folder_that_a_node_does_not_share_is_refused_at_the_start(cluster, st
 def test_a_data_task_that_is_killed_loses_no_row(cluster, stage_keys, tmp_path):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))
-    (source,), found, killed = job.sources["train"], [], []
-    for table in Shards(job).encode(source, job.encoder):
-        found += table["fingerprint"].to_pylist()
-        for task in [] if killed else ray_processes("ray::MapBatches"):
-            task.kill()
-            killed.append(task)
+    (source,), found = job.sources["train"], []
+
+    def kill_a_task():
+        """When the first table comes, every task may have ended."""
+        task = wait_for(lambda: ray_processes("ray::MapBatches"), seconds=120)[0]
+        task.kill()
+        return task
+
+    with ThreadPoolExecutor() as threads:
+        killing = threads.submit(kill_a_task)
+        for table in Shards(job).encode(source, job.encoder):
+            found += table["fingerprint"].to_pylist()
+    killed = killing.result()
     expected = (table["fingerprint"].to_pylist() for table in encode_here(source, job.encoder))
     assert killed and found == [each for some in expected for each in some]
 
