@@ -67,7 +67,7 @@ def test_a_server_that_takes_no_adapters_is_told_how_to_start(train, status):
 @pytest.mark.parametrize("stage", ["gkd", "grpo"])
 def test_a_teacher_server_teaches_as_the_same_model_does(train, stage_keys, stage):
     keys = (
-        {"gkd_logits_topk": 5, "lmbda": 1}
+        {"gkd_logits_topk": 4, "lmbda": 1}  # a fifth and a sixth token tie, to within rounding
         if stage == "gkd"
         else {"reward_model": [], "num_generations": 1}
     )
