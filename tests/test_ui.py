@@ -225,7 +225,7 @@ def test_the_runs_tab_shows_the_log_and_the_completions(train, tmp_path):
     logged = [(each["current_steps"], each["loss"], str(folder)) for each in tiny.read_log(folder)]
 
     assert views.curves(runs)["loss"] == logged
-    assert "succeeded · step 2 of 2" in views.summary(run, run.records(), "", "en")
+    assert "succeeded · step 2 of 2" in views.summary(run, run.records, "", "en")
     assert len(run.answers()) == 15
     assert "completion" in Parsed(views.results(run)).text
     assert list(trained_models(Location(str(tmp_path)))) == [str(folder)]

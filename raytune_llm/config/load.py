@@ -66,8 +66,12 @@ def translated_keys(config: type, layers: Iterable[Mapping[str, Any]]) -> Keys:
     return translate.for_command(config, layers)
 
 
+def saves_folder() -> str:
+    return os.environ.get("RAYTUNE_LLM_SAVES", "saves")
+
+
 def new_run_folder(name: str) -> str:
-    root, mark, options = os.environ.get("RAYTUNE_LLM_SAVES", "saves").partition("?")
+    root, mark, options = saves_folder().partition("?")
     return f"{root.rstrip('/')}/{name}-{datetime.now():%Y%m%d-%H%M%S}{mark}{options}"
 
 

@@ -19,6 +19,8 @@ from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
 
+EVAL_REPORT = "report.txt"
+
 Summaries = dict[str, dict[str, Summary]]  # by model, then by line of the report
 
 
@@ -55,7 +57,7 @@ class Comparison:
             baseline = marks if number == 1 else baseline
         if any(summaries.values()):
             report = _report(summaries)
-            (self.folder / "report.txt").write(report.encode(errors="backslashreplace"))
+            (self.folder / EVAL_REPORT).write(report.encode(errors="backslashreplace"))
             (self.folder / "scores.json").write(json.dumps(summaries, indent=2).encode())
             log.info("\n%s", report)
         log.info("Saved to %s.", self.folder)

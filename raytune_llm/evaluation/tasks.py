@@ -44,11 +44,14 @@ class Task:
 Read = dict[str, tuple[About, list[Labelled], list[Labelled]]]  # questions, and solved ones
 
 
+def name_and_split(task: str) -> tuple[str, str]:
+    """LLaMA-Factory writes mmlu_test. The split is empty unless it is written so."""
+    name, _, suffix = task.lower().partition("_")
+    return (name, suffix) if name in HUB_IDS and suffix in ("", *_SPLITS) else (task, "")
+
+
 def find_task(config: EvalConfig) -> Task:
-    given = str(config.exam.task)
-    name, _, suffix = given.lower().partition("_")  # LLaMA-Factory writes mmlu_test
-    if name not in HUB_IDS or suffix not in ("", *_SPLITS):
-        name, suffix = given, ""
+    name, suffix = name_and_split(str(config.exam.task))
     asked = config.data.split or suffix or ("val" if name == "ceval" else "test")
     if not (split := _SPLITS.get(asked)):
         raise UserError(f"`split` cannot be {asked!r}. Choose test or validation.")

@@ -81,7 +81,7 @@ class ChatTab:
         except UserError as error:
             return self._cleared() | {self._message: markup.error(error)}
         name = str(launch.keys.get("model_name_or_path", _SIDES[side]))
-        self._models[side] = name.removeprefix(f"{self._page.places.saves}/"), model
+        self._models[side] = self._page.places.short(name), model
         return self._cleared()
 
     def _unload(self, side: int) -> Updates:

@@ -82,14 +82,11 @@ class Form:
         drawn = _Drawn(self._page, self._command, held, lang)
         inputs = drawn.inputs
 
-        def keep(given: dict[Any, Any]) -> Held:
-            return drawn.read(given)
-
         def act(handler: Callable[[Launch], Updates], given: dict[Any, Any]) -> Updates:
             return handler(drawn.launch(given))
 
         triggers = [self._lang.change, *(each.change for each in drawn.deciding)]
-        gr.on(triggers, keep, inputs, self.held, **_IN_TURN)
+        gr.on(triggers, drawn.read, inputs, self.held, **_IN_TURN)
         for button, handler, outputs in self._actions:
             guarded = errors_in(self._message)(partial(act, handler))
             button.click(guarded, inputs, outputs, show_progress_on=self._message)
@@ -184,8 +181,7 @@ class _Drawn:
         }.get(key)
 
     def _model_picker(self) -> Any:
-        saves = f"{self._page.places.saves}/"
-        runs = [(name.removeprefix(saves), name) for name in self._trained]
+        runs = [(self._page.places.short(name), name) for name in self._trained]
         known = [(entry.name, entry.name) for entry in catalogue.entries()]
         label = say("Pick a model or a finished run", self._lang)
         return gr.Dropdown([*runs, *known], value=None, label=label, elem_id="picker", scale=2)

@@ -10,13 +10,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.load import saves_folder
 from raytune_llm.config.option import user_folder, user_path
 from raytune_llm.config.parse import as_list
 from raytune_llm.config.ui import UiSettings
 from raytune_llm.data.sources.files import format_of
 from raytune_llm.data.sources.registry import REGISTRY_FILE, Registry
 from raytune_llm.errors import UserError
-from raytune_llm.evaluation.layout import HUB_IDS
+from raytune_llm.evaluation.tasks import name_and_split
 from raytune_llm.storage.location import Location
 from raytune_llm.ui.launch import FOLDER_KEYS, Launch
 
@@ -33,8 +34,11 @@ class Places:
 
     @classmethod
     def of(cls, settings: UiSettings) -> "Places":
-        saves = settings.saves_dir or os.environ.get("RAYTUNE_LLM_SAVES", "saves")
-        return cls(Location.of(saves), user_path(settings.data_dir))
+        return cls(Location.of(settings.saves_dir or saves_folder()), user_path(settings.data_dir))
+
+    def short(self, name: str) -> str:
+        """A run's name, as lists show it."""
+        return name.removeprefix(f"{self.saves}/")
 
     def datasets(self) -> list[str]:
         files = (str(path.relative_to(self.data)) for path in self.data.rglob("*"))
@@ -80,9 +84,8 @@ class Places:
                     )
 
     def _has_task(self, task: str) -> bool:
-        name = task.lower().partition("_")[0]  # as in mmlu_test
-        names = [name, f"{name}.zip"] if name in HUB_IDS else []
-        return any((self.data / each).exists() for each in (task, f"{task}.zip", *names))
+        name, _ = name_and_split(task)
+        return any((self.data / each).exists() for each in (task, name, f"{name}.zip"))
 
     def _holds(self, path: Path) -> bool:
         return any(root.holds(Location(str(path))) for root in (self.saves, Location.of(self.data)))

@@ -3,11 +3,13 @@
 import json
 from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, is_dataclass
+from functools import cached_property
 from typing import Any
 
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
+from raytune_llm.evaluation.comparison import EVAL_REPORT
 from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
 from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, SWEEP_FILE
 from raytune_llm.storage.location import Location
@@ -23,8 +25,6 @@ from raytune_llm.ui.jobs import Job
 from raytune_llm.ui.launch import Launch
 from raytune_llm.ui.text import as_text
 
-EVAL_REPORT = "report.txt"
-
 _MARKS = {RUN_FILE, SWEEP_FILE, EVAL_REPORT}
 _ENDS = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
 _TAIL_BYTES = 2**22
@@ -34,6 +34,8 @@ _MOST_NESTED = 4
 
 @dataclass(frozen=True)
 class Run:
+    """One look at it: its log and its sweep are read once."""
+
     folder: Location
     job: Job | None
 
@@ -56,9 +58,11 @@ class Run:
     def text(self, name: str) -> str:
         return (self.folder / name).read().decode(errors="replace")
 
+    @cached_property
     def records(self) -> list[Record]:
         return RunFolder(self.folder).records(TRAINER_LOG)
 
+    @cached_property
     def sweep(self) -> Record:
         return json.loads(self.text(SWEEP_FILE) or "{}")
 

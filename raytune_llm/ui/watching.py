@@ -75,7 +75,7 @@ class RunsTab:
 
     def _list(self) -> Updates:
         runs = find_runs(self._page.places.saves, self._page.jobs.by_folder())
-        choices = [(self._short(name), name) for name in runs]
+        choices = [(self._page.places.short(name), name) for name in runs]
         return {each: gr.update(choices=choices) for each in (self._run, self._others)}
 
     def _watch(self, started: tuple[str, str]) -> Updates:
@@ -103,9 +103,10 @@ class RunsTab:
         (run,) = self._find(name).values()
         if run.status == "succeeded":
             raise UserError(f"{run.folder} has finished. Restore its form to start another.")
-        if run.launch().command not in TRAINS:
+        launch = run.launch()
+        if launch.command not in TRAINS:
             raise UserError("Only training and sweeps can resume. Restore its form, and start it.")
-        self._page.jobs.submit(run.launch().without("overwrite_output_dir"))
+        self._page.jobs.submit(launch.without("overwrite_output_dir"))
         return {}
 
     def _restore(self, name: str) -> Updates:
@@ -138,7 +139,7 @@ class RunsTab:
         output = self._page.jobs.output(run.job.id) if run.job else ""
         updates: Updates = {self._log: output[-_LOG_CHARACTERS:]}
         is_shown = self._page.places.saves.holds(run.folder)  # an export may be anywhere
-        records, curves = (run.records(), views.curves(runs)) if is_shown else ([], {})
+        records, curves = (run.records, views.curves(runs)) if is_shown else ([], {})
         updates[self._summary] = views.summary(run, records, output, lang)
         updates[self._results] = views.results(run) if is_shown else ""
         updates[self._curves] = gr.update(visible=bool(curves))
@@ -154,7 +155,6 @@ class RunsTab:
         for name in names:
             if not (name and (name in jobs or saves.holds(Location(name)))):
                 raise UserError("Choose a run from the list.")
-        return {self._short(name): Run(Location(name), jobs.get(name)) for name in names}
-
-    def _short(self, name: str) -> str:
-        return name.removeprefix(f"{self._page.places.saves}/")
+        return {
+            self._page.places.short(name): Run(Location(name), jobs.get(name)) for name in names
+        }
