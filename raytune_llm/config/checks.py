@@ -11,7 +11,8 @@ from raytune_llm.config.model_checks import (
     unused_in_training,
 )
 from raytune_llm.config.online_checks import check_online
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import Unused, changed
+from raytune_llm.config.settings import Deployment
 from raytune_llm.config.stages import PROMPTS, GrpoConfig, OnlineConfig, SftConfig, TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
@@ -31,11 +32,11 @@ def check_config(config: TrainConfig) -> None:
         warn_of_unused(_check_prediction(config))
     if isinstance(config, OnlineConfig):
         warn_of_unused(check_online(config))
-    for find in (unused_in_training, unused_in_losses, _unused_in_run, _unused_in_data):
-        warn_of_unused(find(config))
+    warn_of_unused(unused_in_training(config) | _unused_in_roles(config) | unused_in_losses(config))
+    warn_of_unused(_unused_in_run(config) | _unused_in_data(config))
 
 
-def warn_of_unused(reasons: dict[str, str]) -> None:
+def warn_of_unused(reasons: Unused) -> None:
     for key, reason in reasons.items():
         log.warning("`%s` has no effect, because %s.", key, reason)
 
@@ -61,6 +62,8 @@ def _check_workers(config: TrainConfig) -> None:
             raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
     if cluster.resources_per_worker.get("GPU", 0) > 1:
         raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
+    if any((role.num_gpus or 0) > 1 for role in config.deployed.values()):
+        raise UserError("In training, a replica has one GPU at most. Raise `num_replicas`.")
     fewest, most = cluster.worker_range or (team, team)
     if not 1 <= fewest <= most:
         raise UserError("`num_workers` must be at least 1, or a rising range such as 2-8.")
@@ -82,9 +85,9 @@ def _check_evaluation(config: TrainConfig) -> None:
         )
     if not evaluation.has_rows:
         needing = ("eval_steps", "eval_on_start", "do_eval", "do_predict", *_SEEKING_BEST)
-        if asked := [key for key in needing if getattr(evaluation, key)] + changed(
-            evaluation, "do_train"
-        ):
+        asked = [key for key in needing if getattr(evaluation, key)]
+        asked += changed(evaluation, "do_train")
+        if asked:
             raise UserError(
                 f"`{asked[0]}` needs rows to evaluate. Set `val_size` or `eval_dataset`."
             )
@@ -95,7 +98,7 @@ def _check_evaluation(config: TrainConfig) -> None:
     _require_count_or_share("val_size", evaluation.val_size)
 
 
-def _check_prediction(config: SftConfig) -> dict[str, str]:
+def _check_prediction(config: SftConfig) -> Unused:
     if not config.predicts_text:
         return dict.fromkeys(changed(config.generation), "`predict_with_generate` is off")
     if not config.evaluation.has_rows:
@@ -149,15 +152,29 @@ def _check_streaming(config: TrainConfig) -> None:
             raise UserError(f"`{key}` needs every row, and `streaming` is on. Keep one of them.")
 
 
-def _unused_in_run(config: TrainConfig) -> dict[str, str]:
-    unused: dict[str, str] = {}
+def _unused_in_roles(config: TrainConfig) -> Unused:
+    unused: Unused = {}
+    if not config.reference.is_own_model:
+        unused |= dict.fromkeys(changed(config.reference), "`ref_model` is not set")
+    for role, given in vars(config.deployments).items():
+        if given not in (Deployment(), Deployment(local=True)) and role not in config.roles:
+            unused[f"deployments.{role}"] = "this run has no such model of its own"
+        elif given.local:
+            unused |= {
+                f"deployments.{role}.{key}": "it is `local`" for key in changed(given, "num_")
+            }
+    return unused
+
+
+def _unused_in_run(config: TrainConfig) -> Unused:
+    unused: Unused = {}
     if config.batch.global_batch_size and not _counts_micro_batches(config):
         unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
     if not config.evaluation.seeks_best:
-        keys = changed(config.evaluation, "metric_") + changed(config.evaluation, "greater_")
+        keys = changed(config.evaluation, "metric_", "greater_")
         unused |= dict.fromkeys(keys, f"neither `{'` nor `'.join(_SEEKING_BEST)}` is set")
     if not config.evaluation.do_train:
-        keys = [key for key in _SEEKING_BEST if changed(config.evaluation, key)]
+        keys = changed(config.evaluation, *_SEEKING_BEST)
         keys += ["dataset"] * bool(config.data.dataset and config.evaluation.eval_dataset)
         unused |= dict.fromkeys(keys, "`do_train` is false")
     if not config.reports.trackers:
@@ -173,7 +190,7 @@ def _counts_micro_batches(config: TrainConfig) -> bool:
     return isinstance(config, GrpoConfig) and bool(config.groups.steps_per_generation)
 
 
-def _unused_in_data(config: TrainConfig) -> dict[str, str]:
+def _unused_in_data(config: TrainConfig) -> Unused:
     data, order, evaluation = config.data, config.order, config.evaluation
     cuts = config.length.truncation_strategy in ("left", "right")
     needs = {

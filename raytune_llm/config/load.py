@@ -55,8 +55,8 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
         raise UserError("`push_to_hub` uploads from a disk, and `export_dir` is a URI.")
     if not export.push_to_hub:
         unused |= dict.fromkeys(changed(export, "hub_"), "`push_to_hub` is off")
-    for key in changed(config.model, "flash_attn") + changed(config.model, "upcast_layernorm"):
-        unused[key] = "an export holds only weights"
+    idle = changed(config.model, "flash_attn", "upcast_layernorm")
+    unused |= dict.fromkeys(idle, "an export holds only weights")
     warn_of_unused(unused)
     return config
 

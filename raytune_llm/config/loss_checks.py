@@ -1,8 +1,7 @@
-"""Keys of a preference loss that contradict each other, or that the chosen loss does not read."""
+"""What a stage's loss needs of a step, the metrics that it gives, and the keys that it reads."""
 
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.preference import CPO_LOSSES, DPO_LOSSES, CpoSettings, DpoSettings
-from raytune_llm.config.settings import Deployment
 from raytune_llm.config.stages import KtoConfig, OnlineConfig, PairConfig, TrainConfig
 from raytune_llm.errors import UserError
 
@@ -22,8 +21,6 @@ def check_losses(config: TrainConfig) -> None:
     if config.batch.global_batch_size:
         check_step_size(config, config.batch.global_batch_size)
     _check_best_metric(config)
-    if any((role.num_gpus or 0) > 1 for role in config.deployed.values()):
-        raise UserError("In training, a replica has one GPU at most. Raise `num_replicas`.")
     if not isinstance(config, PairConfig) or not isinstance(config.pair, DpoSettings | CpoSettings):
         return
     known = DPO_LOSSES if isinstance(config.pair, DpoSettings) else CPO_LOSSES
@@ -58,20 +55,10 @@ def _check_best_metric(config: TrainConfig) -> None:
         )
 
 
-def unused_in_losses(config: TrainConfig) -> dict[str, str]:
-    unused: dict[str, str] = {}
-    if not config.reference.is_own_model:
-        unused |= dict.fromkeys(changed(config.reference), "`ref_model` is not set")
-    for role, given in vars(config.deployments).items():
-        if given not in (Deployment(), Deployment(local=True)) and role not in config.roles:
-            unused[f"deployments.{role}"] = "this run has no such model of its own"
-        elif given.local:
-            unused |= {
-                f"deployments.{role}.{key}": "it is `local`" for key in changed(given, "num_")
-            }
-    if isinstance(config, PairConfig) and isinstance(config.pair, DpoSettings | CpoSettings):
-        names = config.pair.pref_loss
-        read = frozenset().union(*(DPO_LOSSES.get(name, _OF_SOME_LOSS) for name in names))
-        idle = _OF_SOME_LOSS.intersection(changed(config.pair)) - read
-        unused |= dict.fromkeys(idle, f"`pref_loss` is {', '.join(names)}")
-    return unused
+def unused_in_losses(config: TrainConfig) -> Unused:
+    if not isinstance(config, PairConfig) or not isinstance(config.pair, DpoSettings | CpoSettings):
+        return {}
+    names = config.pair.pref_loss
+    read = frozenset().union(*(DPO_LOSSES.get(name, _OF_SOME_LOSS) for name in names))
+    idle = _OF_SOME_LOSS.intersection(changed(config.pair)) - read
+    return dict.fromkeys(idle, f"`pref_loss` is {', '.join(names)}")

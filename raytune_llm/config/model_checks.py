@@ -5,7 +5,7 @@ from typing import Any
 
 from raytune_llm.config.model import TUNER_KEYS, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import SCHEDULE_KEYS, OptimizerSettings
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.zero import read_zero_config
@@ -28,8 +28,7 @@ def check_bits(config: Any) -> None:
                 raise UserError(f"`{key}` cannot be {bits}. Give 4 or 8, or 0 for none.")
 
 
-def check_sampler(sampler: SamplerSettings) -> dict[str, str]:
-    """Gives the keys that have no effect."""
+def check_sampler(sampler: SamplerSettings) -> Unused:
     if sampler.infer_backend != "vllm":
         return dict.fromkeys(changed(sampler, "vllm_"), "`infer_backend` is not vllm")
     if find_spec("vllm") is None:
@@ -37,10 +36,9 @@ def check_sampler(sampler: SamplerSettings) -> dict[str, str]:
     return dict.fromkeys(changed(sampler, "kv_"), "vLLM sizes its own cache")
 
 
-def check_generation(generation: GenerationSettings) -> dict[str, str]:
-    """Gives the keys that have no effect."""
-    unused: dict[str, str] = {}
-    sampling = changed(generation, "temperature") + changed(generation, "top_")
+def check_generation(generation: GenerationSettings) -> Unused:
+    unused: Unused = {}
+    sampling = changed(generation, "temperature", "top_")
     if generation.num_beams == 1:
         unused |= dict.fromkeys(changed(generation, "length_"), "`num_beams` is 1")
     elif generation.do_sample or (sampling and generation.do_sample is None):
@@ -132,14 +130,14 @@ def _check_schedule(optimizer: OptimizerSettings) -> None:
         raise UserError(f"{name} needs a `learning_rate` above lr_end.")
 
 
-def unused_in_model(model: ModelSettings) -> dict[str, str]:
+def unused_in_model(model: ModelSettings) -> Unused:
     if model.quantization_bit == 4:
         return {}
-    keys = changed(model, "quantization_type") + changed(model, "double_quantization")
+    keys = changed(model, "quantization_type", "double_quantization")
     return dict.fromkeys(keys, "`quantization_bit` is not 4")
 
 
-def unused_in_training(config: TrainConfig) -> dict[str, str]:
+def unused_in_training(config: TrainConfig) -> Unused:
     tuning, unused = config.tuning, unused_in_model(config.model)
     if not config.uses_dropout:
         noise = changed(tuning, "lora_dropout") + changed(config.forward, "neftune")

@@ -5,18 +5,15 @@ from collections import Counter
 
 from raytune_llm.config.grpo import LOSS_KEYS
 from raytune_llm.config.model_checks import check_sampler
-from raytune_llm.config.option import changed, is_url
+from raytune_llm.config.option import Unused, changed, is_url
 from raytune_llm.config.reward_checks import check_rewards, refuse_password
 from raytune_llm.config.stages import GkdConfig, GrpoConfig, OnlineConfig, PpoConfig
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-Unused = dict[str, str]
-
 
 def check_online(config: OnlineConfig) -> Unused:
-    """Gives the keys that have no effect, each with the reason."""
     unused = check_sampler(config.sampler)
     for check in (_sampling, _servers, _turns, _rewards, _teacher):
         unused |= check(config)
@@ -33,7 +30,7 @@ def _sampling(config: OnlineConfig) -> Unused:
     rollout = config.rollout
     unused: Unused = {}
     if not rollout.async_generate:
-        keys = changed(rollout, "max_staleness") + changed(rollout, "staleness_")
+        keys = changed(rollout, "max_staleness", "staleness_")
         unused |= dict.fromkeys(keys, "`async_generate` is off")
     if not rollout.log_completions:
         unused |= dict.fromkeys(changed(rollout, "num_sample_"), "`log_completions` is off")
@@ -90,15 +87,13 @@ def _teacher(config: OnlineConfig) -> Unused:
     teacher, routes = config.teacher, config.teacher.routes
     if teacher.teacher_model and routes:
         raise UserError("`teacher_model` and `teacher_model_server` exclude each other. Keep one.")
+    unused: Unused = {}
     if len(routes) > 1:
         tags = Counter(tag for route in routes for tag in set(route.tags))
         if not all(route.tags for route in routes) or max(tags.values()) > 1:
             raise UserError("Each of several teacher servers needs `tags` that no other has.")
-    unused = (
-        {}
-        if routes[1:]
-        else dict.fromkeys(changed(teacher, "teacher_tag"), "one teacher takes all rows")
-    )
+    else:
+        unused |= dict.fromkeys(changed(teacher, "teacher_tag"), "one teacher takes all rows")
     if teacher.teacher_adapters and not teacher.teacher_model:
         raise UserError("`teacher_adapters` needs `teacher_model`, the model that they go on.")
     if not teacher.teacher_model:
@@ -153,8 +148,8 @@ def _grpo(config: GrpoConfig) -> Unused:
     if config.teacher.routes and config.rollout.temperature != 1:
         log.warning("A teacher server scores at temperature 1. Set `temperature: 1` to match it.")
 
-    read = {key for prefix in LOSS_KEYS[loss] for key in changed(settings, prefix)}
-    given = {key for each in LOSS_KEYS.values() for p in each for key in changed(settings, p)}
+    read = set(changed(settings, *LOSS_KEYS[loss]))
+    given = {key for prefixes in LOSS_KEYS.values() for key in changed(settings, *prefixes)}
     if loss == "real" and settings.scale_rewards not in (None, "none"):
         given.add("scale_rewards")
     unused = dict.fromkeys(sorted(given - read), f"`loss_type` is {loss}")

@@ -13,6 +13,8 @@ from urllib.parse import unquote, urlsplit
 
 from raytune_llm.errors import UserError
 
+Unused = dict[str, str]  # the keys that have no effect, each with the reason
+
 
 def option(
     default: Any = MISSING,
@@ -70,12 +72,12 @@ def user_folder(name: str) -> str:
     return str(user_path(unquote(uri.path))) if uri.scheme == "file" else name
 
 
-def changed(section: Any, prefix: str = "") -> list[str]:
-    """The keys of a section that start with `prefix` and are not at their default."""
+def changed(section: Any, *prefixes: str) -> list[str]:
+    """The keys of a section that are not at their default; with `prefixes`, those that start so."""
     return [
         f.name
         for f in fields(section)
-        if f.name.startswith(prefix) and getattr(section, f.name) not in (f.default, {})
+        if f.name.startswith(prefixes or "") and getattr(section, f.name) not in (f.default, {})
     ]
 
 

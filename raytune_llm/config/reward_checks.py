@@ -2,15 +2,14 @@
 
 from urllib.parse import urlsplit
 
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.rewards import BUILT_IN_REWARDS, RewardSettings
 from raytune_llm.errors import UserError
 
 
 def check_rewards(
     rewards: RewardSettings, most_sampled: int, has_scheduler: bool = False
-) -> dict[str, str]:
-    """Gives the keys that have no effect, each with the reason."""
+) -> Unused:
     if "environment" in rewards.reward_funcs and not has_scheduler:
         raise UserError("The reward `environment` needs a `multi_turn_scheduler`.")
     return _models(rewards) | _functions(rewards, most_sampled, has_scheduler)
@@ -25,13 +24,13 @@ def refuse_password(url: str) -> None:
         raise UserError("A server's URL is saved with the run. Give its key as `server_api_key`.")
 
 
-def _models(rewards: RewardSettings) -> dict[str, str]:
+def _models(rewards: RewardSettings) -> Unused:
     kind, loaded = rewards.reward_model_type, rewards.loaded_models
     if kind == "api" and loaded:
         raise UserError(f"`reward_model_type: api` needs an http(s) URL, and not {loaded[0]}.")
     if kind in ("lora", "full") and len(loaded) < len(rewards.reward_model):
         raise UserError(f"`reward_model` is a URL, so `reward_model_type` cannot be {kind}.")
-    details = changed(rewards, "reward_model_adapters") + changed(rewards, "reward_model_revision")
+    details = changed(rewards, "reward_model_adapters", "reward_model_revision")
     if details and len(loaded) > 1:
         raise UserError(f"`{details[0]}` is for one reward model, and there are {len(loaded)}.")
     idle = [] if loaded else [*details, *changed(rewards, "reward_model_quant")]
@@ -39,8 +38,8 @@ def _models(rewards: RewardSettings) -> dict[str, str]:
     return dict.fromkeys(idle, "no reward model is loaded")
 
 
-def _functions(rewards: RewardSettings, most_sampled: int, has_scheduler: bool) -> dict[str, str]:
-    unused: dict[str, str] = {}
+def _functions(rewards: RewardSettings, most_sampled: int, has_scheduler: bool) -> Unused:
+    unused: Unused = {}
     for name in rewards.reward_funcs:
         if name not in BUILT_IN_REWARDS and ":" not in name:
             raise UserError(
@@ -62,6 +61,6 @@ def _functions(rewards: RewardSettings, most_sampled: int, has_scheduler: bool) 
         if prefix and name not in rewards.reward_funcs:
             unused |= dict.fromkeys(changed(rewards, prefix), f"{name} is not in `reward_funcs`")
     if not (rewards.reward_funcs or has_scheduler):
-        keys = changed(rewards, "reward_timeout") + changed(rewards, "reward_num_")
+        keys = changed(rewards, "reward_timeout", "reward_num_")
         unused |= dict.fromkeys(keys, "`reward_funcs` is not set")
     return unused

@@ -7,7 +7,7 @@ from raytune_llm.config.model_checks import (
     check_sampler,
     unused_in_model,
 )
-from raytune_llm.config.option import changed, user_path
+from raytune_llm.config.option import Unused, changed, user_path
 from raytune_llm.config.serve import ServeConfig, SpeakingConfig
 from raytune_llm.errors import UserError
 
@@ -24,7 +24,7 @@ def check_serving(config: ServeConfig) -> None:
     check_speaking(config)
     if (folder := config.api.adapter_dir) and not user_path(folder).is_dir():
         raise UserError(f"`adapter_dir` {user_path(folder)} is not a folder.")
-    unused: dict[str, str] = {}
+    unused: Unused = {}
     if not config.reward.reward_model:
         unused |= dict.fromkeys(changed(config.reward), "`reward_model` is not set")
     if not config.ref.is_own_model:

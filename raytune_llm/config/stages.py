@@ -79,7 +79,7 @@ class TrainConfig:
     def names_modules(self) -> bool:
         """Whether a key names parts that the model may lack. To look for them takes torch."""
         tuning = self.tuning
-        names = changed(tuning, "lora_target") + changed(tuning, "freeze_")
+        names = changed(tuning, "lora_target", "freeze_")
         return any(
             [names, tuning.additional_target, tuning.peft_config, self.model.adapter_name_or_path]
         )
