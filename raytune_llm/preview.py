@@ -31,8 +31,9 @@ _BAR = 40
 def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str, Any]:
     job = prepare_job(config)
     config = job.config
-    with _dumped(dump, job) as keep:
-        survey = Survey(config, job.sources).take(job.encoder, encode_here, keep)
+    survey = Survey(config, job.sources)
+    with _dumped(dump, survey) as keep:
+        survey.take(job.encoder, encode_here, keep)
     plan = make_plan(survey, config.cluster.most_workers or config.cluster.sequence_parallel_size)
     rehearse(job, plan)
     fingerprints = _column(survey, "fingerprint")
@@ -60,24 +61,24 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
     return found
 
 
+def _outline(survey: Survey) -> pa.Table:
+    return pa.concat_tables(table for each in survey.outlines[survey.main_split] for table in each)
+
+
 def _column(survey: Survey, name: str) -> np.ndarray:
-    tables = (table for outline in survey.outlines[survey.main_split] for table in outline)
-    return np.concatenate([table[name].drop_null().to_numpy() for table in tables])
+    return _outline(survey)[name].drop_null().to_numpy()
 
 
 def _load(survey: Survey, plan: Plan) -> tuple[int, int]:
     """The tokens of the largest group, and of a usual step."""
     config = survey.config
-    tables = (table for outline in survey.outlines[survey.main_split] for table in outline)
-    sizes = np.concatenate([pc.list_flatten(table["sizes"]).to_numpy() for table in tables])
     answers = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
-    sizes = sizes + config.answer_room
+    sizes = pc.list_flatten(_outline(survey)["sizes"]).to_numpy() + config.answer_room
     row = config.length.cutoff_len if config.order.packing else sizes.mean()
     # A row of several turns can be several groups, and only a pair's is longer than the limit.
     most = config.length.cutoff_len if config.row_kind in ("text", "supervised") else sizes.max()
-    return int(min(sizes.max(), most)), int(
-        (row + (answers - 1) * config.answer_room) * plan.rows_per_step
-    )
+    step = (row + (answers - 1) * config.answer_room) * plan.rows_per_step
+    return int(min(sizes.max(), most)), int(step)
 
 
 def _samples(survey: Survey, job: Job, colour: bool) -> str:
@@ -147,15 +148,15 @@ class _Dump:
 
 
 @contextmanager
-def _dumped(path: Path | None, job: Job) -> Iterator[Keep]:
+def _dumped(path: Path | None, survey: Survey) -> Iterator[Keep]:
     if path is None:
         yield lambda split, number, table: None
         return
-    parts = (part for sources in job.sources.values() for each in sources for part in each.parts)
+    parts = (part for split in survey.sources.values() for each in split for part in each.parts)
     if any(path.resolve() == Path(getattr(part, "path", "")).resolve() for part in parts):
         raise UserError(f"`dump` would overwrite the data in {path}. Choose another file.")
     try:
         with path.open("w") as file:
-            yield _Dump(file, "train" if job.sources["train"] else "eval")
+            yield _Dump(file, survey.main_split)
     except OSError as error:
         raise UserError(f"Cannot write the dump {path}: {error.strerror}.") from None

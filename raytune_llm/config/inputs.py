@@ -11,23 +11,16 @@ from typing import Any
 
 import yaml
 
-from raytune_llm.config.benchmark import EvalConfig
-from raytune_llm.config.export import ExportConfig
-from raytune_llm.config.option import options_of, user_path
+from raytune_llm.config.commands import COMMANDS
+from raytune_llm.config.option import options_of, user_path, user_text
 from raytune_llm.config.peers.idle import IDLE
-from raytune_llm.config.serve import InferConfig
 from raytune_llm.config.stages import STAGES
-from raytune_llm.config.ui import UiConfig
 from raytune_llm.errors import UserError
 
 Keys = dict[str, Any]
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
-_OPTIONS = [
-    option
-    for config in (*STAGES.values(), EvalConfig, ExportConfig, InferConfig, UiConfig)
-    for option in options_of(config).values()
-]
+_OPTIONS = [each for config in (STAGES | COMMANDS).values() for each in options_of(config).values()]
 _SWITCHES = {"bf16", "fp16", "flash_attn"}
 _SWITCHES |= {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
 # Nothing reads the value of an idle key, so an assignment that it took would be lost unseen.
@@ -54,16 +47,12 @@ def parse_yaml(text: str) -> Any:
 
 def read_file(path: str | Path) -> Keys:
     path = user_path(path)
+    text = user_text(path, "config")
     try:
-        text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
             keys = json.loads(text, object_pairs_hook=_without_repeats)
         else:
             keys = parse_yaml(text) or {}
-    except OSError as error:
-        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"The config {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, TypeError, yaml.YAMLError) as error:
         raise UserError(f"The config {path} is not valid: {error}") from None
     if not isinstance(keys, dict):

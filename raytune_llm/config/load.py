@@ -32,13 +32,13 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
-    config: ServeConfig = parse(ServeConfig, translated_keys(ServeConfig, layers))
+    config: ServeConfig = parse(ServeConfig, translate.for_command(ServeConfig, layers))
     check_serving(config)
     return config
 
 
 def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
-    config: InferConfig = parse(InferConfig, translated_keys(InferConfig, layers))
+    config: InferConfig = parse(InferConfig, translate.for_command(InferConfig, layers))
     if not config.data.dataset:
         raise UserError("`dataset` is required: the rows to answer.")
     check_speaking(config)
@@ -46,7 +46,7 @@ def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
 
 
 def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
-    config: ExportConfig = parse(ExportConfig, translated_keys(ExportConfig, layers))
+    config: ExportConfig = parse(ExportConfig, translate.for_command(ExportConfig, layers))
     check_bits(config)
     export, unused = config.export, unused_in_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
@@ -59,11 +59,6 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
     unused |= dict.fromkeys(idle, "an export holds only weights")
     warn_of_unused(unused)
     return config
-
-
-def translated_keys(config: type, layers: Iterable[Mapping[str, Any]]) -> Keys:
-    """The layers as one, in the spelling of a config class that does not train."""
-    return translate.for_command(config, layers)
 
 
 def saves_folder() -> str:

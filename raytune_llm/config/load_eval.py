@@ -7,9 +7,10 @@ from typing import Any
 from raytune_llm.config.benchmark import EvalConfig, OutputSettings
 from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.inputs import Keys
-from raytune_llm.config.load import new_run_folder, translated_keys
+from raytune_llm.config.load import new_run_folder
 from raytune_llm.config.option import changed, is_url, user_folder, user_path
 from raytune_llm.config.parse import as_list, parse
+from raytune_llm.config.peers import translate
 from raytune_llm.config.reward_checks import check_rewards, refuse_password
 from raytune_llm.config.serve_checks import check_speaking
 from raytune_llm.errors import UserError
@@ -36,7 +37,7 @@ def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
 
 def eval_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
     """The layers as one, in our spelling."""
-    return translated_keys(EvalConfig, list(map(_respelled, layers)))
+    return translate.for_command(EvalConfig, map(_respelled, layers))
 
 
 def _respelled(layer: Mapping[str, Any]) -> Keys:

@@ -1,5 +1,6 @@
 """The settings that say which model is loaded, which of its weights are trained, and how."""
 
+import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -25,6 +26,10 @@ TUNER_KEYS: dict[TunerName, set[str]] = {
     "ia3": _OF_ADAPTERS,
     "miss": _OF_ADAPTERS | {"lora_rank", "lora_dropout"},
 }
+
+
+def uses_modelscope() -> bool:
+    return os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,16 @@ def user_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
 
 
+def user_text(path: Path, kind: str) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"The {kind} {path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise UserError(f"Cannot read the {kind} {path}: {cause}.") from None
+
+
 def user_folder(name: str) -> str:
     """A URI as it is, or an absolute path."""
     if "://" not in name:

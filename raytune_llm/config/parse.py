@@ -12,11 +12,11 @@ import yaml
 
 from raytune_llm.config.inputs import parse_yaml
 from raytune_llm.config.option import options_of
+from raytune_llm.config.peers.untyped import is_null
 from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError
 
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
-_NULLS = (None, "", "~", "null")
 
 
 def parse(config: Any, keys: Mapping[str, Any]) -> Any:
@@ -38,7 +38,7 @@ def _section(section: Any, keys: Mapping[str, Any], prefix: str = "") -> Any:
 
 def _value(option: Field[Any], given: Any, name: str) -> Any:
     kind: Any = option.type
-    if NoneType in get_args(kind) and given in _NULLS:
+    if NoneType in get_args(kind) and is_null(given):
         return None
     if isinstance(given, str | bool):
         given = option.metadata["aliases"].get(str(given).lower(), given)
@@ -71,7 +71,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    if value in _NULLS:
+    if is_null(value):
         return ()
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]

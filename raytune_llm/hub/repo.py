@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import huggingface_hub
 
-from raytune_llm.config.model import HubSettings
+from raytune_llm.config.model import HubSettings, uses_modelscope
 from raytune_llm.config.option import user_path
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.catalogue import look_up
@@ -28,7 +28,7 @@ _WEIGHTS = (["*model*.safetensors", "value_head.*"], ["*model*.bin"])  # the fir
 
 
 def default_hub() -> Hub:
-    return "ms" if os.environ.get("USE_MODELSCOPE_HUB", "").lower() in ("1", "true") else "hf"
+    return "ms" if uses_modelscope() else "hf"
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,11 @@ class Home:
     call: Call | None = None
 
 
-def files_of(folder: Location) -> dict[str, Stamp]:
-    return _caller(folder)(_listed, folder)
-
-
 def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Path:
     """The folder itself, if this node has the very same. A node fetches each file once."""
     if folder.is_local and not Home.call:
         return Path(folder.name)
-    files = files_of(folder)
+    files: dict[str, Stamp] = _caller(folder)(_listed, folder)
     if folder.is_local and files == _listed(folder):
         return Path(folder.name)
     copy = _cache_for(folder, files, owner)
@@ -74,10 +70,8 @@ def _cache_for(folder: Location, files: dict[str, Stamp], owner: str) -> Path:
     """A folder that has changed gets another, so no reader sees a mixture."""
     from huggingface_hub import cached_assets_path
 
-    key = hashlib.sha256(ascii((folder.name, owner, sorted(files.items()))).encode()).hexdigest()[
-        :24
-    ]
-    return cached_assets_path("raytune-llm", "copies", key)
+    key = hashlib.sha256(ascii((folder.name, owner, sorted(files.items()))).encode()).hexdigest()
+    return cached_assets_path("raytune-llm", "copies", key[:24])
 
 
 def _fetch(file: Location, size: int, target: Path) -> None:

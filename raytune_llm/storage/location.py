@@ -99,16 +99,14 @@ class Location:
 
     def write(self, content: bytes) -> None:
         """The file is replaced at once."""
-        if not self.is_local:
-            with self._failing_to("write to"):
-                filesystem, path = self._with_parent()
+        with self._failing_to("write to"):
+            filesystem, path = self._with_parent()
+            if self.is_local:
+                self._draft.write_bytes(content)
+                self._draft.replace(path)
+            else:
                 with filesystem.open_output_stream(path, compression=None) as file:
                     file.write(content)
-            return
-        with self._failing_to("write to"):
-            self._with_parent()
-            self._draft.write_bytes(content)
-            self._draft.replace(self.name)
 
     def append(self, content: bytes) -> None:
         """Only on a disk."""

@@ -1,8 +1,8 @@
 """Keys about the model and its tuning whose meaning depends on other keys."""
 
-import os
 import re
 
+from raytune_llm.config.model import uses_modelscope
 from raytune_llm.config.option import user_path
 from raytune_llm.config.parse import as_list, as_mapping
 from raytune_llm.config.peers.draft import Draft
@@ -26,7 +26,7 @@ def choose_hub(draft: Draft) -> None:
             draft.keys[ours], draft.spelled[ours] = draft.keys.pop("hub_token"), "hub_token"
     if use_hf is None:
         return
-    if wants_hf == (os.environ.get("USE_MODELSCOPE_HUB", "").lower() not in ("1", "true")):
+    if wants_hf != uses_modelscope():
         draft.skip("use_hf")
     else:
         advice = "Unset USE_MODELSCOPE_HUB" if wants_hf else "Set USE_MODELSCOPE_HUB=1"

@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 
-from raytune_llm.config.option import user_path
+from raytune_llm.config.option import user_path, user_text
 from raytune_llm.config.settings import TemplateSettings
 from raytune_llm.data.chat import preludes, probe
 from raytune_llm.data.chat.dialect import END_THINK, THINK
@@ -75,7 +75,7 @@ def _choose(tokenizer: Any, source: TokenizerSource, name: str | None) -> tuple[
         sample = " (Human: / Assistant:)" * (name == "default")
         log.warning("%s has no chat template, so it gets `%s`%s.", source.repo, name, sample)
     if name.lower().endswith((".jinja", ".jinja2", ".j2")):
-        return _read_jinja(user_path(name)), []
+        return user_text(user_path(name), "template"), []
 
     formats = named_formats()
     if named := formats.get(_OLD_NAMES.get(name, name)):
@@ -85,15 +85,6 @@ def _choose(tokenizer: Any, source: TokenizerSource, name: str | None) -> tuple[
         f"There is no template named `{name}`. Leave `template` out to use the model's own, give "
         f"a .jinja file, or choose a name such as {', '.join(nearest)}."
     )
-
-
-def _read_jinja(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read the template {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UserError(f"The template {path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _edited(template: ChatTemplate, edit: Any, *arguments: Any) -> ChatTemplate:
