@@ -1,4 +1,4 @@
-"""The errors that are shown without a traceback."""
+"""The errors that every package shares, and helpers for their messages."""
 
 from collections.abc import Iterable
 
@@ -23,6 +23,5 @@ def first_line(error: BaseException) -> str:
 
 def some_of(names: Iterable[str], separator: str = ", ", most: int = 3) -> str:
     ordered = sorted(names)
-    return separator.join(ordered[:most]) + f" and {len(ordered) - most} more" * (
-        len(ordered) > most
-    )
+    rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
+    return separator.join(ordered[:most]) + rest

@@ -45,13 +45,13 @@ class RowCounts:
         self.tokens += pc.sum(pc.list_flatten(table["sizes"]), min_count=0).as_py()
         self.trained_tokens += pc.sum(table["trained"], min_count=0).as_py()
         for found in pc.value_counts(table["desirable"].drop_null()).to_pylist():
-            _raise(self.labels, "desirable" if found["values"] else "undesirable", found["counts"])
+            _tally(self.labels, "desirable" if found["values"] else "undesirable", found["counts"])
         for (shape, _, unused), rows in layouts(table):
             if shape:
-                _raise(self.formats, shape, rows)
+                _tally(self.formats, shape, rows)
             for name in unused:
                 if name in self.unused_columns or len(self.unused_columns) < _MOST_COLUMNS:
-                    _raise(self.unused_columns, name, rows)
+                    _tally(self.unused_columns, name, rows)
         self._add_remarks(table)
 
     def record(self) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class RowCounts:
                 self._remark(self.noted, reason, row["place"], detail)
 
     def _remark(self, reasons: dict[str, int], reason: str, place: str, detail: str) -> None:
-        if _raise(reasons, reason, 1) <= _NAMED_PER_REASON:
+        if _tally(reasons, reason, 1) <= _NAMED_PER_REASON:
             self.first_rows.append(f"{place}: {reason}: {detail}")
 
 
@@ -113,6 +113,6 @@ def layouts(table: pa.Table) -> Iterator[tuple[tuple[str, list[str], list[str]],
         yield json.loads(found["values"]), found["counts"]
 
 
-def _raise(counts: dict[str, int], key: str, amount: int) -> int:
+def _tally(counts: dict[str, int], key: str, amount: int) -> int:
     counts[key] = counts.get(key, 0) + amount
     return counts[key]

@@ -86,11 +86,9 @@ class Encoder:
                     "not a labelled answer", '{"prompt": "...", "completion": "...", "label": true}'
                 )
             return {"desirable": label}
-        return (
-            {"margin": margin}
-            if self.kind == "scored pair" and (margin := read_margin(row))
-            else {}
-        )
+        if self.kind == "scored pair" and (margin := read_margin(row)):
+            return {"margin": margin}
+        return {}
 
     def _teacher_prompt(self, row: Row, conversation: Conversation) -> list[int] | None:
         """The prompt, with that column in place of the last user's turn."""

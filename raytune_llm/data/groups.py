@@ -46,11 +46,8 @@ class Group:
 
         Each repeats the prompt, so it may always have as many tokens again.
         """
-        room, parts = (
-            max(tokens - len(self.prompt), len(self.prompt)),
-            [replace(self, completions=[])],
-        )
-        left = room
+        left = room = max(tokens - len(self.prompt), len(self.prompt))
+        parts = [replace(self, completions=[])]
         for completion in self.completions:
             if parts[-1].completions and len(completion.ids) > left:
                 parts.append(replace(self, completions=[]))

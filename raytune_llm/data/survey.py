@@ -111,11 +111,11 @@ class Survey:
 
     def _find_specimens(self, table: pa.Table, dataset: str) -> None:
         """A row for each set of columns in each dataset, and for each tag of a teacher server."""
-        teacher, layouts = self.config.teacher, table["layout"].to_pylist()
+        teacher, row_layouts = self.config.teacher, table["layout"].to_pylist()
         is_routed = len(teacher.routes) > 1
         for index in table["sizes"].is_valid().to_numpy().nonzero()[0].tolist():
             tag = example_at(table, index).columns.get(teacher.teacher_tag_key) if is_routed else ""
-            kind = dataset, layouts[index], str(tag)
+            kind = dataset, row_layouts[index], str(tag)
             if kind not in self.specimens and len(self.specimens) < _MOST_SPECIMENS:
                 self.specimens[kind] = example_at(table, index, dataset=dataset)
 

@@ -108,6 +108,7 @@ def _record(raw: RawRow, encoder: Encoder, columns: Columns) -> dict[str, Any]:
 
 def _tokens(encoded: Encoded) -> dict[str, Any]:
     first = encoded.examples[0]
+    context = [first.messages, first.tools, first.columns]
     groups = [group for example in encoded.examples for group in example.groups]
     weights = [completion.weights for group in groups for completion in group.completions]
     return {
@@ -118,9 +119,7 @@ def _tokens(encoded: Encoded) -> dict[str, Any]:
         "trained": sum(len(each) - each.count(0.0) for each in weights),
         "desirable": groups[0].columns.get("desirable"),
         "fingerprint": _fingerprint(groups),
-        "context": json.dumps([first.messages, first.tools, first.columns])
-        if first.messages
-        else None,
+        "context": json.dumps(context) if first.messages else None,
     }
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from raytune_llm.config.model import TuningSettings
 
-# The matrices that a layer's name stands for, where it is not one of Llama's seven.
 _ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
+# The matrices that a layer's name stands for, where it is not one of Llama's seven.
 _MATRICES_OF = {
     **dict.fromkeys(("qkv_proj", "c_attn", "query_key_value", "W_pack"), _ATTENTION[:3]),
     **dict.fromkeys(("dense", "out_proj"), ("o_proj",)),
@@ -93,9 +93,8 @@ class Shape:
             matrices = self._matrices(tuning.lora_target)
             own = self.layers * rank * sum(copies * (m + n) for copies, m, n in matrices)
             # PEFT doubles the rank of the experts' fused gate and up matrices.
-            own += (
-                self.layers * rank * sum(c * m for c, m, _ in matrices if c > 1 and m == self.inner)
-            )
+            fused = sum(copies * m for copies, m, _ in matrices if copies > 1 and m == self.inner)
+            own += self.layers * rank * fused
         return own + extra + self._embeddings * min(tables, self.vocabulary_layers)
 
     def trained_layers(self, tuning: TuningSettings) -> int:

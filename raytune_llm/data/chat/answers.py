@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from raytune_llm.data.chat.dialect import END_THINK, split_thought
-from raytune_llm.data.chat.template import ChatTemplate, Encoded
+from raytune_llm.data.chat.template import ChatTemplate, Tokenized
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow, Notes
 
@@ -28,7 +28,7 @@ class TurnEncoder:
         self._template = template
         self._tools = tools
         self._notes = notes
-        self._known = Encoded("", [])
+        self._known = Tokenized("", [])
 
     def turn(self, history: list[Message], answer: Message) -> Turn:
         template = self._template
@@ -51,7 +51,7 @@ class TurnEncoder:
         return Turn(prompt, rest[:end], rest[end:])
 
     def _encode(self, text: str) -> list[int]:
-        self._known = Encoded(text, self._template.encode_after(self._known, text))
+        self._known = Tokenized(text, self._template.encode_after(self._known, text))
         return self._known.ids
 
     def _texts(self, history: list[Message], answer: Message) -> tuple[str, str]:

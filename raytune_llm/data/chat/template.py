@@ -17,7 +17,7 @@ from raytune_llm.errors import first_line
 _LONG = 20_000  # characters
 
 
-class Encoded(NamedTuple):
+class Tokenized(NamedTuple):
     text: str
     ids: list[int]
 
@@ -55,7 +55,7 @@ class ChatTemplate:
             return self.tokenizer.encode_batch_fast([text], add_special_tokens=is_plain)[0].ids
         return self.tokenizer.encode(text, add_special_tokens=is_plain).ids
 
-    def encode_after(self, known: Encoded, text: str) -> list[int]:
+    def encode_after(self, known: Tokenized, text: str) -> list[int]:
         """The same as `encode`. What `text` shares with a known text is not tokenised again."""
         for index in reversed(range(len(known.ids))):
             if marker := self._markers.get(known.ids[index]):

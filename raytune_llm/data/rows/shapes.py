@@ -39,9 +39,8 @@ class Row:
         # Tables that were merged have each other's columns, as nulls.
         filled = columns.find(tuple(name for name, cell in self.cells.items() if cell is not None))
         every = columns.find(tuple(self.cells))
-        self._columns = {
-            f: name for f, name in every.items() if name not in filled.values()
-        } | filled
+        nulls = {f: name for f, name in every.items() if name not in filled.values()}
+        self._columns = nulls | filled
         self.is_named = columns.is_named
         self._read: set[str] = set()
         self.turns = TurnReader(dict(columns.tags))

@@ -25,9 +25,8 @@ def read_calls(value: Any, field: str) -> list[Call]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow("bad tool call", f"`{field}` needs a `name` and `arguments`")
         arguments = next((function[key] for key in _ARGUMENT_KEYS if key in function), None)
-        if arguments is None and (
-            other := function.keys() - {"name", "id", "type", *_ARGUMENT_KEYS}
-        ):
+        other = function.keys() - {"name", "id", "type", *_ARGUMENT_KEYS}
+        if arguments is None and other:
             raise BadRow("bad tool call", f"`{field}` has `{min(other):.40}`; call it `arguments`")
         arguments = {} if is_blank(arguments) else structure_of(arguments, f"{field}.arguments")
         if not isinstance(arguments, dict):

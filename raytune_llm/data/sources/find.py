@@ -26,7 +26,7 @@ _EVAL_SPLITS = ("validation", "test", "train")
 
 
 def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
-    """The sources of each split that has any."""
+    """By split. There is always `train`, which is empty if the run reads none of `dataset`."""
     data, evaluation = config.data, config.evaluation
     registry = Registry(user_path(data.dataset_dir))
     train = _Finder(
@@ -64,15 +64,11 @@ class _Finder:
                 raise UserError(f"`{name}` in {self.registry.path}: {error}") from None
         else:
             source = Source(name, self._unregistered(name), Columns())
-        limit, draw = self.data.max_samples, self.draw or source.draw
+        draw = self.draw or source.draw
         if draw and self.streams:
             raise UserError(f"`{name}` has `num_samples`, which cannot be drawn under `streaming`.")
-        return replace(
-            source,
-            columns=source.columns.renamed(self.data.columns),
-            limit=limit,
-            draw=draw,
-        )
+        columns = source.columns.renamed(self.data.columns)
+        return replace(source, columns=columns, limit=self.data.max_samples, draw=draw)
 
     def _unregistered(self, name: str) -> tuple[Part, ...]:
         splits = (self.split,) if self.split else self.usual_splits

@@ -20,7 +20,7 @@ _RECOGNISED = ("formatting", "ranking")
 class Entry:
     hf_hub_url: str = ""
     ms_hub_url: str = ""
-    om_hub_url: str = ""
+    om_hub_url: str = ""  # never read; entries give it beside the other hubs
     script_url: str = ""
     cloud_file_name: str = ""
     file_name: str = ""
