@@ -113,6 +113,14 @@ def test_weights_set_the_shares(epoch):
     assert once == "abc" + DIGITS
 
 
+@pytest.mark.parametrize("weights", [[3, 1], []])
+def test_a_run_that_only_evaluates_has_nothing_to_interleave(check, tmp_path, weights):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "q", "output": "a"}])
+    mixing = {"mix_strategy": "interleave_under", "interleave_probs": weights}
+    found = check([rows, rows], eval_dataset=rows, do_train=False, **mixing)
+    assert (found["total_steps"], found["shared_rows"], len(found["groups"])) == (0, 0, 1)
+
+
 def test_max_samples_takes_the_first_and_num_samples_draws(epoch):
     assert epoch("abc", DIGITS, max_samples=2) == "ab01"
     assert epoch("abc", max_samples=2, num_samples=4) == "abab"

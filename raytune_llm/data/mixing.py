@@ -68,7 +68,7 @@ class Selection:
     def _mixed(self) -> Iterator[Kept]:
         sources = [self._source(*each) for each in enumerate(self.tables["train"])]
         order = self.config.order
-        if order.mix_strategy == "concat":
+        if order.mix_strategy == "concat" or not sources:  # a run that only evaluates has none
             return chain.from_iterable(source() for source in sources)
         weights = np.array(order.interleave_probs)
         return _interleaved(sources, order.mix_strategy, weights, self._random(_MIXING))
