@@ -87,6 +87,14 @@ def test_the_suggested_change_fits(estimate, caplog, keys, suggested):
     assert "suggestion" not in estimate(**keys | change)
 
 
+def test_a_deepspeed_file_gets_the_same_advice_as_its_preset(estimate, tmp_path):
+    file = tmp_path / "sharded.json"
+    file.write_text('{"zero_optimization": {"stage": 3}}')
+    change = estimate(device_memory=16, deepspeed="zero3")["suggestion"]
+    assert (change["quantization_bit"], change["deepspeed"]) == (4, "zero2")
+    assert estimate(device_memory=16, deepspeed=file)["suggestion"] == change
+
+
 def test_it_says_when_nothing_would_fit(estimate, caplog):
     assert estimate(device_memory=4)["suggestion"] is None
     assert "Lower `cutoff_len`, add workers" in caplog.text

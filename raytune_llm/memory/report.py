@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from raytune_llm.config.model_checks import check_training
+from raytune_llm.config.model_checks import check_training, zero_stage
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.errors import UserError
 from raytune_llm.memory.device import GIB, Device, find_device
@@ -81,7 +81,7 @@ def _smallest_change(worker: Worker) -> Keys | None:
         exact.append({"deepspeed": "zero3"})
     lighter: Keys = {} if config.tuning.makes_adapter else {"finetuning_type": "lora"}
     smaller = lighter | {"quantization_bit": 4}
-    if config.cluster.deepspeed.startswith("zero3"):
+    if zero_stage(config) == 3:
         smaller["deepspeed"] = "zero2"
     recomputing = {} if worker.recomputes else exact[0]
     changes = [{}, *exact, *accumulate(exact, operator.or_), lighter, recomputing | lighter]
