@@ -116,6 +116,11 @@ def encodes(check, tmp_path, monkeypatch):
     return run
 
 
+def test_kept_tokens_and_new_ones_are_counted_together(encodes, rows, tmp_path):
+    other = tiny.write_rows(tmp_path / "other.jsonl", [{"prompt": "q", "output": "new"}])
+    assert encodes(rows) and encodes([rows, other]) and not encodes([rows, other])
+
+
 def test_tokens_are_reused_until_something_that_decides_them_changes(encodes, rows, tmp_path):
     assert encodes(rows) and not encodes(rows) and not encodes(rows, seed=1, packing=True)
     other = tiny.save_model(tmp_path / "other", tokenizer=tiny.make_tokenizer(adds_bos=True))
