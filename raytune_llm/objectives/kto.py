@@ -5,15 +5,13 @@ import torch
 from raytune_llm.config.preference import KtoSettings
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
-from raytune_llm.objectives.terms import Sum, Terms, by_side
+from raytune_llm.objectives.terms import Sum, Terms, answer_sums, by_side
 
 
 def kto_loss(outputs: Outputs, batch: Batch, settings: KtoSettings) -> Terms:
     """`apo_zero_unpaired` is the same loss with a baseline of 0."""
     assert outputs.log_probs is not None
-    log_probs = torch.stack(
-        [answer.sum() for answer in outputs.log_probs.split(batch.scored_lengths)]
-    )
+    log_probs = answer_sums(outputs.log_probs.split(batch.scored_lengths))
     ratios = log_probs - batch.group_column("reference")[:, 0]
     is_good, baseline = batch.group_column("desirable").bool(), batch.group_column("baseline", 0.0)
 

@@ -10,7 +10,7 @@ from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 from raytune_llm.objectives.aot import SORTED_LOSSES
 from raytune_llm.objectives.pairs import PAIR_LOSSES, PairLoss, Pairs
-from raytune_llm.objectives.terms import Sum, Terms, by_side
+from raytune_llm.objectives.terms import Sum, Terms, answer_sums, by_side
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,7 +34,7 @@ class PreferenceObjective:
         answers = outputs.log_probs.split(batch.scored_lengths)
         has_reference = "reference" in batch.groups[0].columns
         pairs = self.pairs(answers, batch.group_column("reference") if has_reference else None)
-        nll = -torch.stack([answer.sum() for answer in answers[::2]])
+        nll = -answer_sums(answers[::2])
         per_pair = self.answer_nll * nll / pairs.chosen_length
         for loss, weight in self.losses:
             per_pair = per_pair + weight * self._loss(loss, pairs, batch)

@@ -44,6 +44,10 @@ def token_sum(per_token: Tensor, batch: Batch) -> Sum:
     return Sum((per_token * batch.weights).sum(), "tokens")
 
 
+def answer_sums(answers: Sequence[Tensor]) -> Tensor:
+    return torch.stack([per_token.sum() for per_token in answers])
+
+
 def by_side(log_probs: Tensor, outputs: Outputs, batch: Batch, is_chosen: Tensor) -> dict[str, Sum]:
     """Metrics of the chosen and of the rejected completions. Both tensors are [completions]."""
     metrics = {
@@ -51,9 +55,7 @@ def by_side(log_probs: Tensor, outputs: Outputs, batch: Batch, is_chosen: Tensor
         "logps/rejected": Sum((log_probs * ~is_chosen).sum(), "rejected"),
     }
     if outputs.mean_logits is not None:
-        logits = torch.stack(
-            [each.sum() for each in outputs.mean_logits.split(batch.scored_lengths)]
-        )
+        logits = answer_sums(outputs.mean_logits.split(batch.scored_lengths))
         metrics["logits/chosen"] = Sum((logits * is_chosen).sum(), "chosen_tokens")
         metrics["logits/rejected"] = Sum((logits * ~is_chosen).sum(), "rejected_tokens")
     return metrics

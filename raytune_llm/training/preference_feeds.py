@@ -1,13 +1,11 @@
 """The feeds of the preference stages: they add the reference's log-probs, and what couples rows."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.objectives.aot import rivals
 from raytune_llm.objectives.preference import PreferenceObjective
+from raytune_llm.objectives.terms import answer_sums
 from raytune_llm.training.feeds import Feed, Step, groups_of, one_update
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.reference import Read, Remembered, log_probs_of
@@ -37,7 +35,7 @@ class KtoFeed(Feed):
         self._has_baseline = has_baseline
         self._limit = limit
         self._learner = learner
-        self._reference = Remembered(reference, _sums)
+        self._reference = Remembered(reference, answer_sums)
 
     def __call__(self, examples: list[Example], step: int) -> Step:
         groups = groups_of(examples)
@@ -54,11 +52,7 @@ class KtoFeed(Feed):
                 Group(group.prompt, [Completion(answer.ids[:room], answer.weights[:room])])
             )
         own, reference = (
-            _sums(log_probs_of(read(crossed)))
+            answer_sums(log_probs_of(read(crossed)))
             for read in (self._learner.read, self._reference.read)
         )
         return max(float((own - reference).mean()), 0.0)
-
-
-def _sums(answers: Sequence[Tensor]) -> Tensor:
-    return torch.stack([answer.sum() for answer in answers])
