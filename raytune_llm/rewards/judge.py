@@ -19,7 +19,7 @@ _TEXTS_AT_ONCE = 64
 
 
 class Panel(Protocol):
-    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
+    def score(self, items: Sequence[Chat]) -> list[list[Score]]:
         """For each item, a score from each of its models."""
 
 
@@ -39,7 +39,7 @@ class ScoreRoute:
     server: SideServer
     template: ChatTemplate
 
-    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
+    def score(self, items: Sequence[Chat]) -> list[list[Score]]:
         bos = self.template.special_tokens.get("bos_token") or ""
         adds_bos = self.template.encode("", is_plain=True)[:1] == [self.template.bos_id]
         texts = [self.template.render(*item).removeprefix(bos * adds_bos) for item in items]
