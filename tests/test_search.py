@@ -18,6 +18,7 @@ from raytune_llm.search.ledger import Trial
 from raytune_llm.search.metric import metrics_of
 from raytune_llm.search.points import Points
 from raytune_llm.search.report import as_html
+from raytune_llm.search.results import write_results
 from raytune_llm.search.space import read_space
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
@@ -128,6 +129,19 @@ def test_users_text_stays_text_in_the_table_and_the_report(stage_keys, tmp_path)
     best = sweep.keys_of(sweep.ledger.best)
     assert "hf_secret" not in page + str(best)
     assert load_train_config(best).chat.default_system == "=1+1"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [("stopped", "all stopped early"), ("failed", "trial-001:\nno room")]
+)
+def test_a_sweep_with_no_finished_trial_says_why(stage_keys, tmp_path, status, message):
+    keys, space = stage_keys["sft"] | {"output_dir": tmp_path}, {"lora_rank": {"grid": [2]}}
+    sweep = Sweep.prepare(keys, SweepSettings(), read_space(space))
+    sweep.ledger.trials.append(trial := Trial(1, {"lora_rank": 2}, status, reason="no room"))
+    trial.see(1, 0.25, 2.0)
+    with pytest.raises(UserError, match=message):
+        write_results(sweep)
+    assert status in (tmp_path / "trials.csv").read_text()
 
 
 def test_a_kept_base_is_loaded_once_and_gives_the_results_of_a_fresh_one(train, monkeypatch):

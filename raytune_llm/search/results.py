@@ -45,12 +45,15 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     (folder / TABLE_FILE).write(as_csv(ledger))
     (folder / REPORT_FILE).write(as_html(sweep).encode(errors="backslashreplace"))
     if not (best := ledger.best):
-        first = next(trial for trial in ledger.trials if trial.status == "failed")
+        first = next((trial for trial in ledger.trials if trial.status == "failed"), None)
+        if not first:  # one that starts again can be stopped by those that it had stopped
+            raise UserError(f"No trial finished: all stopped early. See {folder / TABLE_FILE}.")
         raise UserError(
             f"No trial finished; {folder / TABLE_FILE} has the reasons. The first, in "
             f"{first.name}:\n{first.reason}"
         )
-    text = yaml.safe_dump(sweep.keys_of(best), sort_keys=False, allow_unicode=True)
+    keys = sweep.keys_of(best)
+    text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
     (folder / BEST_FILE).write(text.encode())
     (folder / BEST_FOLDER).remove()
     with (
@@ -64,6 +67,6 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     return {
         "trial": best.name,
         ledger.metric.name: best.score,
-        "config": sweep.keys_of(best),
+        "config": keys,
         "run_folder": (folder / BEST_FOLDER).name,
     }
