@@ -114,9 +114,9 @@ class GrpoObjective:
         if level == "token":
             return log_ratio.exp()
         mean = answers.mean_at_each(log_ratio)
-        return (
-            mean if level == "sequence" else mean.detach() + log_ratio - log_ratio.detach()
-        ).exp()
+        if level == "sequence":
+            return mean.exp()
+        return (mean.detach() + log_ratio - log_ratio.detach()).exp()
 
     def _vespo_weight(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
         settings, is_good = self.settings, advantages >= 0
@@ -159,15 +159,16 @@ class GrpoObjective:
         scores = answers.means(log_ratio) / self.settings.real_tau
         is_good = answers.sums(advantages) > 0
         is_bad = ~is_good & (answers.lengths > 0)
-        sizes, losses = [len(group.completions) for group in batch.groups], []
-        for own, good, bad in zip(
-            *(t.split(sizes) for t in (scores, is_good, is_bad)), strict=True
-        ):
-            losses.append((_soft_max(-own, good) + _soft_max(own, bad)) * (good.any() & bad.any()))
+        sizes = [len(group.completions) for group in batch.groups]
+        groups = zip(scores.split(sizes), is_good.split(sizes), is_bad.split(sizes), strict=True)
+        losses = [
+            (_log1p_sum_exp(-own, good) + _log1p_sum_exp(own, bad)) * (good.any() & bad.any())
+            for own, good, bad in groups
+        ]
         return Sum(torch.stack(losses).sum(), "groups")
 
 
-def _soft_max(scores: Tensor, counts: Tensor) -> Tensor:
+def _log1p_sum_exp(scores: Tensor, counts: Tensor) -> Tensor:
     """log(1 + the sum of e to the power of each score that counts)"""
     return torch.cat([scores.new_zeros(1), scores.masked_fill(~counts, -math.inf)]).logsumexp(0)
 

@@ -95,9 +95,8 @@ class Judge:
         for (_, names), scoring in zip(self.panels, asked, strict=True):
             for attempt, scores in zip(attempts, scoring.result(), strict=True):
                 attempt.rewards.update(zip(names, (s.value for s in scores), strict=True))
-                was_cut = attempt.metrics.get("reward_truncated") or any(
-                    s.truncated for s in scores
-                )
+                earlier = attempt.metrics.get("reward_truncated")
+                was_cut = earlier or any(s.truncated for s in scores)
                 attempt.metrics["reward_truncated"] = float(was_cut)
         for attempt in attempts:
             self._add_up(attempt)

@@ -106,8 +106,9 @@ class Ledger:
 
     def start(self, plan: Plan) -> None:
         """Once the data is known to be good: a sweep that cannot start must not delete another."""
-        for name in _WRITTEN_BY_A_SWEEP * self._is_to_clear:
-            (self.folder / name).remove()
+        if self._is_to_clear:
+            for name in _WRITTEN_BY_A_SWEEP:
+                (self.folder / name).remove()
         if self._digests not in (None, digests(plan.counts)):
             raise UserError(f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}")
         self._digests = digests(plan.counts)

@@ -29,10 +29,9 @@ def prune(ledger: Ledger) -> None:
         if trial.status != "running" and trial is not best and not trial.is_pruned:
             folder = RunFolder(ledger.folder_of(trial))
             names = folder.location.names()
-            for name in (
-                n for each in (*MARKS_OF_A_MODEL, *_BULKY) for n in fnmatch.filter(names, each)
-            ):
-                folder.remove(folder.location / name)
+            for pattern in (*MARKS_OF_A_MODEL, *_BULKY):
+                for name in fnmatch.filter(names, pattern):
+                    folder.remove(folder.location / name)
             trial.is_pruned = True
 
 

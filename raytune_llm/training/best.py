@@ -36,9 +36,8 @@ class Best:
             )
         if not record["current_steps"]:  # there is no checkpoint of the start to go back to
             return
-        if self._merit(record, name) > (
-            self._merit(self.record, name) if self.record else -math.inf
-        ):
+        to_beat = self._merit(self.record, name) if self.record else -math.inf
+        if self._merit(record, name) > to_beat:
             self.record, self.evaluations_since = record, 0
         else:
             self.evaluations_since += 1

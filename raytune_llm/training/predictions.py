@@ -32,9 +32,8 @@ def pair_rewards(
     objective: PreferenceObjective, groups: Sequence[Group], readings: Readings
 ) -> dict[str, Any]:
     reference = torch.tensor([groups[0].columns.get("reference", [0.0, 0.0])])
-    ((chosen, rejected),) = objective.rewards(
-        objective.pairs(log_probs_of(readings), reference)
-    ).tolist()
+    pairs = objective.pairs(log_probs_of(readings), reference)
+    ((chosen, rejected),) = objective.rewards(pairs).tolist()
     return {"chosen": chosen, "rejected": rejected}
 
 

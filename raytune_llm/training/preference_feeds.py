@@ -23,9 +23,8 @@ class DpoFeed(Feed):
         groups = [g.with_columns(reference=each) for g, each in zip(groups, totals, strict=True)]
         if self._objective.sorts:
             now = log_probs_of(self._learner.read(groups))
-            ranked = rivals(
-                self._objective.pairs(now, torch.tensor(totals, dtype=torch.float64))
-            ).tolist()
+            pairs = self._objective.pairs(now, torch.tensor(totals, dtype=torch.float64))
+            ranked = rivals(pairs).tolist()
             groups = [g.with_columns(rivals=each) for g, each in zip(groups, ranked, strict=True)]
         return one_update(groups)
 

@@ -86,8 +86,6 @@ def _model_card(job: Job, results: Record) -> str:
             "\n\nThis adapter was trained on a changed base, which `origin.json` describes. Plain "
             "PEFT does not read that file, so run `raytune-llm export` to use it elsewhere."
         )
-    library, tags = (
-        "peft" if tuning.makes_adapter else "transformers",
-        [config.stage, tuning.finetuning_type],
-    )
+    library = "peft" if tuning.makes_adapter else "transformers"
+    tags = [config.stage, tuning.finetuning_type]
     return model_card(job.folder.last_part, job.model, library, tags, text, results)

@@ -51,11 +51,9 @@ class Run:
     def way_back(self) -> str:
         """The folder may have been named after the time, and overwriting would start anew."""
         words = f"To resume, give the same command with --output_dir {self.folder.location}"
-        return (
-            words
-            + ", and without `overwrite_output_dir`" * self.job.config.run.overwrite_output_dir
-            + "."
-        )
+        if self.job.config.run.overwrite_output_dir:
+            words += ", and without `overwrite_output_dir`"
+        return f"{words}."
 
     def finish(self) -> dict[str, float]:
         from raytune_llm.training.reports import write_reports  # matplotlib is slow to import

@@ -75,12 +75,10 @@ class GrpoFeed(OnlineFeed):
 
     def _updates(self, groups: Attempts, step: int, metrics: Metrics) -> Updates:
         settings, attempts = self._settings, flat(groups)
-        passes = self._config.groups.num_iterations if step else 1
-        batches = (
-            self._config.updates_per_step(self._batches.plan.global_batch_size) // passes
-            if step
-            else 1
-        )
+        passes = batches = 1
+        if step:
+            passes = self._config.groups.num_iterations
+            batches = self._config.updates_per_step(self._batches.plan.global_batch_size) // passes
         columns = {}
         if self._config.has_reference:
             columns["reference_log_probs"] = self._read_reference(groups)
@@ -96,15 +94,9 @@ class GrpoFeed(OnlineFeed):
             (attempt, attempt.completion.with_columns(**{k: v[n] for k, v in columns.items()}))
             for n, attempt in enumerate(attempts)
         ]
-        parts = [
-            self._with_teacher(self._regrouped(part))
-            for part in self._cut(answers, groups, batches)
-        ]
-        return (
-            self._with_entropy(parts * passes, metrics)
-            if settings.reads_entropy
-            else parts * passes
-        )
+        parts = self._cut(answers, groups, batches)
+        updates = [self._with_teacher(self._regrouped(part)) for part in parts] * passes
+        return self._with_entropy(updates, metrics) if settings.reads_entropy else updates
 
     def _advantages(self, groups: Attempts, columns: dict[str, list[list[float]]]) -> list[float]:
         settings, weights = self._settings, self._rollouts.judge.weights
