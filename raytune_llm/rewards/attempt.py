@@ -11,7 +11,7 @@ class Attempt:
     ids: list[int] = field(default_factory=list)  # all that follows the prompt
     weights: list[float] = field(default_factory=list)  # 0 for what the model did not write
     log_probs: list[float] = field(default_factory=list)  # the sampler's, of what it did
-    turns: list[Message] = field(default_factory=list)  # the same as messages
+    turns: list[Message] = field(default_factory=list)  # all that follows the prompt, as messages
     text: str = ""  # of the model's last turn
     is_cut: bool = False  # by a limit on its length
     info: bytes = b""  # a scheduler's, pickled

@@ -32,7 +32,7 @@ class Trial:
     seconds: float = 0.0
     start_seconds: float | None = None  # from being drawn to its first step's beginning
     reason: str = ""
-    losses: int = 0  # of its driver
+    losses: int = 0  # how often its driver was lost
     is_pruned: bool = False
     settled: dict[str, Any] = field(default_factory=dict)  # keys that the sweep chose for it
 

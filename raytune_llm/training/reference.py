@@ -1,4 +1,4 @@
-"""The reference model of an offline stage, and the memory of what it has said."""
+"""Reading groups with the reference model, and remembering its totals in offline stages."""
 
 import hashlib
 from collections.abc import Callable, Sequence

@@ -11,6 +11,7 @@ from raytune_llm.training.plan import Plan
 
 
 def load_functions(job: Job, hardware: Any = None) -> FunctionPool:
+    """It takes `hardware` only because every role's loader does."""
     config = job.config
     assert isinstance(config, OnlineConfig)
     scheduler = config.turns.multi_turn_scheduler
