@@ -164,6 +164,20 @@ def test_log_probs_show_no_stop_string_and_offsets_count_characters(api):
     assert (choice.text, choice.logprobs.text_offset) == ("aé baa", [0, 1, 1, 2, 3, 4, 5])
 
 
+def test_a_requests_own_stop_token_has_no_log_prob(api):
+    (id,) = TOKENIZER("a").input_ids
+    more = {"stop_token_ids": [id]}
+    fields = {"model": "base", "logit_bias": {str(id): 100}, "extra_body": more}
+    (choice,) = api.openai.chat.completions.create(logprobs=True, **ASK | fields).choices
+    assert (choice.finish_reason, choice.message.content) == ("stop", "")
+    assert choice.logprobs.content == []
+    (choice,) = api.openai.completions.create(prompt="b", logprobs=0, **fields).choices
+    assert (choice.text, choice.logprobs.tokens) == ("", [])
+    more["return_token_ids"] = True
+    (choice,) = api.openai.completions.create(prompt="b", logprobs=0, **fields).choices
+    assert (choice.token_ids, choice.logprobs.tokens) == ([id], ["a"])
+
+
 def test_turns_may_come_in_any_order_that_the_template_writes(api, model_folder, tmp_path):
     messages = [*turns("", "Hello.")[1:], *turns("a"), *turns("lamp")]
     assert said(api, "base", messages=messages) == expected(tiny.make_model(), messages)

@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.generation.protocol import Ranked, Sample
+from raytune_llm.generation.protocol import Ranked, Request, Sample
 from raytune_llm.generation.text import widths_of
 from raytune_llm.serving.schema import ChatRequest, CompletionRequest
 
@@ -45,8 +45,8 @@ class _Shown:
     held: list[_Token] = field(default_factory=list)
     characters: int = 0  # that have been given out beyond the tokens
 
-    def take(self, piece: Sample, template: ChatTemplate) -> list[_Token]:
-        self.held += [token for token in _tokens_of(piece) if token.id not in template.stop_ids]
+    def take(self, piece: Sample, request: Request) -> list[_Token]:
+        self.held += [token for token in _tokens_of(piece) if token.id not in request.stop_ids]
         self.characters += len(piece.text)
         count = end = 0
         for number, token in enumerate(self.held, 1):
@@ -63,6 +63,7 @@ class _Shown:
 @dataclass
 class ChatChoice:
     asked: ChatRequest
+    request: Request
     template: ChatTemplate
     reader: ReplyReader
     _has_begun: bool = False
@@ -98,35 +99,35 @@ class ChatChoice:
 
         return [
             entry(id, log_prob or 0.0) | {"top_logprobs": [entry(*rival) for rival in best.items()]}
-            for id, log_prob, best, _ in self._shown.take(piece, self.template)
+            for id, log_prob, best, _ in self._shown.take(piece, self.request)
         ]
 
 
 @dataclass
 class TextChoice:
     asked: CompletionRequest
+    request: Request
     template: ChatTemplate
-    prompt: list[int]
     prompt_text: str
     _shown: _Shown = field(default_factory=_Shown)
     _offset: int | None = None  # of the next token, in the prompt's text with the answer's
 
     def write(self, piece: Sample) -> Json | None:
-        asked, is_first = self.asked, self._offset is None
+        asked, prompt, is_first = self.asked, self.request.prompt, self._offset is None
         choice: Json = {"text": piece.text, "logprobs": None, "finish_reason": piece.finish}
-        tokens = self._shown.take(piece, self.template)
+        tokens = self._shown.take(piece, self.request)
         if asked.return_token_ids:  # then there is a log-prob for each, as in vLLM
             tokens = _tokens_of(piece)
         if is_first:
             self._offset = 0 if asked.echo else len(self.prompt_text)
-            ranked = list(zip(self.prompt[1:], piece.prompt_ranks, strict=False))
+            ranked = list(zip(prompt[1:], piece.prompt_ranks, strict=False))
             if asked.echo:
                 choice["text"] = self.prompt_text + piece.text
                 tokens[:0] = self._echoed(piece) if asked.logprobs is not None else []
             if asked.prompt_logprobs is not None:
                 choice["prompt_logprobs"] = [None, *(self._standing(*each) for each in ranked)]
             if asked.return_token_ids:
-                choice["prompt_token_ids"] = self.prompt
+                choice["prompt_token_ids"] = prompt
         if asked.logprobs is not None:
             choice["logprobs"] = self._log_probs(tokens, asked.logprobs)
         if asked.return_token_ids:
@@ -134,12 +135,13 @@ class TextChoice:
         return choice if any(choice.values()) else None
 
     def _echoed(self, piece: Sample) -> list[_Token]:
-        widths = widths_of(self.prompt, self.template.tokenizer)
-        if not self.prompt_text.startswith(self._text(self.prompt[0]).strip()):
+        prompt = self.request.prompt
+        widths = widths_of(prompt, self.template.tokenizer)
+        if not self.prompt_text.startswith(self._text(prompt[0]).strip()):
             widths[0] = 0  # the tokenizer's own BOS
         log_probs = [None, *(each.log_prob for each in piece.prompt_ranks)]
         best = [{}, *(each.best for each in piece.prompt_ranks)]
-        return list(map(_Token, self.prompt, log_probs, best, widths))
+        return list(map(_Token, prompt, log_probs, best, widths))
 
     def _log_probs(self, tokens: list[_Token], rivals: int) -> Json:
         texts = [self._text(token.id) for token in tokens]

@@ -91,7 +91,8 @@ def make_routes(roster: Roster, settings: ApiSettings, down: Callable[[], list[s
 
 def _chat(body: schema.ChatRequest, served: Served) -> Exchange:
     requests, reader = served.speaker.chat(body)
-    choices: list[Choice] = [ChatChoice(body, served.speaker.template, reader()) for _ in requests]
+    template = served.speaker.template
+    choices: list[Choice] = [ChatChoice(body, each, template, reader()) for each in requests]
     return Exchange(body, served, requests, choices)
 
 
@@ -105,7 +106,7 @@ def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
         ids = template.encode(prompt, is_plain=True) if isinstance(prompt, str) else prompt
         if not all(0 <= id < 2**31 for id in ids):
             raise Refusal(400, "The prompt has an id that no token has.", param="prompt")
-        exchange.requests += served.speaker.requests(
+        requests = served.speaker.requests(
             ids,
             body,
             max_new_tokens=body.max_tokens,
@@ -114,7 +115,8 @@ def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
             continues_text=True,
         )
         text = prompt if isinstance(prompt, str) else template.tokenizer.decode(ids, False)
-        exchange.choices += [TextChoice(body, template, ids, text) for _ in range(body.n)]
+        exchange.requests += requests
+        exchange.choices += [TextChoice(body, each, template, text) for each in requests]
     tokens = sum(len(request.prompt) for request in exchange.requests)
     if rivals is not None and tokens * (rivals + 1) > schema.MAX_LOG_PROBS:
         raise Refusal(400, f"The prompts may have {schema.MAX_LOG_PROBS:,} log-probs in all.")
