@@ -26,7 +26,7 @@ from raytune_llm.rewards.scorer import Scorer, load_scorer
 from raytune_llm.serving.lineup import Lineup, in_memory
 from raytune_llm.serving.refusals import describe
 from raytune_llm.serving.schema import ChatRequest, ScoreRequest
-from raytune_llm.serving.speaker import Asked, scorable
+from raytune_llm.serving.speaker import Prompted, scorable
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 _ONLY_OVER_HTTP = {"stream", "stream_options", "logprobs", "top_logprobs", "return_token_ids"}
@@ -109,7 +109,7 @@ class ChatModel:
             for _, piece in pieces:
                 yield reader.read(sound([piece])[0].text, bool(piece.finish))
 
-    def _ask(self, messages: Any, system: str | None, fields: dict[str, Any]) -> Asked:
+    def _ask(self, messages: Any, system: str | None, fields: dict[str, Any]) -> Prompted:
         if not self._speakers:
             raise UserError("A reward model cannot write text. Use `get_scores`.")
         if unsupported := _ONLY_OVER_HTTP & fields.keys():

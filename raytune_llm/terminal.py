@@ -2,13 +2,13 @@
 
 import importlib
 import logging
-import re
 import sys
 from contextlib import suppress
 
 from raytune_llm.chat import ChatModel
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.console import shows_colour
+from raytune_llm.data.display import printable
 from raytune_llm.data.groups import Message
 from raytune_llm.errors import UserError
 
@@ -69,5 +69,5 @@ def _question() -> str:
 
 def _printable(text: str) -> str:
     """A model's text must not steer the terminal, nor fail in its encoding."""
-    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
-    return text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding)
+    encoding = sys.stdout.encoding
+    return printable(text).encode(encoding, "backslashreplace").decode(encoding)

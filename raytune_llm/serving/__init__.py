@@ -1,1 +1,1 @@
-"""Ray Serve deployments and the HTTP API."""
+"""From messages to the sampler's requests and back; the HTTP API; Ray Serve deployments."""

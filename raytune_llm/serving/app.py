@@ -59,15 +59,16 @@ def roles_of(lineup: Lineup, has_gpu: bool) -> dict[str, Deployment]:
 
 
 def build_app(lineup: Lineup, roles: dict[str, Deployment]) -> serve.Application:
-    config, models = lineup.config, {}
+    config, dtype, models = lineup.config, lineup.config.model.torch_dtype, {}
     for name, resources in roles.items():
         source = lineup.base if name == "policy" else getattr(lineup, name)
-        recipe = Recipe(partial(load_scorer, source), config.model.torch_dtype, resources)
-        if name != "reward":
+        if name == "reward":
+            recipe = Recipe(partial(load_scorer, source), dtype, resources)
+            models[name] = bind(name, Reward, recipe)
+        else:
             load = partial(load_sampler, source, lineup.sampler)
-            calls = config.sampler.sequences(bool(resources.num_gpus))
-            recipe = replace(recipe, load=load, calls_at_once=2 * calls)
-        models[name] = bind(name, Reward if name == "reward" else Policy, recipe)
+            calls = 2 * config.sampler.sequences(bool(resources.num_gpus))
+            models[name] = bind(name, Policy, Recipe(load, dtype, resources, calls_at_once=calls))
     room = config.api.max_queued_requests + _ROOM_TO_REFUSE
     return Api.options(max_ongoing_requests=room).bind(lineup, models, this_node())  # type: ignore[attr-defined]
 

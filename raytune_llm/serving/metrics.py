@@ -44,11 +44,8 @@ class SamplerMetrics:
         reported, then = 0, time.monotonic()
         while True:
             time.sleep(_PERIOD)
-            new, now, waiting = (
-                self._tokens - reported,
-                time.monotonic(),
-                self._sampler.engine.waiting,
-            )
+            new, now = self._tokens - reported, time.monotonic()
+            waiting = self._sampler.engine.waiting
             self._waiting.set(waiting)
             self._running.set(max(self._sampler.unfinished - waiting, 0))
             self._speed.set(new / (now - then))

@@ -31,7 +31,7 @@ from raytune_llm.serving.schema import ChatRequest, NamedTool, Sampling
 _AS_GIVEN = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
-class Asked(NamedTuple):
+class Prompted(NamedTuple):
     requests: list[Request]
     reader: Callable[..., ReplyReader]  # a new one for each answer
 
@@ -93,7 +93,7 @@ class Speaker:
             return [request] * asked.n
         return [replace(request, seed=(asked.seed + n) % 2**63) for n in range(asked.n)]
 
-    def chat(self, asked: ChatRequest) -> Asked:
+    def chat(self, asked: ChatRequest) -> Prompted:
         if asked.top_logprobs and not asked.logprobs:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         with _as_user_error():
@@ -103,11 +103,12 @@ class Speaker:
             limit = asked.max_completion_tokens or asked.max_tokens or self.defaults.max_new_tokens
             more = {"max_new_tokens": limit, "top_log_probs": asked.top_logprobs}
             requests, reader = self.answer(conversation, asked, asked.tool_choice, **more)
-        return Asked(requests, partial(reader, most_calls=None if asked.parallel_tool_calls else 1))
+        most_calls = None if asked.parallel_tool_calls else 1
+        return Prompted(requests, partial(reader, most_calls=most_calls))
 
     def answer(
         self, conversation: Conversation, asked: Sampling, tool_choice: Any = "auto", **more: Any
-    ) -> Asked:
+    ) -> Prompted:
         """The prompt is rendered just as in training. Raises BadRow if it cannot be."""
         prompt = fit_to_template(
             replace(conversation, answers=[]), self.template.dialect, {}
@@ -122,7 +123,7 @@ class Speaker:
         spelled = self.format.special_ids if tools else self._of_reasoning
         ids = self.template.encode(text + start)
         requests = self.requests(ids, asked, continues_text=bool(start), spelled=spelled, **more)
-        return Asked(requests, partial(ReplyReader, self.format, tools, is_thinking, start))
+        return Prompted(requests, partial(ReplyReader, self.format, tools, is_thinking, start))
 
     @cached_property
     def _of_reasoning(self) -> frozenset[int]:
