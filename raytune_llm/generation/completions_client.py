@@ -75,10 +75,8 @@ class CompletionsClient:
                 for c, _ in zip(choices, run, strict=True)
             ]
             for each in samples:
-                if (
-                    each.finish not in ("stop", "length")
-                    or not len(each.log_probs) == len(each.ids) > 0
-                ):
+                is_scored = len(each.log_probs) == len(each.ids) > 0
+                if not (is_scored and each.finish in ("stop", "length")):
                     raise ValueError
         return samples
 

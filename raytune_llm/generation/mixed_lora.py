@@ -23,6 +23,7 @@ from raytune_llm.models.source import ModelSource
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A, and B with the scale in it
 
+_PREFIX = "base_model.model."  # what PEFT puts before a layer's path
 _MOST_IDLE = 8  # adapters that stay on the device with no request
 
 
@@ -43,10 +44,10 @@ def factors_of(network: Network, weights: Mapping[str, Tensor], name: str) -> Fa
         is_plain = type(layer) is lora.Linear and not layer.lora_variant
         # These two do not see a pass's tokens in order.
         if is_plain and layer is not model.get_output_embeddings() and ".experts." not in path:
-            down, up = (left.pop(f"base_model.model.{path}.lora_{x}.weight") for x in "AB")
+            down, up = (left.pop(f"{_PREFIX}{path}.lora_{x}.weight") for x in "AB")
             factors[path] = down, up * layer.scaling["default"]
     if left:
-        raise _not_plain(name, f"it has {min(left).removeprefix('base_model.model.')}")
+        raise _not_plain(name, f"it has {min(left).removeprefix(_PREFIX)}")
     return factors
 
 
@@ -66,8 +67,8 @@ def pack(stack: Iterable[Factors]) -> bytes:
     tensors = {}
     for path, pairs in layers.items():
         downs, ups = zip(*pairs, strict=True)
-        tensors[f"base_model.model.{path}.lora_A.weight"] = torch.cat(downs)
-        tensors[f"base_model.model.{path}.lora_B.weight"] = torch.cat(ups, 1)
+        tensors[f"{_PREFIX}{path}.lora_A.weight"] = torch.cat(downs)
+        tensors[f"{_PREFIX}{path}.lora_B.weight"] = torch.cat(ups, 1)
     return safetensors.torch.save(tensors)
 
 
@@ -75,7 +76,7 @@ def unpack(packed: bytes) -> Factors:
     tensors = safetensors.torch.load(packed)
     stems = {key.rpartition(".lora_")[0] for key in tensors}
     return {
-        stem.removeprefix("base_model.model."): (
+        stem.removeprefix(_PREFIX): (
             tensors[f"{stem}.lora_A.weight"],
             tensors[f"{stem}.lora_B.weight"],
         )
@@ -107,7 +108,7 @@ class MixedLora:
 
     @contextmanager
     def applied(self, runs: Sequence[tuple[ServedAdapter | None, int | None]]) -> Iterator[None]:
-        """Each adapter with its number of tokens, in the pass's order. None is all of them."""
+        """Each adapter with its number of tokens (None for all), in the pass's order."""
         start = 0
         try:
             for _, group in groupby(runs, lambda run: run[0] and run[0].id):

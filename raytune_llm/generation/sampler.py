@@ -83,9 +83,9 @@ class LocalSampler:
         self,
         requests: Sequence[Request],
         version: int = AS_LOADED,
-        pause: Callable[[], float] = float,
+        pause: Callable[[], float] = lambda: 0.0,
     ) -> AsyncGenerator[dict[int, Sample], None]:
-        """As `stream`. What piles up comes at once, and but for an end, not before `pause()` s."""
+        """As `stream`, with pieces joined: `pause()` seconds apart, or sooner if an answer ends."""
         pieces: asyncio.Queue[tuple[int, Sample]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 

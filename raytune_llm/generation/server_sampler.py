@@ -61,10 +61,8 @@ class ServerSampler:
     def _load(self, version: int) -> None:
         name = _name(version)
         body = {"lora_name": name, "lora_path": str(self._folder / name), "load_inplace": True}
-        try:
-            self._client.server.call(
-                "/v1/load_lora_adapter", body, final=500
-            )  # as vLLM refuses one
+        try:  # vLLM refuses an adapter with status 500
+            self._client.server.call("/v1/load_lora_adapter", body, final=500)
         except Refused as refusal:
             raise UserError(f"{refusal}\n{_ADVICE}") from None
 
