@@ -39,7 +39,7 @@ from raytune_llm.user_code import UserFunction
 log = logging.getLogger(__name__)
 
 _ROWS_TO_TRY = 64
-_SPLITS = ("test", "validation", "train")
+_PREFERRED_SPLITS = ("test", "validation", "train")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class AnswerExam:
     @classmethod
     def of(cls, config: EvalConfig) -> "AnswerExam":
         """The first rows are read, and the reward functions tried on them."""
-        sources = find_plain_sources(config.data, _SPLITS)
+        sources = find_plain_sources(config.data, _PREFERRED_SPLITS)
         answering = Answering.of(config, sources, config.copies.seed)
         specimens: dict[tuple[str, ...], Example] = {}
         for source in sources:

@@ -33,8 +33,6 @@ from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
 
-AVERAGE = "Average"
-
 # Published scores use these very words.
 _HEADERS: dict[Language, str] = {
     "en": "The following are multiple choice questions (with answers) about {}.\n\n",
@@ -42,6 +40,7 @@ _HEADERS: dict[Language, str] = {
 }
 _CUES: dict[Language, str] = {"en": "\nAnswer: ", "zh": "\n答案："}  # noqa: RUF001
 _PLAIN = ("vanilla", "empty", "fewshot")
+_AVERAGE = "Average"
 _CATEGORIES = ("STEM", "Social Sciences", "Humanities", "Other")
 _BIAS = 100.0  # the most that vLLM takes
 
@@ -101,12 +100,12 @@ class ChoiceExam:
             choices[subject.id] = dict(enumerate(chosen))
             pairs = zip(chosen, subject.questions, strict=True)
             subjects[subject.id] = [100.0 * (letter == each.answer) for letter, each in pairs]
-            for name in filter(None, (AVERAGE, subject.about.category)):
+            for name in filter(None, (_AVERAGE, subject.about.category)):
                 categories[name] += subjects[subject.id]
         (folder / "results.json").write(json.dumps(choices, indent=2).encode())
         if not self.task.has_answers:
             return {}
-        names = dict.fromkeys([AVERAGE, *_CATEGORIES, *categories])
+        names = dict.fromkeys([_AVERAGE, *_CATEGORIES, *categories])
         summary = {name: categories[name] for name in names if name in categories}
         lines = (f"{name:>15}: {fmean(marks):.2f}\n" for name, marks in summary.items())
         (folder / "results.log").write("".join(lines).encode())

@@ -57,8 +57,7 @@ def find_task(config: EvalConfig) -> Task:
         raise UserError(f"`split` cannot be {asked!r}. Choose test or validation.")
     if split == "dev" and config.exam.n_shot:
         raise UserError("The shots come from that split. Choose another, or set `n_shot: 0`.")
-    is_file = format_of(name) and name not in HUB_IDS
-    read = _read_file(name, config) if is_file else _read_benchmark(name, split, config)
+    read = _read_file(name, config) if format_of(name) else _read_benchmark(name, split, config)
 
     subjects = [_subject(id, *each, config) for id, each in read.items()]
     rows = [row for _, questions, _ in read.values() for row in questions]

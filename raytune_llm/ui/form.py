@@ -16,8 +16,8 @@ from raytune_llm.evaluation.layout import HUB_IDS
 from raytune_llm.hub import catalogue
 from raytune_llm.hub.repo import default_hub
 from raytune_llm.ui.fields import Entry
-from raytune_llm.ui.launch import Launch
-from raytune_llm.ui.layout import COMMON, TRAINS, entries
+from raytune_llm.ui.launch import TRAINS, Launch
+from raytune_llm.ui.layout import COMMON, entries
 from raytune_llm.ui.page import Page, Updates, errors_in
 from raytune_llm.ui.runs import trained_models
 from raytune_llm.ui.text import as_yaml, read_other_keys, read_variables, write_variables

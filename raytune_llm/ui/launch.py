@@ -19,6 +19,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.ui.text import as_line, as_yaml, write_variables
 
 ENTRY = ("-m", "raytune_llm.submitted")
+TRAINS = ("train", "sweep")
 FOLDER_KEYS = {
     "train": "output_dir",
     "sweep": "output_dir",
@@ -56,7 +57,7 @@ class Launch:
 
     def in_our_spelling(self) -> Keys:
         """Another tool's key or value may name a file that ours do not."""
-        if self.command in ("train", "sweep"):
+        if self.command in TRAINS:
             return merged_keys([self.keys])
         return eval_keys([self.keys]) if self.command == "eval" else self.keys
 

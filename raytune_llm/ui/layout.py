@@ -12,8 +12,7 @@ from raytune_llm.config.settings import TemplateSettings
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.ui.fields import Entry
-
-TRAINS = ("train", "sweep")
+from raytune_llm.ui.launch import TRAINS
 
 _OF_TRAINING = """
     model_name_or_path adapter_name_or_path template dataset val_size cutoff_len

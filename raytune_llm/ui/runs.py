@@ -42,11 +42,11 @@ class Run:
     @property
     def status(self) -> str:
         """Of a run that the command line started, only the end is known."""
-        if self.job and (self.job.is_active or not self._has_ended()):
-            return self.job.status
-        if self.job and self.job.status == "failed":  # what has ended is an earlier run
-            return "failed"
-        return "succeeded" if self._has_ended() else "unfinished"
+        if self.job and (self.job.is_active or self.job.status == "failed"):
+            return self.job.status  # any end in its folder is an earlier run's
+        if self._has_ended():
+            return "succeeded"
+        return self.job.status if self.job else "unfinished"
 
     def launch(self) -> Launch:
         if self.job:

@@ -4,8 +4,7 @@ import gradio as gr
 
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
-from raytune_llm.ui.launch import Launch
-from raytune_llm.ui.layout import TRAINS
+from raytune_llm.ui.launch import TRAINS, Launch
 from raytune_llm.ui.page import Page, Updates
 
 

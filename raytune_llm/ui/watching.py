@@ -10,8 +10,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
 from raytune_llm.ui import markup, views
 from raytune_llm.ui.form import Form
-from raytune_llm.ui.launch import FOLDER_KEYS
-from raytune_llm.ui.layout import TRAINS
+from raytune_llm.ui.launch import FOLDER_KEYS, TRAINS
 from raytune_llm.ui.page import Page, Updates, errors_in
 from raytune_llm.ui.runs import Run, find_runs
 from raytune_llm.ui.words import say
@@ -37,16 +36,11 @@ class RunsTab:
             restore = page.button("Restore its form")
         self._message, self._summary = gr.HTML(elem_id="message"), gr.HTML(elem_id="summary")
         self._metrics, self._plots = [], []
+        axes: dict[str, Any] = {"x": "step", "y": "value", "color": "run", "y_title": " "}
         with gr.Row(visible=False) as self._curves:
             for number in range(len(_FIRST_METRICS)):
                 with gr.Column():
                     self._metrics.append(labelled(gr.Dropdown, "Metric", **free))
-                    axes: dict[str, Any] = {
-                        "x": "step",
-                        "y": "value",
-                        "color": "run",
-                        "y_title": " ",
-                    }
                     self._plots.append(gr.LinePlot(**axes, height=280, elem_id=f"curve-{number}"))
         self._results = gr.HTML(elem_id="results")
         self._log = labelled(gr.Textbox, "Log", lines=12, max_lines=12, elem_id="log")
