@@ -39,7 +39,9 @@ class EvalSettings:
     )
     metric_for_best_model: str = option("loss", help="What those two go by.", min_length=1)
     greater_is_better: bool | None = option(
-        None, help="Its direction (default: up, except for a loss or a perplexity)."
+        None,
+        help="Its direction (default: down for a loss, a perplexity, a divergence, a length or the "
+        "rejected answers' reward, else up).",
     )
 
     @property
@@ -68,3 +70,8 @@ class ReportSettings:
     @property
     def trackers(self) -> list[str]:
         return [name for name in dict.fromkeys(self.report_to) if name != "none"]
+
+
+def is_better_low(metric: str) -> bool:
+    endings = ("loss", "perplexity", "divergence", "kl", "rewards/rejected")
+    return metric.endswith(endings) or metric.startswith(("loss/", "completions/"))

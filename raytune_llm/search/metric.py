@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import NamedTuple
 
+from raytune_llm.config.evaluation import is_better_low
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.errors import UserError
@@ -24,7 +25,6 @@ _METRICS = {
     "grpo": _OF_ANSWERS,
     "gkd": ["divergence", "loss"],
 }
-_FALLING = ("loss", "perplexity", "divergence", "kl", "rewards/rejected", "completions/")
 
 _SECTIONS_OF_THE_LOSS = (
     "mask",
@@ -81,8 +81,7 @@ def choose_metric(settings: SweepSettings, config: TrainConfig, varied: Collecti
     of_rows = _OF_THE_ROWS | (_OF_THE_HELD_OUT_ROWS if config.evaluation.val_size else set())
     for key in sorted(varied & (of_rows | {"model_name_or_path"})):
         log.warning("`%s` can change the evaluated tokens, and not only how well they fit.", key)
-    is_falling = name.startswith(_FALLING) or name == "teacher_kl"
-    return Metric(f"eval_{name}", settings.mode or ("min" if is_falling else "max"))
+    return Metric(f"eval_{name}", settings.mode or ("min" if is_better_low(name) else "max"))
 
 
 def _keys_that_rescale(name: str, config: TrainConfig) -> set[str]:

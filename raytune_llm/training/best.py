@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raytune_llm.config.evaluation import EvalSettings
+from raytune_llm.config.evaluation import EvalSettings, is_better_low
 from raytune_llm.errors import UserError
 
 
@@ -45,6 +45,6 @@ class Best:
     def _merit(self, record: Mapping[str, Any], name: str) -> float:
         rises = self.settings.greater_is_better
         if rises is None:
-            rises = not name.endswith(("loss", "perplexity"))
+            rises = not is_better_low(name)
         value = record[f"eval_{name}"]
         return -math.inf if value is None else value if rises else -value
