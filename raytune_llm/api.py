@@ -61,7 +61,7 @@ def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     Returns the best `trial`, its metric, its `config` and its `run_folder`.
     """
     show_messages()
-    return sweep_keys(read_file(fspath(config)) if config else {}, keys)
+    return sweep_keys(read_file(config), keys)
 
 
 def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[
     the second model on, the `difference` from the first comes with a 95% interval, `low` to `high`.
     """
     show_messages()
-    return evaluate_configs(load_eval_configs(read_file(fspath(config)) if config else {}, keys))
+    return evaluate_configs(load_eval_configs(read_file(config), keys))
 
 
 def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
@@ -80,7 +80,7 @@ def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[st
     Returns how far its logits are from those of the base with the adapters.
     """
     show_messages()
-    return export_config(load_export_config(read_file(fspath(config)) if config else {}, keys))
+    return export_config(load_export_config(read_file(config), keys))
 
 
 def infer(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, int]:
@@ -89,11 +89,11 @@ def infer(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     Returns the number of `rows`, and of those that `failed`.
     """
     show_messages()
-    return infer_config(load_infer_config(read_file(fspath(config)) if config else {}, keys))
+    return infer_config(load_infer_config(read_file(config), keys))
 
 
 def _load(config: str | PathLike[str] | None, keys: dict[str, Any]) -> TrainConfig:
-    return load_train_config(read_file(fspath(config)) if config else {}, keys)
+    return load_train_config(read_file(config), keys)
 
 
 def preview_config(config: TrainConfig, dump: str | PathLike[str] | None) -> dict[str, Any]:

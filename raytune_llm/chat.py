@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike, fspath
+from os import PathLike
 from typing import Any, TypeVar
 
 import pydantic
@@ -51,7 +51,7 @@ class ChatModel:
 
     def __init__(self, config: str | PathLike[str] | None = None, /, **keys: Any) -> None:
         show_messages()
-        self._start(load_serve_config(read_file(fspath(config)) if config else {}, keys))
+        self._start(load_serve_config(read_file(config), keys))
 
     def _start(self, given: ServeConfig) -> None:
         idle = [key for part in (given.api, given.serving, given.ref) for key in changed(part)]

@@ -105,7 +105,7 @@ def _sweep(arguments: Sequence[str]) -> None:
             print(f"--sweep.{option.name}\n{_indented(option.metadata['help'])}")
         return
     path, flags = read_arguments(arguments)
-    sweep_keys(read_file(path) if path else {}, flags)
+    sweep_keys(read_file(path), flags)
 
 
 def _check(arguments: Sequence[str]) -> None:
@@ -116,7 +116,7 @@ def _check(arguments: Sequence[str]) -> None:
     path, flags = read_arguments(arguments)
     if not isinstance(dump := flags.pop("dump", None), str | None):
         raise UserError("`--dump` needs the name of one file.")
-    config = load_train_config(read_file(path) if path else {}, flags)
+    config = load_train_config(read_file(path), flags)
     if not (config.model.trust_remote_code or config.names_modules or config.own_losses):
         _shorten_imports()
     preview_config(config, dump)
@@ -173,7 +173,7 @@ def _layers(arguments: Sequence[str], config: type) -> tuple[Keys, Keys]:
         print(_describe_options({"": config}))
         sys.exit(0)
     path, flags = read_arguments(arguments)
-    return read_file(path) if path else {}, flags
+    return read_file(path), flags
 
 
 def _with_example(keys: Keys, flags: Keys) -> tuple[Keys, Keys]:
@@ -192,7 +192,7 @@ def _demo(arguments: Sequence[str]) -> None:
 
     from raytune_llm.demo import run_demo
 
-    run_demo((read_file(path) if path else {}) | flags)
+    run_demo((read_file(path)) | flags)
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {

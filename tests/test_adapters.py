@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 
 import raytune_llm
 from raytune_llm import UserError, cli
+from raytune_llm.models.find import find_model
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.saving import Saver
-from raytune_llm.models.source import find_model
 from tests import tiny
 from tests.test_training import curve, own_loss, weights_of
 from tests.test_tuning import Watched, logits, reloaded

@@ -15,10 +15,10 @@ from raytune_llm import UserError
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.models.batch import make_batch
+from raytune_llm.models.find import find_model
 from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.models.rope import with_rope_scaling
-from raytune_llm.models.source import find_model
 from tests import tiny
 from tests.test_adapters import CPU, assert_same_logits, ours
 from tests.test_training import curve, own_loss

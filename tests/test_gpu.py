@@ -13,6 +13,7 @@ from raytune_llm.models.batch import make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import cast
 from raytune_llm.models.model import LanguageModel
+from raytune_llm.models.scores import Scores
 from raytune_llm.training.local import train_locally
 from tests import tiny
 from tests.ways import WAYS
@@ -55,7 +56,7 @@ def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architectur
 def test_the_kernel_equals_attention_by_span(window):
     batch = make_batch(tiny.random_groups(0, LONG), torch.device("cuda"))
     layout = attention.Layout(batch.spans, batch.ids.device)
-    scores = attention.Scores(0.2, window, 0.0, None, None)
+    scores = Scores(0.2, window, 0.0, None, None)
     torch.manual_seed(0)
     states = [
         torch.randn(1, heads, len(batch.ids), 64, device="cuda").half() for heads in (8, 2, 2)

@@ -6,7 +6,7 @@ import transformers
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.memory.shape import Shape
 from raytune_llm.models.base import load_outline
-from raytune_llm.models.source import find_model
+from raytune_llm.models.find import find_model
 from raytune_llm.models.tuners import tune
 from tests import tiny
 

@@ -5,8 +5,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from raytune_llm.errors import UserError
+from raytune_llm.models.find import find_language_model, find_reward_model
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.source import find_language_model, find_reward_model
 from raytune_llm.rewards.scorer import Chat, load_scorer
 from tests import tiny
 from tests.chats import turns

@@ -1,7 +1,6 @@
 """Joining a Ray cluster, or starting one that is private to this machine."""
 
 import os
-import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -50,16 +49,6 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
             ):
                 ray.init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
         yield
-
-
-def require_free_port(host: str, port: int) -> None:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
-    except OSError as error:
-        raise UserError(
-            f"Cannot listen on {host}:{port}: {error.strerror}. Change `host` or `port`."
-        ) from None
 
 
 def _join(address: str) -> None:

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ray.train.torch import TorchConfig
 from ray.train.torch.config import _set_torch_distributed_env_vars, _TorchBackend
 
-from raytune_llm.serving.process import is_loopback_cluster
+from raytune_llm.serving.process import ON_LOOPBACK, is_loopback_cluster
 
 
 def torch_config(scratch: str, stall_timeout: float) -> TorchConfig:
@@ -42,7 +42,7 @@ class _LoopbackBackend(_TorchBackend):
 
 def _join(backend: str, config: _LoopbackConfig) -> None:
     _set_torch_distributed_env_vars()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(ON_LOOPBACK)
     context = ray.train.get_context()
     dist.init_process_group(
         backend,

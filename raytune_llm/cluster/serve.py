@@ -5,8 +5,9 @@ import threading
 
 from ray import serve
 
-from raytune_llm.cluster.connect import connected, require_free_port
+from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.deploy import running
+from raytune_llm.cluster.listening import as_in_url, is_loopback, require_free_port
 from raytune_llm.cluster.placement import replica_bundles, require_room_for
 from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.config.serve import ApiSettings
@@ -32,10 +33,10 @@ def serve_until_stopped(lineup: Lineup) -> None:
         wait_until_free(replica_bundles(roles), ClusterSettings.resource_timeout)
         _start_proxy(api)
         with running({_NAME: build_app(lineup, roles)}, ClusterSettings.resource_timeout, "/"):
-            host = f"[{api.host}]" if ":" in api.host else api.host
+            host = as_in_url(api.host)
             models = ", ".join(names) or "scores"
             log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)
-            if not api.api_key and api.host not in ("127.0.0.1", "localhost", "::1"):
+            if not (api.api_key or is_loopback(api.host)):
                 log.warning("Anyone who can reach that address can use it. Set `api_key`.")
             threading.Event().wait()
 

@@ -15,17 +15,16 @@ from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.cluster.worker import Assignment, Seat, work
 from raytune_llm.nodes import Resources
-from raytune_llm.serving.process import MODEL_PROCESS_ENV
+from raytune_llm.serving.process import MODEL_PROCESS_ENV, ON_LOOPBACK
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
-_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 # Tune would put it in its maker's placement group, which holds nothing.
 @ray.remote(runtime_env={"env_vars": MODEL_PROCESS_ENV}, scheduling_strategy="DEFAULT")
 class SoloWorker:
     def __init__(self, uses_gpu: bool) -> None:
-        os.environ.update(_ALONE | _ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu")
+        os.environ.update(_ALONE | ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu")
         import torch.distributed as dist
 
         from raytune_llm.models.kept_base import KeptBase

@@ -6,7 +6,7 @@ YAML scalars and flags both stay text here, so `007` and `no` mean whatever the 
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from os import PathLike, fspath
 from typing import Any
 
 import yaml
@@ -45,8 +45,11 @@ def parse_yaml(text: str) -> Any:
     return yaml.load(text, _TextLoader)
 
 
-def read_file(path: str | Path) -> Keys:
-    path = user_path(path)
+def read_file(name: str | PathLike[str] | None) -> Keys:
+    """No file gives no keys."""
+    if not name:
+        return {}
+    path = user_path(fspath(name))
     text = user_text(path, "config")
     try:
         if path.suffix.lower() == ".json":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raytune_llm.generation.scheduler import Piece
 from raytune_llm.generation.slots import Slots
-from raytune_llm.models.attention import Scores, attend, attend_from_last
+from raytune_llm.models.scores import Scores, attend, attend_from_last
 
 _MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence
 

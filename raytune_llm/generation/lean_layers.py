@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytune_llm.generation.kv_cache import CachedLayout
-from raytune_llm.models.attention import Scores
 from raytune_llm.models.fused_lora import is_plain_lora
 from raytune_llm.models.products import SteadyProduct
+from raytune_llm.models.scores import Scores
 
 _FAMILIES = {
     f"transformers.models.{x}.modeling_{x}" for x in ("llama", "mistral", "qwen2", "qwen3")

@@ -9,8 +9,9 @@ import transformers
 from safetensors import SafetensorError
 
 from raytune_llm.errors import UserError, first_line, some_of
+from raytune_llm.models.find import require_packages
 from raytune_llm.models.quantization import keep_differentiable, quantization_config
-from raytune_llm.models.source import ModelSource, require_packages
+from raytune_llm.models.source import ModelSource
 from raytune_llm.models.value_head import read_value_head
 from raytune_llm.models.vocabulary import make_room
 

@@ -19,11 +19,12 @@ from raytune_llm.errors import UserError
 from raytune_llm.hub.upload import Upload
 from raytune_llm.models.base import load_base
 from raytune_llm.models.card import model_card
+from raytune_llm.models.find import find_model
 from raytune_llm.models.loading import with_adapters
 from raytune_llm.models.origin import MARKS_OF_A_MODEL
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.saving import Saver
-from raytune_llm.models.source import ModelSource, find_model
+from raytune_llm.models.source import ModelSource
 from raytune_llm.models.trunk import tolerance
 from raytune_llm.storage.location import Location
 

@@ -2,7 +2,7 @@
 
 import copy
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +16,10 @@ from raytune_llm.data.chat.load import save_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter
+from raytune_llm.models.model import Weights
 from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin
 from raytune_llm.models.sharding import gathered
 from raytune_llm.models.source import ModelSource
-
-Weights = Mapping[str, torch.Tensor]
 
 _SWITCHES = ("do_sample", "num_beams", "return_dict_in_generate")  # other flags depend on these
 

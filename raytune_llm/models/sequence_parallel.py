@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raytune_llm.errors import UserError
-from raytune_llm.models.attention import Attending, Scores
+from raytune_llm.models.attention import Attending
+from raytune_llm.models.scores import Scores
 
 
 class _Swap(torch.autograd.Function):

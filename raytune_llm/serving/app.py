@@ -20,11 +20,11 @@ from raytune_llm.generation.backends import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.nodes import ON_HEAD, find_capacity, read_paths_from, this_node
 from raytune_llm.rewards.scorer import load_scorer
-from raytune_llm.serving.clients import RemoteBackend
 from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
 from raytune_llm.serving.http import make_routes
 from raytune_llm.serving.lineup import Lineup
 from raytune_llm.serving.process import keep_replica_on_loopback
+from raytune_llm.serving.remote_backend import RemoteBackend
 from raytune_llm.serving.roster import Backend, Roster
 
 log = logging.getLogger(__name__)

@@ -1,11 +1,10 @@
-"""Calling the deployments, from training workers and from the HTTP routes.
+"""Calling the deployments from training workers.
 
 Serve does not repeat a call whose replica died. Ours change nothing, so we can.
 """
 
-import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
 from typing import Any
@@ -24,12 +23,10 @@ from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import Weights
 from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
-from raytune_llm.serving.refusals import Refusal
 
 log = logging.getLogger(__name__)
 
-_RETRIES = 3
-_LOST = "The replica that was answering was lost. Ask again."
+RETRIES = 3
 
 
 class _Client:
@@ -51,7 +48,7 @@ class _Client:
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         remote = getattr(self._handle, method).remote
-        for _ in range(_RETRIES):
+        for _ in range(RETRIES):
             try:
                 return remote(*arguments).result()
             except RayActorError:
@@ -95,45 +92,3 @@ class RemoteTeacher(RemoteReference):
 class RemoteFunctions(_Client):
     def run(self, calls: Sequence[Call]) -> list[Any]:
         return self._call("run", calls)
-
-
-class RemoteBackend:
-    """If the task that awaits a call is cancelled, as when its client leaves, so is the call."""
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-        self._streaming = handle.options(method_name="stream", stream=True)
-
-    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        return await self._call("sample", requests)
-
-    async def score(self, items: Sequence[Scorable], max_length: int | None) -> list[Score]:
-        return await self._call("score", items, max_length)
-
-    async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[dict[int, Sample], None]:
-        """Once a piece has been given out, the answer cannot start again."""
-        for _ in range(1 + _RETRIES):
-            call, has_begun = self._streaming.remote(requests), False
-            try:
-                async for pieces in call:
-                    has_begun = True
-                    yield pieces
-                return
-            except RayActorError:
-                if has_begun:
-                    break
-            finally:
-                call.cancel()
-        raise Refusal(503, _LOST)
-
-    async def _call(self, method: str, *arguments: Any) -> Any:
-        for _ in range(1 + _RETRIES):
-            call = getattr(self._handle, method).remote(*arguments)
-            try:
-                return await call
-            except RayActorError:
-                log.warning("A replica was lost. Asking again.")
-            except asyncio.CancelledError:
-                call.cancel()
-                raise
-        raise Refusal(503, _LOST)

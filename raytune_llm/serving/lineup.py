@@ -12,15 +12,15 @@ from raytune_llm.config.serve import ServeConfig
 from raytune_llm.errors import UserError
 from raytune_llm.generation.mixed_lora import pack, read_factors
 from raytune_llm.generation.protocol import ServedAdapter
-from raytune_llm.models.rope import with_rope_scaling
-from raytune_llm.models.source import (
-    ModelSource,
+from raytune_llm.models.find import (
     find_model,
     find_reference_model,
     find_reward_model,
     require_packages,
     with_adapter_named,
 )
+from raytune_llm.models.rope import with_rope_scaling
+from raytune_llm.models.source import ModelSource
 from raytune_llm.serving.speaker import Speaker
 from raytune_llm.storage.location import Location
 

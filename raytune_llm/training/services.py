@@ -1,6 +1,7 @@
 """What an online stage calls beside the model that it trains.
 
-Each function here builds one in this process. Ray Serve's replicas call the same functions.
+Each function here builds one in this process, or a client of its server.
+Ray Serve's replicas call the same functions.
 """
 
 import logging

@@ -9,13 +9,13 @@ from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError, some_of
-from raytune_llm.models.source import (
-    ModelSource,
+from raytune_llm.models.find import (
     find_language_model,
     find_reference_model,
     find_reward_model,
     require_packages,
 )
+from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 

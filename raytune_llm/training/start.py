@@ -9,14 +9,14 @@ from raytune_llm.config.model_checks import check_quantized, check_training
 from raytune_llm.config.option import changed
 from raytune_llm.config.stages import TrainConfig
 from raytune_llm.errors import UserError
-from raytune_llm.models.rope import with_rope_scaling
-from raytune_llm.models.source import (
-    ModelSource,
+from raytune_llm.models.find import (
     find_language_model,
     find_model,
     require_packages,
     with_value_head,
 )
+from raytune_llm.models.rope import with_rope_scaling
+from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 

@@ -1,17 +1,16 @@
 """The page, and its server."""
 
-import ipaddress
 import logging
 import os
 import threading
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 import gradio as gr
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from raytune_llm.cluster.connect import require_free_port
+from raytune_llm.cluster.listening import as_in_url, is_loopback, require_free_port
 from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
@@ -77,13 +76,13 @@ def _keep_the_language(page: Page) -> None:
 
 def run_ui(settings: UiSettings) -> None:
     password = settings.password or os.environ.get("RAYTUNE_LLM_UI_PASSWORD")
-    if not (password or _is_loopback(settings.host)):
+    if not (password or is_loopback(settings.host)):
         raise UserError(
             f"Whoever can reach the UI can run code here, so on {settings.host} it needs a "
             "password. Set RAYTUNE_LLM_UI_PASSWORD."
         )
     require_free_port(settings.host, settings.port)
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    host = as_in_url(settings.host)
     # Without a password, a web page could reach it by pointing a name of its own at 127.0.0.1.
     names = ["*"] if password else [host, "localhost", "127.0.0.1"]
     with cluster_jobs(settings) as jobs, closing(build_app(settings, jobs)) as app:
@@ -106,9 +105,3 @@ def run_ui(settings: UiSettings) -> None:
         )
         log.info("The UI is at http://%s:%d. Ctrl-C stops it.", host, settings.port)
         threading.Event().wait()
-
-
-def _is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"

@@ -1,0 +1,180 @@
+"""From a name or a folder to the model that it stands for. No weights are read."""
+
+import logging
+from dataclasses import replace
+
+from raytune_llm.config.model import ModelSettings
+from raytune_llm.config.model_checks import require_package
+from raytune_llm.config.option import changed
+from raytune_llm.config.preference import ReferenceSettings
+from raytune_llm.data.chat.tokenizer import TokenizerSource
+from raytune_llm.errors import UserError
+from raytune_llm.hub.catalogue import look_up
+from raytune_llm.hub.repo import Repo, find_repo
+from raytune_llm.models.lineage import (
+    ADAPTER_CONFIG,
+    Adapter,
+    read_adapter,
+    require_same_base,
+    stacked,
+)
+from raytune_llm.models.origin import (
+    ORIGIN_FILE,
+    RESULTS_FILE,
+    RUN_FILE,
+    Origin,
+    read_versioned,
+)
+from raytune_llm.models.source import ModelSource, Quantization, load_config
+
+log = logging.getLogger(__name__)
+
+_PACKAGES = {"gptq": ("gptqmodel", "optimum"), "awq": ("gptqmodel",)}
+
+
+def find_model(settings: ModelSettings) -> ModelSource:
+    source = _open(find_repo(settings.model_name_or_path, settings), settings)
+    for name in settings.adapter_name_or_path:
+        source = with_adapter_named(source, name)
+    source = _with_quantization(source, settings)
+    if source.is_quantized and len(source.adapters) > 1:
+        raise UserError(
+            f"A quantised base takes one adapter, and {source.name} has {len(source.adapters)}. "
+            "Merge the earlier ones with `raytune-llm export`."
+        )
+    return source
+
+
+def with_adapter_named(source: ModelSource, name: str) -> ModelSource:
+    repo = find_repo(name, replace(source.settings, model_revision=None))
+    if (adapter := read_adapter(repo)) is None:
+        raise UserError(f"{repo} is not an adapter: it has no {ADAPTER_CONFIG} that we can read.")
+    return _with_adapter(source, adapter)
+
+
+def find_reference_model(given: ReferenceSettings, policy: ModelSource) -> ModelSource:
+    """Without `ref_model`, its adapters go on the policy's base."""
+    name, revision = (
+        (given.ref_model, None) if given.ref_model else (policy.base.name, policy.base.revision)
+    )
+    revision, bits = given.ref_model_revision or revision, given.ref_model_quantization_bit
+    settings = policy.settings.of_another(name, given.ref_model_adapters, revision, bits)
+    return find_language_model(settings)
+
+
+def find_language_model(settings: ModelSettings) -> ModelSource:
+    source = find_model(settings)
+    if source.labels is not None:
+        raise UserError(
+            f"{source.name} is a classifier, and cannot write text. Give a language model."
+        )
+    return source
+
+
+def find_reward_model(settings: ModelSettings) -> ModelSource:
+    source = with_value_head(find_model(settings))
+    if source.labels is None:
+        raise UserError(
+            f"{source.name} has no reward head. `reward_model` must be the run folder of an rm "
+            "stage, or a sequence classifier."
+        )
+    if source.labels > 2:
+        raise UserError(f"{source.name} has {source.labels} labels. A reward model has one or two.")
+    return source
+
+
+def with_value_head(source: ModelSource) -> ModelSource:
+    """Only where a reward model is wanted: LLaMA-Factory's PPO leaves one in a policy too."""
+    if source.labels:
+        return source
+    repo = source.adapters[-1].repo if source.adapters else source.base
+    names = ["value_head.safetensors", "value_head.bin"]
+    if source.adapters:  # its early versions saved the head as if it were the model
+        names += ["model.safetensors", "pytorch_model.bin"]
+    name = next((name for name in names if repo.file(name)), None)
+    return replace(source, value_head=(repo, name), stage="rm") if name else source
+
+
+def _open(repo: Repo, settings: ModelSettings) -> ModelSource:
+    if (adapter := read_adapter(repo)) is None:
+        return _whole_model(repo, settings)
+    named = _origin(repo).base or {
+        "name": str(adapter.config.get("base_model_name_or_path")),
+        "revision": adapter.config.get("revision"),
+    }
+    at_revision = replace(settings, model_revision=named["revision"])
+    base = find_repo(named["name"], at_revision, named.get("hub"))
+    return _with_adapter(_whole_model(base, settings), adapter)
+
+
+def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
+    stage = _origin(repo).stage
+    config = load_config(repo, settings)
+    classifies = any(a.endswith("ForSequenceClassification") for a in config.architectures or [])
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    decoder, entry = config.get_text_config(), look_up(repo.name)
+    return ModelSource(
+        name=repo.name,
+        settings=settings,
+        base=repo,
+        base_config=decoder.to_dict()
+        | {key: getattr(decoder, key) for key in decoder.attribute_map},
+        base_labels=config.num_labels if classifies else None,
+        stored_quantization=method,
+        adapters=(),
+        tokenizer=TokenizerSource(
+            repo, settings.trust_remote_code, entry.template if entry else ""
+        ),
+        stage=stage,
+        config_changes={},
+        quantization=None,
+    )
+
+
+def _with_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
+    repo, origin = adapter.repo, _origin(adapter.repo)
+    require_same_base(source.base, adapter, origin)
+    has_tokenizer = repo.file("tokenizer_config.json") is not None
+    return replace(
+        source,
+        name=repo.name,
+        adapters=stacked(source.adapters, adapter, origin),
+        tokenizer=replace(source.tokenizer, repo=repo) if has_tokenizer else source.tokenizer,
+        stage=origin.stage,
+        config_changes=origin.config_changes or source.config_changes,
+        quantization=Quantization(**origin.quantization) if origin.quantization else None,
+    )
+
+
+def _with_quantization(source: ModelSource, settings: ModelSettings) -> ModelSource:
+    bits = settings.quantization_bit
+    if method := source.stored_quantization:
+        if bits:
+            log.warning(
+                "`quantization_bit` has no effect: %s is stored as %s.", source.base, method
+            )
+        return replace(source, quantization=None)
+    has_format = changed(settings, "quantization_type") + changed(settings, "double_quantization")
+    if bits is None or (
+        source.quantization and source.quantization.bits == bits and not has_format
+    ):
+        return source
+    asked = Quantization(bits, settings.quantization_type, settings.double_quantization)
+    return replace(source, quantization=asked if bits else None)
+
+
+def require_packages(source: ModelSource) -> None:
+    method = source.stored_quantization or ""
+    for module in _PACKAGES.get(method, ()):
+        require_package(module, f"The {method.upper()} model {source.base}", "gptq")
+
+
+def _origin(repo: Repo) -> Origin:
+    if repo.hub in (None, "uri") and (run := repo.file(RUN_FILE)):
+        read_versioned(run)
+        if not repo.file(RESULTS_FILE):
+            raise UserError(
+                f"The run in {repo} has not finished. Run it again to resume it, or name one of "
+                "its checkpoints."
+            )
+    return Origin.read(repo.file(ORIGIN_FILE))
