@@ -9,7 +9,7 @@ import torch
 
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
-from raytune_llm.models import head, trunk
+from raytune_llm.models import head, scores, trunk
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.models.passes import deal
@@ -55,6 +55,12 @@ def assert_same_as_own_forward(network, *, flat, temperature=1.0, recompute=Fals
 @pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
 def test_log_probs_and_gradients_equal_the_models_own(architecture, tune):
     assert_same_as_own_forward(tune(tiny.make_model(architecture)), flat=True)
+
+
+@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
+def test_blocks_of_queries_keep_the_equality(architecture, monkeypatch):
+    monkeypatch.setattr(scores, "_BLOCK", 2)
+    assert_same_as_own_forward(tiny.make_model(architecture), flat=True)
 
 
 @pytest.mark.parametrize("architecture", tiny.PLAIN_ARCHITECTURES)

@@ -75,6 +75,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         x, base, down, up, low = ctx.saved_tensors
-        of_low = (slope @ up).mul_(ctx.scale)
+        # A thin product is two to four times as fast if the rank is not its factors' last axis.
+        of_low = F.linear(slope, up.T.contiguous()).mul_(ctx.scale)
         of_x = (slope @ base).addmm_(of_low, down) if ctx.needs_input_grad[0] else None
-        return of_x, None, None, of_low.T @ x, slope.T @ low, None
+        return of_x, None, None, of_low.T @ x, (low.T @ slope).T, None

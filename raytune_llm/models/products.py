@@ -20,7 +20,8 @@ class SteadyProduct:
     """The product with a weight that seldom changes, and without gradient.
 
     In bfloat16, oneDNN rearranges the weight at every call, which with few rows is over half of the
-    work. This keeps the rearranged copy.
+    work. This keeps the rearranged copy. In float32 it needs none, and for up to three rows it
+    reads the weight in three fifths of MKL's time.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
@@ -28,14 +29,17 @@ class SteadyProduct:
         self._packs = (
             weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         )
+        is_wide = weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        self._most_rows = FEW_ROWS if self._packs else 3 if is_wide else 0
         self._packed: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not (self._packs and 0 < x.numel() <= FEW_ROWS * x.shape[-1]):
+        if not 0 < x.numel() <= self._most_rows * x.shape[-1]:
             return product(x, self._weight, self._bias)
-        if self._packed is None:
+        if self._packs and self._packed is None:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 16)
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        weight = self._packed if self._packs else self._weight
+        return torch.ops.mkldnn._linear_pointwise(x, weight, self._bias, "none", [], "")
 
     def forget(self) -> None:
         """The weight has changed."""

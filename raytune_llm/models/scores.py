@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_BLOCK, _MOST_BLOCKS = 96, 8
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -25,13 +27,25 @@ class Scores:
 def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
     """The queries are the last of the keys' positions."""
     queries, keys = query.shape[2], key.shape[2]
-    window = scores.window if scores.window and scores.window < keys else None
-    if scores.is_plain and queries == keys and window is None:
-        visible = None
-    else:
-        visible = query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        if window:
-            visible = visible.triu(keys - queries - window + 1)
+    if scores.is_plain and queries == keys and keys <= (scores.window or keys):
+        return _attend_to_visible(query, key, value, scores, None)
+    # A mask hides scores that are computed all the same. Blocks of queries skip most of those.
+    blocks = min(max(queries // _BLOCK, 1), _MOST_BLOCKS) if query.is_cpu else 1
+    outputs, end = [], keys - queries
+    for block in query.tensor_split(blocks, 2):
+        first, end = end, end + block.shape[2]
+        visible = query.new_ones(end - first, end, dtype=torch.bool).tril(first)
+        if scores.window:
+            visible = visible.triu(first - scores.window + 1)
+        seen = (key, value) if end == keys else (key[:, :, :end], value[:, :, :end])
+        outputs.append(_attend_to_visible(block, *seen, scores, visible))
+    return torch.cat(outputs, 2) if blocks > 1 else outputs[0]
+
+
+def _attend_to_visible(
+    query: Tensor, key: Tensor, value: Tensor, scores: Scores, visible: Tensor | None
+) -> Tensor:
+    """Without `visible`, it is causal."""
     if scores.is_plain:
         return F.scaled_dot_product_attention(
             query,
