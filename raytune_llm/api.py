@@ -25,6 +25,7 @@ from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES, TrainConfig
 from raytune_llm.config.sweep import SweepConfig, SweepSettings
 from raytune_llm.console import divert_output, show_messages, shows_colour
+from raytune_llm.imports import without_collection
 from raytune_llm.search.space import Space, check_keys, read_space
 
 log = logging.getLogger(__name__)
@@ -146,12 +147,13 @@ def output_in_a_temporary_log() -> AbstractContextManager[None]:
 
 def run_config(config: TrainConfig) -> dict[str, float]:
     # Each import is slower than the checks before it, so a mistake shows as early as it can.
-    from raytune_llm.storage.lock import locked
-    from raytune_llm.training.job import prepare_job
-    from raytune_llm.training.run import Run
-    from raytune_llm.training.run_folder import RAY_LOG
+    with without_collection():
+        from raytune_llm.storage.lock import locked
+        from raytune_llm.training.job import prepare_job
+        from raytune_llm.training.run import Run
+        from raytune_llm.training.run_folder import RAY_LOG
 
-    job = prepare_job(config)
+        job = prepare_job(config)
     with locked(job.folder) as token:
         run = Run(job)
         with job.folder.logging() as logs, divert_output(logs / RAY_LOG):
