@@ -4,11 +4,12 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import openai
 import psutil
@@ -16,6 +17,16 @@ import requests
 import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OURS = "raytune-llm"
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
+
+Figures = dict[str, float]
+
+
+class Side(NamedTuple):
+    name: str
+    run: Callable[[Path], Figures]  # it may make that folder, and files named after it
+    versions: Callable[[], str]
 
 
 def flags(keys: dict[str, Any]) -> list[str]:
@@ -28,16 +39,25 @@ def family_memory(process: psutil.Process, name: str = "") -> int:
     return sum(each.memory_full_info().pss for each in family if each.name().startswith(name))
 
 
-def run_for_peak_gib(command: list[str], log: Path) -> float:
-    peak = 0
+def run_for_peak_gib(
+    command: list[Any],
+    log: Path,
+    env: Mapping[str, str] | None = None,
+    watch: Callable[[], object] = bool,
+) -> float:
+    """`watch` is called 20 times a second. To read the memory costs more, so that is rarer."""
+    peak, ticks = 0, count()
     with log.open("w") as output:
-        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        process = psutil.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT)
         while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, family_memory(process))
-            time.sleep(3)
+            if next(ticks) % 60 == 0:
+                with suppress(psutil.Error):
+                    peak = max(peak, family_memory(process))
+            time.sleep(0.05)
+            watch()
     if process.returncode:
         raise SystemExit(log.read_text())
+    watch()
     return peak / 2**30
 
 
@@ -47,14 +67,18 @@ def free_port() -> int:
 
 
 @contextmanager
-def serving(command: list[Any], port: int) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
+def serving(
+    command: list[Any], env: Mapping[str, str] | None = None
+) -> Iterator[tuple[openai.OpenAI, psutil.Process]]:
+    port = free_port()
+
     def is_up() -> bool:
         with suppress(requests.ConnectionError, requests.Timeout):
             return requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok
         return False
 
     with tempfile.NamedTemporaryFile("w") as log:
-        process = psutil.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        process = psutil.Popen([*command, "--port", str(port)], env=env, stdout=log, stderr=log)
         try:
             while not is_up():
                 if process.poll() is not None:
@@ -68,8 +92,9 @@ def serving(command: list[Any], port: int) -> Iterator[tuple[openai.OpenAI, psut
                 process.wait()
 
 
+def describe_cpu() -> str:
+    return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} cores"
+
+
 def describe_machine(*libraries: str) -> str:
-    versions = ", ".join(f"{name} {version(name)}" for name in libraries)
-    return (
-        f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} cores; {versions}"
-    )
+    return f"{describe_cpu()}; " + ", ".join(f"{name} {version(name)}" for name in libraries)

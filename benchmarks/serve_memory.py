@@ -11,7 +11,7 @@ from functools import partial
 
 import openai
 
-from benchmarks.measure import family_memory, free_port, serving
+from benchmarks.measure import family_memory, serving
 from tests import tiny
 
 WARM_UP, REQUESTS, EVERY = 500, 2000, 500
@@ -35,7 +35,7 @@ def main() -> None:
         command = [sys.executable, "-m", "raytune_llm", "serve", f"--model_name_or_path={base}"]
         command += [f"--adapters.adapter={tiny.save_adapter(f'{scratch}/adapter', base, 0)}"]
         command += ["--deployments.policy.num_replicas=2", "--kv_cache_tokens=4096"]
-        with serving(command, free_port()) as (client, process), ThreadPoolExecutor(16) as pool:
+        with serving(command) as (client, process), ThreadPoolExecutor(16) as pool:
             print("| Requests | MiB, the replicas and the routes | MiB, with Ray's processes |")
             for done in range(0, WARM_UP + REQUESTS, EVERY):
                 list(pool.map(partial(ask, client), range(done, done + EVERY)))

@@ -17,8 +17,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.measure import describe_machine
-from benchmarks.offline import MODEL
+from benchmarks.measure import MODEL, describe_machine
 
 SPACE: dict[str, list[Any]] = {"learning_rate": [3e-4, 1e-3, 3e-3, 1e-2], "lora_rank": [4, 8, 16]}
 SEEDS = (0, 1, 2)

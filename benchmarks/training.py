@@ -1,0 +1,157 @@
+"""The sides of a training workload, and how each is timed.
+
+Every side adds a line to a log as a step ends. Speed is taken from outside, between the first line
+and the last, so it leaves out the first step and nothing else.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.environments import python_of, versions_in
+from benchmarks.measure import KEEP_MEMORY, MODEL, OURS, Figures, Side, flags, run_for_peak_gib
+from benchmarks.workloads import LIMIT, ROWS_PER_STEP, read_rows, save_reward_model
+from raytune_llm.serving.process import MODEL_PROCESS_ENV
+
+SIDES = Path(__file__).with_name("sides")
+LOG = "trainer_log.jsonl"
+SEQUENCES_PER_STEP = ROWS_PER_STEP | {"grpo": 32}
+OUR_KEYS = {
+    "sft": {},
+    "dpo": {},
+    "grpo": {"reward_funcs": f"{SIDES}/length_reward.py:length", "max_completion_length": 64},
+    "ppo": {"max_completion_length": 32, "ppo_epochs": 1},
+}
+# On a CPU, a peer is fastest with little or no padding, and with glibc told to keep freed memory.
+BEST_PASS = {"sft": 1, "dpo": 1, "grpo": 8, "ppo": 4}
+
+
+@dataclass(frozen=True)
+class Training:
+    stage: str
+    dtype: str
+    data: Path
+    credit: int  # for the steps after the first: their tokens or, online, their answers
+    reward: dict[str, str] = field(default_factory=dict)
+    changes: dict[str, Any] = field(default_factory=dict)  # to our own keys
+
+    @classmethod
+    def prepare(cls, stage: str, data: Path, scratch: Path, dtype: str, steps: int) -> "Training":
+        rows, tokens = read_rows(stage, data, steps)
+        (scratch / "rows.json").write_text(json.dumps(rows))
+        credit = sum(tokens[ROWS_PER_STEP[stage] :]) or (steps - 1) * SEQUENCES_PER_STEP[stage]
+        reward = {}
+        if stage == "ppo":
+            reward["reward_model"] = str(save_reward_model(scratch / "reward", dtype))
+        return cls(stage, dtype, scratch / "rows.json", credit, reward)
+
+    def sides(self) -> Iterator[Side]:
+        ours = partial(versions_in, sys.executable, "torch", "transformers", "ray", "deepspeed")
+        yield Side(OURS, self.on_ray, ours)
+        yield Side("the same loop, bare", self.bare, ours)
+        peers = {"TRL": ("trl", "trl-ppo" if self.stage == "ppo" else None, "with_trl.py")}
+        if self.stage in ("sft", "dpo"):
+            peers["LLaMA-Factory"] = ("llamafactory", "llama-factory", "with_llama_factory.py")
+        for name, (package, home, script) in peers.items():
+            for variant, keys, env in self._variants(name):
+                run = partial(self._peer, home, script, keys, env)
+                yield Side(name + variant, run, partial(_peer_versions, home, package))
+        if self.stage == "sft":
+            yield Side("matrix products alone", partial(_product_limit, self.dtype), ours)
+
+    def _variants(self, peer: str) -> Iterator[tuple[str, dict[str, Any], dict[str, str]]]:
+        whole, best = SEQUENCES_PER_STEP[self.stage], BEST_PASS[self.stage]
+        yield "", _in_passes(whole, 1), {}
+        if (peer, self.stage) == ("TRL", "sft"):
+            yield ", unpadded", _in_passes(1, whole), {}
+            # Three packed rows hold about as many tokens as a step of the others.
+            yield " at its best", _in_passes(1, 3) | {"packing": True}, KEEP_MEMORY
+        else:
+            yield " at its best", _in_passes(best, whole // best), KEEP_MEMORY
+
+    def _our_keys(self, folder: Path) -> dict[str, Any]:
+        keys = {
+            "stage": self.stage,
+            "model_name_or_path": MODEL,
+            "dataset": str(self.data),
+            "output_dir": str(folder),
+            "cutoff_len": LIMIT,
+            "global_batch_size": SEQUENCES_PER_STEP[self.stage],
+            "num_train_epochs": 1,
+            "disable_shuffling": True,
+        }
+        return keys | OUR_KEYS[self.stage] | self.reward | self.changes
+
+    def on_ray(self, folder: Path) -> Figures:
+        command = [sys.executable, "-m", "raytune_llm", "train", *flags(self._our_keys(folder))]
+        return self._timed(command, {}, folder)
+
+    def bare(self, folder: Path) -> Figures:
+        command = [sys.executable, "-m", "benchmarks.sides.bare"]
+        command.append(json.dumps(self._our_keys(folder)))
+        return self._timed(command, MODEL_PROCESS_ENV, folder)
+
+    def _peer(
+        self, home: str | None, script: str, keys: dict[str, Any], env: dict[str, str], folder: Path
+    ) -> Figures:
+        folder.mkdir()
+        given = {"stage": self.stage, "model": MODEL, "data": self.data, "dtype": self.dtype}
+        given |= {"log": folder / LOG, "output_dir": folder / "own"} | self.reward | keys
+        command = [_python(home), SIDES / script, json.dumps(given, default=str)]
+        return self._timed(command, env, folder)
+
+    def _timed(self, command: list[Any], env: dict[str, str], folder: Path) -> Figures:
+        log, started, ends = folder / LOG, time.perf_counter(), []
+
+        def note_steps() -> None:
+            lines = log.read_bytes().count(b"\n") if log.exists() else 0
+            ends.extend([time.perf_counter()] * (lines - len(ends)))
+
+        peak = run_for_peak_gib(command, folder.with_suffix(".log"), os.environ | env, note_steps)
+        first, *others = map(json.loads, log.read_text().splitlines())
+        credit = sum(step.get("packed_tokens", 0) for step in others) or self.credit
+        unit = "tokens/s" if self.stage in ("sft", "dpo") else "answers/s"
+        first_seconds = first.get("seconds") or first["tokens"] / first["tokens_per_second"]
+        figures = {
+            unit: credit / (ends[-1] - ends[0]),
+            "peak GiB": peak,
+            "seconds to start": ends[0] - started - first_seconds,
+        }
+        is_comparable = unit == "tokens/s" and "packed_tokens" not in first
+        return figures | ({"first loss": first["loss"]} if is_comparable else {})
+
+
+def _in_passes(size: int, passes: int) -> dict[str, int]:
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
+
+
+def _python(home: str | None) -> Path:
+    return python_of(home) if home else Path(sys.executable)
+
+
+def _peer_versions(home: str | None, package: str) -> str:
+    return versions_in(_python(home), package, "transformers")
+
+
+def _product_limit(dtype: str, _: Path) -> Figures:
+    """The tokens a second if nothing ran but the frozen weights' products, forward and backward,
+    at the rate of one large product."""
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(MODEL)
+        weights = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    size, times = 2048, []
+    left, right, out = torch.randn(3, size, size, dtype=getattr(torch, dtype))
+    for _ in range(20):
+        started = time.perf_counter()
+        torch.mm(left, right.T, out=out)
+        times.append(time.perf_counter() - started)
+    return {"tokens/s": 2 * size**3 / min(times) / (4 * weights)}
