@@ -13,6 +13,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import transformers
+
 from benchmarks.measure import OURS, Side, describe_cpu
 from benchmarks.report import write_report
 from benchmarks.serving import Serving
@@ -44,6 +46,7 @@ def main() -> None:
     given = parser.parse_args()
     if given.steps < 2 or given.rounds < 1:
         parser.error("It takes at least two steps and one round.")
+    transformers.logging.disable_progress_bar()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     dtype = str(Hardware.detect(gpu=False).dtype).removeprefix("torch.")
     given.output.mkdir(parents=True, exist_ok=True)

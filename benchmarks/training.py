@@ -19,7 +19,7 @@ import transformers
 
 from benchmarks.environments import python_of, versions_in
 from benchmarks.measure import KEEP_MEMORY, MODEL, OURS, Figures, Side, flags, run_for_peak_gib
-from benchmarks.workloads import LIMIT, ROWS_PER_STEP, read_rows, save_reward_model
+from benchmarks.workloads import LIMIT, ROWS_PER_STEP, read_rows, save_copy, save_reward_model
 from raytune_llm.serving.process import MODEL_PROCESS_ENV
 
 SIDES = Path(__file__).with_name("sides")
@@ -104,7 +104,9 @@ class Training:
         self, home: str | None, script: str, keys: dict[str, Any], env: dict[str, str], folder: Path
     ) -> Figures:
         folder.mkdir()
-        given = {"stage": self.stage, "model": MODEL, "data": self.data, "dtype": self.dtype}
+        # LLaMA-Factory keeps the stored dtype, even where the CPU has to emulate it.
+        model = save_copy(folder / "model", self.dtype) if home == "llama-factory" else MODEL
+        given = {"stage": self.stage, "model": model, "data": self.data, "dtype": self.dtype}
         given |= {"log": folder / LOG, "output_dir": folder / "own"} | self.reward | keys
         command = [_python(home), SIDES / script, json.dumps(given, default=str)]
         return self._timed(command, env, folder)

@@ -36,6 +36,12 @@ def read_rows(stage: str, data: Path, steps: int) -> tuple[list[Row], list[int]]
     return [row for row, _ in kept], [tokens for _, tokens in kept]
 
 
+def save_copy(folder: Path, dtype: str) -> Path:
+    transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
+
+
 def save_reward_model(folder: Path, dtype: str) -> Path:
     """The policy's own body, with a random head."""
     torch.manual_seed(0)
