@@ -69,7 +69,7 @@ rsync_filter: [.gitignore]
 initialization_commands: []
 setup_commands:
   - test -d ~/env || (python3 -m pip install --user uv==0.13.15 && python3 -m uv venv --python 3.11 ~/env)
-  - cd ~/raytune-llm && python3 -m uv pip install --python ~/env --constraint constraints.txt --editable . boto3
+  - cd ~/raytune-llm && python3 -m uv pip install --python ~/env --constraint constraints.txt --editable '.[bitsandbytes]' boto3
   - grep -q 'env/bin' ~/.bashrc || echo 'export PATH=~/env/bin:$PATH' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []

@@ -4,4 +4,4 @@ WORKDIR /raytune-llm
 COPY pyproject.toml constraints.txt README.md ./
 COPY raytune_llm raytune_llm
 COPY jobs jobs
-RUN pip install --no-cache-dir --constraint constraints.txt .
+RUN pip install --no-cache-dir --constraint constraints.txt '.[bitsandbytes]'

@@ -229,6 +229,22 @@ def test_check_refuses_what_cannot_work_and_reads_no_weights(stage_keys, tmp_pat
         raytune_llm.check(**stage_keys["sft"] | keys | {"model_name_or_path": tmp_path})
 
 
+@pytest.mark.parametrize(
+    ("keys", "extra"),
+    [
+        ({"quantization_bit": 4}, "bitsandbytes"),
+        ({"optim": "adamw_8bit"}, "bitsandbytes"),
+        ({"dataset": "ms::some/rows"}, "modelscope"),
+        ({"model_name_or_path": "some/model"}, "modelscope"),
+    ],
+)
+def test_a_missing_extra_is_named_first(keys, extra, stage_keys, monkeypatch):
+    monkeypatch.setenv("USE_MODELSCOPE_HUB", "1")
+    monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
+    with pytest.raises(UserError, match=rf"^.* pip install 'raytune-llm\[{extra}\]'"):
+        raytune_llm.check(**stage_keys["sft"] | keys)
+
+
 def test_a_missing_package_is_named_with_its_install_line(stage_keys, tmp_path, monkeypatch):
     monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install 'raytune-llm\[galore\]'"):

@@ -103,6 +103,8 @@ def _check_tuning(tuning: TuningSettings) -> None:
 def _check_optimizer(optimizer: OptimizerSettings, tuning: TuningSettings) -> None:
     if optimizer.loraplus_lr_ratio and tuning.finetuning_type != "lora":
         raise UserError("`loraplus_lr_ratio` needs `finetuning_type: lora`.")
+    if optimizer.optim == "adamw_8bit":
+        require_package("bitsandbytes", "`optim: adamw_8bit`", "bitsandbytes")
     if not optimizer.use_galore:
         return
     if tuning.makes_adapter:

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import huggingface_hub
 
 from raytune_llm.config.model import HubSettings, uses_modelscope
+from raytune_llm.config.model_checks import require_package
 from raytune_llm.config.option import user_path
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.catalogue import look_up
@@ -93,6 +94,7 @@ def find_repo(name: str, settings: HubSettings, hub: Hub | None = None) -> Repo:
 
 
 def modelscope_client() -> Any:
+    require_package("modelscope", "Downloading from ModelScope", "modelscope")
     # Left on, it asks a cloud metadata address for the machine's region.
     os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
     return import_module("modelscope.hub.snapshot_download")
@@ -100,10 +102,12 @@ def modelscope_client() -> Any:
 
 @cache
 def _from_modelscope(repo: Repo, weights: bool) -> str:
+    client = modelscope_client()
+
     def download(patterns: list[str]) -> str:
         revision = "master" if repo.revision in (None, "main") else repo.revision
         try:
-            return modelscope_client().snapshot_download(
+            return client.snapshot_download(
                 repo.name, revision, repo.cache_dir, allow_patterns=patterns, token=repo.token
             )
         except Exception as error:  # the client raises many kinds, with no common base

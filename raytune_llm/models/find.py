@@ -165,6 +165,8 @@ def _with_quantization(source: ModelSource, settings: ModelSettings) -> ModelSou
 
 def require_packages(source: ModelSource) -> None:
     method = source.stored_quantization or ""
+    if source.quantization or method == "bitsandbytes":
+        require_package("bitsandbytes", f"The quantised model {source.base}", "bitsandbytes")
     for module in _PACKAGES.get(method, ()):
         require_package(module, f"The {method.upper()} model {source.base}", "gptq")
 

@@ -22,6 +22,8 @@ class HubDataset:
     streams: bool = False
 
     def rows(self, columns: Columns) -> Iterator[RawRow]:
+        if self.hub == "ms":
+            modelscope_client()  # that it is missing has a message of its own
         try:
             yield from as_rows(self._open(), self.id)
         except Exception as error:  # the clients raise many kinds, with no common base
