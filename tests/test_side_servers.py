@@ -67,11 +67,12 @@ def test_a_server_that_takes_no_adapters_is_told_how_to_start(train, status):
 @pytest.mark.parametrize("stage", ["gkd", "grpo"])
 def test_a_teacher_server_teaches_as_the_same_model_does(train, stage_keys, stage):
     keys = (
-        {"gkd_logits_topk": 4, "lmbda": 1}  # a fifth and a sixth token tie, to within rounding
+        {"gkd_logits_topk": 4, "lmbda": 1}
         if stage == "gkd"
         else {"reward_model": [], "num_generations": 1}
     )
     keys |= {"temperature": 0.9 if stage == "gkd" else 1, "max_steps": 2, "global_batch_size": 5}
+    keys["top_k"] = 1  # after an update, rounding could tip a draw to the neighbouring token
     here = train(stage, "here", teacher_model=stage_keys["gkd"]["teacher_model"], **keys)
     with running(Stock(TEACHER)) as url:
         there = train(stage, "there", teacher_model=None, teacher_model_server=url, **keys)
