@@ -8,7 +8,9 @@ INSTALLED := .venv/installed
 demo: $(INSTALLED)
 	$(BIN)/raytune-llm demo
 
+# The tests start hundreds of processes. Where Python may not cache, each would compile the package.
 test: lint
+	$(BIN)/python -m compileall -q raytune_llm
 	$(PYTEST)
 
 # Without Ray or DeepSpeed.

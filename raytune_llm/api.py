@@ -130,7 +130,8 @@ def evaluate_configs(configs: list[EvalConfig]) -> dict[str, Any]:
 
 
 def serve_config(config: ServeConfig) -> None:
-    from raytune_llm.serving.lineup import Lineup
+    with without_collection():
+        from raytune_llm.serving.lineup import Lineup
 
     lineup = Lineup.find(config)
     with output_in_a_temporary_log():

@@ -1,5 +1,6 @@
 """One of the processes of test_deepspeed.py: it takes part in each of a list of runs."""
 
+import gc
 import json
 import os
 import sys
@@ -32,6 +33,7 @@ held = []
 def main(runs_file):
     world = World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     torch.set_num_threads(1)
+    gc.freeze()  # as a real worker does
     meeting = f"file://{runs_file}.meeting"
     dist.init_process_group("gloo", meeting, rank=world.rank, world_size=world.size)
     runs = json.loads(Path(runs_file).read_text())

@@ -1,13 +1,12 @@
 """The deployments that live as long as a job."""
 
-import math
 import re
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import serve
@@ -15,19 +14,22 @@ from ray import serve
 from raytune_llm.cluster.janitor import delete, removed_if_killed
 from raytune_llm.config.settings import Deployment
 from raytune_llm.errors import UserError
+from raytune_llm.imports import never_collected
 from raytune_llm.nodes import is_embedded, on_node, this_node
-from raytune_llm.serving import clients, deployments
+from raytune_llm.serving import deployments
 from raytune_llm.serving.deployments import Recipe, bind
 from raytune_llm.serving.weights import WeightStore
 from raytune_llm.training.job import Job
-from raytune_llm.training.services import LOADERS, Services
 
-_SIDES: dict[str, tuple[Any, Any]] = {
-    "policy": (deployments.Policy, clients.RemoteSampler),
-    "reward": (deployments.Reward, clients.RemotePanel),
-    "reference": (deployments.Reference, clients.RemoteReference),
-    "teacher": (deployments.Teacher, clients.RemoteTeacher),
-    "functions": (deployments.Functions, clients.RemoteFunctions),
+if TYPE_CHECKING:  # the driver has no use for the models' libraries, which are slow to import
+    from raytune_llm.models.hardware import Hardware
+
+_REPLICAS: dict[str, Any] = {
+    "policy": deployments.Policy,
+    "reward": deployments.Reward,
+    "reference": deployments.Reference,
+    "teacher": deployments.Teacher,
+    "functions": deployments.Functions,
 }
 
 
@@ -39,10 +41,10 @@ def deployed(job: Job, roles: dict[str, Deployment]) -> Iterator[tuple[str, Any]
 
     applications = {}
     for role, resources in roles.items():
-        load, dtype = partial(LOADERS[role], job), job.config.model.torch_dtype
+        load, dtype = partial(_load, role, job), job.config.model.torch_dtype
         recipe = Recipe(load, dtype, resources, overlaps=job.config.overlaps)
         applications[f"{prefix}-{role}"] = bind(
-            role, _SIDES[role][0], recipe, *[store] * (role == "policy")
+            role, _REPLICAS[role], recipe, *[store] * (role == "policy")
         )
     # The job needs no HTTP. On a shared cluster, though, the first to start Serve decides for all.
     serve.start(proxy_location="Disabled" if is_embedded() else None)
@@ -66,14 +68,11 @@ def running(
             delete(list(applications))
 
 
-def connect_services(
-    roles: dict[str, Deployment], workers: int, prefix: str, store: Any
-) -> Services:
-    found = {}
-    for role, resources in roles.items():
-        parts = math.ceil(resources.most / workers)
-        found[role] = _SIDES[role][1](f"{prefix}-{role}", parts, *[store] * (role == "policy"))
-    return Services(**found)
+def _load(role: str, job: Job, hardware: "Hardware") -> Any:
+    with never_collected():
+        from raytune_llm.training.services import LOADERS
+
+    return LOADERS[role](job, hardware)
 
 
 def _run(applications: dict[str, serve.Application], route: str | None, timeout: float) -> None:

@@ -14,6 +14,7 @@ from raytune_llm.cluster.desk import GivenUp
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.cluster.worker import Assignment, Seat, work
+from raytune_llm.imports import never_collected
 from raytune_llm.nodes import Resources
 from raytune_llm.serving.process import MODEL_PROCESS_ENV, ON_LOOPBACK
 
@@ -25,9 +26,10 @@ _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 class SoloWorker:
     def __init__(self, uses_gpu: bool) -> None:
         os.environ.update(_ALONE | ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu")
-        import torch.distributed as dist
+        with never_collected():
+            import torch.distributed as dist
 
-        from raytune_llm.models.kept_base import KeptBase
+            from raytune_llm.models.kept_base import KeptBase
 
         backend = "nccl" if uses_gpu else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)

@@ -3,7 +3,6 @@
 Ray Train's controller unpickles it too, so what is slow to import is imported inside it.
 """
 
-import gc
 import os
 import socket
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import ray.train
 from raytune_llm.cluster.desk import Line
 from raytune_llm.data.counts import Tables
 from raytune_llm.errors import UserError
-from raytune_llm.imports import without_collection
+from raytune_llm.imports import hidden, never_collected
 from raytune_llm.nodes import read_paths_from
 from raytune_llm.serving.process import use_cores
 from raytune_llm.storage.location import Location
@@ -79,16 +78,14 @@ def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
     os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
 
-    with without_collection():
+    # DeepSpeed would import MLflow, for its autotuner. Only the driver reports to trackers.
+    with never_collected(), hidden("mlflow"):
         from raytune_llm.models.hardware import Hardware
         from raytune_llm.training.deepspeed_engine import DeepSpeed
         from raytune_llm.training.services import Services
         from raytune_llm.training.worker import Surroundings, run_worker
         from raytune_llm.training.world import World
 
-        # DeepSpeed collects several times, and would walk every import.
-        if not gc.get_freeze_count():
-            gc.freeze()
     job, config = assignment.job, assignment.job.config
     sharers = seat.workers_here * assignment.neighbours * (1 + config.overlaps)
     use_cores(config.cluster.resources_per_worker.get("CPU", 0), sharers)
@@ -98,7 +95,7 @@ def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
 
     services = Services()
     if assignment.deployments:
-        from raytune_llm.cluster.deploy import connect_services
+        from raytune_llm.serving.clients import connect_services
 
         services = connect_services(config.deployed, seat.workers, *assignment.deployments)
         judges = [config.deployed.get(role) for role in ("reward", "reference")]

@@ -2,12 +2,15 @@
 
 import logging
 import sys
+from functools import cache, partial, wraps
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
+from raytune_llm.imports import hidden
 from raytune_llm.models.source import Quantization
 
 
@@ -19,13 +22,17 @@ def _import_bitsandbytes() -> None:
     if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.pop("kernels", None)
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    deferred = partial(_compile_when_called, torch.compile)
+    with hidden("kernels"), mock.patch.object(torch, "compile", deferred):
         import bitsandbytes  # noqa: F401
-    finally:
-        del sys.modules["kernels"]
-        sys.modules.update({"kernels": kernels} if kernels else {})
+
+
+def _compile_when_called(compiler: Any, function: Any = None, **options: Any) -> Any:
+    """Just to wrap a function, torch imports its whole compiler, which takes seconds."""
+    if function is None:
+        return partial(_compile_when_called, compiler, **options)
+    compiled = cache(partial(compiler, function, **options))
+    return wraps(function)(lambda *arguments, **keys: compiled()(*arguments, **keys))
 
 
 _import_bitsandbytes()

@@ -4,6 +4,7 @@ Serve does not repeat a call whose replica died. Ours change nothing, so we can.
 """
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
@@ -15,6 +16,7 @@ import torch
 from ray import serve
 from ray.exceptions import RayActorError
 
+from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Request, Sample, by_prompt
 from raytune_llm.generation.sampler import sound
@@ -23,6 +25,7 @@ from raytune_llm.models.inference import Reading
 from raytune_llm.models.model import Weights
 from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
+from raytune_llm.training.services import Services
 
 log = logging.getLogger(__name__)
 
@@ -92,3 +95,22 @@ class RemoteTeacher(RemoteReference):
 class RemoteFunctions(_Client):
     def run(self, calls: Sequence[Call]) -> list[Any]:
         return self._call("run", calls)
+
+
+_CLIENTS: dict[str, Any] = {
+    "policy": RemoteSampler,
+    "reward": RemotePanel,
+    "reference": RemoteReference,
+    "teacher": RemoteTeacher,
+    "functions": RemoteFunctions,
+}
+
+
+def connect_services(
+    roles: dict[str, Deployment], workers: int, prefix: str, store: Any
+) -> Services:
+    found = {}
+    for role, resources in roles.items():
+        parts = math.ceil(resources.most / workers)
+        found[role] = _CLIENTS[role](f"{prefix}-{role}", parts, *[store] * (role == "policy"))
+    return Services(**found)

@@ -1,4 +1,9 @@
-"""The models beside the one that is trained, and the reward functions, as Ray Serve deployments."""
+"""The models beside the one that is trained, and the reward functions, as Ray Serve deployments.
+
+A driver imports this to deploy them, so the models' libraries are left to the replicas.
+"""
+
+from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -6,26 +11,27 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-import safetensors.torch
-import torch
-from ray import serve
+from ray import cloudpickle, serve
 
 from raytune_llm.config.model import DtypeName
 from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import AS_LOADED, Request, Sample, joined
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.head import OutputHead
-from raytune_llm.models.inference import Reading
-from raytune_llm.models.model import Weights
+from raytune_llm.imports import never_collected
 from raytune_llm.nodes import read_paths_from, this_node
-from raytune_llm.rewards.calls import Call
-from raytune_llm.rewards.scorer import Scorable, Score
 from raytune_llm.serving.metrics import SamplerMetrics
 from raytune_llm.serving.process import MODEL_PROCESS_ENV, keep_replica_on_loopback, use_cores
+
+if TYPE_CHECKING:
+    from raytune_llm.models.hardware import Hardware
+    from raytune_llm.models.head import OutputHead
+    from raytune_llm.models.inference import Reading
+    from raytune_llm.models.model import Weights
+    from raytune_llm.rewards.calls import Call
+    from raytune_llm.rewards.scorer import Scorable, Score
 
 
 @dataclass(frozen=True)
@@ -39,12 +45,23 @@ class Recipe:
     overlaps: bool = False  # it works while the trainer does, so they divide the node's cores
     home: str | None = field(default_factory=this_node)  # where the config was read
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_recipe, (cloudpickle.dumps(vars(self)),)
+
     def make(self) -> Any:
+        with never_collected():
+            from raytune_llm.models.hardware import Hardware
+
         keep_replica_on_loopback()
         read_paths_from(self.home)
         use_cores(self.resources.num_cpus, self.resources.fewest * (1 + self.overlaps))
         gpus = self.resources.num_gpus or 0
         return self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))
+
+
+def _unpickle_recipe(pickled: bytes) -> Recipe:
+    with never_collected():  # that imports what it names
+        return Recipe(**cloudpickle.loads(pickled))
 
 
 class _Replica:
@@ -92,6 +109,8 @@ class Policy(_Replica):
 
 
 def _fetch(store: Any, version: int) -> Iterator[Weights]:
+    import safetensors.torch
+
     for bucket in ray.get(store.get.remote(version)):
         yield safetensors.torch.load(ray.get(bucket))
 
@@ -111,6 +130,8 @@ class Teacher(Reference):
         return await self._run(self._model.sample, requests)
 
     async def head(self) -> OutputHead:
+        import torch
+
         return await self._run(self._model.head, torch.device("cpu"))
 
 

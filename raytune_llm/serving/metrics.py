@@ -3,18 +3,21 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from raytune_llm.generation.protocol import Sample
-from raytune_llm.generation.sampler import LocalSampler
+
+if TYPE_CHECKING:
+    from raytune_llm.generation.sampler import LocalSampler
 
 _PERIOD = 2.0  # seconds
 _WAITS = [0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
 class SamplerMetrics:
-    def __init__(self, sampler: LocalSampler) -> None:
+    def __init__(self, sampler: "LocalSampler") -> None:
         self._sampler = sampler
         self._tokens = 0
         self._waiting = Gauge("raytune_llm_queue_length", "Sequences that wait for the batch.")

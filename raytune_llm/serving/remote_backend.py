@@ -9,9 +9,7 @@ from ray.exceptions import RayActorError
 
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.rewards.scorer import Scorable, Score
-from raytune_llm.serving.clients import (
-    RETRIES,
-)
+from raytune_llm.serving.clients import RETRIES
 from raytune_llm.serving.refusals import Refusal
 
 log = logging.getLogger(__name__)
