@@ -22,8 +22,9 @@ from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.config.option import user_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
-from raytune_llm.config.stages import STAGES, TrainConfig
+from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepConfig, SweepSettings
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import divert_output, show_messages, shows_colour
 from raytune_llm.imports import without_collection
 from raytune_llm.search.space import Space, check_keys, read_space

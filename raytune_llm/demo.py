@@ -14,7 +14,7 @@ from raytune_llm import examples
 from raytune_llm.api import run_config
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.load import load_train_config, new_run_folder
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import divert_output
 from raytune_llm.storage.location import Location
 

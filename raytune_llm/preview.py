@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raytune_llm.config.stages import GrpoConfig, TrainConfig
+from raytune_llm.config.online_stages import GrpoConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.display import BRACKETS, COLOUR, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import encode_here, read_group

@@ -1,16 +1,14 @@
 """What a job needs of the cluster, and whether the cluster can ever have it."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from raytune_llm.cluster.bundles import ROUNDING, amounts, fits, total
 from raytune_llm.config.settings import Deployment
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import Capacity, Resources
-
-_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def place(config: TrainConfig, capacity: Capacity) -> Placement:
     per_worker = _positive({"CPU": 0 if worker_gpus else 1, "GPU": worker_gpus} | asked)
     if not per_worker:
         raise UserError("`resources_per_worker` must hold something, such as {CPU: 0.5}.")
-    usual = max(math.floor(left + _ROUNDING) // team if worker_gpus else 1, 1) * team
+    usual = max(math.floor(left + ROUNDING) // team if worker_gpus else 1, 1) * team
     placement = Placement(*(cluster.worker_range or (usual, usual)), per_worker, roles)
 
     if placement.workers > 1 and 0 < worker_gpus < 1:
@@ -89,7 +87,7 @@ def require_room_for(roles: Mapping[str, Deployment], capacity: Capacity) -> Non
 def count_side_by_side(placement: Placement, nodes: Sequence[Resources], most: int) -> int:
     """The runs that fit beside one set of deployments."""
     count, replicas = 0, replica_bundles(placement.roles)
-    while count < most and _fits(placement.worker_bundles * (count + 1) + replicas, nodes):
+    while count < most and fits(placement.worker_bundles * (count + 1) + replicas, nodes):
         count += 1
     return count
 
@@ -102,7 +100,7 @@ def _gpus_for(config: TrainConfig, capacity: Capacity) -> float:
     shared = any(role.num_gpus is None for role in roles.values())
     workers = cluster.most_workers or cluster.sequence_parallel_size
     workers_gpus = workers * cluster.resources_per_worker.get("GPU", 1)
-    needed = math.ceil(workers_gpus + _gpus_given(roles) + (shared and workers > 1) - _ROUNDING)
+    needed = math.ceil(workers_gpus + _gpus_given(roles) + (shared and workers > 1) - ROUNDING)
     if capacity.at_most is None:
         return max(up, needed, 1)
     per_node = [node["GPU"] for node in capacity.at_most if node.get("GPU")]
@@ -116,38 +114,10 @@ def _gpus_given(roles: Mapping[str, Deployment]) -> float:
 def _lack(bundles: Sequence[Resources], capacity: Capacity) -> str | None:
     """What the cluster has, if that can never hold them."""
     nodes = capacity.at_most
-    if nodes is None or _fits(bundles, nodes) or _fits(bundles, capacity.up):
+    if nodes is None or fits(bundles, nodes) or fits(bundles, capacity.up):
         return None
     there = amounts({name: total(nodes).get(name, 0) for name in total(bundles)})
     return f"{'can grow to' if capacity.can_grow else 'has'} {there} on {len(nodes)} node(s)"
-
-
-def _fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
-    """First fit, largest first. A share of a GPU must come from one device."""
-    free = [(dict(node), [1.0] * int(node.get("GPU", 0))) for node in nodes]
-    for bundle in sorted(bundles, key=lambda b: (-b.get("GPU", 0), -b.get("CPU", 0))):
-        gpu = bundle.get("GPU", 0)
-        for node, devices in free:
-            has_room = all(node.get(k, 0) + _ROUNDING >= v for k, v in bundle.items())
-            each = min(gpu, 1)
-            roomy = [i for i, left in enumerate(devices) if left + _ROUNDING >= each]
-            if has_room and len(roomy) >= math.ceil(gpu):
-                break
-        else:
-            return False
-        for name, amount in bundle.items():
-            node[name] -= amount
-        for device in roomy[: math.ceil(gpu)]:
-            devices[device] -= each
-    return True
-
-
-def total(holdings: Sequence[Resources]) -> dict[str, float]:
-    sums: dict[str, float] = defaultdict(float)
-    for holding in holdings:
-        for name, amount in holding.items():
-            sums[name] += amount
-    return dict(sums)
 
 
 def replica_bundles(roles: Mapping[str, Deployment]) -> list[Resources]:
@@ -160,12 +130,8 @@ def _held_by(role: Deployment) -> dict[str, float]:
 
 
 def _round_down(share: float) -> float:
-    return max(math.floor(share * 100 + _ROUNDING), 0) / 100
+    return max(math.floor(share * 100 + ROUNDING), 0) / 100
 
 
 def _positive(resources: Resources) -> dict[str, float]:
     return {name: amount for name, amount in resources.items() if amount > 0}
-
-
-def amounts(resources: Resources) -> str:
-    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())

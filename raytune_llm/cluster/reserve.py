@@ -9,7 +9,7 @@ import ray
 from ray.autoscaler.v2.sdk import get_cluster_status
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from raytune_llm.cluster.placement import amounts, total
+from raytune_llm.cluster.bundles import amounts, total
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.nodes import Resources
 

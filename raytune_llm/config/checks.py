@@ -11,9 +11,11 @@ from raytune_llm.config.model_checks import (
     unused_in_training,
 )
 from raytune_llm.config.online_checks import check_online
+from raytune_llm.config.online_stages import GrpoConfig, OnlineConfig
 from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.settings import Deployment
-from raytune_llm.config.stages import PROMPTS, GrpoConfig, OnlineConfig, SftConfig, TrainConfig
+from raytune_llm.config.stages import SftConfig
+from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 

@@ -15,7 +15,8 @@ from raytune_llm.config.parse import parse
 from raytune_llm.config.peers import translate
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.serve_checks import check_serving, check_speaking
-from raytune_llm.config.stages import STAGES, TrainConfig
+from raytune_llm.config.stages import STAGES
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 
 

@@ -1,8 +1,10 @@
 """What a stage's loss needs of a step, the metrics that it gives, and the keys that it reads."""
 
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.preference import CPO_LOSSES, DPO_LOSSES, CpoSettings, DpoSettings
-from raytune_llm.config.stages import KtoConfig, OnlineConfig, PairConfig, TrainConfig
+from raytune_llm.config.stages import KtoConfig, PairConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 
 _OF_SOME_LOSS = frozenset().union(*DPO_LOSSES.values())

@@ -7,7 +7,7 @@ from raytune_llm.config.model import TUNER_KEYS, ModelSettings, TuningSettings
 from raytune_llm.config.optimizer import SCHEDULE_KEYS, OptimizerSettings
 from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 from raytune_llm.config.grpo import LOSS_KEYS
 from raytune_llm.config.model_checks import check_sampler
+from raytune_llm.config.online_stages import GkdConfig, GrpoConfig, OnlineConfig, PpoConfig
 from raytune_llm.config.option import Unused, changed, is_url
 from raytune_llm.config.reward_checks import check_rewards, refuse_password
-from raytune_llm.config.stages import GkdConfig, GrpoConfig, OnlineConfig, PpoConfig
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)

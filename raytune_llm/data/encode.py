@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raytune_llm.config.data import LengthSettings, LossScale
-from raytune_llm.config.stages import PROMPTS, RowKind
+from raytune_llm.config.train_config import PROMPTS, RowKind
 from raytune_llm.data.chat.answers import TurnEncoder
 from raytune_llm.data.chat.fitting import fit_to_template
 from raytune_llm.data.chat.template import ChatTemplate

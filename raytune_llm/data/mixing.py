@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytune_llm.config.data import MixStrategy
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.counts import Tables
 from raytune_llm.errors import UserError
 

@@ -9,7 +9,8 @@ from functools import cached_property
 import pyarrow as pa
 
 from raytune_llm.config.preference import KtoSettings
-from raytune_llm.config.stages import PROMPTS, KtoConfig, TrainConfig
+from raytune_llm.config.stages import KtoConfig
+from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.data.cache import Cached, Encode
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder

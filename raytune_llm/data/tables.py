@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytune_llm.config.stages import PROMPTS
+from raytune_llm.config.train_config import PROMPTS
 from raytune_llm.data.encode import Encoded, Encoder
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.data.problems import BadRow

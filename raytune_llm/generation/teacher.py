@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from raytune_llm.config.stages import GkdConfig, OnlineConfig
+from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
 from raytune_llm.generation.engine import BatchingEngine
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.generation.sampler import LocalSampler

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 
 GIB = 2**30
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from raytune_llm.config.model_checks import zero_config
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.memory.device import Device
 from raytune_llm.memory.shape import Shape
 from raytune_llm.models.passes import logit_rows, tokens_per_pass

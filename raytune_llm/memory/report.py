@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 from raytune_llm.config.model_checks import check_training, zero_stage
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 from raytune_llm.memory.device import GIB, Device, find_device
 from raytune_llm.memory.estimate import Load, Worker, deployment_bytes, stored_bits

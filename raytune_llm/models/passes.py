@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 
 Pass = list[int]
 

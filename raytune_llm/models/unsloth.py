@@ -3,7 +3,7 @@
 import logging
 import os
 
-from raytune_llm.config.stages import PROMPTS, TrainConfig
+from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.base import load_outline
 from raytune_llm.models.hardware import Hardware

@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import NamedTuple
 
 from raytune_llm.config.evaluation import is_better_low
-from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)

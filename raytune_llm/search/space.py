@@ -7,7 +7,7 @@ from typing import Any
 
 from raytune_llm.config.option import options_of
 from raytune_llm.config.parse import as_list, as_mapping
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError
 

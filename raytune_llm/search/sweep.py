@@ -8,8 +8,8 @@ from raytune_llm.config.inputs import Keys, merge
 from raytune_llm.config.load import load_train_config, new_run_folder
 from raytune_llm.config.option import options_of
 from raytune_llm.config.settings import Deployment, DeploymentSettings
-from raytune_llm.config.stages import TrainConfig
 from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import only_new_warnings
 from raytune_llm.errors import UserError
 from raytune_llm.search.ledger import Ledger, Trial

@@ -8,8 +8,10 @@ from typing import Any
 
 from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.online_stages import OnlineConfig, PpoConfig
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import OnlineConfig, PairConfig, PpoConfig, TrainConfig
+from raytune_llm.config.stages import PairConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.chat.load import load_for_text, load_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.encode import Encoder

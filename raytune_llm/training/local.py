@@ -7,7 +7,7 @@ from functools import partial
 
 import pyarrow as pa
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.counts import Tables
 from raytune_llm.data.tables import encode_here
 from raytune_llm.models.hardware import Hardware

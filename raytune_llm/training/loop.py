@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream, StepRows
 from raytune_llm.errors import UserError

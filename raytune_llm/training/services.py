@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from raytune_llm.config.stages import OnlineConfig
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.errors import UserError
 from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.completions_client import CompletionsClient

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from raytune_llm.config.model import ModelSettings
 from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.find import (

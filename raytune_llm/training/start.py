@@ -7,7 +7,7 @@ from typing import cast
 from raytune_llm.config.model import TUNER_KEYS, LoraInit, TunerName
 from raytune_llm.config.model_checks import check_quantized, check_training
 from raytune_llm.config.option import changed
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 from raytune_llm.models.find import (
     find_language_model,

@@ -9,7 +9,7 @@ from glob import has_magic
 
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.option import user_path
-from raytune_llm.config.stages import TrainConfig
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hubs import HubDataset

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from raytune_llm.config.stages import OnlineConfig
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.models.inference import Reading
 from raytune_llm.rewards.attempt import Attempts, as_group, flat, sound

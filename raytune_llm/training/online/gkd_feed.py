@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from raytune_llm.config.stages import GkdConfig
+from raytune_llm.config.online_stages import GkdConfig
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.inference import Reading

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from raytune_llm.config.stages import PpoConfig
+from raytune_llm.config.online_stages import PpoConfig
 from raytune_llm.data.groups import Group
 from raytune_llm.objectives.ppo import Rollout, RunningScores, adapted_kl_coef, ppo_columns
 from raytune_llm.rewards.attempt import Attempt, Attempts, as_group, flat

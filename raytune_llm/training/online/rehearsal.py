@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from raytune_llm.config.stages import GkdConfig
+from raytune_llm.config.online_stages import GkdConfig
 from raytune_llm.config.teacher import TeacherSettings
 from raytune_llm.data.groups import Example
 from raytune_llm.errors import UserError

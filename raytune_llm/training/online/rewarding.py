@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raytune_llm.config.stages import GrpoConfig, OnlineConfig
+from raytune_llm.config.online_stages import GrpoConfig, OnlineConfig
 from raytune_llm.rewards.assembly import start_functions
 from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.pool import FunctionPool, Functions

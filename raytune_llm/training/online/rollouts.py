@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytune_llm.config.stages import GrpoConfig, OnlineConfig
+from raytune_llm.config.online_stages import GrpoConfig, OnlineConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
 from raytune_llm.rewards.judge import Judge

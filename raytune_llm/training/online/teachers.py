@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from raytune_llm.config.stages import GkdConfig, OnlineConfig
+from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.generation.completions_client import CompletionsClient

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.rewards import SCHEDULER
-from raytune_llm.config.stages import OnlineConfig
 from raytune_llm.data.chat.bridge import bridge_ids
 from raytune_llm.data.chat.dialect import THINK
 from raytune_llm.data.chat.replies import ReplyReader

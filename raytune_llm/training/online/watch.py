@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from raytune_llm.config.stages import OnlineConfig
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.display import printable
 from raytune_llm.errors import UserError
 from raytune_llm.objectives.advantages import deviation
