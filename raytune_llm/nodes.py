@@ -48,6 +48,10 @@ def find_capacity() -> Capacity:
     return Capacity(up, [node for node in up if _HEAD in node] + addable if addable else up)
 
 
+def free_by_node() -> list[Resources]:
+    return list(ray._private.state.available_resources_per_node().values())
+
+
 def _addable_nodes() -> list[Resources] | None:
     """`ray up` leaves its config on the head. Ray has no call that gives the autoscaler's."""
     if "RAY_CLUSTER_NAME" in os.environ:  # KubeRay, whose config only Kubernetes has

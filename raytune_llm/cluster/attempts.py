@@ -7,6 +7,7 @@ for nodes, lose the steps since the last checkpoint when it resizes, and end wit
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,16 +16,16 @@ from typing import Any
 import ray
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
-from raytune_llm.cluster.data import Shards
-from raytune_llm.cluster.desk import GivenUp
+from raytune_llm.cluster.desk import GivenUp, Promise
 from raytune_llm.cluster.failures import describe_fault, find_cause
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.reserve import Spares, reserved
 from raytune_llm.cluster.supervisor import Show, Supervisor, stop_for
 from raytune_llm.cluster.trainer import fit
-from raytune_llm.cluster.worker import Assignment
+from raytune_llm.cluster.worker import Assignment, Course, train_on_worker
 from raytune_llm.errors import PassTooLarge, UserError
 from raytune_llm.models.passes import tokens_per_pass
+from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import RAY_LOG
 
@@ -36,9 +37,11 @@ class Attempts:
     run: Run
     assignment: Assignment
     placement: Placement
-    shards: Shards
     desk: Any
     show: Show
+    course: Course | None = None
+    # Without a course, this runs while the first workers start. It hands them one when it can.
+    prepare: Callable[[Callable[[Course], None]], Course] | None = None
     failures: int = 0
 
     def __post_init__(self) -> None:
@@ -50,9 +53,14 @@ class Attempts:
         if self.placement.fewest < self.placement.workers:
             log.info("Starting on %d worker(s).", workers)
         while not self._attempt(workers):
-            plan = self.run.after_restart(self.assignment.plan)
-            self.assignment, workers = replace(self.assignment, plan=plan), self._count_workers()
+            plan, workers = self._go_back(), self._count_workers()
             log.info("Going on from step %d, on %d worker(s).", plan.steps_done, workers)
+
+    def _go_back(self) -> Plan:
+        """To the last checkpoint."""
+        assert self.course
+        self.course = self.course._replace(plan=self.run.after_restart(self.course.plan))
+        return self.course.plan
 
     def _count_workers(self) -> int:
         fewest = self.placement.fewest
@@ -68,23 +76,35 @@ class Attempts:
 
     def _attempt(self, workers: int) -> bool:
         ask = partial(self._ask_for_more, workers)
-        supervisor = Supervisor(self.desk, self.show, self._settings.stall_timeout, ask)
+        supervisor = Supervisor(
+            self.desk, self.show, self._settings.stall_timeout, ask, lambda: self.course is None
+        )
         try:
             with supervisor.watching():
                 is_finished = self._fit(workers)
         except Exception as error:
             if supervisor.signal:  # it may have reached the workers too
                 raise stop_for(supervisor.signal) from None
+            if self.course is None:  # it is not the workers that failed
+                raise
             self._prepare_another(error, supervisor.stall)
             return False
         if supervisor.signal and not is_finished:
-            saved = self.run.after_restart(self.assignment.plan).checkpoint
-            log.info("Saved %s. %s", saved, self.run.way_back)
+            log.info("Saved %s. %s", self._go_back().checkpoint, self.run.way_back)
             raise stop_for(supervisor.signal)
         return is_finished
 
     def _fit(self, workers: int) -> bool:
-        return fit(self.assignment, self.desk, workers, self.placement, self.shards.datasets())
+        promise = Promise(self.desk)
+
+        def meanwhile() -> None:
+            if self.course:
+                promise.keep(self.course)
+            elif self.prepare:
+                self.course = self.prepare(promise.keep)
+
+        work = partial(train_on_worker, self.assignment, promise.wait, self.desk)
+        return fit(work, meanwhile, workers, self.placement, self._settings.stall_timeout)
 
     def _prepare_another(self, error: Exception, stall: str | None) -> None:
         """Raises if another attempt could not help."""

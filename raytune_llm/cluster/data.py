@@ -40,7 +40,7 @@ class _Tables(ray.data.Datasource):
 
 
 class Shards:
-    """The datasets that Ray Train hands to the workers.
+    """The rows that the workers read.
 
     Rows are encoded into the object store, which spills to disk when it is full, before any
     weights load. A bad file is then found early, and no worker waits in a collective for the
@@ -49,13 +49,13 @@ class Shards:
 
     def __init__(self, job: Job) -> None:
         self.job, self._home = job, this_node()
-        self._kept: dict[str, list[ray.ObjectRef]] = defaultdict(list)
+        self._kept: dict[tuple[str, int], list[ray.ObjectRef]] = defaultdict(list)
 
     def encode(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
         return encode_on_ray(source, encoder, self.job.config.data.preprocessing_num_workers)
 
     def keep(self, split: str, number: int, table: pa.Table) -> None:
-        self._kept[shard_name(split, number)].append(ray.put(table))
+        self._kept[split, number].append(ray.put(table))
 
     def again(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
         """An `Encode` for another run of the same rows and tokens."""
@@ -67,16 +67,7 @@ class Shards:
             return tables_of(
                 streamed(self.job.sources[split][number], self.job.encoder, self._home)
             )
-        return map(ray.get, self._kept[shard_name(split, number)])
-
-    def datasets(self) -> dict[str, ray.data.Dataset]:
-        found = {name: ray.data.from_arrow_refs(tables) for name, tables in self._kept.items()}
-        if self.job.config.data.streaming:
-            for number, source in enumerate(self.job.sources["train"]):
-                found[shard_name("train", number)] = streamed(source, self.job.encoder, self._home)
-        for rows in found.values():
-            rows.context.enable_progress_bars = False
-        return found
+        return map(ray.get, self._kept[split, number])
 
 
 def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iterable[pa.Table]:
@@ -94,20 +85,12 @@ def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iter
 def streamed(source: Source, encoder: Encoder, home: str | None) -> ray.data.Dataset:
     """One process reads and encodes, which outruns training by far."""
     rows = read_on_ray(partial(encode_here, source, encoder), home)
-    rows.context.execution_options = in_order()
+    limits = ray.data.ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
+    rows.context.execution_options.resource_limits = limits
     return rows
 
 
-def in_order() -> ray.data.ExecutionOptions:
-    limits = ray.data.ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
-    return ray.data.ExecutionOptions(preserve_order=True, resource_limits=limits)
-
-
-def shard_name(split: str, number: int) -> str:
-    return f"{split}_{number}"
-
-
-def tables_of(dataset: ray.data.Dataset | ray.data.DataIterator) -> Iterable[pa.Table]:
+def tables_of(dataset: ray.data.Dataset) -> Iterable[pa.Table]:
     return dataset.iter_batches(batch_size=None, batch_format="pyarrow")
 
 

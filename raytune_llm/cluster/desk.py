@@ -7,6 +7,8 @@ workers --tell: log records, steps, signs of life--> Desk <--collect-- the drive
 import asyncio
 import logging
 import threading
+import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from logging.handlers import QueueHandler
@@ -47,6 +49,13 @@ class _Desk:
         self._events: asyncio.Queue[Any] = asyncio.Queue()
         self._order: Order = "go on"
         self._handed_out = 0
+        self._promised: dict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+
+    async def wait_for(self, name: str) -> Any:
+        return await self._promised[name].get()
+
+    async def post(self, name: str, value: Any) -> None:
+        self._promised[name].put_nowait(value)
 
     async def tell(self, event: Any, awaits_verdict: bool = False) -> Order:
         self._events.put_nowait(event)
@@ -73,6 +82,28 @@ def new_desk() -> Iterator[Any]:
         yield desk
     finally:
         ray.kill(desk)
+
+
+class Promise:
+    """A value that the driver gives later, to processes that it starts now.
+
+    Once given it is the driver's own object, so a process that comes later needs no desk for it.
+    """
+
+    def __init__(self, desk: Any) -> None:
+        self._desk, self._name = desk, uuid.uuid4().hex
+        self._box = desk.wait_for.remote(self._name)
+
+    def keep(self, value: Any = None) -> None:
+        box = [ray.put(value)]  # the desk would have to import the value's classes
+        while True:  # a desk that is restarted forgets what was posted
+            self._desk.post.remote(self._name, box)
+            if ray.wait([self._box], timeout=1)[0]:
+                return
+
+    def wait(self) -> Any:
+        (value,) = ray.get(self._box)
+        return ray.get(value)
 
 
 class Line:

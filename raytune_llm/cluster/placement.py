@@ -84,6 +84,19 @@ def require_room_for(roles: Mapping[str, Deployment], capacity: Capacity) -> Non
         )
 
 
+def can_start_while_encoding(
+    placement: Placement, free: Sequence[Resources], is_shared: bool
+) -> bool:
+    """Whether all of it has room now, and would leave Ray Data at least half of the CPUs.
+
+    Jobs on a shared cluster that held CPUs while they waited for more could wait for each other.
+    """
+    bundles = [placement.per_worker] * placement.workers + replica_bundles(placement.roles)
+    held, cpus = total(bundles).get("CPU", 0), total(free).get("CPU", 0)
+    may_hold = 0 if is_shared else min(cpus / 2, cpus - 1)
+    return fits(bundles, free) and cpus >= 1 and held <= may_hold
+
+
 def count_side_by_side(placement: Placement, nodes: Sequence[Resources], most: int) -> int:
     """The runs that fit beside one set of deployments."""
     count, replicas = 0, replica_bundles(placement.roles)

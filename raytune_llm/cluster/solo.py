@@ -3,17 +3,15 @@
 import gc
 import os
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
 
 from raytune_llm.cluster.attempts import Attempts
-from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.desk import GivenUp
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.reserve import wait_until_free
-from raytune_llm.cluster.worker import Assignment, Seat, work
+from raytune_llm.cluster.worker import Assignment, Course, Seat, work
 from raytune_llm.imports import never_collected
 from raytune_llm.nodes import Resources
 from raytune_llm.serving.process import MODEL_PROCESS_ENV, ON_LOOPBACK
@@ -35,11 +33,10 @@ class SoloWorker:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self._kept = KeptBase()
 
-    def train(self, given: tuple[Assignment, Shards], desk: Any) -> bool:
-        assignment, shards = given  # pickled together, they share one tokenizer
+    def train(self, given: tuple[Assignment, Course], desk: Any) -> bool:
+        assignment, course = given  # pickled together, they share one tokenizer
         gc.collect()  # the last run's model
-        seat = Seat(0, 1, 1, lambda *which: partial(shards.tables, *which), self._kept)
-        return work(assignment, desk, seat)
+        return work(assignment, lambda: course, desk, Seat(0, 1, 1, self._kept))
 
 
 class Solo:
@@ -74,10 +71,9 @@ class SoloAttempts(Attempts):
         return 1
 
     def _fit(self, workers: int) -> bool:
+        given = self.assignment, self.course
         try:
-            return ray.get(
-                self.solo.actor().train.remote((self.assignment, self.shards), self.desk)
-            )
+            return ray.get(self.solo.actor().train.remote(given, self.desk))
         except Exception as error:
             if not find_cause(error, GivenUp):  # it may have left anything behind
                 self.solo.close()

@@ -29,13 +29,22 @@ def stop_for(number: int) -> BaseException:
 
 class Supervisor:
     def __init__(
-        self, desk: Any, show: Show, stall_timeout: float, ask: Callable[[], Spares]
+        self,
+        desk: Any,
+        show: Show,
+        stall_timeout: float,
+        ask: Callable[[], Spares],
+        is_preparing: Callable[[], bool],
     ) -> None:
-        """`ask` is for more workers. It is called once these have their own resources."""
+        """`ask` is for more workers. It is called once these have their own resources.
+
+        While the driver `is_preparing` the data and the deployments, they may stand still.
+        """
         self.desk = desk
         self.signal: int | None = None  # that stopped the run
         self.stall: str | None = None
         self._show, self._ask, self._stalls = show, ask, Stalls(stall_timeout)
+        self._is_preparing = is_preparing
         self._workers: dict[int, Any] = {}
         self._group: Any = None
         self._spares: Spares | None = None  # from the first step on
@@ -77,7 +86,9 @@ class Supervisor:
                     self._handle(event)
                 if self._order == "go on" and not is_last and self._wants_pause():
                     self._order = "pause"
-                if not self.stall and (found := self._stalls.culprit(time.monotonic())):
+                if self._is_preparing():
+                    self._stalls.see_progress(time.monotonic())
+                elif not self.stall and (found := self._stalls.culprit(time.monotonic())):
                     rank, self.stall = found
                     ray.kill(self._workers[rank])
 

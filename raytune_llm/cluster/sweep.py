@@ -18,7 +18,6 @@ from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import Placement, count_side_by_side, place
 from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.cluster.searcher import LedgerSearcher
-from raytune_llm.cluster.train import deploy_around
 from raytune_llm.cluster.trial import SCORE, SHARE, TrialDriver
 from raytune_llm.cluster.trial_work import Workshop
 from raytune_llm.errors import UserError
@@ -57,7 +56,11 @@ def sweep_on_ray(sweep: Sweep, lock_token: str) -> dict[str, Any]:
         wait_until_free([{"CPU": 1}], typical.config.cluster.resource_timeout)  # for Ray Data
         sweep.ledger.start(workshop.look_at_data())
         if placement.roles:
-            workshop.deployments = deploy_around(typical, placement, stack)
+            from raytune_llm.cluster.deploy import deployed  # slow, and most sweeps need none
+
+            deployments = stack.enter_context(deployed(typical, placement))
+            deployments.wait_until_running()
+            workshop.deployments = deployments.address
         table = LiveTable(sweep.ledger, sweep.space)
         with table.shown():
             _tune(sweep, LedgerSearcher(sweep, workshop, table, at_once), stack)

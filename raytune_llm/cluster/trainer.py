@@ -1,76 +1,78 @@
 """Running one group of workers with Ray Train."""
 
-import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
-from unittest import mock
 
-import ray.data
 import ray.train
 from ray.exceptions import RayActorError
 from ray.train.torch import TorchTrainer
+from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.constants import get_env_vars_to_propagate
+from ray.train.v2._internal.execution.controller import TrainController
 
-from raytune_llm.cluster.data import in_order
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.process_group import torch_config
-from raytune_llm.cluster.worker import Assignment, train_on_worker
+from raytune_llm.nodes import on_node, this_node
 from raytune_llm.serving.process import MODEL_PROCESS_ENV
 
 _CONTROLLER_ENV = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # at the default, the end is noticed 2 s late
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process to start, which nothing uses
+    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # as Ray Train sets it
 }
+# Each starts a process. The cleaner needs the dashboard, and the supervisor does its job. Datasets
+# would have to exist before any worker does, and the workers are handed theirs later.
+_NOT_NEEDED = PlacementGroupCleanerCallback, DatasetsCallback
 
 
 class _Trainer(TorchTrainer):
-    """Ctrl-C and SIGTERM stop the workers, and then go on up as the exceptions that they are.
+    """The driver does `meanwhile` as the workers start.
 
-    Ray Train's own handler would hide the cause, and stay installed after the run.
+    An error there, Ctrl-C and SIGTERM stop the workers, and then go on up as the exceptions that
+    they are. Ray Train's own handler would hide the cause, and stay installed after the run.
     """
 
-    _controller: Any = None
-
-    def _register_sigint_handler(self, controller: Any) -> None:
-        self._controller = controller
+    meanwhile: Callable[[], None]
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Without its cleaner, which needs the dashboard. The supervisor does that job."""
         callbacks = super()._create_default_callbacks()
-        return [each for each in callbacks if not isinstance(each, PlacementGroupCleanerCallback)]
+        return [each for each in callbacks if not isinstance(each, _NOT_NEEDED)]
 
-    def fit(self) -> ray.train.Result:
+    def _initialize_and_run_controller(self, **arguments: Any) -> ray.train.Result:
+        env = {"env_vars": get_env_vars_to_propagate() | _CONTROLLER_ENV}
+        kind = ray.remote(TrainController).options(**on_node(this_node()), runtime_env=env)
+        controller: Any = kind.remote(**arguments)
         try:
-            return super().fit()
-        except (KeyboardInterrupt, SystemExit):
-            if self._controller:
-                with suppress(RayActorError):  # it exits as it aborts
-                    ray.get(self._controller.abort.remote())
+            running = controller.run.remote()
+            self.meanwhile()
+            ray.get(running)
+        except BaseException:
+            with suppress(RayActorError):  # it exits as it aborts
+                ray.get(controller.abort.remote())
             raise
+        return ray.get(controller.get_result.remote())
 
 
 def fit(
-    assignment: Assignment,
-    desk: Any,
+    work: Callable[[], bool],
+    meanwhile: Callable[[], None],
     workers: int,
     placement: Placement,
-    rows: dict[str, ray.data.Dataset],
+    stall_timeout: float,
 ) -> bool:
-    """Whether the run finished."""
-    # No split: Ray Train would drop the rows that do not divide among the workers. The first
-    # worker reads the one ordered stream, and the workers deal each step among themselves.
-    one_stream = ray.train.DataConfig(datasets_to_split=[], execution_options=in_order())
-    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, _CONTROLLER_ENV):
+    """What the first worker's `work` returns."""
+    with tempfile.TemporaryDirectory() as scratch:
         trainer = _Trainer(
-            partial(train_on_worker, assignment, desk),
+            work,
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers,
-                use_gpu=assignment.uses_gpu,
+                use_gpu="GPU" in placement.per_worker,
                 resources_per_worker=placement.per_worker,
             ),
-            torch_config=torch_config(scratch, assignment.job.config.cluster.stall_timeout),
+            torch_config=torch_config(scratch, stall_timeout),
             run_config=ray.train.RunConfig(
                 storage_path=scratch,
                 worker_runtime_env={"env_vars": MODEL_PROCESS_ENV},
@@ -78,7 +80,6 @@ def fit(
                     controller_failure_limit=0, max_preemption_failures=0
                 ),
             ),
-            datasets=rows,
-            dataset_config=one_stream,
         )
+        trainer.meanwhile = meanwhile
         return bool(trainer.fit().return_value)

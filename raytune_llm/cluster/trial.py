@@ -15,13 +15,12 @@ import ray
 from ray import tune
 
 from raytune_llm.cluster.attempts import Attempts
-from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.desk import GivenUp, new_desk
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.reserve import NoRoom
 from raytune_llm.cluster.solo import Solo, SoloAttempts
-from raytune_llm.cluster.worker import Assignment
+from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record
@@ -36,7 +35,7 @@ class Work(NamedTuple):
     run: Run
     assignment: Assignment
     placement: Placement
-    shards: Shards
+    course: Course
     metric: str
 
 
@@ -85,7 +84,7 @@ class TrialDriver(tune.Trainable):
     def _run(self, work: Work) -> None:
         last: dict[str, Any] = {}
         try:
-            with tracked(work.run.job, work.assignment.plan.run_id) as report:
+            with tracked(work.run.job, work.course.plan.run_id) as report:
 
                 def show(record: Record) -> None:
                     report(record)
@@ -105,7 +104,7 @@ class TrialDriver(tune.Trainable):
             )
 
     def _attempts(self, work: Work, show: Any) -> Attempts:
-        parts = work.run, work.assignment, work.placement, work.shards, self._desk, show
+        parts = work.run, work.assignment, work.placement, self._desk, show, work.course
         if work.placement.workers > 1:
             return Attempts(*parts)
         timeout = work.run.job.config.cluster.resource_timeout

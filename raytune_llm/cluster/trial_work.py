@@ -7,7 +7,7 @@ from typing import Any
 from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.trial import Work
-from raytune_llm.cluster.worker import Assignment
+from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.config.model_checks import zero_config
 from raytune_llm.console import only_new_warnings
 from raytune_llm.data.tables import encode_here
@@ -53,7 +53,6 @@ class Workshop:
             trial.settled[f"deployments.{role}.local"] = True
         assignment = Assignment(
             job=run.job,
-            plan=plan,
             uses_gpu="GPU" in self._placement.per_worker,
             zero_config=zero_config(config),
             deployments=self.deployments,
@@ -61,7 +60,8 @@ class Workshop:
             home=this_node(),
             neighbours=1 if "GPU" in self._placement.per_worker else self._at_once,
         )
-        return Work(run, assignment, self._placement, shards, sweep.ledger.metric.name)
+        course = Course(plan, shards)
+        return Work(run, assignment, self._placement, course, sweep.ledger.metric.name)
 
     def _plan(self, run: Run) -> tuple[Shards, Plan]:
         key, workers = _tokens_key(run.job), self._placement.workers

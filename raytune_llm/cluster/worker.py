@@ -8,12 +8,11 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray.train
 
 from raytune_llm.cluster.desk import Line
-from raytune_llm.data.counts import Tables
 from raytune_llm.errors import UserError
 from raytune_llm.imports import hidden, never_collected
 from raytune_llm.nodes import read_paths_from
@@ -23,11 +22,15 @@ from raytune_llm.storage.lock import holder
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 
+if TYPE_CHECKING:
+    from raytune_llm.cluster.data import Shards
+
 
 @dataclass(frozen=True)
 class Assignment:
+    """What is known before the data is read."""
+
     job: Job
-    plan: Plan
     uses_gpu: bool
     zero_config: dict[str, Any]
     deployments: tuple[str, Any] | None
@@ -36,34 +39,31 @@ class Assignment:
     neighbours: int = 1  # the runs that share a node's cores
 
 
+class Course(NamedTuple):
+    plan: Plan
+    shards: "Shards"
+
+
 class Seat(NamedTuple):
     rank: int
     workers: int
     workers_here: int
-    tables_of: Callable[[str, int], Tables]  # a split's dataset of that number
     kept: Any = None  # a KeptBase
 
 
-def train_on_worker(assignment: Assignment, desk: Any) -> bool:
-    from raytune_llm.cluster.data import shard_name, tables_of
-
+def train_on_worker(assignment: Assignment, course: Callable[[], Course], desk: Any) -> bool:
     context = ray.train.get_context()
-    seat = Seat(
-        context.get_world_rank(),
-        context.get_world_size(),
-        context.get_local_world_size(),
-        lambda *which: partial(tables_of, ray.train.get_dataset_shard(shard_name(*which))),
-    )
-    return work(assignment, desk, seat)
+    seat = Seat(context.get_world_rank(), context.get_world_size(), context.get_local_world_size())
+    return work(assignment, course, desk, seat)
 
 
-def work(assignment: Assignment, desk: Any, seat: Seat) -> bool:
-    """Whether the run finished."""
+def work(assignment: Assignment, course: Callable[[], Course], desk: Any, seat: Seat) -> bool:
+    """Whether the run finished. `course` may wait for the driver, so it is called after imports."""
     line = Line(desk, seat.rank)
     with line.open(assignment.job.config.cluster.stall_timeout):
         _require_folder(*assignment.lock)
         read_paths_from(assignment.home)
-        return _train(assignment, line, seat)
+        return _train(assignment, course, line, seat)
 
 
 def _require_folder(folder: Location, token: str) -> None:
@@ -74,7 +74,7 @@ def _require_folder(folder: Location, token: str) -> None:
         )
 
 
-def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
+def _train(assignment: Assignment, course: Callable[[], Course], line: Line, seat: Seat) -> bool:
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
     os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
 
@@ -101,9 +101,10 @@ def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
         judges = [config.deployed.get(role) for role in ("reward", "reference")]
         is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in judges)
         services = replace(services, share_cores=is_unreserved and not hardware.is_gpu)
+    plan, shards = course()
     around = Surroundings(
         tables={
-            split: [seat.tables_of(split, number) for number in range(len(sources))]
+            split: [partial(shards.tables, split, number) for number in range(len(sources))]
             for split, sources in job.sources.items()
         },
         hardware=hardware,
@@ -114,4 +115,4 @@ def _train(assignment: Assignment, line: Line, seat: Seat) -> bool:
         should_pause=line.should_pause,
         kept=seat.kept,
     )
-    return run_worker(job, assignment.plan, around)
+    return run_worker(job, plan, around)

@@ -71,6 +71,9 @@ class _Replica:
         self._thread = ThreadPoolExecutor(1)
         self._model = self._thread.submit(recipe.make).result()
 
+    async def greet(self) -> None:
+        """To be answered is to know that a model has loaded."""
+
     async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 

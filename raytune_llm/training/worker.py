@@ -63,6 +63,7 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
     rows = ExampleStream(selection, plan.rows_per_step)
     folder = RunFolder(job.folder)
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, around.show)
+    around.services.wait_until_loaded()
     if around.world.is_first:
         folder.start(job, plan)
     try:
