@@ -33,7 +33,8 @@ def check_sampler(sampler: SamplerSettings) -> Unused:
         return dict.fromkeys(changed(sampler, "vllm_"), "`infer_backend` is not vllm")
     if find_spec("vllm") is None:
         raise UserError("`infer_backend: vllm` needs the package vllm. Run: pip install vllm")
-    return dict.fromkeys(changed(sampler, "kv_"), "vLLM sizes its own cache")
+    unused = dict.fromkeys(changed(sampler, "kv_"), "vLLM sizes its own cache")
+    return unused | dict.fromkeys(changed(sampler, "cuda_"), "vLLM captures its own graphs")
 
 
 def check_generation(generation: GenerationSettings) -> Unused:

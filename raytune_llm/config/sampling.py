@@ -24,6 +24,9 @@ class SamplerSettings:
         help="The size of a replica's KV cache (default: 2 GiB, or half of its free GPU memory).",
         ge=2,
     )
+    cuda_graphs: bool = option(
+        False, help="Decode through CUDA graphs in our own engine. Not yet run on a GPU."
+    )
     vllm_config: dict[str, Any] = option({}, help="More of vLLM's engine arguments.")
 
     def sequences(self, is_gpu: bool) -> int:

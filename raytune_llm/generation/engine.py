@@ -51,7 +51,7 @@ class BatchingEngine:
     ) -> None:
         """Unless the settings size it, the cache holds `at_least` tokens. `gpus` is our share."""
         self._network = network
-        self.runner = Runner(network)
+        self.runner = Runner(network, settings.cuda_graphs)
         model = self.runner.model
         is_gpu = model.device.type == "cuda"
         budget = _left_on(model.device, min(gpus, 1)) / 2 if is_gpu else _CPU_CACHE_BYTES

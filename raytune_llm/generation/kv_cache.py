@@ -7,31 +7,34 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from raytune_llm.generation.scheduler import Piece
 from raytune_llm.generation.slots import Slots
 from raytune_llm.models.scores import Scores, attend, attend_from_last
 
-_MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence
+MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence
 
 
 class KvCache:
-    """It learns its layers' shapes and devices from the first pass."""
+    """It learns its layers' shapes, devices and windows from the first pass."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
+        self._size = capacity + 1
+        self.spare_slot = capacity  # no sequence is given it, so padding may write there
+        self.windows: set[int | None] = set()
         self._layers: list[list[Tensor]] = []  # keys and values, each [slots, heads, head size]
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if number == len(self._layers):
-            shapes = [(self._capacity, *each.shape[1:]) for each in (key, value)]
+            shapes = [(self._size, *each.shape[1:]) for each in (key, value)]
             self._layers.append(list(map(key.new_empty, shapes)))
         return self._layers[number]
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(table.nbytes for layer in self._layers for table in layer) // self._capacity
+        return sum(table.nbytes for layer in self._layers for table in layer) // self._size
 
 
 class _Bundle(NamedTuple):
@@ -58,6 +61,7 @@ class CachedLayout:
         """All are [tokens, heads, head size]."""
         kind = scores.window, query.device
         if kind not in self._indices:
+            self._cache.windows.add(scores.window)
             self._indices[kind] = self._index(*kind)
         new, bundles = self._indices[kind]
         tables = self._cache.layer(next(self._layers), key, value)
@@ -74,15 +78,15 @@ class CachedLayout:
         bundles = []
         singles: dict[int, dict[int, Slots]] = defaultdict(dict)
         ends = accumulate(piece.stop - piece.start for piece in self._pieces)
-        for (sequence, start, stop), end in zip(self._pieces, ends, strict=True):
-            seen = sequence.slots[max(start - window + 1, 0) if window else 0 : stop]
-            if stop - start == 1:  # padding at most doubles a history that is long
+        for piece, end in zip(self._pieces, ends, strict=True):
+            seen, length = _seen_by(piece, window), piece.stop - piece.start
+            if length == 1:  # padding at most doubles a history that is long
                 singles[max(len(seen), 255).bit_length()][end - 1] = seen
             else:
-                rows = slice(end - (stop - start), end)
+                rows = slice(end - length, end)
                 bundles.append(_Bundle(rows, torch.tensor(seen, device=device), False))
         for bits, histories in singles.items():
-            items, size = list(histories.items()), max(_MOST_GATHERED >> bits, 1)
+            items, size = list(histories.items()), max(MOST_GATHERED >> bits, 1)
             bundles += [
                 _padded(dict(items[at : at + size]), device) for at in range(0, len(items), size)
             ]
@@ -90,12 +94,50 @@ class CachedLayout:
         return torch.tensor(new, device=device), bundles
 
 
-def _padded(histories: dict[int, Slots], device: torch.device) -> _Bundle:
-    lengths = np.array(list(map(len, histories.values())))
-    columns = np.arange(lengths.max())
+class FixedLayout(CachedLayout):
+    """For a set number of single tokens. Its tensors stay where they are from pass to pass."""
+
+    def __init__(
+        self, cache: KvCache, pieces: Sequence[Piece], history: int, device: torch.device
+    ) -> None:
+        super().__init__(cache, pieces)
+        rows = len(pieces)
+        self._new = torch.empty(rows, dtype=torch.long, device=device)
+        self._histories: dict[int | None, tuple[Tensor, Tensor]] = {}
+        for window in cache.windows:
+            slots = self._new.new_empty(rows, min(window or history, history))
+            is_real = torch.empty_like(slots, dtype=torch.bool)
+            self._histories[window] = slots, is_real
+            bundle = _Bundle(slice(rows), slots.view(-1), True, is_real[:, None, None])
+            self._indices[window, device] = self._new, [bundle]
+        self.fill(pieces)
+
+    def fill(self, pieces: Sequence[Piece]) -> None:
+        self._new.copy_(torch.tensor([piece.sequence.slots[piece.start] for piece in pieces]))
+        for window, tensors in self._histories.items():
+            arrays = _table([_seen_by(piece, window) for piece in pieces], tensors[0].shape[1])
+            for tensor, array in zip(tensors, arrays, strict=True):
+                tensor.copy_(torch.from_numpy(array))
+
+    def rewind(self) -> None:
+        """The next call is the first layer's."""
+        self._layers = count()
+
+
+def _seen_by(piece: Piece, window: int | None) -> Slots:
+    return piece.sequence.slots[max(piece.start - window + 1, 0) if window else 0 : piece.stop]
+
+
+def _table(histories: list[Slots], width: int) -> tuple[Slots, NDArray[np.bool_]]:
+    """A row of slots for each history, and which of them are not padding."""
+    lengths, columns = np.array(list(map(len, histories))), np.arange(width)
     # A row repeats its own last slot. Any other might hold NaN, which a mask does not hide.
-    slots = np.stack([each.take(columns, mode="clip") for each in histories.values()])
-    is_real = columns < lengths[:, None]
+    slots = np.stack([each.take(columns, mode="clip") for each in histories])
+    return slots, columns < lengths[:, None]
+
+
+def _padded(histories: dict[int, Slots], device: torch.device) -> _Bundle:
+    slots, is_real = _table(list(histories.values()), max(map(len, histories.values())))
     return _Bundle(
         rows=torch.tensor(list(histories), device=device),
         slots=torch.tensor(slots.ravel(), device=device),

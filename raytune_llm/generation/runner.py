@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import transformers
 from torch import Tensor, nn
 
 from raytune_llm.generation import scheduler
+from raytune_llm.generation.graphs import DecodeGraphs, can_use_graphs
 from raytune_llm.generation.kv_cache import CachedLayout, KvCache
 from raytune_llm.generation.lean_layers import LeanLayers
 from raytune_llm.generation.mixed_lora import MixedLora
@@ -30,9 +32,13 @@ class Work(NamedTuple):
     adapter: ServedAdapter | None
     rows: int  # how many of its last tokens need logits
 
+    @property
+    def suits_graph(self) -> bool:
+        return self.piece.stop - self.piece.start == self.rows == 1 and not self.adapter
+
 
 class Runner:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, cuda_graphs: bool = False) -> None:
         self.model = unwrap(network.eval())
         self.is_flat = Trunk(self.model).is_flat
         self.adapters = MixedLora(self.model)
@@ -41,6 +47,8 @@ class Runner:
         self._arguments = inspect.signature(self.model.forward).parameters
         self._states: dict[int, Any] = {}  # the model's own caches, by sequence
         self._cache = KvCache(1)
+        self._uses_graphs = cuda_graphs and can_use_graphs(self.model, self.is_flat)
+        self.graphs: DecodeGraphs | None = None
         # `generate` would otherwise add the model's own settings to those that it is given.
         self.model.generation_config = transformers.GenerationConfig()
         self.lean = LeanLayers(self.model)
@@ -66,9 +74,12 @@ class Runner:
         if not self.is_flat:  # the model keeps its own, of at most this size
             config = self.model.config.get_text_config()
             return 2 * config.num_hidden_layers * config.hidden_size * self.model.dtype.itemsize
+        self.graphs = None  # they would go on using the old cache's memory
         self._cache = KvCache(tokens)
         sequence = scheduler.Sequence(-1, [0], "", slots=np.zeros(1, np.int64))
         self.run([Work(scheduler.Piece(sequence, 0, 1), None, 1)])
+        if self._uses_graphs:
+            self.graphs = DecodeGraphs(self.model, self._cache)
         return self._cache.bytes_per_token
 
     def keep_only(self, keys: Iterable[int]) -> None:
@@ -107,6 +118,15 @@ class Runner:
 
     def _flat(self, works: list[Work]) -> Iterator[tuple[int, Tensor]]:
         pieces = [work.piece for work in works]
+        if self.graphs and all(work.suits_graph for work in works):
+            logits = self.graphs.run(pieces, partial(self._eager, works))
+        else:
+            logits = self._eager(works)
+        keys = (piece.sequence.key for piece in pieces)
+        return zip(keys, logits.split([work.rows for work in works]), strict=True)
+
+    def _eager(self, works: list[Work]) -> Tensor:
+        pieces = [work.piece for work in works]
         lengths = [piece.stop - piece.start for piece in pieces]
         ends = zip(works, accumulate(lengths), strict=True)
         rows = [row for work, end in ends for row in range(end - work.rows, end)]
@@ -121,8 +141,7 @@ class Runner:
                 attention_mask=torch.ones_like(ids, dtype=torch.bool),  # see `Trunk`
                 flat_layout=CachedLayout(self._cache, pieces),
             )
-        keys = (piece.sequence.key for piece in pieces)
-        return zip(keys, logits.split([work.rows for work in works]), strict=True)
+        return logits
 
     def _alone(self, work: Work) -> Tensor:
         sequence, start, stop = work.piece

@@ -170,6 +170,7 @@ options:
   max_num_seqs: 一个副本同时生成的回答数（默认 64，GPU 256）。
   prefill_chunk_size: 采样时一次前向计算的词元数（默认 512，GPU 4096）。
   kv_cache_tokens: 一个副本的 KV 缓存大小（默认 2 GiB，或空闲显存的一半）。
+  cuda_graphs: 内置引擎解码时使用 CUDA Graph。尚未在 GPU 上运行过。
   vllm_config: vLLM 引擎的其他参数。
   # Preferences
   center_rewards_coefficient: 把每对得分之和拉向 0 的权重。
