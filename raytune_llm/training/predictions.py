@@ -31,7 +31,7 @@ def scores(groups: Sequence[Group], readings: Readings) -> dict[str, Any]:
 def pair_rewards(
     objective: PreferenceObjective, groups: Sequence[Group], readings: Readings
 ) -> dict[str, Any]:
-    reference = torch.tensor([groups[0].columns.get("reference", [0.0, 0.0])])
+    reference = torch.tensor([groups[0].columns.get("reference", [0.0, 0.0])], dtype=torch.float64)
     pairs = objective.pairs(log_probs_of(readings), reference)
     ((chosen, rejected),) = objective.rewards(pairs).tolist()
     return {"chosen": chosen, "rejected": rejected}
