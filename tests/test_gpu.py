@@ -1,11 +1,14 @@
 """The core on a CUDA device. These need only torch, transformers, PEFT and pyarrow."""
 
 import copy
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.config.stages import STAGES
 from raytune_llm.generation.protocol import Request
 from raytune_llm.models import attention
@@ -15,7 +18,9 @@ from raytune_llm.models.loading import cast
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.models.scores import Scores
 from raytune_llm.training.local import train_locally
+from raytune_llm.training.optimizers import OptimizerRecipe, set_rate
 from tests import tiny
+from tests.updates import first_update
 from tests.ways import WAYS
 
 pytestmark = pytest.mark.gpu
@@ -111,6 +116,51 @@ def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
         assert max(record["sampler_gap"] for record in whole) < 0.05
     else:
         assert whole[-1]["loss"] < whole[0]["loss"] - 0.05
+
+
+@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_no_pass_waits_for_the_gpu(stage, finetuning_type, recomputes, stage_keys, tmp_path):
+    keys = {"torch_dtype": "auto", "finetuning_type": finetuning_type}
+    keys |= {"gradient_checkpointing": recomputes}
+    learner, groups = first_update(stage_keys[stage] | keys, tmp_path)
+    with mock.patch.object(torch.Tensor, "pin_memory", lambda unpinned: unpinned):
+        expected = learner.update(groups, 0.0)
+
+    def step():
+        torch.cuda.set_sync_debug_mode("default")
+        return learner.engine.step()
+
+    engine = mock.Mock(wraps=learner.engine, step=step, optimizers=learner.engine.optimizers)
+    torch.cuda._sleep(10**8)  # the copies queue up behind this, while the host goes on
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = replace(learner, engine=engine).update(groups, 0.0)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-3)
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-2)
+
+
+def test_adamw_is_fused_and_takes_the_steps_of_the_plain_one():
+    model = LanguageModel(tiny.make_model().cuda())
+    weights = model.trainable()
+    twins = {weight: weight.detach().clone() for weight in weights.values()}
+    (fused,) = OptimizerRecipe(OptimizerSettings(weight_decay=0.1))(model, weights)
+    assert all(group["fused"] for group in fused.param_groups)
+    unfused = {"fused": False, "foreach": False}
+    plain = torch.optim.AdamW(
+        [g | unfused | {"params": [twins[w] for w in g["params"]]} for g in fused.param_groups]
+    )
+    set_rate([fused, plain], 1e-2)
+    for _ in range(3):
+        for weight, twin in twins.items():
+            weight.grad = torch.randn_like(weight)
+            twin.grad = weight.grad.clone()
+        fused.step()
+        plain.step()
+    torch.testing.assert_close(list(twins), list(twins.values()))
 
 
 def run_sft(stage_keys, folder, **keys):

@@ -17,6 +17,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from raytune_llm.models.batch import Span
+from raytune_llm.models.hardware import to_device
 from raytune_llm.models.scores import Scores, attend
 
 FLAT = "raytune_llm_flat"
@@ -48,14 +49,15 @@ class Layout:
     def offsets(self) -> Tensor:
         """[2, spans + 1]: where each span's queries start, and its keys."""
         starts = [[0, *accumulate(lengths)] for lengths in (self.query_lengths, self.key_lengths)]
-        return torch.tensor(starts, dtype=torch.int32, device=self.device)
+        return to_device(starts, self.device, torch.int32)
 
     @cached_property
     def key_index(self) -> Tensor | None:
         if self.key_lengths == self.query_lengths:
             return None
         seen = (seen for span in self.spans for seen in self._seen_by(span))
-        return torch.cat([torch.arange(s.start, s.start + s.length) for s in seen]).to(self.device)
+        index = torch.cat([torch.arange(s.start, s.start + s.length) for s in seen])
+        return to_device(index, self.device)
 
     @cached_property
     def row_lengths(self) -> list[int]:

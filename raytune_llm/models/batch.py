@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Group
+from raytune_llm.models.hardware import to_device
 
 
 class Span(NamedTuple):
@@ -36,7 +37,7 @@ class Batch:
     def group_column(self, name: str, default: float | None = None) -> Tensor:
         """[groups], or [groups, n]"""
         values = [group.columns.get(name, default) for group in self.groups]
-        return torch.tensor(values, dtype=torch.float64, device=self.ids.device)
+        return to_device(values, self.ids.device, torch.float64)
 
     def has(self, column: str) -> bool:
         return column in self.groups[0].completions[0].columns
@@ -45,7 +46,7 @@ class Batch:
         """[scored], or [scored, n]"""
         completions = (each for group in self.groups for each in group.completions)
         parts = [torch.as_tensor(each.columns[name], dtype=dtype) for each in completions]
-        return torch.cat(parts).to(self.ids.device)
+        return to_device(torch.cat(parts), self.ids.device)
 
 
 def make_batch(groups: Sequence[Group], device: torch.device) -> Batch:
@@ -75,7 +76,7 @@ def make_batch(groups: Sequence[Group], device: torch.device) -> Batch:
             weights += [completion.weights[index] for index in scored]
             scored_lengths.append(len(scored))
 
-    integers = partial(torch.tensor, dtype=torch.long, device=device)
+    integers = partial(to_device, dtype=torch.long, device=device)
     return Batch(
         groups=groups,
         spans=spans,
@@ -84,6 +85,6 @@ def make_batch(groups: Sequence[Group], device: torch.device) -> Batch:
         ends=integers(ends),
         sources=integers(sources),
         targets=integers(targets),
-        weights=torch.tensor(weights, dtype=torch.float32, device=device),
+        weights=to_device(weights, device, torch.float32),
         scored_lengths=scored_lengths,
     )

@@ -7,11 +7,11 @@ after    S S a a a b b        both see the first span
 from itertools import takewhile
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Group
 from raytune_llm.models.batch import Batch, Span
+from raytune_llm.models.hardware import to_device
 
 _LEAST_SAVING = 0.03  # below that, gathering the keys costs as much
 
@@ -35,7 +35,7 @@ def shorten(batch: Batch) -> Shortened | None:
         places += [*range(skipped), *range(len(kept), len(kept) + spans[-1].length)]
         kept += range(span.start + skipped, span.start + span.length)
     device = batch.ids.device
-    return Shortened(spans, torch.tensor(kept, device=device), torch.tensor(places, device=device))
+    return Shortened(spans, to_device(kept, device), to_device(places, device))
 
 
 def _first_span(group: Group) -> list[int]:

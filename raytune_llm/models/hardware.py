@@ -1,8 +1,11 @@
 """Where a model runs, and in which arithmetic."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from raytune_llm.config.model import DtypeName
 from raytune_llm.models.passes import tokens_per_pass
@@ -30,6 +33,16 @@ class Hardware:
     @property
     def tokens_per_pass(self) -> int:
         return tokens_per_pass(self.is_gpu)
+
+
+def to_device(
+    values: Sequence[Any] | Tensor, device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Send values from the host. A plain copy would wait for all the work that a GPU has queued."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()  # torch does not reuse this memory until the copy is done
+    return tensor.to(device, non_blocking=True)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

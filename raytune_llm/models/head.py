@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from raytune_llm.errors import UserError
+from raytune_llm.models.hardware import to_device
 from raytune_llm.models.passes import logit_rows
 from raytune_llm.models.sharding import gathered, gathered_in_turn, shape_of
 from raytune_llm.models.trunk import tolerance
@@ -95,7 +96,8 @@ class OutputHead(nn.Module):
     def _logits(self, hidden: Tensor, scale: float) -> Tensor:
         logits = hidden @ self.weight.T
         if self.new_rows is not None:
-            logits[:, self._new_ids] = hidden @ self.new_rows.T.to(hidden.dtype)
+            new_ids = to_device(self._new_ids, logits.device)
+            logits[:, new_ids] = hidden @ self.new_rows.T.to(hidden.dtype)
         if self.bias is not None:
             logits = logits + self.bias
         logits = logits.float()

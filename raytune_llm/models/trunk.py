@@ -17,6 +17,7 @@ from raytune_llm.errors import first_line
 from raytune_llm.models.attention import FLAT, Layout
 from raytune_llm.models.batch import Batch, Span, make_batch
 from raytune_llm.models.common_start import shorten
+from raytune_llm.models.hardware import to_device
 from raytune_llm.models.sequence_parallel import ALONE
 from raytune_llm.models.sharding import gathered_in_turn
 
@@ -77,7 +78,7 @@ class Trunk:
         if settings.neftune_noise_alpha:
             lengths = torch.tensor(layout.row_lengths)
             lengths = lengths.repeat_interleave(torch.tensor(layout.query_lengths))
-            lengths = team.own_tokens(lengths).clamp(min=1)[None]
+            lengths = to_device(team.own_tokens(lengths).clamp(min=1)[None], ids.device)
         own = team.own_tokens(ids)[None]
         states, balance = self._decode(
             settings,
@@ -98,12 +99,13 @@ class Trunk:
             for completion in group.completions:
                 row_of_token += [len(rows)] * len(completion.ids)
                 rows.append(torch.tensor(group.prompt + completion.ids))
-        padded = pad_sequence(rows, batch_first=True, padding_value=-1).to(batch.ids.device)
+        padded = to_device(pad_sequence(rows, batch_first=True, padding_value=-1), batch.ids.device)
         mask = (padded >= 0).long()
         states, balance = self._decode(
             settings, mask.sum(1, keepdim=True), input_ids=padded.clamp(min=0), attention_mask=mask
         )
-        return Hidden(states[row_of_token, batch.positions.to(states.device)], balance)
+        at = to_device(row_of_token, states.device), batch.positions.to(states.device)
+        return Hidden(states[at], balance)
 
     def _decode(self, settings: ForwardSettings, lengths: Tensor | None, **inputs: Any) -> Hidden:
         """`lengths` gives each token the length of its row."""

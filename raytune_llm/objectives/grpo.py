@@ -8,6 +8,7 @@ from torch import Tensor
 
 from raytune_llm.config.grpo import GrpoSettings
 from raytune_llm.models.batch import Batch
+from raytune_llm.models.hardware import to_device
 from raytune_llm.models.model import Outputs
 from raytune_llm.objectives.sampling import old_log_probs, sampler_gap, staleness_weights
 from raytune_llm.objectives.terms import Sum, Terms, token_sum
@@ -21,7 +22,7 @@ class _Answers:
     """Sums over the tokens of each answer in a batch."""
 
     def __init__(self, batch: Batch) -> None:
-        self.lengths = torch.tensor(batch.scored_lengths, device=batch.ids.device)
+        self.lengths = to_device(batch.scored_lengths, batch.ids.device)
         self.of_token = torch.repeat_interleave(self.lengths, output_size=len(batch.targets))
 
     def sums(self, values: Tensor) -> Tensor:

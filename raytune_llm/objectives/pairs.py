@@ -77,7 +77,7 @@ def _discopop(p: Pairs) -> Tensor:
 
 
 def _udpo(p: Pairs) -> Tensor:
-    odds = p.margin.new_tensor(p.label_smoothing / (1 - p.label_smoothing))
+    odds = p.margin.new_full((), p.label_smoothing / (1 - p.label_smoothing))
     either = torch.logaddexp(F.logsigmoid(p.margin), odds.log() + F.logsigmoid(-p.margin))
     return -(1 + odds.sqrt()) / (1 - odds.sqrt()) * either
 

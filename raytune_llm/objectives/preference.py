@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raytune_llm.models.batch import Batch
+from raytune_llm.models.hardware import to_device
 from raytune_llm.models.model import Outputs
 from raytune_llm.objectives.aot import SORTED_LOSSES
 from raytune_llm.objectives.pairs import PAIR_LOSSES, PairLoss, Pairs
@@ -66,7 +67,7 @@ class PreferenceObjective:
 
     def pairs(self, answers: Sequence[Tensor], reference: Tensor | None) -> Pairs:
         own = self.totals(answers)
-        lengths = own.new_tensor(list(map(len, answers))).view(-1, 2)
+        lengths = to_device(list(map(len, answers)), own.device, own.dtype).view(-1, 2)
         reference = torch.zeros_like(own) if reference is None else reference
         return Pairs(
             chosen=own[:, 0],

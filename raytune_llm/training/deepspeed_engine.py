@@ -205,6 +205,8 @@ def _complete(given: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
     sharding.setdefault("overlap_comm", hardware.is_gpu and sharding["stage"] == 2)
     if hardware.dtype == torch.bfloat16:
         config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+    # This timer would wait for the GPU before every pass.
+    config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
     config.setdefault("bf16", {})["enabled"] = hardware.dtype == torch.bfloat16
     config.setdefault("fp16", {})["enabled"] = hardware.dtype == torch.float16
     # Its CPU optimiser needs a compiler and half a minute; torch's fused AdamW needs neither.

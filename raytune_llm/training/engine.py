@@ -1,5 +1,6 @@
 """What turns losses into updates. Jobs use DeepSpeed; the plain engine needs only torch."""
 
+import math
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -95,13 +96,13 @@ class PlainEngine:
     @torch.no_grad()
     def step(self) -> float:
         masters = list(self._masters.values())
-        norm = torch.nn.utils.clip_grad_norm_(masters, self._max_norm)
-        if norm.isfinite():
+        norm = float(torch.nn.utils.clip_grad_norm_(masters, self._max_norm))
+        if math.isfinite(norm):
             for optimizer in self.optimizers:
                 optimizer.step()
             torch._foreach_copy_(list(self._working.values()), masters)
         torch._foreach_zero_(self._gradients)
-        return float(norm)
+        return norm
 
     def release(self) -> None:
         pass

@@ -52,7 +52,10 @@ class Learner:
         set_updates_taken(self.engine.optimizers, updates_done)
 
     def update(self, groups: Sequence[Group], rate: float) -> Metrics:
-        """One optimiser step. With no groups, the gradient is zero."""
+        """One optimiser step. With no groups, the gradient is zero.
+
+        No pass waits for the device, so the host prepares the next one while a GPU computes.
+        """
         self.model.train()
         counts, tally = count_units(groups), _Tally()
         for indices, batch in self._passes(groups):
@@ -193,7 +196,8 @@ class _Tally:
 
     def means(self, counts: Counts, world: World, copies: int) -> Metrics:
         means: Metrics = {}
-        for sums in world.gather({key: float(value) for key, value in self._sums.items()}):
+        values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
+        for sums in world.gather(dict(zip(self._sums, values, strict=True))):
             for (name, over), value in sums.items():
                 if counts[over] or name == "loss":
                     means[name] = means.get(name, 0.0) + value / (counts[over] or 1) / copies
