@@ -224,3 +224,9 @@ def test_unsloth_is_given_the_model_and_the_lora_and_runs_plain_rows(train, monk
     theirs = train("sft", use_unsloth=True, **keys)
     assert "Unsloth has its own attention" in caplog.text
     assert curve(theirs) == pytest.approx(curve(train("sft", "plain", **keys)), abs=1e-4)
+
+
+def test_no_kernel_is_taken_from_the_hub(model_folder):
+    """On a GPU, transformers would by default download some and put them in the layers."""
+    assert transformers.AutoModelForCausalLM.from_pretrained(model_folder).use_kernels
+    assert not ours(model_folder).use_kernels

@@ -37,6 +37,7 @@ def load_base(
                 config=_config(source, labels),
                 dtype=dtype,
                 trust_remote_code=source.settings.trust_remote_code,
+                use_kernels=False,  # on a GPU it would fetch code from repositories nobody named
                 output_loading_info=True,
                 **options,
             )
