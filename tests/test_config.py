@@ -211,3 +211,12 @@ def test_the_shipped_configs_load(monkeypatch):
         assert load_train_config(read_file(f"jobs/configs/{stage}.yaml")).stage == stage
     assert load_train_config(examples.read_example("ppo"), {"stage": "ppo"}).ppo.ppo_epochs == 2
     assert load_serve_config(read_file(examples.serve_config())).reward.reward_model
+
+
+@pytest.mark.parametrize(
+    ("role", "model"), [("reward", "reward_model"), ("reference", "ref_model")]
+)
+def test_a_server_warns_of_a_deployment_that_has_no_model(caplog, role, model):
+    load_serve_config({"model_name_or_path": "m", f"deployments.{role}.num_replicas": 2})
+    (warning,) = caplog.messages
+    assert role in warning and f"`{model}` is not set" in warning

@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from raytune_llm.config import model_checks
-from raytune_llm.config.load import load_serve_config
+from raytune_llm.config.load import load_serve_config, load_train_config
+from raytune_llm.errors import UserError
 from raytune_llm.generation import graphs
 from raytune_llm.generation.capture import host_operation
 from raytune_llm.generation.mixed_lora import factors_of, pack
@@ -289,3 +290,10 @@ def test_the_key_is_off_by_default_and_warns_on_a_cpu_or_with_vllm(caplog, monke
     load_serve_config({"model_name_or_path": "mine", "infer_backend": "vllm", "cuda_graphs": True})
     on_cpu, with_vllm = complaints(caplog)
     assert "needs a GPU" in on_cpu and "vLLM captures its own" in with_vllm
+
+
+def test_the_key_is_refused_where_the_trainer_would_compute_beside_a_capture(stage_keys):
+    keys = stage_keys["grpo"] | {"cuda_graphs": True, "async_generate": True}
+    assert load_train_config(keys).sampler.cuda_graphs
+    with pytest.raises(UserError, match="could break the capture"):
+        load_train_config(keys, {"deployments.policy.local": True})

@@ -32,6 +32,11 @@ def _sampling(config: OnlineConfig) -> Unused:
     if not rollout.async_generate:
         keys = changed(rollout, "max_staleness", "staleness_")
         unused |= dict.fromkeys(keys, "`async_generate` is off")
+    elif config.sampler.cuda_graphs and "policy" in set(config.roles) - config.deployed.keys():
+        raise UserError(
+            "With `async_generate` and a policy inside the workers, training could break the "
+            "capture of `cuda_graphs`. Drop one of them, or deploy the policy."
+        )
     if not rollout.log_completions:
         unused |= dict.fromkeys(changed(rollout, "num_sample_"), "`log_completions` is off")
     return unused

@@ -26,7 +26,8 @@ def check_serving(config: ServeConfig) -> None:
         raise UserError(f"`adapter_dir` {user_path(folder)} is not a folder.")
     unused: Unused = {}
     if not config.reward.reward_model:
-        unused |= dict.fromkeys(changed(config.reward), "`reward_model` is not set")
+        idle = changed(config.reward) + changed(config.serving.deployments, "reward")
+        unused |= dict.fromkeys(idle, "`reward_model` is not set")
     if not config.ref.is_own_model:
         idle = changed(config.ref) + changed(config.serving.deployments, "reference")
         unused |= dict.fromkeys(idle, "`ref_model` is not set")

@@ -12,9 +12,8 @@ Compute = Callable[[], Tensor]
 
 aten = torch.ops.aten
 
-_ONE_AT_A_TIME = (
-    threading.Lock()
-)  # torch allows a process one capture, and it may have two samplers
+# torch allows a process one capture, and it may have two samplers.
+_ONE_AT_A_TIME = threading.Lock()
 _FROM_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # No tag says so, but these read their inputs on the host, at least on some GPUs or in some dtypes.
 _READ_INSIDE = ("grouped_mm", "bitsandbytes::int8")

@@ -45,6 +45,7 @@ FREE_KEYS = {
     "max_num_seqs",
     "prefill_chunk_size",
     "kv_cache_tokens",
+    "cuda_graphs",
     "deepspeed",
     "deployments",
     "max_tokens_per_pass",
