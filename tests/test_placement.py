@@ -1,6 +1,6 @@
 import pytest
 
-from raytune_llm.cluster.placement import place
+from raytune_llm.cluster.placement import can_start_while_encoding, place
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import Capacity
@@ -83,3 +83,24 @@ def test_a_cluster_with_no_gpu_up_is_asked_for_what_it_can_add(addable, keys, de
 def test_a_job_beyond_the_autoscalers_limit_is_refused():
     with pytest.raises(UserError, match=r"needs 17 GPU.*\nThe cluster can grow to 16 GPU"):
         placed([{"CPU": 4}], {"num_workers": 17}, FOUR_NODES)
+
+
+@pytest.mark.parametrize(
+    ("keys", "node", "free", "is_shared", "starts"),
+    [
+        ({}, {"CPU": 2}, {"CPU": 2}, False, True),
+        ({}, {"CPU": 1}, {"CPU": 1}, False, False),
+        ({"resources_per_worker": {"CPU": 0.5}}, {"CPU": 1}, {"CPU": 1}, False, False),
+        ({"num_workers": 2}, {"CPU": 2}, {"CPU": 2}, False, False),
+        ({"num_workers": [1, 3]}, {"CPU": 4}, {"CPU": 4}, False, False),
+        (PPO | {"deployments.policy.num_cpus": 2}, {"CPU": 4}, {"CPU": 4}, False, False),
+        ({}, {"CPU": 64}, {"CPU": 64}, True, False),
+        (PPO, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 4}, True, True),
+        (PPO, {"CPU": 8, "GPU": 4}, {"CPU": 8, "GPU": 3}, True, False),
+        (PPO, {"CPU": 8, "GPU": 4}, {"GPU": 4}, True, False),
+    ],
+)
+def test_nothing_starts_before_the_data_is_read_unless_that_leaves_it_room(
+    keys, node, free, is_shared, starts
+):
+    assert can_start_while_encoding(placed([node], keys), [free], is_shared) == starts

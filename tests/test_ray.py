@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,7 @@ from raytune_llm.cluster.data import Shards
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.cache import Cached
 from raytune_llm.training.job import prepare_job
+from raytune_llm.training.run import Run
 from tests import tiny
 from tests.on_ray import (
     BIN,
@@ -27,6 +30,7 @@ from tests.on_ray import (
     exposed_ports,
     flags,
     is_alive,
+    ray_processes,
     replicas,
     started,
     wait_for,
@@ -176,6 +180,30 @@ def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
     assert_same_log(tmp_path / "ray", train("dpo", **keys), ["loss", "rewards/margins"])
 
 
+def test_workers_and_replicas_start_while_the_data_is_read_and_load_only_after_it(
+    cluster, stage_keys, model_folder, tmp_path, monkeypatch
+):
+    """The weights are away meanwhile, and the reading takes longer than a stall may."""
+    model, plan = shutil.copytree(model_folder, tmp_path / "model"), Run.plan
+
+    def plan_slowly(*arguments):
+        away = (model / "model.safetensors").rename(tmp_path / "away")
+        wait_for(lambda: replicas(":policy") and ray_processes("ray::RayTrainWorker"), seconds=300)
+        waiting = replicas(":policy") + ray_processes("ray::RayTrainWorker")
+        wait_for(lambda: all(each.cpu_percent(1) < 15 for each in waiting))
+        time.sleep(25)
+        assert all(map(is_alive, waiting))
+        away.rename(model / "model.safetensors")
+        return plan(*arguments)
+
+    monkeypatch.setattr(Run, "plan", plan_slowly)
+    keys = {"model_name_or_path": model, "stall_timeout": 20, "max_failures": 0}
+    keys |= {"deployments": {"reference": {"local": True}}, "output_dir": tmp_path / "ray"}
+    wait_for(lambda: ray.available_resources().get("CPU") == 3)
+    raytune_llm.train(**stage_keys["ppo"] | keys)
+    assert column(tmp_path / "ray", "current_steps") == [1, 2, 3]
+
+
 def test_resources_that_others_hold_are_waited_for_and_then_named(cluster, stage_keys, tmp_path):
     held = ray.util.placement_group([{"CPU": 2}])
     assert held.wait(60)
@@ -200,12 +228,15 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
     short = {"model_name_or_path": tmp_path / "short"}
     for stage, keys, message in [
         ("sft", {"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
+        ("ppo", {"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
         ("sft", short, r"^\S+ lacks weights that its config needs"),
         ("ppo", short, r"^\S+ lacks weights that its config needs"),
     ]:
         with pytest.raises(UserError, match=message):
             raytune_llm.train(**stage_keys[stage] | keys, output_dir=tmp_path / "run")
     assert applications() == set()
+    wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)
+    wait_for(lambda: not ray_processes("ray::RayTrainWorker"), seconds=60)
 
 
 def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, stage_keys, tmp_path):

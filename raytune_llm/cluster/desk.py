@@ -140,7 +140,7 @@ class Line:
             logger.setLevel(logging.INFO)
             logger.addHandler(handler)
         actor, group = ray.get_runtime_context().current_actor, get_current_placement_group()
-        self.put_nowait(Arrived(self._rank, actor, group))
+        self._desk.tell.remote(Arrived(self._rank, actor, group))  # it has imports to do for this
         (signing := threading.Thread(target=send_signs, daemon=True)).start()
         try:
             yield

@@ -13,15 +13,6 @@ import ray
 from raytune_llm.nodes import ON_HEAD
 
 
-def delete(applications: list[str]) -> None:
-    from ray import serve
-
-    for name in applications:
-        serve.delete(name, _blocking=False)
-    for name in applications:
-        serve.delete(name)
-
-
 @ray.remote(max_restarts=-1, max_task_retries=-1, **ON_HEAD)
 class _Canary:
     def live(self) -> None:
@@ -39,6 +30,8 @@ class _Janitor:
         try:
             with suppress(ray.exceptions.RayError):
                 ray.get(canary.live.remote())
+            from raytune_llm.cluster.applications import delete  # slow, and seldom needed
+
             delete(applications)
         finally:
             ray.kill(own)

@@ -5,8 +5,8 @@ import threading
 
 from ray import serve
 
+from raytune_llm.cluster.applications import running
 from raytune_llm.cluster.connect import connected
-from raytune_llm.cluster.deploy import running
 from raytune_llm.cluster.listening import as_in_url, is_loopback, require_free_port
 from raytune_llm.cluster.placement import replica_bundles, require_room_for
 from raytune_llm.cluster.reserve import wait_until_free

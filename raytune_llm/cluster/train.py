@@ -17,6 +17,7 @@ from raytune_llm.cluster.desk import Promise, new_desk
 from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import can_start_while_encoding, place
 from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.supervisor import Show
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.config.model_checks import zero_config
 from raytune_llm.console import Progress
@@ -44,7 +45,7 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             log.info("With `%s`, each worker keeps the optimiser's whole state (ZeRO-0).", key)
         desk = stack.enter_context(new_desk())
         data_is_sound = Promise(desk)
-        viewers = [stack.enter_context(closing(Progress(config.stage))).show]
+        viewers: list[Show] = [stack.enter_context(closing(Progress(config.stage))).show]
 
         @cache
         def read_data() -> Course:

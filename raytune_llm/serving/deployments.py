@@ -43,6 +43,7 @@ class Recipe:
     resources: Deployment
     calls_at_once: int = 64  # Serve keeps the rest, for whichever replica has room first
     overlaps: bool = False  # it works while the trainer does, so they divide the node's cores
+    loading: int = 1  # the models that load at once, whose threads would spin waiting for cores
     home: str | None = field(default_factory=this_node)  # where the config was read
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,9 +55,11 @@ class Recipe:
 
         keep_replica_on_loopback()
         read_paths_from(self.home)
-        use_cores(self.resources.num_cpus, self.resources.fewest * (1 + self.overlaps))
-        gpus = self.resources.num_gpus or 0
-        return self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))
+        cpus, gpus = self.resources.num_cpus, self.resources.num_gpus or 0
+        use_cores(cpus, self.resources.fewest * self.loading)
+        model = self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))
+        use_cores(cpus, self.resources.fewest * (1 + self.overlaps))
+        return model
 
 
 def _unpickle_recipe(pickled: bytes) -> Recipe:
@@ -65,11 +68,14 @@ def _unpickle_recipe(pickled: bytes) -> Recipe:
 
 
 class _Replica:
-    """The model has one thread, which leaves the event loop free to answer health checks."""
+    """The model has one thread, which leaves the event loop free to answer health checks.
 
-    def __init__(self, recipe: Recipe) -> None:
+    The same goes for its loading: Serve awaits the constructor, and can stop the replica meanwhile.
+    """
+
+    async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
         self._thread = ThreadPoolExecutor(1)
-        self._model = self._thread.submit(recipe.make).result()
+        self._model = await self._run(recipe.make)
 
     async def greet(self) -> None:
         """To be answered is to know that a model has loaded."""
@@ -81,8 +87,8 @@ class _Replica:
 class Policy(_Replica):
     """Its sampler has a thread of its own, and batches all calls."""
 
-    def __init__(self, recipe: Recipe, store: Any = None) -> None:
-        super().__init__(recipe)
+    async def __init__(self, recipe: Recipe, store: Any = None) -> None:  # type: ignore[misc]
+        await super().__init__(recipe)
         self._model.fetch = partial(_fetch, store) if store else None
         # On a CPU, the messages also take the model's own cores.
         self._seconds_per_message = 0.002 if recipe.resources.num_gpus else 0.05

@@ -27,7 +27,8 @@ from raytune_llm.training.optimizers import OptimizerRecipe
 log = logging.getLogger(__name__)
 
 # DeepSpeed would compile this on first use, for half a minute, and has no setting against it.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# It reads the table for nothing else, and would take over a second to fill it.
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 # Its own buckets take up to 2 GB each, however few weights are trained.
 _BUCKET_ELEMENTS = 50_000_000

@@ -1,0 +1,76 @@
+"""Starting Serve applications, waiting for them, and deleting them."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+from ray import serve
+from ray.serve.schema import ApplicationDetails
+
+from raytune_llm.cluster.janitor import removed_if_killed
+from raytune_llm.errors import UserError
+from raytune_llm.nodes import is_embedded
+
+
+@contextmanager
+def running(
+    applications: dict[str, serve.Application], timeout: float, route: str
+) -> Iterator[None]:
+    with started(applications, route):
+        wait_until(is_running, list(applications), timeout)
+        yield
+
+
+@contextmanager
+def started(applications: dict[str, serve.Application], route: str | None = None) -> Iterator[None]:
+    targets = [serve.RunTarget(app, name, route) for name, app in applications.items()]
+    # Serve's applications outlive the job that made them, unless the cluster ends with it.
+    with nullcontext() if is_embedded() else removed_if_killed(list(applications)):
+        try:
+            serve.run_many(targets, wait_for_applications_running=False)
+            yield
+        finally:
+            delete(list(applications))
+
+
+def is_running(application: ApplicationDetails) -> bool:
+    return application.status == "RUNNING"
+
+
+def has_room(application: ApplicationDetails) -> bool:
+    return all(
+        sum(bool(replica.node_id) for replica in each.replicas) >= each.target_num_replicas
+        for each in application.deployments.values()
+    )
+
+
+def wait_until(
+    is_enough: Callable[[ApplicationDetails], bool], names: list[str], timeout: float
+) -> None:
+    """Serve itself would wait for ever for room that has gone since it was reserved."""
+    deadline = time.monotonic() + timeout
+    while True:
+        found = _look_up(names)
+        # Serve passes on a replica's failure only as the text of its traceback.
+        causes = "\n".join(each.message for app in found for each in app.deployments.values())
+        if any(app.status == "DEPLOY_FAILED" for app in found):
+            mistake = re.search(rf"{UserError.__module__}\.{UserError.__name__}: (.+)", causes)
+            raise UserError(mistake[1]) if mistake else RuntimeError(f"Serve failed.\n{causes}")
+        if all(map(is_enough, found)):
+            return
+        if "to be scheduled" in causes and time.monotonic() > deadline:
+            raise UserError(f"After {timeout:g} s a replica still has no room.\n{causes.strip()}")
+        time.sleep(0.5)
+
+
+def delete(names: list[str]) -> None:
+    for name in names:
+        serve.delete(name, _blocking=False)
+    while _look_up(names):  # Serve kills a replica that does not end in time
+        time.sleep(0.2)
+
+
+def _look_up(names: list[str]) -> list[ApplicationDetails]:
+    every = serve.context._get_global_client().get_serve_details()["applications"]
+    return [ApplicationDetails(**every[name]) for name in names if name in every]
