@@ -236,7 +236,7 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
             raytune_llm.train(**stage_keys[stage] | keys, output_dir=tmp_path / "run")
     assert applications() == set()
     wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)
-    wait_for(lambda: not ray_processes("ray::RayTrainWorker"), seconds=60)
+    wait_for(lambda: not ray_processes(("ray::RayTrainWorker", "ray::TrainCont")), seconds=60)
 
 
 def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, stage_keys, tmp_path):

@@ -1,11 +1,15 @@
 """`report_to`, with each real client in its offline mode."""
 
+import signal
 import struct
 import sys
 
 import pytest
 
 from raytune_llm import UserError
+from raytune_llm.config.load import load_train_config
+from raytune_llm.training.job import prepare_job
+from raytune_llm.training.trackers import tracked
 from tests.test_training import curve, stop_after
 
 SECRET = "hf_not_for_a_tracker"
@@ -76,3 +80,17 @@ def test_a_tracker_that_is_not_installed_is_named(train, monkeypatch):
     monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install 'raytune-llm\[wandb\]'"):
         train("sft", report_to="wandb")
+
+
+@pytest.mark.slow
+def test_swanlab_leaves_ctrl_c_to_the_run(stage_keys, tmp_path):
+    """It may start while a supervisor has the signal, and end after that has given it back."""
+    keys = {"report_to": "swanlab", "output_dir": tmp_path}
+    job = prepare_job(load_train_config(stage_keys["sft"], keys))
+    usual = signal.signal(signal.SIGINT, supervisors := lambda *_: None)
+    try:
+        with tracked(job, "lantern"):
+            assert signal.signal(signal.SIGINT, usual) is supervisors
+        assert signal.getsignal(signal.SIGINT) is usual
+    finally:
+        signal.signal(signal.SIGINT, usual)

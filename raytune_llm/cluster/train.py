@@ -20,6 +20,7 @@ from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.cluster.supervisor import Show
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.config.model_checks import zero_config
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.console import Progress
 from raytune_llm.nodes import find_capacity, free_by_node, is_embedded, this_node
 from raytune_llm.training.job import Job
@@ -44,7 +45,7 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
         if placement.workers > 1 and (key := config.needs_whole_state):
             log.info("With `%s`, each worker keeps the optimiser's whole state (ZeRO-0).", key)
         desk = stack.enter_context(new_desk())
-        data_is_sound = Promise(desk)
+        data_is_sound, all_is_loaded = Promise(desk), Promise(desk)
         viewers: list[Show] = [stack.enter_context(closing(Progress(config.stage))).show]
 
         @cache
@@ -65,10 +66,14 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             deployments = stack.enter_context(deployed(job, placement, data_is_sound.wait))
 
         def prepare(hand_over: Callable[[Course], None]) -> Course:
-            hand_over(read_data())
+            course = read_data()
+            if deployments and _sizes_cache_by_free_memory(job):
+                deployments.wait_until_running()
+            hand_over(course)
             if deployments:
                 deployments.wait_until_running()
-            return read_data()
+            all_is_loaded.keep()
+            return course
 
         def show(record: Record) -> None:
             for viewer in viewers:
@@ -81,6 +86,7 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             deployments=deployments.address if deployments else None,
             lock=(job.folder, lock_token),
             home=this_node(),
+            wait_for_deployments=all_is_loaded.wait,
         )
         Attempts(run, assignment, placement, desk, show, prepare=prepare).until_finished()
         results = run.finish()
@@ -88,6 +94,11 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             results = _predict(job, read_data().plan)
     log.info("Saved to %s.", job.folder)
     return results
+
+
+def _sizes_cache_by_free_memory(job: Job) -> bool:
+    """vLLM would count a trainer that loads on its GPU meanwhile against its own share."""
+    return isinstance(job.config, OnlineConfig) and job.config.sampler.infer_backend == "vllm"
 
 
 def _predict(job: Job, plan: Plan) -> dict[str, float]:

@@ -49,11 +49,13 @@ class _Trainer(TorchTrainer):
             running = controller.run.remote()
             self.meanwhile()
             ray.get(running)
+            return ray.get(controller.get_result.remote())
         except BaseException:
             with suppress(RayActorError):  # it exits as it aborts
                 ray.get(controller.abort.remote())
             raise
-        return ray.get(controller.get_result.remote())
+        finally:
+            ray.kill(controller)  # or it would live as long as a traceback that has its handle
 
 
 def fit(

@@ -36,6 +36,7 @@ class Assignment:
     deployments: tuple[str, Any] | None
     lock: tuple[Location, str]  # the folder that the driver has locked, and its token
     home: str | None  # the driver's node
+    wait_for_deployments: Callable[[], object] = bool
     neighbours: int = 1  # the runs that share a node's cores
 
 
@@ -111,6 +112,7 @@ def _train(assignment: Assignment, course: Callable[[], Course], line: Line, sea
         world=World(seat.rank, seat.workers),
         backend=DeepSpeed(assignment.zero_config),
         services=services,
+        wait_for_services=assignment.wait_for_deployments,
         show=line.show,
         should_pause=line.should_pause,
         kept=seat.kept,

@@ -38,9 +38,6 @@ class _Client:
         self._application, self._parts = application, parts
         self._handle = serve.get_app_handle(application)
 
-    def wait_until_loaded(self) -> None:
-        self._ask("greet")
-
     def _call(self, method: str, items: Sequence[Any], *arguments: Any) -> list[Any]:
         return self._call_on_runs(method, [[item] for item in items], *arguments)
 

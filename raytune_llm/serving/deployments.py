@@ -77,9 +77,6 @@ class _Replica:
         self._thread = ThreadPoolExecutor(1)
         self._model = await self._run(recipe.make)
 
-    async def greet(self) -> None:
-        """To be answered is to know that a model has loaded."""
-
     async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 

@@ -47,17 +47,10 @@ class Services:
     functions: Functions | None = None
     share_cores: bool = False  # the reward and the reference each use all of the same CPUs
 
-    def wait_until_loaded(self) -> None:
-        """Replicas load while the workers do."""
-        self._tell_all("wait_until_loaded")
-
     def close(self) -> None:
-        self._tell_all("close")
-
-    def _tell_all(self, method: str) -> None:
         for service in vars(self).values():
-            if hasattr(service, method):
-                getattr(service, method)()
+            if hasattr(service, "close"):
+                service.close()
 
 
 def load_policy(job: Job, hardware: Hardware) -> LocalSampler:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -68,11 +69,24 @@ def _swanlab(job: Job, id: str) -> Iterator[Send]:
     import swanlab
 
     quiet = swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False))  # the command line
-    swanlab.init(**_entry(job, id, "SWANLAB_PROJECT_NAME"), settings=quiet)
+    with _ctrl_c_kept():
+        swanlab.init(**_entry(job, id, "SWANLAB_PROJECT_NAME"), settings=quiet)
     try:
         yield lambda figures, step: swanlab.log(figures, step=step)
     finally:
-        swanlab.finish()
+        with _ctrl_c_kept():
+            swanlab.finish()
+
+
+@contextmanager
+def _ctrl_c_kept() -> Iterator[None]:
+    """SwanLab's handler would end its run before the last step. Later it restores a stale one."""
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGINT) is not handler:
+            signal.signal(signal.SIGINT, handler)
 
 
 _TRACKERS: dict[str, Callable[[Job, str], AbstractContextManager[Send]]] = {

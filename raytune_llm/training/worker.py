@@ -35,6 +35,7 @@ class Surroundings:
     world: World = field(default_factory=World)
     backend: Backend = field(default_factory=Backend)
     services: Services = field(default_factory=Services)
+    wait_for_services: Callable[[], object] = bool  # they may load while this model does
     show: Callable[[Record], None] = lambda record: None
     should_pause: Callable[[], bool] = bool  # asked after each step
     kept: KeptBase | None = None  # in a process that takes one run after another
@@ -63,7 +64,7 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
     rows = ExampleStream(selection, plan.rows_per_step)
     folder = RunFolder(job.folder)
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, around.show)
-    around.services.wait_until_loaded()
+    around.wait_for_services()
     if around.world.is_first:
         folder.start(job, plan)
     try:
