@@ -11,6 +11,7 @@ from unittest import mock
 import ray
 from ray._private import parameter, ray_constants, services
 
+from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
 
 _EMBEDDED_ENV = {
@@ -38,7 +39,7 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
             _join(address)
         else:
             home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raytune-llm-"))
-            cleanup.enter_context(mock.patch.dict(os.environ, _EMBEDDED_ENV))
+            cleanup.enter_context(environment(_EMBEDDED_ENV))
             cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
             cleanup.callback(ray.shutdown)
             # At its usual port, only the machine's first cluster could take Ray jobs.
@@ -75,6 +76,6 @@ def _without_metadata_probe(home: Path) -> Iterator[None]:
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (home / ".ray").symlink_to(Path.home() / ".ray")  # the auth token
-    start = mock.patch.dict(os.environ, HOME=str(home))(services.start_api_server)
+    start = environment({"HOME": str(home)})(services.start_api_server)
     with mock.patch.object(services, "start_api_server", start):
         yield

@@ -1,13 +1,11 @@
 """A sweep from start to end, on the driver: Ray Tune runs the trials that our ledger gives it."""
 
 import logging
-import os
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import ray
 from ray import tune
@@ -20,6 +18,7 @@ from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.cluster.searcher import LedgerSearcher
 from raytune_llm.cluster.trial import SCORE, SHARE, TrialDriver
 from raytune_llm.cluster.trial_work import Workshop
+from raytune_llm.environment import environment
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import Capacity, find_capacity
 from raytune_llm.search.results import write_results
@@ -77,7 +76,7 @@ def _count_at_once(sweep: Sweep, placement: Placement, capacity: Capacity) -> in
 
 
 def _tune(sweep: Sweep, searcher: LedgerSearcher, stack: ExitStack) -> None:
-    stack.enter_context(mock.patch.dict(os.environ, _TUNE_ENV))
+    stack.enter_context(environment(_TUNE_ENV))
     # A trial's driver holds no resource to speak of, and is beside the sweep's.
     beside = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     tuner = tune.Tuner(

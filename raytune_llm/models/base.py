@@ -2,7 +2,6 @@
 
 import os
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -29,18 +28,18 @@ def load_base(
         options["device_map"] = "auto" if spread else {"": device}
     if source.quantization:
         options["quantization_config"] = quantization_config(source.quantization, dtype)
+    # For an old checkpoint, transformers would ask a service on the hub to convert it.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
-        # For an old checkpoint, transformers would ask a service on the hub to convert it.
-        with mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1"):
-            model, report = _loader(labels).from_pretrained(
-                source.base.location(weights=True),
-                config=_config(source, labels),
-                dtype=dtype,
-                trust_remote_code=source.settings.trust_remote_code,
-                use_kernels=False,  # on a GPU it would fetch code from repositories nobody named
-                output_loading_info=True,
-                **options,
-            )
+        model, report = _loader(labels).from_pretrained(
+            source.base.location(weights=True),
+            config=_config(source, labels),
+            dtype=dtype,
+            trust_remote_code=source.settings.trust_remote_code,
+            use_kernels=False,  # on a GPU it would fetch code from repositories nobody named
+            output_loading_info=True,
+            **options,
+        )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise UserError(f"Cannot load the model {source.base}: {first_line(error)}") from None
 

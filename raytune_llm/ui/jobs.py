@@ -10,13 +10,13 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
-from unittest import mock
 
 import ray
 from ray.job_submission import JobSubmissionClient
 
 from raytune_llm.cluster.connect import connected
 from raytune_llm.config.ui import UiSettings
+from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.ui.launch import ENTRY, Launch
 
@@ -109,7 +109,7 @@ def cluster_jobs(settings: UiSettings) -> Iterator[Jobs]:
 
 
 def _client(address: str) -> Any:
-    with _reaching_ray(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=address):
+    with _reaching_ray(), environment({"RAY_API_SERVER_ADDRESS": address}):
         return JobSubmissionClient(address)  # those variables would win over its argument
 
 
