@@ -1,6 +1,8 @@
 """Templates: a model's own, a file, the named ones, and the settings that change them."""
 
 import json
+import pickle
+from datetime import datetime
 
 import pytest
 import tiktoken
@@ -41,6 +43,25 @@ def test_each_answer_ends_in_one_trained_stop_token(template_of, jinja):
     template = template_of(template=jinja + "{{ 'assistant:' if add_generation_prompt }}")
     example = encode(template, {"messages": turns("a", "b", "c", "d")})
     assert trained_text(template, example) == "b</s>d</s>"
+
+
+@pytest.mark.parametrize(
+    "dated",
+    [
+        "{% if strftime_now is defined %}{% set day = strftime_now('%d %b %Y') %}{% endif %}"
+        "{{ 'Today: ' + day }}",
+        "{% macro head(f) %}{{ 'Today: ' + strftime_now(f) }}{% endmacro %}{{ head('%d %b %Y') }}",
+    ],
+)
+def test_the_date_is_todays_unless_it_is_pinned(template_of, dated):
+    template = template_of(template=dated + tiny.CHATML)
+    assert template.render(turns("q")).startswith(f"Today: {datetime.now():%d %b %Y}<|start|>")
+
+    pinned = pickle.loads(pickle.dumps(template.at(datetime(2024, 2, 29, 23, 59))))
+    assert pinned.render(turns("q")).startswith("Today: 29 Feb 2024<|start|>")
+    assert pinned.printed_dates == template.at(datetime(2024, 2, 29)).printed_dates
+    assert pinned.printed_dates != template.at(datetime(2024, 3, 1)).printed_dates
+    assert not template_of().printed_dates
 
 
 def test_the_token_that_ends_a_turn_is_a_stop_token_beside_eos(template):

@@ -4,6 +4,7 @@ import difflib
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,10 @@ _AS_SAVED = TemplateSettings()
 _OLD_NAMES = {"chatml": "qwen", "empty": "vanilla"}
 
 
-def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVED) -> ChatTemplate:
+def load_template(
+    source: TokenizerSource, settings: TemplateSettings = _AS_SAVED, now: datetime | None = None
+) -> ChatTemplate:
+    """`now` pins the date, for a template that prints it."""
     tokenizer = source.load()
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {source.repo} needs an end-of-sequence token.")
@@ -33,7 +37,8 @@ def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVE
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    template = ChatTemplate(backend, jinja, tokenizer.special_tokens_map)
+    # The probes compare renderings, so the clock stands still for them.
+    template = ChatTemplate(backend, jinja, tokenizer.special_tokens_map, now=now or datetime.now())
     try:
         template = _completed(template, tokenizer)
         if settings.default_system is not None:
@@ -45,7 +50,7 @@ def load_template(source: TokenizerSource, settings: TemplateSettings = _AS_SAVE
         name = settings.template or f"of {source.repo}"
         raise UserError(f"The chat template {name} fails: {error.detail}") from None
     stops = [*template.stop_ids, *named_stops, tokenizer.eos_token_id, *_configured_stops(source)]
-    return replace(template, stop_ids=tuple(dict.fromkeys(stops)))
+    return replace(template, stop_ids=tuple(dict.fromkeys(stops)), now=now)
 
 
 def load_for_text(source: TokenizerSource) -> ChatTemplate:

@@ -50,6 +50,19 @@ def with_optional_opener(jinja: str, opener: str) -> str:
     )
 
 
+def with_given_date(jinja: str) -> str:
+    """`strftime_now` reads `printed_dates`, since transformers hands a template no functions.
+
+    This change is never saved.
+    """
+    return (
+        "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"
+        "{% for directive, value in printed_dates.items() %}"
+        "{% set date.text = date.text.replace(directive, value) %}"
+        "{% endfor %}{{ date.text }}{% endmacro +%}" + jinja
+    )
+
+
 def either(for_tools: str | None, usual: str) -> str:
     """One template for a tokenizer that keeps a second one for conversations with tools."""
     if for_tools is None:

@@ -2,19 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from raytune_llm.data.chat import preludes
 from raytune_llm.data.chat.dialect import Dialect
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import first_line
 
 _LONG = 20_000  # characters
+_DIRECTIVE = re.compile(r"(?<!\{)%[-_0^#]?[A-Za-z]")  # of strftime
 
 
 class Tokenized(NamedTuple):
@@ -33,16 +36,28 @@ class ChatTemplate:
     call_stop_id: int | None = None  # ends a tool call, if that is another token
     cue_length: int = 0  # the tokens between a user's text and the answer
     dialect: Dialect = field(default_factory=Dialect)
+    now: datetime | None = None  # what `strftime_now` prints; unset, the time of each call
+
+    def at(self, now: datetime | None) -> "ChatTemplate":
+        return replace(self, now=now)
+
+    @property
+    def printed_dates(self) -> dict[str, str]:
+        """The parts of `now` that the template may print, such as `%Y`. Most print none."""
+        now = self.now or datetime.now()
+        return {directive: now.strftime(directive) for directive in self._directives}
 
     def render(
         self, messages: list[Message], tools: Sequence[Tool] = (), *, to_answer: bool = False
     ) -> str:
+        dates = self.printed_dates
         try:
             texts, _ = render_jinja_template(
                 [self.dialect.adapt(messages)],
                 tools=list(tools) or None,
-                chat_template=self.jinja,
+                chat_template=preludes.with_given_date(self.jinja) if dates else self.jinja,
                 add_generation_prompt=to_answer,
+                printed_dates=dates,
                 **self.special_tokens,
             )
         except Exception as error:  # a template is a program, and can raise anything
@@ -91,6 +106,10 @@ class ChatTemplate:
         id = self.tokenizer.token_to_id(self.special_tokens["eos_token"])
         assert id is not None
         return id
+
+    @cached_property
+    def _directives(self) -> list[str]:
+        return sorted(set(_DIRECTIVE.findall(self.jinja))) if "strftime_now" in self.jinja else []
 
     @cached_property
     def _markers(self) -> dict[int, str]:
