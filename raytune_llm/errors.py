@@ -2,9 +2,14 @@
 
 from collections.abc import Iterable
 
+from raytune_llm.redaction import redact
+
 
 class UserError(Exception):
     """A mistake that the user can mend. The message names the cause and the fix."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
 
 
 class PassTooLarge(Exception):

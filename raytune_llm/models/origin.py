@@ -13,7 +13,7 @@ RESULTS_FILE = "all_results.json"  # written last, so it marks a finished run
 ORIGIN_FILE = "origin.json"
 MERGED_ADAPTERS = "merged_adapters"  # a numbered folder for each
 MARKS_OF_A_MODEL = ("config.json", "adapter_config.json")  # a folder with neither does not load
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

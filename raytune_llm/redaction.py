@@ -1,0 +1,51 @@
+"""Keeping the credentials in a URI out of messages and saved files."""
+
+import re
+from typing import Any
+
+_MASK = "***"
+
+_USER_INFO = re.compile(
+    r"""
+    (?: (?<=s3://) [^\s/:@]* : [^\s@]*              # people paste AWS keys with a bare `/` in them
+      | (?<=://) [^\s/:@]* : (?!\d+[/,"']) [^\s@]*  # user:password, but not host:port/path
+      | (?: (?<=http://) | (?<=https://) ) [^\s/?#@"']+  # a token as the user's name
+    ) (?: @ [^\s/@]* (?=@) )* (?=@)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_QUERY_VALUE = re.compile(
+    r"""
+    ( [?&] [\w.-]*?
+      (?: token | secret | signature | credential | password | passwd | pwd | pass | jwt
+        | key (?:[_-]?id)? | sig | sas | auth | authorization | session (?:[_-]?id)? ) = )
+    [^\s&#"'`]+
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_MASKED_PARAMETER = re.compile(r"([?&])[\w.-]+=\*\*\*(?:&[\w.-]+=\*\*\*)*(&?)")
+
+
+def redact(text: str) -> str:
+    """For a message: each URI in the text has a mask in place of its credentials."""
+    return _QUERY_VALUE.sub(rf"\1{_MASK}", _USER_INFO.sub(_MASK, text))
+
+
+def without_secrets(value: Any) -> Any:
+    """For a file: a copy of JSON-like settings, whose URIs have no credentials.
+
+    They still name the same place, so they work with credentials from the environment, and they
+    are equal after a key is rotated.
+    """
+    if isinstance(value, str):
+        if (masked := redact(value)) == value:
+            return value
+        masked = masked.replace(f"://{_MASK}@", "://")
+        return _MASKED_PARAMETER.sub(lambda found: found[1] if found[2] else "", masked)
+    if isinstance(value, dict):
+        return {without_secrets(key): without_secrets(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    if isinstance(value, tuple):
+        return tuple(map(without_secrets, value))
+    return value
