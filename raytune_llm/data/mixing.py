@@ -1,11 +1,11 @@
 """Which rows are trained and which are evaluated: draw from each dataset, mix, then hold out."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,10 @@ from raytune_llm.errors import UserError
 
 # Each use of the seed has its own stream of numbers.
 _DRAWING, _MIXING, _HOLDING_OUT, SHUFFLING = range(4)
+
+# What makes two rows the same for `val_size`. Runs that began in format 1 go by position, and
+# keep to it: another split would evaluate them on rows that they have trained on.
+HeldOutBy = Literal["tokens", "position"]
 
 
 class Kept(NamedTuple):
@@ -37,12 +41,17 @@ class Selection:
     config: TrainConfig
     tables: Mapping[str, Sequence[Tables]]  # by split, for each dataset
     draws: Sequence[int | None]  # for each training dataset
+    held_out_by: HeldOutBy = "tokens"
 
     def train(self) -> Iterator[Kept]:
         """The same rows in the same order, each time."""
-        held = {row.identity for row in self.held_out}
-        rows = self._mixed() if self.config.data.streaming else self._all
-        return (row for row in rows if row.identity not in held)
+        held = set(map(self._key, self.held_out))
+        return (row for row in self._rows() if self._key(row) not in held)
+
+    def count_held_copies(self) -> int:
+        """The rows that are left out because another, with the same tokens, is evaluated."""
+        held = set(map(self._key, self.held_out))
+        return len({row.identity for row in self._rows() if self._key(row) in held}) - len(held)
 
     @cached_property
     def evaluated(self) -> list[Kept]:
@@ -51,19 +60,32 @@ class Selection:
 
     @cached_property
     def held_out(self) -> list[Kept]:
-        """A row that mixing repeats is held out with all its copies."""
+        """One of each set of equal rows, whether the files or the mixing repeat it."""
         if not (size := self.config.evaluation.val_size):
             return []
         if self.config.data.streaming:
-            rows = list(islice(_distinct(self._mixed()), int(size) + 1))
+            rows = list(islice(self._distinct(self._mixed()), int(size) + 1))
             return rows[: _count_to_hold(size, len(rows))]
-        rows = list(_distinct(self._all))
+        rows = list(self._distinct(self._all))
         count = _count_to_hold(size, len(rows))
         return [rows[i] for i in sorted(self._random(_HOLDING_OUT).choice(len(rows), count, False))]
 
     @cached_property
     def _all(self) -> list[Kept]:
         return list(self._mixed())
+
+    def _rows(self) -> Iterable[Kept]:
+        return self._mixed() if self.config.data.streaming else self._all
+
+    def _key(self, row: Kept) -> Hashable:
+        return row.fingerprint if self.held_out_by == "tokens" else row.identity
+
+    def _distinct(self, rows: Iterable[Kept]) -> Iterator[Kept]:
+        seen = set()
+        for row in rows:
+            if (key := self._key(row)) not in seen:
+                seen.add(key)
+                yield row
 
     def _mixed(self) -> Iterator[Kept]:
         sources = [self._source(*each) for each in enumerate(self.tables["train"])]
@@ -97,18 +119,12 @@ def _kept(number: int, tables: Tables) -> Iterator[Kept]:
         start += len(table)
 
 
-def _distinct(rows: Iterable[Kept]) -> Iterator[Kept]:
-    seen = set()
-    for row in rows:
-        if row.identity not in seen:
-            seen.add(row.identity)
-            yield row
-
-
 def _count_to_hold(size: float, rows: int) -> int:
     count = math.ceil(round(size * rows, 6)) if size < 1 else int(size)
     if count >= rows:
-        raise UserError(f"`val_size` takes {count} of the {rows} usable rows. Leave some to train.")
+        raise UserError(
+            f"`val_size` takes {count} of the {rows} distinct usable rows. Leave some to train."
+        )
     return count
 
 
