@@ -39,7 +39,11 @@ def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Pa
         return Path(folder.name)
     copy = _cache_for(folder, files, owner)
     wanted = [name for name in files if any(fnmatch(name, each) for each in patterns)]
-    with (copy / ".lock").open("w") as lock, ThreadPoolExecutor(4) as threads:
+    with (
+        Location(str(copy)).failing_to("write to"),
+        (copy / ".lock").open("w") as lock,
+        ThreadPoolExecutor(4) as threads,
+    ):
         fcntl.flock(lock, fcntl.LOCK_EX)
         missing = [name for name in wanted if not (copy / name).exists()]
         list(threads.map(lambda n: _fetch(folder / n, files[n].size, copy / n), missing))

@@ -1,8 +1,9 @@
 """A file or a folder, on a disk or behind any URI that pyarrow opens."""
 
+import errno
 import os
 import posixpath
-import shutil
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +20,11 @@ from safetensors import SafetensorError
 from raytune_llm.config.option import user_folder, user_path
 from raytune_llm.errors import UserError, first_line
 
+DRAFT = ".draft.partial"  # inside a folder, for the files that are on their way into it
+
 _WITHOUT_FOLDERS = ("s3", "gcs")
+_DRAFT = re.compile(r"\..+\.partial")
+_RUST_ERROR = re.compile(r"\(os error (\d+)\)")  # tokenizers raises these as plain Exceptions
 
 
 class Stamp(NamedTuple):
@@ -75,9 +80,29 @@ class Location:
     def exists(self) -> bool:
         return self._kind() != FileType.NotFound
 
+    @property
+    def is_link(self) -> bool:
+        return self.is_local and Path(self.name).is_symlink()
+
+    @property
+    def is_folder(self) -> bool:
+        return self._kind() == FileType.Directory
+
+    @property
+    def size(self) -> int | None:
+        """None if it is no file."""
+        return self._info().size
+
     def names(self) -> list[str]:
         """Of what a folder holds directly."""
+        if self.is_local and self.is_folder:  # pyarrow leaves out a link that leads nowhere
+            with self.failing_to("read"):
+                return sorted(each.name for each in Path(self.name).iterdir())
         return sorted(info.base_name for info in self._listed(recursive=False))
+
+    def contents(self) -> list[str]:
+        """Its names, without the drafts that a crash leaves and what a new volume comes with."""
+        return [n for n in self.names() if n != "lost+found" and not _DRAFT.fullmatch(n)]
 
     def files(self, recursive: bool = True) -> dict[str, Stamp]:
         """By their paths inside the folder."""
@@ -93,47 +118,66 @@ class Location:
         filesystem, path = self._opened()
         if self._kind() != FileType.File:
             return b""
-        with self._failing_to("read"), filesystem.open_input_file(path) as file:
+        with self.failing_to("read"), filesystem.open_input_file(path) as file:
             file.seek(start)
             return file.read(size)
 
     def write(self, content: bytes) -> None:
-        """The file is replaced at once."""
-        with self._failing_to("write to"):
+        """The file is replaced at once. So is a link, and never what it leads to."""
+        with self.failing_to("write to"):
             filesystem, path = self._with_parent()
-            if self.is_local:
-                self._draft.write_bytes(content)
-                self._draft.replace(path)
-            else:
-                with filesystem.open_output_stream(path, compression=None) as file:
-                    file.write(content)
+            if not self.is_local:
+                with filesystem.open_output_stream(path, compression=None) as stream:
+                    stream.write(content)
+                return
+            with _scratch(self.draft) as draft, draft.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+                draft.replace(path)
 
     def append(self, content: bytes) -> None:
         """Only on a disk."""
-        with self._failing_to("write to"), Path(self.name).open("ab") as file:
-            file.write(content)
+        self.refuse_link()
+        path = Path(self.name)
+        with self.failing_to("write to"):
+            if path.is_file() and path.stat().st_nlink > 1:  # its other names keep what they had
+                self.write(self.read())
+            with path.open("ab") as file:
+                file.write(content)
+
+    def refuse_link(self) -> None:
+        if self.is_link:
+            raise UserError(f"{self} is a link, and nothing is written through one. Move it away.")
 
     def remove(self) -> None:
+        """With all that it holds. Of a link, only the link goes."""
         filesystem, path = self._opened()
-        with self._failing_to("remove"):
-            if (kind := self._kind()) == FileType.File:
-                filesystem.delete_file(path)
-            elif kind == FileType.Directory:
+        with self.failing_to("remove"):
+            if self.is_link:
+                Path(path).unlink()
+            elif self.is_folder:
                 filesystem.delete_dir(path)
+            elif self.exists():
+                filesystem.delete_file(path)
+
+    def move(self, target: "Location") -> None:
+        """Within one file system."""
+        filesystem, path = self._opened()
+        with self.failing_to("move"):
+            filesystem.move(path, target._opened()[1])
 
     @contextmanager
-    def writing(self, last: Sequence[str] = ()) -> Iterator[Path]:
-        """A folder on this disk, whose files are in this one by the end; `last` ones, in order."""
-        with self._failing_to("write to"):
+    def writing(self) -> Iterator[Path]:
+        """A folder on this disk, whose files are in this one by the end."""
+        with self.failing_to("write to"):
             if self.is_local:
                 Path(self.name).mkdir(parents=True, exist_ok=True)
                 yield Path(self.name)
                 return
-            with tempfile.TemporaryDirectory(prefix="raytune-llm-") as scratch:
-                yield Path(scratch)
-                names = Location(scratch).files()
-                for name in [*sorted(names.keys() - last), *(n for n in last if n in names)]:
-                    (self / name).upload(Path(scratch, name))
+            with self.drafting() as draft:
+                yield draft
+                self.receive(draft)
 
     @contextmanager
     def logging(self) -> Iterator[Path]:
@@ -146,36 +190,58 @@ class Location:
 
     @contextmanager
     def creating(self, last: Sequence[str]) -> Iterator[Path]:
-        """As `writing`, for a new folder. On a disk it appears whole or not at all.
+        """As `writing`, for a new or empty folder. See `receive`."""
+        with self.drafting() as draft:
+            yield draft
+            self.receive(draft, last)
 
-        An object store cannot rename. There the `last` files show that the rest have arrived.
+    @contextmanager
+    def drafting(self, place: "Location | None" = None) -> Iterator[Path]:
+        """An empty folder on this disk for `receive`, which is gone by the end.
+
+        It lies on this folder's own volume: at `place`, or else inside it or beside it.
         """
-        if not self.is_local:
-            with self.writing(last) as folder:
-                yield folder
-            return
-        shutil.rmtree(self._draft, ignore_errors=True)
-        try:
-            with self._failing_to("write to"):
-                self._draft.mkdir(parents=True)
-                yield self._draft
-                _sync(self._draft)
-                self._draft.rename(self.name)
-        finally:
-            shutil.rmtree(self._draft, ignore_errors=True)
+        with self.failing_to("write to"):
+            if not self.is_local:
+                with tempfile.TemporaryDirectory(prefix="raytune-llm-") as scratch:
+                    yield Path(scratch)
+                return
+            with _scratch(place or (self / DRAFT if self.is_folder else self.draft)) as draft:
+                draft.mkdir(parents=True)
+                yield draft
+
+    def receive(self, draft: Path, last: Sequence[str] = ()) -> None:
+        """Takes the draft's files. On a disk, a new folder appears whole or not at all.
+
+        An object store cannot rename, and nothing can be renamed to a folder that is there. Then
+        the `last` files, which come in that order, show that the rest have arrived.
+        """
+        with self.failing_to("write to"):
+            if self.is_local:
+                _sync(draft)
+                if not self.exists():
+                    draft.rename(self._with_parent()[1])
+                    return
+            names = Location(str(draft)).files()
+            for name in [*sorted(names.keys() - last), *(n for n in last if n in names)]:
+                if self.is_local:
+                    (draft / name).replace((self / name)._with_parent()[1])
+                else:
+                    (self / name).upload(draft / name)
+
+    @property
+    def draft(self) -> "Location":
+        """Where it is written before it gets its name."""
+        return self.parent / f".{self.last_part}.partial"
 
     def upload(self, file: Path) -> None:
-        with self._failing_to("write to"):
+        with self.failing_to("write to"):
             filesystem, path = self._with_parent()
             copy_files(str(file), path, LocalFileSystem(), filesystem)
 
     @property
     def _path(self) -> str:
         return self.name if self.is_local else unquote(urlsplit(self.name).path).rstrip("/")
-
-    @property
-    def _draft(self) -> Path:
-        return Path(self.name).with_name(f".{self.last_part}.partial")
 
     def _at(self, path: str) -> "Location":
         if self.is_local:
@@ -197,26 +263,48 @@ class Location:
         return filesystem, path
 
     def _kind(self) -> FileType:
+        return self._info().type
+
+    def _info(self) -> FileInfo:
         filesystem, path = self._opened()
-        with self._failing_to("read"):
-            return filesystem.get_file_info(path).type
+        with self.failing_to("read"):
+            return filesystem.get_file_info(path)
 
     def _listed(self, recursive: bool) -> list[FileInfo]:
         filesystem, path = self._opened()
         if self._kind() != FileType.Directory:
             return []
-        with self._failing_to("read"):
+        with self.failing_to("read"):
             return filesystem.get_file_info(FileSelector(path, True, recursive))
 
     @contextmanager
-    def _failing_to(self, verb: str) -> Iterator[None]:
+    def failing_to(self, verb: str) -> Iterator[None]:
+        """Turns a fault of the disk or the store into a `UserError` that names this location."""
         try:
             yield
-        except ConnectionError:  # from the caller's own work: pyarrow raises plain OSErrors
+        except (ConnectionError, UserError):  # the caller's own: pyarrow raises plain OSErrors
             raise
-        except (OSError, pa.ArrowException, SafetensorError) as error:
-            cause = getattr(error, "strerror", None) or first_line(error)
-            raise UserError(f"Cannot {verb} {self}: {cause}") from None
+        except Exception as error:
+            if code := _RUST_ERROR.search(str(error)):
+                cause = os.strerror(int(code[1]))
+            elif isinstance(error, OSError | pa.ArrowException | SafetensorError):
+                cause = getattr(error, "strerror", None) or first_line(error)
+            else:
+                raise
+            is_full = any(os.strerror(each) in cause for each in (errno.ENOSPC, errno.EDQUOT))
+            advice = ". Free some space, and give the same command again." * is_full
+            raise UserError(f"Cannot {verb} {self}: {cause}{advice}") from None
+
+
+@contextmanager
+def _scratch(draft: Location) -> Iterator[Path]:
+    """Nothing has that name before or after: not a crashed writer's draft, and not a link."""
+    draft.remove()
+    try:
+        yield Path(draft.name)
+    finally:
+        with suppress(UserError):
+            draft.remove()
 
 
 def _sync(folder: Path) -> None:

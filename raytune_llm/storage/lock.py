@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from raytune_llm.errors import UserError
-from raytune_llm.storage.location import Location
+from raytune_llm.storage.location import DRAFT, Location
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ def _in_use(lock: Location) -> UserError:
 
 @contextmanager
 def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
+    lock.refuse_link()
     with lock.parent.writing():
         file = Path(lock.name).open("ab", buffering=0)  # noqa: SIM115 (closed below)
     with file:
@@ -48,11 +49,15 @@ def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _in_use(lock) from None
-        if not os.fstat(file.fileno()).st_nlink:  # its holder left after we had opened it
+        names = os.fstat(file.fileno()).st_nlink
+        if not names:  # its holder left after we had opened it
             raise _in_use(lock)
-        file.truncate(0)
-        lock.append(token.encode())
+        if names > 1:
+            raise UserError(f"{lock} is a hard link to another file. Move it away.")
         try:
+            (lock.parent / DRAFT).remove()  # a killed run's may be what fills the disk
+            file.truncate(0)
+            lock.append(token.encode())
             yield
         finally:
             lock.remove()

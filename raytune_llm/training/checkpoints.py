@@ -32,7 +32,7 @@ _NOWHERE = nullcontext(Path())  # only the first worker writes
 
 
 def save_model(learner: Learner, saver: Saver, folder: Location) -> None:
-    with _for_first(learner, folder.writing(last=MARKS_OF_A_MODEL)) as path:
+    with _for_first(learner, folder.creating(last=MARKS_OF_A_MODEL)) as path:
         _write_model(learner, saver, path)
 
 
