@@ -1,7 +1,6 @@
 """The configs of the stages that sample their own answers."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
 
 from raytune_llm.config.grpo import GroupSettings, GrpoSettings
 from raytune_llm.config.online import PpoSettings, RolloutSettings, ServerSettings, TurnSettings
@@ -123,7 +122,6 @@ class PpoConfig(RewardedConfig):
 @dataclass(frozen=True, kw_only=True)
 class GrpoConfig(RewardedConfig):
     stage = "grpo"
-    defaults: ClassVar[dict[str, Any]] = {"truncation_strategy": "left"}
 
     groups: GroupSettings
     grpo: GrpoSettings
