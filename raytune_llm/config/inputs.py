@@ -3,18 +3,16 @@
 YAML scalars and flags both stay text here, so `007` and `no` mean whatever the setting's type says.
 """
 
-import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
-
-import yaml
 
 from raytune_llm.config.commands import COMMANDS
 from raytune_llm.config.option import options_of, user_path, user_text
 from raytune_llm.config.peers.idle import IDLE
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.syntax import check_size, parse_json, parse_yaml, shown_key, without_repeats
 from raytune_llm.errors import UserError
 
 Keys = dict[str, Any]
@@ -27,24 +25,6 @@ _SWITCHES |= {option.name for option in _OPTIONS if option.type in (bool, bool |
 _SWITCHES |= IDLE.keys() - {option.name for option in _OPTIONS}
 
 
-def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> Keys:
-    keys: Keys = {}
-    for key, value in pairs:
-        if key in keys:
-            raise ValueError(f"`{key}` is given twice")
-        keys[key] = value
-    return keys
-
-
-class _TextLoader(yaml.BaseLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return _without_repeats(self.construct_pairs(node, deep=True))
-
-
-def parse_yaml(text: str) -> Any:
-    return yaml.load(text, _TextLoader)
-
-
 def read_file(name: str | PathLike[str] | None) -> Keys:
     """No file gives no keys."""
     if not name:
@@ -52,12 +32,9 @@ def read_file(name: str | PathLike[str] | None) -> Keys:
     path = user_path(fspath(name))
     text = user_text(path, "config")
     try:
-        if path.suffix.lower() == ".json":
-            keys = json.loads(text, object_pairs_hook=_without_repeats)
-        else:
-            keys = parse_yaml(text) or {}
-    except (ValueError, TypeError, yaml.YAMLError) as error:
-        raise UserError(f"The config {path} is not valid: {error}") from None
+        keys = parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text) or {}
+    except ValueError as error:
+        raise UserError(f"The config {path} is not valid: {error}.") from None
     if not isinstance(keys, dict):
         raise UserError(f"The config {path} must hold `key: value` pairs.")
     return keys
@@ -78,9 +55,11 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Keys]:
         elif config is None:
             config = argument
         else:
-            raise UserError(f"Unexpected `{argument}`. Give one config file, then --key value.")
+            raise UserError(
+                f"Unexpected `{shown_key(argument)}`. Give one config file, then --key value."
+            )
     try:
-        given = _without_repeats(flags)
+        given = without_repeats(flags)
     except ValueError as error:
         raise UserError(f"{error}. Give it once; a list is written a,b.") from None
     # A flag with no value is a switch, and one with several is a list.
@@ -91,6 +70,15 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Keys]:
 
 def merge(*layers: Mapping[str, Any]) -> Keys:
     """Later layers win. A dotted key, such as `deployments.policy.num_gpus`, sets one leaf."""
+    for key, value in (pair for layer in layers for pair in layer.items()):
+        try:
+            check_size(value, level=str(key).count("."))
+        except ValueError as error:
+            raise UserError(f"`{shown_key(str(key))}` is not valid: {error}.") from None
+    return _merged(*layers)
+
+
+def _merged(*layers: Mapping[str, Any]) -> Keys:
     merged: Keys = {}
     for layer in layers:
         for dotted, value in layer.items():
@@ -99,6 +87,6 @@ def merge(*layers: Mapping[str, Any]) -> Keys:
                 value = {rest: value}
             if isinstance(value, Mapping):
                 earlier = merged.get(key)
-                value = merge(earlier if isinstance(earlier, Mapping) else {}, value)
+                value = _merged(earlier if isinstance(earlier, Mapping) else {}, value)
             merged[key] = value
     return merged

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from raytune_llm.config.checks import check_config, warn_of_unused
+from raytune_llm.config.choices import with_choices
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.model_checks import check_bits, unused_in_model
@@ -22,7 +23,7 @@ from raytune_llm.errors import UserError
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
     """Later layers win over earlier ones."""
-    keys = translate.for_training(layers, is_one_run=True)
+    keys = translate.for_training(with_choices(layers), is_one_run=True)
     if keys.pop("sweep", None):
         warn_of_unused({"sweep": "only `raytune-llm sweep` searches"})
     stage = str(keys.pop("stage", "sft"))
@@ -33,13 +34,13 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
-    config: ServeConfig = parse(ServeConfig, translate.for_command(ServeConfig, layers))
+    config: ServeConfig = _parsed(ServeConfig, layers)
     check_serving(config)
     return config
 
 
 def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
-    config: InferConfig = parse(InferConfig, translate.for_command(InferConfig, layers))
+    config: InferConfig = _parsed(InferConfig, layers)
     if not config.data.dataset:
         raise UserError("`dataset` is required: the rows to answer.")
     check_speaking(config)
@@ -47,7 +48,7 @@ def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
 
 
 def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
-    config: ExportConfig = parse(ExportConfig, translate.for_command(ExportConfig, layers))
+    config: ExportConfig = _parsed(ExportConfig, layers)
     check_bits(config)
     export, unused = config.export, unused_in_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
@@ -73,7 +74,11 @@ def new_run_folder(name: str) -> str:
 
 def merged_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
     """The layers as one, in our spelling, for a sweep to add each trial's keys to."""
-    return translate.for_training(layers, is_one_run=False)
+    return translate.for_training(with_choices(layers), is_one_run=False)
+
+
+def _parsed(config: type, layers: Iterable[Mapping[str, Any]]) -> Any:
+    return parse(config, translate.for_command(config, with_choices(layers)))
 
 
 def _refuse_other_stages(keys: Keys, stage: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from raytune_llm.config.benchmark import EvalConfig, OutputSettings
 from raytune_llm.config.checks import warn_of_unused
+from raytune_llm.config.choices import with_choices
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.load import new_run_folder
 from raytune_llm.config.option import changed, is_url, user_folder, user_path
@@ -37,7 +38,7 @@ def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
 
 def eval_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
     """The layers as one, in our spelling."""
-    return translate.for_command(EvalConfig, map(_respelled, layers))
+    return translate.for_command(EvalConfig, map(_respelled, with_choices(layers)))
 
 
 def _respelled(layer: Mapping[str, Any]) -> Keys:

@@ -8,11 +8,11 @@ from types import NoneType
 from typing import Annotated, Any, get_args, get_origin
 
 import pydantic
-import yaml
 
-from raytune_llm.config.inputs import parse_yaml
-from raytune_llm.config.option import options_of
+from raytune_llm.config.choices import in_lower_case
+from raytune_llm.config.option import choices_of, options_of
 from raytune_llm.config.peers.untyped import is_null
+from raytune_llm.config.syntax import parse_yaml, shown
 from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError
 
@@ -49,7 +49,7 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     if isinstance(given, bool) and bool not in (kind, *get_args(kind)):
         raise UserError(f"`{name}` needs a value. {option.metadata['help']}")
 
-    value = _path_as_text(given)
+    value = in_lower_case(given) if choices_of(option) else _path_as_text(given)
     if get_origin(kind) is dict:
         value = as_mapping(value, name)
     elif get_origin(kind) is tuple:
@@ -61,9 +61,9 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     try:
         return pydantic.TypeAdapter(bounded, config=_LENIENT).validate_python(value)
     except pydantic.ValidationError as error:
-        cause = error.errors()[0]["msg"]
-        shown = repr(given) if option.repr else "that"
-        raise UserError(f"`{name}` cannot be {shown}. {cause}.") from None
+        fault = error.errors()[0]
+        culprit = shown(fault["input"]) if option.repr else "that"
+        raise UserError(f"`{name}` cannot be {culprit}. {fault['msg']}.") from None
 
 
 def _path_as_text(value: Any) -> Any:
@@ -79,10 +79,11 @@ def as_list(value: Any) -> Any:
 
 
 def as_mapping(value: Any, name: str) -> Mapping[str, Any]:
+    advice = f"Give a mapping, or --{name}.KEY VALUE."
     try:
         keys = parse_yaml(value) if isinstance(value, str) else value
-    except (ValueError, TypeError, yaml.YAMLError):
-        keys = None
+    except ValueError as error:
+        raise UserError(f"`{name}` is not valid: {error}. {advice}") from None
     if not isinstance(keys, Mapping):
-        raise UserError(f"`{name}` cannot be {value!r}. Give a mapping, or --{name}.KEY VALUE.")
+        raise UserError(f"`{name}` cannot be {shown(value)}. {advice}")
     return keys

@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import yaml
-
 from raytune_llm.config.option import is_url, option
+from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError
 
 
@@ -37,9 +36,9 @@ class TeacherSettings:
             return []
         try:
             if isinstance(given, str):
-                given = [{"url": given}] if is_url(given) else yaml.load(given, yaml.BaseLoader)
+                given = [{"url": given}] if is_url(given) else parse_yaml(given)
             routes = [_route(**entry) for entry in given]
-        except (TypeError, AttributeError, yaml.YAMLError):
+        except (TypeError, AttributeError, ValueError):
             routes = []
         if not (routes and all(is_url(route.url) for route in routes)):
             raise UserError(

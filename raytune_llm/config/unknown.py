@@ -3,15 +3,20 @@
 import difflib
 from collections.abc import Collection
 
+from raytune_llm.config.syntax import shown_key
 from raytune_llm.errors import UserError
+
+_MOST_NAMED = 20
 
 
 def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
+    unknown = [shown_key(key) for key in given if key not in valid]
     lines = [
         f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
-        for key in given
-        if key not in valid
+        for key in unknown[:_MOST_NAMED]
     ]
+    if len(unknown) > _MOST_NAMED:
+        lines.append(f"And {len(unknown) - _MOST_NAMED} more are unknown.")
     if lines:
         raise UserError("\n".join(lines))
 

@@ -1,9 +1,9 @@
 """The `deepspeed` setting: a preset or a JSON file."""
 
-import json
 from typing import Any
 
 from raytune_llm.config.option import user_path
+from raytune_llm.config.syntax import parse_json
 from raytune_llm.errors import UserError
 
 _TO_CPU = {"device": "cpu"}
@@ -33,7 +33,7 @@ def read_zero_config(setting: str) -> dict[str, Any]:
     if setting in PRESETS:
         return {"zero_optimization": dict(PRESETS[setting])}
     try:
-        config = json.loads(user_path(setting).read_text(encoding="utf-8-sig"))
+        config = parse_json(user_path(setting).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(
             f"`deepspeed` must be one of {', '.join(PRESETS)}, or a JSON file. "

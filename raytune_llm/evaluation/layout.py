@@ -1,7 +1,6 @@
 """Where a benchmark's files are: in a folder, in a zip or on the hub."""
 
 import csv
-import json
 import logging
 import tempfile
 import zipfile
@@ -16,6 +15,7 @@ from pyarrow.fs import LocalFileSystem
 
 from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.option import user_path
+from raytune_llm.config.syntax import parse_json
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.source import Part
@@ -102,7 +102,7 @@ def _in_folder(folder: Path) -> dict[str, dict[str, Part]]:
 def _read_mapping(folders: list[Path]) -> dict[str, About]:
     for path in (path for folder in folders for path in folder.rglob("mapping.json")):
         try:
-            given = json.loads(path.read_text(encoding="utf-8-sig")).items()
+            given = parse_json(path.read_text(encoding="utf-8-sig")).items()
             return {id: About(str(each["name"]), str(each["category"])) for id, each in given}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
