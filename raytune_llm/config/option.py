@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 from urllib.parse import unquote, urlsplit
 
 from raytune_llm.errors import UserError
+from raytune_llm.redaction import redact
 
 Unused = dict[str, str]  # the keys that have no effect, each with the reason
 
@@ -74,12 +75,29 @@ def user_folder(name: str) -> str:
     if "://" not in name:
         return str(user_path(name))
     uri = urlsplit(name)
-    if uri.password:
+    if uri.password or redact(name) != name:
         raise UserError(
             f"A {uri.scheme}:// URI with a key in it would be logged and saved. Give the key in "
             "the environment, as AWS_SECRET_ACCESS_KEY or the like."
         )
     return str(user_path(unquote(uri.path))) if uri.scheme == "file" else name
+
+
+def is_temporary_copy(name: str) -> bool:
+    """Whether the path is in a job's copy of its `--working-dir`, which Ray deletes."""
+    return (
+        "://" not in name and "runtime_resources" in Path(os.path.realpath(user_path(name))).parts
+    )
+
+
+def output_path(key: str, name: str) -> str:
+    """As `user_folder`, for the place that a result goes to."""
+    if is_temporary_copy(path := user_folder(name)):
+        raise UserError(
+            f"`{key}` ({name}) is in Ray's temporary copy of --working-dir, where the result "
+            "would be deleted. Give an absolute path outside it."
+        )
+    return path
 
 
 def changed(section: Any, *prefixes: str) -> list[str]:

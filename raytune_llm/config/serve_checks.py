@@ -7,8 +7,8 @@ from raytune_llm.config.model_checks import (
     check_sampler,
     unused_in_model,
 )
-from raytune_llm.config.option import Unused, changed, user_path
-from raytune_llm.config.serve import ServeConfig, SpeakingConfig
+from raytune_llm.config.option import Unused, changed, output_path, user_path
+from raytune_llm.config.serve import InferConfig, ServeConfig, SpeakingConfig
 from raytune_llm.errors import UserError
 
 
@@ -18,6 +18,15 @@ def check_speaking(config: SpeakingConfig) -> None:
         raise UserError("`num_beams` cannot be used with vLLM.")
     unused = unused_in_model(config.model) | check_sampler(config.sampler)
     warn_of_unused(unused | check_generation(config.generation))
+
+
+def check_infer(config: InferConfig) -> None:
+    if not config.data.dataset:
+        raise UserError("`dataset` is required: the rows to answer.")
+    if "://" in config.infer.output_file:
+        raise UserError("`output_file` cannot be a URI. Give a path on a disk.")
+    output_path("output_file", config.infer.output_file)
+    check_speaking(config)
 
 
 def check_serving(config: ServeConfig) -> None:
