@@ -15,7 +15,7 @@ from raytune_llm.data.cache import Cached, Encode
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.groups import Example
-from raytune_llm.data.mixing import Selection
+from raytune_llm.data.mixing import HeldOutBy, Selection
 from raytune_llm.data.rows.columns import plain_name, read_mapping
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.tables import OUTLINE, example_at
@@ -34,6 +34,7 @@ Keep = Callable[[str, int, pa.Table], None]
 class Survey:
     config: TrainConfig
     sources: Mapping[str, Sequence[Source]]
+    held_out_by: HeldOutBy = "tokens"
     counts: dict[str, RowCounts] = field(default_factory=dict)
     outlines: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
     samples: dict[str, Example] = field(default_factory=dict)  # by place
@@ -64,14 +65,17 @@ class Survey:
     def selection(self) -> Selection:
         """The run's rows, without their tokens."""
         tables = {split: [each.copy for each in found] for split, found in self.outlines.items()}
-        return Selection(self.config, tables, [source.draw for source in self.sources["train"]])
+        draws = [source.draw for source in self.sources["train"]]
+        return Selection(self.config, tables, draws, self.held_out_by)
 
     def describe_mix(self) -> str | None:
         """What drawing and mixing make of the kept rows, if they change anything."""
         held, times = self.selection.held_out, Counter(r.identity for r in self.selection.train())
+        copies, kept = self.selection.count_held_copies(), self.counts["train"].kept
         changes = {
             "held out": len(held),
-            "left out by drawing or mixing": self.counts["train"].kept - len(held) - len(times),
+            "left out as copies of held-out rows": copies,
+            "left out by drawing or mixing": kept - len(held) - copies - len(times),
             "repeated": sum(count > 1 for count in times.values()),
         }
         found = ", ".join(f"{count:,} {change}" for change, count in changes.items() if count)
