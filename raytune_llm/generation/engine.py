@@ -37,7 +37,7 @@ class _Entry:
         rows = int(piece.is_last)
         if self.is_new and self.draft.request.prompt_log_probs is not None:
             rows = max(piece.stop - max(piece.start, len(self.ranks)), 0)
-        return Work(piece, self.draft.request.adapter, rows)
+        return Work(piece, self.draft.request.adapter, rows, len(self.draft.request.prompt))
 
 
 class BatchingEngine:

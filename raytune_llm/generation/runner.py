@@ -1,11 +1,10 @@
 """Running the model on the pieces that the scheduler chose."""
 
 import inspect
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +30,7 @@ class Work(NamedTuple):
     piece: scheduler.Piece
     adapter: ServedAdapter | None
     rows: int  # how many of its last tokens need logits
+    prompt_length: int = 0
 
     @property
     def suits_graph(self) -> bool:
@@ -40,10 +40,9 @@ class Work(NamedTuple):
 class Runner:
     def __init__(self, network: Network, cuda_graphs: bool = False) -> None:
         self.model = unwrap(network.eval())
-        self.is_flat = Trunk(self.model).is_flat
+        trunk = Trunk(self.model)
+        self.is_flat, self._rope = trunk.is_flat, trunk.rope
         self.adapters = MixedLora(self.model)
-        # Past this length, RoPE's frequencies follow the longest row of a pass.
-        self._steady_length, self._switches_once = _steady_rope(self.model.config.get_text_config())
         self._arguments = inspect.signature(self.model.forward).parameters
         self._states: dict[int, Any] = {}  # the model's own caches, by sequence
         self._cache = KvCache(1)
@@ -67,7 +66,8 @@ class Runner:
                 each.forget()
 
     def runs_flat(self, request: Request) -> bool:
-        return self.is_flat and len(request.prompt) + request.max_new_tokens <= self._steady_length
+        longest = len(request.prompt) + request.max_new_tokens
+        return self.is_flat and longest <= self._rope.steady_length
 
     def allocate(self, tokens: int) -> int:
         """Makes a new cache, by running a token through it. Gives the bytes that each one takes."""
@@ -144,9 +144,18 @@ class Runner:
         return logits
 
     def _alone(self, work: Work) -> Tensor:
-        sequence, start, stop = work.piece
-        if self._switches_once and start == self._steady_length:
+        _, start, stop = work.piece
+        if start in self._rope.switches:
             start = 0  # its earlier keys were made with the other frequencies
+        # Under dynamic RoPE a key depends on when it was made. A sequence that was pushed out of
+        # the cache makes them as it did the first time.
+        at_once = int(min(max(work.prompt_length, self._rope.grows_past, start + 1), stop))
+        for first, end in pairwise([start, *range(at_once, stop + 1)]):
+            logits = self._extend(work, first, end)
+        return logits
+
+    def _extend(self, work: Work, start: int, stop: int) -> Tensor:
+        sequence = work.piece.sequence
         name = next((name for name in _STATE_NAMES if name in self._arguments), "past_key_values")
         state = {name: self._states[sequence.key] if start else None, "use_cache": True}
         ids = self._tensor(sequence.tokens[start:stop])
@@ -177,12 +186,3 @@ class Runner:
         finally:
             if self.is_flat:
                 self.model.set_attn_implementation(FLAT)
-
-
-def _steady_rope(config: Any) -> tuple[float, bool]:
-    """The length up to which positions are rotated alike, and whether they change only once."""
-    rope: Mapping[str, Any] = getattr(config, "rope_parameters", None) or {}
-    rope = rope.get("full_attention") or rope
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"], True
-    return config.max_position_embeddings if rope.get("rope_type") == "dynamic" else math.inf, False

@@ -1,6 +1,6 @@
 """A model's outputs as plain numbers, in the order of the groups that were given."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,6 @@ from raytune_llm.data.groups import Group
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import Model, Outputs
-from raytune_llm.models.passes import fill_passes
 
 
 class Reading(NamedTuple):
@@ -44,10 +43,17 @@ def read_outputs(outputs: Outputs, batch: Batch) -> list[list[Reading]]:
     return [[next(readings) for _ in group.completions] for group in batch.groups]
 
 
+def regrouped(found: Mapping[int, list[Reading]], groups: Sequence[Group]) -> list[list[Reading]]:
+    """From the readings of the groups' parts, by each part's index."""
+    readings = (reading for index in range(len(found)) for reading in found[index])
+    return [[next(readings) for _ in group.completions] for group in groups]
+
+
 @torch.no_grad()
 def infer(model: Model, groups: Sequence[Group], hardware: Hardware) -> list[list[Reading]]:
     found: dict[int, list[Reading]] = {}
-    for indices in fill_passes([group.size for group in groups], hardware.tokens_per_pass):
-        batch = make_batch([groups[index] for index in indices], hardware.device)
+    parts = model.batching.unshared(groups)
+    for indices in model.batching.deal(parts, hardware.tokens_per_pass)[0]:
+        batch = make_batch([parts[index] for index in indices], hardware.device)
         found.update(zip(indices, read_outputs(model(batch), batch), strict=True))
-    return [found[index] for index in range(len(groups))]
+    return regrouped(found, groups)

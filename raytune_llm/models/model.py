@@ -1,6 +1,7 @@
 """What the loop trains: a batch in, the outputs that an objective needs out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple, Self
 
 import peft
@@ -13,6 +14,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.head import OutputHead
+from raytune_llm.models.passes import Batching
 from raytune_llm.models.sequence_parallel import Team
 from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.trunk import PLAINLY, Hidden, Trunk
@@ -65,6 +67,17 @@ class Model(nn.Module):
                 raise UserError("`sequence_parallel_size` needs a model that takes flat batches.")
             part.trunk.team = team
 
+    @cached_property
+    def batching(self) -> Batching:
+        """A critic runs the same micro-batches, so the dearer layout counts."""
+        trunks = [each.trunk for each in self.modules() if isinstance(each, Model)]
+
+        def rotates_alike(lengths: Iterable[int]) -> bool:
+            listed = list(lengths)
+            return all(trunk.rope.are_alike(listed) for trunk in trunks)
+
+        return Batching(not all(trunk.is_flat for trunk in trunks), rotates_alike)
+
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
@@ -114,6 +127,7 @@ class LanguageModel(Model):
             nn.init.zeros_(self.value_head.bias)
 
     def forward(self, batch: Batch) -> Outputs:
+        batch = self.trunk.laid_out(batch)
         hidden = self.trunk(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
         values = self.value_head(states)[:, 0].float() if self.value_head else None
@@ -139,6 +153,7 @@ class RewardModel(Model):
         self.trunk = Trunk(unwrap(network), forward)
 
     def forward(self, batch: Batch) -> Outputs:
+        batch = self.trunk.laid_out(batch)
         hidden = self.trunk(batch, self.training)
         return Outputs(scores=self._scores(hidden, batch.ends), penalty=self._penalty(hidden))
 
@@ -152,4 +167,5 @@ class Critic(RewardModel):
     """A reward model that scores the text before each token."""
 
     def forward(self, batch: Batch) -> Outputs:
+        batch = self.trunk.laid_out(batch)
         return Outputs(values=self._scores(self.trunk(batch, self.training), batch.sources))

@@ -37,8 +37,6 @@ def with_rope_scaling(source: ModelSource, length: int | None = None) -> ModelSo
         scaled["original_max_position_embeddings"] = original
     if kind == "llama3":
         scaled |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    if kind == "dynamic" and length:
-        log.warning("Dynamic RoPE changes with a pass's longest row, and trains poorly. Try yarn.")
     log.info("RoPE is scaled by %d (%s), to %d positions.", factor, kind, factor * original)
     changes = {
         "rope_parameters": scaled if own is stored else stored | {"full_attention": scaled},

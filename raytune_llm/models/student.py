@@ -41,6 +41,7 @@ class Student(Model):
         self.trunk = Trunk(unwrap(network), forward)
 
     def forward(self, batch: Batch) -> Outputs:
+        batch = self.trunk.laid_out(batch)
         hidden = self.trunk(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
         head = partial(self.trunk.team.map_rows, self.head, states, batch.targets)

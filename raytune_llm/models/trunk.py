@@ -1,7 +1,7 @@
 """Running a model's decoder on a batch: flat where that is right, else as plain rows."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,8 @@ from raytune_llm.models.attention import FLAT, Layout
 from raytune_llm.models.batch import Batch, Span, make_batch
 from raytune_llm.models.common_start import shorten
 from raytune_llm.models.hardware import to_device
+from raytune_llm.models.passes import Batching
+from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.sequence_parallel import ALONE
 from raytune_llm.models.sharding import gathered_in_turn
 
@@ -38,6 +40,7 @@ class Trunk:
     def __init__(self, model: Any, settings: ForwardSettings = PLAINLY) -> None:
         self._decoder = model.base_model
         self.team = ALONE
+        self.rope = RowRope(model)
         with gathered_in_turn(model):
             obstacle = _known_obstacle(model) or self._try_flat(model)
         self.is_flat = obstacle is None
@@ -56,12 +59,22 @@ class Trunk:
             settings = replace(settings, router_aux_loss_coef=0.0)
         self._in_training = settings
 
+    def laid_out(self, batch: Batch) -> Batch:
+        """The batch to call it with. Rows whose RoPE differs cannot share their prompt's states."""
+        groups = Batching(False, self.rope.are_alike).unshared(batch.groups)
+        return batch if len(groups) == len(batch.groups) else make_batch(groups, batch.ids.device)
+
     def __call__(self, batch: Batch, training: bool = False) -> Hidden:
         return (self._flat if self.is_flat else self._plain)(
             batch, self._in_training if training else PLAINLY
         )
 
     def _flat(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
+        if not self.rope.are_alike(lengths := [group.length for group in batch.groups]):
+            sizes = torch.tensor([group.size for group in batch.groups])
+            of_tokens = torch.tensor(self.rope.longest_alike(lengths)).repeat_interleave(sizes)
+            with self.rope.by_length(self.team.own_tokens(of_tokens)[None].clamp(min=1)):
+                return self._of_spans(batch.ids, batch.positions, batch.spans, settings)
         # With these, what a token becomes depends on the row that it is in.
         is_by_row = settings.shift_attn or settings.neftune_noise_alpha
         if is_by_row or settings.router_aux_loss_coef or not (short := shorten(batch)):
@@ -101,9 +114,15 @@ class Trunk:
                 rows.append(torch.tensor(group.prompt + completion.ids))
         padded = to_device(pad_sequence(rows, batch_first=True, padding_value=-1), batch.ids.device)
         mask = (padded >= 0).long()
-        states, balance = self._decode(
-            settings, mask.sum(1, keepdim=True), input_ids=padded.clamp(min=0), attention_mask=mask
-        )
+        lengths = list(map(len, rows))
+        by_length = self.rope.by_length(torch.tensor(self.rope.longest_alike(lengths))[:, None])
+        with nullcontext() if self.rope.are_alike(lengths) else by_length:
+            states, balance = self._decode(
+                settings,
+                mask.sum(1, keepdim=True),
+                input_ids=padded.clamp(min=0),
+                attention_mask=mask,
+            )
         at = to_device(row_of_token, states.device), batch.positions.to(states.device)
         return Hidden(states[at], balance)
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import peft
@@ -12,6 +13,7 @@ import yaml
 from peft.utils import constants
 
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.catalogue import look_up
@@ -105,10 +107,10 @@ def typed(value: Any) -> Any:
         return {key: typed(each) for key, each in value.items()}
     if not isinstance(value, str):
         return value
-    for read in (int, float, yaml.safe_load):
+    for read in (int, float, partial(parse_yaml, loader=yaml.SafeLoader)):
         try:
             return read(value)
-        except (ValueError, yaml.YAMLError):
+        except ValueError:
             continue
     return value
 

@@ -15,9 +15,8 @@ from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import PassTooLarge, UserError, first_line, is_out_of_memory
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.inference import Reading, read_outputs
+from raytune_llm.models.inference import Reading, read_outputs, regrouped
 from raytune_llm.models.model import Model, Outputs, of_network
-from raytune_llm.models.passes import deal
 from raytune_llm.models.sequence_parallel import ALONE, Team
 from raytune_llm.objectives.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.training.engine import WEIGHT, Engine
@@ -87,11 +86,11 @@ class Learner:
         """What the model makes of each group's completions now."""
         self.model.eval()
         mine: dict[int, list[Reading]] = {}
-        for indices, batch in self._passes(groups):
+        for indices, batch in self._passes(self.model.batching.unshared(groups)):
             readings = read_outputs(self._forward(batch), batch)
             mine.update(zip(indices, readings, strict=False))
         found = {index: read for part in self.world.gather(mine) for index, read in part.items()}
-        return [found[index] for index in range(len(groups))]
+        return regrouped(found, groups)
 
     def is_sound(self) -> bool:
         """Whether the model still gives numbers."""
@@ -132,6 +131,10 @@ class Learner:
         if bucket:
             yield of_network(bucket)
 
+    def cut(self, group: Group) -> list[Group]:
+        """Parts that fit a micro-batch, for a loss that does not couple the completions."""
+        return self.model.batching.cut(group, self.tokens_per_pass)
+
     def own(self, groups: Sequence[Group]) -> list[int]:
         """Which of the groups this worker would train on. Only they need their columns."""
         return [index for indices in self._dealt(groups) for index in indices]
@@ -152,8 +155,8 @@ class Learner:
             yield indices, make_batch(members, self.hardware.device)
 
     def _dealt(self, groups: Sequence[Group]) -> list[list[int]]:
-        sizes = [group.size for group in groups]
-        dealt = deal(sizes, self.tokens_per_pass, self.world.size // self.team.size)
+        workers = self.world.size // self.team.size
+        dealt = self.model.batching.deal(groups, self.tokens_per_pass, workers)
         return dealt[self.world.rank // self.team.size]
 
     def _forward(self, batch: Batch) -> Outputs:
@@ -167,7 +170,7 @@ class Learner:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            tokens, (first, *others) = len(batch.ids), batch.groups
+            tokens, (first, *others) = self.model.batching.cost(batch.groups), batch.groups
             if others or (len(first.completions) > 2 and tokens <= self.tokens_per_pass):
                 raise PassTooLarge(tokens // self.team.size) from None
             raise UserError(
