@@ -138,6 +138,21 @@ def test_a_held_out_row_is_never_trained_even_if_mixing_repeats_it(stream, epoch
     assert "streaming" not in keys or held == "a0b1"
 
 
+@pytest.mark.parametrize("keys", [{"val_size": 3}, {"val_size": 0.3}, {"val_size": 3, **STREAMING}])
+def test_a_held_out_row_is_never_trained_even_if_the_files_repeat_it(stream, epoch, spell, keys):
+    texts = "00" + DIGITS * 2, DIGITS
+    (held,) = map(spell, stream(*texts, **keys).evaluation(99))
+    assert len(set(held)) == len(held) == 3
+    assert epoch(*texts, **keys) == "".join(c for c in "".join(texts) if c not in held)
+
+
+def test_copies_of_held_out_rows_are_counted(check, tmp_path, caplog):
+    rows = [{"prompt": "q", "output": c} for c in DIGITS * 3]
+    found = check(tiny.write_rows(tmp_path / "rows.jsonl", rows), val_size=2)
+    assert (found["held_out_rows"], found["shared_rows"]) == (2, 0)
+    assert "24 rows: 2 held out, 4 left out as copies of held-out rows." in caplog.text
+
+
 def test_val_size_must_leave_a_row(stream):
     with pytest.raises(UserError, match="takes 3 of the 3"):
         next(stream("abc", val_size=3).steps())

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow.fs import FileType
 
-from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.tables import ENCODED
@@ -83,7 +82,7 @@ def _key(source: Source, encoder: Encoder) -> str:
         template.special_tokens,
         template.stop_ids,
         template.dialect,
-        template.render([QUESTION]),  # some templates write today's date
+        template.printed_dates,
     )
     digest = hashlib.sha256(ascii(settings).encode())
     digest.update(template.tokenizer.to_str().encode())

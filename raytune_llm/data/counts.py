@@ -28,7 +28,8 @@ class RowCounts:
     noted: dict[str, int] = field(default_factory=dict)  # kept, with something to be said
     unused_columns: dict[str, int] = field(default_factory=dict)
     first_rows: list[str] = field(default_factory=list)  # of each reason, with the fix
-    digest: int = 0  # of the kept rows' tokens, in order
+    digest: int = 0  # of the kept rows, in order
+    token_digest: int = 0  # of their tokens alone, which is what format 1 stored
 
     @property
     def rows(self) -> int:
@@ -39,9 +40,9 @@ class RowCounts:
         return bool(self.first_rows)
 
     def add(self, table: pa.Table) -> None:
-        fingerprints = table["fingerprint"].drop_null()
-        self.kept += len(fingerprints)
-        self.digest = zlib.crc32(fingerprints.to_numpy().tobytes(), self.digest)
+        self.kept += len(table) - table["sizes"].null_count
+        self.digest = _extended(self.digest, table["checksum"])
+        self.token_digest = _extended(self.token_digest, table["fingerprint"])
         self.tokens += pc.sum(pc.list_flatten(table["sizes"]), min_count=0).as_py()
         self.trained_tokens += pc.sum(table["trained"], min_count=0).as_py()
         for found in pc.value_counts(table["desirable"].drop_null()).to_pylist():
@@ -55,7 +56,7 @@ class RowCounts:
         self._add_remarks(table)
 
     def record(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "digest"}
+        return {name: value for name, value in asdict(self).items() if "digest" not in name}
 
     def describe(self) -> str:
         lines = [f"{self.kept:,} of {self.rows:,} rows kept ({self.tokens:,} tokens)"]
@@ -111,6 +112,10 @@ class CountedOnce:
 def layouts(table: pa.Table) -> Iterator[tuple[tuple[str, list[str], list[str]], int]]:
     for found in pc.value_counts(table["layout"].drop_null()).to_pylist():
         yield json.loads(found["values"]), found["counts"]
+
+
+def _extended(digest: int, hashes: pa.ChunkedArray) -> int:
+    return zlib.crc32(hashes.drop_null().to_numpy().tobytes(), digest)
 
 
 def _tally(counts: dict[str, int], key: str, amount: int) -> int:

@@ -37,6 +37,7 @@ ENCODED = pa.schema(
         "trained": pa.int64(),
         "desirable": pa.bool_(),
         "fingerprint": pa.int64(),  # of the tokens
+        "checksum": pa.int64(),  # of all that a run reads of the row
         "context": pa.large_string(),  # JSON: the rest of an Example
         "cut": pa.string(),
         "notes": pa.string(),  # JSON
@@ -111,6 +112,7 @@ def _tokens(encoded: Encoded) -> dict[str, Any]:
     context = [first.messages, first.tools, first.columns]
     groups = [group for example in encoded.examples for group in example.groups]
     weights = [completion.weights for group in groups for completion in group.completions]
+    fingerprint = _fingerprint(groups)
     return {
         "length": encoded.length,
         "cut": encoded.cut,
@@ -118,7 +120,8 @@ def _tokens(encoded: Encoded) -> dict[str, Any]:
         "sizes": [sum(group.size for group in example.groups) for example in encoded.examples],
         "trained": sum(len(each) - each.count(0.0) for each in weights),
         "desirable": groups[0].columns.get("desirable"),
-        "fingerprint": _fingerprint(groups),
+        "fingerprint": fingerprint,
+        "checksum": _checksum(fingerprint, weights, context),
         "context": json.dumps(context) if first.messages else None,
     }
 
@@ -138,4 +141,13 @@ def _fingerprint(groups: list[Group]) -> int:
         digest.update(repr(group.columns).encode() if group.columns else b"")
         for ids in (group.prompt, *(completion.ids for completion in group.completions)):
             digest.update(array("i", [len(ids), *ids]))
+    return int.from_bytes(digest.digest(), signed=True)
+
+
+def _checksum(fingerprint: int, weights: list[list[float]], context: list[Any]) -> int:
+    """Equal tokens still train otherwise under another mask, or another answer for the rewards."""
+    text = json.dumps([fingerprint, context], sort_keys=True)
+    digest = hashlib.blake2b(text.encode(), digest_size=8)
+    for each in weights:
+        digest.update(array("f", each))
     return int.from_bytes(digest.digest(), signed=True)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from raytune_llm.config.checks import warn_of_unused
@@ -107,7 +108,7 @@ def prepare_job(config: TrainConfig) -> Job:
     is_text = config.row_kind == "text"
     template = (
         load_for_text(model.tokenizer) if is_text else load_template(model.tokenizer, config.chat)
-    )
+    ).at(datetime.now())  # a run that passes midnight keeps its prompts
     config = _within_positions(config, model, config.answer_room)
     reference, teacher = find_reference(config, model), find_teacher(config)
     job = Job(config, model, template, rewards, reference, teacher, sources, functions)

@@ -4,10 +4,13 @@ import logging
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
 
 from raytune_llm.config.loss_checks import check_step_size
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.groups import Example
+from raytune_llm.data.mixing import HeldOutBy
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.data.survey import Survey
 from raytune_llm.storage.location import Location
@@ -28,12 +31,24 @@ class Plan:
     held_out_rows: int
     specimens: list[Example]  # in an online stage, a row with each set of columns
     to_answer: set[tuple[int, int]]  # the held-out rows of `predict_with_generate`
+    draws: list[int | None]  # `num_samples`, for each training dataset
+    held_out_by: HeldOutBy
+    template_date: datetime | None = None  # if the template prints one
     run_id: str = field(default_factory=_new_id)  # for trackers; it stays when a run is resumed
     launch_id: str = field(default_factory=_new_id)  # of this command
     fingerprints: dict[str, list[str | None]] = field(default_factory=dict)  # of each role's files
     checkpoint: Location | None = None  # at step 0, only its weights are taken
     steps_done: int = 0
     first_step: int = 0  # the steps up to it were taken in another folder
+
+    def data_record(self) -> dict[str, Any]:
+        """What is stored of the data, so that a resumption can encode it alike and compare it."""
+        digests = {split: each.digest for split, each in self.counts.items()}
+        return {
+            "data_digests": digests | {"draws": self.draws},
+            "template_date": self.template_date.isoformat() if self.template_date else None,
+            "held_out_by": self.held_out_by,
+        }
 
 
 def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None) -> Plan:
@@ -46,9 +61,18 @@ def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None
     if steps < 0:
         stream = ExampleStream(survey.selection, rows_per_step)
         steps = stream.count_steps(config.run.num_train_epochs)
-    held_out, specimens = len(survey.selection.held_out), list(survey.specimens.values())
-    to_answer = {row.identity for row in survey.selection.held_out if config.predicts_text}
-    return Plan(survey.counts, size, rows_per_step, steps, held_out, specimens, to_answer)
+    selection = survey.selection
+    return Plan(
+        counts=survey.counts,
+        global_batch_size=size,
+        rows_per_step=rows_per_step,
+        total_steps=steps,
+        held_out_rows=len(selection.held_out),
+        specimens=list(survey.specimens.values()),
+        to_answer={row.identity for row in selection.held_out if config.predicts_text},
+        draws=list(selection.draws),
+        held_out_by=selection.held_out_by,
+    )
 
 
 def log_counts(counts: Mapping[str, RowCounts]) -> None:

@@ -11,20 +11,31 @@ from raytune_llm.data.display import BRACKETS, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
+from raytune_llm.training.data_record import (
+    Stored,
+    is_same_data,
+    recorded_holding_out,
+    with_recorded_date,
+)
 from raytune_llm.training.job import Job
 from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, log_counts, make_plan
 from raytune_llm.training.resuming import WAYS_OUT, find_resumption, fingerprints
-from raytune_llm.training.run_folder import RunFolder, digests
+from raytune_llm.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_LENGTH_KEYS = ("max_steps", "num_train_epochs")
+
 
 class Run:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, job: Job, like: Stored | None = None) -> None:
+        """`like` is the record of a sweep, whose trials share one date and one way to hold out."""
         self.folder = RunFolder(job.folder)
         self._resumption = find_resumption(job, self.folder)
+        recorded = self._resumption.run or like
+        self.job = with_recorded_date(job, recorded)
+        self._held_out_by = recorded_holding_out(recorded)
 
     def plan(self, encode: Encode, keep: Keep, workers: int) -> Plan:
         """Encodes the data, and hands it to `keep`: all but training rows that are to stream."""
@@ -35,10 +46,18 @@ class Run:
         place, example = next(iter(survey.samples.items()))
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
+        earlier = self._resumption.run
         # A step keeps its size, whatever the number of workers is now.
-        plan = make_plan(survey, workers, (self._resumption.run or {}).get("global_batch_size"))
+        plan = make_plan(survey, workers, earlier["global_batch_size"] if earlier else None)
+        if earlier and not is_same_data(earlier, self.job, plan):
+            self._require_overwriting()
+            plan = make_plan(replace(survey, held_out_by="tokens"), workers)
+        else:
+            plan = self._resumed(plan)
         rehearse(self.job, plan)
-        return self._resumed(replace(plan, fingerprints=fingerprints(self.job)))
+        template = self.job.template
+        date = template.now if template.printed_dates else None
+        return replace(plan, fingerprints=fingerprints(self.job), template_date=date)
 
     def after_restart(self, plan: Plan) -> Plan:
         """Until a worker has started on the folder, its checkpoints may be an earlier run's."""
@@ -49,23 +68,30 @@ class Run:
 
     @property
     def way_back(self) -> str:
-        """The folder may have been named after the time, and overwriting would start anew."""
-        words = f"To resume, give the same command with --output_dir {self.folder.location}"
-        if self.job.config.run.overwrite_output_dir:
-            words += ", and without `overwrite_output_dir`"
-        return f"{words}."
+        """The folder may have been named after the time."""
+        return f"To resume, give the same command with --output_dir {self.folder.location}."
 
     def finish(self) -> dict[str, float]:
         from raytune_llm.training.reports import write_reports  # matplotlib is slow to import
 
         return write_reports(self.job, self.folder)
 
+    def _require_overwriting(self) -> None:
+        """With other data this is another run, which may only replace the folder's own."""
+        _, saved, is_in_place = self._resumption
+        settings = self.job.config.run
+        where = saved.location if saved else self.folder.location
+        change = f"The data has changed since the run in {where}."
+        if settings.resume_from_checkpoint or not is_in_place:
+            raise UserError(f"{change} Set `resume_only_model` to take its weights.")
+        if not settings.overwrite_output_dir:
+            raise UserError(f"{change} {WAYS_OUT}")
+        log.info("%s This one replaces it.", change)
+
     def _resumed(self, plan: Plan) -> Plan:
         run, saved, is_in_place = self._resumption
-        if run and run["data_digests"] != digests(plan.counts):
-            where = saved.location if saved else self.folder.location
-            way_out = WAYS_OUT if is_in_place else "Set `resume_only_model` to take its weights."
-            raise UserError(f"The data has changed since the run in {where}. {way_out}")
+        if run and self._keeps_length(run):  # its rows may count otherwise now, if it is format 1
+            plan = replace(plan, total_steps=run["total_steps"])
         if run and is_in_place:
             plan = replace(plan, run_id=run["run_id"], first_step=run["first_step"])
         if not saved:
@@ -79,8 +105,12 @@ class Run:
         first = plan.first_step if is_in_place else saved.step
         return replace(plan, checkpoint=saved.location, steps_done=saved.step, first_step=first)
 
+    def _keeps_length(self, run: Stored) -> bool:
+        return all(run["config"][key] == getattr(self.job.config.run, key) for key in _LENGTH_KEYS)
+
     def _survey(self, encode: Encode, keep: Keep) -> Survey:
-        survey = Survey(self.job.config, self.job.sources).take(self.job.encoder, encode, keep)
+        survey = Survey(self.job.config, self.job.sources, self._held_out_by)
+        survey.take(self.job.encoder, encode, keep)
         log_counts(survey.counts)
         if mix := survey.describe_mix():
             log.info("%s", mix)
@@ -98,7 +128,7 @@ class Run:
             if split != "train":
                 keep(split, number, table)
 
-        survey = Survey(config, self.job.sources | {"train": first})
+        survey = Survey(config, self.job.sources | {"train": first}, self._held_out_by)
         survey.take(self.job.encoder, encode_here, keep_eval)
         titles = {"train": "train, the first rows", "eval": "eval"}
         log_counts({titles[split]: counts for split, counts in survey.counts.items()})
