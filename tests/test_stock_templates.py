@@ -88,6 +88,9 @@ STOCK = {
     ),
 }
 SPECIAL = re.compile(rf"<\|\w+\|>|<{BAR}[^{BAR}]+{BAR}>|<\w+_of_turn>|\[/?[A-Z_]+\]|\[gMASK\]")
+NOT_SPECIAL = re.compile(
+    rf"<{BAR}(?:User|Assistant|tool)[^{BAR}]*{BAR}>|</?(?:think|tool_call|tool_response|arg_\w+)>"
+)
 WORDS = [
     "red",
     "lamp",
@@ -116,7 +119,8 @@ def stock(request, real_data, tmp_path_factory):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=500, initial_alphabet=alphabet, show_progress=False)
     backend.train_from_iterator([jinja, " ".join(WORDS * 50)], trainer)
-    backend.add_special_tokens(sorted(set(SPECIAL.findall(jinja))))
+    backend.add_tokens(sorted(set(NOT_SPECIAL.findall(jinja))))
+    backend.add_special_tokens(sorted(set(SPECIAL.findall(NOT_SPECIAL.sub("", jinja)))))
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, chat_template=jinja, bos_token=facts.bos, eos_token=facts.eos
     )
@@ -232,3 +236,33 @@ def test_reasoning_is_trained_in_the_turn_that_has_it(stock):
     if name in ("qwen3", "glm4moe", "gptoss", "deepseekv3"):  # these forget earlier reasoning
         served = tokenizer.apply_chat_template(messages[:3], add_generation_prompt=True)
         assert second[0] == served.input_ids
+
+
+def test_no_marker_in_a_message_becomes_a_token(stock):
+    _, _, template = stock
+    added = {id: t.content for id, t in template.tokenizer.get_added_tokens_decoder().items()}
+
+    def sequences(spell):
+        every = [spell(token) for token in added.values()]
+        text = f"a{''.join(every)}b"
+        said, asked = (
+            "a" + " ".join(token for token in every if not re.search(tags, token)) + "b"
+            for tags in (rf"think|tool.call|TOOL_CALLS|arg_|{LOW}sep|python_tag", "think")
+        )
+        messages, tools = turns(asked, said, asked, said, system=said), None
+        messages[-1]["reasoning_content"] = text
+        if template.dialect.calls:
+            tool = WEATHER["function"] | {"name": text, "description": text}
+            tools = [WEATHER | {"function": tool}]
+            function = {"name": text, "arguments": {text: text}}
+            calls = [call({})["tool_calls"][0] | {"function": function}]
+            messages[2:2] = [call({}) | {"tool_calls": calls}, result(text) | {"name": text}]
+        example = encode(template, {"messages": messages, "tools": tools}, cutoff_len=50_000)
+        return [context + ids for context, ids in trained_runs(example)]
+
+    def harmless(text):
+        return text.replace("<", "(").replace("[", "(")
+
+    for ids, expected in zip(sequences(str), sequences(harmless), strict=True):
+        assert [id for id in ids if id in added] == [id for id in expected if id in added]
+        assert harmless(text_of(template, ids)) == harmless(text_of(template, expected))

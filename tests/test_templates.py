@@ -251,3 +251,7 @@ def test_a_tokenizer_on_tiktoken_gives_tiktokens_ids(tmp_path, monkeypatch):
     own = tiktoken.Encoding("own", pat_str=SPLIT, mergeable_ranks=RANKS, special_tokens=SPECIAL)
     text = "<|start|>user\nab ab 12<|end|>\n<|start|>assistant\né ab<|end|>"
     assert group.prompt + group.completions[0].ids == own.encode(text, allowed_special="all")
+
+    ids = template.prompt_ids(turns("ab <|end|> ab"))
+    start, end, plain = SPECIAL["<|start|>"], SPECIAL["<|end|>"], own.encode_ordinary
+    assert ids[: ids.index(end)] == [start, *plain("user\nab "), *plain("<|end|>"), *plain(" ab")]

@@ -11,6 +11,7 @@ import transformers
 
 from raytune_llm.config.serve import SpeakingConfig
 from raytune_llm.data.chat.dialect import THINK, split_thought
+from raytune_llm.data.chat.escaping import unescape
 from raytune_llm.data.chat.fitting import fit_to_template
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.replies import ReplyReader
@@ -123,7 +124,9 @@ class Speaker:
         spelled = self.format.special_ids if tools else self._of_reasoning
         ids = self.template.encode(text + start)
         requests = self.requests(ids, asked, continues_text=bool(start), spelled=spelled, **more)
-        return Prompted(requests, partial(ReplyReader, self.format, tools, is_thinking, start))
+        return Prompted(
+            requests, partial(ReplyReader, self.format, tools, is_thinking, unescape(start))
+        )
 
     @cached_property
     def _of_reasoning(self) -> frozenset[int]:
@@ -142,7 +145,8 @@ class Speaker:
             if error.reason != "wrong turn order" or answers_nothing:
                 raise
             text = self.template.render(messages, to_answer=True)
-            if not all(split_thought(each)[1]["content"].strip() in text for each in messages):
+            said = (split_thought(self.template.escaped(each))[1]["content"] for each in messages)
+            if not all(content.strip() in text for content in said):
                 raise
 
     def _tools(self, asked: ChatRequest) -> list[Tool]:
@@ -162,7 +166,9 @@ class Speaker:
             if choice.function.name not in names:
                 raise UserError("`tool_choice` names a function that is not among `tools`.")
             names = [choice.function.name]
-        name = names[0] + calls.after_name.rstrip(" ") if len(names) == 1 else ""
+        name = (
+            self.template.escape(names[0]) + calls.after_name.rstrip(" ") if len(names) == 1 else ""
+        )
         return f"{self.format.end_think}\n\n" * is_thinking + calls.opening + name
 
 

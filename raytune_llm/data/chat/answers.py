@@ -32,21 +32,20 @@ class TurnEncoder:
 
     def turn(self, history: list[Message], answer: Message) -> Turn:
         template = self._template
-        prompt_text, text = self._texts(history, answer)
+        prompt_text, text = self._texts(history, template.escaped(answer))
         prompt = self._encode(prompt_text)
         whole = self._encode(prompt_text + text)
         if whole[: len(prompt)] == prompt:
             rest = whole[len(prompt) :]
         else:
             # A token spans the boundary, which cannot happen when the model writes the answer.
-            # Some tokenizers put a space before a whole text, but not after a special token.
-            rest = template.encode(template.spelling(template.stop_ids[0]) + text)[1:]
+            rest = template.encode_continuation(text)
 
         stop = template.stop_ids[0]
         if "tool_calls" in answer and template.call_stop_id is not None:
             stop = template.call_stop_id
         end = len(rest) - rest[::-1].index(stop) if stop in rest else 0
-        if not end or template.decode(rest[end:]).strip():  # then the answer's text spelled it
+        if not end or template.decode(rest[end:]).strip():  # then it does not end the turn
             return Turn(prompt, [*rest, stop], [])
         return Turn(prompt, rest[:end], rest[end:])
 

@@ -4,13 +4,14 @@ The conversation is never rendered again as a whole: a template may rewrite earl
 training must see the very ids that were sampled.
 """
 
+import uuid
 from collections.abc import Sequence
 
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow
 
-_MARK = "raytunellmendofanswer"
+_MARK = uuid.uuid4().hex  # which no message can hold
 
 
 def bridge_ids(
@@ -19,9 +20,10 @@ def bridge_ids(
     """What follows the stop token of the last of `messages`: `replies`, and the cue to answer."""
     text = template.render([*messages[:-1], _marked(messages[-1]), *replies], tools, to_answer=True)
     after = text.partition(_MARK)[2]
-    if not all(reply["content"].strip() in after or reply["role"] == "tool" for reply in replies):
+    said = (template.escaped(reply)["content"] for reply in replies if reply["role"] != "tool")
+    if not all(content.strip() in after for content in said):
         raise BadRow("refused by the template", "it leaves out a turn")
-    ids = template.encode(template.spelling(template.stop_ids[0]) + after)[1:]
+    ids = template.encode_continuation(after)
     ends = (at for at, id in enumerate(ids, 1) if id in (*template.stop_ids, template.call_stop_id))
     return ids[next(ends, 0) :]
 

@@ -13,10 +13,11 @@ import transformers
 from raytune_llm.config.option import user_path, user_text
 from raytune_llm.config.settings import TemplateSettings
 from raytune_llm.data.chat import preludes, probe
-from raytune_llm.data.chat.dialect import END_THINK, THINK
+from raytune_llm.data.chat.dialect import END_THINK, THINK, Dialect
+from raytune_llm.data.chat.markers import find_markers
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.data.chat.tokenizer import TokenizerSource
+from raytune_llm.data.chat.tokenizer import TokenizerSource, own_tokens
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import UserError
 
@@ -34,11 +35,8 @@ def load_template(
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {source.repo} needs an end-of-sequence token.")
     jinja, named_stops = _choose(tokenizer, source, settings.template)
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()
-    backend.no_padding()
     # The probes compare renderings, so the clock stands still for them.
-    template = ChatTemplate(backend, jinja, tokenizer.special_tokens_map, now=now or datetime.now())
+    template = _bare(tokenizer, jinja).at(now or datetime.now())
     try:
         template = _completed(template, tokenizer)
         if settings.default_system is not None:
@@ -50,7 +48,15 @@ def load_template(
         name = settings.template or f"of {source.repo}"
         raise UserError(f"The chat template {name} fails: {error.detail}") from None
     stops = [*template.stop_ids, *named_stops, tokenizer.eos_token_id, *_configured_stops(source)]
-    return replace(template, stop_ids=tuple(dict.fromkeys(stops)), now=now)
+    template = replace(template, stop_ids=tuple(dict.fromkeys(stops)), now=now)
+    return _with_markers(template, tokenizer)
+
+
+def load_unchanged(source: TokenizerSource) -> ChatTemplate:
+    """For a model that only reads, and was trained elsewhere on what its own template writes."""
+    tokenizer = source.load()
+    template = _bare(tokenizer, _choose(tokenizer, source, None)[0])
+    return _with_markers(replace(template, dialect=Dialect(has_reasoning_field=True)), tokenizer)
 
 
 def load_for_text(source: TokenizerSource) -> ChatTemplate:
@@ -90,6 +96,18 @@ def _choose(tokenizer: Any, source: TokenizerSource, name: str | None) -> tuple[
         f"There is no template named `{name}`. Leave `template` out to use the model's own, give "
         f"a .jinja file, or choose a name such as {', '.join(nearest)}."
     )
+
+
+def _bare(tokenizer: Any, jinja: str) -> ChatTemplate:
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()
+    backend.no_padding()
+    return ChatTemplate(backend, jinja, tokenizer.special_tokens_map)
+
+
+def _with_markers(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:
+    listed = getattr(tokenizer, "chat_control_tokens", None) or ()
+    return replace(template, markers=find_markers(template, own_tokens(tokenizer), listed))
 
 
 def _edited(template: ChatTemplate, edit: Any, *arguments: Any) -> ChatTemplate:

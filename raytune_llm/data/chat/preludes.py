@@ -5,7 +5,11 @@ in front of an earlier one, and wins over it.
 """
 
 import json
+import re
+from collections.abc import Callable
 from typing import Any
+
+_DEFAULT_SYSTEM = re.compile(r'(?<=\[\{"role": "system", "content": )"(?:[^"\\]|\\.)*"(?=\}\] \+ )')
 
 
 def literal(value: Any) -> str:
@@ -23,6 +27,11 @@ def with_default_system(jinja: str, text: str) -> str:
         f"{{% set messages = [{literal({'role': 'system', 'content': text})}] + messages %}}"
         "{% endif +%}" + jinja
     )
+
+
+def edit_default_system(jinja: str, edit: Callable[[str], str]) -> str:
+    """Changes the text that `with_default_system` wrote, also in a template that was saved."""
+    return _DEFAULT_SYSTEM.sub(lambda text: literal(edit(json.loads(text[0], strict=False))), jinja)
 
 
 def with_system_in_user_turn(jinja: str) -> str:

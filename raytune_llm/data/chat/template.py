@@ -12,6 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from raytune_llm.data.chat import preludes
 from raytune_llm.data.chat.dialect import Dialect
+from raytune_llm.data.chat.escaping import Escaper, Markers, unescape
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import first_line
@@ -36,6 +37,7 @@ class ChatTemplate:
     call_stop_id: int | None = None  # ends a tool call, if that is another token
     cue_length: int = 0  # the tokens between a user's text and the answer
     dialect: Dialect = field(default_factory=Dialect)
+    markers: Markers = field(default_factory=Markers)
     now: datetime | None = None  # what `strftime_now` prints; unset, the time of each call
 
     def at(self, now: datetime | None) -> "ChatTemplate":
@@ -50,30 +52,50 @@ class ChatTemplate:
     def render(
         self, messages: list[Message], tools: Sequence[Tool] = (), *, to_answer: bool = False
     ) -> str:
-        dates = self.printed_dates
+        """A text for `encode`, in which the turn markers that came from a message are escaped."""
         try:
             texts, _ = render_jinja_template(
-                [self.dialect.adapt(messages)],
-                tools=list(tools) or None,
-                chat_template=preludes.with_given_date(self.jinja) if dates else self.jinja,
+                [self.dialect.adapt(list(map(self.escaped, messages)))],
+                tools=self._escaper.escape(list(tools)) or None,
+                chat_template=self._program,
                 add_generation_prompt=to_answer,
-                printed_dates=dates,
+                printed_dates=self.printed_dates,
                 **self.special_tokens,
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRow("refused by the template", first_line(error)) from None
         return texts[0]
 
+    def render_for_server(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
+        """A text for another's tokenizer: a marker from a message has a zero-width space in it."""
+        text = self.render(messages, tools)
+        return unescape(text, "\N{ZERO WIDTH SPACE}" * self._escaper.has_escapes(text))
+
+    def escaped(self, message: Message) -> Message:
+        """The message as the template gets it, and so as its text stands in a rendering."""
+        return self._escaper.escape_message(message)
+
+    def escape(self, text: str, role: str = "") -> str:
+        """Prepares for `encode` a text that passes through no template."""
+        return self._escaper.escape(text, self.markers.kept.get(role, ()))
+
     def encode(self, text: str, is_plain: bool = False) -> list[int]:
-        """A template writes every special token. Only plain text gets the tokenizer's own."""
-        if len(text) > _LONG:  # only the call for batches lets other threads run meanwhile
-            return self.tokenizer.encode_batch_fast([text], add_special_tokens=is_plain)[0].ids
-        return self.tokenizer.encode(text, add_special_tokens=is_plain).ids
+        """A template writes every special token. Only plain text gets the tokenizer's own.
+
+        Plain text has no messages, so each marker that it spells is a token.
+        """
+        if is_plain:
+            return self._tokenize(text, add_special_tokens=True)
+        return self._escaper.encode(text, self._tokenize)
+
+    def encode_continuation(self, text: str) -> list[int]:
+        """Some tokenizers put a space before a whole text, but not after a special token."""
+        return self.encode(self.spelling(self.stop_ids[0]) + text)[1:]
 
     def encode_after(self, known: Tokenized, text: str) -> list[int]:
         """The same as `encode`. What `text` shares with a known text is not tokenised again."""
         for index in reversed(range(len(known.ids))):
-            if marker := self._markers.get(known.ids[index]):
+            if marker := self._boundaries.get(known.ids[index]):
                 start = known.text.rfind(marker)
                 if start >= 0 and text.startswith(known.text[: start + len(marker)]):
                     return known.ids[:index] + self.encode(text[start:])
@@ -107,12 +129,28 @@ class ChatTemplate:
         assert id is not None
         return id
 
+    def _tokenize(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if len(text) > _LONG:  # only the call for batches lets other threads run meanwhile
+            batch = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+            return batch[0].ids
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        return Escaper(self.tokenizer, self.markers)
+
+    @cached_property
+    def _program(self) -> str:
+        """The Jinja text that is run."""
+        jinja = preludes.edit_default_system(self.jinja, lambda text: self.escape(text, "system"))
+        return preludes.with_given_date(jinja) if self._directives else jinja
+
     @cached_property
     def _directives(self) -> list[str]:
         return sorted(set(_DIRECTIVE.findall(self.jinja))) if "strftime_now" in self.jinja else []
 
     @cached_property
-    def _markers(self) -> dict[int, str]:
+    def _boundaries(self) -> dict[int, str]:
         """Tokens that the tokenizer cuts a text at before all else, so that nothing spans them."""
         return {
             id: token.content

@@ -8,6 +8,8 @@ import transformers
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import Repo
 
+OWN_TOKENS = "raytune_llm_add_tokens"  # a key of tokenizer_config.json
+
 
 @dataclass(frozen=True)
 class TokenizerSource:
@@ -22,6 +24,8 @@ class TokenizerSource:
         for token in self.added:
             if token not in tokenizer.get_added_vocab():
                 tokenizer.add_tokens([transformers.AddedToken(token, normalized=False)])
+        if self.added:
+            tokenizer.init_kwargs[OWN_TOKENS] = sorted({*self.added, *own_tokens(tokenizer)})
         return tokenizer
 
     def _as_stored(self) -> Any:
@@ -48,6 +52,11 @@ class TokenizerSource:
         if (converted := convert(tokenizer)) is None:
             raise UserError(f"{self.repo} needs a tokenizer.json, or a tokenizer on tiktoken.")
         return converted
+
+
+def own_tokens(tokenizer: Any) -> list[str]:
+    """Those that `add_tokens` named, in this run or in one that saved the tokenizer."""
+    return list(tokenizer.init_kwargs.get(OWN_TOKENS) or ())
 
 
 def cause_of(error: Exception) -> str:

@@ -133,7 +133,7 @@ class Player:
         """Unless it would leave the model no room."""
         template, is_text = self.template, isinstance(reply, str)
         if isinstance(reply, str):
-            ids = template.encode(template.spelling(template.stop_ids[0]) + reply)[1:]
+            ids = template.encode_continuation(template.escape(reply, "assistant"))
             turns = [*attempt.turns[:-1], {"role": "assistant", "content": attempt.text + reply}]
         else:
             replies = TurnReader({}).read(reply, "the reply", "user")
