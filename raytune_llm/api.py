@@ -19,7 +19,7 @@ from raytune_llm.config.load import (
     merged_keys,
 )
 from raytune_llm.config.load_eval import load_eval_configs
-from raytune_llm.config.option import user_path
+from raytune_llm.config.option import output_path
 from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
@@ -63,7 +63,7 @@ def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     Returns the best `trial`, its metric, its `config` and its `run_folder`.
     """
     show_messages()
-    return sweep_keys(read_file(config), keys)
+    return sweep_keys(read_file(config), keys, config_file=fspath(config or ""))
 
 
 def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
@@ -101,7 +101,9 @@ def _load(config: str | PathLike[str] | None, keys: dict[str, Any]) -> TrainConf
 def preview_config(config: TrainConfig, dump: str | PathLike[str] | None) -> dict[str, Any]:
     from raytune_llm.preview import check_data
 
-    return check_data(config, user_path(fspath(dump)) if dump else None, shows_colour())
+    return check_data(
+        config, Path(output_path("dump", fspath(dump))) if dump else None, shows_colour()
+    )
 
 
 def export_config(config: ExportConfig) -> dict[str, float]:
@@ -158,7 +160,7 @@ def run_config(config: TrainConfig) -> dict[str, float]:
         job = prepare_job(config)
     with locked(job.folder) as token:
         run = Run(job)
-        with job.folder.logging() as logs, divert_output(logs / RAY_LOG):
+        with (job.folder / RAY_LOG).as_log() as file, divert_output(file):
             from raytune_llm.cluster.train import train_on_ray
 
             return train_on_ray(run, token)
@@ -175,17 +177,17 @@ def read_sweep(*layers: Keys) -> tuple[Keys, SweepSettings, Space]:
     return keys, settings, space
 
 
-def sweep_keys(*layers: Keys) -> dict[str, Any]:
+def sweep_keys(*layers: Keys, config_file: str = "") -> dict[str, Any]:
     keys, settings, space = read_sweep(*layers)
 
     from raytune_llm.search.sweep import Sweep
     from raytune_llm.storage.lock import locked
     from raytune_llm.training.run_folder import RAY_LOG
 
-    found = Sweep.prepare(keys, settings, space)
+    found = Sweep.prepare(keys, settings, space, config_file)
     with locked(found.folder) as token:
         found.ledger.open(found.job.config.run.overwrite_output_dir)
-        with found.folder.logging() as logs, divert_output(logs / RAY_LOG):
+        with (found.folder / RAY_LOG).as_log() as file, divert_output(file):
             from raytune_llm.cluster.sweep import sweep_on_ray
 
             return sweep_on_ray(found, token)

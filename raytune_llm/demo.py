@@ -16,7 +16,9 @@ from raytune_llm.config.inputs import Keys
 from raytune_llm.config.load import load_train_config, new_run_folder
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import divert_output
+from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
+from raytune_llm.storage.written import Written
 
 log = logging.getLogger(__name__)
 
@@ -34,14 +36,17 @@ _QUESTIONS = [
 def run_demo(flags: Keys) -> None:
     root = Location.of(str(flags.pop("output_dir", None) or new_run_folder("demo")))
     sft_folder, rm_folder, ppo_folder = (str(root / name) for name in ("sft", "rm", "ppo"))
+    for folder in (sft_folder, rm_folder, ppo_folder):
+        Location(folder).refuse_link()
     chain = {"model_name_or_path": sft_folder}
     sft = _stage("sft", flags, output_dir=sft_folder)
     rm = _stage("rm", flags, output_dir=rm_folder, **chain)
     ppo = _stage("ppo", flags, output_dir=ppo_folder, reward_model=rm_folder, **chain)
 
     from raytune_llm.cluster.connect import connected
+    from raytune_llm.training.run_folder import RAY_LOG
 
-    with root.logging() as logs, divert_output(logs / "ray.log"), connected(dashboard=True):
+    with (root / RAY_LOG).as_log() as file, divert_output(file), connected(dashboard=True):
         answers = {"before": _answers(sft.model.model_name_or_path, sft)}
         for number, config in enumerate((sft, rm, ppo), 1):
             log.info("\n== %d of 3: %s", number, config.stage)
@@ -54,8 +59,8 @@ def run_demo(flags: Keys) -> None:
             log.info(
                 "  %-10s %s", f"{moment}:", textwrap.shorten(texts[index], 110, placeholder="...")
             )
-    served = {"model_name_or_path": ppo_folder, "reward_model": rm_folder}
-    (root / examples.SERVE_FILE).write(yaml.safe_dump(served).encode())
+    served = without_secrets({"model_name_or_path": ppo_folder, "reward_model": rm_folder})
+    Written(root).write(examples.SERVE_FILE, yaml.safe_dump(served).encode())
     words = shlex.join(f"--{key}={value}" for key, value in served.items())
     log.info("\nTo serve the result: raytune-llm serve %s", words)
 

@@ -1,24 +1,30 @@
 """sweep.json: what a sweep is, and what became of each trial. A resumed one goes on from it."""
 
 import json
+import re
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from raytune_llm.errors import UserError
-from raytune_llm.models.origin import FORMAT_VERSION, versioned
+from raytune_llm.models.origin import FORMAT_VERSION, RESULTS_FILE, versioned
+from raytune_llm.redaction import without_secrets
 from raytune_llm.search.metric import Metric
-from raytune_llm.search.space import Point
+from raytune_llm.search.space import Point, Space
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.lock import LOCK_FILE
+from raytune_llm.storage.written import Written
+from raytune_llm.training.folder_checks import BOOKKEEPING
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.resuming import FREE_KEYS, WAYS_OUT
-from raytune_llm.training.run_folder import RAY_LOG, RunFolder, digests
+from raytune_llm.training.resuming import WAYS_OUT, changed_settings
+from raytune_llm.training.run_folder import RunFolder, as_json, digests
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
 BEST_FILE, BEST_FOLDER, _TRIALS = "best.yaml", "best", "trials"
 
-_WRITTEN_BY_A_SWEEP = (TABLE_FILE, REPORT_FILE, BEST_FILE, BEST_FOLDER, _TRIALS, SWEEP_FILE)
+_RESULTS = (TABLE_FILE, REPORT_FILE, BEST_FILE)
+_TRIAL = re.compile(r"trial-\d{3,}")
 
 
 @dataclass
@@ -50,12 +56,16 @@ class Trial:
 
 
 class Ledger:
-    def __init__(self, folder: Location, metric: Metric, identity: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Location, metric: Metric, identity: dict[str, Any], space: Space
+    ) -> None:
         """`identity` is all that must be the same for two sets of trials to be one sweep."""
         self.folder, self.metric = folder, metric
+        self.written = Written(folder, earlier=partial(_files_of_sweep, folder))
         self.trials: list[Trial] = []
-        self._identity = json.loads(json.dumps(identity, default=str))
-        self._is_to_clear = False
+        self.is_finished = False
+        self._identity, self._space = json.loads(json.dumps(identity, default=str)), space
+        self._overwrites = self._is_to_clear = False
         self._digests: dict[str, int] | None = None
         self._started = time.monotonic()
 
@@ -81,23 +91,32 @@ class Ledger:
     def folder_of(self, trial: Trial) -> Location:
         return self.folder / _TRIALS / trial.name
 
+    def run_folders(self) -> dict[str, RunFolder]:
+        """Those of the trials and of the best, by their paths in the sweep's folder."""
+        trials = filter(_TRIAL.fullmatch, (self.folder / _TRIALS).names())
+        names = [BEST_FOLDER, *(f"{_TRIALS}/{name}" for name in trials)]
+        for name in (_TRIALS, SWEEP_FILE, *names):
+            (self.folder / name).refuse_link()
+        return {name: RunFolder(self.folder / name) for name in names}
+
     def open(self, overwrites: bool) -> None:
-        names = set(self.folder.names()) - {LOCK_FILE, RAY_LOG}
+        """An unfinished sweep with these settings goes on, even where it may be replaced."""
+        names, self._overwrites = set(self.folder.contents()) - BOOKKEEPING, overwrites
         if SWEEP_FILE not in names:
-            if names and (not overwrites or names & {*_WRITTEN_BY_A_SWEEP}):
+            if names and (not overwrites or names & {*_RESULTS, BEST_FOLDER, _TRIALS}):
                 raise UserError(f"{self.folder} is not empty. Choose another `output_dir`.")
             return
         stored = self._read()
-        if overwrites:
+        changes = changed_settings(stored["identity"], self._identity, stored["format_version"])
+        if overwrites and (changes or self._has_finished(stored)):
             self._is_to_clear = True
             return
-        if changes := [
-            f"`{key}` was {value!r} and is now {self._identity.get(key)!r}"
-            for key, value in stored["identity"].items()
-            if key not in FREE_KEYS and self._identity.get(key) != value
-        ]:
-            raise UserError(f"{self.folder} holds another sweep: {'; '.join(changes)}. {WAYS_OUT}")
-        self.trials = [Trial(**each) for each in stored["trials"]]
+        if changes:
+            found = "; ".join(changes.values())
+            raise UserError(f"{self.folder} holds another sweep: {found}. {WAYS_OUT}")
+        self.trials = [
+            Trial(**each | {"point": self._as_given(each["point"])}) for each in stored["trials"]
+        ]
         self._started -= stored["seconds"]
         self._digests = stored["data_digests"]
         if not self.best:  # the cause may have been mended since
@@ -106,12 +125,22 @@ class Ledger:
 
     def start(self, plan: Plan) -> None:
         """Once the data is known to be good: a sweep that cannot start must not delete another."""
-        if self._is_to_clear:
-            for name in _WRITTEN_BY_A_SWEEP:
-                (self.folder / name).remove()
         if self._digests not in (None, digests(plan.counts)):
-            raise UserError(f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}")
+            if not self._overwrites:
+                raise UserError(
+                    f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}"
+                )
+            self.trials, self._started, self._is_to_clear = [], time.monotonic(), True
         self._digests = digests(plan.counts)
+        self.written.adopt([SWEEP_FILE])  # it says whose it is, even if it was edited
+        for folder in self.run_folders().values():
+            if self._is_to_clear:
+                folder.clear()
+            else:
+                folder.remove_secrets()
+        if self._is_to_clear:
+            self.written.remove([name for name in self.written.names() if name != SWEEP_FILE])
+        self.save()
 
     def save(self) -> None:
         content = {
@@ -119,9 +148,25 @@ class Ledger:
             "identity": self._identity,
             "data_digests": self._digests,
             "seconds": self.seconds,
+            "is_finished": self.is_finished,
             "trials": json.loads(json.dumps(list(map(asdict, self.trials)), default=str)),
         }
-        RunFolder(self.folder).write_json(SWEEP_FILE, content)
+        self.written.write(SWEEP_FILE, as_json(content))
+
+    def _has_finished(self, stored: dict[str, Any]) -> bool:
+        if stored["format_version"] > 1:
+            return stored["is_finished"]
+        is_running = any(trial["status"] == "running" for trial in stored["trials"])
+        return not is_running and (self.folder / BEST_FOLDER / RESULTS_FILE).exists()
+
+    def _as_given(self, stored: Point) -> Point:
+        """With the credentials that the space's values have today."""
+        point = dict(stored)
+        for key in stored.keys() & self._space.keys():
+            if self._space[key].is_listed:
+                values = self._space[key].values
+                point[key] = values[without_secrets(values).index(without_secrets(stored[key]))]
+        return point
 
     def _read(self) -> dict[str, Any]:
         try:
@@ -131,3 +176,11 @@ class Ledger:
                 f"{self.folder / SWEEP_FILE} is not JSON. Choose another folder."
             ) from None
         return versioned(stored, self.folder / SWEEP_FILE)
+
+
+def _files_of_sweep(folder: Location) -> Iterator[str]:
+    """In a folder that has no record of them: format 1 kept none."""
+    if (folder / SWEEP_FILE).exists():
+        yield SWEEP_FILE
+        if (folder / TABLE_FILE).read().startswith(b"trial,status,"):  # the first of the results
+            yield from _RESULTS

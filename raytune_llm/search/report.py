@@ -9,6 +9,7 @@ import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+from raytune_llm.redaction import without_secrets
 from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.space import Dimension, as_text
 from raytune_llm.search.sweep import Sweep
@@ -30,6 +31,7 @@ def as_html(sweep: Sweep) -> str:
     )
     return template.render(
         sweep=sweep,
+        model=without_secrets(sweep.job.model.name),
         ledger=ledger,
         curves=curves,
         settings=settings,
@@ -63,7 +65,7 @@ def _against(ledger: Ledger, key: str, dimension: Dimension) -> str:
         place = dimension.values.index(value) if dimension.is_listed else value
         axes.plot(place, trial.score, "o", **_look(trial, ledger))
     if dimension.is_listed:
-        labels = [as_text(value)[-24:] for value in dimension.values]
+        labels = [as_text(value)[-24:] for value in without_secrets(dimension.values)]
         axes.set_xticks(range(len(labels)), labels, rotation=20 * (len("".join(labels)) > 40))
         axes.set_xlim(-0.5, len(labels) - 0.5)
     elif dimension.kind == "loguniform":

@@ -1,14 +1,15 @@
 """What a sweep leaves in its folder."""
 
-import fnmatch
 import logging
 import shutil
+from fnmatch import fnmatch
 from typing import Any
 
 import yaml
 
 from raytune_llm.errors import UserError
-from raytune_llm.models.origin import MARKS_OF_A_MODEL, MERGED_ADAPTERS, RESULTS_FILE
+from raytune_llm.models.origin import MARKS_OF_A_MODEL, MERGED_ADAPTERS
+from raytune_llm.redaction import without_secrets
 from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, REPORT_FILE, TABLE_FILE, Ledger
 from raytune_llm.search.space import as_text
 from raytune_llm.search.sweep import Sweep
@@ -18,8 +19,7 @@ from raytune_llm.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_BULKY = ("checkpoint-*", "*.safetensors*", "tokenizer.json", MERGED_ADAPTERS)
-_NOT_OF_THE_MODEL = shutil.ignore_patterns("checkpoint-*", ".*")
+_BULKY = ("checkpoint-*", "*.safetensors*", "tokenizer.json", f"{MERGED_ADAPTERS}/*")
 
 
 def prune(ledger: Ledger) -> None:
@@ -27,12 +27,12 @@ def prune(ledger: Ledger) -> None:
     best = ledger.best
     for trial in ledger.trials:
         if trial.status != "running" and trial is not best and not trial.is_pruned:
-            folder = RunFolder(ledger.folder_of(trial))
-            names = folder.location.names()
-            for pattern in (*MARKS_OF_A_MODEL, *_BULKY):
-                for name in fnmatch.filter(names, pattern):
-                    folder.remove(folder.location / name)
+            RunFolder(ledger.folder_of(trial)).remove(_is_of_a_model)
             trial.is_pruned = True
+
+
+def _is_of_a_model(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in (*MARKS_OF_A_MODEL, *_BULKY))
 
 
 def write_results(sweep: Sweep) -> dict[str, Any]:
@@ -41,31 +41,39 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     ledger, folder = sweep.ledger, sweep.folder
     prune(ledger)
     ledger.save()
-    (folder / TABLE_FILE).write(as_csv(ledger))
-    (folder / REPORT_FILE).write(as_html(sweep).encode(errors="backslashreplace"))
+    table = ledger.written.write(TABLE_FILE, as_csv(ledger))
+    report = ledger.written.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
     if not (best := ledger.best):
         first = next((trial for trial in ledger.trials if trial.status == "failed"), None)
         if not first:  # one that starts again can be stopped by those that it had stopped
-            raise UserError(f"No trial finished: all stopped early. See {folder / TABLE_FILE}.")
+            raise UserError(f"No trial finished: all stopped early. See {table}.")
         raise UserError(
-            f"No trial finished; {folder / TABLE_FILE} has the reasons. The first, in "
+            f"No trial finished; {table} has the reasons. The first, in "
             f"{first.name}:\n{first.reason}"
         )
     keys = sweep.keys_of(best)
     text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
-    (folder / BEST_FILE).write(text.encode())
-    (folder / BEST_FOLDER).remove()
-    with (
-        passing_copy(ledger.folder_of(best), owner=folder.name) as source,
-        (folder / BEST_FOLDER).creating(last=(*MARKS_OF_A_MODEL, RESULTS_FILE)) as target,
-    ):
-        shutil.copytree(source, target, ignore=_NOT_OF_THE_MODEL, dirs_exist_ok=True)
-    point = ", ".join(f"{key} {as_text(value)}" for key, value in best.point.items())
+    config = ledger.written.write(BEST_FILE, text.encode())
+    _copy_run(RunFolder(ledger.folder_of(best)), ledger.run_folders()[BEST_FOLDER])
+    ledger.is_finished = True
+    ledger.save()
+    point = ", ".join(f"{k} {as_text(v)}" for k, v in without_secrets(best.point).items())
     log.info("The best is %s, with %s %.4g: %s.", best.name, ledger.metric.name, best.score, point)
-    log.info("%s has its model in %s/, %s and %s.", folder, BEST_FOLDER, BEST_FILE, REPORT_FILE)
+    names = BEST_FOLDER, config.last_part, report.last_part
+    log.info("%s has its model in %s/, %s and %s.", folder, *names)
     return {
         "trial": best.name,
         ledger.metric.name: best.score,
         "config": keys,
         "run_folder": (folder / BEST_FOLDER).name,
     }
+
+
+def _copy_run(source: RunFolder, target: RunFolder) -> None:
+    """Without its checkpoints, and without what the user has put there."""
+    names = [name for name in source.written.names() if not name.startswith(("checkpoint-", "."))]
+    with passing_copy(source.location, target.location.name) as copy, target.drafting() as draft:
+        for name in (name for name in names if (copy / name).is_file()):
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(copy / name, draft / name)
+        target.remove(lambda name: True)

@@ -7,18 +7,21 @@ from dataclasses import asdict, dataclass, fields, replace
 from raytune_llm.config.inputs import Keys, merge
 from raytune_llm.config.load import load_train_config, new_run_folder
 from raytune_llm.config.option import options_of
+from raytune_llm.config.parse import as_list
 from raytune_llm.config.settings import Deployment, DeploymentSettings
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import only_new_warnings
 from raytune_llm.errors import UserError
+from raytune_llm.redaction import without_secrets
 from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.metric import choose_metric
 from raytune_llm.search.points import Points
 from raytune_llm.search.space import Space, default_space
 from raytune_llm.storage.location import Location
+from raytune_llm.training.folder_checks import refuse_losing_inputs
 from raytune_llm.training.job import Job, prepare_job
-from raytune_llm.training.resuming import fingerprints, refuse_losing_inputs
+from raytune_llm.training.resuming import fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +46,9 @@ class Sweep:
     said: set[str]  # each trial would repeat these warnings
 
     @classmethod
-    def prepare(cls, keys: Keys, settings: SweepSettings, space: Space) -> "Sweep":
+    def prepare(
+        cls, keys: Keys, settings: SweepSettings, space: Space, config_file: str = ""
+    ) -> "Sweep":
         keys = keys | {"output_dir": keys.get("output_dir") or new_run_folder("sweep")}
         has_rows = any(_is_on(keys.get(k)) or k in space for k in ("val_size", "eval_dataset"))
         if not has_rows:
@@ -54,7 +59,6 @@ class Sweep:
             job = _typical_job(keys, space)
         config = job.config
         _check_config(config)
-        refuse_losing_inputs(job, job.folder)
         is_continued = job.model.continues_adapter(config.tuning)
         space = space or default_space(config, makes_new_adapter=not is_continued)
         if is_continued and (idle := [key for key in space if key.startswith("lora_")]):
@@ -72,7 +76,9 @@ class Sweep:
             "the models' weights": fingerprints(job),
             "the functions' code": {name: each.digest for name, each in job.functions.items()},
         }
-        ledger = Ledger(job.folder, metric, identity)
+        ledger = Ledger(job.folder, metric, identity, space)
+        records = {f"{name}/": each.written for name, each in ledger.run_folders().items()}
+        refuse_losing_inputs(job, records | {"": ledger.written}, [config_file, *_texts(space)])
         return cls(keys, settings, space, job, points, ledger, not has_rows, said)
 
     @property
@@ -114,10 +120,11 @@ class Sweep:
             for key in plain
             if isinstance(plain[key], str) and isinstance(typed.get(key), int | float)
         }
-        return json.loads(json.dumps(plain, default=str))
+        return without_secrets(json.loads(json.dumps(plain, default=str)))
 
     def config_of(self, trial: Trial) -> TrainConfig:
-        own = {"output_dir": self.ledger.folder_of(trial).name, "overwrite_output_dir": False}
+        # Its folder may hold files of the user's. An interrupted trial resumes all the same.
+        own = {"output_dir": self.ledger.folder_of(trial).name, "overwrite_output_dir": True}
         return self._placed(load_train_config(self.keys, trial.point, own))
 
     def config_of_typical(self) -> TrainConfig:
@@ -135,6 +142,12 @@ class Sweep:
 def _is_on(value: object) -> bool:
     """Of a key that has not been parsed yet, and may be text."""
     return bool(value) and str(value).lower() not in ("0", "0.0", "~", "null", "false", "no", "off")
+
+
+def _texts(space: Space) -> list[str]:
+    """Its values that may name a model or a file."""
+    values = (as_list(value) for each in space.values() for value in each.values)
+    return [str(item) for value in values if isinstance(value, list) for item in value]
 
 
 def _typical_job(keys: Keys, space: Space) -> Job:

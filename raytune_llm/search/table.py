@@ -9,6 +9,7 @@ from typing import Any
 
 from raytune_llm.console import live_table
 from raytune_llm.data.display import printable
+from raytune_llm.redaction import redact, without_secrets
 from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.space import Space, as_text
 
@@ -24,9 +25,9 @@ def row_of(trial: Trial, ledger: Ledger) -> dict[str, Any]:
         "status": trial.status,
         ledger.metric.name: trial.score,
         "steps": int(trial.evaluations[-1][0]) if trial.evaluations else 0,
-        **trial.point,
+        **without_secrets(trial.point),
         "seconds": round(trial.seconds, 1),
-        "reason": trial.reason,
+        "reason": redact(trial.reason),
     }
 
 
@@ -76,7 +77,7 @@ class LiveTable:
             log.info("%s", self._line_of(trial))
 
     def _line_of(self, trial: Trial) -> str:
-        row = row_of(trial, self._ledger) | {"reason": trial.reason.partition("\n")[0]}
+        row = row_of(trial, self._ledger) | {"reason": redact(trial.reason).partition("\n")[0]}
         return self._line(["" if value is None else as_text(value) for value in row.values()])
 
     def _line(self, cells: list[str]) -> str:

@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from raytune_llm.config.option import user_folder, user_path
 from raytune_llm.errors import UserError, first_line
 
-DRAFT = ".draft.partial"  # inside a folder, for the files that are on their way into it
+DRAFT = ".raytune-llm.partial"  # ends the name of whatever is still being written
 
 _WITHOUT_FOLDERS = ("s3", "gcs")
 _DRAFT = re.compile(r"\..+\.partial")
@@ -76,6 +76,15 @@ class Location:
             return Path(other.name).resolve().is_relative_to(Path(self.name).resolve())
         in_one_bucket = urlsplit(self.name)[:2] == urlsplit(other.name)[:2]
         return in_one_bucket and f"{other._path}/".startswith(f"{self._path}/")
+
+    def name_of(self, filesystem: FileSystem, path: str) -> str | None:
+        """Its path inside this folder, once links are followed. None if it lies elsewhere."""
+        own, root = self._opened()
+        if own.type_name != filesystem.type_name:
+            return None
+        if self.is_local:
+            root, path = os.path.realpath(root), os.path.realpath(path)
+        return path[len(root) + 1 :] if path.startswith(f"{root}/") else None
 
     def exists(self) -> bool:
         return self._kind() != FileType.NotFound
@@ -210,6 +219,16 @@ class Location:
                 draft.mkdir(parents=True)
                 yield draft
 
+    @contextmanager
+    def as_log(self) -> Iterator[Path]:
+        """A file on this disk to append to, which is this one by the end."""
+        with self.parent.logging() as folder:
+            if self.is_local:
+                self.append(b"")
+            else:
+                (folder / self.last_part).write_bytes(self.read())
+            yield folder / self.last_part
+
     def receive(self, draft: Path, last: Sequence[str] = ()) -> None:
         """Takes the draft's files. On a disk, a new folder appears whole or not at all.
 
@@ -232,7 +251,7 @@ class Location:
     @property
     def draft(self) -> "Location":
         """Where it is written before it gets its name."""
-        return self.parent / f".{self.last_part}.partial"
+        return self.parent / f".{self.last_part}{DRAFT}"
 
     def upload(self, file: Path) -> None:
         with self.failing_to("write to"):

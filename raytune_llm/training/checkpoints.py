@@ -15,15 +15,16 @@ from safetensors.torch import save_file
 
 from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.model import of_network
-from raytune_llm.models.origin import FORMAT_VERSION, MARKS_OF_A_MODEL, RUN_FILE
+from raytune_llm.models.origin import FORMAT_VERSION, RUN_FILE
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.sharding import shape_of
+from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.copies import passing_copy
 from raytune_llm.storage.location import Location
 from raytune_llm.training.engine import WEIGHT
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.optimizers import updates_taken
-from raytune_llm.training.run_folder import TRAINER_LOG, RunFolder
+from raytune_llm.training.run_folder import CARD_FILE, TRAINER_LOG, RunFolder
 from raytune_llm.training.saved import STATE_FILE
 
 State = dict[str, Any]
@@ -31,17 +32,15 @@ State = dict[str, Any]
 _NOWHERE = nullcontext(Path())  # only the first worker writes
 
 
-def save_model(learner: Learner, saver: Saver, folder: Location) -> None:
-    with _for_first(learner, folder.creating(last=MARKS_OF_A_MODEL)) as path:
+def save_model(learner: Learner, saver: Saver, folder: RunFolder) -> None:
+    with _for_first(learner, folder.drafting()) as path:
         _write_model(learner, saver, path)
 
 
 def save_checkpoint(learner: Learner, saver: Saver, state: State, folder: RunFolder) -> None:
     """With the run's record and its log so far, so that it needs nothing beside it."""
-    target, is_first = folder.checkpoint(state["step"]), learner.world.is_first
-    if is_first:
-        folder.remove(target)  # a damaged one may be in the way
-    with _for_first(learner, target.creating(last=(*MARKS_OF_A_MODEL, STATE_FILE))) as draft:
+    is_first = learner.world.is_first
+    with _for_first(learner, folder.drafting_checkpoint(state["step"])) as draft:
         _write_model(learner, saver, draft)
         for slot in (WEIGHT, *_slots(learner)):
             tensors = learner.collect(slot)
@@ -57,7 +56,7 @@ def save_checkpoint(learner: Learner, saver: Saver, state: State, folder: RunFol
                 "run": folder.read_json(RUN_FILE),
                 "files": {n: stamp.size for n, stamp in Location(str(draft)).files().items()},
             }
-            (draft / STATE_FILE).write_text(json.dumps(about | state))
+            (draft / STATE_FILE).write_text(json.dumps(without_secrets(about | state)))
 
 
 def load_checkpoint(learner: Learner, location: Location, only_weights: bool = False) -> State:
@@ -87,6 +86,7 @@ def _write_model(learner: Learner, saver: Saver, folder: Path) -> None:
     weights = of_network(learner.collect()) | saver.frozen_weights(keep=learner.world.is_first)
     if learner.world.is_first:
         saver.save(weights, folder)
+        (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's, which is an empty form
 
 
 def _require_same_weights(learner: Learner, folder: Path, location: Location) -> None:

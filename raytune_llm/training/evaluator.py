@@ -8,10 +8,10 @@ from typing import Any
 
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.stream import ExampleStream
-from raytune_llm.storage.location import Location
 from raytune_llm.training.feeds import Feed, Step
 from raytune_llm.training.journal import mean_of, without_nans
 from raytune_llm.training.learner import Learner, Metrics
+from raytune_llm.training.run_folder import PREDICTIONS_FILE, RunFolder
 from raytune_llm.training.stages import Stage
 
 # To a loss that couples rows, each of these chunks is a step.
@@ -37,13 +37,13 @@ class Evaluator:
         found = means | self.stage.derive(means) | mean_of(of_feed)
         return {f"eval_{name}": value for name, value in found.items()}
 
-    def write_predictions(self, file: Location) -> None:
+    def write_predictions(self, folder: RunFolder) -> None:
         records = (
             each for examples, work in self._chunks() for each in self._predict(examples, work)
         )
         lines = [json.dumps(without_nans(record)) + "\n" for record in records]
         if self.learner.world.is_first:
-            file.write("".join(lines).encode())
+            folder.written.write(PREDICTIONS_FILE, "".join(lines).encode())
 
     def _predict(self, examples: list[Example], work: Step) -> Iterator[dict[str, Any]]:
         if work.answers:

@@ -12,6 +12,7 @@ from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream, StepRows
 from raytune_llm.errors import UserError
 from raytune_llm.models.saving import Saver
+from raytune_llm.redaction import without_secrets
 from raytune_llm.training.batches import Batches
 from raytune_llm.training.best import Best
 from raytune_llm.training.checkpoints import State, load_checkpoint, save_checkpoint, save_model
@@ -19,7 +20,7 @@ from raytune_llm.training.evaluator import Evaluator
 from raytune_llm.training.journal import Journal, mean_of
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.run_folder import EVAL_FILE, PREDICTIONS_FILE, Record, RunFolder
+from raytune_llm.training.run_folder import EVAL_FILE, Record, RunFolder
 from raytune_llm.training.schedule import rate_schedule
 from raytune_llm.training.skips import ADVICE, Skips
 from raytune_llm.training.stages import Stage
@@ -102,7 +103,7 @@ class Loop:
         self._feed.restore(state["feed"])
         self._journal.unlogged.extend(state["unlogged"])
         if self._learner.world.is_first:
-            self._folder.replace_log(state["log"])
+            self._folder.replace_log(without_secrets(state["log"].decode()).encode())
         for record in map(json.loads, state["log"].splitlines()):
             if record["current_steps"] > self._plan.first_step:  # its checkpoint is in this folder
                 self._best.see(record)
@@ -156,9 +157,9 @@ class Loop:
         if settings.do_train and not self._learner.is_sound():
             raise UserError(f"The model's output is no longer finite, so it is not saved. {ADVICE}")
         if settings.do_train:
-            save_model(self._learner, self._saver, self._folder.location)
+            save_model(self._learner, self._saver, self._folder)
         if settings.do_predict and not self._config.predicts_text:
-            self._evaluator.write_predictions(self._folder.location / PREDICTIONS_FILE)
+            self._evaluator.write_predictions(self._folder)
         self._prune(self._plan.total_steps)
         self._folder.flush()
 

@@ -7,8 +7,9 @@ from matplotlib.figure import Figure
 
 from raytune_llm.models.card import model_card
 from raytune_llm.models.origin import RESULTS_FILE
+from raytune_llm.redaction import without_secrets
 from raytune_llm.training.job import Job
-from raytune_llm.training.run_folder import EVAL_FILE, TRAIN_FILE, Record, RunFolder
+from raytune_llm.training.run_folder import CARD_FILE, EVAL_FILE, TRAIN_FILE, Record, RunFolder
 
 _CURVES = ("loss", "accuracy", "perplexity", "rewards/margins", "reward", "kl", "divergence")
 _BOOKKEEPING = {
@@ -27,7 +28,7 @@ def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
     records = folder.records()
     last = {key: value for key, value in records[-1].items() if key not in _BOOKKEEPING}
     evaluated = {key: value for key, value in last.items() if key.startswith("eval_")}
-    if (folder.location / EVAL_FILE).exists():  # the model that was saved is not the last
+    if folder.written.ours([EVAL_FILE]):  # the model that was saved is not the last
         evaluated = folder.read_json(EVAL_FILE)
     trained = {key: value for key, value in last.items() if key not in evaluated}
     trained |= {
@@ -44,12 +45,12 @@ def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
 
     results = trained | evaluated
     if trained:
-        with folder.location.writing() as path:
+        with folder.drafting() as path:
             for key in (*_CURVES, *(f"eval_{key}" for key in _CURVES)):
                 if points := _points(records, key):
                     name = f"training_{key.replace('/', '_')}.png"
                     _curve(key, points).savefig(path / name, dpi=100)
-            (path / "README.md").write_text(_model_card(job, results), encoding="utf-8")
+            (path / CARD_FILE).write_bytes(_model_card(job, results).encode(errors="replace"))
     folder.write_json(RESULTS_FILE, results)
     return results
 
@@ -76,7 +77,7 @@ def _curve(key: str, points: list[tuple[int, float]]) -> Figure:
 
 def _model_card(job: Job, results: Record) -> str:
     config, tuning = job.config, job.config.tuning
-    data = ", ".join(f"`{Path(name).name}`" for name in config.data.dataset)
+    data = ", ".join(f"`{Path(name).name}`" for name in without_secrets(config.data.dataset))
     text = (
         f"`{job.model.name}`, trained with raytune-llm's {config.stage} stage on {data}. "
         "`run.json` has the settings, the library versions and the row counts."

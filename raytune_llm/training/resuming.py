@@ -1,11 +1,9 @@
-"""Whether a run may use its folder, and what it goes on from."""
+"""What a run goes on from: its own folder's last checkpoint, a given one, or nothing."""
 
 import hashlib
 import json
 import logging
 from collections.abc import Iterable
-from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 from raytune_llm.config.stages import SftConfig
@@ -14,10 +12,11 @@ from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint
 from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
 from raytune_llm.models.source import ModelSource
+from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.lock import LOCK_FILE
+from raytune_llm.training.folder_checks import check_folder, holds_work
 from raytune_llm.training.job import Job
-from raytune_llm.training.run_folder import RAY_LOG, TENSORBOARD, Record, RunFolder
+from raytune_llm.training.run_folder import Record, RunFolder
 from raytune_llm.training.saved import STATE_FILE, Saved
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,9 @@ FREE_KEYS = {
     "resume_from_checkpoint",
     "resume_only_model",
     "logging_steps",
+    "logging_strategy",
     "save_steps",
+    "save_strategy",
     "save_total_limit",
     "eval_steps",
     "do_predict",
@@ -71,6 +72,8 @@ FREE_KEYS = {
 # With `resume_from_checkpoint` these may too, and are named.
 _LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _EXPLICIT_KEYS = ("resume_from_checkpoint", "resume_only_model")
+# A run stores its defaults too. These are the ones, by stage, that are unset in later formats.
+_DEFAULTS_OF_FORMAT_1 = {"grpo": {"truncation_strategy": "left"}}
 
 WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
 
@@ -81,21 +84,26 @@ class Resumption(NamedTuple):
     is_in_place: bool = False  # that run is the folder's own
 
 
-def find_resumption(job: Job, folder: RunFolder) -> Resumption:
+def find_resumption(job: Job, folder: RunFolder, starts_anew: bool = False) -> Resumption:
+    """With `starts_anew`, the folder's own run is to be replaced, though its settings are these."""
     settings, stored = job.config.run, folder.stored_run()
-    refuse_losing_inputs(job, folder.location)
-    is_free = _is_free(job, folder, stored)
-    is_repeated = stored and not is_free and _repeats(job, stored)
-    if is_repeated and (own := _own_resumption(job, folder)).checkpoint:
-        return own
+    check_folder(job, folder, stored)
+    if not (stored or settings.overwrite_output_dir) and holds_work(folder):
+        raise UserError(f"{folder.location} is not empty. {WAYS_OUT}")
+    is_free = settings.overwrite_output_dir or not holds_work(folder)
+    if stored and not starts_anew and _repeats(job, stored):
+        own = _own_resumption(job, folder, stored, is_free)
+        if own.checkpoint or not (is_free or settings.resume_from_checkpoint):
+            return own
+        is_free = True  # it has nothing to go on from
     if not settings.resume_from_checkpoint:
-        return own if is_repeated else Resumption()
+        return Resumption()
 
     given = _open(Location(str(settings.resume_from_checkpoint)))
     is_in_place = folder.location.holds(given.location)
     if is_in_place:
         _check_rewinding(job, folder, given)
-    elif not (is_free or is_repeated):
+    elif not is_free:
         raise UserError(f"{folder.location} holds another run. {WAYS_OUT}")
     if settings.resume_only_model:
         return Resumption(None, given)
@@ -107,44 +115,26 @@ def find_resumption(job: Job, folder: RunFolder) -> Resumption:
     return Resumption(given.run, given, is_in_place)
 
 
-def refuse_losing_inputs(job: Job, folder: Location) -> None:
-    for repo in _repos(chain(*job.models.values())):
-        is_folder = repo.hub == "uri" or Path(repo.name).is_absolute()
-        if is_folder and folder.holds(Location(repo.name)):
-            raise UserError(f"`output_dir` holds {repo}, which this run reads. Choose another.")
-
-
-def _is_free(job: Job, folder: RunFolder, stored: Record | None) -> bool:
-    """Whether all that it holds may go. Raises unless the rest is a run of ours."""
-    # A run that fails before its first step leaves only these.
-    leftovers = {RAY_LOG, TENSORBOARD, LOCK_FILE, *[RUN_FILE] * bool(stored)}
-    if leftovers.issuperset(folder.location.names()):
-        return True
-    if not stored and (in_the_way := folder.outputs()):
-        raise UserError(
-            f"{folder.location} is not empty, and its {in_the_way[0]} is not from a raytune-llm "
-            "run. Choose another `output_dir`."
-        )
-    if not (stored or job.config.run.overwrite_output_dir):
-        raise UserError(f"{folder.location} is not empty. {WAYS_OUT}")
-    return job.config.run.overwrite_output_dir
-
-
 def _repeats(job: Job, stored: Record) -> bool:
     """A command that is run again goes on from its own last checkpoint, not the one it names."""
     settings = job.config.run
     return not settings.resume_from_checkpoint or all(
-        stored["config"].get(key) == getattr(settings, key) for key in _EXPLICIT_KEYS
+        without_secrets(stored["config"].get(key)) == without_secrets(getattr(settings, key))
+        for key in _EXPLICIT_KEYS
     )
 
 
-def _own_resumption(job: Job, folder: RunFolder) -> Resumption:
+def _own_resumption(job: Job, folder: RunFolder, stored: Record, is_free: bool) -> Resumption:
+    """An unfinished run with these settings goes on, even where it may be replaced."""
     if (folder.location / RESULTS_FILE).exists():
-        raise UserError(f"{folder.location} holds a finished run. {WAYS_OUT}")
-    stored = folder.read_json(RUN_FILE)
-    if differences := _differences(job, stored):
-        raise UserError(f"{folder.location} holds another run: {differences}. {WAYS_OUT}")
-    return Resumption(stored, folder.last_checkpoint(), is_in_place=True)
+        obstacle = "a finished run"
+    elif differences := _differences(job, stored):
+        obstacle = f"another run: {differences}"
+    else:
+        return Resumption(stored, folder.last_checkpoint(), is_in_place=True)
+    if not is_free:
+        raise UserError(f"{folder.location} holds {obstacle}. {WAYS_OUT}")
+    return Resumption()
 
 
 def _open(location: Location) -> Saved:
@@ -172,16 +162,24 @@ def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
         raise UserError(f"{folder.location} holds what came after step {given.step}. {WAYS_OUT}")
 
 
+def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[str, str]:
+    """By key, how each that alters a run has changed. Credentials do not count."""
+    earlier, now = without_secrets(earlier), without_secrets(json.loads(json.dumps(now)))
+    if format_version == 1:
+        defaults = _DEFAULTS_OF_FORMAT_1.get(earlier.get("stage", ""), {})
+        now |= {key: value for key, value in defaults.items() if now.get(key) is None}
+    return {
+        key: f"`{key}` was {value!r} and is now {now.get(key)!r}"
+        for key, value in earlier.items()
+        if key not in FREE_KEYS and now.get(key) != value
+    }
+
+
 def _differences(job: Job, earlier: Record) -> str:
-    now, found = json.loads(json.dumps(job.config.flat())), []
-    free = FREE_KEYS.union(vars(job.config.generation) if isinstance(job.config, SftConfig) else ())
-    for key, value in earlier["config"].items():
-        if key not in free and now.get(key) != value:
-            change = f"`{key}` was {value!r} and is now {now.get(key)!r}"
-            if key in _LENGTH_KEYS and job.config.run.resume_from_checkpoint:
-                log.warning("%s, so the rate follows another schedule from here.", change)
-            else:
-                found.append(change)
+    changes = changed_settings(earlier["config"], job.config.flat(), earlier["format_version"])
+    free = vars(job.config.generation) if isinstance(job.config, SftConfig) else {}
+    lengths = _LENGTH_KEYS if job.config.run.resume_from_checkpoint else set()
+    found = [change for key, change in changes.items() if key not in {*free, *lengths}]
     found += [
         f"{name} has been edited"
         for name, function in job.functions.items()
@@ -193,6 +191,9 @@ def _differences(job: Job, earlier: Record) -> str:
             for role, marks in fingerprints(job).items()
             if earlier["fingerprints"].get(role, marks) != marks
         ]
+    if not found:
+        for key in lengths & changes.keys():
+            log.warning("%s, so the rate follows another schedule from here.", changes[key])
     return "; ".join(found)
 
 

@@ -1,14 +1,15 @@
 """The run folder, and the records in it."""
 
-import fnmatch
 import json
 import logging
 import platform
 import re
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from raytune_llm.data.counts import RowCounts
@@ -16,16 +17,17 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.origin import (
     FORMAT_VERSION,
     MARKS_OF_A_MODEL,
-    MERGED_ADAPTERS,
-    ORIGIN_FILE,
     RESULTS_FILE,
     RUN_FILE,
     versioned,
 )
+from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
+from raytune_llm.storage.written import WRITTEN_FILE, Written
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.saved import STATE_FILE, Damaged, Saved, is_whole
+from raytune_llm.training.unrecorded import files_of_run
 
 log = logging.getLogger(__name__)
 
@@ -35,45 +37,23 @@ RAY_LOG = "ray.log"
 TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
 PREDICTIONS_FILE, PREDICT_FILE = "generated_predictions.jsonl", "predict_results.json"
+CARD_FILE = "README.md"
 ROLLOUT_ADAPTERS = ".rollout_adapters"
 TRAINER_LOG, COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
 
-# What `overwrite_output_dir` removes. Anything else in the folder is the user's.
-_WRITTEN_BY_A_RUN = (
-    RESULTS_FILE,
-    RUN_FILE,
-    TRAIN_FILE,
-    EVAL_FILE,
-    PREDICTIONS_FILE,
-    PREDICT_FILE,
-    ORIGIN_FILE,
-    MERGED_ADAPTERS,
-    TRAINER_LOG,
-    COMPLETIONS,
-    ROLLOUT_ADAPTERS,
-    ".*.partial",
-    "training_*.png",
-    "README.md",
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "model*.safetensors*",
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
-
-
-_CHECKPOINT = re.compile(r"checkpoint-([1-9][0-9]*)")
+CHECKPOINT = re.compile(r"checkpoint-([1-9][0-9]*)")
+# They show that the rest of a folder is there, so they come last, in this order, and go first.
+_MARKS = (*MARKS_OF_A_MODEL, STATE_FILE, RESULTS_FILE)
+_ROLLOUT_ADAPTER = re.compile(r"raytune-llm-\d+/adapter_(config\.json|model\.safetensors)")
 _UPLOAD_SECONDS = 30
 
 
 class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
-        # An object store cannot append, so there the logs are kept here and sent whole.
+        self.written = Written(location, earlier=partial(files_of_run, location))
+        # The logs that are begun. An object store cannot append, so there they are sent whole.
         self._logs: dict[str, bytearray] = {}
         self._sent_at = time.monotonic()
 
@@ -81,20 +61,23 @@ class RunFolder:
         return self.location / f"checkpoint-{step}"
 
     def last_checkpoint(self) -> Saved | None:
-        for step in reversed(self._saved_steps()):
+        """One that was copied in from another run does not count."""
+        run_id = (self.stored_run() or {}).get("run_id")
+        for step in reversed(_steps_in(self.location.names())):
             try:
-                return Saved.open(self.checkpoint(step))
+                if (saved := Saved.open(self.checkpoint(step))).run["run_id"] == run_id:
+                    return saved
             except Damaged as damage:
                 log.warning("%s It is skipped.", damage)
         return None
 
     def keep_checkpoints(self, last: int, now: int, also: int | None) -> None:
         """Any after `now` is damaged, and does not count."""
-        steps = [step for step in self._saved_steps() if step <= now]
+        steps = [step for step in _steps_in(self.written.names()) if step <= now]
         if len(steps) > last + (also in steps[:-last]):
             whole = [step for step in steps if is_whole(self.checkpoint(step))]
-            for step in set(steps) - {*whole[-last:], also}:
-                self.remove(self.checkpoint(step))
+            old = set(steps) - {*whole[-last:], also}
+            self.remove(lambda name: _step_of(name) in old)
 
     def stored_run(self) -> Record | None:
         """None if the folder has no run.json of ours."""
@@ -103,28 +86,50 @@ class RunFolder:
                 return versioned(run, self.location / RUN_FILE)
         return None
 
-    def outputs(self) -> list[str]:
-        """Those of its names that a run would replace, with the mark of a finished one first."""
-        names = self.location.names()
-        files = [name for pattern in _WRITTEN_BY_A_RUN for name in fnmatch.filter(names, pattern)]
-        return files + list(filter(_CHECKPOINT.fullmatch, names))
-
     def start(self, job: Job, plan: Plan) -> None:
         """Called once the models have loaded: a run that cannot start must not delete another."""
-        kept = {RUN_FILE}
-        if (self.stored_run() or {}).get("run_id") == plan.run_id:
-            kept |= {COMPLETIONS} | {
-                self.checkpoint(step).last_part
-                for step in self._saved_steps()
-                if step <= plan.steps_done or not is_whole(self.checkpoint(step))
-            }
-        for name in self.outputs():
-            if name not in kept:
-                self.remove(self.location / name)
-        if answers := self.records(COMPLETIONS):
-            earlier = [each for each in answers if each["step"][0] <= plan.steps_done]
-            self.replace_log(b"".join(map(_line, earlier)), COMPLETIONS)
+        stored = self.stored_run()
+        self.written.adopt([*[RUN_FILE] * bool(stored), *self._leftovers()])
+        if stored and stored["run_id"] == plan.run_id:
+            self._go_back(plan.run_id, plan.steps_done)
+        else:
+            self.remove(lambda name: name != RUN_FILE)
         self.write_json(RUN_FILE, _describe(job, plan))
+
+    def remove(self, is_unwanted: Callable[[str], bool]) -> None:
+        """Of our files, by their paths. A half-removed model or checkpoint does not load."""
+        rank = {name: -number for number, name in enumerate(_MARKS, 1)} | {RUN_FILE: 1}
+        names = filter(is_unwanted, self.written.names())
+        self.written.remove(sorted(names, key=lambda name: rank.get(Path(name).name, 0)))
+
+    def clear(self) -> None:
+        """Removes all of our files, and the folder if that leaves it empty."""
+        self.remove(lambda name: True)
+        if self.location.names() == [WRITTEN_FILE]:
+            self.location.remove()
+
+    def drafting(self) -> AbstractContextManager[Path]:
+        """An empty folder on this disk, whose files are in the run folder by the end."""
+        return self.written.drafting(last=_MARKS)
+
+    @contextmanager
+    def drafting_checkpoint(self, step: int) -> Iterator[Path]:
+        target = self.checkpoint(step)
+        self.remove(lambda name: _step_of(name) == step)  # a damaged one may be in the way
+        with self.written.drafting(target.last_part, last=_MARKS) as draft:
+            yield draft
+            if is_whole(target):  # another run's, which must stay whole
+                self.written.set_aside(target.last_part)
+
+    def remove_secrets(self) -> None:
+        """From the copies of the config, which format 1 stored with the credentials in its URIs."""
+        states = [f"checkpoint-{step}/{STATE_FILE}" for step in _steps_in(self.written.names())]
+        for name in self.written.ours([RUN_FILE, *states]):
+            if without_secrets(stored := self.read_json(name)) != stored:
+                self.write_json(name, stored)
+        for name in self.written.ours([CARD_FILE]):
+            if without_secrets(card := (self.location / name).read().decode()) != card:
+                self.written.write(name, without_secrets(card).encode())
 
     def record_streamed(self, counts: RowCounts) -> None:
         run = self.read_json(RUN_FILE)
@@ -132,14 +137,18 @@ class RunFolder:
         self.write_json(RUN_FILE, run)
 
     def append(self, record: Record, name: str = TRAINER_LOG) -> None:
-        if self.location.is_local:
-            (self.location / name).append(_line(record))
-            return
-        self._logs.setdefault(name, bytearray()).extend(_line(record))
-        if name == TRAINER_LOG and time.monotonic() > self._sent_at + _UPLOAD_SECONDS:
-            self._sent_at = time.monotonic()
-            with suppress(UserError):  # it is only for onlookers; a checkpoint has its own
-                (self.location / name).write(bytes(self._logs[name]))
+        line = _line(without_secrets(record) if name == TRAINER_LOG else record)
+        if name not in self._logs:
+            earlier = (self.location / name).read() if self.written.ours([name]) else b""
+            self.replace_log(earlier + line, name)
+        elif self.location.is_local:
+            (self.location / name).append(line)
+        else:
+            self._logs[name].extend(line)
+            if name == TRAINER_LOG and time.monotonic() > self._sent_at + _UPLOAD_SECONDS:
+                self._sent_at = time.monotonic()
+                with suppress(UserError):  # it is only for onlookers; a checkpoint has its own
+                    (self.location / name).write(bytes(self._logs[name]))
 
     def append_completions(self, step: int, answers: Sequence[Mapping[str, Any]]) -> None:
         keys = dict.fromkeys(key for answer in answers for key in answer)
@@ -147,13 +156,17 @@ class RunFolder:
         self.append({"step": [step] * len(answers)} | lists, COMPLETIONS)
 
     def replace_log(self, content: bytes, name: str = TRAINER_LOG) -> None:
-        (self.location / name).write(content)
-        if not self.location.is_local:
-            self._logs[name] = bytearray(content)
+        if not content:  # a log is told by its first lines
+            self.written.remove([name])
+            self._logs.pop(name, None)
+            return
+        self.written.write(name, content, grows=True)
+        self._logs[name] = bytearray(b"" if self.location.is_local else content)
 
     def flush(self) -> None:
-        for name, content in self._logs.items():
-            (self.location / name).write(bytes(content))
+        if not self.location.is_local:
+            for name, content in self._logs.items():
+                (self.location / name).write(bytes(content))
 
     def records(self, name: str = TRAINER_LOG) -> list[Record]:
         # The last piece is empty, or a line that a crash cut short.
@@ -163,18 +176,42 @@ class RunFolder:
         return json.loads((self.location / name).read())
 
     def write_json(self, name: str, content: Record) -> None:
-        text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
-        (self.location / name).write(text.encode(errors="backslashreplace"))
+        self.written.write(name, as_json(content))
 
-    def remove(self, location: Location) -> None:
-        if location.last_part.startswith("checkpoint-"):  # a half-removed one must not load
-            for name in (STATE_FILE, *MARKS_OF_A_MODEL):
-                (location / name).remove()
-        location.remove()
+    def _leftovers(self) -> list[str]:
+        """What a killed run leaves unrecorded: format 1's draft, and the adapters for a server."""
+        adapters = self.location / ROLLOUT_ADAPTERS
+        names = filter(_ROLLOUT_ADAPTER.fullmatch, () if adapters.is_link else adapters.files())
+        return [f".{RUN_FILE}.partial", *(f"{ROLLOUT_ADAPTERS}/{name}" for name in names)]
 
-    def _saved_steps(self) -> list[int]:
-        found = map(_CHECKPOINT.fullmatch, self.location.names())
-        return sorted(int(match[1]) for match in found if match)
+    def _go_back(self, run_id: str, step: int) -> None:
+        """To where a resumed run goes on from."""
+        steps = _steps_in(self.location.names())
+        undone = [each for each in steps if each > step and is_whole(self.checkpoint(each))]
+        kept = {RUN_FILE, COMPLETIONS, *steps} - {*undone}
+        self.remove(lambda name: (_step_of(name) or name) not in kept)
+        for checkpoint in filter(is_whole, map(self.checkpoint, undone)):  # it is not ours
+            if Saved.open(checkpoint).run["run_id"] == run_id:  # but would be resumed from
+                self.written.set_aside(checkpoint.last_part)
+        if self.written.ours([COMPLETIONS]):
+            earlier = [each for each in self.records(COMPLETIONS) if each["step"][0] <= step]
+            self.replace_log(b"".join(map(_line, earlier)), COMPLETIONS)
+        self.remove_secrets()
+
+
+def as_json(content: Record) -> bytes:
+    text = json.dumps(without_secrets(content), indent=2, ensure_ascii=False) + "\n"
+    return text.encode(errors="backslashreplace")
+
+
+def _step_of(name: str) -> int | None:
+    """Of a checkpoint, or of a file in one."""
+    match = CHECKPOINT.fullmatch(name.partition("/")[0])
+    return int(match[1]) if match else None
+
+
+def _steps_in(names: Iterable[str]) -> list[int]:
+    return sorted({step for name in names if (step := _step_of(name))})
 
 
 def _line(record: Record) -> bytes:

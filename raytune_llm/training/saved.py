@@ -24,9 +24,12 @@ class Saved:
     @classmethod
     def open(cls, location: Location) -> "Saved":
         try:
-            state = versioned(json.loads((location / STATE_FILE).read()), location / STATE_FILE)
+            state = json.loads((location / STATE_FILE).read())
         except ValueError:
             raise Damaged(f"{location} is not whole: {STATE_FILE} is missing or cut.") from None
+        if not (isinstance(state, dict) and "format_version" in state):
+            raise Damaged(f"{location} was not written by raytune-llm.")
+        versioned(state, location / STATE_FILE)
         sizes = {name: stamp.size for name, stamp in location.files().items()}
         if cut := [name for name, size in state["files"].items() if sizes.get(name) != size]:
             raise Damaged(f"{location} is not whole: {some_of(cut)} is missing or cut.")

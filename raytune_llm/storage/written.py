@@ -1,0 +1,205 @@
+"""The record of the files that we wrote in a folder. Only those are deleted or replaced.
+
+A file is recorded before it gets its name, so a crash leaves none unrecorded. It is recorded by
+its contents: one that the user has replaced is theirs, and a copied folder is still ours.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from raytune_llm.errors import UserError
+from raytune_llm.storage.location import DRAFT, Location
+
+log = logging.getLogger(__name__)
+
+WRITTEN_FILE = ".written.json"
+
+_SAMPLES, _SAMPLE_BYTES = 16, 2**20
+# No program looks for these by name, so ours can take another one.
+_FOR_PEOPLE = (".md", ".png", ".html", ".csv", ".yaml")
+
+
+class _Fingerprint(NamedTuple):
+    size: int
+    digest: str
+    grows: bool = False  # a log: these are its first bytes
+
+    @classmethod
+    def of(cls, file: Location) -> "_Fingerprint":
+        size = file.size or 0
+        return cls(size, _digest(file.read, size))
+
+    def matches(self, file: Location) -> bool:
+        size = file.size
+        has_size = size is not None and (size >= self.size if self.grows else size == self.size)
+        return has_size and _digest(file.read, self.size) == self.digest
+
+
+# A file that is being replaced has two fingerprints.
+_Record = dict[str, list[_Fingerprint]]
+
+
+class Written:
+    """Names are paths inside the folder. It may be a link itself, but none inside is followed."""
+
+    def __init__(self, folder: Location, earlier: Callable[[], Iterable[str]] = tuple) -> None:
+        """`earlier` names our files in a folder that has no record."""
+        self.folder, self._earlier = folder, earlier
+
+    def names(self) -> list[str]:
+        """All that are recorded. Some may be gone, or the user's by now."""
+        return list(self._read())
+
+    def ours(self, names: Iterable[str]) -> list[str]:
+        record = self._read()
+        return [name for name in names if self._matching(record, name)]
+
+    def foreign(self, names: Iterable[str]) -> list[str]:
+        """Those that someone else's file, folder or link has."""
+        record = self._read()
+        return [name for name in names if self._is_foreign(record, name)]
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Records files as they are. The caller knows from more than a pattern that they are ours."""
+        record = self._read()
+        found = self._fingerprints(name for name in names if not self._matching(record, name))
+        if found:
+            self._save(record | found)
+
+    def write(self, name: str, content: bytes, grows: bool = False) -> Location:
+        """Gives where it went. One that `grows` stays ours when it is appended to."""
+        record = self._read()
+        name = self._make_room(record, name)
+        digest = _digest(lambda start, size: content[start : start + size], len(content))
+        record[name] = [*self._matching(record, name), _Fingerprint(len(content), digest, grows)]
+        self._save(record)
+        (self.folder / name).write(content)
+        return self.folder / name
+
+    @contextmanager
+    def drafting(self, inner: str = "", last: Sequence[str] = ()) -> Iterator[Path]:
+        """An empty folder on this disk, whose files go to this one, or to `inner`, by the end."""
+        target = self.folder / inner if inner else self.folder
+        with target.drafting(self.folder / DRAFT) as draft:
+            yield draft
+            record = self._read()
+            for drafted in Location(str(draft)).files():
+                name = self._make_room(record, str(PurePosixPath(inner, drafted)))
+                file = (draft / drafted).rename(draft / PurePosixPath(name).relative_to(inner))
+                record[name] = [*self._matching(record, name), _Fingerprint.of(Location(str(file)))]
+            self._save(record)
+            target.receive(draft, last)
+
+    def remove(self, names: Sequence[str]) -> None:
+        """Those that are still ours, in this order, and the folders that they leave empty."""
+        if not names:
+            return
+        record = self._read()
+        if not (self.folder / WRITTEN_FILE).exists():  # what told of them may go first
+            self._save(record)
+        for name in (name for name in names if name in record):
+            if self._matching(record, name):
+                (self.folder / name).remove()
+            if self.folder.is_local and not self._obstacle(name):
+                (self.folder / name).draft.remove()
+            del record[name]
+        for name in sorted({each for name in names for each in _folders(name)}, reverse=True):
+            folder = self.folder / name
+            if not self._obstacle(f"{name}/.") and folder.is_folder and not folder.names():
+                folder.remove()
+        self._save(record)
+
+    def set_aside(self, name: str) -> None:
+        """Gives another name to something of the user's."""
+        spares = (f"{name}.bak{number or ''}" for number in count())
+        source, spare = self.folder / name, next(n for n in spares if not self._is_taken(n))
+        if source.is_folder and not source.is_local:  # an object store moves only files
+            for file in source.files():
+                (self.folder / spare / file).write(b"")
+                (source / file).move(self.folder / spare / file)
+        else:
+            source.move(self.folder / spare)
+        log.warning("%s is in the way, and is not ours to replace, so it is now %s.", source, spare)
+
+    def _make_room(self, record: _Record, name: str) -> str:
+        """Gives the name to write to."""
+        if obstacle := self._obstacle(name):
+            self.set_aside(obstacle)
+        if not self._is_foreign(record, name):
+            return name
+        path = PurePosixPath(name)
+        if path.suffix not in _FOR_PEOPLE:
+            self.set_aside(name)
+            return name
+        spare = path.with_stem(f"{path.stem}.raytune-llm")
+        log.warning("%s is not ours to replace, so ours is %s.", self.folder / name, spare.name)
+        return self._make_room(record, str(spare))
+
+    def _matching(self, record: _Record, name: str) -> list[_Fingerprint]:
+        if name not in record or not self._is_plain_file(name):
+            return []
+        return [each for each in record[name] if each.matches(self.folder / name)][-1:]
+
+    def _is_foreign(self, record: _Record, name: str) -> bool:
+        return self._is_taken(name) and not self._matching(record, name)
+
+    def _is_taken(self, name: str) -> bool:
+        return (self.folder / name).is_link or (self.folder / name).exists()
+
+    def _is_plain_file(self, name: str) -> bool:
+        file = self.folder / name
+        return not (self._obstacle(name) or file.is_link or file.size is None)
+
+    def _obstacle(self, name: str) -> str | None:
+        """A link or a file, where that name needs a folder."""
+        places = ((each, self.folder / each) for each in _folders(name))
+        return next((each for each, at in places if at.is_link or at.size is not None), None)
+
+    def _read(self) -> _Record:
+        file = self.folder / WRITTEN_FILE
+        file.refuse_link()
+        if not (content := file.read()):
+            return dict(self._adopted)
+        try:
+            files = json.loads(content)["files"].items()
+            return {n: [_Fingerprint(*each) for each in all_] for n, all_ in files if _is_inside(n)}
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UserError(f"{file} is damaged. Remove it.") from None
+
+    @cached_property
+    def _adopted(self) -> _Record:
+        return self._fingerprints(self._earlier())
+
+    def _fingerprints(self, names: Iterable[str]) -> _Record:
+        files = (name for name in names if _is_inside(name) and self._is_plain_file(name))
+        return {name: [_Fingerprint.of(self.folder / name)] for name in files}
+
+    def _save(self, record: _Record) -> None:
+        (self.folder / WRITTEN_FILE).write(json.dumps({"files": record}).encode())
+
+
+def _is_inside(name: str) -> bool:
+    return "\0" not in name and not {"", ".", ".."}.intersection(name.split("/"))
+
+
+def _folders(name: str) -> list[str]:
+    """Those on the way to it, the outermost first."""
+    parts = name.split("/")
+    return ["/".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+def _digest(read: Callable[[int, int], bytes], size: int) -> str:
+    """Of all the bytes of a small file, and of evenly spaced parts of a large one."""
+    if size <= _SAMPLES * _SAMPLE_BYTES:
+        parts = [read(0, size)]
+    else:
+        starts = ((size - _SAMPLE_BYTES) * number // (_SAMPLES - 1) for number in range(_SAMPLES))
+        parts = [read(start, _SAMPLE_BYTES) for start in starts]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]

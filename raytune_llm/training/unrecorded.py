@@ -1,0 +1,82 @@
+"""A run's files, in a folder that has no record of them: format 1 kept none.
+
+They are told by their exact names, and by what the run's own files list. A file in doubt is left
+to the user.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from raytune_llm.storage.location import Location
+
+_OF_ANY_MODEL = (
+    *("origin.json", "generation_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
+_OF_AN_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_INDEX = "model.safetensors.index.json"
+_CURVES = ("loss", "accuracy", "perplexity", "rewards_margins", "reward", "kl", "divergence")
+_CARD = re.compile(
+    r"---\n([^\n]+\n)+---\n\n# .*\n\n`.*`, trained with raytune-llm's .* the row counts\.\n\n"
+    r"(This adapter was trained .*\n\n)?\| Metric \| Value \|\n\|---\|---\|\n(\| .* \|\n)*"
+)
+
+
+def files_of_run(folder: Location) -> Iterator[str]:
+    run = _read(folder / "run.json")
+    if "format_version" not in run:
+        return
+    config = run["config"]
+    yield from ("run.json", "trainer_log.jsonl", "all_results.json")
+    if config.get("log_completions"):
+        yield "completions.jsonl"
+    if config.get("val_size") or config.get("eval_dataset"):
+        yield "eval_results.json"
+    if config.get("do_predict") or config.get("predict_with_generate"):
+        yield from ("generated_predictions.jsonl", "predict_results.json")
+    if config["do_train"]:
+        yield from _of_model(folder, is_whole=config["finetuning_type"] in ("full", "freeze"))
+        yield from _of_reports(folder)
+    for name in folder.names():
+        if re.fullmatch(r"checkpoint-\d+", name):
+            yield from (f"{name}/{each}" for each in _of_checkpoint(folder / name, run["run_id"]))
+        elif re.fullmatch(r"\.checkpoint-\d+\.partial", name) and not (folder / name).is_link:
+            yield from (f"{name}/{each}" for each in (folder / name).files())
+
+
+def _of_model(folder: Location, is_whole: bool) -> Iterator[str]:
+    yield from _OF_ANY_MODEL
+    if is_whole:
+        shards = set(_read(folder / _INDEX).get("weight_map", {}).values())
+        yield from ("config.json", _INDEX, *(shards or ["model.safetensors"]))
+        return
+    yield from _OF_AN_ADAPTER
+    for number in range(_read(folder / "origin.json").get("merged_adapters", 0)):
+        yield from (f"merged_adapters/{number}/{n}" for n in (*_OF_AN_ADAPTER, "adapter_model.bin"))
+
+
+def _of_reports(folder: Location) -> Iterator[str]:
+    if _CARD.fullmatch((folder / "README.md").read().decode(errors="replace")):
+        yield "README.md"
+    if (folder / "train_results.json").exists():  # it is written before the curves
+        yield "train_results.json"
+        logged = (folder / "trainer_log.jsonl").read().replace(b"/", b"_")
+        keys = (*_CURVES, *(f"eval_{key}" for key in _CURVES))
+        yield from (f"training_{key}.png" for key in keys if f'"{key}":'.encode() in logged)
+
+
+def _of_checkpoint(folder: Location, run_id: str) -> Iterator[str]:
+    state = _read(folder / "state.json")
+    if state.get("run", {}).get("run_id") == run_id:
+        sizes = {name: stamp.size for name, stamp in folder.files().items()}
+        yield "state.json"
+        yield from (name for name, size in state["files"].items() if sizes.get(name) == size)
+
+
+def _read(file: Location) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read()))
+    except (ValueError, TypeError):
+        return {}
