@@ -53,7 +53,7 @@ def sweep_on_ray(sweep: Sweep, lock_token: str) -> dict[str, Any]:
         )
         workshop = Workshop(sweep, placement, lock_token, at_once)
         wait_until_free([{"CPU": 1}], typical.config.cluster.resource_timeout)  # for Ray Data
-        sweep.ledger.start(workshop.look_at_data())
+        sweep.ledger.start(sweep.job, workshop.look_at_data())
         if placement.roles:
             from raytune_llm.cluster.deploy import deployed  # slow, and most sweeps need none
 

@@ -17,6 +17,7 @@ from raytune_llm.search.sweep import MOST_HELD_OUT, Sweep
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
+from raytune_llm.training.schedule import in_steps
 
 _MOST_TOKENISATIONS = 8  # that are kept
 
@@ -32,8 +33,9 @@ class Workshop:
         """With Ray Data, while no trial holds any resource."""
         sweep = self._sweep
         job = replace(sweep.job, config=self._elsewhere(sweep.job))
-        shards = self._shards[_tokens_key(job)] = Shards(job)
-        plan = Run(job).plan(shards.encode, shards.keep, self._placement.workers)
+        run = Run(job, like=sweep.ledger.recorded)
+        shards = self._shards[_tokens_key(job)] = Shards(run.job)
+        plan = run.plan(shards.encode, shards.keep, self._placement.workers)
         if sweep.chose_held_out and plan.held_out_rows > MOST_HELD_OUT:
             sweep.keys["val_size"] = MOST_HELD_OUT
         return plan
@@ -41,11 +43,11 @@ class Workshop:
     def work_for(self, trial: Trial) -> Work:
         sweep = self._sweep
         with only_new_warnings(sweep.said):
-            run = Run(prepare_job(sweep.config_of(trial)))
+            run = Run(prepare_job(sweep.config_of(trial)), like=sweep.ledger.recorded)
             shards, plan = self._plan(run)
         config = run.job.config
         given, steps = config.evaluation.eval_steps, plan.total_steps * sweep.settings.grace_period
-        if not given or (sweep.stops_early and given > steps):
+        if not given or (sweep.stops_early and in_steps(given, plan.total_steps) > steps):
             evaluation = replace(config.evaluation, eval_steps=math.ceil(steps))
             run.job = replace(run.job, config=replace(config, evaluation=evaluation))
             trial.settled["eval_steps"] = evaluation.eval_steps

@@ -45,6 +45,11 @@ def warn_of_unused(reasons: Unused) -> None:
 
 def _check_run(config: TrainConfig) -> None:
     _require_count_or_share("warmup_steps", config.optimizer.warmup_steps)
+    _require_count_or_share("logging_steps", config.run.logging_steps)
+    _require_count_or_share("save_steps", config.run.save_steps)
+    _require_count_or_share("eval_steps", config.evaluation.eval_steps or 0)
+    if config.run.save_strategy == "best" and not config.evaluation.seeks_best:
+        raise UserError("`save_strategy: best` needs `load_best_model_at_end`.")
     if config.run.max_steps == 0:
         raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
     if config.run.resume_only_model and not config.run.resume_from_checkpoint:
@@ -183,6 +188,10 @@ def _unused_in_run(config: TrainConfig) -> Unused:
         unused |= dict.fromkeys(changed(config.reports, "run_name"), "`report_to` is not set")
     if config.row_kind == "text":
         unused |= dict.fromkeys(changed(config.chat), "pt trains on plain text")
+    for kind in ("logging", "save"):
+        if (strategy := getattr(config.run, f"{kind}_strategy")) != "steps":
+            reason = f"`{kind}_strategy` is {strategy}"
+            unused |= dict.fromkeys(changed(config.run, f"{kind}_steps"), reason)
     if config.run.max_steps > 0:
         unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
     return unused

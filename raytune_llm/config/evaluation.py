@@ -24,8 +24,10 @@ class EvalSettings:
     val_size: float = option(
         0.0, help="Rows of `dataset` to hold out instead: a count, or below 1 a share.", ge=0
     )
-    eval_steps: int | None = option(
-        None, help="Steps between evaluations (default: an epoch).", ge=1
+    eval_steps: int | float | None = option(
+        None,
+        help="Steps between evaluations, or below 1 a share of all steps (default: an epoch).",
+        gt=0,
     )
     eval_on_start: bool = option(False, help="Evaluate before the first step too.")
     do_train: bool = option(True, help="If false, only evaluate or predict, and save no model.")

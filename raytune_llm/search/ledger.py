@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,10 +15,12 @@ from raytune_llm.search.metric import Metric
 from raytune_llm.search.space import Point, Space
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.written import Written
+from raytune_llm.training.data_record import is_same_data
 from raytune_llm.training.folder_checks import BOOKKEEPING
+from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.resuming import WAYS_OUT, changed_settings
-from raytune_llm.training.run_folder import RunFolder, as_json, digests
+from raytune_llm.training.run_folder import RunFolder, as_json
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
 BEST_FILE, BEST_FOLDER, _TRIALS = "best.yaml", "best", "trials"
@@ -66,7 +68,7 @@ class Ledger:
         self.is_finished = False
         self._identity, self._space = json.loads(json.dumps(identity, default=str)), space
         self._overwrites = self._is_to_clear = False
-        self._digests: dict[str, int] | None = None
+        self.recorded: dict[str, Any] | None = None  # what its trials take the data to be
         self._started = time.monotonic()
 
     @property
@@ -118,20 +120,21 @@ class Ledger:
             Trial(**each | {"point": self._as_given(each["point"])}) for each in stored["trials"]
         ]
         self._started -= stored["seconds"]
-        self._digests = stored["data_digests"]
+        self.recorded = stored if stored.get("data_digests") else None
         if not self.best:  # the cause may have been mended since
             for trial in (each for each in self.trials if each.status == "failed"):
                 self.trials[trial.number - 1] = Trial(trial.number, trial.point)
 
-    def start(self, plan: Plan) -> None:
+    def start(self, job: Job, plan: Plan) -> None:
         """Once the data is known to be good: a sweep that cannot start must not delete another."""
-        if self._digests not in (None, digests(plan.counts)):
+        if self.recorded and not is_same_data(self._row_counts() | self.recorded, job, plan):
             if not self._overwrites:
                 raise UserError(
                     f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}"
                 )
             self.trials, self._started, self._is_to_clear = [], time.monotonic(), True
-        self._digests = digests(plan.counts)
+            plan = replace(plan, held_out_by="tokens")
+        self.recorded = {"format_version": FORMAT_VERSION, **plan.data_record()}
         self.written.adopt([SWEEP_FILE])  # it says whose it is, even if it was edited
         for folder in self.run_folders().values():
             if self._is_to_clear:
@@ -145,13 +148,18 @@ class Ledger:
     def save(self) -> None:
         content = {
             "format_version": FORMAT_VERSION,
+            **(self.recorded or {}),
             "identity": self._identity,
-            "data_digests": self._digests,
             "seconds": self.seconds,
             "is_finished": self.is_finished,
             "trials": json.loads(json.dumps(list(map(asdict, self.trials)), default=str)),
         }
         self.written.write(SWEEP_FILE, as_json(content))
+
+    def _row_counts(self) -> dict[str, Any]:
+        """Format 1 kept them only in the trials."""
+        runs = (folder.stored_run() for folder in self.run_folders().values())
+        return next(({"data": run["data"]} for run in runs if run), {})
 
     def _has_finished(self, stored: dict[str, Any]) -> bool:
         if stored["format_version"] > 1:

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from raytune_llm.config.choices import as_choice
 from raytune_llm.config.option import options_of
 from raytune_llm.config.parse import as_list, as_mapping
+from raytune_llm.config.syntax import shown
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError
@@ -78,8 +80,8 @@ def _leaves(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, M
         is_mapping = isinstance(value, Mapping) or str(value).lstrip().startswith("{")
         if not (is_mapping and (spec := as_mapping(value, f"sweep.space.{key}"))):
             raise UserError(
-                f"`sweep.space.{key}` cannot be {value!r}. Write it as {{grid: [a, b]}}, or with "
-                f"one of {', '.join(_KINDS[1:])}."
+                f"`sweep.space.{key}` cannot be {shown(value)}. Write it as {{grid: [a, b]}}, or "
+                f"with one of {', '.join(_KINDS[1:])}."
             )
         if all(isinstance(inner, Mapping) for inner in spec.values()):
             yield from _leaves(spec, f"{key}.")
@@ -93,7 +95,7 @@ def _dimension(key: str, spec: Mapping[str, Any]) -> Dimension:
     if len(spec) > 1:
         raise UserError(f"`{name}` has {' and '.join(spec)}. Keep one of them.")
     ((kind, given),) = spec.items()
-    values = as_list(given.strip("[]") if isinstance(given, str) else given)
+    values = as_choice(key, as_list(given.strip("[]") if isinstance(given, str) else given))
     if not (isinstance(values, list) and values):
         raise UserError(f"`{name}.{kind}` is empty, or no list.")
     if kind in _LISTS:

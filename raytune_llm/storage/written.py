@@ -67,7 +67,7 @@ class Written:
         return [name for name in names if self._is_foreign(record, name)]
 
     def adopt(self, names: Iterable[str]) -> None:
-        """Records files as they are. The caller knows from more than a pattern that they are ours."""
+        """Records files as they are. The caller has other proof that they are ours."""
         record = self._read()
         found = self._fingerprints(name for name in names if not self._matching(record, name))
         if found:
@@ -110,9 +110,9 @@ class Written:
             if self.folder.is_local and not self._obstacle(name):
                 (self.folder / name).draft.remove()
             del record[name]
-        for name in sorted({each for name in names for each in _folders(name)}, reverse=True):
-            folder = self.folder / name
-            if not self._obstacle(f"{name}/.") and folder.is_folder and not folder.names():
+        for inner in sorted({each for name in names for each in _folders(name)}, reverse=True):
+            folder = self.folder / inner
+            if not self._obstacle(f"{inner}/.") and folder.is_folder and not folder.names():
                 folder.remove()
         self._save(record)
 

@@ -21,7 +21,7 @@ from raytune_llm.training.journal import Journal, mean_of
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import EVAL_FILE, Record, RunFolder
-from raytune_llm.training.schedule import rate_schedule
+from raytune_llm.training.schedule import is_due, rate_schedule
 from raytune_llm.training.skips import ADVICE, Skips
 from raytune_llm.training.stages import Stage
 
@@ -53,6 +53,8 @@ class Loop:
 
     def run(self, should_pause: Callable[[], bool]) -> bool:
         """Whether it finished. If the first worker wants a pause, it ends with a checkpoint."""
+        run, owes_checkpoint = self._config.run, False  # a skipped step passes its own on
+        saves_best = self._config.evaluation.load_best_model_at_end or run.save_strategy == "best"
         self._start()
         self._journal.started = time.perf_counter()
         for step in range(self._plan.steps_done + 1, self._plan.total_steps + 1):
@@ -67,14 +69,19 @@ class Loop:
             self._record(step, self._batches.current, metrics, was_skipped)
             may_pause = not was_skipped and step < self._plan.total_steps
             pauses = may_pause and self._learner.world.broadcast(should_pause())
-            is_due = step % self._config.run.save_steps == 0 and not was_skipped
-            is_best = self._config.evaluation.load_best_model_at_end and self._best.step == step
-            if pauses or is_due or is_best:
+            owes_checkpoint |= self._is_due(run.save_strategy, run.save_steps, step)
+            is_best = saves_best and self._best.step == step
+            if pauses or is_best or (owes_checkpoint and not was_skipped):
+                owes_checkpoint = False
                 self._save(step)
             if pauses:
                 return False
         self._finish()
         return True
+
+    def _is_due(self, strategy: str, interval: float, step: int) -> bool:
+        ends_epoch = self._batches.current.ends_epoch
+        return is_due(strategy, interval, step, self._plan.total_steps, ends_epoch)
 
     def _start(self) -> None:
         plan, evaluation = self._plan, self._config.evaluation
@@ -126,12 +133,13 @@ class Loop:
 
     def _record(self, step: int, rows: StepRows, metrics: Metrics, was_skipped: bool) -> None:
         settings, is_last = self._config.evaluation, step == self._plan.total_steps
-        is_due = step % settings.eval_steps == 0 if settings.eval_steps else rows.ends_epoch
+        run, interval = self._config.run, settings.eval_steps
+        evaluates = self._is_due("steps", interval, step) if interval else rows.ends_epoch
         is_wanted = settings.has_rows and (settings.do_eval is not False or settings.eval_steps)
-        own: Record = self._evaluator.metrics() if is_wanted and (is_due or is_last) else {}
+        own: Record = self._evaluator.metrics() if is_wanted and (evaluates or is_last) else {}
         if was_skipped:
             own["skipped_rows"] = _places(rows)
-        logs = bool(own) or is_last or step % self._config.run.logging_steps == 0
+        logs = bool(own) or is_last or self._is_due(run.logging_strategy, run.logging_steps, step)
         own["lr"] = self._rate_of(step)
         self._best.see(self._journal.add(step, rows.epoch, metrics, own, logs))
 

@@ -231,14 +231,10 @@ def _describe(job: Job, plan: Plan) -> Record:
         "total_steps": plan.total_steps,
         "held_out_rows": plan.held_out_rows,
         "data": {split: count.record() for split, count in plan.counts.items()},
-        "data_digests": digests(plan.counts),
+        **plan.data_record(),
         "functions": {name: function.digest for name, function in job.functions.items()},
         "versions": _versions(),
     }
-
-
-def digests(counts: Mapping[str, RowCounts]) -> dict[str, int]:
-    return {split: each.digest for split, each in counts.items()}
 
 
 def _versions() -> dict[str, str]:

@@ -60,7 +60,8 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
     tables, streamed = dict(around.tables), RowCounts()
     if job.config.data.streaming:
         tables["train"] = [CountedOnce(each, streamed) for each in tables["train"]]
-    selection = Selection(job.config, tables, [source.draw for source in job.sources["train"]])
+    draws = [source.draw for source in job.sources["train"]]
+    selection = Selection(job.config, tables, draws, plan.held_out_by)
     rows = ExampleStream(selection, plan.rows_per_step)
     folder = RunFolder(job.folder)
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, around.show)

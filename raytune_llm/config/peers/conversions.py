@@ -6,6 +6,7 @@ from typing import Any
 
 from raytune_llm.config.option import user_path
 from raytune_llm.config.peers.untyped import number, plain, switch
+from raytune_llm.config.syntax import shown
 from raytune_llm.errors import UserError
 
 Conversion = Callable[[str, Any], Any]
@@ -30,9 +31,9 @@ def share(key: str, value: Any) -> Any:
 
 def one_of(table: Mapping[str, Any]) -> Conversion:
     def look_up(key: str, value: Any) -> Any:
-        if plain(value) not in table:
-            raise UserError(f"`{key}` cannot be {value!r}. Choose one of: {', '.join(table)}.")
-        return table[plain(value)]
+        if (choice := plain(value).lower()) not in table:
+            raise UserError(f"`{key}` cannot be {shown(value)}. Choose one of: {', '.join(table)}.")
+        return table[choice]
 
     return look_up
 
@@ -40,7 +41,7 @@ def one_of(table: Mapping[str, Any]) -> Conversion:
 def gigabytes(key: str, value: Any) -> float:
     match = re.fullmatch(r"(\d+\.?\d*) *(\w+)", str(value).strip().upper())
     if not match or match[2] not in _GIGABYTES:
-        raise UserError(f"`{key}` cannot be {value!r}. Give a size such as 5GB or 500MB.")
+        raise UserError(f"`{key}` cannot be {shown(value)}. Give a size such as 5GB or 500MB.")
     return float(match[1]) * _GIGABYTES[match[2]]
 
 

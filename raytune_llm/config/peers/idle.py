@@ -69,10 +69,10 @@ _RUN = {
         "create_checkpoint_symlink save_on_each_node ray_exp_name"
     ),
     "a checkpoint always holds what an exact resume needs": "save_only_model",
-    "checkpoints are written every `save_steps` steps, and the model at the end": "save_strategy",
+    "only training saves and logs": "save_strategy logging_strategy",
     "the curves are always drawn": "plot_loss",
     "the logged figures are fixed, and `logging_steps` says how often they are written": (
-        "logging_strategy logging_first_step log_level disable_tqdm include_num_input_tokens_seen "
+        "logging_first_step log_level disable_tqdm include_num_input_tokens_seen "
         "include_tokens_per_second include_effective_tokens_per_second compute_accuracy "
         "acc_strategy print_param_status skip_memory_metrics eval_on_each_dataset "
         "wandb_log_unique_prompts log_rollout_offpolicy_metrics enable_channel_loss"

@@ -15,7 +15,7 @@ class Refusal(NamedTuple):
     def allows(self, value: Any) -> bool:
         if not self.usual:
             return is_off(value)
-        return is_null(value) or plain(value) in map(plain, self.usual)
+        return is_null(value) or plain(value).lower() in map(plain, self.usual)
 
 
 TEXT_ONLY = "Only text is supported. Use a text model, and leave it out."

@@ -36,8 +36,6 @@ def schedule_evaluation(draft: Draft) -> None:
     keys, name = draft.keys, draft.name("eval_strategy")
     if draft.name("val_size") == "split_dataset_ratio" and draft.is_on("eval_dataset"):
         draft.drop("val_size", f"`{draft.name('eval_dataset')}` is set")
-    if keys.get("save_strategy") == "steps":
-        draft.skip("save_strategy")
     if "eval_strategy" not in keys:
         return
 
@@ -47,6 +45,8 @@ def schedule_evaluation(draft: Draft) -> None:
         return
     if strategy != "steps":
         draft.drop("eval_steps", f"`{name}` is {strategy}")
+    if strategy != "no" and "do_eval" in keys and not draft.is_on("do_eval"):
+        draft.drop("do_eval", f"`{name}` is {strategy}")  # as in transformers
     if strategy == "no" and "do_eval" not in keys:
         del keys["eval_strategy"]
         draft.put("do_eval", False, f"{name}: no")
@@ -74,6 +74,10 @@ def allow_for_no_held_out_rows(draft: Draft) -> None:
             if given in keys:
                 keys[ours], draft.spelled[ours] = keys.pop(given), given
         return
+    reason = "neither `val_size` nor `eval_dataset` is set"
     for key in ("eval_steps", "eval_on_start", "do_eval"):
         if key in draft.of_peer and draft.is_on(key):
-            draft.drop(key, "neither `val_size` nor `eval_dataset` is set")
+            draft.drop(key, reason)
+    if (name := draft.name("eval_strategy")) in draft.needless:
+        draft.needless.remove(name)
+        draft.idle[name] = reason

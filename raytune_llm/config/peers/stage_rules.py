@@ -11,6 +11,7 @@ from raytune_llm.config.peers.refused import REFUSED_IN_OTHER_STAGES, Refusal, b
 from raytune_llm.config.peers.untyped import is_null, number, plain
 from raytune_llm.config.preference import DPO_LOSSES
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.syntax import shown
 from raytune_llm.errors import UserError
 
 # A stage and a loss that together are another stage here, with that peer's defaults for it.
@@ -31,7 +32,7 @@ def named_stage(layers: Iterable[Mapping[str, Any]]) -> str:
             key = min(spellings, key=lambda each: is_null(layer[each]))
             stage = "sft" if is_null(layer[key]) else str(layer[key])
     if stage not in STAGES:
-        raise UserError(f"`{key}` cannot be {stage!r}. Choose one of: {', '.join(STAGES)}.")
+        raise UserError(f"`{key}` cannot be {shown(stage)}. Choose one of: {', '.join(STAGES)}.")
     return stage
 
 
