@@ -11,6 +11,7 @@ from raytune_llm.errors import UserError
 if TYPE_CHECKING:
     from raytune_llm.api import check, evaluate, export, infer, sweep, train
     from raytune_llm.chat import ChatModel
+    from raytune_llm.evaluation.reward_function import reward_function
     from raytune_llm.objectives.pairs import Pairs
     from raytune_llm.rewards.calls import Episode
 
@@ -23,11 +24,17 @@ __all__ = [
     "evaluate",
     "export",
     "infer",
+    "reward_function",
     "sweep",
     "train",
 ]
 
-_HOMES = {"ChatModel": "chat", "Episode": "rewards.calls", "Pairs": "objectives.pairs"}
+_HOMES = {
+    "ChatModel": "chat",
+    "Episode": "rewards.calls",
+    "Pairs": "objectives.pairs",
+    "reward_function": "evaluation.reward_function",
+}
 
 
 def __getattr__(name: str) -> Any:

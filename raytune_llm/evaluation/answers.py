@@ -26,9 +26,11 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.assembly import find_functions, start_functions
 from raytune_llm.rewards.attempt import Attempt
+from raytune_llm.rewards.decoder import CompletionDecoder
 from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.judge import Judge, LocalPanel
 from raytune_llm.rewards.pool import FunctionPool
+from raytune_llm.rewards.reasoning import without_reasoning
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.batch import Answering, Asked, Record, Worker
 from raytune_llm.storage.location import Location
@@ -86,7 +88,7 @@ class AnswerExam:
         template, panel = self.answering.speaker.template, LocalPanel(scorers) if scorers else None
         judge = Judge.of(self.rewards, self.servers, template, functions, panel)
         sampler = load_sampler(self.answering.model, self.config.sampler, hardware)
-        return partial(self._answer, sampler, judge)
+        return partial(self._answer, sampler, judge, CompletionDecoder(template))
 
     def mark(self, records: list[Record], folder: Location) -> Marks:
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
@@ -113,14 +115,17 @@ class AnswerExam:
         functions.try_out()
         return functions
 
-    def _answer(self, sampler: LocalSampler, judge: Judge, items: list[Any]) -> list[Record]:
+    def _answer(
+        self, sampler: LocalSampler, judge: Judge, decoder: CompletionDecoder, items: list[Any]
+    ) -> list[Record]:
         records, answered = self.answering.answer(items, sampler)
-        attempts = [self._attempt(*pair) for pair in answered]
+        attempts = [_attempt(decoder, *pair) for pair in answered]
         judge.judge([[attempt] for attempt in attempts], 0)
         tokenizer = self.answering.speaker.template.tokenizer
         for ((record, _, request, _), _), attempt in zip(answered, attempts, strict=True):
             record["prompt"] = tokenizer.decode(request.prompt, skip_special_tokens=False)
-            scores = overlap(record["predict"], record["label"]) if record.get("label") else {}
+            label = without_reasoning(record.get("label", ""))
+            scores = overlap(without_reasoning(record["predict"]), label) if label else {}
             record["scores"] = scores | {f"rewards/{k}": v for k, v in attempt.rewards.items()}
             if attempt.failure:
                 record["error"] = attempt.failure
@@ -128,8 +133,8 @@ class AnswerExam:
                 record["scores"]["reward"] = attempt.reward
         return records
 
-    def _attempt(self, asked: Asked, sample: Sample) -> Attempt:
-        """Rewards read what they would in training: the text with its reasoning."""
-        text = self.answering.speaker.template.decode(sample.ids)
-        turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
-        return Attempt(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)
+
+def _attempt(decoder: CompletionDecoder, asked: Asked, sample: Sample) -> Attempt:
+    text = decoder.text(asked.request.prompt, sample.ids, sample.stopped)
+    turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
+    return Attempt(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)
