@@ -42,10 +42,10 @@ def test_a_change_that_leaves_the_tokens_alone_is_refused(train, tmp_path, stage
         source = "def size(completions, **_):\n    return [len(str(c)) for c in completions]"
         keys |= {"reward_model": [], "reward_funcs": f"{own_code(tmp_path, source)}:size"}
     train(stage, adjust=pause_after(1), **keys)
-    tiny.write_rows(keys["dataset"], [before] * 4 + [after])
+    tiny.write_rows(Path(keys["dataset"]), [before] * 4 + [after])
     with pytest.raises(UserError, match="The data has changed"):
         train(stage, **keys)
-    tiny.write_rows(keys["dataset"], [dict(reversed(before.items()))] * 5)
+    tiny.write_rows(Path(keys["dataset"]), [dict(reversed(before.items()))] * 5)
     assert len(curve(train(stage, **keys))) == 3
 
 
@@ -65,7 +65,7 @@ def test_another_draw_in_the_registry_is_refused(train, tmp_path):
 def test_other_data_replaces_an_unfinished_run_only_where_overwriting_is_asked_for(train, tmp_path):
     keys = {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", tiny.sft_rows(11))}
     train("sft", adjust=pause_after(1), overwrite_output_dir=True, **keys)
-    tiny.write_rows(keys["dataset"], tiny.sft_rows(7))
+    tiny.write_rows(Path(keys["dataset"]), tiny.sft_rows(7))
     assert_same(train("sft", overwrite_output_dir=True, **keys), train("sft", "fresh", **keys))
 
 

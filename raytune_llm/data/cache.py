@@ -82,6 +82,7 @@ def _key(source: Source, encoder: Encoder) -> str:
         template.special_tokens,
         template.stop_ids,
         template.dialect,
+        template.markers,
         template.printed_dates,
     )
     digest = hashlib.sha256(ascii(settings).encode())

@@ -24,6 +24,7 @@ class Origin:
     merged_adapters: int = 0
     config_changes: dict[str, Any] = field(default_factory=dict)
     quantization: dict[str, Any] | None = None
+    holds_fine_update: bool = False  # for a whole model: `export` chose float32 to keep a small one
 
     @classmethod
     def read(cls, path: Path | None) -> "Origin":

@@ -46,14 +46,7 @@ class Run:
         place, example = next(iter(survey.samples.items()))
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
-        earlier = self._resumption.run
-        # A step keeps its size, whatever the number of workers is now.
-        plan = make_plan(survey, workers, earlier["global_batch_size"] if earlier else None)
-        if earlier and not is_same_data(earlier, self.job, plan):
-            self._require_overwriting()
-            plan = make_plan(replace(survey, held_out_by="tokens"), workers)
-        else:
-            plan = self._resumed(plan)
+        plan = self._resumed(self._plan_steps(survey, workers))
         rehearse(self.job, plan)
         template = self.job.template
         date = template.now if template.printed_dates else None
@@ -76,17 +69,22 @@ class Run:
 
         return write_reports(self.job, self.folder)
 
-    def _require_overwriting(self) -> None:
-        """With other data this is another run, which may only replace the folder's own."""
-        _, saved, is_in_place = self._resumption
-        settings = self.job.config.run
-        where = saved.location if saved else self.folder.location
-        change = f"The data has changed since the run in {where}."
-        if settings.resume_from_checkpoint or not is_in_place:
-            raise UserError(f"{change} Set `resume_only_model` to take its weights.")
-        if not settings.overwrite_output_dir:
+    def _plan_steps(self, survey: Survey, workers: int) -> Plan:
+        """With other data this is another run, which `overwrite_output_dir` lets start anew."""
+        run, saved, is_in_place = self._resumption
+        # A step keeps its size, whatever the number of workers is now.
+        plan = make_plan(survey, workers, run["global_batch_size"] if run else None)
+        if not run or is_same_data(run, self.job, plan):
+            return plan
+        change = f"The data has changed since the run in {(saved or self.folder).location}."
+        if is_in_place and self.job.config.run.overwrite_output_dir:
+            self._resumption = find_resumption(self.job, self.folder, starts_anew=True)
+        elif is_in_place:
             raise UserError(f"{change} {WAYS_OUT}")
+        if self._resumption.run:
+            raise UserError(f"{change} Set `resume_only_model` to take its weights.")
         log.info("%s This one replaces it.", change)
+        return make_plan(replace(survey, held_out_by="tokens"), workers)
 
     def _resumed(self, plan: Plan) -> Plan:
         run, saved, is_in_place = self._resumption
