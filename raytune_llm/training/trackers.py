@@ -2,13 +2,18 @@
 
 import logging
 import os
-import signal
+import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
 
+from raytune_llm.config.option import is_temporary_copy, user_path
+from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.redaction import redact, without_secrets
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import TENSORBOARD, Record
 
@@ -19,77 +24,92 @@ Send = Callable[[dict[str, float], int], Any]
 _PROJECT = "raytune-llm"
 
 
-def _name(job: Job) -> str:
-    return job.config.reports.run_name or job.folder.last_part
+@dataclass
+class _Run:
+    job: Job
+    id: str
+    outcome: Literal["finished", "stopped", "failed"] = "failed"
 
+    @property
+    def name(self) -> str:
+        return without_secrets(self.job.config.reports.run_name or self.job.folder.last_part)
 
-def _entry(job: Job, id: str, project_variable: str) -> dict[str, Any]:
-    """Weights & Biases and SwanLab take the same arguments."""
-    project = os.environ.get(project_variable, _PROJECT)
-    config = job.config.flat()
-    return {"project": project, "name": _name(job), "id": id, "resume": "allow", "config": config}
+    @property
+    def config(self) -> dict[str, Any]:
+        return without_secrets(self.job.config.flat())
+
+    def arguments(self, project_variable: str) -> dict[str, Any]:
+        """Weights & Biases and SwanLab take the same."""
+        place = {"project": os.environ.get(project_variable, _PROJECT), "id": self.id}
+        return place | {"name": self.name, "resume": "allow", "config": self.config}
 
 
 @contextmanager
-def _tensorboard(job: Job, id: str) -> Iterator[Send]:
+def _tensorboard(run: _Run) -> Iterator[Send]:
     from tensorboardX import SummaryWriter
 
-    with (job.folder / TENSORBOARD / id).logging() as path, SummaryWriter(str(path)) as writer:
+    with (
+        (run.job.folder / TENSORBOARD / run.id).logging() as path,
+        SummaryWriter(str(path)) as writer,
+    ):
         yield lambda figures, step: [writer.add_scalar(*each, step) for each in figures.items()]
 
 
 @contextmanager
-def _wandb(job: Job, id: str) -> Iterator[Send]:
+def _wandb(run: _Run) -> Iterator[Send]:
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it would call a host of its own
     import wandb
 
     # Its metadata has the command line, with any token. Its system monitor can ask a cloud
     # metadata address.
-    quiet = wandb.Settings(x_disable_meta=True, x_disable_machine_info=True, x_disable_stats=True)
-    with wandb.init(**_entry(job, id, "WANDB_PROJECT"), settings=quiet) as run:
-        yield lambda figures, step: run.log(figures, step=step)
+    quiet = wandb.Settings(
+        x_disable_meta=True, x_disable_machine_info=True, x_disable_stats=True, disable_git=True
+    )
+    entry = wandb.init(**run.arguments("WANDB_PROJECT"), settings=quiet, reinit="create_new")
+    try:
+        yield lambda figures, step: entry.log(figures, step=step)
+    finally:
+        entry.finish(exit_code=int(run.outcome == "failed"))
 
 
 @contextmanager
-def _mlflow(job: Job, id: str) -> Iterator[Send]:
+def _mlflow(run: _Run) -> Iterator[Send]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
 
-    earlier = mlflow.search_runs(filter_string=f"tags.run_id = '{id}'", output_format="list")
-    with mlflow.start_run(
-        earlier[0].info.run_id if earlier else None, run_name=_name(job), tags={"run_id": id}
-    ):
+    def send(figures: dict[str, float], step: int) -> None:
+        """One name such as pass@1 would have it refuse them all."""
+        named = {re.sub(r"[^/\w.\- :]", "_", name): value for name, value in figures.items()}
+        mlflow.log_metrics(named, step=step)
+
+    earlier = mlflow.search_runs(filter_string=f"tags.run_id = '{run.id}'", output_format="list")
+    id = earlier[0].info.run_id if earlier else None
+    mlflow.start_run(id, run_name=run.name, tags={"run_id": run.id})
+    try:
         if not earlier:
-            mlflow.log_params(job.config.flat())
-        yield lambda figures, step: mlflow.log_metrics(figures, step=step)
+            mlflow.log_params(run.config)
+        yield send
+    finally:
+        mlflow.end_run(
+            {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}[run.outcome]
+        )
 
 
 @contextmanager
-def _swanlab(job: Job, id: str) -> Iterator[Send]:
+def _swanlab(run: _Run) -> Iterator[Send]:
     import swanlab
 
-    quiet = swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False))  # the command line
-    with _ctrl_c_kept():
-        swanlab.init(**_entry(job, id, "SWANLAB_PROJECT_NAME"), settings=quiet)
+    # Both the command line and git's remote URL may hold a token.
+    quiet = swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False, git=False))
+    entry = swanlab.init(**run.arguments("SWANLAB_PROJECT_NAME"), settings=quiet)
     try:
-        yield lambda figures, step: swanlab.log(figures, step=step)
+        yield lambda figures, step: entry.log(figures, step=step)
     finally:
-        with _ctrl_c_kept():
-            swanlab.finish()
+        state = {"finished": "success", "stopped": "aborted", "failed": "crashed"}[run.outcome]
+        entry.finish(state=state, error="See the run's log." if state == "crashed" else None)
 
 
-@contextmanager
-def _ctrl_c_kept() -> Iterator[None]:
-    """SwanLab's handler would end its run before the last step. Later it restores a stale one."""
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        yield
-    finally:
-        if signal.getsignal(signal.SIGINT) is not handler:
-            signal.signal(signal.SIGINT, handler)
-
-
-_TRACKERS: dict[str, Callable[[Job, str], AbstractContextManager[Send]]] = {
+_TRACKERS: dict[str, Callable[[_Run], AbstractContextManager[Send]]] = {
     "tensorboard": _tensorboard,
     "wandb": _wandb,
     "mlflow": _mlflow,
@@ -97,11 +117,33 @@ _TRACKERS: dict[str, Callable[[Job, str], AbstractContextManager[Send]]] = {
 }
 
 
+@dataclass(frozen=True)
+class TrackerEnvironment:
+    """What tells a tracker where to report, for a process that reports in this one's place."""
+
+    folder: Path = field(default_factory=Path.cwd)
+    variables: dict[str, str] = field(default_factory=os.environ.copy, repr=False)
+
+    def adopt(self) -> None:
+        os.chdir(self.folder)
+        prefixes = tuple(f"{name.upper()}_" for name in _TRACKERS)
+        os.environ.update({k: v for k, v in self.variables.items() if k.startswith(prefixes)})
+
+
 @contextmanager
-def tracked(job: Job, run_id: str) -> Iterator[Callable[[Record], None]]:
-    """A tracker that cannot start is an error. One that fails later does not stop the training."""
+def tracked(
+    job: Job, run_id: str, is_stop: Callable[[BaseException], Any] = lambda error: False
+) -> Iterator[Callable[[Record], None]]:
+    """A tracker that cannot start is an error. One that fails later does not stop the training.
+
+    `is_stop` tells the errors that end a run on purpose, besides Ctrl-C and SIGTERM.
+    """
+    run = _Run(job, run_id)
     senders: dict[str, Send] = {}
     sent: set[int] = set()
+    # A run starts, logs and ends on different threads, and MLflow has an active run for each.
+    # Off the main thread, SwanLab also leaves Ctrl-C to us.
+    thread = ThreadPoolExecutor(1, "trackers")
 
     def report(record: Record) -> None:
         if not record["logged"] or record["current_steps"] in sent:  # a restart repeats steps
@@ -113,26 +155,49 @@ def tracked(job: Job, run_id: str) -> Iterator[Callable[[Record], None]]:
         figures = {_title(key): float(value) for key, value in numbers.items()}
         for name, send in list(senders.items()):
             try:
-                send(figures, record["current_steps"])
+                thread.submit(send, figures, record["current_steps"]).result()
             except Exception as error:  # the clients raise many kinds, with no common base
-                log.warning("%s failed, and is sent no more steps: %s", name, first_line(error))
+                log.warning("%s failed, and is sent no more steps: %s", name, _cause(error))
                 del senders[name]
 
-    def finish(name: str, tracker: Any, *outcome: Any) -> None:
+    def finish(name: str, tracker: ExitStack) -> None:
         try:
-            tracker.__exit__(*outcome)
+            thread.submit(tracker.close).result()
         except Exception as error:
-            log.warning("%s failed as the run ended: %s", name, first_line(error))
+            log.warning("%s failed as the run ended: %s", name, _cause(error))
 
-    with ExitStack() as stack:
+    with thread, ExitStack() as stack:
+        if job.config.reports.trackers and is_temporary_copy("."):
+            stack.enter_context(environment(_lasting_stores()))
         for name in job.config.reports.trackers:
+            stack.callback(finish, name, tracker := ExitStack())
             try:
-                tracker = _TRACKERS[name](job, run_id)
-                senders[name] = tracker.__enter__()
-                stack.push(partial(finish, name, tracker))
+                senders[name] = thread.submit(tracker.enter_context, _TRACKERS[name](run)).result()
             except Exception as error:
-                raise UserError(f"Cannot start reporting to {name}: {first_line(error)}") from None
-        yield report
+                raise UserError(f"Cannot start reporting to {name}: {_cause(error)}") from None
+        try:
+            yield report
+        except BaseException as error:
+            if not isinstance(error, Exception) or is_stop(error):
+                run.outcome = "stopped"
+            raise
+        run.outcome = "finished"
+
+
+def _lasting_stores() -> dict[str, str]:
+    """They write to the working folder, and Ray deletes a job's copy of that."""
+    home = user_path("~/raytune-llm")
+    home.mkdir(exist_ok=True)
+    stores = {
+        "MLFLOW_TRACKING_URI": f"sqlite:///{home / 'mlflow.db'}",
+        "WANDB_DIR": str(home),
+        "SWANLAB_LOG_DIR": str(home / "swanlog"),
+    }
+    return {name: place for name, place in stores.items() if name not in os.environ}
+
+
+def _cause(error: Exception) -> str:
+    return redact(first_line(error))
 
 
 def _title(key: str) -> str:
