@@ -11,11 +11,17 @@ from raytune_llm.config.choices import with_choices
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.model_checks import check_bits, unused_in_model
-from raytune_llm.config.option import changed, options_of, user_folder
+from raytune_llm.config.option import (
+    changed,
+    is_temporary_copy,
+    options_of,
+    output_path,
+    user_folder,
+)
 from raytune_llm.config.parse import parse
 from raytune_llm.config.peers import translate
 from raytune_llm.config.serve import InferConfig, ServeConfig
-from raytune_llm.config.serve_checks import check_serving, check_speaking
+from raytune_llm.config.serve_checks import check_infer, check_serving
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
@@ -41,9 +47,7 @@ def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
 
 def load_infer_config(*layers: Mapping[str, Any]) -> InferConfig:
     config: InferConfig = _parsed(InferConfig, layers)
-    if not config.data.dataset:
-        raise UserError("`dataset` is required: the rows to answer.")
-    check_speaking(config)
+    check_infer(config)
     return config
 
 
@@ -56,6 +60,7 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
     if export.push_to_hub and "://" in user_folder(export.export_dir):
         raise UserError("`push_to_hub` uploads from a disk, and `export_dir` is a URI.")
     if not export.push_to_hub:
+        output_path("export_dir", export.export_dir)
         unused |= dict.fromkeys(changed(export, "hub_"), "`push_to_hub` is off")
     idle = changed(config.model, "flash_attn", "upcast_layernorm")
     unused |= dict.fromkeys(idle, "an export holds only weights")
@@ -64,7 +69,9 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
 
 
 def saves_folder() -> str:
-    return os.environ.get("RAYTUNE_LLM_SAVES", "saves")
+    """A Ray job under `--working-dir` runs in a copy that Ray deletes."""
+    usual = "~/raytune-llm/saves" if is_temporary_copy("saves") else "saves"
+    return os.environ.get("RAYTUNE_LLM_SAVES") or usual
 
 
 def new_run_folder(name: str) -> str:
@@ -102,7 +109,7 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.makes_adapter else 1e-5
-    folder = user_folder(config.run.output_dir or new_run_folder(config.stage))
+    folder = output_path("output_dir", config.run.output_dir or new_run_folder(config.stage))
     given_start = str(config.run.resume_from_checkpoint or False)
     start = {"true": folder, "false": None}.get(given_start.lower(), user_folder(given_start))
     return replace(

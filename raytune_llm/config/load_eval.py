@@ -9,7 +9,7 @@ from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.choices import with_choices
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.load import new_run_folder
-from raytune_llm.config.option import changed, is_url, user_folder, user_path
+from raytune_llm.config.option import changed, is_url, output_path, user_path
 from raytune_llm.config.parse import as_list, parse
 from raytune_llm.config.peers import translate
 from raytune_llm.config.reward_checks import check_rewards, refuse_password
@@ -30,7 +30,7 @@ def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
             "`model_name_or_path`."
         )
     _check(config)
-    folder = user_folder(config.output.save_dir or new_run_folder("eval"))
+    folder = output_path("save_dir", config.output.save_dir or new_run_folder("eval"))
     config = replace(config, output=OutputSettings(save_dir=folder))
     models = [replace(config.model, model_name_or_path=name) for name in (first, *others)]
     return [replace(config, model=model) for model in models]

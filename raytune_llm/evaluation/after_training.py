@@ -12,6 +12,7 @@ from raytune_llm.evaluation.exam import Spread
 from raytune_llm.evaluation.summary import summarise
 from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.serving.batch import Answering
+from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import PREDICT_FILE, Record, RunFolder
@@ -32,11 +33,12 @@ def predict_after(job: Job, plan: Plan, spread: Spread) -> Record:
     sources = job.sources["train" if plan.to_answer else "eval"]
     answering = Answering.of(speaking, sources, config.run.seed)
     exam = AnswerExam(replace(answering, only=plan.to_answer))
-    marks = exam.mark(list(spread(exam)), job.folder)
+    folder, records = RunFolder(job.folder), list(spread(exam))
+    with folder.drafting() as draft:
+        marks = exam.mark(records, Location(str(draft)))
 
     found = {f"predict_{name}": summarise(values)["mean"] for name, values in marks.items()}
     log.info("%s", ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
-    folder = RunFolder(job.folder)
     results = folder.read_json(RESULTS_FILE) | found
     folder.write_json(PREDICT_FILE, found)
     folder.write_json(RESULTS_FILE, results)

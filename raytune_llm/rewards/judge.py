@@ -42,7 +42,9 @@ class ScoreRoute:
     def score(self, items: Sequence[Chat]) -> list[list[Score]]:
         bos = self.template.special_tokens.get("bos_token") or ""
         adds_bos = self.template.encode("", is_plain=True)[:1] == [self.template.bos_id]
-        texts = [self.template.render(*item).removeprefix(bos * adds_bos) for item in items]
+        texts = [
+            self.template.render_for_server(*item).removeprefix(bos * adds_bos) for item in items
+        ]
         parts = (texts[at : at + _TEXTS_AT_ONCE] for at in range(0, len(texts), _TEXTS_AT_ONCE))
         return [[score] for part in parts for score in self._score(part)]
 

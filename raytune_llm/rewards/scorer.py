@@ -6,21 +6,21 @@ A scorer takes text, never the policy's token ids, so its tokenizer and template
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-import jinja2
 import torch
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from raytune_llm.data.chat.answers import TurnEncoder
-from raytune_llm.data.chat.load import load_template
+from raytune_llm.data.chat.load import load_template, load_unchanged
 from raytune_llm.data.encode import scored_group
 from raytune_llm.data.groups import Completion, Group, Message, Tool
 from raytune_llm.data.problems import BadRow
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.model import RewardModel
+from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.source import ModelSource
 
 _UNLIMITED = 2**31
@@ -92,6 +92,7 @@ class ClassifierScorer:
         self._tokenizer = source.tokenizer.load()
         self._tokenizer.truncation_side = "left"  # the answer is at the end
         self._tokenizer.padding_side = "right"
+        self._template = load_unchanged(source.tokenizer) if self._tokenizer.chat_template else None
         self._network = load_frozen(source, hardware)
         self._hardware = hardware
         self._limit = min(self._tokenizer.model_max_length, source.positions or _UNLIMITED)
@@ -116,16 +117,14 @@ class ClassifierScorer:
         return [Score(value, len(ids) > limit) for value, ids in zip(values, whole, strict=True)]
 
     def _ids(self, item: Scorable, limit: int | None) -> list[int]:
-        templated = not isinstance(item, str) and bool(self._tokenizer.chat_template)
         if isinstance(item, str):
             text = item
-        elif templated:
+        elif self._template:
             try:
-                text = self._tokenizer.apply_chat_template(
-                    item.messages, tools=list(item.tools) or None, tokenize=False
-                )
-            except jinja2.TemplateError as error:
-                raise _refused(item, first_line(error)) from None
+                ids = self._template.encode(self._template.render(*item))
+            except BadRow as error:
+                raise _refused(item, error.detail) from None
+            return ids[-limit:] if limit else ids
         elif any("tool_calls" in turn for turn in item.messages):
             raise UserError("A reward model with no chat template cannot read tool calls.")
         else:
@@ -133,7 +132,10 @@ class ClassifierScorer:
                 turn["content"] for turn in item.messages if turn["role"] != "system"
             )
         return self._tokenizer(
-            text, add_special_tokens=not templated, truncation=bool(limit), max_length=limit
+            text,
+            split_special_tokens=not isinstance(item, str),
+            truncation=bool(limit),
+            max_length=limit,
         ).input_ids
 
     def _unpadded(self, ids: list[int]) -> list[int]:
@@ -142,6 +144,8 @@ class ClassifierScorer:
 
     def _rows_per_pass(self, rows: list[list[int]]) -> int:
         """A decoder finds a row's end by the config's pad id, so that must be the tokenizer's."""
+        if not RowRope(unwrap(self._network)).are_alike(map(len, rows)):
+            return 1
         pad = self._tokenizer.pad_token_id
         if pad is None or pad != self._network.config.pad_token_id:
             return 1

@@ -14,6 +14,7 @@ from raytune_llm.training.online.reading import read_attempts
 from raytune_llm.training.online.rollouts import Clock, Draw, Rollouts
 from raytune_llm.training.online.watch import Watch, describe, record_of
 from raytune_llm.training.reference import reference_reader
+from raytune_llm.training.schedule import is_due
 from raytune_llm.training.services import Services
 
 Updates = Iterable[list[Group]]
@@ -44,7 +45,7 @@ class OnlineFeed(Feed):
         with clock.timing("scoring"):
             updates = self._updates(kept, step, metrics) if (kept := sound(groups)) else []
         self._watch.see(step, groups, metrics)
-        is_logged = config.rollout.log_completions and step % config.run.logging_steps == 0
+        is_logged = config.rollout.log_completions and self._is_logged(step)
         answers = [record_of(attempt, self._names) for attempt in flat(groups) if is_logged]
         tokens = sum(as_group(group).size for group in groups)
         return Step(_timed(updates, clock, metrics), tokens, metrics, answers)
@@ -60,6 +61,11 @@ class OnlineFeed(Feed):
 
     def _draw(self, examples: list[Example], step: int) -> Draw:
         return Draw(examples, 1, step)
+
+    def _is_logged(self, step: int) -> bool:
+        run, batches = self._online.run, self._batches
+        total, ends_epoch = batches.plan.total_steps, batches.current.ends_epoch
+        return is_due(run.logging_strategy, run.logging_steps, step, total, ends_epoch)
 
     def _is_sampled(self, step: int) -> bool:
         return True

@@ -128,7 +128,7 @@ class GrpoFeed(OnlineFeed):
             row = attempts[0].example
             group = Group(row.groups[0].prompt, list(map(self._masked, attempts, completions)))
             is_coupled = self._settings.loss_type == "real"
-            parts = [group] if is_coupled else group.cut_into(self._learner.tokens_per_pass)
+            parts = [group] if is_coupled else self._learner.cut(group)
             found += [(row, part) for part in parts]
         return found
 
