@@ -71,6 +71,11 @@ def test_a_later_switch_turns_a_dtype_off_and_a_repeated_flag_is_refused():
         from_flags("--dataset", "a.json", "--dataset", "b.json")
 
 
+def test_grpo_samples_at_the_temperature_that_a_teacher_server_scores_at(caplog):
+    keys = {"stage": "grpo", "teacher_model_server": "http://127.0.0.1:8000"}
+    assert load_train_config(REQUIRED, keys).rollout.temperature == 1 and not caplog.text
+
+
 def test_the_default_rate_follows_the_kind_of_tuning():
     assert from_flags().optimizer.learning_rate == 1e-4
     assert from_flags("--finetuning_type", "full").optimizer.learning_rate == 1e-5

@@ -11,6 +11,7 @@ from raytune_llm.config.choices import with_choices
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.model_checks import check_bits, unused_in_model
+from raytune_llm.config.online_stages import GrpoConfig
 from raytune_llm.config.option import (
     changed,
     is_temporary_copy,
@@ -106,6 +107,9 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
         evaluation = replace(evaluation, do_train=False)
     if config.rewards.count and evaluation.seeks_best and "metric_for_best_model" not in given:
         evaluation = replace(evaluation, metric_for_best_model="reward")
+    if isinstance(config, GrpoConfig) and config.teacher.routes and "temperature" not in given:
+        # A server scores at temperature 1, and its log-probs are compared with the student's.
+        config = replace(config, rollout=replace(config.rollout, temperature=1.0))
     rate = config.optimizer.learning_rate
     if rate is None:
         rate = 1e-4 if config.tuning.makes_adapter else 1e-5
