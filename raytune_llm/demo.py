@@ -60,7 +60,8 @@ def run_demo(flags: Keys) -> None:
                 "  %-10s %s", f"{moment}:", textwrap.shorten(texts[index], 110, placeholder="...")
             )
     served = without_secrets({"model_name_or_path": ppo_folder, "reward_model": rm_folder})
-    Written(root).write(examples.SERVE_FILE, yaml.safe_dump(served).encode())
+    if (root / examples.SERVE_FILE).read() != (config_text := yaml.safe_dump(served).encode()):
+        Written(root, ".written-by-demo.json").write(examples.SERVE_FILE, config_text)
     words = shlex.join(f"--{key}={value}" for key, value in served.items())
     log.info("\nTo serve the result: raytune-llm serve %s", words)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
 from raytune_llm.memory.report import estimate_memory
+from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, make_plan
@@ -27,6 +29,7 @@ from raytune_llm.training.plan import Plan, make_plan
 log = logging.getLogger(__name__)
 
 _BAR = 40
+_DUMP = re.compile(rb'\{"row": \d+, "prompt": \[')  # how one starts
 
 
 def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str, Any]:
@@ -156,6 +159,8 @@ def _dumped(path: Path | None, survey: Survey) -> Iterator[Keep]:
     parts = (part for split in survey.sources.values() for each in split for part in each.parts)
     if any(path.resolve() == Path(getattr(part, "path", "")).resolve() for part in parts):
         raise UserError(f"`dump` would overwrite the data in {path}. Choose another file.")
+    if path.is_file() and (start := Location(str(path)).read(0, 64)) and not _DUMP.match(start):
+        raise UserError(f"{path} exists, and is not an earlier dump. Choose another file.")
     try:
         with path.open("w") as file:
             yield _Dump(file, survey.main_split)

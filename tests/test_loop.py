@@ -173,3 +173,24 @@ def test_a_run_is_not_resumed_with_an_edited_loss(train, tmp_path):
 def test_a_run_that_would_not_do_what_was_asked_is_refused(train, stage, keys, cause):
     with pytest.raises(UserError, match=cause):
         train(stage, **keys)
+
+
+@pytest.mark.parametrize(
+    ("keys", "saved", "logged"),
+    [
+        ({"save_strategy": "epoch", "logging_strategy": "epoch"}, [3, 6], [3, 6, 7]),
+        ({"save_strategy": "no", "save_steps": 2, "logging_strategy": False}, [], [7]),
+        ({"save_steps": 0.25, "logging_steps": "0.5"}, [2, 4, 6], [4, 7]),
+        ({"val_size": 1, "eval_steps": 0.4, "logging_strategy": "no"}, [], [3, 6, 7]),
+        (
+            {"val_size": 1, "eval_strategy": "epoch", "do_eval": False, "logging_steps": 9},
+            [],
+            [2, 4, 6, 7],
+        ),
+    ],
+    ids=str,
+)
+def test_saving_logging_and_evaluating_go_by_epochs_or_shares(train, keys, saved, logged):
+    """An epoch has three steps, or two with a row held out. Shares round up, as in transformers."""
+    folder = train("sft", max_steps=7, **keys)
+    assert (checkpoints(folder), curve(folder, "current_steps")) == (saved, logged)

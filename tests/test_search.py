@@ -13,6 +13,7 @@ from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.data.tables import encode_here
 from raytune_llm.models import kept_base
 from raytune_llm.search.ledger import Trial
 from raytune_llm.search.metric import metrics_of
@@ -22,8 +23,12 @@ from raytune_llm.search.results import write_results
 from raytune_llm.search.space import read_space
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
+from raytune_llm.storage.location import Location
+from raytune_llm.training.local import train_locally
+from raytune_llm.training.run import Run
 from tests import tiny
 from tests.test_training import curve, weights_of
+from tests.test_written import lost, plant, snapshot
 
 
 def search(space, cost=lambda point: 0, **settings):
@@ -188,3 +193,86 @@ def test_a_sweep_neither_replaces_its_own_model_nor_resumes_with_other_workers(
     assert again.trials == [Trial(1, {"lora_rank": 4})]
     prepared().open(overwrites=True)
     assert (tmp_path / "sweep/best/run.json").exists()  # until the data has been read
+
+
+@pytest.fixture
+def swept(stage_keys, tmp_path):
+    """Takes a sweep of two points as far as it is told, with its trials in this process."""
+
+    def run(trials=2, values=(1e-3, 1e-2), key="learning_rate", config_file="", **keys):
+        keys = stage_keys["sft"] | {"output_dir": tmp_path / "sweep", "save_steps": 2} | keys
+        space = read_space({key: {"grid": list(values)}})
+        sweep = Sweep.prepare(keys, SweepSettings(), space, *filter(None, [config_file]))
+        ledger, trained = sweep.ledger, []
+        ledger.open(sweep.job.config.run.overwrite_output_dir)
+        job = replace(sweep.job, config=sweep.config_of(Trial(0, {})))
+        ledger.start(job, Run(job).plan(encode_here, lambda *_: None, 1))
+        for number in range(len(ledger.trials) + 1, trials + 1):
+            ledger.trials.append(trial := Trial(number, {key: values[number - 1]}, "finished"))
+            train_locally(sweep.config_of(trial))
+            trial.see(3, 1.0, -number)
+            trained.append(number)
+            ledger.save()
+        if trials == len(values):
+            write_results(sweep)
+        return trained
+
+    return run
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_sweep_deletes_only_its_own_files(swept, tmp_path, has_record):
+    folder, theirs = tmp_path / "sweep", ["trials/trial-001/model_backup.safetensors"]
+    swept(trials=1)
+    plant(folder, theirs)
+    swept()
+    assert {path.parts[-2] for path in folder.glob("trials/*/adapter_*")} == {"trial-002"}
+
+    theirs += ["best/notes.txt", "best/README.md", "trials/trial-002/checkpoint-2/notes.txt"]
+    theirs += ["trials/notes.txt", *["best.yaml"] * has_record]
+    plant(folder, theirs)
+    for record in [] if has_record else list(folder.rglob(".written*")):
+        record.unlink()
+    assert swept() == [] and not lost(folder, theirs)
+    assert swept(trials=0, overwrite_output_dir=True) == [] and not lost(folder, theirs)
+    left = {name for name in Location(str(folder)).files() if ".written" not in name}
+    assert left == {*theirs, "sweep.json"}
+    assert swept() == [1, 2] and not lost(folder, theirs)
+
+
+def test_overwriting_resumes_an_unfinished_sweep_unless_its_data_has_changed(swept, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    keys = {"overwrite_output_dir": True, "dataset": tiny.write_rows(file, tiny.sft_rows(11))}
+    assert (swept(trials=1, **keys), swept(**keys)) == ([1], [2])
+    assert swept(trials=1, **keys) == [1]  # it had finished
+    tiny.write_rows(file, tiny.sft_rows(12))
+    assert swept(**keys) == [1, 2]
+
+
+def test_a_sweep_destroys_no_input_and_follows_no_link(swept, train, tmp_path):
+    swept()
+    folder = tmp_path / "sweep"
+    train("sft", "sweep", overwrite_output_dir=True)  # a run beside it has a record of its own
+    for keys in (
+        {"config_file": str(folder / "best.yaml")},
+        {"template": folder / "best/chat_template.jinja"},
+        {"key": "model_name_or_path", "values": [str(folder / "best")]},
+    ):
+        with pytest.raises(UserError, match="which this run reads"):
+            swept(overwrite_output_dir=True, **keys)
+    (folder / "best").symlink_to((folder / "best").rename(tmp_path / "moved"))
+    with pytest.raises(UserError, match="best is a link"):
+        swept()
+    assert (tmp_path / "moved/adapter_model.safetensors").exists()
+
+
+def test_no_file_of_a_sweep_holds_credentials_and_they_may_be_rotated(swept, tmp_path, caplog):
+    """`dataset_dir` and `cache_dir` stand in for `dataset`, whose URI would need a server."""
+
+    def keys(secret):
+        uris = [f"s3://KEY:{secret}@bucket/{name}?token={secret}" for name in "abc"]
+        return {"key": "dataset_dir", "values": uris[:2], "cache_dir": uris[2]}
+
+    assert (swept(trials=1, **keys("SECRET1")), swept(**keys("SECRET2"))) == ([1], [2])
+    assert b"SECRET" not in b"".join(snapshot(tmp_path).values()) + caplog.text.encode()
+    assert "s3://bucket/b" in (tmp_path / "sweep/best.yaml").read_text()

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import transformers
 
+import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.storage.location import Location
@@ -279,3 +280,14 @@ def test_credentials_are_not_stored_and_may_be_rotated(train, tmp_path):
     assert steps_taken(train, dataset_dir=new, **keys) == [3]
     assert b"SECRET" not in b"".join(snapshot(folder).values())
     assert len(list(folder.glob("*/state.json"))) == 3
+
+
+def test_a_dump_replaces_only_an_earlier_dump(stage_keys, tmp_path):
+    config, dump = tmp_path / "train.json", tmp_path / "dump.jsonl"
+    config.write_text(text := json.dumps(stage_keys["sft"], default=str))
+    with pytest.raises(UserError, match="is not an earlier dump"):
+        raytune_llm.check(config, dump=config)
+    assert config.read_text() == text
+    for rows in (3, 2):
+        raytune_llm.check(config, dump=dump, max_samples=rows)
+        assert len(dump.read_text().splitlines()) == rows

@@ -14,17 +14,18 @@ from raytune_llm.redaction import without_secrets
 from raytune_llm.search.metric import Metric
 from raytune_llm.search.space import Point, Space
 from raytune_llm.storage.location import Location
+from raytune_llm.storage.lock import LOCK_FILE
 from raytune_llm.storage.written import Written
 from raytune_llm.training.data_record import is_same_data
-from raytune_llm.training.folder_checks import BOOKKEEPING
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.resuming import WAYS_OUT, changed_settings
-from raytune_llm.training.run_folder import RunFolder, as_json
+from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
 BEST_FILE, BEST_FOLDER, _TRIALS = "best.yaml", "best", "trials"
 
+_WRITTEN_FILE = ".written-by-sweep.json"  # a run in this folder must not take these for its own
 _RESULTS = (TABLE_FILE, REPORT_FILE, BEST_FILE)
 _TRIAL = re.compile(r"trial-\d{3,}")
 
@@ -63,7 +64,7 @@ class Ledger:
     ) -> None:
         """`identity` is all that must be the same for two sets of trials to be one sweep."""
         self.folder, self.metric = folder, metric
-        self.written = Written(folder, earlier=partial(_files_of_sweep, folder))
+        self.written = Written(folder, _WRITTEN_FILE, earlier=partial(_files_of_sweep, folder))
         self.trials: list[Trial] = []
         self.is_finished = False
         self._identity, self._space = json.loads(json.dumps(identity, default=str)), space
@@ -103,7 +104,8 @@ class Ledger:
 
     def open(self, overwrites: bool) -> None:
         """An unfinished sweep with these settings goes on, even where it may be replaced."""
-        names, self._overwrites = set(self.folder.contents()) - BOOKKEEPING, overwrites
+        self._overwrites = overwrites
+        names = set(self.folder.contents()) - {LOCK_FILE, RAY_LOG, _WRITTEN_FILE}
         if SWEEP_FILE not in names:
             if names and (not overwrites or names & {*_RESULTS, BEST_FOLDER, _TRIALS}):
                 raise UserError(f"{self.folder} is not empty. Choose another `output_dir`.")

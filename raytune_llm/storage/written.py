@@ -19,8 +19,6 @@ from raytune_llm.storage.location import DRAFT, Location
 
 log = logging.getLogger(__name__)
 
-WRITTEN_FILE = ".written.json"
-
 _SAMPLES, _SAMPLE_BYTES = 16, 2**20
 # No program looks for these by name, so ours can take another one.
 _FOR_PEOPLE = (".md", ".png", ".html", ".csv", ".yaml")
@@ -49,9 +47,11 @@ _Record = dict[str, list[_Fingerprint]]
 class Written:
     """Names are paths inside the folder. It may be a link itself, but none inside is followed."""
 
-    def __init__(self, folder: Location, earlier: Callable[[], Iterable[str]] = tuple) -> None:
-        """`earlier` names our files in a folder that has no record."""
-        self.folder, self._earlier = folder, earlier
+    def __init__(
+        self, folder: Location, record: str, earlier: Callable[[], Iterable[str]] = tuple
+    ) -> None:
+        """`record` is the file's name. `earlier` names our files in a folder that lacks it."""
+        self.folder, self._file, self._earlier = folder, folder / record, earlier
 
     def names(self) -> list[str]:
         """All that are recorded. Some may be gone, or the user's by now."""
@@ -102,7 +102,7 @@ class Written:
         if not names:
             return
         record = self._read()
-        if not (self.folder / WRITTEN_FILE).exists():  # what told of them may go first
+        if not self._file.exists():  # what told of them may go first
             self._save(record)
         for name in (name for name in names if name in record):
             if self._matching(record, name):
@@ -163,15 +163,14 @@ class Written:
         return next((each for each, at in places if at.is_link or at.size is not None), None)
 
     def _read(self) -> _Record:
-        file = self.folder / WRITTEN_FILE
-        file.refuse_link()
-        if not (content := file.read()):
+        self._file.refuse_link()
+        if not (content := self._file.read()):
             return dict(self._adopted)
         try:
             files = json.loads(content)["files"].items()
             return {n: [_Fingerprint(*each) for each in all_] for n, all_ in files if _is_inside(n)}
         except (ValueError, TypeError, KeyError, AttributeError):
-            raise UserError(f"{file} is damaged. Remove it.") from None
+            raise UserError(f"{self._file} is damaged. Remove it.") from None
 
     @cached_property
     def _adopted(self) -> _Record:
@@ -182,7 +181,7 @@ class Written:
         return {name: [_Fingerprint.of(self.folder / name)] for name in files}
 
     def _save(self, record: _Record) -> None:
-        (self.folder / WRITTEN_FILE).write(json.dumps({"files": record}).encode())
+        self._file.write(json.dumps({"files": record}).encode())
 
 
 def _is_inside(name: str) -> bool:

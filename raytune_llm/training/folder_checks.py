@@ -10,7 +10,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.origin import MARKS_OF_A_MODEL, ORIGIN_FILE, RESULTS_FILE, RUN_FILE
 from raytune_llm.storage.location import Location, open_filesystem
 from raytune_llm.storage.lock import LOCK_FILE
-from raytune_llm.storage.written import WRITTEN_FILE, Written
+from raytune_llm.storage.written import Written
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import (
     CARD_FILE,
@@ -23,11 +23,10 @@ from raytune_llm.training.run_folder import (
     TENSORBOARD,
     TRAIN_FILE,
     TRAINER_LOG,
+    WRITTEN_FILE,
     Record,
     RunFolder,
 )
-
-BOOKKEEPING = {RAY_LOG, LOCK_FILE, WRITTEN_FILE}  # none of them shows that any work was done
 
 _OF_ANY_MODEL = (
     *(ORIGIN_FILE, "adapter_config.json"),  # with that one, a whole model would load as an adapter
@@ -43,8 +42,10 @@ def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
     names = list(_needed_names(job))
     if stored:  # it says whose it is, even if it was edited
         (folder.location / RUN_FILE).refuse_link()
-    else:  # the folder may be someone else's model
-        names += [RUN_FILE, CARD_FILE, *MARKS_OF_A_MODEL]
+    else:
+        names.append(RUN_FILE)
+    if not (stored or (folder.location / WRITTEN_FILE).exists()):  # it may be someone else's model
+        names += [CARD_FILE, *MARKS_OF_A_MODEL]
         names += filter(CHECKPOINT.fullmatch, folder.location.names())
     if in_the_way := folder.written.foreign(names):
         raise UserError(
@@ -59,7 +60,8 @@ def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
 
 def holds_work(folder: RunFolder) -> bool:
     """Whether it has more than a run leaves that fails before its first step."""
-    return bool(set(folder.location.contents()) - {*BOOKKEEPING, TENSORBOARD, RUN_FILE})
+    leftovers = {RAY_LOG, LOCK_FILE, WRITTEN_FILE, TENSORBOARD, RUN_FILE}
+    return not leftovers.issuperset(folder.location.contents())
 
 
 def refuse_losing_inputs(

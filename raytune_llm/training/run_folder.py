@@ -23,7 +23,7 @@ from raytune_llm.models.origin import (
 )
 from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.written import WRITTEN_FILE, Written
+from raytune_llm.storage.written import Written
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.saved import STATE_FILE, Damaged, Saved, is_whole
@@ -37,7 +37,7 @@ RAY_LOG = "ray.log"
 TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
 PREDICTIONS_FILE, PREDICT_FILE = "generated_predictions.jsonl", "predict_results.json"
-CARD_FILE = "README.md"
+CARD_FILE, WRITTEN_FILE = "README.md", ".written.json"
 ROLLOUT_ADAPTERS = ".rollout_adapters"
 TRAINER_LOG, COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
@@ -52,7 +52,7 @@ _UPLOAD_SECONDS = 30
 class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.written = Written(location, earlier=partial(files_of_run, location))
+        self.written = Written(location, WRITTEN_FILE, earlier=partial(files_of_run, location))
         # The logs that are begun. An object store cannot append, so there they are sent whole.
         self._logs: dict[str, bytearray] = {}
         self._sent_at = time.monotonic()
