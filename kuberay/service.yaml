@@ -2,6 +2,9 @@
 #
 # The API, on port 8000 of the service raytune-llm-api-serve-svc, inside Kubernetes only. The
 # service account must reach the bucket. This file has not been run on Kubernetes.
+#
+# Every pod can reach that port, so the API needs a key. First:
+#   kubectl create secret generic raytune-llm-api --from-literal=RAYTUNE_LLM_API_KEY=YOUR-KEY
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -27,6 +30,7 @@ spec:
           containers:
             - name: head
               image: YOUR-REGISTRY/raytune-llm
+              envFrom: [{secretRef: {name: raytune-llm-api}}]
               resources:
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:
@@ -40,5 +44,6 @@ spec:
             containers:
               - name: worker
                 image: YOUR-REGISTRY/raytune-llm
+                envFrom: [{secretRef: {name: raytune-llm-api}}]
                 resources:
                   limits: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 1}

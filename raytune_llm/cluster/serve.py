@@ -7,7 +7,6 @@ from ray import serve
 
 from raytune_llm.cluster.applications import running
 from raytune_llm.cluster.connect import connected
-from raytune_llm.cluster.listening import as_in_url, is_loopback, require_free_port
 from raytune_llm.cluster.placement import replica_bundles, require_room_for
 from raytune_llm.cluster.reserve import wait_until_free
 from raytune_llm.config.serve import ApiSettings
@@ -16,6 +15,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.nodes import find_capacity, is_embedded
 from raytune_llm.serving.app import build_app, roles_of
 from raytune_llm.serving.lineup import Lineup, in_memory
+from raytune_llm.serving.listening import as_in_url, require_free_port
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,6 @@ def serve_until_stopped(lineup: Lineup) -> None:
             host = as_in_url(api.host)
             models = ", ".join(names) or "scores"
             log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)
-            if not (api.api_key or is_loopback(api.host)):
-                log.warning("Anyone who can reach that address can use it. Set `api_key`.")
             threading.Event().wait()
 
 

@@ -10,6 +10,8 @@ from raytune_llm.config.rewards import RewardModelSettings
 from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
 from raytune_llm.config.settings import DeploymentSettings, TemplateSettings
 
+API_KEY_VARIABLE = "RAYTUNE_LLM_API_KEY"
+
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterSettings:
@@ -24,7 +26,10 @@ class ApiSettings:
     host: str = option("127.0.0.1", help="The address to listen on.", min_length=1)
     port: int = option(8000, help="Its port.", ge=1, le=65535)
     api_key: str | None = option(
-        None, help="The bearer token that every route but /health needs.", secret=True
+        None,
+        help="The bearer token for every route but /health. Needed on any address but loopback "
+        f"(default: {API_KEY_VARIABLE}).",
+        secret=True,
     )
     allowed_origins: tuple[str, ...] = option((), help="Web origins that may call the API.")
     adapter_dir: str | None = option(

@@ -3,8 +3,10 @@
 import logging
 import math
 import os
+from contextlib import chdir, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -15,7 +17,9 @@ from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config
 from raytune_llm.config.option import changed
+from raytune_llm.config.serve import ApiSettings, ServeConfig
 from raytune_llm.config.settings import Deployment
+from raytune_llm.errors import UserError
 from raytune_llm.generation.backends import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.nodes import ON_HEAD, find_capacity, read_paths_from, this_node
@@ -23,9 +27,11 @@ from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
 from raytune_llm.serving.http import make_routes
 from raytune_llm.serving.lineup import Lineup
-from raytune_llm.serving.process import keep_replica_on_loopback
+from raytune_llm.serving.listening import require_api_key, with_api_key
+from raytune_llm.serving.process import GRACEFUL_SHUTDOWN_SECONDS, keep_replica_on_loopback
 from raytune_llm.serving.remote_backend import RemoteBackend
 from raytune_llm.serving.roster import Backend, Roster
+from raytune_llm.serving.shell import Shell, find_shell
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +41,41 @@ _ROOM_TO_REFUSE = 1024
 
 def app(args: dict[str, str]) -> serve.Application:
     """Serve's builder. `args` are keys of the config, and `config` among them names its file."""
-    flags = dict(args)
-    path = flags.pop("config", None) or os.environ.get("RAYTUNE_LLM_CONFIG")
+    shell = find_shell()
+    with chdir(shell.folder) if shell else nullcontext():
+        config = _read_config(dict(args), shell)
+        if ray.is_initialized():
+            _require_key_where_serve_listens(config.api)
+        lineup = Lineup.find(config)
+        return build_app(lineup, roles_of(lineup, _has_gpu()))
+
+
+def _has_gpu() -> bool:
+    return find_capacity().may_have_gpus if ray.is_initialized() else Hardware.detect().is_gpu
+
+
+def _read_config(flags: dict[str, str], shell: Shell | None) -> ServeConfig:
+    variables = {**os.environ, **(shell.variables if shell else {})}
+    path = flags.pop("config", None) or variables.get("RAYTUNE_LLM_CONFIG")
     if not (path or "model_name_or_path" in flags):
+        if not shell:  # one may have been named there, with a key
+            raise UserError(
+                "No config has reached the cluster. Name it in the arguments, as in "
+                "`serve run serve.app:app config=serve.yaml`."
+            )
         path = str(examples.serve_config())
-        log.warning("No config was given, so %s is served, with no API key.", path)
-    config = load_serve_config(read_file(path) if path else {}, flags)
+        log.warning("No model was named, so this is %s.", path)
+    config = with_api_key(load_serve_config(read_file(path) if path else {}, flags), variables)
     address = changed(config.api, "host") + changed(config.api, "port")
     warn_of_unused(dict.fromkeys(address, "`serve run` has its own; use `raytune-llm serve`"))
-    has_gpu = find_capacity().may_have_gpus if ray.is_initialized() else Hardware.detect().is_gpu
-    lineup = Lineup.find(config)
-    return build_app(lineup, roles_of(lineup, has_gpu))
+    return config
+
+
+def _require_key_where_serve_listens(api: ApiSettings) -> None:
+    """The first to start Serve in a cluster has chosen the address, whatever `host` says."""
+    client = serve.context._get_global_client(raise_if_no_controller_running=False)
+    if client and client.http_config.host:
+        require_api_key(client.http_config.host, api.api_key)
 
 
 def roles_of(lineup: Lineup, has_gpu: bool) -> dict[str, Deployment]:
@@ -70,22 +100,30 @@ def build_app(lineup: Lineup, roles: dict[str, Deployment]) -> serve.Application
             calls = 2 * config.sampler.sequences(bool(resources.num_gpus))
             models[name] = bind(name, Policy, Recipe(load, dtype, resources, calls_at_once=calls))
     room = config.api.max_queued_requests + _ROOM_TO_REFUSE
-    return Api.options(max_ongoing_requests=room).bind(lineup, models, this_node())  # type: ignore[attr-defined]
+    api = Api.options(max_ongoing_requests=room)  # type: ignore[attr-defined]
+    return api.bind(lineup, models, this_node(), Path.cwd())
 
 
 @serve.deployment(
     name="api",
     max_constructor_retry_count=2,
     graceful_shutdown_wait_loop_s=0.1,
+    graceful_shutdown_timeout_s=GRACEFUL_SHUTDOWN_SECONDS,
     ray_actor_options=ON_HEAD,
 )
 @serve.ingress()
 class Api:
     """It has one replica, which holds the adapters' names and counts the requests."""
 
-    def __init__(self, lineup: Lineup, models: dict[str, Any], home: str | None) -> None:
+    def __init__(
+        self, lineup: Lineup, models: dict[str, Any], home: str | None, folder: Path
+    ) -> None:
+        """The config was read on the node `home`, and its relative paths start at `folder`."""
+        _require_key_where_serve_listens(lineup.config.api)  # the builder may run before Serve
         keep_replica_on_loopback()
         read_paths_from(home)
+        if folder.is_dir():
+            os.chdir(folder)
         backends: dict[str, Backend] = {name: RemoteBackend(each) for name, each in models.items()}
         roster = Roster(lineup, backends, lambda packed: partial(ray.get, ray.put(packed)))
         down = partial(_without_replica, serve.get_replica_context().app_name)

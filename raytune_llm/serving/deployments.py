@@ -23,7 +23,12 @@ from raytune_llm.generation.protocol import AS_LOADED, Request, Sample, joined
 from raytune_llm.imports import never_collected
 from raytune_llm.nodes import read_paths_from, this_node
 from raytune_llm.serving.metrics import SamplerMetrics
-from raytune_llm.serving.process import MODEL_PROCESS_ENV, keep_replica_on_loopback, use_cores
+from raytune_llm.serving.process import (
+    GRACEFUL_SHUTDOWN_SECONDS,
+    MODEL_PROCESS_ENV,
+    keep_replica_on_loopback,
+    use_cores,
+)
 
 if TYPE_CHECKING:
     from raytune_llm.models.hardware import Hardware
@@ -161,7 +166,7 @@ def bind(name: str, role: type[_Replica], recipe: Recipe, *arguments: Any) -> se
         max_constructor_retry_count=2,
         health_check_period_s=5,
         graceful_shutdown_wait_loop_s=0.1,
-        graceful_shutdown_timeout_s=60,  # for the answers of a replica that is scaled away
+        graceful_shutdown_timeout_s=GRACEFUL_SHUTDOWN_SECONDS,
         ray_actor_options={
             "num_cpus": resources.num_cpus,
             "num_gpus": resources.num_gpus or 0,

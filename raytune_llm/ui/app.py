@@ -10,9 +10,8 @@ import gradio as gr
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from raytune_llm.cluster.listening import as_in_url, is_loopback, require_free_port
 from raytune_llm.config.ui import UiSettings
-from raytune_llm.errors import UserError
+from raytune_llm.serving.listening import as_in_url, require_free_port, require_secret
 from raytune_llm.ui import markup
 from raytune_llm.ui.chatting import ChatTab
 from raytune_llm.ui.form import Form, blank
@@ -76,11 +75,8 @@ def _keep_the_language(page: Page) -> None:
 
 def run_ui(settings: UiSettings) -> None:
     password = settings.password or os.environ.get("RAYTUNE_LLM_UI_PASSWORD")
-    if not (password or is_loopback(settings.host)):
-        raise UserError(
-            f"Whoever can reach the UI can run code here, so on {settings.host} it needs a "
-            "password. Set RAYTUNE_LLM_UI_PASSWORD."
-        )
+    needed = "the UI, which can run code here, needs a password. Set RAYTUNE_LLM_UI_PASSWORD."
+    require_secret(settings.host, password, needed)
     require_free_port(settings.host, settings.port)
     host = as_in_url(settings.host)
     # Without a password, a web page could reach it by pointing a name of its own at 127.0.0.1.
