@@ -5,14 +5,16 @@ import shlex
 import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from raytune_llm.cli import main
-from raytune_llm.config.inputs import parse_yaml, read_arguments
+from raytune_llm.config.inputs import read_arguments
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
@@ -125,6 +127,28 @@ def test_secrets_are_not_shown():
     for shown in (launch.as_command(), launch.as_yaml()):
         assert "s3cret" not in shown
         assert "</s>" in shown
+
+
+def test_credentials_in_a_uri_or_a_nested_key_reach_only_the_job_itself(places):
+    uris = ["s3://KEY:s3cret@bucket/a.jsonl", "https://host/b.jsonl?token=s3cret"]
+    keys = {"dataset": uris, "vllm_config": {"hf_token": "s3cret"}, "vllm_config.token": "s3cret"}
+    variables = {"MLFLOW_TRACKING_URI": "https://me:s3cret@host", "ACCOUNT_KEY": "s3cret"}
+    launch = places.settle(Launch("train", keys, variables))
+    client = mock.Mock(list_jobs=list, get_job_logs=lambda id: " ".join(uris))
+    id = Jobs(client).submit(launch)
+    sent = dict(client.submit_job.call_args.kwargs)
+
+    assert sent.pop("runtime_env")["env_vars"].items() >= launch.environment().items()
+    for shown in (launch.as_command(), launch.as_yaml(), str(sent), Jobs(client).output(id)):
+        assert "s3cret" not in shown and "host/b.jsonl" in shown
+
+
+def test_a_job_that_was_still_starting_is_stopped_again(monkeypatch):
+    monkeypatch.setattr("time.sleep", mock.Mock(side_effect=[None] * 5))
+    jobs = Jobs(client := mock.Mock())
+    running = [Job("train-1", Launch("train", {}), "running")]
+    monkeypatch.setattr(jobs, "_active", lambda: running * (client.stop_job.call_count < 2))
+    jobs.stop_all()
 
 
 @pytest.mark.parametrize(

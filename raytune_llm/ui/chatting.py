@@ -80,7 +80,7 @@ class ChatTab:
             model = ChatModel(**launch.keys)
         except UserError as error:
             return self._cleared() | {self._message: markup.error(error)}
-        name = str(launch.keys.get("model_name_or_path", _SIDES[side]))
+        name = str(launch.public.keys.get("model_name_or_path", _SIDES[side]))
         self._models[side] = self._page.places.short(name), model
         return self._cleared()
 

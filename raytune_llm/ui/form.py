@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
+from raytune_llm.config.choices import as_choice
 from raytune_llm.config.peers.untyped import plain
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.titles import TITLES
@@ -70,7 +71,7 @@ class Form:
 
     def holding(self, launch: Launch) -> Held:
         """A key that has no field goes to the box for other keys."""
-        keys = dict(launch.keys)
+        keys = {key: as_choice(key, value) for key, value in launch.keys.items()}
         chosen = {"finetuning_type": plain(keys.get("finetuning_type", "lora"))}
         if keys.get("stage") in list(STAGES):
             chosen["stage"] = keys.pop("stage")

@@ -18,6 +18,7 @@ from raytune_llm.cluster.connect import connected
 from raytune_llm.config.ui import UiSettings
 from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.redaction import redact
 from raytune_llm.ui.launch import ENTRY, Launch
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,8 @@ class Jobs:
 
     def output(self, id: str) -> str:
         with _reaching_ray():
-            return self._client.get_job_logs(id) or self._client.get_job_info(id).message or ""
+            printed = self._client.get_job_logs(id) or self._client.get_job_info(id).message
+        return redact(printed or "")
 
     def stop(self, id: str) -> None:
         with _reaching_ray():
@@ -82,8 +84,10 @@ class Jobs:
     def stop_all(self) -> None:
         for job in self._active():
             log.info("Stopping %s, which may save a checkpoint first.", job.id)
-            self.stop(job.id)
-        while self._active():
+        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        while (active := self._active()) and time.monotonic() < deadline:
+            for job in active:  # again and again, since a job that is still starting misses it
+                self.stop(job.id)
             time.sleep(1)
 
     def _active(self) -> list[Job]:

@@ -16,6 +16,7 @@ from raytune_llm.config.load import load_export_config, load_train_config, merge
 from raytune_llm.config.load_eval import eval_keys, load_eval_configs
 from raytune_llm.config.ui import LAUNCH_VARIABLE
 from raytune_llm.errors import UserError
+from raytune_llm.redaction import without_secrets
 from raytune_llm.ui.text import as_line, as_yaml, write_variables
 
 ENTRY = ("-m", "raytune_llm.submitted")
@@ -32,7 +33,9 @@ _LOADERS: dict[str, Any] = {
     "eval": load_eval_configs,
     "export": load_export_config,
 }
-_SECRET = re.compile(r"(^|_)(token|api_key|access_key|secret|password)$", re.IGNORECASE)
+_SECRET = re.compile(
+    r"(^|[_.])((?i:token|api_key|access_key|secret|password)|KEY|CONNECTION_STRING)$"
+)
 _MOST_BYTES = 48_000  # encoded, and again in Ray's own variables, it must fit Linux's 128 KiB
 
 
@@ -49,11 +52,7 @@ class Launch:
     @property
     def public(self) -> "Launch":
         """Without tokens and passwords."""
-        keys, variables = (
-            {name: value for name, value in each.items() if not _SECRET.search(name)}
-            for each in (self.keys, self.variables)
-        )
-        return Launch(self.command, keys, variables)
+        return Launch(self.command, _public(self.keys), _public(self.variables))
 
     def in_our_spelling(self) -> Keys:
         """Another tool's key or value may name a file that ours do not."""
@@ -102,6 +101,12 @@ def error_in(output: str) -> str:
     """A failed command's message, or else the end of what it printed."""
     _, found, message = f"\n{output}".rpartition("\nerror: ")
     return (message if found else output[-2000:]).strip()
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        value = {name: _public(each) for name, each in value.items() if not _SECRET.search(name)}
+    return without_secrets(value)
 
 
 def _flag(key: str, value: Any) -> str:

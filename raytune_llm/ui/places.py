@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.choices import as_choice
 from raytune_llm.config.load import saves_folder
 from raytune_llm.config.option import user_folder, user_path
 from raytune_llm.config.parse import as_list
@@ -60,7 +61,9 @@ class Places:
         self.refuse_other_files(keys)
         self.refuse_other_files(replace(launch, keys=keys).in_our_spelling())
 
-        kind = (launch.command == "train" and keys.get("stage")) or launch.command
+        kind = (
+            launch.command == "train" and as_choice("stage", keys.get("stage"))
+        ) or launch.command
         given = str(keys.get(key) or f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
         folder = Location.of(given)
         if not ("://" in given or given.startswith(("/", "~")) or self.saves.holds(folder)):
@@ -74,7 +77,8 @@ class Places:
     def refuse_other_files(self, keys: dict[str, Any]) -> None:
         bases = [".", *(str(keys[key]) for key in ("dataset_dir", "task_dir") if key in keys)]
         for key, name in _named_files(keys):
-            name = user_folder(name) if "://" in name else os.path.expanduser(name)  # noqa: PTH111
+            is_file_uri = name.lower().startswith("file://")
+            name = user_folder(name) if is_file_uri else os.path.expanduser(name)  # noqa: PTH111
             for path in (user_path(base) / name for base in bases if "://" not in name):
                 matches = glob.iglob(str(path), recursive=True)  # noqa: PTH207
                 if not self._holds(path) and (path.exists() or next(matches, None)):

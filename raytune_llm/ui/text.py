@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from raytune_llm.config.inputs import Keys, parse_yaml, read_arguments
+from raytune_llm.config.inputs import Keys, read_arguments
+from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError
 
 
@@ -46,7 +47,7 @@ def read_other_keys(text: str) -> Keys:
         if text.lstrip().startswith("--") and not text.lstrip().startswith("---"):
             return read_arguments(shlex.split(text.replace("\\\n", " ")))[1]
         keys = parse_yaml(text) or {}
-    except (ValueError, TypeError, yaml.YAMLError) as error:
+    except ValueError as error:
         raise UserError(f"The other keys are not valid: {error}") from None
     if not isinstance(keys, dict):
         raise UserError("The other keys must be `key: value` lines, or flags.")

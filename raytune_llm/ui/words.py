@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import gradio as gr
 
-from raytune_llm.config.inputs import parse_yaml
+from raytune_llm.config.syntax import parse_yaml
 
 _Block = TypeVar("_Block")
 _CHINESE = parse_yaml(Path(__file__).with_name("zh.yaml").read_text(encoding="utf-8"))
