@@ -1,16 +1,19 @@
 """The `raytune-llm` command, and the scripts in jobs/."""
 
+import errno
 import gc
 import logging
 import os
 import signal
 import sys
 import textwrap
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, fields
+from importlib import metadata
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NoReturn
 
 from raytune_llm import examples
 from raytune_llm.api import (
@@ -21,9 +24,10 @@ from raytune_llm.api import (
     preview_config,
     run_config,
     serve_config,
-    sweep_keys,
+    sweep,
 )
 from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.config.choices import as_choice
 from raytune_llm.config.export import ExportConfig
 from raytune_llm.config.inputs import Keys, merge, read_arguments, read_file
 from raytune_llm.config.load import (
@@ -38,9 +42,13 @@ from raytune_llm.config.parse import parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.config.syntax import shown
 from raytune_llm.config.ui import UiConfig
-from raytune_llm.console import show_messages
-from raytune_llm.errors import UserError
+from raytune_llm.console import closable_output, show_messages
+from raytune_llm.errors import UserError, first_line
+from raytune_llm.redaction import redact
+from raytune_llm.serving.listening import require_api_key, with_api_key
+from raytune_llm.signals import Terminated, handled, sigterm_as_ctrl_c
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +66,8 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
   train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo, ppo, grpo or gkd
   ui      all of that in a browser
 
-Flags win over the file. `raytune-llm COMMAND --help` lists the keys."""
+Flags win over the file. `raytune-llm COMMAND --help` lists the keys, and
+`raytune-llm --version` gives the version."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -66,15 +75,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with _exit_statuses():
         if _asks_for_help([command]):
             print(_USAGE)
+        elif command == "--version":
+            print("raytune-llm", metadata.version("raytune-llm"))
         elif command in _COMMANDS:
-            _COMMANDS[command](rest)
+            with _signals_for(command):
+                _COMMANDS[command](rest)
         else:
             raise UserError(f"Unknown command `{command}`. Choose one of: {', '.join(_COMMANDS)}.")
 
 
 def run_job(stage: str, example: Keys | None = None) -> None:
     """`raytune-llm train` with the stage set. Without a config file, flags override `example`."""
-    with _exit_statuses():
+    with _exit_statuses(), _signals_for("train"):
         _train(sys.argv[1:], stage, example)
 
 
@@ -85,9 +97,9 @@ def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | N
     path, flags = read_arguments(arguments)
     keys = read_file(path) if path else example or {}
     if stage:
-        if (given := flags.get("stage", keys.get("stage", stage))) != stage:
+        if (given := as_choice("stage", flags.get("stage", keys.get("stage", stage)))) != stage:
             raise UserError(
-                f"This script runs {stage}, and `stage` is {given}. Use its own script."
+                f"This script runs {stage}, and `stage` is {shown(given)}. Use its own script."
             )
         flags["stage"] = stage
     config = load_train_config(keys, flags)
@@ -105,7 +117,7 @@ def _sweep(arguments: Sequence[str]) -> None:
             print(f"--sweep.{option.name}\n{_indented(option.metadata['help'])}")
         return
     path, flags = read_arguments(arguments)
-    sweep_keys(read_file(path), flags)
+    sweep(path, **flags)
 
 
 def _check(arguments: Sequence[str]) -> None:
@@ -143,7 +155,8 @@ def _infer(arguments: Sequence[str]) -> None:
 
 def _serve(arguments: Sequence[str]) -> None:
     config = load_serve_config(*_with_example(*_layers(arguments, ServeConfig)))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    config = with_api_key(config, os.environ)
+    require_api_key(config.api.host, config.api.api_key)
     serve_config(config)
 
 
@@ -160,7 +173,6 @@ def _ui(arguments: Sequence[str]) -> None:
     if not find_spec("gradio"):
         raise UserError('The UI needs Gradio: pip install "raytune-llm[ui]"')
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with output_in_a_temporary_log():
         from raytune_llm.ui.app import run_ui
 
@@ -233,13 +245,43 @@ def _indented(text: str) -> str:
 
 
 @contextmanager
+def _signals_for(command: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        if command != "chat":  # where Ctrl-C only cuts an answer short
+            stack.enter_context(sigterm_as_ctrl_c())
+        if command not in ("chat", "check", "serve"):  # which have no work to lose
+            # It outlives its terminal, and the processes of a cluster that it starts inherit that.
+            stack.enter_context(handled(signal.SIGHUP, signal.SIG_IGN))
+        yield
+
+
+@contextmanager
 def _exit_statuses() -> Iterator[None]:
     show_messages()
-    try:
-        yield
-    except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
-    except KeyboardInterrupt:
-        print("Stopped.", file=sys.stderr)
-        sys.exit(130)
+    with closable_output():
+        try:
+            yield
+            sys.stdout.flush()
+        except UserError as error:
+            _exit(2, f"error: {error}")
+        except OSError as error:
+            _exit(2, f"error: {_described(error)}")
+        except KeyboardInterrupt:
+            _exit(130, "Stopped.")
+        except Terminated as stop:
+            _exit(stop.code, "Stopped.")
+        except Exception:  # Python would show it as it is, with any credentials
+            _exit(1, traceback.format_exc().rstrip())
+
+
+def _described(error: OSError) -> str:
+    place = f": {error.filename}" if error.filename else ""
+    cause = f"{error.strerror or first_line(error)}{place}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{cause}. Free some space, and give the same command again."
+    return cause
+
+
+def _exit(status: Any, message: str) -> NoReturn:
+    print(redact(message), file=sys.stderr)
+    sys.exit(status)

@@ -1,5 +1,6 @@
 """What the user sees while a job runs. Everything else that gets printed goes to a log file."""
 
+import errno
 import logging
 import os
 import sys
@@ -10,14 +11,63 @@ from contextlib import (
     contextmanager,
     redirect_stderr,
     redirect_stdout,
+    suppress,
 )
+from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
+from raytune_llm.redaction import redact
+
 _SHOWN = ("loss", "reward", "kl", "accuracy", "rewards/margins", "perplexity")
+
+
+@dataclass(frozen=True)
+class _Closable:
+    """A stream whose reader may leave, as `head` or a closed terminal does. The work goes on."""
+
+    stream: TextIO
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        with self._discarding_once_closed():
+            self.stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._discarding_once_closed():
+            self.stream.flush()
+
+    @contextmanager
+    def _discarding_once_closed(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not (isinstance(error, ConnectionError) or error.errno == errno.EIO):
+                raise
+            # Or what is left in its buffer would fail again, as it is closed or as Python exits.
+            with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self.stream.fileno())
+
+
+def _closable(stream: TextIO) -> TextIO:
+    return stream if isinstance(stream, _Closable) else cast(TextIO, _Closable(stream))
+
+
+@contextmanager
+def closable_output() -> Iterator[None]:
+    """Lets the readers of standard output and error leave, whoever prints."""
+    out, err = _closable(sys.stdout), _closable(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
 
 
 class _Terminal:
@@ -27,7 +77,8 @@ class _Terminal:
 
     @classmethod
     def streams(cls) -> tuple[TextIO, TextIO]:
-        return cls.diverted or (sys.stdout, sys.stderr)
+        out, err = cls.diverted or (sys.stdout, sys.stderr)
+        return _closable(out), _closable(err)
 
 
 class _Handler(logging.Handler):
@@ -35,7 +86,8 @@ class _Handler(logging.Handler):
         out, err = _Terminal.streams()
         is_warning = record.levelno >= logging.WARNING
         stream = err if is_warning else out
-        text, encoding = "warning: " * is_warning + record.getMessage(), stream.encoding or "utf-8"
+        text = "warning: " * is_warning + redact(record.getMessage())
+        encoding = stream.encoding or "utf-8"
         with tqdm.external_write_mode(file=out):
             print(str(text.encode(encoding, "backslashreplace"), encoding), file=stream, flush=True)
 
@@ -89,13 +141,14 @@ def _diverted(descriptor: int, stream: TextIO, file: TextIO) -> Iterator[TextIO]
     """Gives a stream that still reaches the user: in a notebook, the notebook's own."""
     native = sys.__stdout__ if descriptor == 1 else sys.__stderr__
     assert native is not None
-    native.flush()
+    _closable(native).flush()
     with os.fdopen(os.dup(descriptor), "w", errors="backslashreplace") as earlier:
         os.dup2(file.fileno(), descriptor)
         try:
-            yield earlier if stream is native else stream
+            yield earlier if _closable(stream) == _closable(native) else stream
         finally:
-            native.flush()
+            with suppress(OSError):  # the file's disk may be full, which the user has to be told
+                native.flush()
             os.dup2(earlier.fileno(), descriptor)
 
 

@@ -38,3 +38,9 @@ def test_text_that_the_terminal_cannot_show_is_escaped(monkeypatch):
     console.show_messages()
     logging.getLogger("raytune_llm").info("café")
     assert terminal.buffer.getvalue() == b"caf\\xe9\n"
+
+
+def test_a_message_has_no_credentials(capsys):
+    console.show_messages()
+    logging.getLogger("raytune_llm").warning("Reading %s", "https://host/rows.jsonl?token=hunter2")
+    assert capsys.readouterr().err == "warning: Reading https://host/rows.jsonl?token=***\n"

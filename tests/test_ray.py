@@ -19,6 +19,7 @@ import raytune_llm.cluster.train  # now, so that Ray's loggers do not keep one t
 from raytune_llm import UserError
 from raytune_llm.cluster.data import Shards
 from raytune_llm.config.load import load_train_config
+from raytune_llm.console import Progress
 from raytune_llm.data.cache import Cached
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run import Run
@@ -29,6 +30,7 @@ from tests.on_ray import (
     embedded_cluster,
     exposed_ports,
     flags,
+    free_port,
     is_alive,
     ray_processes,
     replicas,
@@ -112,7 +114,10 @@ def test_ray_data_fills_the_cache_that_check_reads(cluster, check, stage_keys, t
 
 
 def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys, tmp_path):
-    """The new replica starts from the first weights, and must catch up."""
+    """The new replica starts from the first weights, and must catch up.
+
+    The job is given another address than its cluster's, as Ray does where a machine has two.
+    """
     keys = {
         "model_name_or_path": train("sft", "sft"),
         "reward_model": train("rm", "rm"),
@@ -120,7 +125,8 @@ def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys
         "learning_rate": 1e-3,
     }
     folder = tmp_path / "ray"
-    job = ["python", "jobs/ppo.py", write_config(tmp_path, stage_keys["ppo"] | keys)]
+    job = ["env", f"RAY_ADDRESS=127.0.0.1:{free_port()}"]
+    job += ["python", "jobs/ppo.py", write_config(tmp_path, stage_keys["ppo"] | keys)]
     command = ["ray", "job", "submit", "--", *job, "--num_workers=2", f"--output_dir={folder}"]
     with started(command, cluster) as process:
         wait_for(has_steps(folder, 2), process)
@@ -247,6 +253,27 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
     assert done.returncode == 2
     assert done.stderr.startswith(f"error: {keys['dataset']} has no usable row")
     assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 5
+
+
+def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage_keys, tmp_path):
+    keys = stage_keys["sft"] | {"val_size": 2, "eval_steps": 1, "output_dir": tmp_path}
+    with started([BIN / "raytune-llm", "train", *flags(keys)], without_cluster(cluster)) as process:
+        next(line for line in process.stdout if line.startswith("Running sft"))
+        process.stdout.close()
+        os.killpg(process.pid, signal.SIGHUP)
+        assert process.wait(300) == 0
+    assert column(tmp_path, "current_steps")[-1] == 3
+
+
+def test_an_error_on_the_drivers_side_saves_a_checkpoint_and_ends_the_run(
+    cluster, stage_keys, tmp_path, monkeypatch
+):
+    """The worker waits for the driver at each evaluation."""
+    monkeypatch.setattr(Progress, "show", lambda *_: 1 / 0)
+    keys = {"val_size": 2, "eval_steps": 1, "max_steps": 1000, "output_dir": tmp_path}
+    with pytest.raises(ZeroDivisionError):
+        raytune_llm.train(**stage_keys["sft"] | keys)
+    assert (tmp_path / f"checkpoint-{column(tmp_path, 'current_steps')[-1]}").is_dir()
 
 
 @pytest.mark.parametrize("joins", [True, False], ids=["on a shared cluster", "on its own cluster"])

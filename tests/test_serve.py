@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 
 import openai
+import psutil
 import pytest
 import ray
 import requests
@@ -27,6 +28,8 @@ from tests.on_ray import (
     applications,
     embedded_cluster,
     exposed_ports,
+    free_port,
+    is_alive,
     replicas,
     started,
     wait_for,
@@ -121,10 +124,41 @@ def test_serve_run_with_a_config_keeps_its_limits_and_frees_a_leaving_clients_pl
         assert said(client, "base") == expected(tiny.make_model())
 
 
+def test_sigterm_lets_an_answer_finish_and_then_stops_the_server(models, tmp_path):
+    port = free_port()
+    keys = {"model_name_or_path": models / "base", "torch_dtype": "float32", "port": port}
+    command = [BIN / "raytune-llm", "serve", write_config(tmp_path, keys)]
+    with started(command, without_cluster(os.environ)) as process:
+        next(line for line in process.stdout if line.startswith("Serving"))
+        its_own = psutil.Process(process.pid).children(recursive=True)
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
+        fields = ASK | ENDLESS | {"model": "base", "max_tokens": 3000}
+        with client.chat.completions.create(stream=True, **fields) as stream:
+            next(stream)
+            process.terminate()
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert process.communicate(timeout=120)[0] == "Stopped.\n" and process.returncode == 143
+        wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
+
+
 @pytest.fixture(scope="module")
 def cluster():
     with embedded_cluster() as environment:
         yield environment
+
+
+def test_serve_run_on_a_running_cluster_gets_the_config_that_its_shell_names(
+    cluster, models, tmp_path
+):
+    """The cluster has neither the variable nor that working folder."""
+    shutil.copytree(models / "one", tmp_path / "mine")
+    keys = {"model_name_or_path": os.path.relpath(models / "base", tmp_path), "api_key": "key"}
+    write_config(tmp_path, keys | {"adapters": {"mine": "mine"}})
+    env = cluster | {"RAYTUNE_LLM_CONFIG": "config.yaml"}
+    with serving([BIN / "serve", "run", ROOT / "serve/app.py"], env, tmp_path) as client:
+        assert [each.id for each in client.models.list()] == ["base", "mine"]
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="other").models.list()
 
 
 def test_infer_writes_a_line_for_each_row_in_order(cluster, models, tmp_path):
@@ -133,11 +167,14 @@ def test_infer_writes_a_line_for_each_row_in_order(cluster, models, tmp_path):
     keys = {"model_name_or_path": models / "one", "torch_dtype": "float32", "max_new_tokens": 12}
     keys |= {"max_num_seqs": 2, "kv_cache_tokens": 200, "num_workers": 2}
     dataset, output = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "new/out.jsonl"
+    output.parent.mkdir()
+    (link := tmp_path / "new/out.jsonl.partial").symlink_to(dataset)
     assert raytune_llm.infer(dataset=dataset, output_file=output, **keys) == {
         "rows": 40,
         "failed": 1,
     }
     found, model = list(map(json.loads, output.read_bytes().splitlines())), reloaded(models / "one")
+    assert link.is_symlink() and list(map(json.loads, link.read_bytes().splitlines())) == rows
     assert [record["input"] for record in found] == rows and "takes 200" in found[17]["error"]
     assert all(
         each["predict"] == expected(model, turns(each["input"]["prompt"])) for each in found[::5]

@@ -1,16 +1,25 @@
 """Starting Serve applications, waiting for them, and deleting them."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
+import ray
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationDetails
 
 from raytune_llm.cluster.janitor import removed_if_killed
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import is_embedded
+from raytune_llm.serving.process import GRACEFUL_SHUTDOWN_SECONDS
+
+log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = GRACEFUL_SHUTDOWN_SECONDS + 30  # by then Serve has killed any replica
 
 
 @contextmanager
@@ -65,12 +74,23 @@ def wait_until(
 
 
 def delete(names: list[str]) -> None:
-    for name in names:
-        serve.delete(name, _blocking=False)
-    while _look_up(names):  # Serve kills a replica that does not end in time
-        time.sleep(0.2)
+    """It runs as a job ends, so a Serve that fails must not hold up or hide the job's outcome."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    try:
+        for name in names:
+            serve.delete(name, _blocking=False)
+        while _look_up(names):
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(0.2)
+    except TimeoutError:
+        log.warning("Serve has not removed %s in time. `serve shutdown` does.", ", ".join(names))
+    except (RayError, RayServeException):  # Serve has ended, and its applications with it
+        pass
 
 
 def _look_up(names: list[str]) -> list[ApplicationDetails]:
-    every = serve.context._get_global_client().get_serve_details()["applications"]
+    """`serve.status` would wait for ever for a controller that does not answer."""
+    asked = serve.context._get_global_client()._controller.get_serve_instance_details.remote()
+    every = ray.get(asked, timeout=_PATIENCE_SECONDS)["applications"]
     return [ApplicationDetails(**every[name]) for name in names if name in every]

@@ -7,6 +7,7 @@ for nodes, lose the steps since the last checkpoint when it resizes, and end wit
 import logging
 import math
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,11 +21,12 @@ from raytune_llm.cluster.desk import GivenUp, Promise
 from raytune_llm.cluster.failures import describe_fault, find_cause
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.reserve import Spares, reserved
-from raytune_llm.cluster.supervisor import Show, Supervisor, stop_for
+from raytune_llm.cluster.supervisor import Show, Supervisor
 from raytune_llm.cluster.trainer import fit
 from raytune_llm.cluster.worker import Assignment, Course, train_on_worker
 from raytune_llm.errors import PassTooLarge, UserError
 from raytune_llm.models.passes import tokens_per_pass
+from raytune_llm.redaction import redact
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import RAY_LOG
@@ -83,15 +85,19 @@ class Attempts:
             with supervisor.watching():
                 is_finished = self._fit(workers)
         except Exception as error:
-            if supervisor.signal:  # it may have reached the workers too
-                raise stop_for(supervisor.signal) from None
+            if supervisor.is_interrupted:  # the signal may have reached the workers too
+                raise KeyboardInterrupt from None
+            if supervisor.error:
+                raise supervisor.error from None
             if self.course is None:  # it is not the workers that failed
                 raise
             self._prepare_another(error, supervisor.stall)
             return False
-        if supervisor.signal and not is_finished:
+        if (supervisor.is_interrupted or supervisor.error) and not is_finished:
             log.info("Saved %s. %s", self._go_back().checkpoint, self.run.way_back)
-            raise stop_for(supervisor.signal)
+            raise supervisor.error or KeyboardInterrupt
+        if supervisor.error:
+            raise supervisor.error
         return is_finished
 
     def _fit(self, workers: int) -> bool:
@@ -115,7 +121,8 @@ class Attempts:
             return
         if find_cause(error, GivenUp) or not (fault := stall or describe_fault(error)):
             raise error
-        logging.getLogger("ray").warning("An attempt failed.", exc_info=error)
+        trace = redact("".join(traceback.format_exception(error)))
+        logging.getLogger("ray").warning("An attempt failed.\n%s", trace)
         self.failures, most = self.failures + 1, self._settings.max_failures
         if 0 <= most < self.failures:
             raise UserError(

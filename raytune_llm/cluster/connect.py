@@ -1,18 +1,22 @@
 """Joining a Ray cluster, or starting one that is private to this machine."""
 
 import os
+import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
+import psutil
 import ray
 from ray._private import parameter, ray_constants, services
 
 from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.signals import handled, sigterm_as_ctrl_c
 
 _EMBEDDED_ENV = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray bind to 127.0.0.1
@@ -25,16 +29,16 @@ _EMBEDDED_ENV = {
 
 @contextmanager
 def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]:
-    """Use the connection that there is, else the cluster that RAY_ADDRESS names, else a new one.
+    """Use the connection that there is, else the job's cluster or RAY_ADDRESS, else a new cluster.
 
     `dashboard` and `num_cpus` are for a new one. `serve status` and `ray job` need the dashboard,
     and it takes seconds to start.
     """
-    if ray.is_initialized():
-        yield
-        return
-    with ExitStack() as cleanup:
-        if address := os.environ.get("RAY_ADDRESS"):
+    with sigterm_as_ctrl_c(), ExitStack() as cleanup:
+        if ray.is_initialized():
+            pass
+        elif address := _cluster_of_this_job() or os.environ.get("RAY_ADDRESS"):
+            cleanup.enter_context(environment({"RAY_ADDRESS": address}))
             cleanup.callback(ray.shutdown)
             _join(address)
         else:
@@ -48,8 +52,29 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
                 _without_metadata_probe(Path(home)),
                 mock.patch.object(parameter, "RayParams", any_port),
             ):
-                ray.init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
+                _init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
         yield
+
+
+def _init(**options: Any) -> None:
+    """Ray sets a handler of its own for SIGTERM, which ends the cluster under the running work."""
+    with handled(signal.SIGTERM, signal.getsignal(signal.SIGTERM)):
+        ray.init(**options)
+
+
+def _cluster_of_this_job() -> str | None:
+    """The address that the raylet which started this Ray job was given.
+
+    The job's RAY_ADDRESS is only Ray's guess, among all the clusters on the machine.
+    """
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
+        return None
+    for parent in psutil.Process().parents():
+        with suppress(psutil.Error):
+            for word in parent.cmdline() if parent.name() == "raylet" else ():
+                if word.startswith("--gcs-address="):
+                    return word.partition("=")[2]
+    return None
 
 
 def _join(address: str) -> None:
@@ -59,7 +84,7 @@ def _join(address: str) -> None:
             "Submit it with `ray job submit`, or unset RAY_ADDRESS."
         )
     try:
-        ray.init(address=address)
+        _init(address=address)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(
             f"Cannot join the Ray cluster at {address}: {first_line(error)}\n"

@@ -1,5 +1,6 @@
 """Telling a user's mistake from a fault, under whatever Ray has wrapped it in."""
 
+import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ E = TypeVar("E", bound=BaseException)
 # torch raises plain RuntimeErrors for a peer that has gone and for a failing device.
 _OF_A_MACHINE = re.compile(r"gloo|NCCL|CUDA error|Connection (reset|closed|refused)")
 _OF_A_PEER = re.compile(r"Connection (reset|closed) by peer")
+_OF_A_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO
 
 
 @contextmanager
@@ -24,6 +26,8 @@ def user_errors_unwrapped() -> Iterator[None]:
     except Exception as error:
         if mistake := find_cause(error, UserError):
             raise UserError(*mistake.args) from None
+        if (cause := find_cause(error, OSError)) and cause.errno in _OF_A_DISK:
+            raise cause from None
         raise
 
 

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 from collections import Counter
 from functools import partial
+from itertools import chain, count, filterfalse
 from pathlib import Path
 
 from raytune_llm.cluster.connect import connected
@@ -16,12 +18,12 @@ log = logging.getLogger(__name__)
 
 
 def infer_on_ray(work: Answering, output: Path, num_workers: int | None) -> dict[str, int]:
-    unfinished = Path(f"{output}.partial")
+    unfinished = _unused_name(f"{output}.partial")
     counts: Counter[str] = Counter(rows=0, failed=0)
     with (
         user_errors_unwrapped(),
         connected(dashboard=False),
-        unfinished.open("w", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
+        unfinished.open("x", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
     ):
         for record in spread(work, num_workers):
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
@@ -34,6 +36,12 @@ def infer_on_ray(work: Answering, output: Path, num_workers: int | None) -> dict
         counts | {"to": output},
     )
     return dict(counts)
+
+
+def _unused_name(name: str) -> Path:
+    """What has that name already may be a stopped job's answers, or the user's own file or link."""
+    names = chain([name], (f"{name}-{number}" for number in count(2)))
+    return Path(next(filterfalse(os.path.lexists, names)))
 
 
 def evaluate_on_ray(comparison: Comparison, num_workers: int | None) -> Summaries:

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -13,6 +13,7 @@ import ray
 from raytune_llm.cluster.desk import Arrived, GivenUp, Left, Order
 from raytune_llm.cluster.reserve import Spares
 from raytune_llm.cluster.stalls import Sign, Stalls
+from raytune_llm.signals import handled
 from raytune_llm.training.run_folder import Record
 
 log = logging.getLogger(__name__)
@@ -21,10 +22,6 @@ _SETTLING_SECONDS = 10  # nodes that were asked for together come at about the s
 
 
 Show = Callable[[Record], None]  # it may raise GivenUp
-
-
-def stop_for(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 
 class Supervisor:
@@ -41,7 +38,8 @@ class Supervisor:
         While the driver `is_preparing` the data and the deployments, they may stand still.
         """
         self.desk = desk
-        self.signal: int | None = None  # that stopped the run
+        self.is_interrupted = False  # by Ctrl-C or SIGTERM
+        self.error: Exception | None = None  # of its own; the workers save and stop for it
         self.stall: str | None = None
         self._show, self._ask, self._stalls = show, ask, Stalls(stall_timeout)
         self._is_preparing = is_preparing
@@ -55,10 +53,7 @@ class Supervisor:
     def watching(self) -> Iterator[None]:
         is_over = threading.Event()
         thread = threading.Thread(target=self._watch, args=[is_over], daemon=True)
-        with ExitStack() as stack:
-            if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        with handled(signal.SIGINT, self._interrupt):
             thread.start()
             try:
                 yield
@@ -71,26 +66,48 @@ class Supervisor:
                 if self._group:  # it outlives a controller that was killed
                     ray.util.remove_placement_group(self._group)
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _interrupt(self, *_: object) -> None:
         """Before the first step there is nothing to save."""
-        if self.signal or not self._spares:
-            raise stop_for(number)
-        self.signal = number
+        if self.is_interrupted or not self._spares:
+            raise KeyboardInterrupt
+        self.is_interrupted = True
 
     def _watch(self, is_over: threading.Event) -> None:
+        """A worker waits for this thread at each evaluation, so it must outlast any error."""
         is_last = False
-        with suppress(ray.exceptions.RayActorError):  # the cluster is going down
-            while not is_last:
-                is_last = is_over.is_set()
-                for event in ray.get(self.desk.collect.remote(self._order)):
+        while not is_last:
+            is_last = is_over.is_set()
+            try:
+                events = ray.get(self.desk.collect.remote(self._order))
+            except ray.exceptions.RayActorError:  # the cluster is going down
+                return
+            except Exception as error:
+                self.error = self.error or error
+                ray.kill(self.desk)  # which fails the workers, since no order can reach them
+                return
+            for event in events:
+                with self._pausing_on_error():
                     self._handle(event)
+            with self._pausing_on_error():
                 if self._order == "go on" and not is_last and self._wants_pause():
                     self._order = "pause"
-                if self._is_preparing():
-                    self._stalls.see_progress(time.monotonic())
-                elif not self.stall and (found := self._stalls.culprit(time.monotonic())):
-                    rank, self.stall = found
-                    ray.kill(self._workers[rank])
+                self._kill_if_stalled()
+
+    @contextmanager
+    def _pausing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error = self.error or error
+            if self._order == "go on":
+                self._order = "pause"
+
+    def _kill_if_stalled(self) -> None:
+        if self._is_preparing():
+            self._stalls.see_progress(time.monotonic())
+        elif not self.stall and (found := self._stalls.culprit(time.monotonic())):
+            rank, self.stall = found
+            ray.kill(self._workers[rank])
 
     def _handle(self, event: Any) -> None:
         match event:
@@ -111,7 +128,7 @@ class Supervisor:
                     self._order = "give up"
 
     def _wants_pause(self) -> bool:
-        if self.signal:
+        if self.is_interrupted:
             log.info("Saving a checkpoint after this step. Ctrl-C again stops at once.")
             return True
         if self._granted_at is None and self._spares and self._spares.granted():

@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
     job, config = run.job, run.job.config
-    if "/runtime_resources/" in job.folder.name:
-        log.warning("%s is in the job's copy of --working-dir, which Ray may delete.", job.folder)
     with ExitStack() as stack:
         stack.enter_context(user_errors_unwrapped())
         stack.enter_context(connected(dashboard=False))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray.train
-from ray.exceptions import RayActorError
+from ray.exceptions import GetTimeoutError, RayActorError
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
@@ -18,6 +18,7 @@ from raytune_llm.cluster.process_group import torch_config
 from raytune_llm.nodes import on_node, this_node
 from raytune_llm.serving.process import MODEL_PROCESS_ENV
 
+_SECONDS_TO_ABORT = 60
 _CONTROLLER_ENV = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # at the default, the end is noticed 2 s late
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process to start, which nothing uses
@@ -51,8 +52,8 @@ class _Trainer(TorchTrainer):
             ray.get(running)
             return ray.get(controller.get_result.remote())
         except BaseException:
-            with suppress(RayActorError):  # it exits as it aborts
-                ray.get(controller.abort.remote())
+            with suppress(RayActorError, GetTimeoutError):  # it exits as it aborts
+                ray.get(controller.abort.remote(), timeout=_SECONDS_TO_ABORT)
             raise
         finally:
             ray.kill(controller)  # or it would live as long as a traceback that has its handle
