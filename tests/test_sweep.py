@@ -83,7 +83,9 @@ def test_a_grid_records_its_failures_and_its_best_config_gives_its_best_score(
     assert raytune_llm.ChatModel(model_name_or_path=best["run_folder"]).chat("Hi", max_tokens=2)
 
 
-def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(cluster, stage_keys, tmp_path):
+def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(
+    cluster, stage_keys, tmp_path, monkeypatch
+):
     """It is evaluated on what it trains on, so a higher rate is better at every step."""
     rates = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 2e-3]
     sweep = {"space": {"learning_rate": {"grid": rates}}, "scheduler": "asha"}
@@ -106,7 +108,17 @@ def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(cluster, stage_k
     with pytest.raises(UserError, match="`max_steps` was 12 and is now 5"):
         raytune_llm.sweep(config, max_steps=5)
 
-    raytune_llm.sweep(config)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    raytune_llm.sweep(config, overwrite_output_dir=True, report_to="mlflow")
+    runs = (
+        pytest.importorskip("mlflow")
+        .MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+        .search_runs(["0"])
+    )
+    assert 0 < len(runs) <= len(rates) - len(before)
+    assert all("train/loss" in run.data.metrics for run in runs)
+    assert {run.info.status for run in runs} <= {"FINISHED", "KILLED"}
     assert {name: (folder / name).stat().st_mtime_ns for name in logs} == before
     rows = rows_of(folder)
     assert sorted(float(row["learning_rate"]) for row in rows) == rates

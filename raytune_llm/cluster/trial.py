@@ -8,6 +8,7 @@ The run waits at each evaluation for Tune's verdict, so a stopped trial takes no
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record
-from raytune_llm.training.trackers import tracked
+from raytune_llm.training.trackers import TrackerEnvironment, tracked
 
 SCORE, SHARE = "score", "share"
 
@@ -37,6 +38,7 @@ class Work(NamedTuple):
     placement: Placement
     course: Course
     metric: str
+    trackers: TrackerEnvironment
 
 
 class TrialDriver(tune.Trainable):
@@ -84,7 +86,10 @@ class TrialDriver(tune.Trainable):
     def _run(self, work: Work) -> None:
         last: dict[str, Any] = {}
         try:
-            with tracked(work.run.job, work.course.plan.run_id) as report:
+            if work.run.job.config.reports.trackers:
+                work.trackers.adopt()
+            is_stop = partial(find_cause, kind=GivenUp)
+            with tracked(work.run.job, work.course.plan.run_id, is_stop) as report:
 
                 def show(record: Record) -> None:
                     report(record)

@@ -18,6 +18,7 @@ from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.schedule import in_steps
+from raytune_llm.training.trackers import TrackerEnvironment
 
 _MOST_TOKENISATIONS = 8  # that are kept
 
@@ -62,8 +63,8 @@ class Workshop:
             home=this_node(),
             neighbours=1 if "GPU" in self._placement.per_worker else self._at_once,
         )
-        course = Course(plan, shards)
-        return Work(run, assignment, self._placement, course, sweep.ledger.metric.name)
+        course, metric = Course(plan, shards), sweep.ledger.metric.name
+        return Work(run, assignment, self._placement, course, metric, TrackerEnvironment())
 
     def _plan(self, run: Run) -> tuple[Shards, Plan]:
         key, workers = _tokens_key(run.job), self._placement.workers

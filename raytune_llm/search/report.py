@@ -37,7 +37,7 @@ def as_html(sweep: Sweep) -> str:
         settings=settings,
         importances=sweep.points.importances(ledger.trials, ranked),
         rows=[row_of(trial, ledger) for trial in ordered],
-        text=lambda value: "" if value is None else as_text(value),
+        text=lambda value: "" if value is None else as_text(without_secrets(value)),
     )
 
 
