@@ -23,6 +23,7 @@ from raytune_llm.cluster.reserve import NoRoom
 from raytune_llm.cluster.solo import Solo, SoloAttempts
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.redaction import redact
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record
 from raytune_llm.training.trackers import TrackerEnvironment, tracked
@@ -102,8 +103,8 @@ class TrialDriver(tune.Trainable):
             self._reports.put(last | {SCORE: score, "is_saved": True, "done": True})
         except Exception as error:
             mistake = find_cause(error, UserError)
-            reason = str(mistake or first_line(error))
-            reason = reason.removesuffix(work.run.way_back)
+            reason = redact(str(mistake or first_line(error)))
+            reason = reason.removesuffix(redact(work.run.way_back))
             self._reports.put(
                 {"reason": reason, "no_room": isinstance(error, NoRoom), "done": True}
             )

@@ -72,8 +72,6 @@ FREE_KEYS = {
 # With `resume_from_checkpoint` these may too, and are named.
 _LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _EXPLICIT_KEYS = ("resume_from_checkpoint", "resume_only_model")
-# A run stores its defaults too. These are the ones, by stage, that are unset in later formats.
-_DEFAULTS_OF_FORMAT_1 = {"grpo": {"truncation_strategy": "left"}}
 
 WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
 
@@ -166,13 +164,22 @@ def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[
     """By key, how each that alters a run has changed. Credentials do not count."""
     earlier, now = without_secrets(earlier), without_secrets(json.loads(json.dumps(now)))
     if format_version == 1:
-        defaults = _DEFAULTS_OF_FORMAT_1.get(earlier.get("stage", ""), {})
-        now |= {key: value for key, value in defaults.items() if now.get(key) is None}
+        now |= _former_defaults(earlier, now)
     return {
         key: f"`{key}` was {value!r} and is now {now.get(key)!r}"
         for key, value in earlier.items()
         if key not in FREE_KEYS and now.get(key) != value
     }
+
+
+def _former_defaults(earlier: Record, now: Record) -> Record:
+    """A run stores its defaults too. These are format 1's, where today's stand in their place."""
+    if earlier.get("stage") != "grpo":
+        return {}
+    changes: Record = {"truncation_strategy": ("left", None)}
+    if earlier.get("teacher_model_server"):
+        changes["temperature"] = (0.9, 1)
+    return {k: pair[0] for k, pair in changes.items() if (earlier.get(k), now.get(k)) == pair}
 
 
 def _differences(job: Job, earlier: Record) -> str:
