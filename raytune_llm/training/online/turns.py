@@ -8,9 +8,7 @@ from functools import cached_property
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.rewards import SCHEDULER
 from raytune_llm.data.chat.bridge import bridge_ids
-from raytune_llm.data.chat.dialect import THINK
 from raytune_llm.data.chat.replies import ReplyReader
-from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message
 from raytune_llm.data.problems import BadRow
@@ -18,6 +16,7 @@ from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.rewards.attempt import Attempt
 from raytune_llm.rewards.calls import Episode, TurnCall
+from raytune_llm.rewards.decoder import CompletionDecoder
 from raytune_llm.rewards.host import Failure
 from raytune_llm.rewards.pool import Functions
 
@@ -51,31 +50,24 @@ class Player:
         """Adds a turn of the model's."""
         if attempt.turns and attempt.turns[-1]["role"] == "assistant":
             start = attempt.turns.pop()["content"]
-        else:  # some templates open the reasoning themselves
-            cue = self._text(attempt.sequence[-4:])
-            start = cue[cue.rindex(THINK) :] if cue.rstrip().endswith(THINK) else ""
+            attempt.text = start + self._decoder.continuation(sample.ids, sample.stopped)
+        else:
+            attempt.text = self._decoder.text(attempt.sequence, sample.ids, sample.stopped)
         attempt.ids += sample.ids
         attempt.weights += [1.0] * len(sample.ids)
         attempt.log_probs += sample.log_probs
         attempt.is_cut = not sample.stopped
-        attempt.text = start + self._text(sample.ids[: -1 if sample.stopped else None])
         attempt.turns.append(self._message(attempt))
 
     @cached_property
-    def _format(self) -> ReplyFormat:
-        return find_reply_format(self.template)
-
-    @cached_property
-    def _unspelled(self) -> set[int]:
-        added = self.template.tokenizer.get_added_tokens_decoder()
-        return {id for id, token in added.items() if token.special} - self._format.special_ids
-
-    def _text(self, ids: list[int]) -> str:
-        return self.template.tokenizer.decode([i for i in ids if i not in self._unspelled], False)
+    def _decoder(self) -> CompletionDecoder:
+        return CompletionDecoder(self.template)
 
     def _message(self, attempt: Attempt) -> Message:
         if self.config.turns.multi_turn_scheduler and attempt.example.tools:
-            reply = ReplyReader(self._format, attempt.example.tools).read(attempt.text, True)
+            reply = ReplyReader(self._decoder.format, attempt.example.tools).read(
+                attempt.text, True
+            )
             if reply.calls:
                 turn = {"role": "assistant", "content": reply.content, "tool_calls": reply.calls}
                 turn["reasoning_content"] = reply.reasoning
