@@ -69,3 +69,13 @@ def test_each_row_gets_an_answer_or_an_error_of_its_own(model_folder, tmp_path):
     assert found[3]["predict"] == tokenizer.decode(continued, skip_special_tokens=True)
     with pytest.raises(UserError, match="exists"):
         raytune_llm.infer(**keys | {"output_file": keys["dataset"]})
+
+
+def test_infer_never_writes_over_its_own_dataset(model_folder, tmp_path):
+    dataset = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "a lamp"}])
+    keys = {"model_name_or_path": model_folder, "dataset": dataset, "output_file": dataset}
+    with pytest.raises(UserError, match="is the data that is read"):
+        prepare_infer(load_infer_config(keys | {"overwrite_output_file": True}))
+    (tmp_path / "link").symlink_to(tmp_path / "nowhere")
+    with pytest.raises(UserError, match="exists"):
+        prepare_infer(load_infer_config(keys | {"output_file": tmp_path / "link"}))

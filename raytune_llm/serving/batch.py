@@ -1,5 +1,6 @@
 """Answering the rows of a dataset. A row that cannot be answered gets a line that says why."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.shapes import Row, read_conversation
+from raytune_llm.data.sources.files import DataFile
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.data.sources.source import RawRow, Source
 from raytune_llm.errors import UserError
@@ -135,8 +137,11 @@ class Answering:
 def prepare_infer(config: InferConfig) -> tuple[Answering, Path]:
     """The work, and the file to write."""
     output, sources = user_path(config.infer.output_file), find_plain_sources(config.data)
-    if output.is_dir() or (output.exists() and not config.infer.overwrite_output_file):
+    if output.is_dir() or (os.path.lexists(output) and not config.infer.overwrite_output_file):
         raise UserError(f"{output} exists. Name another file, or set `overwrite_output_file`.")
+    read = (Path(part.path) for s in sources for part in s.parts if isinstance(part, DataFile))
+    if output.exists() and any(path.exists() and output.samefile(path) for path in read):
+        raise UserError(f"{output} is the data that is read. Name another `output_file`.")
     work = Answering.of(config, sources, config.infer.seed)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
