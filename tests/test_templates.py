@@ -8,9 +8,10 @@ import pytest
 import tiktoken
 import transformers
 
-from raytune_llm.data.chat.load import load_template, save_template
+from raytune_llm.data.chat.load import as_trained, load_template, save_template
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.data.chat.tokenizer import TokenizerSource
+from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from tests import tiny
@@ -208,6 +209,26 @@ def test_thinking_mode_is_trained_as_its_export_serves_it(
     assert list(found) == notes
     served = export(template, tmp_path).apply_chat_template(turns("q"), add_generation_prompt=True)
     assert served.input_ids == example.groups[0].prompt
+
+
+OPENS = tiny.CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
+
+
+@pytest.mark.parametrize("reasons", [False, True])
+def test_a_prompt_opens_the_reasoning_only_for_a_model_that_was_trained_so(
+    template_of, tmp_path, reasons
+):
+    template = template_of(template=OPENS)
+    messages = turns("q", "a", "r", "<think>why</think>b" if reasons else "b")
+    (example,), notes = encode_row(template, {"messages": messages})
+    counts = RowCounts(kept=1, noted=dict.fromkeys(notes, 1))
+    saved = export(as_trained(template, counts), tmp_path)
+
+    trained = list(trained_runs(example))[-1][0]
+    assert saved.apply_chat_template(messages[:3], add_generation_prompt=True).input_ids == trained
+    assert template_in(tmp_path / "saved").prompt_ids(messages[:3]) == trained
+    thinking = template_in(tmp_path / "saved", enable_thinking=True)
+    assert thinking.prompt_ids(turns("q")) == template.prompt_ids(turns("q"))
 
 
 RANKS = {bytes([byte]): byte for byte in range(256)} | {

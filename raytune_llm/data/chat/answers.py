@@ -12,6 +12,8 @@ from raytune_llm.data.chat.template import ChatTemplate, Tokenized
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow, Notes
 
+NO_REASONING = "no reasoning after the template's <think>"
+
 _STAND_IN = [{"role": "user", "content": "?"}]
 
 
@@ -29,6 +31,7 @@ class TurnEncoder:
         self._tools = tools
         self._notes = notes
         self._known = Tokenized("", [])
+        self._has_reasoning = False
 
     def turn(self, history: list[Message], answer: Message) -> Turn:
         template = self._template
@@ -63,10 +66,13 @@ class TurnEncoder:
             text = thought + self._beyond(prompt.removesuffix(opener), history, plain)
             if not thought and END_THINK not in opener and opener.strip():
                 prompt = prompt.removesuffix(opener)
-                self._notes["no reasoning after the template's <think>"] = (
-                    "it is trained without that opening, which serving would add; add reasoning, "
-                    "or set `enable_thinking: false`"
+                self._notes[NO_REASONING] = (
+                    "it is trained as with `enable_thinking: false`, which becomes the result's "
+                    "default if no row has reasoning"
                 )
+        self._has_reasoning |= bool(thought)
+        if self._has_reasoning:
+            self._notes.pop(NO_REASONING, None)
 
         if thought.partition(END_THINK)[0].strip() not in text:
             self._notes["reasoning left out"] = "the template does not write it in this turn"

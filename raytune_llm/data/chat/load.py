@@ -13,11 +13,13 @@ import transformers
 from raytune_llm.config.option import user_path, user_text
 from raytune_llm.config.settings import TemplateSettings
 from raytune_llm.data.chat import preludes, probe
+from raytune_llm.data.chat.answers import NO_REASONING
 from raytune_llm.data.chat.dialect import END_THINK, THINK, Dialect
 from raytune_llm.data.chat.markers import find_markers
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.tokenizer import TokenizerSource, own_tokens
+from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import UserError
 
@@ -62,6 +64,17 @@ def load_unchanged(source: TokenizerSource) -> ChatTemplate:
 def load_for_text(source: TokenizerSource) -> ChatTemplate:
     """For a stage that renders no conversation, whatever template the model has or lacks."""
     return load_template(source, TemplateSettings(template="default"))
+
+
+def as_trained(template: ChatTemplate, counts: RowCounts) -> ChatTemplate:
+    """The template for a model that learnt those rows' answers.
+
+    If none had reasoning, it never saw the `<think>` that ends a prompt, so it is not given one.
+    """
+    if not counts.kept or counts.noted.get(NO_REASONING) != counts.kept:
+        return template
+    jinja = preludes.with_optional_opener(template.jinja, template.dialect.opener, by_default=False)
+    return replace(template, jinja=jinja, dialect=replace(template.dialect, opener=""))
 
 
 def save_template(

@@ -51,11 +51,12 @@ def with_thinking(jinja: str, enabled: bool) -> str:
     )
 
 
-def with_optional_opener(jinja: str, opener: str) -> str:
+def with_optional_opener(jinja: str, opener: str, by_default: bool = True) -> str:
     """Let `enable_thinking` remove the `<think>` that a template puts at the end of each prompt."""
+    is_off = "enable_thinking is false" if by_default else "enable_thinking is not true"
     return (
         f"{{% set whole +%}}{_inner(jinja)}{{%+ endset %}}"
-        f"{{{{ whole.removesuffix({literal(opener)}) if enable_thinking is false else whole }}}}"
+        f"{{{{ whole.removesuffix({literal(opener)}) if {is_off} else whole }}}}"
     )
 
 
