@@ -100,7 +100,8 @@ def test_a_gated_or_missing_model_is_named(hub, stage_keys, model_folder):
 
 @pytest.mark.slow
 def test_an_export_is_pushed_whole_and_replaces_earlier_shards(hub, train, tmp_path):
-    hub.repos["me/tuned", "main"] = {"model-00009-of-00009.safetensors": b"old", "notes.txt": b"x"}
+    theirs = {"notes.txt": b"x", "model_backup.safetensors": b"y"}
+    hub.repos["me/tuned", "main"] = {"model-00009-of-00009.safetensors": b"old"} | theirs
     keys = {"model_name_or_path": train("sft"), "export_dir": tmp_path / "out"}
     keys |= {"push_to_hub": True, "hub_model_id": "me/tuned"}
     refused = command(hub, "export", hf_hub_token="hf_wrong", **keys)
@@ -110,7 +111,7 @@ def test_an_export_is_pushed_whole_and_replaces_earlier_shards(hub, train, tmp_p
     done = command(hub, "export", hf_hub_token=TOKEN, **keys)
     assert done.returncode == 0, done.stderr
     written = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
-    assert hub.repos["me/tuned", "main"] == written | {"notes.txt": b"x"}
+    assert hub.repos["me/tuned", "main"] == written | theirs
     assert hub.private == {"me/tuned"}
 
 

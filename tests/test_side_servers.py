@@ -2,6 +2,7 @@
 
 import json
 import socket
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -40,6 +41,27 @@ def test_a_stock_server_is_kept_current_through_a_restart(train):
     assert (len(loads), len(set(loads))) == (4, 3) and list(stock.models) == ["base"]
     assert stock.key == "Bearer secret" and "secret" not in (folder / "run.json").read_text()
     assert not (folder / ".rollout_adapters").exists()
+
+
+@pytest.mark.parametrize("is_link", [False, True])
+def test_only_the_adapters_that_were_sent_are_deleted(train, tmp_path, is_link):
+    shared, theirs = tmp_path / "run/.rollout_adapters", tmp_path / "theirs"
+    stock = Stock(processed=True)
+
+    def meddle(route):
+        if route == "/v1/load_lora_adapter" and not theirs.exists():
+            (shared / "notes.txt").write_text("mine")
+            theirs.mkdir()
+            if is_link:
+                shared.rename(theirs)
+                shared.symlink_to(theirs)
+
+    stock.before = meddle
+    ending = pytest.raises(UserError, match="is a link") if is_link else nullcontext()
+    with running(stock) as url, ending:
+        train("grpo", max_steps=2, **from_server(url))
+    assert len(list(shared.iterdir())) == 1 + is_link
+    assert (shared / "notes.txt").read_text() == "mine"
 
 
 def test_raw_log_probs_are_never_taken_for_tempered_ones(train):

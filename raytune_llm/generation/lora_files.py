@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from raytune_llm.config.model import TuningSettings
@@ -12,6 +13,8 @@ from raytune_llm.models.lineage import ADAPTER_CONFIG
 from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
+
+_WEIGHTS = "adapter_model.safetensors"
 
 
 class TrainedLora:
@@ -42,6 +45,15 @@ def write_adapter(packed: bytes, folder: Path, base: str) -> int:
         "target_modules": sorted({path.rpartition(".")[2] for path in factors}),
     }
     folder.mkdir(parents=True)
-    (folder / "adapter_model.safetensors").write_bytes(packed)
+    (folder / _WEIGHTS).write_bytes(packed)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
     return rank
+
+
+def remove_adapter(folder: Path) -> None:
+    """What `write_adapter` wrote, and nothing that has joined it or been linked in its place."""
+    if not (folder.is_symlink() or folder.parent.is_symlink()):
+        with suppress(OSError):
+            for name in (_WEIGHTS, ADAPTER_CONFIG):
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()

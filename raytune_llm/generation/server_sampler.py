@@ -3,7 +3,6 @@
 Every version has a name of its own, because the server keeps cached prefixes by that.
 """
 
-import shutil
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,11 +12,12 @@ from pathlib import Path
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.generation.completions_client import CompletionsClient
-from raytune_llm.generation.lora_files import TrainedLora, write_adapter
+from raytune_llm.generation.lora_files import TrainedLora, remove_adapter, write_adapter
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
 from raytune_llm.side_server import Refused
+from raytune_llm.storage.location import Location
 
 _ADVICE = (
     "It must serve the base with --enable-lora, a high enough --max-lora-rank and "
@@ -37,8 +37,12 @@ class ServerSampler:
         self._published: int | None = None
 
     def publish(self, buckets: Iterable[Weights]) -> int:
+        if self._folder.is_symlink():
+            raise UserError(f"{self._folder} is a link, and this run writes there. Remove it.")
         version = time.time_ns()  # other runs may share the server
-        write_adapter(self._lora.pack(buckets), self._folder / _name(version), self._base)
+        packed = self._lora.pack(buckets)
+        with Location(str(self._folder)).failing_to("write to"):
+            write_adapter(packed, self._folder / _name(version), self._base)
         self._drop()
         self._published = version
         self._load(version)
@@ -56,7 +60,8 @@ class ServerSampler:
     def close(self) -> None:
         if self._published:
             self._drop()
-            shutil.rmtree(self._folder, ignore_errors=True)
+            with suppress(OSError):  # it stays if it holds anything else
+                self._folder.rmdir()
 
     def _load(self, version: int) -> None:
         name = _name(version)
@@ -71,7 +76,7 @@ class ServerSampler:
             name, impatient = _name(self._published), replace(self._client.server, patience=0)
             with suppress(UserError):  # then it has lost the adapter anyway
                 impatient.call("/v1/unload_lora_adapter", {"lora_name": name})
-            shutil.rmtree(self._folder / name, ignore_errors=True)
+            remove_adapter(self._folder / name)
             self._published = None
 
 

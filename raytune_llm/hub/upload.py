@@ -8,6 +8,12 @@ import huggingface_hub
 
 from raytune_llm.errors import UserError, first_line
 
+_WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+]
+
 
 class Upload:
     """The repository is made at once, so that a wrong name or token shows before any work."""
@@ -24,7 +30,7 @@ class Upload:
                 repo_id=self._id,
                 folder_path=folder,
                 # Shards of an earlier upload would otherwise be loaded in place of these.
-                delete_patterns=["model*.safetensors", "model.safetensors.index.json"],
+                delete_patterns=_WEIGHT_FILES,
             )
 
 
