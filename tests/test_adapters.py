@@ -37,10 +37,13 @@ def ours(folder, **keys):
     return load_frozen(find_model(tiny.named(folder, **keys)), CPU)
 
 
-def merged_in_order(*adapters):
-    model = tiny.make_model()
+def merged_in_order(*adapters, base=None):
+    """By plain PEFT, which is handed the config that an adapter on a changed base withholds."""
+    model = base or tiny.make_model()
     for adapter in adapters:
-        model = peft.PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        stored = json.loads((adapter / "adapter_config.json").read_text())
+        config = peft.get_peft_config(stored.get("adapter_on_changed_base", stored))
+        model = peft.PeftModel.from_pretrained(model, adapter, config=config).merge_and_unload()
     return model
 
 
@@ -92,11 +95,15 @@ def test_a_qlora_folder_goes_on_quantised_unless_told_otherwise(train, stage_key
     last = tiny.read_log(first)[-1]["eval_loss"]
     assert curve(train("sft", "same", **keys)) == [pytest.approx(last, abs=1e-4)]
     whole = own_loss(reloaded(first), tiny.sft_rows(11)).item()
+    assert curve(train("sft", "off", quantization_bit=0, **keys)) == [
+        pytest.approx(whole, abs=1e-4)
+    ]
+    assert abs(whole - last) > 1e-2
     for name, change in {
-        "off": {"quantization_bit": 0},
+        "new": {"create_new_adapter": True},
         "full": {"finetuning_type": "full"},
     }.items():
-        assert curve(train("sft", name, **keys | change)) == [pytest.approx(whole, abs=1e-4)]
+        assert curve(train("sft", name, **keys | change)) == [pytest.approx(last, abs=1e-4)]
     with pytest.raises(UserError, match="A quantised base takes one adapter"):
         train("sft", quantization_bit=4, create_new_adapter=True, **keys)
 
@@ -238,12 +245,12 @@ def test_a_16_bit_export_reports_its_rounding_and_warns_if_that_ate_the_update(
 @pytest.mark.parametrize("bits", [4, 8])
 def test_qlora_says_which_weights_it_was_merged_into(train, export, bits):
     folder = train("sft", quantization_bit=bits)
-    original, gaps = export(folder)
+    original, _ = export(folder, quantization_bit=0)
     assert_same_logits(reloaded(original), reloaded(folder))
-    assert gaps["gap"] < 1e-4 < gaps["gap_to_quantized"]
     assert "into the original weights" in (original / "README.md").read_text()
 
-    rounded, _ = export(folder, "rounded", quantization_bit=bits)
+    rounded, gaps = export(folder, "rounded")
+    assert gaps["gap"] < 1e-4 and gaps["gap_to_quantized"] < (1e-4 if bits == 4 else 0.5)
     assert "into the dequantised weights" in (rounded / "README.md").read_text()
     assert "quantization_config" not in json.loads((rounded / "config.json").read_text())
     if bits == 4:  # 8 bits also round the activations

@@ -122,6 +122,17 @@ ODD = {
     "rope": ("llama", {"rope_parameters": {"rope_type": "longrope", **LONG_ROPE}}),
 }
 EXTRAS |= SHARED | {f"{name}-shared": ("sft", "zero1", {"global_batch_size": 1}) for name in ODD}
+# In bfloat16, on a model whose routers stay in float32. PPO also samples, and swaps in a reference.
+ROUTED = {
+    f"routed-{stage}-{tuning}-{preset}": (stage, tuning, preset)
+    for stage, tuning, presets in [
+        ("sft", "lora", ["zero2", "zero3", "zero3_offload"]),
+        ("sft", "full", ["zero0", "zero1", "zero2", "zero3", "zero3_offload"]),
+        ("sft", "freeze", ["zero2"]),
+        ("ppo", "full", ["zero2", "zero3"]),
+    ]
+    for preset in presets
+}
 RESUMES = [(tuning, preset) for tuning in ("lora", "full") for preset in PRESETS]
 
 
@@ -172,8 +183,24 @@ def extra_keys(stage_keys, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory, keys_of, extra_keys):
+def routed_keys(stage_keys, tmp_path_factory):
+    model = tiny.save_model(tmp_path_factory.mktemp("deepseek"), tiny.make_deepseek())
+
+    def make(name):
+        stage, tuning, preset = ROUTED[name]
+        keys = {"model_name_or_path": model, "torch_dtype": "bfloat16", "learning_rate": 1e-6}
+        keys |= {"finetuning_type": tuning, "deepspeed": preset, "max_steps": 2}
+        keys |= {"freeze_trainable_layers": 1} if tuning == "freeze" else {}
+        return stage_keys[stage] | keys | {"gradient_checkpointing": preset == "zero3"}
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, keys_of, extra_keys, routed_keys):
     folder = tmp_path_factory.mktemp("plain")
+    for name in ROUTED:
+        train_locally(load_train_config(routed_keys(name), {"output_dir": folder / name}))
     for kind in {run[:3] for run in RUNS}:
         train_locally(load_train_config(keys_of(*kind), {"output_dir": folder / name_of(*kind)}))
     for name in EXTRAS:
@@ -201,7 +228,7 @@ def launch(folder, runs, workers):
 
 
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 worker", "2 workers"])
-def sharded(request, tmp_path_factory, keys_of, extra_keys, plain):
+def sharded(request, tmp_path_factory, keys_of, extra_keys, routed_keys, plain):
     folder, runs = tmp_path_factory.mktemp("sharded"), []
     for run in RUNS:
         *kind, preset, tokens = run
@@ -225,6 +252,7 @@ def sharded(request, tmp_path_factory, keys_of, extra_keys, plain):
     for name in EXTRAS:
         team = {"sequence_parallel_size": request.param if "shared" in name else 1}
         runs.append(extra_keys(name) | team | {"output_dir": str(folder / name)})
+    runs += [routed_keys(name) | {"output_dir": str(folder / name)} for name in ROUTED]
     launch(folder, runs, request.param)
     return folder
 
@@ -257,6 +285,21 @@ def test_a_run_equals_the_plain_engines(sharded, plain, run):
 def test_other_tuners_and_optimisers_equal_the_plain_engines(sharded, plain, name):
     assert_same_run(sharded / name, plain / name, 1e-3 if name == "muon" else 1e-4)  # it is bf16
     assert_same_weights(sharded / name, plain / name)
+
+
+@pytest.mark.parametrize("name", ROUTED)
+def test_float32_routers_are_computed_with_and_saved_unrounded(sharded, plain, name):
+    stage, tuning, _ = ROUTED[name]
+    if stage == "sft":
+        assert_same_run(sharded / name, plain / name, 5e-3)
+    else:
+        log = tiny.read_log(sharded / name)
+        assert abs(log[0]["kl"]) < 5e-2 and max(each["sampler_gap"] for each in log) < 5e-2
+    if tuning != "lora":
+        saved = load_file(sharded / name / "model.safetensors")
+        start = tiny.make_deepseek().state_dict()
+        routers = [key for key in saved if ".mlp.gate." in key]
+        assert 0 < max((saved[key] - start[key]).abs().max() for key in routers) < 1e-5
 
 
 def test_under_zero3_no_worker_loads_a_whole_weight(sharded):

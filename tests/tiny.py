@@ -132,6 +132,21 @@ def config_of(keys):
     return STAGES[keys["stage"]](**sections)
 
 
+def make_deepseek(**changes):
+    """In bfloat16, but for the routers. Their rows differ by less than bfloat16 can hold."""
+    sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    sizes |= {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "intermediate_size": 48}
+    sizes |= {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    model = make_model("deepseek_v3", num_key_value_heads=4, v_head_dim=16, **sizes | changes)
+    for name, weight in model.named_parameters():
+        weight.data = weight.data.bfloat16()
+        if name.endswith("gate.weight"):
+            weight.data = (weight[0] + 1e-4 * torch.randn(weight.shape)).data
+    for layer in model.model.layers:
+        layer.mlp.gate.e_score_correction_bias += 1 + 1e-4 * torch.randn(4)
+    return model
+
+
 def make_classifier(labels=2, **changes):
     loader = transformers.AutoModelForSequenceClassification
     return make_model("bert", loader, intermediate_size=48, num_labels=labels, **changes)

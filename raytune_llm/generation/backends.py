@@ -1,6 +1,10 @@
 """Making a sampler, on the engine that `infer_backend` names."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings
@@ -12,6 +16,8 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kernels import use_flash_for_sampling
 from raytune_llm.models.loading import cast, load_frozen, load_trainable
 from raytune_llm.models.source import ModelSource
+
+log = logging.getLogger(__name__)
 
 
 def load_sampler(
@@ -25,6 +31,10 @@ def load_sampler(
 
     `at_least` is the longest sequence that it must be able to hold.
     """
+    is_export = source.holds_fine_update and not (tuning or source.adapters)
+    if is_export and source.settings.torch_dtype == "auto":
+        log.info("%s runs in float32, since 16 bits would lose part of its update.", source.name)
+        hardware = replace(hardware, dtype=torch.float32)
     load = VllmEngine if settings.infer_backend == "vllm" else _load_own
     # OpenMP keeps a team for each thread that has computed. Beside a second one, the sampler's
     # would sleep between operations.

@@ -127,4 +127,5 @@ class MixedLora:
         for factors, rows in self._active:
             if path in factors:
                 down, up = factors[path]
-                output[..., rows, :] += F.linear(F.linear(inputs[0][..., rows, :], down), up)
+                own = inputs[0][..., rows, :].to(down.dtype)  # the layer may be kept in fp32
+                output[..., rows, :] += F.linear(F.linear(own, down), up)

@@ -38,8 +38,11 @@ class VllmEngine:
         tuning: TuningSettings | None,
         at_least: int,
     ) -> None:
-        if source.quantization:
-            raise UserError("vLLM cannot use bitsandbytes' weights. Set `quantization_bit: 0`.")
+        if source.quantization or source.dequantized:
+            raise UserError(
+                "vLLM cannot use bitsandbytes' weights. Leave `quantization_bit` out, and merge "
+                "an adapter that was trained on them with `raytune-llm export`."
+            )
         if tuning and (tuning.finetuning_type not in ("lora", "full") or tuning.add_tokens):
             raise UserError("vLLM samples only for lora or full tuning, without `add_tokens`.")
         os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")

@@ -1,5 +1,6 @@
 """Putting a stored adapter on a model. Every key must fit, where PEFT would only warn."""
 
+import copy
 from typing import Any
 
 import peft
@@ -29,7 +30,10 @@ def attach(model: Any, adapter: Adapter) -> Network:
     gains_head = not (model.can_generate() or adapter.scores)
     try:
         location = repo.location(weights=True)
-        config = peft.PeftConfig.from_pretrained(location, **repo.options)
+        if adapter.is_withheld:
+            config = peft.PeftConfig.from_peft_type(**copy.deepcopy(adapter.config))
+        else:
+            config = peft.PeftConfig.from_pretrained(location, **repo.options)
         if config.is_prompt_learning:
             raise ValueError("it learns a prompt, and only adapters of layers are supported")
         stored = peft.load_peft_weights(location, device="cpu", **repo.options)

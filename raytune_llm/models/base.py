@@ -6,9 +6,11 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from torch import Tensor
 
 from raytune_llm.errors import UserError, first_line, some_of
 from raytune_llm.models.find import require_packages
+from raytune_llm.models.fp32 import kept_by_transformers
 from raytune_llm.models.quantization import keep_differentiable, quantization_config
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.value_head import read_value_head
@@ -24,17 +26,19 @@ def load_base(
     """Quantised weights go straight to `device`, spread ones to all GPUs, others to the CPU."""
     require_packages(source)
     options = source.base.options
-    if source.is_quantized or spread:
-        options["device_map"] = "auto" if spread else {"": device}
-    if source.quantization:
-        options["quantization_config"] = quantization_config(source.quantization, dtype)
+    quantization, read_as = source.quantization or source.dequantized, dtype
+    if source.is_quantized or quantization or spread:
+        options["device_map"] = "auto" if spread else {"": device if source.is_quantized else "cpu"}
+    if quantization:
+        options["quantization_config"] = quantization_config(quantization, dtype)
+        read_as = getattr(torch, quantization.dtype) if quantization.dtype else dtype
     # For an old checkpoint, transformers would ask a service on the hub to convert it.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
         model, report = _loader(labels).from_pretrained(
             source.base.location(weights=True),
             config=_config(source, labels),
-            dtype=dtype,
+            dtype=read_as,
             trust_remote_code=source.settings.trust_remote_code,
             use_kernels=False,  # on a GPU it would fetch code from repositories nobody named
             output_loading_info=True,
@@ -55,10 +59,12 @@ def load_base(
         raise UserError(f"{source.base} lacks weights that its config needs: {some_of(missing)}.")
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA cannot cap its scores
-    if source.quantization:
+    if source.dequantized:
+        model = model.dequantize(dtype)
+    if quantization:
         # The rest are views of the files, and would keep all that was read of them in memory.
         for weight in filter(torch.is_floating_point, model.parameters()):
-            weight.data = weight.data.clone()
+            weight.data = weight.data.to(dtype if dtype == torch.float32 else None, copy=True)
     keep_differentiable(model)
     make_room(model, source)
     return model
@@ -66,15 +72,25 @@ def load_base(
 
 def load_outline(source: ModelSource, labels: int | None) -> Any:
     """The model's modules and shapes, with no weights."""
-    try:
-        with torch.device("meta"):
-            model = _loader(labels).from_config(
-                _config(source, labels), trust_remote_code=source.settings.trust_remote_code
-            )
-    except (OSError, ValueError, ImportError) as error:
-        raise UserError(f"Cannot load the model {source.base}: {first_line(error)}") from None
+    model = _on_meta(source, labels)
     make_room(model, source)
     return model
+
+
+def find_fp32(source: ModelSource, labels: int | None, dtype: torch.dtype) -> dict[str, Tensor]:
+    """What stays in float32 where the model computes in `dtype`, as meta tensors by name."""
+    if dtype == torch.float32:
+        return {}
+    return kept_by_transformers(_on_meta(source, labels, dtype=dtype))
+
+
+def _on_meta(source: ModelSource, labels: int | None, **options: Any) -> Any:
+    options["trust_remote_code"] = source.settings.trust_remote_code
+    try:
+        with torch.device("meta"):
+            return _loader(labels).from_config(_config(source, labels), **options)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the model {source.base}: {first_line(error)}") from None
 
 
 def _loader(labels: int | None) -> Any:

@@ -1,11 +1,11 @@
 """`raytune-llm export`: a folder that plain transformers loads, compared with its source."""
 
 import logging
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,11 +17,13 @@ from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError
 from raytune_llm.hub.upload import Upload
-from raytune_llm.models.base import load_base
+from raytune_llm.models.base import find_fp32, load_base
 from raytune_llm.models.card import model_card
 from raytune_llm.models.find import find_model
-from raytune_llm.models.loading import with_adapters
-from raytune_llm.models.origin import MARKS_OF_A_MODEL
+from raytune_llm.models.fp32 import fp32_weights, keep_in_fp32
+from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.loading import cast, with_adapters
+from raytune_llm.models.origin import MARKS_OF_A_MODEL, ORIGIN_FILE, Origin
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.source import ModelSource
@@ -31,10 +33,19 @@ from raytune_llm.storage.location import Location
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
+_MOST_LOST = 0.03  # of the update's effect on the logits, for the base's dtype to be kept
 _TALK = [
     {"role": "user", "content": "Who are you, and what is 17 + 25?"},
     {"role": "assistant", "content": "I am a language model. The sum is 42."},
 ]
+
+
+class _Merge(NamedTuple):
+    expected: Tensor  # the logits of the base with its adapters
+    effect: float  # how far those adapters move them
+    update: float  # the same, or less if the last adapter moves them less
+    dtype: torch.dtype
+    is_widened: bool  # to float32, which the base is not stored in
 
 
 def export_model(config: ExportConfig) -> dict[str, float]:
@@ -46,8 +57,7 @@ def export_model(config: ExportConfig) -> dict[str, float]:
             f"{trained.base} is stored as {trained.stored_quantization}, and cannot be merged "
             "into. Use the adapter beside it."
         )
-    # What a run folder says of its training does not lower the precision of the export.
-    source = trained if config.model.quantization_bit else replace(trained, quantization=None)
+    source = trained.for_merging()
     template = load_template(source.tokenizer, config.chat)
 
     with _appearing_whole(folder) as draft:
@@ -57,14 +67,14 @@ def export_model(config: ExportConfig) -> dict[str, float]:
                 settings.hub_model_id, settings.hub_private_repo, config.model.hf_hub_token
             )
         ids = _probe(template, source)
-        before, expected, dtype = _merge(source, template, ids, draft, settings.export_size)
-        found = _reloaded_logits(draft, source, ids)
-        gaps = {"gap": _gap(found, expected), "adapter_effect": _gap(expected, before)}
-        _judge(gaps, float((found - expected).norm() / expected.norm()), dtype)
-        if trained != source:
-            model = with_adapters(_load(trained), trained.adapters, keep_last=True)
+        merge = _merge(source, template, ids, draft, settings.export_size)
+        found = _logits(_load(find_model(config.model.of_another(str(draft))), merge.dtype), ids)
+        gaps = {"gap": _gap(found, merge.expected), "adapter_effect": merge.effect}
+        _judge(found, merge)
+        if trained.quantization:
+            model = with_adapters(_load(trained, merge.dtype), trained.adapters, keep_last=True)
             gaps["gap_to_quantized"] = _gap(found, _logits(model, ids))
-        text = _describe(source, gaps)
+        text = _describe(source, gaps, merge)
         card = model_card(
             folder.last_part, source, "transformers", filter(None, [source.stage]), text, gaps
         )
@@ -83,44 +93,75 @@ def _probe(template: ChatTemplate, source: ModelSource) -> Tensor:
     return torch.tensor([[last] * known + template.encode(template.render(_TALK))[-63:]])
 
 
-def _load(source: ModelSource) -> Any:
-    name = source.settings.torch_dtype
-    return load_base(
-        source, source.labels, getattr(torch, source.stored_dtype if name == "auto" else name), _CPU
-    )
+def _load(source: ModelSource, dtype: torch.dtype) -> Any:
+    return load_base(source, source.labels, dtype, _CPU)
 
 
 def _merge(
     source: ModelSource, template: ChatTemplate, ids: Tensor, folder: Path, shard_gb: float
-) -> tuple[Tensor, Tensor, torch.dtype]:
-    """Saves the merged model. Gives the logits without and with the adapters, and its dtype."""
-    model = _load(source)
-    if source.is_quantized:
+) -> _Merge:
+    """Saves the merged model: unless a dtype is set, in the base's own if that keeps the update."""
+    is_auto = source.settings.torch_dtype == "auto"
+    dtype = getattr(torch, source.stored_dtype if is_auto else source.settings.torch_dtype)
+    chooses = is_auto and bool(source.adapters)
+    model = _load(source, torch.float32 if chooses else dtype)
+    if source.stored_quantization:
         model = model.dequantize()
-    before = _logits(model, ids)
-    model = with_adapters(model, source.adapters, keep_last=True)
-    expected = _logits(model, ids)
+    keep_in_fp32(model, find_fp32(source, source.labels, dtype))
+    _require_room(model, dtype, folder)
+
+    before = before_last = _logits(model, ids)
+    if earlier := source.adapters[:-1]:
+        before_last = _logits(model := with_adapters(model, earlier, keep_last=False), ids)
+    expected = _logits(model := with_adapters(model, source.adapters[-1:], keep_last=True), ids)
     if source.adapters:
         model = model.merge_and_unload()
-    saver = Saver(model.requires_grad_(False), source, template, source.stage)
+    effect = _gap(expected, before)
+    update = min(effect, _gap(expected, before_last))  # a short last stage counts by itself
+    is_fine = chooses and _gap(_logits(model, ids, dtype), expected) > _MOST_LOST * update
+    widens = is_fine and dtype != torch.float32
+    dtype = torch.float32 if widens else dtype
+
+    model = cast(model.requires_grad_(False), Hardware(_CPU, dtype))
+    saver = Saver(model, source, template, source.stage)
     saver.save(saver.frozen_weights(), folder, max_shard_size=int(shard_gb * 1e9))
-    return before, expected, model.dtype
+    keeps = widens or (source.holds_fine_update and dtype == torch.float32)
+    Origin(source.stage, holds_fine_update=keeps).write(folder)
+    return _Merge(expected, effect, update, dtype, widens)
 
 
-def _reloaded_logits(folder: Path, source: ModelSource, ids: Tensor) -> Tensor:
-    return _logits(_load(find_model(source.settings.of_another(str(folder)))), ids)
+def _require_room(model: Any, dtype: torch.dtype, folder: Path) -> None:
+    """For the least that the weights will take."""
+    needed, free = model.num_parameters() * dtype.itemsize, shutil.disk_usage(folder).free
+    if needed > free:
+        raise UserError(
+            f"The export needs {needed / 1e9:.3g} GB, and the disk of {folder.parent} has "
+            f"{free / 1e9:.3g} GB left. Free some space, or choose another `export_dir`."
+        )
 
 
 @torch.no_grad()
-def _logits(model: Any, ids: Tensor) -> Tensor:
+def _logits(model: Any, ids: Tensor, rounded_to: torch.dtype | None = None) -> Tensor:
     """In fp32 arithmetic, so that only the weights can differ. A layer is widened while it runs."""
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     inside = {id(weight) for layer in layers for weight in layer.parameters()}
+    kept = set(map(id, fp32_weights(model).values()))
+
+    @contextmanager
+    def widened(weights: Iterable[Tensor]) -> Iterator[None]:
+        narrow = [(weight, weight.data) for weight in weights if weight.is_floating_point()]
+        for weight, stored in narrow:
+            is_rounded = rounded_to is not None and id(weight) not in kept
+            weight.data = (stored.to(rounded_to) if is_rounded else stored).float()
+        yield
+        for weight, stored in narrow:
+            weight.data = stored
+
     with ExitStack() as running, ExitStack() as stack:
-        stack.enter_context(_widened([w for w in model.parameters() if id(w) not in inside]))
+        stack.enter_context(widened(w for w in model.parameters() if id(w) not in inside))
 
         def widen(layer: Any, _: Any) -> None:
-            running.enter_context(_widened(list(layer.parameters())))
+            running.enter_context(widened(layer.parameters()))
 
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(widen))
@@ -128,33 +169,25 @@ def _logits(model: Any, ids: Tensor) -> Tensor:
         return model.eval()(input_ids=ids).logits
 
 
-@contextmanager
-def _widened(weights: list[Tensor]) -> Iterator[None]:
-    narrow = [(weight, weight.data) for weight in weights if weight.is_floating_point()]
-    for weight, stored in narrow:
-        weight.data = stored.float()
-    yield
-    for weight, stored in narrow:
-        weight.data = stored
-
-
 def _gap(first: Tensor, second: Tensor) -> float:
     return float((first - second).abs().max())
 
 
-def _judge(gaps: dict[str, float], relative: float, dtype: torch.dtype) -> None:
+def _judge(found: Tensor, merge: _Merge) -> None:
+    gap = _gap(found, merge.expected)
+    relative = float((found - merge.expected).norm() / merge.expected.norm())
     # A reward can lie near 0, where a relative gap says nothing.
-    if not (relative <= tolerance(dtype) or gaps["gap"] <= tolerance(dtype)):
+    if not (relative <= tolerance(merge.dtype) or gap <= tolerance(merge.dtype)):
         raise UserError(
-            f"The merged model's logits are up to {gaps['gap']:.3g} away from those of the base "
+            f"The merged model's logits are up to {gap:.3g} away from those of the base "
             "with its adapter, so nothing was written. Try `torch_dtype: float32`."
         )
-    if gaps["gap"] > gaps["adapter_effect"] / 2 > 0:
-        log.warning("Rounding has changed much of the update. `torch_dtype: float32` keeps it.")
+    if merge.dtype != torch.float32 and gap > merge.update / 2 > 0:
+        log.warning("Rounding has changed much of the update. Leave `torch_dtype` out to keep it.")
 
 
-def _describe(source: ModelSource, gaps: dict[str, float]) -> str:
-    kind = "dequantised" if source.is_quantized else "original"
+def _describe(source: ModelSource, gaps: dict[str, float], merge: _Merge) -> str:
+    kind = "dequantised" if source.dequantized or source.is_quantized else "original"
     count = len(source.adapters)
     lines = [f"`{source.name}` has no adapter, so its weights are as they were."]
     if count:
@@ -164,17 +197,25 @@ def _describe(source: ModelSource, gaps: dict[str, float]) -> str:
             f"the adapter, which moves them by up to {gaps['adapter_effect']:.2g}.",
         ]
     if "gap_to_quantized" in gaps:
+        lines.append(f"They are within {gaps['gap_to_quantized']:.2g} of the quantised model's.")
+    if merge.is_widened:
         lines.append(
-            f"It was trained on a quantised base, and is up to {gaps['gap_to_quantized']:.2g} away "
-            "from that. To merge into those weights, set `quantization_bit` as in training."
+            f"The weights are in float32, because {source.stored_dtype} would round away part of "
+            "the update. Load them as they are."
         )
+    if source.value_head:
+        lines.append("A classifier's head has no bias, so all scores lack the value head's.")
     return "\n".join(lines)
 
 
 @contextmanager
 def _appearing_whole(folder: Location) -> Iterator[Path]:
-    if folder.names() or folder.read(0, 1):
+    """A target that cannot be written fails on entering."""
+    if folder.contents() or folder.read(0, 1):
         raise UserError(f"`export_dir` {folder} is not empty. Choose a new folder.")
+    if not folder.is_local:  # its draft is on this disk
+        (folder / ORIGIN_FILE).write(b"")
+        (folder / ORIGIN_FILE).remove()
     target = Location(str(Path(folder.name).resolve())) if folder.is_local else folder
     with target.creating(last=MARKS_OF_A_MODEL) as draft:
         yield draft

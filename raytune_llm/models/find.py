@@ -108,7 +108,7 @@ def _open(repo: Repo, settings: ModelSettings) -> ModelSource:
 
 
 def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
-    stage = _origin(repo).stage
+    origin = _origin(repo)
     config = load_config(repo, settings)
     classifies = any(a.endswith("ForSequenceClassification") for a in config.architectures or [])
     method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
@@ -125,7 +125,8 @@ def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
         tokenizer=TokenizerSource(
             repo, settings.trust_remote_code, entry.template if entry else ""
         ),
-        stage=stage,
+        stage=origin.stage,
+        holds_fine_update=origin.holds_fine_update,
         config_changes={},
         quantization=None,
     )
@@ -135,6 +136,12 @@ def _with_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
     repo, origin = adapter.repo, _origin(adapter.repo)
     require_same_base(source.base, adapter, origin)
     has_tokenizer = repo.file("tokenizer_config.json") is not None
+    recorded = dict(origin.quantization or {})
+    was_dequantized = recorded.pop("dequantized", False)
+    quantization = Quantization(**recorded) if recorded else None
+    # An adapter of ours that was trained on the earlier ones knows how they were merged.
+    is_foreign = source.adapters and not (origin.merged_adapters or quantization)
+    inherited = source.for_merging().dequantized if is_foreign else None
     return replace(
         source,
         name=repo.name,
@@ -142,7 +149,8 @@ def _with_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
         tokenizer=replace(source.tokenizer, repo=repo) if has_tokenizer else source.tokenizer,
         stage=origin.stage,
         config_changes=origin.config_changes or source.config_changes,
-        quantization=Quantization(**origin.quantization) if origin.quantization else None,
+        quantization=None if was_dequantized else quantization,
+        dequantized=quantization if was_dequantized else inherited,
     )
 
 
@@ -160,12 +168,14 @@ def _with_quantization(source: ModelSource, settings: ModelSettings) -> ModelSou
     ):
         return source
     asked = Quantization(bits, settings.quantization_type, settings.double_quantization)
+    if source.quantization and asked.format == source.quantization.format:
+        return source
     return replace(source, quantization=asked if bits else None)
 
 
 def require_packages(source: ModelSource) -> None:
     method = source.stored_quantization or ""
-    if source.quantization or method == "bitsandbytes":
+    if source.quantization or source.dequantized or method == "bitsandbytes":
         require_package("bitsandbytes", f"The quantised model {source.base}", "bitsandbytes")
     for module in _PACKAGES.get(method, ()):
         require_package(module, f"The {method.upper()} model {source.base}", "gptq")

@@ -25,8 +25,8 @@ def fuse_lora(network: Any) -> None:
             layer.forward = partial(_forward, layer, layer.forward, name, *parts)
 
 
-def is_plain_lora(layer: Any) -> bool:
-    is_linear = type(layer) is lora.Linear and type(layer.base_layer) is nn.Linear
+def is_plain_lora(layer: Any, bases: tuple[type, ...] = (nn.Linear,)) -> bool:
+    is_linear = type(layer) is lora.Linear and type(layer.base_layer) in bases
     return is_linear and not (layer.lora_variant or any(layer.lora_bias.values()))
 
 

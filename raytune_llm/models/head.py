@@ -94,6 +94,7 @@ class OutputHead(nn.Module):
         return logits if self.temperature == 1 else logits / self.temperature
 
     def _logits(self, hidden: Tensor, scale: float) -> Tensor:
+        hidden = hidden.to(self.weight.dtype)  # some models keep their head in fp32
         logits = hidden @ self.weight.T
         if self.new_rows is not None:
             new_ids = to_device(self._new_ids, logits.device)

@@ -2,6 +2,7 @@
 
 import filecmp
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,11 +18,13 @@ log = logging.getLogger(__name__)
 ADAPTER_CONFIG = "adapter_config.json"
 
 _SAMPLES_PER_FILE = 256
+_WITHHELD = "adapter_on_changed_base"
 
 
 class Adapter(NamedTuple):
     repo: Repo
     config: dict[str, Any]
+    is_withheld: bool = False  # see `withhold_config`
 
     @property
     def scores(self) -> bool:
@@ -37,8 +40,24 @@ class Adapter(NamedTuple):
 
 
 def read_adapter(repo: Repo) -> Adapter | None:
-    path = repo.file(ADAPTER_CONFIG)
-    return Adapter(repo, read_json(path)) if path else None
+    if (path := repo.file(ADAPTER_CONFIG)) is None:
+        return None
+    config = read_json(path)
+    return Adapter(repo, config.get(_WITHHELD, config), _WITHHELD in config)
+
+
+def withhold_config(folder: Path) -> None:
+    """Makes other tools fail on an adapter that would give wrong outputs on its plain base.
+
+    PEFT quotes a `peft_type` that it does not know, so that is where the advice goes.
+    """
+    config = read_json(folder / ADAPTER_CONFIG)
+    shown = {
+        "peft_type": "This adapter was trained on a changed base. Run `raytune-llm export` on it.",
+        "base_model_name_or_path": config["base_model_name_or_path"],
+        _WITHHELD: config,
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(shown, indent=2) + "\n")
 
 
 def stacked(given: Sequence[Adapter], adapter: Adapter, origin: Origin) -> tuple[Adapter, ...]:

@@ -1,17 +1,20 @@
 """Loading a network, to run or to train: the base, its adapters in order, then the tuner."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, attach, unwrap
-from raytune_llm.models.base import load_base, load_outline
+from raytune_llm.models.base import find_fp32, load_base, load_outline
+from raytune_llm.models.fp32 import fp32_weights, keep_in_fp32
+from raytune_llm.models.frozen_lora import only_adds, unload_unrounded
 from raytune_llm.models.fused_lora import fuse_lora
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kept_base import KeptBase, leaves_base_alone
@@ -23,7 +26,8 @@ from raytune_llm.models.tuners import tune
 log = logging.getLogger(__name__)
 
 # While its context is open, transformers spreads each weight over the workers as it reads it.
-Sharding = Callable[[torch.dtype], AbstractContextManager[Any]]
+# It takes the dtype that is wanted and what stays in fp32, and gives the dtype to load in.
+Sharding = Callable[[torch.dtype, Mapping[str, Tensor]], AbstractContextManager[torch.dtype]]
 
 
 def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False) -> Network:
@@ -34,7 +38,8 @@ def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False)
     """
     dtype = torch.float32 if merge and source.adapters else hardware.dtype
     model = load_base(source, source.labels, dtype, hardware.device, hardware.gpus > 1)
-    network = with_adapters(model, source.adapters, keep_last=not merge)
+    keep_in_fp32(model, find_fp32(source, source.labels, hardware.dtype))
+    network = with_adapters(model, source.adapters, keep_last=not merge, unrounded=True)
     choose_kernels(unwrap(network), source.settings, hardware)
     fuse_lora(network)
     return cast(network.requires_grad_(False), hardware).eval()
@@ -66,10 +71,12 @@ def load_trainable(
         log.warning(
             "The frozen weights are saved as they are computed with, in %s.", hardware.dtype
         )
-    with sharding(dtype) if sharding else nullcontext():
+    in_fp32 = find_fp32(source, labels, hardware.dtype)
+    with sharding(dtype, in_fp32) if sharding else nullcontext(dtype) as dtype:
         # How much randomness loading takes depends on the sharding. The adapter must not.
         with torch.random.fork_rng():
             model = load(source, labels, dtype, hardware.device)
+        keep_in_fp32(model, in_fp32)
         network = _tuned(model, source, tuning)
     choose_kernels(unwrap(network), source.settings, hardware)
     fuse_lora(network)
@@ -84,21 +91,29 @@ def rehearse(source: ModelSource, tuning: TuningSettings, labels: int | None) ->
         tune(load_outline(source, labels), source, replace(tuning, init_lora_weights="default"))
 
 
-def with_adapters(model: Any, adapters: Sequence[Adapter], *, keep_last: bool) -> Network:
-    """Merged in order, but for a last one that is kept."""
+def with_adapters(
+    model: Any, adapters: Sequence[Adapter], *, keep_last: bool, unrounded: bool = False
+) -> Network:
+    """Merged in order, but for a last one that is kept.
+
+    `unrounded` is for a model that is only run, or given a plain LoRA: see `unload_unrounded`.
+    """
     for number, adapter in enumerate(adapters, 1):
         model = attach(model, adapter)
-        if not (keep_last and number == len(adapters)):
-            model = model.merge_and_unload()
+        if keep_last and number == len(adapters):
+            break
+        stays_apart = unrounded and all(map(only_adds, adapters[number:]))
+        model = unload_unrounded(model) if stays_apart else model.merge_and_unload()
     return model
 
 
 def cast(module: Any, hardware: Hardware) -> Any:
-    """Unlike `module.to(dtype)`, this leaves the base's buffers alone: RoPE's need fp32."""
+    """Unlike `module.to(dtype)`, this spares the base's buffers, and the weights kept in fp32."""
+    kept = set(map(id, fp32_weights(module).values()))
     projections = (buffer for name, buffer in module.named_buffers() if ".vera_" in name)
     for weight in (*module.parameters(), *projections):
         if weight.is_floating_point():
-            weight.data = weight.data.to(hardware.dtype)
+            weight.data = weight.data.to(torch.float32 if id(weight) in kept else hardware.dtype)
     if hardware.gpus > 1:
         return module
     return torch.nn.Module.to(module, hardware.device)  # a quantised model refuses its own `to`
@@ -106,7 +121,8 @@ def cast(module: Any, hardware: Hardware) -> Any:
 
 def _tuned(model: Any, source: ModelSource, tuning: TuningSettings) -> Network:
     continues = source.continues_adapter(tuning)
-    network = with_adapters(model, source.adapters, keep_last=continues)
+    unrounded = continues or only_adds(tuning)
+    network = with_adapters(model, source.adapters, keep_last=continues, unrounded=unrounded)
     if continues and getattr(network, "changes_base", False):
         raise UserError(
             f"{source.name} also holds the base's embeddings or head, which a continued adapter "

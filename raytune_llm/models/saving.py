@@ -15,7 +15,8 @@ import transformers
 from raytune_llm.data.chat.load import save_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter
+from raytune_llm.models.fp32 import fp32_weights
+from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter, withhold_config
 from raytune_llm.models.model import Weights
 from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin
 from raytune_llm.models.sharding import gathered
@@ -61,7 +62,8 @@ class Saver:
         if self._is_adapter:
             self._save_adapter(buffers | _with_aliases(self.network, weights), folder)
         else:
-            as_computed = {name: weight.to(model.dtype) for name, weight in weights.items()}
+            kept = fp32_weights(model)
+            as_computed = {n: w if n in kept else w.to(model.dtype) for n, w in weights.items()}
             model.save_pretrained(folder, state_dict=buffers | as_computed, **options)
             Origin(self.stage).write(folder)
         for file in folder.glob("*.safetensors"):  # they are made for their owner alone
@@ -77,7 +79,10 @@ class Saver:
             model.generation_config.save_pretrained(folder)
         for number, adapter in enumerate(self.merged):
             _copy(adapter, folder / MERGED_ADAPTERS / str(number))
-        self.source.as_origin(self.stage, len(self.merged)).write(folder)
+        if self.source.changes_base(self.merged):
+            withhold_config(folder)
+        dtype = str(model.dtype).removeprefix("torch.")
+        self.source.as_origin(self.stage, len(self.merged), dtype).write(folder)
 
     def _classifier_pad_id(self) -> int | None:
         """One that ends no conversation: transformers scores the last token that is not it."""

@@ -8,11 +8,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from peft.tuners.lora import ParamWrapper
 from torch import Tensor, nn
 
 
 def shape_of(weight: Tensor) -> torch.Size:
     return getattr(weight, "ds_shape", weight.shape)
+
+
+def is_one_unit(module: nn.Module) -> bool:
+    """A LoRA on experts or on a router reads its parts' weights without calling those parts."""
+    return isinstance(module, ParamWrapper)
 
 
 @contextmanager
@@ -35,7 +41,7 @@ def gathered_in_turn(model: nn.Module) -> Iterator[None]:
 
     def enter(module: nn.Module, *_: Any) -> None:
         running.append(ExitStack())
-        running[-1].enter_context(gathered(module.parameters(recurse=False)))
+        running[-1].enter_context(gathered(module.parameters(recurse=is_one_unit(module))))
 
     def leave(*_: Any) -> None:
         running.pop().close()

@@ -1,6 +1,7 @@
 """What a model's name stands for, found out without loading any weights."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -25,6 +26,11 @@ class Quantization(NamedTuple):
     bits: int
     type: str
     double: bool
+    dtype: str | None = None  # of the weights that were quantised in training; rounding shifts them
+
+    @property
+    def format(self) -> tuple[int, str, bool]:
+        return self.bits, self.type, self.double
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,9 @@ class ModelSource:
     config_changes: dict[str, Any]
     quantization: Quantization | None
     value_head: tuple[Repo, str] | None = None  # the file that makes it a reward model
+    # The base goes through this and back, since an adapter that is merged was trained on it.
+    dequantized: Quantization | None = None
+    holds_fine_update: bool = False  # `export` chose float32 for the base's files, to keep one
 
     @property
     def labels(self) -> int | None:
@@ -74,10 +83,35 @@ class ModelSource:
         config.get_text_config().update(self.config_changes)
         return config
 
-    def as_origin(self, stage: str | None, merged_adapters: int) -> Origin:
+    def for_merging(self) -> "ModelSource":
+        """Quantised weights take no update, so they are turned back into floats."""
+        return replace(self, quantization=None, dequantized=self.quantization or self.dequantized)
+
+    def changes_base(self, merged: Sequence[Adapter]) -> bool:
+        """Whether an adapter on top of `merged` needs more than the base's own files."""
+        return bool(merged or self.config_changes or self.dequantized)
+
+    def adapter_caveat(self, merged: Sequence[Adapter]) -> str:
+        """A paragraph for the model card of such an adapter, if it needs one."""
+        if self.changes_base(merged):
+            return (
+                "\n\nThis adapter was trained on a changed base, which `origin.json` describes. "
+                "Plain PEFT refuses it, so run `raytune-llm export` to use it elsewhere."
+            )
+        if self.quantization:
+            return (
+                f"\n\nThis adapter was trained on a base in {self.quantization.bits} bits. "
+                "Load that as `origin.json` describes, or run `raytune-llm export`."
+            )
+        return ""
+
+    def as_origin(self, stage: str | None, merged_adapters: int, dtype: str) -> Origin:
         base = {"name": self.base.name, "hub": self.base.hub, "revision": self.base.revision}
         base["fingerprint"] = fingerprint(self.base)
-        quantization = self.quantization._asdict() if self.quantization else None
+        quantization = None
+        if used := self.quantization or self.dequantized:
+            quantization = used._asdict() | {"dtype": used.dtype or dtype}
+            quantization["dequantized"] = self.quantization is None
         return Origin(stage, base, merged_adapters, self.config_changes, quantization)
 
 

@@ -76,6 +76,11 @@ def adapter_config(model: Any, source: ModelSource, tuning: TuningSettings) -> A
     kind, own_arguments = _TUNERS[tuning.finetuning_type]
     known = [each.name for each in fields(kind)]
     refuse_unknown(tuning.peft_config, known, "peft_config.")
+    if "_niter_" in str(tuning.peft_config.get("init_lora_weights")):
+        raise UserError(
+            "PiSSA's fast SVD is random, so no one could make this adapter's base again. "
+            "Set `init_lora_weights: pissa`."
+        )
     arguments = own_arguments(tuning) | _targets(model, source, tuning)
     arguments |= {"task_type": task_of(model), "revision": source.base.revision}
 

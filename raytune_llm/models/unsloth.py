@@ -5,7 +5,8 @@ import os
 
 from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.base import load_outline
+from raytune_llm.models.base import find_fp32, load_outline
+from raytune_llm.models.fp32 import keep_in_fp32
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kernels import can_use, insist_on_rows
 from raytune_llm.models.quantization import keep_differentiable, quantization_config
@@ -54,6 +55,7 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
         use_gradient_checkpointing=recomputes,
         **options,
     )
+    keep_in_fp32(model, find_fp32(source, None, hardware.dtype))
     network = FastLanguageModel.get_peft_model(
         model,
         r=lora.r,

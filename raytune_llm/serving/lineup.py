@@ -1,6 +1,5 @@
 """The models that a serving config names, and the adapters that may join them."""
 
-import logging
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,8 +22,6 @@ from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource
 from raytune_llm.serving.speaker import Speaker
 from raytune_llm.storage.location import Location
-
-log = logging.getLogger(__name__)
 
 Store = Callable[[bytes], Callable[[], bytes]]  # puts weights where the samplers can fetch them
 
@@ -91,8 +88,11 @@ class Lineup:
             raise UserError(f"{source.name} was trained with another RoPE scaling than is served.")
         if source.tokenizer.load().get_vocab() != base.tokenizer.load().get_vocab():
             raise UserError(f"{source.name} has other tokens than the base. Serve it by itself.")
-        if source.quantization not in (None, base.quantization):
-            log.warning("%s was trained on a base that was quantised otherwise.", source.name)
+        if self.config.model.quantization_bit is None and _format(source) != _format(base):
+            raise UserError(
+                f"{source.name} was trained on a base that is quantised otherwise than the served "
+                "one. Serve it by itself, or set `quantization_bit` as it was trained."
+            )
         return Speaker.of(name, source, self.config).with_adapter(_served(source, store))
 
 
@@ -103,6 +103,11 @@ def public_name(model: ModelSource) -> str:
 
 def _shares_base(config: ServeConfig) -> bool:
     return bool(config.served.adapters or config.api.adapter_dir)
+
+
+def _format(model: ModelSource) -> tuple[object, ...] | None:
+    used = model.quantization or model.dequantized
+    return used and used.format
 
 
 def _served(source: ModelSource, store: Store) -> ServedAdapter:

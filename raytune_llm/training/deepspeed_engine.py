@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,8 +21,9 @@ from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import Sharding, cast
 from raytune_llm.models.model import Model, Outputs
-from raytune_llm.models.sharding import shape_of
+from raytune_llm.models.sharding import is_one_unit, shape_of
 from raytune_llm.training.engine import WEIGHT, Backend, Engine, PlainEngine
+from raytune_llm.training.fp32_copies import Fp32Copies
 from raytune_llm.training.optimizers import OptimizerRecipe
 
 log = logging.getLogger(__name__)
@@ -58,12 +60,19 @@ class DeepSpeed(Backend):
 
 
 @contextmanager
-def _loading_sharded(config: dict[str, Any], dtype: torch.dtype) -> Iterator[None]:
+def _loading_sharded(
+    config: dict[str, Any], dtype: torch.dtype, in_fp32: Mapping[str, Tensor]
+) -> Iterator[torch.dtype]:
+    offloads = config["zero_optimization"].get("offload_param", {}).get("device", "none") != "none"
+    if offloads and any(isinstance(each, torch.nn.Parameter) for each in in_fp32.values()):
+        dtype = torch.float32  # offloaded shards all have one dtype
+    names = [f"^{re.escape(name)}$" for name in in_fp32]
+    config = config | {"data_types": config["data_types"] | {"keep_in_fp32_modules": names}}
     if dtype == torch.float32:
         config = config | {"bf16": {}, "fp16": {}}
     notice = integration.HfDeepSpeedConfig(config)  # transformers heeds it for as long as it lives
     try:
-        yield
+        yield dtype
     finally:
         del notice
         integration.unset_hf_deepspeed_config()
@@ -103,10 +112,16 @@ class _ShardedEngine:
         wide: dict[str, Any] = {n: w for n, w in self._weights.items() if w.dtype != hardware.dtype}
         exact = {name: w.data for name, w in wide.items() if not hasattr(w, "ds_id")}
         exact_parts = {w: w.ds_tensor.data for w in wide.values() if hasattr(w, "ds_id")}
+        self._copies = Fp32Copies(model, hardware.device)
+        self.fp32_copies: Mapping[str, Tensor] = self._copies.trained
         # DeepSpeed rounds nothing if the base is sharded already.
-        for weight in cast(model, hardware).parameters():
+        for name, weight in cast(model, hardware).named_parameters():
+            if name in self.fp32_copies:
+                weight.data = weight.data.to(hardware.dtype)
             if (part := getattr(weight, "ds_tensor", None)) is not None:
                 part.data = part.data.to(hardware.dtype)
+        for module in filter(is_one_unit, model.modules()):
+            zero.set_z3_leaf_module(module, True)
         (optimizer,) = self.optimizers = recipe(model, self._weights)
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         for name, value in exact.items():
@@ -115,14 +130,18 @@ class _ShardedEngine:
             zero.safe_set_local_fp32_param(weight, part)
 
     def forward(self, batch: Batch) -> Outputs:
-        return self._engine(batch)
+        with self._copies.in_use():
+            return self._engine(batch)
 
     def backward(self, loss: Tensor) -> None:
-        self._engine.backward(_summed_over_workers(loss))
+        with self._copies.in_use():
+            self._engine.backward(_summed_over_workers(loss))
 
     def step(self) -> float:
         is_first = not self.optimizers[0].state
         self._engine.step()
+        for name, held in self.fp32_copies.items():
+            held.copy_(self.read(name, WEIGHT))
         if self._engine.optimizer.overflow:
             return torch.inf
         if is_first:
@@ -204,8 +223,9 @@ def _complete(given: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
         raise UserError("This device cannot train in float16. Use bfloat16 or float32.")
     sharding.setdefault("allgather_bucket_size", _BUCKET_ELEMENTS)
     sharding.setdefault("overlap_comm", hardware.is_gpu and sharding["stage"] == 2)
+    config.setdefault("data_types", {})["keep_in_fp32_modules"] = []  # `Fp32Copies` sees to them
     if hardware.dtype == torch.bfloat16:
-        config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")
+        config["data_types"].setdefault("grad_accum_dtype", "fp32")
     # This timer would wait for the GPU before every pass.
     config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
     config.setdefault("bf16", {})["enabled"] = hardware.dtype == torch.bfloat16

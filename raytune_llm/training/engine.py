@@ -23,6 +23,7 @@ class Engine(Protocol):
     """
 
     optimizers: list[torch.optim.Optimizer]
+    fp32_copies: Mapping[str, Tensor]  # what the model computes with in place of these weights
 
     def forward(self, batch: Batch) -> Outputs: ...
 
@@ -77,6 +78,7 @@ class PlainEngine:
             for name, weight in self._working.items()
         }
         self._model = cast(model, hardware)
+        self.fp32_copies: Mapping[str, Tensor] = {}
         self._max_norm = recipe.settings.max_grad_norm or torch.inf
         self.optimizers = recipe(model, self._masters)
         self._gradients = [torch.zeros_like(master) for master in self._masters.values()]

@@ -100,7 +100,8 @@ class Learner:
     def held(self) -> list[Tensor]:
         """The trainable weights that the model computes with; under ZeRO-3, our shards of them."""
         self.engine.release()
-        return [getattr(weight, "ds_tensor", weight) for weight in self.model.trainable().values()]
+        own = [getattr(weight, "ds_tensor", weight) for weight in self.model.trainable().values()]
+        return [*own, *self.engine.fp32_copies.values()]
 
     def collect(self, slot: str = WEIGHT) -> dict[str, Tensor]:
         """The trainable weights, or a slot of their state, on the first worker's CPU."""
@@ -121,9 +122,10 @@ class Learner:
         for name, weight in self.model.trainable().items():
             if not of_network({name: weight}):
                 continue
-            whole = self.engine.read(name, WEIGHT) if hasattr(weight, "ds_id") else weight.detach()
+            used = self.engine.fp32_copies.get(name, weight)
+            whole = self.engine.read(name, WEIGHT) if hasattr(used, "ds_id") else used.detach()
             if is_wanted:
-                bucket[name] = whole.to("cpu", self.hardware.dtype, copy=True).contiguous()
+                bucket[name] = whole.to("cpu", used.dtype, copy=True).contiguous()
                 size += bucket[name].nbytes
             if size >= _BUCKET_BYTES:
                 yield of_network(bucket)

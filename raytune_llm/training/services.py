@@ -20,6 +20,7 @@ from raytune_llm.generation.protocol import Sampler
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.generation.server_sampler import ServerSampler
 from raytune_llm.generation.teacher import LocalTeacher, Teacher
+from raytune_llm.models.frozen_lora import only_adds
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.reference import LocalReference, Reference
@@ -74,10 +75,9 @@ def load_reference(job: Job, hardware: Hardware) -> Reference:
     config = job.config
     if job.reference_model:
         network = load_frozen(job.reference_model, hardware)
-    else:  # it rounds as the trainer does, which keeps an adapter apart only to continue it
-        network = load_frozen(
-            job.model, hardware, merge=not job.model.continues_adapter(config.tuning)
-        )
+    else:  # it rounds as the trainer does
+        is_apart = job.model.continues_adapter(config.tuning) or only_adds(config.tuning)
+        network = load_frozen(job.model, hardware, merge=not is_apart)
     temperature = config.rollout.temperature if isinstance(config, OnlineConfig) else 1.0
     return LocalReference(network, hardware, temperature)
 

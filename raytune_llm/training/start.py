@@ -51,11 +51,8 @@ def _find(config: TrainConfig) -> ModelSource:
     if model.quantization and not (
         settings.quantization_bit or model.continues_adapter(config.tuning)
     ):
-        log.warning(
-            "%s was trained on a quantised base. To merge it, this run loads the full one.",
-            model.name,
-        )
-        return replace(model, quantization=None)
+        log.info("%s is merged into the dequantised weights that it was trained on.", model.name)
+        return model.for_merging()
     return model
 
 
