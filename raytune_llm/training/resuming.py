@@ -164,7 +164,7 @@ def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[
     """By key, how each that alters a run has changed. Credentials do not count."""
     earlier, now = without_secrets(earlier), without_secrets(json.loads(json.dumps(now)))
     if format_version == 1:
-        now |= _former_defaults(earlier, now)
+        now |= _as_in_format_1(earlier, now)
     return {
         key: f"`{key}` was {value!r} and is now {now.get(key)!r}"
         for key, value in earlier.items()
@@ -172,13 +172,13 @@ def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[
     }
 
 
-def _former_defaults(earlier: Record, now: Record) -> Record:
-    """A run stores its defaults too. These are format 1's, where today's stand in their place."""
-    if earlier.get("stage") != "grpo":
-        return {}
-    changes: Record = {"truncation_strategy": ("left", None)}
-    if earlier.get("teacher_model_server"):
-        changes["temperature"] = (0.9, 1)
+def _as_in_format_1(earlier: Record, now: Record) -> Record:
+    """A run stores its settings as resolved. These are what format 1 made of the same command."""
+    changes: Record = {"do_eval": (False, None)}  # it used to win over `eval_strategy`
+    if earlier.get("stage") == "grpo":
+        changes["truncation_strategy"] = ("left", None)
+        if earlier.get("teacher_model_server"):
+            changes["temperature"] = (0.9, 1)
     return {k: pair[0] for k, pair in changes.items() if (earlier.get(k), now.get(k)) == pair}
 
 

@@ -36,14 +36,19 @@ def files_of_run(folder: Location) -> Iterator[str]:
         yield "eval_results.json"
     if config.get("do_predict") or config.get("predict_with_generate"):
         yield from ("generated_predictions.jsonl", "predict_results.json")
-    if config["do_train"]:
-        yield from _of_model(folder, is_whole=config["finetuning_type"] in ("full", "freeze"))
-        yield from _of_reports(folder)
+    in_checkpoints: set[tuple[str, int | None]] = set()
     for name in folder.names():
         if re.fullmatch(r"checkpoint-\d+", name):
-            yield from (f"{name}/{each}" for each in _of_checkpoint(folder / name, run["run_id"]))
+            sizes = _of_checkpoint(folder / name, run["run_id"])
+            in_checkpoints.update(sizes.items())
+            yield from (f"{name}/{each}" for each in sizes)
         elif re.fullmatch(r"\.checkpoint-\d+\.partial", name) and not (folder / name).is_link:
             yield from (f"{name}/{each}" for each in (folder / name).files())
+    if config["do_train"]:
+        is_saved = (folder / "origin.json").exists()  # the last of a model's files
+        names = _of_model(folder, is_whole=config["finetuning_type"] in ("full", "freeze"))
+        yield from (n for n in names if is_saved or (n, (folder / n).size) in in_checkpoints)
+        yield from _of_reports(folder)
 
 
 def _of_model(folder: Location, is_whole: bool) -> Iterator[str]:
@@ -67,12 +72,15 @@ def _of_reports(folder: Location) -> Iterator[str]:
         yield from (f"training_{key}.png" for key in keys if f'"{key}":'.encode() in logged)
 
 
-def _of_checkpoint(folder: Location, run_id: str) -> Iterator[str]:
+def _of_checkpoint(folder: Location, run_id: str) -> dict[str, int]:
+    """With their sizes."""
     state = _read(folder / "state.json")
-    if state.get("run", {}).get("run_id") == run_id:
-        sizes = {name: stamp.size for name, stamp in folder.files().items()}
-        yield "state.json"
-        yield from (name for name, size in state["files"].items() if sizes.get(name) == size)
+    if state.get("run", {}).get("run_id") != run_id:
+        return {}
+    sizes = {name: stamp.size for name, stamp in folder.files().items()}
+    return {
+        n: size for n, size in sizes.items() if n == "state.json" or state["files"].get(n) == size
+    }
 
 
 def _read(file: Location) -> dict[str, Any]:
