@@ -78,15 +78,13 @@ def _curve(key: str, points: list[tuple[int, float]]) -> Figure:
 def _model_card(job: Job, results: Record) -> str:
     config, tuning = job.config, job.config.tuning
     data = ", ".join(f"`{Path(name).name}`" for name in without_secrets(config.data.dataset))
+    name = without_secrets(job.model.name)
     text = (
-        f"`{job.model.name}`, trained with raytune-llm's {config.stage} stage on {data}. "
+        f"`{name}`, trained with raytune-llm's {config.stage} stage on {data}. "
         "`run.json` has the settings, the library versions and the row counts."
     )
-    if tuning.makes_adapter and (job.merged_adapters or job.model.config_changes):
-        text += (
-            "\n\nThis adapter was trained on a changed base, which `origin.json` describes. Plain "
-            "PEFT does not read that file, so run `raytune-llm export` to use it elsewhere."
-        )
+    if tuning.makes_adapter:
+        text += job.model.adapter_caveat(job.merged_adapters)
     library = "peft" if tuning.makes_adapter else "transformers"
     tags = [config.stage, tuning.finetuning_type]
     return model_card(job.folder.last_part, job.model, library, tags, text, results)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from raytune_llm.data.chat.load import as_trained
+from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
 from raytune_llm.data.mixing import Selection
 from raytune_llm.data.stream import ExampleStream
@@ -52,7 +54,7 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
     saver = Saver(
         learner.model.network,
         job.model,
-        job.template,
+        _saved_template(job, plan),
         job.config.stage,
         job.merged_adapters,
         saves_template=job.config.row_kind != "text",
@@ -78,6 +80,14 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
         log_counts({"train, as far as it was read": streamed})
         folder.record_streamed(streamed)
     return is_finished
+
+
+def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
+    config = job.config
+    has_answers = config.row_kind in ("supervised", "pair", "labelled")
+    if has_answers and config.evaluation.do_train and not config.chat.enable_thinking:
+        return as_trained(job.template, plan.counts["train"])
+    return job.template
 
 
 def _make_learner(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> Learner:
