@@ -28,6 +28,7 @@ from raytune_llm.search.table import LiveTable
 log = logging.getLogger(__name__)
 
 _TUNE_ENV = {
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",  # it would move a stopped trial away from its tracker's store
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that fails has no score
     "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "86400",  # its spelling; workers wait, and say so
