@@ -45,6 +45,8 @@ class Escaper:
             for first, rests in _by_first(markers.all).items()
         )
         self._start = re.compile("|".join(starts) or "(?!)")
+        backwards = _any_of(stop[::-1] for stop in markers.stops)
+        self._stops_reversed = re.compile(rf"\A(?:\s*{backwards})+")
 
     def escape(self, value: Any, kept: tuple[str, ...] = ()) -> Any:
         """Any JSON value, keys included. Escaping twice changes nothing more."""
@@ -84,10 +86,9 @@ class Escaper:
 
     def _without_stop(self, answer: str) -> str:
         """The template ends each answer, so a stop token that was typed there would be a second."""
-        stops = self._markers.stops
-        while (end := answer.rstrip()).endswith(stops):
-            answer = end.removesuffix(max(filter(end.endswith, stops), key=len))
-        return answer
+        if not answer.rstrip().endswith(self._markers.stops):
+            return answer
+        return self._stops_reversed.sub("", answer[::-1])[::-1]
 
     @cached_property
     def _aliased(self) -> "_AliasedTokenizer":
