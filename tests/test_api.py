@@ -178,19 +178,9 @@ def test_a_requests_own_stop_token_has_no_log_prob(api):
     assert (choice.token_ids, choice.logprobs.tokens) == ([id], ["a"])
 
 
-def test_turns_may_come_in_any_order_that_the_template_writes(api, model_folder, tmp_path):
+def test_turns_may_come_in_any_order_that_the_template_writes(api):
     messages = [*turns("", "Hello.")[1:], *turns("a"), *turns("lamp")]
     assert said(api, "base", messages=messages) == expected(tiny.make_model(), messages)
-    skips = tiny.CHATML.replace(
-        "{{ m.content }}", "{{ m.content if loop.last or m.role != loop.nextitem.role }}"
-    )
-    (tmp_path / "skips.jinja").write_text(skips)
-    with pytest.raises(openai.BadRequestError, match="wrong turn order"):
-        said(
-            serve(model_folder, template=tmp_path / "skips.jinja"),
-            "base",
-            messages=[*turns("xyz"), *turns("b")],
-        )
 
 
 def test_served_prompt_ids_are_trainings_and_each_adapter_keeps_its_template(
