@@ -39,10 +39,10 @@ def test_the_command_needs_no_weights_torch_or_ray(rows, model_folder, tmp_path)
     assert "pyarrow" in imported and not imported & {"torch.nn", "ray"}
     for expected in [
         "<|start|>assistant\n  [[a<|end|>]]",
-        "train: 4 of 5 rows kept (107 tokens)",
+        "train: 4 of 5 rows kept (110 tokens)",
         "format: 4 prompt and response; 1 messages",
         "dropped: 1 no answer",
-        "kept: 1 cut at the end; 1 spells a special token",
+        "kept: 1 cut at the end",
         "columns that are not trained: `id`",
         "17 to 32         3 ####",
         "65 to 128         1 ############## over `cutoff_len`",

@@ -113,3 +113,11 @@ def test_a_longer_side_never_shortens_the_other(template, strategy):
         )
         assert len(long.completions[0].ids) >= len(short.completions[0].ids)
         assert long.length <= limit
+
+
+@pytest.mark.parametrize("stage", ["grpo", "ppo", "gkd"])
+def test_a_prompt_over_the_limit_is_dropped_and_counted(check, stage_keys, tmp_path, stage):
+    rows = [{"prompt": "Why? " + "Well. " * count, "output": "So."} for count in (0, 20)]
+    keys = stage_keys[stage] | {"dataset": tiny.write_rows(tmp_path / "rows.jsonl", rows * 5)}
+    counts = check(cutoff_len=64, **keys)["data"]["train"]
+    assert (counts["kept"], counts["dropped"], counts["cut"]) == (5, {"too long": 5}, {})

@@ -44,7 +44,7 @@ def parts(*texts):
             "system": "S",
             "conversation": [{"human": "a", "assistant": "b"}, {"human": "c\nd", "assistant": "e"}],
         },
-        {"messages": turns("a", parts("b"), parts("c\n", "d"), parts("e"), system=parts("S"))},
+        {"messages": turns("a", parts("b"), parts("c", "d"), parts("e"), system=parts("S"))},
         {"messages": turns("a", "b", "c\nd", "e", system="S"), "label": True},
     ],
 )
@@ -95,8 +95,9 @@ def test_a_pair_is_one_prompt_and_two_completions(template, row):
         ({"instruction": {"a": 1}, "output": "a"}, "supervised", "wrong type"),
         ({"instruction": "\ud83d", "output": "a"}, "supervised", "broken text"),
         ({"instruction": "q", "output": "a" * 5000}, "supervised", "too long"),
-        ({"messages": turns("q", "a", roles=("user", "bot"))}, "supervised", "unknown role"),
-        ({"messages": turns("q", "a")[::-1]}, "supervised", "wrong turn order"),
+        ({"messages": turns("q", "a", roles=("user", "narrator"))}, "supervised", "unknown role"),
+        ({"messages": turns(*"qr", roles=("user", "tool"))}, "prompt", "wrong turn order"),
+        ({"messages": turns("", "a", system="S")[::2]}, "supervised", "empty prompt"),
         ({"messages": []}, "prompt", "empty prompt"),
         ({"messages": turns("q", "a"), "images": ["x.png"]}, "supervised", "image, audio or video"),
         ({"messages": turns([{"type": "image_url"}], "a")}, "supervised", "image, audio or video"),
@@ -201,7 +202,6 @@ def test_tools_and_arguments_reach_the_template_as_written(template_of, messages
 @pytest.mark.parametrize(
     ("row", "note"),
     [
-        ({"messages": turns("q<|end|>", "a")}, "spells a special token"),
         ({"messages": turns("q", "a", "more")}, "last turn unanswered"),
         ({"messages": turns("q", "a"), "tools": [WEATHER]}, "tools not shown"),
     ],

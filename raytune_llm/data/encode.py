@@ -1,6 +1,5 @@
 """From a row to the groups that a stage trains on."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,11 +16,18 @@ from raytune_llm.data.rows.shapes import (
     Conversation,
     Row,
     read_conversation,
-    read_label,
     read_margin,
+    read_single_answer,
     read_text,
+    wrong_label,
 )
+from raytune_llm.data.rows.turns import without_marks
 from raytune_llm.data.rows.values import is_blank, text_of
+from raytune_llm.data.rows.weights import weight_of
+
+_READERS = {"text": read_text} | dict.fromkeys(
+    ("supervised", "labelled", "answered prompt"), read_single_answer
+)
 
 
 class Encoded(NamedTuple):
@@ -42,11 +48,10 @@ class Encoder:
         """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
         if self.kind == "prompt" and isinstance(row.peek("response"), list | dict):
             row.ignore("response")  # only rewards read it, and it can be anything
-        conversation = (read_text if self.kind == "text" else read_conversation)(row)
+        conversation = _READERS.get(self.kind, read_conversation)(row)
         columns = self._columns(row, conversation)
-        _note_special_tokens(self.template, conversation, row.notes)
         if conversation.text is not None:
-            groups = [self._text(conversation.text)]
+            groups = [self._text(conversation.text, conversation.text_weight)]
         else:
             conversation = fit_to_template(conversation, self.template.dialect, row.notes)
             groups = self._chat(conversation, row.notes)
@@ -54,7 +59,8 @@ class Encoder:
         encoded = self._within_limit(groups, is_text=conversation.text is not None)
         groups = encoded.examples[0].groups
         if self.kind in PROMPTS:
-            messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
+            messages = without_marks(conversation.prompt)
+            messages = messages or [{"role": "user", "content": conversation.text}]
             if self.reads_teacher_prompt and (own := self._teacher_prompt(row, conversation)):
                 groups = [groups[0].with_columns(teacher_prompt=own)]
             return encoded._replace(
@@ -68,23 +74,30 @@ class Encoder:
         """What the stage reads beside the tokens. A row of another kind is refused."""
         answers, label = len(conversation.answers), conversation.is_desirable
         if self.kind == "text" and conversation.text is None:
-            raise _wrong_kind("not plain text", '{"text": "..."}')
+            raise _wrong_kind("not plain text", '{"text": "..."}' + row.suggest("text"))
         if self.kind in ("text", "supervised") and label is False:
-            raise BadRow("labelled undesirable", "this stage learns only from good answers")
+            raise BadRow(
+                "labelled undesirable",
+                f"this stage learns only from good answers; if `{row.column('kto_tag')}` means "
+                "something else, give --columns.kto_tag ''",
+            )
         if self.kind == "supervised" and answers == 2:
             raise _wrong_kind("preference pair", '{"prompt": "...", "completion": "..."}')
+        if self.kind == "supervised" and conversation.text is None and not answers:
+            _require_earlier_answer(row, conversation)
         if self.kind == "answered prompt" and answers != 1:
-            raise BadRow("no answer", "add one, or set `lmbda: 1` to train only on sampled answers")
+            advice = "add one, or set `lmbda: 1` to train only on sampled answers"
+            raise BadRow("no answer", advice + row.suggest("response"))
         if self._is_pair and answers != 2:
-            raise _wrong_kind(
-                "not a preference pair", '{"prompt": "...", "chosen": "...", "rejected": "..."}'
-            )
+            example = '{"prompt": "...", "chosen": "...", "rejected": "..."}'
+            raise _wrong_kind("not a preference pair", example + row.suggest("chosen", "rejected"))
         if self.kind == "labelled":
-            label = read_label(row, is_expected=True) if label is None else label
+            if label is None and answers == 1 and row.has("kto_tag"):
+                raise wrong_label(row)
             if label is None or answers != 1:
-                raise _wrong_kind(
-                    "not a labelled answer", '{"prompt": "...", "completion": "...", "label": true}'
-                )
+                example = '{"prompt": "...", "completion": "...", "label": true}'
+                advice = row.suggest("kto_tag" if answers else "response")
+                raise _wrong_kind("not a labelled answer", example + advice)
             return {"desirable": label}
         if self.kind == "scored pair" and (margin := read_margin(row)):
             return {"margin": margin}
@@ -109,19 +122,23 @@ class Encoder:
     def _is_pair(self) -> bool:
         return self.kind in ("pair", "scored pair")
 
-    def _text(self, text: str) -> Group:
+    def _text(self, text: str, weight: float) -> Group:
         if not (text.strip() and (ids := self.template.encode(text, is_plain=True))):
             raise BadRow("empty text", "it has no text; write it or remove the row")
         if ids[-1] == self.template.eos_id and len(ids) > 1:
             ids.pop()
         if self.kind == "prompt":
             return Group(ids, [])
-        return Group(ids[:1], [Completion.trained([*ids[1:], self.template.eos_id])])
+        if not weight:
+            raise BadRow("nothing to train", "its only turn is masked")
+        return Group(ids[:1], [Completion([*ids[1:], self.template.eos_id], [weight] * len(ids))])
 
     def _chat(self, conversation: Conversation, notes: Notes) -> list[Group]:
         if self.kind == "prompt":
             return [Group(self.template.prompt_ids(conversation.prompt, conversation.tools), [])]
         turns = TurnEncoder(self.template, conversation.tools, notes)
+        if self.kind != "supervised":
+            _require_whole_weight(conversation.answers)
         if self._is_pair:
             return [_pair(turns, conversation, closes=self.kind == "scored pair")]
         if self.kind in ("labelled", "answered prompt"):
@@ -183,14 +200,20 @@ def scored_group(
 def _supervised(
     turns: TurnEncoder, conversation: Conversation, scale: LossScale, notes: Notes
 ) -> list[Group]:
-    if scale == "default" and not conversation.trains_history:
-        scale = "last_round"
     messages = conversation.prompt + conversation.answers
     groups: list[Group] = []
-    for index in _trained_turns(messages, scale):
+    for index in _trained_turns(messages, scale, notes):
         _require_text(messages[index])
-        turn = turns.turn(messages[:index], messages[index])
-        _add_turn(groups, turn.prompt, turn.answer)
+        try:
+            turn = turns.turn(messages[:index], messages[index])
+        except BadRow:
+            if any(message["role"] == "user" for message in messages[:index]):
+                raise
+            notes["opening answer not trained"] = "the template cannot ask for it; it is context"
+            continue
+        _add_turn(groups, turn.prompt, turn.answer, weight_of(messages[index]))
+    if not groups:
+        raise BadRow("no answer", "end the conversation with an assistant turn")
     if scale == "all" and len(groups) > 1:
         notes["earlier turns rewritten"] = "they are trained as the last prompt holds them"
         del groups[:-1]
@@ -199,21 +222,22 @@ def _supervised(
     return groups
 
 
-def _trained_turns(messages: list[Message], scale: LossScale) -> list[int]:
+def _trained_turns(messages: list[Message], scale: LossScale, notes: Notes) -> list[int]:
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    if not answers:
-        raise BadRow("no answer", "add `output`, or end the conversation with an assistant turn")
-    wanted = [index for index in answers if messages[index].get("loss", True)]
-    if scale == "all" and wanted != answers:
-        raise BadRow("turn not to be trained", "`loss: false` contradicts `loss_scale: all`")
-    if scale == "last_round":
-        wanted = [index for index in wanted if index == answers[-1]]
+    if scale == "all":
+        if any(weight_of(message) != 1 for message in messages):
+            raise BadRow("turn not to be trained", "its mask contradicts `loss_scale: all`")
+        return answers
+    if any(each["role"] != "assistant" and each.get("weight") for each in messages):
+        notes["weight outside the answers"] = "only `train_on_prompt` trains the other turns"
+    answers = answers[-1:] if scale == "last_round" else answers
+    wanted = [n for n in answers if weight_of(messages[n]) and not messages[n].get("is_context")]
     if not wanted:
-        raise BadRow("nothing to train", "each answer that would be trained has `loss: false`")
+        raise BadRow("nothing to train", "each answer that would be trained is masked")
     return wanted
 
 
-def _add_turn(groups: list[Group], prompt: list[int], answer: list[int]) -> None:
+def _add_turn(groups: list[Group], prompt: list[int], answer: list[int], weight: float) -> None:
     """Extend the last group, unless the template has rewritten what that group holds."""
     if groups:
         last = groups[-1].completions[0]
@@ -221,9 +245,9 @@ def _add_turn(groups: list[Group], prompt: list[int], answer: list[int]) -> None
         if prompt[: len(seen)] == seen:
             between = prompt[len(seen) :]
             last.ids.extend(between + answer)
-            last.weights.extend([0.0] * len(between) + [1.0] * len(answer))
+            last.weights.extend([0.0] * len(between) + [weight] * len(answer))
             return
-    groups.append(Group(prompt, [Completion.trained(answer)]))
+    groups.append(Group(prompt, [Completion(answer, [weight] * len(answer))]))
 
 
 def _pair(turns: TurnEncoder, conversation: Conversation, closes: bool) -> Group:
@@ -244,6 +268,19 @@ def _require_text(answer: Message) -> None:
         raise BadRow("empty answer", "an assistant turn is empty; write it or remove it")
 
 
-def _note_special_tokens(template: ChatTemplate, conversation: Conversation, notes: Notes) -> None:
-    if token := template.special_token_in(json.dumps(vars(conversation), ensure_ascii=False)):
-        notes["spells a special token"] = f"{token} is read as that token, and not as text"
+def _require_earlier_answer(row: Row, conversation: Conversation) -> None:
+    """Turns may end with the user's. A prompt with no response more likely has a misnamed one."""
+    hint = "" if row.has("messages") else row.suggest("response")
+    is_apart = hint and not isinstance(row.peek("prompt"), list)
+    if is_apart or all(turn["role"] != "assistant" for turn in conversation.prompt):
+        raise BadRow(
+            "no answer", f"add `output`, or end the conversation with an assistant turn{hint}"
+        )
+
+
+def _require_whole_weight(answers: list[Message]) -> None:
+    """These stages compare or score whole answers, so a weight for tokens has no meaning."""
+    if not all(map(weight_of, answers)):
+        raise BadRow("nothing to train", "its answer is masked")
+    if any(weight_of(answer) != 1 for answer in answers):
+        raise BadRow("weighted answer", "only sft weighs turns; give it the weight 1")

@@ -16,7 +16,7 @@ from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.groups import Example
 from raytune_llm.data.mixing import HeldOutBy, Selection
-from raytune_llm.data.rows.columns import plain_name, read_mapping
+from raytune_llm.data.rows.columns import no_such_column, plain_name, read_mapping
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.tables import OUTLINE, example_at
 from raytune_llm.errors import UserError
@@ -49,9 +49,8 @@ class Survey:
             for number, source in enumerate(sources):
                 self._read(split, number, encode(source, encoder), keep)
         for name, column in read_mapping(self.config.data.columns).items():
-            if column not in self._columns:
-                found = ", ".join(f"`{each:.40}`" for each in sorted(self._columns)[:20])
-                raise UserError(f"`columns.{name}` is `{column}`, but the rows have only {found}.")
+            if column and column not in self._columns:
+                raise no_such_column(f"`columns.{name}`", column, self._columns)
         if isinstance(self.config, KtoConfig) and self.sources["train"]:
             _warn_of_imbalance(self.config.kto, self.counts["train"].labels)
         return self
@@ -99,20 +98,19 @@ class Survey:
             if split == self.main_split:
                 self._sample(table)
             if self.config.row_kind in PROMPTS:
-                self._find_specimens(table, self._names(split)[number])
+                self._find_specimens(table, self.sources[split][number].name)
             keep(split, number, table)
         self.outlines[split].append(outline)
         self._columns |= columns
 
         source, given = self.sources[split][number], read_mapping(self.config.data.columns)
+        for name, column in source.columns.names:
+            # `columns` is for all the datasets, so one that is usable may lack such a column.
+            if column and columns and column not in columns and not (name in given and own.kept):
+                key = f"`columns.{name}`" + f" of {source.name}" * (name not in given)
+                raise no_such_column(key, column, columns)
         if not own.kept:
             raise UserError(f"{source.name} has no usable row: {own.describe()}")
-        for name, column in source.columns.names:
-            if column and column not in columns and name not in given:
-                log.warning("No row of `%s` has `%s`, which its entry names.", source.name, column)
-
-    def _names(self, split: str) -> tuple[str, ...]:
-        return self.config.data.dataset if split == "train" else self.config.evaluation.eval_dataset
 
     def _find_specimens(self, table: pa.Table, dataset: str) -> None:
         """A row for each set of columns in each dataset, and for each tag of a teacher server."""

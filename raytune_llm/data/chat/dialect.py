@@ -22,6 +22,9 @@ class Dialect:
     parallel_calls: bool = False
     text_arguments: bool = False
     short_ids: bool = False  # each call needs an id of nine letters and digits
+    repeats_roles: bool = False  # two turns in a row may have one role
+    opens_with_answer: bool = False  # the assistant may speak before the user
+    later_system: bool = False  # a system turn may come after the first turn
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         adapted, unanswered = [], []

@@ -6,6 +6,7 @@ from raytune_llm.data.chat.dialect import Dialect, split_thought
 from raytune_llm.data.groups import Message
 from raytune_llm.data.problems import BadRow, Notes
 from raytune_llm.data.rows.shapes import Conversation
+from raytune_llm.data.rows.turns import joined_turns
 
 _OTHER_TEMPLATE = "use a model or a .jinja `template` that has"
 
@@ -13,6 +14,11 @@ _OTHER_TEMPLATE = "use a model or a .jinja `template` that has"
 def fit_to_template(conversation: Conversation, dialect: Dialect, notes: Notes) -> Conversation:
     """Left alone, most templates would skip such parts without a word."""
     _check_tools(conversation, dialect, notes)
+    if conversation.answers:
+        sides = [_in_order([*conversation.prompt, a], dialect, notes) for a in conversation.answers]
+        conversation = replace(conversation, prompt=sides[0][:-1], answers=[s[-1] for s in sides])
+    else:
+        conversation = replace(conversation, prompt=_in_order(conversation.prompt, dialect, notes))
     if dialect.thinks:
         return conversation
     return replace(
@@ -20,6 +26,26 @@ def fit_to_template(conversation: Conversation, dialect: Dialect, notes: Notes) 
         prompt=[_without_reasoning(message, notes) for message in conversation.prompt],
         answers=[_without_reasoning(message, notes) for message in conversation.answers],
     )
+
+
+def _in_order(messages: list[Message], dialect: Dialect, notes: Notes) -> list[Message]:
+    """The same texts, in turns that the template takes."""
+    fitted: list[Message] = []
+    for message in messages:
+        role, earlier = message["role"], fitted[-1]["role"] if fitted else None
+        is_opening = all(each["role"] == "system" for each in fitted)
+        if role == "system" and not (is_opening or dialect.later_system):
+            notes["system turn given as the user's"] = "the template takes one only at the start"
+            role, message = "user", message | {"role": "user"}
+        may_repeat = dialect.repeats_roles and (role != "system" or dialect.later_system)
+        if role == earlier and role != "tool" and not may_repeat:
+            notes["turns joined"] = f"the template cannot write two {role} turns in a row"
+            message = joined_turns(fitted.pop(), message)
+        elif role == "assistant" and is_opening and not dialect.opens_with_answer:
+            notes["empty user turn added"] = "the template cannot start with the assistant"
+            fitted.append({"role": "user", "content": ""})
+        fitted.append(message)
+    return fitted
 
 
 def _check_tools(conversation: Conversation, dialect: Dialect, notes: Notes) -> None:

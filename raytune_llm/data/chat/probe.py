@@ -14,6 +14,7 @@ from raytune_llm.data.problems import BadRow
 QUESTION: Message = {"role": "user", "content": "Quokka"}
 ANSWER: Message = {"role": "assistant", "content": "Axolotl"}
 _SYSTEM: Message = {"role": "system", "content": "Skink"}
+_FOLLOW_UP: Message = {"role": "user", "content": "Numbat"}
 _RESULT: Message = {"role": "tool", "content": "Remora"}
 REASONED = ANSWER | {"reasoning_content": "Tapir"}
 
@@ -48,6 +49,7 @@ def find_opener(template: ChatTemplate) -> str:
 def probed(template: ChatTemplate, thinks: bool) -> ChatTemplate:
     """The template with its dialect, its cue and the stop tokens that it writes."""
     template = replace(template, dialect=_with_tools(template, _with_reasoning(template, thinks)))
+    template = replace(template, dialect=_with_orders(template))
     stop = _stop(template)
     if stop is None:
         stop = template.eos_id
@@ -101,6 +103,29 @@ def _with_tools(template: ChatTemplate, dialect: Dialect) -> Dialect:
             parallel = "dugong" in _try(speaker, [QUESTION, _CALLS], [_TOOL])
             return replace(tried, lists_tools=lists_tools, calls=True, parallel_calls=parallel)
     return replace(dialect, lists_tools=lists_tools)
+
+
+def _with_orders(template: ChatTemplate) -> Dialect:
+    """A template may refuse turns that do not alternate, leave some out, or mistake their role."""
+
+    def written(*messages: Message) -> str:
+        text = _try(template, list(messages), to_answer=True)
+        return text if all(message["content"] in text for message in messages) else ""
+
+    def after(message: Message, text: str) -> str:
+        return text.partition(message["content"])[2]
+
+    repeated = written(QUESTION, _FOLLOW_UP, ANSWER, ANSWER | {"content": "Okapi"}, QUESTION)
+    later_system = _SYSTEM | {"content": "Gecko"}
+    cue = after(QUESTION, written(QUESTION))  # some formats have it inside each user turn
+    usual = after(ANSWER, written(QUESTION, ANSWER, _FOLLOW_UP))
+    openings = (after(ANSWER, written(*start, ANSWER, _FOLLOW_UP)) for start in ([], [_SYSTEM]))
+    return replace(
+        template.dialect,
+        repeats_roles=not after(QUESTION, repeated).startswith(cue) and bool(repeated),
+        opens_with_answer=bool(usual) and all(opening == usual for opening in openings),
+        later_system=bool(written(_SYSTEM, QUESTION, ANSWER, later_system, _FOLLOW_UP)),
+    )
 
 
 def _added_tokens(template: ChatTemplate, text: str) -> list[int]:

@@ -1,9 +1,14 @@
 """Which column of a row holds which field."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
+from typing import Any
 
+from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.values import structure_of
 from raytune_llm.errors import UserError
 
 # Each field's usual columns, the likeliest first. A column goes to the first field that wants it.
@@ -11,6 +16,17 @@ _USUAL = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "query", "question", "problem", "input"),
     "query": ("input",),
+    "context": (
+        "context",
+        "contexts",
+        "passage",
+        "passages",
+        "paragraph",
+        "document",
+        "documents",
+        "article",
+    ),
+    "question": ("question", "query", "problem"),  # beside an `instruction`
     "response": (
         "output",
         "response",
@@ -23,11 +39,12 @@ _USUAL = {
         "content",
     ),
     "text": (),  # a response named `text`, with no prompt
+    "solution": (),  # for rewards, which know the usual columns themselves
     "instances": ("instances",),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
-    "chosen": ("chosen",),
+    "chosen": ("chosen", "chosen_response", "chosen_messages"),
     "rejected": ("rejected", "rejected_response", "rejected_messages"),
     "kto_tag": ("kto_tag", "label"),
     "margin": ("margin",),
@@ -75,7 +92,17 @@ class Columns:
         return any(field == each for each, _ in self.names)
 
     def knows(self, column: str) -> bool:
-        return column in _USUAL_NAMES or any(column == name for _, name in self.names)
+        named = (column in (name, name.partition(".")[0]) for _, name in self.names if name)
+        return column in _USUAL_NAMES or any(named)
+
+    def nested(self, cells: dict[str, Any]) -> dict[str, Any]:
+        """The value of each dotted name, such as `reward_model.ground_truth`, that a row has."""
+        found = {}
+        for name in (name for _, name in self.names if "." in name):
+            if name not in map(plain_name, cells):
+                with suppress(LookupError, BadRow):
+                    found[name] = reduce(_child, name.split("."), cells)
+        return found
 
     def find(self, columns: tuple[str, ...]) -> dict[str, str]:
         """For each field that a row with these columns has, the column as the row spells it."""
@@ -96,10 +123,35 @@ def read_mapping(given: Mapping[str, str]) -> dict[str, str]:
     return {_FIELDS[field]: column for field, column in pairs}
 
 
+def no_such_column(key: str, column: str, found: Iterable[str]) -> UserError:
+    """`found` are the columns that the rows do have."""
+    names = sorted(found)
+    close = difflib.get_close_matches(column, names, n=1)
+    return UserError(
+        f"{key} is `{column}`, but there is no such column. The rows have only {listed(names)}."
+        + (f" Did you mean `{close[0]}`?" if close else "")
+    )
+
+
+def listed(columns: Sequence[str]) -> str:
+    return ", ".join(f"`{name:.40}`" for name in columns[:20]) or "no column"
+
+
+def _child(value: Any, key: str) -> Any:
+    value = structure_of(value, key)
+    if isinstance(value, list) and key.removeprefix("-").isdecimal():
+        return value[int(key)]
+    if isinstance(value, dict):
+        return {plain_name(name): item for name, item in value.items()}[key]
+    raise KeyError(key)
+
+
 @lru_cache(maxsize=1024)
 def _find(names: tuple[tuple[str, str], ...], columns: tuple[str, ...]) -> dict[str, str]:
     free = {plain_name(column): column for column in reversed(columns)}
-    found = {field: free.pop(column) for field, column in names if column in free}
+    found = {field: free[column] for field, column in names if column in free}
+    taken = {column for field, column in found.items() if field != "solution"}
+    free = {name: column for name, column in free.items() if column not in taken}
     if "prompt" in found or "text" in found:  # it was named, so it wins over a list of turns
         free = {name: column for name, column in free.items() if name not in _USUAL["messages"]}
     for field, usual in _USUAL.items():

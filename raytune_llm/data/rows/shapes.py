@@ -1,32 +1,33 @@
 """Recognising a row's shape, and reading it as a conversation."""
 
-import math
 import re
-from contextlib import suppress
+import shlex
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.problems import BadRow, Notes
-from raytune_llm.data.rows.columns import Columns, plain_name
+from raytune_llm.data.rows.columns import Columns, listed, plain_name
+from raytune_llm.data.rows.parts import media_refused
 from raytune_llm.data.rows.tools import read_tools
-from raytune_llm.data.rows.turns import TurnReader, check_order, exchange, media_refused, said
-from raytune_llm.data.rows.values import is_blank, parse_json, structure_of, text_of
+from raytune_llm.data.rows.turns import TurnReader, check_order, exchange, said, without_marks
+from raytune_llm.data.rows.values import is_blank, number_of, parse_json, structure_of, text_of
+from raytune_llm.data.rows.weights import WEIGHT_KEYS, read_weight, weight_of
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # as HH-RLHF writes a dialogue
-_LABELS = {"true": True, "false": False}
+_LABELS: dict[float | None, bool] = {1.0: True, 0.0: False, -1.0: False}
 _ASKING = ("messages", "prompt", "query", "instances", "history", "system", "tools")
 
 
 @dataclass
 class Conversation:
-    prompt: list[Message] = field(default_factory=list)  # it ends with a user's or a tool's turn
+    prompt: list[Message] = field(default_factory=list)
     answers: list[Message] = field(default_factory=list)  # none, one, or chosen and rejected
     tools: list[Tool] = field(default_factory=list)
     text: str | None = None  # plain text, in place of all those
+    text_weight: float = 1.0
     is_desirable: bool | None = None  # KTO's label
-    trains_history: bool = True  # false where the row sets its prompt apart from its completion
 
 
 class Row:
@@ -36,9 +37,10 @@ class Row:
         self.cells = parse_json(text, "the row")
         if not isinstance(self.cells, dict):
             raise BadRow("not an object", "a row must be a JSON object")
+        self._values = self.cells | columns.nested(self.cells)
         # Tables that were merged have each other's columns, as nulls.
-        filled = columns.find(tuple(name for name, cell in self.cells.items() if cell is not None))
-        every = columns.find(tuple(self.cells))
+        filled = columns.find(tuple(name for name, v in self._values.items() if v is not None))
+        every = columns.find(tuple(self._values))
         nulls = {f: name for f, name in every.items() if name not in filled.values()}
         self._columns = nulls | filled
         self.is_named = columns.is_named
@@ -51,7 +53,7 @@ class Row:
         return self._columns.get(field, field)
 
     def peek(self, field: str) -> Any:
-        return self.cells[self._columns[field]] if field in self._columns else None
+        return self._values[self._columns[field]] if field in self._columns else None
 
     def has(self, field: str) -> bool:
         return not is_blank(self.peek(field))
@@ -67,20 +69,47 @@ class Row:
     def take_turns(self, field: str, role: str) -> list[Message]:
         return self.turns.read(self.take(field), self.column(field), role)
 
+    def take_column(self, name: str) -> Any:
+        """For a column that is no field."""
+        self._columns[name] = name
+        return self.take(name)
+
+    def flags_for(self, *fields: str) -> str:
+        """The flags that would give the likeliest unknown columns to those fields, if missing."""
+        missing, unknown = [field for field in fields if field not in self._columns], self._unknown
+        # Ids and tags are shorter than what is to be trained, and labels are shorter still.
+        by_size = sorted(unknown, key=lambda name: len(str(self.cells[name])))
+        likeliest = by_size[:1] if missing == ["kto_tag"] else by_size[-len(missing) :]
+        pairs = zip(missing, sorted(likeliest, key=unknown.index), strict=False)
+        return " ".join(f"--columns.{field} {shlex.quote(name[:40])}" for field, name in pairs)
+
+    def suggest(self, *fields: str) -> str:
+        """The end of a message about missing fields. It is empty if no column could hold them."""
+        flags = self.flags_for(*fields)
+        return flags and f"; or, if it is in {listed(self._unknown)}, name it, as in {flags}"
+
+    @property
+    def _unknown(self) -> list[str]:
+        return [name for name in self.cells if name not in self._columns.values()]
+
     @property
     def names(self) -> list[str]:
-        return list(self.cells)
+        return list(self._values)
 
     @property
     def unread(self) -> list[str]:
         read = {self.column(field) for field in self._read}
-        return [name for name in self.cells if name not in read]
+        parents = {name.partition(".")[0] for name in read if name not in self.cells}
+        return [name for name in self.cells if name not in read and plain_name(name) not in parents]
 
     @property
     def extras(self) -> dict[str, Any]:
         """Every column that is not part of the prompt, a reference answer included."""
         asking = {self.column(field) for field in self._read.intersection(_ASKING)}
-        return {name.strip(): cell for name, cell in self.cells.items() if name not in asking}
+        extras = {name.strip(): cell for name, cell in self._values.items() if name not in asking}
+        if "solution" in self._columns:  # under both of the names that rewards take it by
+            extras |= dict.fromkeys(("solution", "ground_truth"), self.peek("solution"))
+        return extras
 
 
 def read_conversation(row: Row) -> Conversation:
@@ -94,9 +123,9 @@ def read_conversation(row: Row) -> Conversation:
     turns = _turns(row)
     if [turn["role"] for turn in turns] == ["assistant"] and not row.has("rejected"):
         row.shape = "text"  # as ms-swift writes it
-        if turns[0].get("loss") is False:
-            raise BadRow("nothing to train", "its only turn has `loss: false`")
-        return Conversation(text=turns[0]["content"], is_desirable=read_label(row))
+        return Conversation(
+            text=turns[0]["content"], text_weight=weight_of(turns[0]), is_desirable=read_label(row)
+        )
     if row.has("chosen") or row.has("rejected"):
         turns, answers = _pair(row, turns)
     elif _lists_two_answers(row):
@@ -104,12 +133,22 @@ def read_conversation(row: Row) -> Conversation:
     else:
         answers = [turns.pop()] if turns and turns[-1]["role"] == "assistant" else []
 
-    conversation = Conversation(_with_system(row, turns), answers, is_desirable=read_label(row))
+    label = read_label(row, has_answer=len(answers) == 1)
+    conversation = Conversation(_with_system(row, turns), answers, is_desirable=label)
     conversation.tools = read_tools(row.take("tools"), row.column("tools"))
-    conversation.trains_history = not (isinstance(row.peek("prompt"), list) and row.has("response"))
     check_order(conversation.prompt)
+    if all(turn["role"] != "user" for turn in turns):
+        raise BadRow("empty prompt", "no turn before the answer is the user's; write one")
     row.shape += " pair" * (len(answers) == 2) + " with tools" * bool(conversation.tools)
     return conversation
+
+
+def read_single_answer(row: Row) -> Conversation:
+    """For a stage that trains one answer. UltraFeedback has that beside its pair."""
+    if row.has("rejected") and _has_own_answer(row):
+        row.ignore("chosen")
+        row.ignore("rejected")
+    return read_conversation(row)
 
 
 def read_text(row: Row) -> Conversation:
@@ -123,10 +162,15 @@ def read_text(row: Row) -> Conversation:
 
 def read_margin(row: Row) -> float:
     value = row.take("margin")
-    with suppress(TypeError, ValueError):
-        if math.isfinite(margin := 0.0 if is_blank(value) else float(value)):
-            return margin
-    raise BadRow("wrong type", f"`{row.column('margin')}` must be a number, such as 0.5")
+    if (margin := 0.0 if is_blank(value) else number_of(value)) is None:
+        raise BadRow("wrong type", f"`{row.column('margin')}` must be a number, such as 0.5")
+    return margin
+
+
+def _has_own_answer(row: Row) -> bool:
+    if row.has("messages"):
+        return [turn["role"] for turn in _messages(row)[-1:]] == ["assistant"]
+    return row.has("response") and row.has("prompt")
 
 
 def _plain_text(row: Row) -> str | None:
@@ -144,9 +188,8 @@ def _plain_text(row: Row) -> str | None:
 def _turns(row: Row) -> list[Message]:
     """Every turn outside `chosen` and `rejected`."""
     if row.has("messages"):
-        column = row.column("messages")
-        row.shape = "messages" if plain_name(column) == "messages" else "sharegpt"
-        return row.turns.read(structure_of(row.take("messages"), column), column, "user")
+        row.shape = "messages" if plain_name(row.column("messages")) == "messages" else "sharegpt"
+        return _messages(row)
     if row.peek("prompt") is not None or row.peek("query") is not None:
         is_alpaca = plain_name(row.column("prompt")) == "instruction"
         row.shape = "alpaca" if is_alpaca else "prompt and response"
@@ -158,13 +201,32 @@ def _turns(row: Row) -> list[Message]:
     for empty in ("messages", "prompt"):
         if row.column(empty) in row.names:
             raise BadRow("empty prompt", f"`{row.column(empty)}` is empty; write the user's turn")
-    found = ", ".join(f"`{name:.40}`" for name in row.names[:20]) or "no column"
+    lists = (cell for cell in row.cells.values() if isinstance(cell, list) and cell)
+    if any(isinstance(cell[0], dict) for cell in lists):
+        flags = row.flags_for("messages")
+    else:
+        flags = row.flags_for(*(["text"] if len(row.cells) == 1 else ["prompt", "response"]))
     raise BadRow(
         "unknown columns",
-        f"found {found}; a row needs "
-        "`instruction`, `prompt`, `messages`, `conversations` or `text`, or name yours in "
-        "`columns`, as in --columns.prompt NAME --columns.response NAME",
+        f"found {listed(row.names)}; a row needs `instruction`, `prompt`, `messages`, "
+        "`conversations` or `text`, or name yours in `columns`, as in "
+        + (flags or "--columns.prompt NAME --columns.response NAME"),
     )
+
+
+def _messages(row: Row) -> list[Message]:
+    column = row.column("messages")
+    turns = row.turns.read(structure_of(row.take("messages"), column), column, "user")
+    # A column may list the masks, one for each turn or one for each answer.
+    answers = [turn for turn in turns if turn["role"] == "assistant"]
+    for key in WEIGHT_KEYS:
+        if isinstance(masks := row.cells.get(key), list) and masks:
+            masked = turns if len(masks) == len(turns) else answers
+            if len(masks) != len(masked):
+                raise BadRow("wrong type", f"`{key}` must have one value for each of `{column}`")
+            for turn, mask in zip(masked, row.take_column(key), strict=True):
+                turn |= read_weight({"weight": turn.get("weight"), key: mask}, None, column)
+    return turns
 
 
 def _history(row: Row) -> list[Message]:
@@ -181,27 +243,45 @@ def _history(row: Row) -> list[Message]:
 
 def _question_and_answer(row: Row) -> list[Message]:
     if row.has("instances") and row.peek("response") is None:
-        return _first_instance(row)
+        return _instance(row)
     if isinstance(row.peek("prompt"), list | dict):
         turns = row.take_turns("prompt", "user")
     else:
-        parts = [(row.column(field), row.take(field)) for field in ("prompt", "query")]
-        turns = [said("user", _joined(parts), row.column("prompt"))]
+        turns = [said("user", _question(row), row.column("prompt"))]
     if row.peek("response") is None or row.has("chosen") or _lists_two_answers(row):
         return turns
-    return turns + row.take_turns("response", "assistant")
+    # A row that sets its prompt apart does not have the answers in it trained.
+    context = [turn | {"is_context": True} for turn in turns]
+    return context + row.take_turns("response", "assistant")
 
 
-def _first_instance(row: Row) -> list[Message]:
-    """Self-Instruct keeps a task's inputs and outputs in a list."""
+def _question(row: Row) -> str:
+    """The user's turn, from all the columns that hold some of it."""
+    prompt, query = (_joined([(row.column(f), row.take(f))]) for f in ("prompt", "query"))
+    is_general = plain_name(row.column("prompt")) == "instruction" or row.is_named("question")
+    extra = [_text_beside(row, "context"), _text_beside(row, "question") if is_general else ""]
+    # Some datasets have a finished prompt beside the columns that it was made from.
+    extra = [text for text in extra if text.strip() not in prompt and text.strip() not in query]
+    return "\n".join(filter(None, [prompt, *extra, query]))
+
+
+def _text_beside(row: Row, field: str) -> str:
+    """A text, or a list of them. Any other value is metadata, unless its column was named."""
+    texts = value if isinstance(value := row.peek(field), list) else [value]
+    if not (row.is_named(field) or all(isinstance(text, str) for text in texts)):
+        return ""
+    row.take(field)
+    return _joined([(row.column(field), text) for text in texts])
+
+
+def _instance(row: Row) -> list[Message]:
+    """Self-Instruct has a list of them, which the source has divided into rows of one."""
     column = row.column("instances")
     instances = structure_of(row.take("instances"), column)
     if not (isinstance(instances, list) and instances and isinstance(instances[0], dict)):
         raise BadRow(
             "wrong type", f"`{column}` must be a list of objects with `input` and `output`"
         )
-    if len(instances) > 1:
-        row.notes["further instances left out"] = f"give each of `{column}` a row of its own"
     parts = [(row.column("prompt"), row.take("prompt")), (column, instances[0].get("input"))]
     return exchange(_joined(parts), instances[0].get("output"), column)
 
@@ -220,6 +300,8 @@ def _lists_two_answers(row: Row) -> bool:
 
 def _pair(row: Row, turns: list[Message]) -> tuple[list[Message], list[Message]]:
     """The prompt, and the chosen and the rejected answer."""
+    if hint := row.suggest("rejected") or ("" if _has_own_answer(row) else row.suggest("chosen")):
+        raise BadRow("missing text", f"a pair needs `chosen` and `rejected`{hint}")
     if not turns and isinstance(row.peek("chosen"), str):
         sides = _sides_of_texts(row)
     else:
@@ -228,6 +310,8 @@ def _pair(row: Row, turns: list[Message]) -> tuple[list[Message], list[Message]]
         chosen = own if own and not row.has("chosen") else row.take_turns("chosen", "assistant")
         sides = [chosen, row.take_turns("rejected", "assistant")]
 
+    turns = without_marks(turns)  # nothing in a pair's prompt is trained
+    sides = [without_marks(side[:-1]) + side[-1:] for side in sides]
     prompt = max(turns, sides[0][:-1], key=len)
     for side in sides:
         if not side or side[-1]["role"] != "assistant":
@@ -265,16 +349,21 @@ def _with_system(row: Row, turns: list[Message]) -> list[Message]:
     return turns if is_blank(system) else [said("system", system, row.column("system")), *turns]
 
 
-def read_label(row: Row, is_expected: bool = False) -> bool | None:
-    """In a column that is only called `label`, 0 and 1 are more often classes than verdicts."""
-    value = plain_name(str(row.peek("kto_tag")))
-    is_explicit = (
-        is_expected or row.is_named("kto_tag") or plain_name(row.column("kto_tag")) != "label"
-    )
-    label = (_LABELS | ({"1": True, "0": False} if is_explicit else {})).get(value)
+def read_label(row: Row, has_answer: bool = False) -> bool | None:
+    """Beside plain text, 0 and 1 in a column that is only called `label` are classes."""
+    value = row.peek("kto_tag")
+    word = plain_name(str(value))
+    is_explicit = row.is_named("kto_tag") or plain_name(row.column("kto_tag")) != "label"
+    label = None
+    if is_explicit or has_answer or word in ("true", "false"):
+        label = _LABELS.get(number_of(value))
+    if is_explicit and label is None and row.has("kto_tag"):
+        raise wrong_label(row)
     if label is not None:
         row.take("kto_tag")
         row.shape += " with a KTO label"
-    elif is_explicit and row.has("kto_tag"):
-        raise BadRow("wrong type", f"`{row.column('kto_tag')}` must be true or false")
     return label
+
+
+def wrong_label(row: Row) -> BadRow:
+    return BadRow("wrong type", f"`{row.column('kto_tag')}` must be true or false, or 1 or 0")

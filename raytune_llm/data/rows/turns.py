@@ -9,25 +9,27 @@ from typing import Any
 from raytune_llm.data.groups import Message
 from raytune_llm.data.problems import MAX_TURNS, BadRow
 from raytune_llm.data.rows.columns import SPEAKER_TAGS, plain_name
+from raytune_llm.data.rows.parts import (
+    REASONING_KEYS,
+    are_parts,
+    is_result,
+    media_refused,
+    read_content,
+)
 from raytune_llm.data.rows.tools import read_calls
-from raytune_llm.data.rows.values import is_blank, text_of
+from raytune_llm.data.rows.values import first_of, is_blank, text_of
+from raytune_llm.data.rows.weights import read_weight, weight_of
+from raytune_llm.errors import some_of
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
-    **dict.fromkeys(("function_call", "tool_call"), "call"),
-    **dict.fromkeys(("tool", "observation", "tool_response", "function", "ipython"), "tool"),
+_SPEAKERS = {
+    "system": "system developer",
+    "user": "user human prompter",
+    "assistant": "assistant gpt chatgpt gpt4 gpt-4 model ai bot chatbot bard bing claude",
+    "call": "function_call function-call tool_call",
+    "tool": "tool observation environment function ipython tool_response tool_result "
+    "function_response function-response",
 }
-_MAY_FOLLOW = {
-    "the start": ("system", "user"),
-    "system": ("user",),
-    "user": ("assistant",),
-    "assistant": ("user", "tool"),
-    "tool": ("tool", "assistant", "user"),
-}
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_MEDIA = ("image", "audio", "video", "file")
+_ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers.split()}
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
 
 
@@ -54,40 +56,45 @@ class TurnReader:
             if "human" in turn:  # ms-swift's pair of turns
                 if not is_blank(turn.get("system")):
                     messages.append(said("system", turn["system"], field))
-                messages += exchange(turn.get("human"), turn.get("assistant"), field)
+                question, answer = exchange(turn.get("human"), turn.get("assistant"), field)
+                messages += [question, answer | read_weight(turn, None, field)]
             else:
                 self._add(messages, turn, field)
         return messages
 
     def _add(self, messages: list[Message], turn: dict[str, Any], field: str) -> None:
-        speaker = _first(turn, self.tags.get("role_tag"), "role", "from")
-        content = _first(turn, self.tags.get("content_tag"), "content", "value")
-        if speaker is None and content is None:
-            raise BadRow("wrong type", f"`{field}` must be text, or have `role` and `content`")
-        role = self._roles.get(plain_name(speaker)) if isinstance(speaker, str) else None
-        if role is None:
+        role = self._role(turn, field)
+        content = first_of(turn, self.tags.get("content_tag"), "content", "value", "text")
+        weight = read_weight(turn, content, field)
+        if role == "call":
+            answer = _answer(turn | {"tool_calls": content}, "", field) | weight
+            if messages and messages[-1]["role"] == "assistant":  # one turn, written as several
+                answer = joined_turns(messages.pop(), answer)
+            messages.append(answer)
+        elif role == "assistant":
+            messages.append(_answer(turn, content, field) | weight)
+        elif isinstance(content, list) and any(map(is_result, content)):  # as Anthropic has them
+            for part in filter(is_result, content):
+                link = {"tool_call_id": part.get("tool_use_id")}
+                messages.append(_result(link | part, first_of(part, "content", "value"), field))
+            if others := [part for part in content if not is_result(part)]:
+                messages.append(said(role, _text(others, field), field) | weight)
+        elif role == "tool":
+            messages.append(_result(turn, content, field) | weight)
+        else:
+            messages.append(said(role, _text(content, field), field) | weight)
+
+    def _role(self, turn: dict[str, Any], field: str) -> str:
+        speaker = first_of(turn, self.tags.get("role_tag"), "role", "from", "speaker")
+        if speaker is None:
+            found = some_of([f"`{key:.40}`" for key in turn]) or "no key"
+            raise BadRow("wrong type", f"`{field}` has {found}; a turn needs `role` and `content`")
+        if not isinstance(speaker, str) or plain_name(speaker) not in self._roles:
             raise BadRow(
                 "unknown role",
                 f"`{field}` has the role {speaker!r:.80}; use system, user, assistant or tool",
             )
-        if role == "call":
-            answer = _answer(turn | {"tool_calls": content}, "", field)
-            if messages and messages[-1]["role"] == "assistant":  # one turn, written as several
-                earlier = messages.pop()
-                if earlier.get("loss") != answer.get("loss"):
-                    raise BadRow(
-                        "partly trained turn",
-                        f"`{field}` continues the turn before it; give both the same `loss`",
-                    )
-                calls = earlier.get("tool_calls", []) + answer.get("tool_calls", [])
-                answer = answer | earlier | ({"tool_calls": calls} if calls else {})
-            messages.append(answer)
-        elif role == "assistant":
-            messages.append(_answer(turn, content, field))
-        elif role == "tool":
-            messages.append(_result(turn, content, field))
-        else:
-            messages.append(said(role, _parts(content, field)[0], field))
+        return self._roles[plain_name(speaker)]
 
 
 def said(role: str, value: Any, field: str) -> Message:
@@ -101,72 +108,67 @@ def exchange(question: Any, answer: Any, field: str) -> list[Message]:
     return [said("user", question, field), said("assistant", answer, field)]
 
 
+def joined_turns(earlier: Message, later: Message) -> Message:
+    """Two turns of one role as one."""
+    if "tool_calls" in earlier and later["content"]:
+        raise BadRow("wrong turn order", "an answer follows a tool call; add the tool's result")
+    marks = {(weight_of(turn), turn.get("is_context")) for turn in (earlier, later)}
+    if later["role"] == "assistant" and len(marks) > 1:
+        raise BadRow(
+            "partly trained turn", "two answers in a row make one turn; train both or neither"
+        )
+    joined = later | earlier
+    for key in ("content", "reasoning_content"):
+        if earlier.get(key) and later.get(key):
+            joined[key] = f"{earlier[key]}\n\n{later[key]}"
+        elif later.get(key):
+            joined[key] = later[key]
+    if calls := earlier.get("tool_calls", []) + later.get("tool_calls", []):
+        joined["tool_calls"] = calls
+    return joined
+
+
+def without_marks(messages: list[Message]) -> list[Message]:
+    """The turns without what says how they are trained."""
+    marks = ("weight", "is_context")
+    return [{key: value for key, value in each.items() if key not in marks} for each in messages]
+
+
 def check_order(prompt: list[Message]) -> None:
-    """The turns must be ones that an assistant could be asked to answer."""
+    """Any order will do, but a tool's result needs a turn that could have asked for it."""
     if len(prompt) >= MAX_TURNS:
         raise BadRow("too many turns", f"it has more than {MAX_TURNS:,} turns; divide it")
-    roles = ["the start", *(message["role"] for message in prompt), "assistant"]
+    roles = ["the start", *(message["role"] for message in prompt)]
     for number, (earlier, role) in enumerate(pairwise(roles), 1):
-        if role not in _MAY_FOLLOW[earlier]:
+        if role == "tool" and earlier not in ("assistant", "tool"):
             raise BadRow(
                 "wrong turn order",
-                f"turn {number} is {role}, after {earlier}; an optional system turn comes first, "
-                "then user (or tool) and assistant alternate",
+                f"turn {number} is tool, after {earlier}; a result must follow its call",
             )
 
 
-def _first(turn: dict[str, Any], *keys: str | None) -> Any:
-    return next((turn[key] for key in keys if key and turn.get(key) is not None), None)
-
-
 def _answer(turn: dict[str, Any], content: Any, field: str) -> Message:
-    calls = read_calls(_first(turn, "tool_calls", "function_call"), f"{field}.tool_calls")
-    text, reasoning = _parts("" if calls and content is None else content, field)
-    message = said("assistant", text, field)
-    if not is_blank(reasoning := reasoning or _first(turn, *_REASONING_KEYS)):
+    calls = read_calls(first_of(turn, "tool_calls", "function_call"), f"{field}.tool_calls")
+    parts = read_content("" if calls and content is None else content, field)
+    message = said("assistant", parts.text, field)
+    if not is_blank(reasoning := parts.reasoning or first_of(turn, *REASONING_KEYS)):
         message["reasoning_content"] = text_of(reasoning, f"{field}.reasoning_content")
-    if calls:
+    if calls := calls + [call for call in parts.calls if call not in calls]:
         message["tool_calls"] = calls
-    for key in ("loss", "weight"):  # ms-swift's spelling, and OpenAI's
-        if turn.get(key) not in (None, 0, 1):
-            raise BadRow("wrong type", f"`{field}.{key}` must be true or false, or 1 or 0")
-        if turn.get(key) == 0:
-            message["loss"] = False
     return message
 
 
 def _result(turn: dict[str, Any], content: Any, field: str) -> Message:
-    if isinstance(content, list) and content and all(map(_is_part, content)):
-        content = _parts(content, field)[0]
+    if are_parts(content):
+        content = _text(content, field)
     elif isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False)
     links = {key: text_of(turn[key], field) for key in ("name", "tool_call_id") if turn.get(key)}
     return said("tool", content, field) | links
 
 
-def _is_part(item: Any) -> bool:
-    kind = item.get("type") if isinstance(item, dict) else None
-    return isinstance(kind, str) and not {"text", *_MEDIA}.isdisjoint(kind.split("_"))
-
-
-def _parts(content: Any, field: str) -> tuple[Any, str]:
-    """The text and the reasoning of a turn whose content may be a list of typed parts."""
-    if not isinstance(content, list):
-        return content, ""
-    text = reasoning = ""
-    for part in content:
-        part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type", "text"))
-        if any(word in kind for word in _MEDIA):
-            raise media_refused(f"{field} ({kind})")
-        if kind in ("text", "input_text", "output_text"):
-            text += text_of(_first(part, "text", "value"), field)
-        elif kind in _REASONING_KEYS:
-            reasoning += text_of(_first(part, kind, "text", "value"), field)
-        else:
-            raise BadRow("wrong type", f"`{field}` has a part of the type {kind!r:.80}; use text")
-    return text, reasoning
-
-
-def media_refused(field: str) -> BadRow:
-    return BadRow("image, audio or video", f"`{field}` is not text, and only text is supported")
+def _text(content: Any, field: str) -> Any:
+    parts = read_content(content, field)
+    if parts.reasoning or parts.calls:
+        raise BadRow("wrong type", f"`{field}` has reasoning or a call; make it an assistant turn")
+    return parts.text

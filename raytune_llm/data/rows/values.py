@@ -1,7 +1,9 @@
 """Reading JSON values: a row, a text, or JSON that a cell holds as text."""
 
 import json
+import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from raytune_llm.data.problems import MAX_NESTING, BadRow
@@ -52,6 +54,20 @@ def text_of(value: Any, field: str) -> str:
         kind = "a list" if isinstance(value, list) else "an object"
         raise BadRow("wrong type", f"`{field}` is {kind}; write it as text")
     return value.text if isinstance(value, _Written) else json.dumps(value)
+
+
+def number_of(value: Any) -> float | None:
+    """A finite number, true or false, also as the text that a table's cell holds."""
+    if isinstance(value, str):
+        value = {"true": 1, "false": 0}.get(value.strip().casefold(), value)
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
+            return number
+    return None
+
+
+def first_of(cells: dict[str, Any], *keys: str | None) -> Any:
+    return next((cells[key] for key in keys if key and cells.get(key) is not None), None)
 
 
 def is_blank(value: Any) -> bool:

@@ -4,14 +4,21 @@ A row stays JSON text until it is encoded. Fields may then differ in type from r
 a table with one schema would refuse or fill with nulls.
 """
 
+import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from raytune_llm.data.problems import MAX_ROW_CHARACTERS
+from raytune_llm.data.problems import MAX_ROW_CHARACTERS, BadRow
 from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.rows.shapes import Row
+from raytune_llm.data.rows.values import structure_of
 from raytune_llm.errors import UserError
+
+_INSTANCES = re.compile(r'(?:nstances|NSTANCES) *"')
 
 
 class RawRow(NamedTuple):
@@ -39,7 +46,22 @@ class Source:
         for row in islice(rows, self.limit):
             if len(row.text) > MAX_ROW_CHARACTERS:
                 raise too_large(row.place)
-            yield row
+            yield from self._each_instance(row)
+
+    def _each_instance(self, raw: RawRow) -> Iterator[RawRow]:
+        """Self-Instruct keeps several examples of a task in one row."""
+        instances = None
+        if _INSTANCES.search(raw.text) or self.columns.is_named("instances"):
+            with suppress(BadRow):
+                row = Row(raw.text, self.columns)
+                if row.peek("response") is None:
+                    instances = structure_of(row.peek("instances"), "instances")
+        if not (isinstance(instances, list) and len(instances) > 1):
+            yield raw
+            return
+        for number, instance in enumerate(instances, 1):
+            cells = row.cells | {row.column("instances"): [instance]}
+            yield RawRow(f"{raw.place}, instance {number}", json.dumps(cells, ensure_ascii=False))
 
 
 def too_large(place: str) -> UserError:
