@@ -1,4 +1,8 @@
-"""Parquet and Arrow files, and anything else whose rows come out of Arrow."""
+"""Parquet and Arrow files, and anything else whose rows come out of Arrow.
+
+Arrow's encodings keep a repeated value once, so a few bytes can stand for gigabytes. Rows are
+therefore decoded one at a time, and no further than the limit for a row.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -7,50 +11,122 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raytune_llm.data.sources.source import RawRow
+from raytune_llm.data.problems import MAX_ROW_CHARACTERS
+from raytune_llm.data.rows.parts import are_parts
+from raytune_llm.data.sources.source import RawRow, too_large
 
-_ROWS_AT_ONCE = 1024
 _ARROW_FILE_MAGIC = b"ARROW1"
+_LONG_LIST = 64  # values in a row
 
 
 def parquet_rows(file: pa.NativeFile, name: str) -> Iterator[RawRow]:
-    batches = pq.ParquetFile(file, pre_buffer=False, buffer_size=2**20).iter_batches(_ROWS_AT_ONCE)
-    return as_rows(_records(batches), name)
+    return as_rows(_parquet_batches(file, name), name)
 
 
 def arrow_rows(file: pa.NativeFile, name: str) -> Iterator[RawRow]:
     """`datasets` writes Arrow's stream format, and Feather is its file format."""
     if file.read_at(len(_ARROW_FILE_MAGIC), 0) == _ARROW_FILE_MAGIC:
         reader = pa.ipc.open_file(file)
-        return as_rows(_records(map(reader.get_batch, range(reader.num_record_batches))), name)
+        return as_rows(map(reader.get_batch, range(reader.num_record_batches)), name)
     file.seek(0)
-    return as_rows(_records(pa.ipc.open_stream(file)), name)
+    return as_rows(pa.ipc.open_stream(file), name)
 
 
-def as_rows(records: Iterable[dict[str, Any]], name: str) -> Iterator[RawRow]:
+def as_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[RawRow]:
+    records = (
+        zip(batch.schema.names, cells, strict=True)
+        for batch in batches
+        for cells in zip(*batch.columns, strict=True)
+    )
     for number, record in enumerate(records, 1):
-        row = {column: _without_nulls(value) for column, value in record.items()}
-        yield RawRow(f"{name}, row {number}", json.dumps(row, ensure_ascii=False, default=_other))
+        decoder = _RowDecoder(f"{name}, row {number}")
+        row = {column: decoder.value(cell) for column, cell in record}
+        yield RawRow(decoder.place, json.dumps(row, ensure_ascii=False, default=str))
 
 
-def _records(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
-    for batch in batches:
-        # Python's dates end sooner than Arrow's.
-        fields = (f.with_type(pa.string()) if _is_date(f.type) else f for f in batch.schema)
-        yield from batch.cast(pa.schema(fields)).to_pylist(maps_as_pydicts="lossy")
+def _parquet_batches(file: pa.NativeFile, name: str) -> Iterator[pa.RecordBatch]:
+    """Batches of one row: no metadata tells how large a row will be once it is decoded."""
+    metadata = pq.read_metadata(file)
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        chunks = list(map(group.column, range(group.num_columns)))
+        if any(chunk.num_values > group.num_rows * MAX_ROW_CHARACTERS for chunk in chunks):
+            raise too_large(f"A row of {name}")
+        # Long lists of few distinct texts stay encoded. Each batch has a copy of the dictionary.
+        encoded = [
+            chunk.path_in_schema
+            for chunk in chunks
+            if chunk.has_dictionary_page
+            and chunk.num_values > group.num_rows * _LONG_LIST
+            and chunk.total_uncompressed_size < MAX_ROW_CHARACTERS
+        ]
+        reader = pq.ParquetFile(
+            file, metadata=metadata, read_dictionary=encoded, pre_buffer=False, buffer_size=2**20
+        )
+        yield from reader.iter_batches(1, [index], use_threads=False)
 
 
-def _is_date(kind: pa.DataType) -> bool:
-    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+class _RowDecoder:
+    """Gives one row's cells as JSON values, and counts their characters on the way."""
+
+    def __init__(self, place: str) -> None:
+        self.place = place
+        self._room = MAX_ROW_CHARACTERS
+
+    def value(self, cell: pa.Scalar, key: str = "") -> Any:
+        if not cell.is_valid:
+            return None
+        match cell:
+            case pa.StringScalar():
+                text = cell.as_py()
+                self._take(len(text))
+                return text
+            case pa.StructScalar():
+                return self._object(cell.items())
+            case pa.MapScalar():
+                return self._object((str(each[0].as_py()), each[1]) for each in cell.values)
+            case pa.ListScalar():
+                return self._list(cell.values)
+            case pa.JsonScalar():
+                return _from_json(self.value(cell.value), is_content=key in ("content", "value"))
+            case pa.DictionaryScalar() | pa.RunEndEncodedScalar():
+                return self.value(cell.value, key)
+            case pa.BinaryScalar():  # as text, bytes would be trained as b'...'
+                return {"bytes": cell.as_buffer().size}
+            case pa.TimestampScalar() | pa.Date32Scalar() | pa.Date64Scalar():
+                return cell.cast(pa.string()).as_py()  # Python's dates end sooner than Arrow's
+        return cell.as_py()
+
+    def _object(self, cells: Iterable[tuple[str, pa.Scalar]]) -> dict[str, Any]:
+        """Arrow gives each object the keys of all the others, as nulls. A template prints them."""
+        values = ((key, self.value(cell, key)) for key, cell in cells)
+        return {key: value for key, value in values if value is not None}
+
+    def _list(self, items: pa.Array) -> list[Any]:
+        self._take(len(items))
+        if pa.types.is_integer(items.type) or pa.types.is_floating(items.type):
+            return items.to_pylist()
+        return [self.value(item) for item in items]
+
+    def _take(self, characters: int) -> None:
+        self._room -= characters
+        if self._room < 0:
+            raise too_large(self.place)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others, as nulls. A template would print them."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _from_json(text: str, is_content: bool) -> Any:
+    """The value of a cell of Arrow's JSON type.
 
-
-def _other(value: Any) -> Any:
-    """A date or a decimal becomes its text. Bytes must not: they would be trained as b'...'."""
-    return {"bytes": len(value)} if isinstance(value, bytes) else str(value)
+    `datasets` stores a text that looks like JSON without quotes, so an answer such as `46.`, `1.50`
+    or `{"a": 1}` must stay as it is written. What was no text, it writes without spaces.
+    """
+    try:
+        value = json.loads(text, parse_constant=lambda name: None)
+    except (ValueError, RecursionError):
+        return text
+    if isinstance(value, str) or are_parts(value):
+        return value
+    if isinstance(value, list | dict) and not is_content:
+        return value
+    was_value = json.dumps(value, separators=(",", ":")) == text.replace("\\/", "/")
+    return value if was_value and value is not None else text

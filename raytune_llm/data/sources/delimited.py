@@ -5,19 +5,22 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
 from raytune_llm.data.problems import MAX_ROW_CHARACTERS, BadRow
-from raytune_llm.data.rows.columns import Columns, plain_name
+from raytune_llm.data.rows.columns import Columns, listed, plain_name
 from raytune_llm.data.rows.values import parse_json
-from raytune_llm.data.sources.lines import lines_of
-from raytune_llm.data.sources.source import RawRow
+from raytune_llm.data.sources.lines import head_of, lines_of
+from raytune_llm.data.sources.source import RawRow, too_large
 from raytune_llm.errors import UserError
 
-_LINES_TO_SEARCH = 50
+_DELIMITERS = (",", ";", "\t")
+_TABLE_SHARE = 0.7  # of the lines; the others may be titles
 _TURNS = re.compile(r"""\s*\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|assistant|gpt)["']""")
+
+csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
 
 
 class _Header(NamedTuple):
@@ -29,9 +32,8 @@ class _Header(NamedTuple):
 
 
 def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Iterator[RawRow]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines: Iterator[str] = (line for _, line in lines_of(file, name))
-    head = list(islice(lines, _LINES_TO_SEARCH))
+    head = head_of(lines)
     if not any(map(str.strip, head)):
         return
     if unheaded := _delimiter_without_header(head, columns.unwritten, usual):
@@ -42,10 +44,9 @@ def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Ite
         delimiter != "\t"
         and head[skipped].count(delimiter) == head[skipped].count(f"{delimiter} ") > 0
     )
-    reader = csv.reader(
-        chain(head[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+    records = _records(
+        chain(head[skipped:], lines), name, skipped - bool(unheaded), delimiter, is_spaced
     )
-    records = _records(reader, name, skipped - bool(unheaded))
     _, header = next(records, (0, []))
     names = list(map(plain_name, header))
     for column, times in Counter(names).items():
@@ -64,6 +65,33 @@ def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Ite
             yield _with_turns_read(place, row, columns)
 
 
+def is_table(head: list[str], name: str, columns: Columns) -> bool:
+    """Whether a .txt file is a spreadsheet's. Raises UserError if it may be that or prose."""
+    delimiter, skipped = _find_header(head, columns, "\t")
+    header, *rows = _filled(head[skipped:], delimiter) or [[]]
+    known = sum(map(columns.knows, set(map(plain_name, header))))
+    fitting = sum(len(cells) == len(header) for cells in rows)
+    if delimiter == "\t" and (known > 1 or (known and len(header) > 1 and not skipped)):
+        return True
+    if known > 1 and 2 * fitting > len(rows):
+        return True
+    # Indented lines have tabs too, but only before their text.
+    rows = _filled(head, "\t")
+    widths = Counter(len(cells) for cells in rows if sum(bool(c.strip()) for c in cells) > 1)
+    if sum(widths.values()) > 1 and max(widths.values()) >= _TABLE_SHARE * len(rows):
+        first = next(cells for cells in rows if len(cells) == widths.most_common(1)[0][0])
+        raise UserError(
+            f"{name} is a table with tabs, whose first row has {listed(first)}. Give it a header "
+            "such as `prompt` and `response`, or name its columns, as in --columns.prompt NAME "
+            "--columns.response NAME. To train on its lines as they are, give --columns.text text."
+        )
+    return False
+
+
+def _filled(lines: list[str], delimiter: str) -> list[list[str]]:
+    return [cells for cells in csv.reader(lines, delimiter=delimiter) if any(map(str.strip, cells))]
+
+
 def _with_turns_read(place: str, row: dict[str, Any], columns: Columns) -> RawRow:
     """A cell that holds turns is JSON, in whichever column it stands."""
     for key, cell in row.items():
@@ -78,7 +106,7 @@ def _with_turns_read(place: str, row: dict[str, Any], columns: Columns) -> RawRo
 def _delimiter_without_header(head: list[str], names: tuple[str, ...], usual: str) -> str | None:
     if not names:
         return None
-    read = {each: list(csv.reader(head, delimiter=each)) for each in (usual, ",", ";", "\t")}
+    read = {each: list(csv.reader(head, delimiter=each)) for each in (usual, *_DELIMITERS)}
     if any(names[0] in map(plain_name, next(filter(any, rows), [])) for rows in read.values()):
         return None
     return max(read, key=lambda each: sum(len(cells) == len(names) for cells in read[each]))
@@ -87,7 +115,7 @@ def _delimiter_without_header(head: list[str], names: tuple[str, ...], usual: st
 def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[str, int]:
     """The delimiter, and how many lines stand above the header."""
     headers = {}
-    for delimiter in dict.fromkeys([usual, ",", ";", "\t"]):
+    for delimiter in dict.fromkeys([usual, *_DELIMITERS]):
         reader = csv.reader(head, delimiter=delimiter)
         records = [(cells, reader.line_num) for cells in reader]
         for number, (cells, _) in enumerate(records):
@@ -100,14 +128,27 @@ def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[str, in
     return max(headers, key=headers.__getitem__)
 
 
-def _records(reader: Any, name: str, skipped: int) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    lines: Iterator[str], name: str, skipped: int, delimiter: str, is_spaced: bool
+) -> Iterator[tuple[int, list[str]]]:
     """The records that are not empty, each with the line on which it starts."""
-    start = skipped + 1
+    start, characters = skipped + 1, 0
+
+    def bounded(line: str) -> str:
+        """With quotes, one record can span any number of lines."""
+        nonlocal characters
+        if (characters := characters + len(line)) > MAX_ROW_CHARACTERS:
+            raise too_large(f"{name}, line {start}")
+        return line
+
+    reader = csv.reader(
+        map(bounded, lines), delimiter=delimiter, strict=True, skipinitialspace=is_spaced
+    )
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield start, cells
-            start = skipped + reader.line_num + 1
+            start, characters = skipped + reader.line_num + 1, 0
     except csv.Error as error:
         raise UserError(
             f"Cannot read {name}, line {start}: {error}. A cell that starts with a quote must end "

@@ -2,7 +2,10 @@
 
 import io
 import lzma
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, TextIO
@@ -12,9 +15,9 @@ from pyarrow.fs import FileSystem
 
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.columnar import arrow_rows, parquet_rows
-from raytune_llm.data.sources.delimited import delimited_rows
-from raytune_llm.data.sources.json_files import json_rows
-from raytune_llm.data.sources.lines import text_rows
+from raytune_llm.data.sources.delimited import delimited_rows, is_table
+from raytune_llm.data.sources.json_files import holds_rows, json_rows
+from raytune_llm.data.sources.lines import head_of, lines_of, text_rows
 from raytune_llm.data.sources.source import RawRow
 from raytune_llm.errors import UserError, first_line
 
@@ -61,12 +64,27 @@ class DataFile:
                 with self._seekable() as table:
                     yield from _COLUMNAR[kind](table, self.name)
             else:
-                with io.TextIOWrapper(self._stream(), encoding="utf-8-sig") as text:
+                kind = self._format_of_txt(columns) if kind == "text" else kind
+                with self._text() as text:
                     yield from self._text_rows(text, kind, columns)
         except UnicodeDecodeError:
             raise UserError(f"{self.path} is not UTF-8 text. Save it as UTF-8.") from None
         except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
             raise UserError(f"Cannot read {self.path}: {first_line(error)}") from None
+
+    def _format_of_txt(self, columns: Columns) -> str:
+        """Spreadsheets save tables as .txt, and editors save JSON lines so."""
+        with self._text() as text:
+            head = head_of(line for _, line in lines_of(text, self.name))
+        says_text = {column for _, column in columns.names if column} == {"text"}
+        if says_text or not head:
+            return "text"
+        if holds_rows(head, columns):
+            return "json"
+        return "tsv" if is_table(head, self.name, columns) else "text"
+
+    def _text(self) -> TextIO:
+        return io.TextIOWrapper(self._stream(), encoding="utf-8-sig")
 
     def _text_rows(self, file: TextIO, kind: str | None, columns: Columns) -> Iterator[RawRow]:
         if kind in ("csv", "tsv"):
@@ -82,8 +100,14 @@ class DataFile:
             return lzma.LZMAFile(self.filesystem.open_input_stream(self.path, compression=None))
         return self.filesystem.open_input_stream(self.path, self._codec, buffer_size=2**20)
 
-    def _seekable(self) -> pa.NativeFile:
+    @contextmanager
+    def _seekable(self) -> Iterator[pa.NativeFile]:
         if self._codec is None:
-            return self.filesystem.open_input_file(self.path)
-        with self._stream() as stream:
-            return pa.BufferReader(stream.read())
+            with self.filesystem.open_input_file(self.path) as file:
+                yield file
+            return
+        with self._stream() as stream, tempfile.NamedTemporaryFile() as unpacked:
+            shutil.copyfileobj(stream, unpacked)
+            unpacked.flush()
+            with pa.OSFile(unpacked.name) as file:
+                yield file

@@ -4,13 +4,17 @@ import difflib
 import hashlib
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from glob import has_magic
+from itertools import islice
 
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.option import user_path
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.columns import Columns, no_such_column, plain_name, read_mapping
+from raytune_llm.data.rows.shapes import Row
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.paths import find_files
@@ -18,11 +22,13 @@ from raytune_llm.data.sources.registry import Entry, Registry
 from raytune_llm.data.sources.source import Part, Source
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Hub, default_hub
+from raytune_llm.redaction import without_secrets
 
 log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(?:(?P<hub>hf|ms)::)?(?P<id>\w[\w.-]*/[\w.-]+)(?::(?P<subset>[^:]+))?")
 _EVAL_SPLITS = ("validation", "test", "train")
+_ROWS_TO_SEARCH = 1000
 
 
 def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
@@ -44,7 +50,25 @@ def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
 def find_plain_sources(data: SourceSettings, splits: tuple[str, ...] = ("train",)) -> list[Source]:
     """For a command that only reads the rows."""
     finder = _Finder(data, False, Registry(user_path(data.dataset_dir)), data.split, splits)
-    return list(map(finder.source, data.dataset))
+    sources = list(map(finder.source, data.dataset))
+    _require_columns(data, sources)
+    return sources
+
+
+def _require_columns(data: SourceSettings, sources: list[Source]) -> None:
+    """Otherwise a usual column would stand in for one that is misspelt."""
+    if not (missing := {f: column for f, column in read_mapping(data.columns).items() if column}):
+        return
+    found: set[str] = set()
+    for source in sources:
+        for raw in islice(source.rows(), _ROWS_TO_SEARCH):
+            with suppress(BadRow):
+                found.update(map(plain_name, Row(raw.text, source.columns).names))
+            if not (missing := {f: column for f, column in missing.items() if column not in found}):
+                return
+    if found:
+        field, column = next(iter(missing.items()))
+        raise no_such_column(f"`columns.{field}`", column, found)
 
 
 @dataclass(frozen=True)
@@ -63,7 +87,7 @@ class _Finder:
             except UserError as error:
                 raise UserError(f"`{name}` in {self.registry.path}: {error}") from None
         else:
-            source = Source(name, self._unregistered(name), Columns())
+            source = Source(without_secrets(name), self._unregistered(name), Columns())
         draw = self.draw or source.draw
         if draw and self.streams:
             raise UserError(f"`{name}` has `num_samples`, which cannot be drawn under `streaming`.")
@@ -119,7 +143,7 @@ class _Finder:
         if not (files := find_files(place, (split,) if split else self.usual_splits)):
             raise UserError(f"There is no data file {place}.")
         if entry.file_sha1 and len(files) == 1 and _sha1(files[0]) != entry.file_sha1.lower():
-            log.warning("%s is not the file that its `file_sha1` was made from.", place)
+            log.warning("%s is not the file that its `file_sha1` was made from.", files[0].path)
         return files
 
 

@@ -11,6 +11,8 @@ from raytune_llm.data.sources.source import RawRow
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import Hub, modelscope_client
 
+_ROWS_AT_ONCE = 16
+
 
 @dataclass(frozen=True)
 class HubDataset:
@@ -25,7 +27,10 @@ class HubDataset:
         if self.hub == "ms":
             modelscope_client()  # that it is missing has a message of its own
         try:
-            yield from as_rows(self._open(), self.id)
+            # As Python values, an answer such as `46.` in a JSON column would become a number.
+            yield from as_rows(self._open().with_format("arrow").iter(_ROWS_AT_ONCE), self.id)
+        except UserError:
+            raise
         except Exception as error:  # the clients raise many kinds, with no common base
             hub = "ModelScope" if self.hub == "ms" else "Hugging Face"
             raise UserError(

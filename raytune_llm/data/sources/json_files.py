@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, count
 from typing import TextIO
 
 from raytune_llm.data.problems import MAX_NESTING, MAX_ROW_CHARACTERS
+from raytune_llm.data.rows.columns import Columns, plain_name
 from raytune_llm.data.sources.lines import lines_of
 from raytune_llm.data.sources.source import RawRow, too_large
 from raytune_llm.errors import UserError
@@ -29,6 +31,15 @@ def json_rows(file: TextIO, name: str) -> Iterator[RawRow]:
     for at, text in chain([(number, line)], lines_of(file, name, number + 1)):
         if text.strip():
             yield RawRow(f"{name}, line {at}", text)
+
+
+def holds_rows(head: list[str], columns: Columns) -> bool:
+    """Whether a .txt file starts with a JSON row that can be read."""
+    start = "".join(head).lstrip().removeprefix("[").lstrip()
+    with suppress(ValueError, RecursionError):
+        row, _ = _SCANNER.raw_decode(start)
+        return isinstance(row, dict) and any(columns.knows(plain_name(key)) for key in row)
+    return False
 
 
 class _Document:

@@ -1,10 +1,13 @@
 """The data files that a path, a folder, a glob or a URI stands for."""
 
+import json
 import logging
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from glob import has_magic
+from typing import Any
 
 from fsspec.implementations.arrow import ArrowFSWrapper
 from pyarrow.fs import FileSelector, FileSystem, FileType
@@ -23,7 +26,10 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval"), "validation"),
 }
 # What `datasets`, ModelScope and people keep beside the data.
-_NOT_DATA = re.compile(r"(readme|licen[sc]e)(\.txt)?|(dataset_(infos?|dict)|state)\.json")
+_NOT_DATA = re.compile(
+    r"(readme|licen[sc]e)(\.txt)?|(dataset_(infos?|dict)|state)\.json|cache-[0-9a-f]{8}.*\.arrow"
+)
+_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*\.parquet")  # as `push_to_hub` names a split's files
 
 
 def find_files(name: str, splits: Sequence[str]) -> tuple[DataFile, ...]:
@@ -46,17 +52,21 @@ def find_files(name: str, splits: Sequence[str]) -> tuple[DataFile, ...]:
 def _matching(filesystem: FileSystem, pattern: str) -> list[str]:
     found = ArrowFSWrapper(filesystem, skip_instance_cache=True).glob(pattern, detail=True)
     files = (path for path, info in found.items() if info["type"] == "file")
-    return sorted(path for path in files if _is_data(posixpath.basename(path)))
+    return _saved(filesystem, sorted(path for path in files if _is_data(posixpath.basename(path))))
 
 
 def _in_folder(filesystem: FileSystem, folder: str, splits: Sequence[str]) -> list[str]:
     found = filesystem.get_file_info(FileSelector(folder, recursive=True))
     names = [info.path[len(folder) + 1 :] for info in found if info.is_file]
-    names = sorted(filter(_is_data, names))
+    paths = _saved(filesystem, [f"{folder}/{name}" for name in sorted(filter(_is_data, names))])
+    names = [path[len(folder) + 1 :] for path in paths]
     if not names:
         raise UserError(f"The folder {folder} holds no data file.")
 
-    chosen = _of_split(names, splits)
+    saved_splits = _listed(filesystem, f"{folder}/dataset_dict.json", "splits")
+    if saved_splits is not None:  # an earlier save may have left others
+        names = [name for name in names if name.partition("/")[0] in saved_splits]
+    chosen = _of_one_split(_of_split(names, splits), splits, is_saved=saved_splits is not None)
     if not chosen:
         raise UserError(
             f"{folder} has no file of the split {splits[0]}, only {some_of(names)}. Set `split` "
@@ -69,6 +79,46 @@ def _in_folder(filesystem: FileSystem, folder: str, splits: Sequence[str]) -> li
             f"{folder} mixes formats: {some_of(kinds.values())}. Choose files with a glob."
         )
     return [f"{folder}/{name}" for name in chosen]
+
+
+def _saved(filesystem: FileSystem, paths: list[str]) -> list[str]:
+    """Without the Arrow files that `map` or an earlier save left in a `save_to_disk` folder."""
+    arrow_files, others = {path for path in paths if path.endswith(".arrow")}, set()
+    for folder in set(map(posixpath.dirname, arrow_files)):
+        if (files := _listed(filesystem, f"{folder}/state.json", "_data_files")) is None:
+            continue
+        own = {f"{folder}/{file['filename']}" for file in files}
+        for info in filesystem.get_file_info(sorted(own)):
+            if not info.is_file:
+                raise UserError(f"{info.path} is missing, and state.json lists it. Copy it there.")
+        others |= {path for path in arrow_files if posixpath.dirname(path) == folder} - own
+    return [path for path in paths if path not in others]
+
+
+def _listed(filesystem: FileSystem, path: str, key: str) -> list[Any] | None:
+    """A list in one of the JSON files that `save_to_disk` writes, if there is that file."""
+    if not filesystem.get_file_info(path).is_file:
+        return None
+    try:
+        with filesystem.open_input_stream(path) as file:
+            return dict(json.load(file)).get(key)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}") from None
+
+
+def _of_one_split(names: list[str], splits: Sequence[str], is_saved: bool) -> list[str]:
+    """`train_sft` and `train_prefs` may hold the same rows, and are not both `train`."""
+    files = defaultdict(list)
+    for name in names:
+        shard = _SHARD.fullmatch(posixpath.basename(name))
+        files[name.partition("/")[0] if is_saved else shard and shard[1]].append(name)
+    if len(files) < 2 or None in files:
+        return names
+    if exact := [split for split in splits if split in files]:
+        return files[exact[0]]
+    raise UserError(
+        f"The splits {some_of(map(str, files))} all fit. Choose one with `split` or `eval_split`."
+    )
 
 
 def _is_data(name: str) -> bool:

@@ -1,10 +1,10 @@
 """LLaMA-Factory's dataset_info.json, in its old form and its current one."""
 
-import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.syntax import parse_json
 from raytune_llm.data.rows.columns import TAGS, Columns
 from raytune_llm.errors import UserError, first_line
 
@@ -14,6 +14,7 @@ _OLD_TAGS = {"role": "role_tag", "content": "content_tag"}  # once kept among th
 _OPTIONAL = ("query", "response", "history", "system")  # null says that rows have none
 # Each row's format is recognised, so these say nothing new.
 _RECOGNISED = ("formatting", "ranking")
+_KINDS = {str: "a text", int: "a whole number above 0", dict: "an object of texts"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Registry:
         self._entries: dict[str, Any] = {}
         if self.path.exists():
             try:
-                self._entries = dict(json.loads(self.path.read_text(encoding="utf-8-sig")))
+                self._entries = dict(parse_json(self.path.read_text(encoding="utf-8-sig")))
             except (OSError, ValueError, TypeError) as error:
                 raise UserError(f"Cannot read {self.path}: {first_line(error)}") from None
 
@@ -67,7 +68,7 @@ class Registry:
                 keys = ", ".join([*(each.name for each in fields(Entry)), *_RECOGNISED])
                 raise UserError(f"It cannot hold `{key}`. Use {keys}.")
             if not _is_like(value, getattr(blank, key)):
-                raise UserError(f"Its `{key}` cannot be {json.dumps(value)}.")
+                raise UserError(f"Its `{key}` must be {_KINDS[type(getattr(blank, key))]}.")
         return Entry(**given)
 
 
