@@ -7,11 +7,15 @@ from types import SimpleNamespace
 import pytest
 
 from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.data.chat.reply_format import ReplyFormat
+from raytune_llm.data.groups import Example
 from raytune_llm.evaluation.answers import AnswerExam
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.rewards.attempt import Attempt
+from raytune_llm.rewards.judge import Judge
 from tests import tiny
-from tests.online import Scripted, read_completions, with_services
+from tests.online import Scripted, read_completions, scorer, with_services
 
 CASES = Path(__file__).with_name("cases")
 
@@ -74,3 +78,12 @@ def test_overlap_leaves_out_the_labels_reasoning_as_it_does_the_answers(scored):
 def test_verls_rows_need_no_flag(scored, where):
     found = scored(where, "30 plus 4.\nAnswer: 34", dataset=str(CASES / "verl_rows.jsonl"))
     assert found["accuracy"] == 1
+
+
+def test_a_reward_model_reads_the_content_of_a_completion_with_channels():
+    analysis, final = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+    harmony = ReplyFormat(analysis, "<|end|><|start|>assistant", final)
+    text = f"{analysis}Hm.{harmony.end_think}{final}34"
+    attempt = Attempt(Example([]), turns=[{"role": "assistant", "content": text}])
+    Judge({"rm": 1.0}, None, [(scorer(float), ["rm"])], harmony).judge([[attempt]], 1)
+    assert attempt.reward == 34

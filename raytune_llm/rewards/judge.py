@@ -9,7 +9,10 @@ from typing import Protocol
 from raytune_llm.config.online import SideServerSettings
 from raytune_llm.config.option import is_url
 from raytune_llm.config.rewards import RewardSettings
+from raytune_llm.data.chat.replies import ReplyReader
+from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.groups import Message
 from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
 from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.scorer import Chat, Score, Scorer
@@ -63,6 +66,7 @@ class Judge:
     weights: dict[str, float]  # by the name that each reward is logged under
     functions: RewardFunctions | None
     panels: Sequence[tuple[Panel, list[str]]]  # each with the names of its models
+    format: ReplyFormat  # the policy's
 
     @classmethod
     def of(
@@ -82,14 +86,17 @@ class Judge:
             server = SideServer("reward", url, servers.server_timeout, servers.server_api_key)
             panels.append((ScoreRoute(server, template), [name]))
         weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
-        return cls(weights, functions, panels)
+        return cls(weights, functions, panels, find_reply_format(template))
 
     def judge(self, groups: Attempts, step: int) -> None:
         """Each attempt gets its rewards, or a failure."""
         groups = sound(groups)
         if not (self.weights and (attempts := flat(groups))):
             return
-        chats = [Chat(each.messages, each.example.tools) for each in attempts]
+        chats = [
+            Chat(each.example.messages + list(map(self._plain, each.turns)), each.example.tools)
+            for each in attempts
+        ]
         with ThreadPoolExecutor(len(self.panels) + 1) as threads:
             asked = [threads.submit(panel.score, chats) for panel, _ in self.panels]
             if self.functions:
@@ -102,6 +109,14 @@ class Judge:
                 attempt.metrics["reward_truncated"] = float(was_cut)
         for attempt in attempts:
             self._add_up(attempt)
+
+    def _plain(self, turn: Message) -> Message:
+        """Without channel markers such as gpt-oss's, which a reward model would read as text."""
+        if not self.format.before_content or turn["role"] != "assistant" or "tool_calls" in turn:
+            return turn
+        reply = ReplyReader(self.format, []).read(turn["content"], is_last=True)
+        reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+        return {"role": "assistant", "content": reply.content} | reasoning
 
     def _add_up(self, attempt: Attempt) -> None:
         given = {name: v for name in self.weights if (v := attempt.rewards.get(name)) is not None}
