@@ -43,6 +43,7 @@ _TEXT = regex.compile(  # words without digits or operators, or a name that has 
           | \p{{L}}{{3,}} (?: ,?[ -]\w+ ){{1,2}}                # Apollo 11
           | [A-Z]+ (?: \d[A-Z\d]* | [+\#]+ )                    # H2O, C++
           | \d{{4}}-\d\d-\d\d | \d+ (?:[.]\d+){{2,}}            # a date, a version
+          | \d\d?\w* [ ] (?:Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov|Dec)\w* (?:,?[ ]\d+)?
         ) \.?""",
     regex.VERBOSE,
 )
@@ -55,8 +56,11 @@ _VERDICT = re.compile(r"(yes|no|true|false)[,.!;] (?!(?:or )?(?:yes|no|true|fals
 
 # Answers that are mathematics
 _SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+)?[eE][+-]?\d{1,3}")
-_PROSE = regex.compile(
-    rf"(?<![\\{{a-zA-Z])(?!{_FUNCTION}|or |and )[a-zA-Z]{{2}}(?:[a-zA-Z]| \w)|\p{{Lo}}"
+_PROSE = regex.compile(  # a word that is no command, function or product of variables
+    rf"""(?<![^\s(*"']) (?! {_FUNCTION} | (?:or|and)\s )
+        [a-zA-Z]{{2}} (?: [a-zA-Z]++(?![+^_=(]) | \s\w )
+        | \p{{Lo}}""",
+    regex.VERBOSE,
 )
 _LATEX = re.compile(r"\$|\\[(\[]|\\boxed")
 _QUANTITY = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]|-?\d[\d,]*(?:[./]\d+)?", re.DOTALL)
@@ -69,9 +73,12 @@ def grade(completion: str, right: Any) -> bool | None:
     given = reply if stated is None else stated
     if all(map(_is_text, answers)):
         return len(given) <= _LONGEST and any(_same_text(given, answer) for answer in answers)
-    if given in answers and len(answers) == 1:
+    listed = ", ".join(answers)
+    if _unboxed(given) == _unboxed(listed):  # math_verify cannot read everything, such as 3:4
         return True
-    if not (answer := _result(", ".join(answers))):
+    if len(answers) > 1 and _unboxed(given).startswith("["):
+        listed = f"[{listed}]"
+    if not (answer := _result(listed)):
         return None
     if stated is None and (_is_prose(reply) or "\n" in reply):
         return _same_math(_parse_anchored(reply[-_LONGEST:]), _parse(answer))
@@ -124,6 +131,10 @@ def _last_boxes(text: str) -> list[slice]:
                 boxes = []
             boxes.append(slice(start.end(), brace.start()))
     return boxes
+
+
+def _unboxed(text: str) -> str:
+    return re.sub(r"\A\\boxed\{(.*)\}\Z", r"\1", text).strip("$ ")
 
 
 def _result(solution: str) -> str | None:
