@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from raytune_llm.data.mixing import HeldOutBy
+from raytune_llm.data.rows.weights import WEIGHT_KEYS
 from raytune_llm.data.sources.files import format_of
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
@@ -16,10 +18,16 @@ log = logging.getLogger(__name__)
 
 Stored = Mapping[str, Any]  # a run.json or a sweep.json
 
-# In a row's JSON, what format 1 read wrongly and still kept: typed parts, masks and passages.
+# What format 1 read wrongly and still kept, as it shows in a row's JSON.
+_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type", "instances")
+_PASSAGES = "(?:context|passage|paragraph|document|article)s?"
 _MISREAD_BY_FORMAT_1 = re.compile(
-    r'"\s*(type|loss_mask|trainable|train|loss_scale|loss_weight|weight|context)\s*"\s*:',
-    re.IGNORECASE,
+    rf"""
+    "\s* (?: {"|".join(_MISREAD_KEYS)} | {_PASSAGES} ) \s*\\?"\s*:
+    | "completion"\s*:\s*\[
+    | \A (?=.*"instruction") (?=.*"(?:question|query|problem)")
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -38,7 +46,7 @@ def is_same_data(stored: Stored, job: Job, plan: Plan) -> bool:
         return stored["data_digests"] == plan.data_record()["data_digests"]
     if stored["data_digests"] == {split: each.token_digest for split, each in plan.counts.items()}:
         return True
-    if not _may_be_encoded_otherwise(stored, job):
+    if not _may_be_encoded_otherwise(stored, job, plan):
         return False
     log.warning(
         "This began in format 1, which encoded some of these rows otherwise, so the data cannot be "
@@ -47,14 +55,17 @@ def is_same_data(stored: Stored, job: Job, plan: Plan) -> bool:
     return True
 
 
-def _may_be_encoded_otherwise(stored: Stored, job: Job) -> bool:
+def _may_be_encoded_otherwise(stored: Stored, job: Job, plan: Plan) -> bool:
     """Format 1 has only a digest of the tokens, which cannot tell that from an edit."""
     sources = [source for split in job.sources.values() for source in split]
     formats = {format_of(getattr(part, "path", "")) for each in sources for part in each.parts}
-    counts = stored.get("data", {}).values()
+    counts = [*stored.get("data", {}).values(), *(each.record() for each in plan.counts.values())]
+    compared = sum(each.rows for each in plan.counts.values())  # of a stream, only its start
+    rows = (row.text for each in sources for row in islice(each.rows(), compared))
+    markers = job.template.markers.all
     return (
         bool(job.template.printed_dates)
         or not formats <= {"json", "csv", "tsv"}
         or any(each["dropped"] or each["cut"] or each["noted"] for each in counts)
-        or any(_MISREAD_BY_FORMAT_1.search(row.text) for each in sources for row in each.rows())
+        or any(_MISREAD_BY_FORMAT_1.search(row) or any(m in row for m in markers) for row in rows)
     )
