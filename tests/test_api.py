@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
-import peft
 import pytest
 import torch
 import transformers
@@ -23,6 +22,7 @@ from raytune_llm.serving.lineup import Lineup, in_memory
 from raytune_llm.serving.roster import Roster
 from tests import tiny
 from tests.chats import WEATHER, call, result, turns
+from tests.test_adapters import merged_in_order
 from tests.test_replies import AS_JSON
 from tests.test_tuning import reloaded
 
@@ -178,9 +178,16 @@ def test_a_requests_own_stop_token_has_no_log_prob(api):
     assert (choice.token_ids, choice.logprobs.tokens) == ([id], ["a"])
 
 
-def test_turns_may_come_in_any_order_that_the_template_writes(api):
+def test_turns_may_come_in_any_order(api, model_folder, tmp_path):
     messages = [*turns("", "Hello.")[1:], *turns("a"), *turns("lamp")]
     assert said(api, "base", messages=messages) == expected(tiny.make_model(), messages)
+    skips = tiny.CHATML.replace(
+        "{{ m.content }}", "{{ m.content if loop.last or m.role != loop.nextitem.role }}"
+    )
+    (tmp_path / "skips.jinja").write_text(skips)
+    strict = serve(model_folder, template=tmp_path / "skips.jinja")
+    joined = expected(tiny.make_model(), turns("xyz\n\nb"))
+    assert said(strict, "base", messages=[*turns("xyz"), *turns("b")]) == joined
 
 
 def test_served_prompt_ids_are_trainings_and_each_adapter_keeps_its_template(
@@ -242,7 +249,7 @@ def test_a_run_folder_shares_its_base_with_one_that_was_trained_on_top_of_it(tra
     first = train("sft", "first", learning_rate=0.05)
     second = train("sft", "second", model_name_or_path=first, create_new_adapter=True)
     api = serve(first, adapters={"second": str(second)})
-    stacked = peft.PeftModel.from_pretrained(reloaded(first).merge_and_unload(), second)
+    stacked = merged_in_order(first, second)
     assert said(api, "base") == expected(reloaded(first)) == said(serve(first), "base")
     assert said(api, "second") == expected(stacked) != said(api, "base")
 

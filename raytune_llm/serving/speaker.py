@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import transformers
 
 from raytune_llm.config.serve import SpeakingConfig
-from raytune_llm.data.chat.dialect import THINK, split_thought
+from raytune_llm.data.chat.dialect import THINK
 from raytune_llm.data.chat.escaping import unescape
 from raytune_llm.data.chat.fitting import fit_to_template
 from raytune_llm.data.chat.load import load_template
@@ -99,7 +98,7 @@ class Speaker:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         with _as_user_error():
             messages = TurnReader({}).read(asked.messages, "messages", "user")
-            self._check_turns(messages)
+            check_order(messages)
             conversation = Conversation(messages, tools=self._tools(asked))
             limit = asked.max_completion_tokens or asked.max_tokens or self.defaults.max_new_tokens
             more = {"max_new_tokens": limit, "top_log_probs": asked.top_logprobs}
@@ -132,22 +131,6 @@ class Speaker:
     def _of_reasoning(self) -> frozenset[int]:
         markers = (self.format.think, self.format.end_think, self.format.before_content)
         return frozenset(self.template.encode(" ".join(markers)))
-
-    def _check_turns(self, messages: list[Message]) -> None:
-        """OpenAI's API takes turns in orders that training does not. So do we, if none is lost."""
-        try:
-            check_order(messages)
-        except BadRow as error:
-            roles = ["", *(message["role"] for message in messages)]
-            answers_nothing = any(
-                b == "tool" and a not in ("assistant", b) for a, b in pairwise(roles)
-            )
-            if error.reason != "wrong turn order" or answers_nothing:
-                raise
-            text = self.template.render(messages, to_answer=True)
-            said = (split_thought(self.template.escaped(each))[1]["content"] for each in messages)
-            if not all(content.strip() in text for content in said):
-                raise
 
     def _tools(self, asked: ChatRequest) -> list[Tool]:
         tools = [] if asked.tool_choice == "none" else read_tools(asked.tools, "tools")
