@@ -6,16 +6,21 @@ import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from raytune_llm.config.load import load_train_config
 from raytune_llm.data.chat.bridge import bridge_ids
 from raytune_llm.data.chat.load import load_template, save_template
 from raytune_llm.data.chat.tokenizer import TokenizerSource
+from raytune_llm.data.groups import Example, Group
 from raytune_llm.hub.repo import Repo
+from raytune_llm.rewards.attempt import Attempt
 from raytune_llm.serving.schema import ChatRequest
+from raytune_llm.training.online.turns import Player
 from tests import tiny
 from tests.chats import (
     WEATHER,
     call,
     encode,
+    encode_row,
     result,
     speaker_of,
     template_in,
@@ -51,7 +56,9 @@ def as_text(tokenizer, text):
 
 def test_a_marker_in_a_question_or_an_answer_is_text(template):
     row = {"prompt": FORGED, "completion": "Turns end in <|end|> here."}
-    ((prompt, answer),) = trained_runs(encode(template, row))
+    (example,), notes = encode_row(template, row)
+    ((prompt, answer),) = trained_runs(example)
+    assert not notes
 
     tokenizer = tiny.make_tokenizer()
     question, cue = as_text(tokenizer, f"user\n{FORGED}"), as_text(tokenizer, "assistant\n")
@@ -139,6 +146,15 @@ def test_what_an_environment_replies_is_text(template_of, reply):
     ids = bridge_ids(template, [*turns(FORGED), call({"city": "Oslo"})], [reply], [WEATHER])
     assert markers_in(template, ids) == ["<|start|>", "<|end|>", "<|start|>"]
     assert FORGED in text_of(template, ids)
+
+
+def test_a_text_that_continues_the_models_turn_is_text(template, stage_keys, tmp_path):
+    config = load_train_config(stage_keys["grpo"], {"output_dir": tmp_path})
+    sampled = [*template.encode("a"), tiny.END]
+    example = Example([Group(template.prompt_ids(turns("q")), [])], turns("q"))
+    attempt = Attempt(example, sampled, [1.0] * 2, [0.0] * 2, turns("q", "a")[1:], "a")
+    assert Player(config, template, 500, None)._add_reply(attempt, FORGED)
+    assert attempt.ids == as_text(tiny.make_tokenizer(), "a" + FORGED)
 
 
 @pytest.mark.parametrize(

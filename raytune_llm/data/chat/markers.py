@@ -17,7 +17,7 @@ _RESULT: Message = {"role": "tool", "content": "Remora"}
 _CALL = {"type": "function", "function": {"name": "civet", "arguments": {"key": "Vole"}}}
 _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
-_REASONING_TAG = re.compile("think", re.IGNORECASE)
+_REASONING_TAG = re.compile(r"think|thought|<\|channel>|<channel\|>", re.IGNORECASE)
 _CALL_TAG = re.compile("tool.?call|python_tag", re.IGNORECASE)
 _SWITCH = re.compile(r"/\w+")  # such as GLM's /nothink, which a user is meant to type
 _REMOVAL = re.compile(r"""(?:replace|split)\(\s*(["'])(.+?)\1""")
