@@ -8,10 +8,9 @@ import pytest
 import tiktoken
 import transformers
 
-from raytune_llm.data.chat.load import as_trained, load_template, save_template
+from raytune_llm.data.chat.load import load_template, save_template
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.data.chat.tokenizer import TokenizerSource
-from raytune_llm.data.counts import RowCounts
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from tests import tiny
@@ -216,19 +215,34 @@ OPENS = tiny.CHATML.replace("assistant\n{% endif %}", "assistant\n<think>\n{% en
 
 @pytest.mark.parametrize("reasons", [False, True])
 def test_a_prompt_opens_the_reasoning_only_for_a_model_that_was_trained_so(
-    template_of, tmp_path, reasons
+    template_of, train, tmp_path, reasons
 ):
     template = template_of(template=OPENS)
     messages = turns("q", "a", "r", "<think>why</think>b" if reasons else "b")
-    (example,), notes = encode_row(template, {"messages": messages})
-    counts = RowCounts(kept=1, noted=dict.fromkeys(notes, 1))
-    saved = export(as_trained(template, counts), tmp_path)
+    model = tiny.save_model(tmp_path / "model", tokenizer=tiny.make_tokenizer(OPENS))
+    dataset = tiny.write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])
+    folder = train("sft", "saved", model_name_or_path=model, dataset=dataset, max_steps=1)
+    saved = transformers.AutoTokenizer.from_pretrained(folder)
 
-    trained = list(trained_runs(example))[-1][0]
+    trained = list(trained_runs(encode(template, {"messages": messages})))[-1][0]
     assert saved.apply_chat_template(messages[:3], add_generation_prompt=True).input_ids == trained
     assert template_in(tmp_path / "saved").prompt_ids(messages[:3]) == trained
     thinking = template_in(tmp_path / "saved", enable_thinking=True)
     assert thinking.prompt_ids(turns("q")) == template.prompt_ids(turns("q"))
+
+
+def test_an_answer_without_reasoning_closes_what_the_prompt_opened(template_of):
+    """As in GLM-4.7, whose finished turn has no `<think>` unless it has reasoning."""
+    turn = (
+        "{{ '<think>' + m.reasoning_content if m.reasoning_content }}"
+        "{{ '</think>' if m.role == 'assistant' }}{{ m.content }}"
+    )
+    template = template_of(
+        template=OPENS.replace("<think>\n", "<think>").replace("{{ m.content }}", turn)
+    )
+    ((prompt, answer),) = trained_runs(encode(template, {"messages": turns("q", "a Tapir")}))
+    assert prompt == template.prompt_ids(turns("q"))
+    assert text_of(template, answer) == "</think>a Tapir<|end|>"
 
 
 RANKS = {bytes([byte]): byte for byte in range(256)} | {

@@ -15,6 +15,7 @@ from raytune_llm.data.problems import BadRow, Notes
 NO_REASONING = "no reasoning after the template's <think>"
 
 _STAND_IN = [{"role": "user", "content": "?"}]
+_THOUGHT = "Tapir"
 
 
 class Turn(NamedTuple):
@@ -89,6 +90,11 @@ class TurnEncoder:
             prompt = template.render(_STAND_IN, to_answer=True)
             prompt = prompt.removesuffix(template.dialect.opener)
             text = template.render([*_STAND_IN, answer])
+        if not text.startswith(prompt) and not split_thought(answer)[0]:
+            # The prompt opens reasoning, and only a turn that has some is written to follow it.
+            # So this one has an empty reasoning, as the model would have to write it.
+            reasoned = answer | {"reasoning_content": _THOUGHT}
+            text = template.render([*_STAND_IN, reasoned]).replace(_THOUGHT, "", 1)
         if not text.startswith(prompt):
             raise BadRow(
                 "refused by the template",
