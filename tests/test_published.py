@@ -87,7 +87,7 @@ def test_each_spelling_of_a_mask(bare, mask):
 
 @pytest.mark.parametrize("masks", [[0, 0, 0, 1], [False, True]])
 def test_a_column_of_masks(bare, masks):
-    row = {"messages": turns(*"abcd"), "loss_mask": masks}
+    row = {"messages": turns(*"abcd"), "loss_mask": masks, "weight": [3, 2, 1]}
     assert marked(bare, encode(bare, row)) == ["a:b</s>c:[d</s>]"]
 
 
@@ -317,6 +317,7 @@ def test_a_misnamed_column_is_named_with_its_flag(shown):
         ({"ask me": "Why?", "output": "So."}, "supervised", "prompt 'ask me'"),
         ({"query": "q", "history": [["a", "b"]], "say": "So."}, "supervised", "response say"),
         ({"id": 1, "talk": turns("q", "a")}, "supervised", "messages talk"),
+        ({"article": "Long.", "gist": "S"}, "supervised", "prompt article --columns.response gist"),
         ({"body": "Once."}, "text", "text body"),
         ({"prompt": "q", "win": "a", "lose": "b"}, "pair", "chosen win --columns.rejected lose"),
         ({"prompt": "q", "chosen": "a", "lose": "b"}, "pair", "rejected lose"),

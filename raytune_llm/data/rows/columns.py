@@ -41,7 +41,7 @@ _USUAL = {
     "text": (),  # a response named `text`, with no prompt
     "solution": (),  # for rewards, which know the usual columns themselves
     "instances": ("instances",),
-    "system": ("system", "system_prompt"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction"),
     "history": ("history",),
     "tools": ("tools", "functions"),
     "chosen": ("chosen", "chosen_response", "chosen_messages"),

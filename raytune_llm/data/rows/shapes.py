@@ -13,7 +13,7 @@ from raytune_llm.data.rows.parts import media_refused
 from raytune_llm.data.rows.tools import read_tools
 from raytune_llm.data.rows.turns import TurnReader, check_order, exchange, said, without_marks
 from raytune_llm.data.rows.values import is_blank, number_of, parse_json, structure_of, text_of
-from raytune_llm.data.rows.weights import WEIGHT_KEYS, read_weight, weight_of
+from raytune_llm.data.rows.weights import MASK_COLUMNS, read_weight, weight_of
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # as HH-RLHF writes a dialogue
 _LABELS: dict[float | None, bool] = {1.0: True, 0.0: False, -1.0: False}
@@ -90,7 +90,9 @@ class Row:
 
     @property
     def _unknown(self) -> list[str]:
-        return [name for name in self.cells if name not in self._columns.values()]
+        idle = {"context", "question"} - self._read  # alone, they make no prompt
+        known = {name for field, name in self._columns.items() if field not in idle}
+        return [name for name in self.cells if name not in known]
 
     @property
     def names(self) -> list[str]:
@@ -219,7 +221,7 @@ def _messages(row: Row) -> list[Message]:
     turns = row.turns.read(structure_of(row.take("messages"), column), column, "user")
     # A column may list the masks, one for each turn or one for each answer.
     answers = [turn for turn in turns if turn["role"] == "assistant"]
-    for key in WEIGHT_KEYS:
+    for key in MASK_COLUMNS:
         if isinstance(masks := row.cells.get(key), list) and masks:
             masked = turns if len(masks) == len(turns) else answers
             if len(masks) != len(masked):
