@@ -15,10 +15,10 @@ def fit_to_template(conversation: Conversation, dialect: Dialect, notes: Notes) 
     """Left alone, most templates would skip such parts without a word."""
     _check_tools(conversation, dialect, notes)
     if conversation.answers:
-        sides = [_in_order([*conversation.prompt, a], dialect, notes) for a in conversation.answers]
+        sides = [fit_order([*conversation.prompt, a], dialect, notes) for a in conversation.answers]
         conversation = replace(conversation, prompt=sides[0][:-1], answers=[s[-1] for s in sides])
     else:
-        conversation = replace(conversation, prompt=_in_order(conversation.prompt, dialect, notes))
+        conversation = replace(conversation, prompt=fit_order(conversation.prompt, dialect, notes))
     if dialect.thinks:
         return conversation
     return replace(
@@ -28,7 +28,7 @@ def fit_to_template(conversation: Conversation, dialect: Dialect, notes: Notes) 
     )
 
 
-def _in_order(messages: list[Message], dialect: Dialect, notes: Notes) -> list[Message]:
+def fit_order(messages: list[Message], dialect: Dialect, notes: Notes) -> list[Message]:
     """The same texts, in turns that the template takes."""
     fitted: list[Message] = []
     for message in messages:
