@@ -77,14 +77,20 @@ def said(client, model, **fields):
     return client.chat.completions.create(model=model, **ASK | fields).choices[0].message.content
 
 
+def one_machine_recipe():
+    recipe = (ROOT / "docs/clusters.md").read_text().split("```")[1].partition("ray start")[0]
+    exported = dict(re.findall(r"(RAY_\w+)=(\S*)", recipe))
+    assert exported["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"  # before anything listens
+    assert exported["RAY_USAGE_STATS_ENABLED"] == "0" and "touch ~/ray_bootstrap_config" in recipe
+    return exported
+
+
 @contextmanager
 def serve_run(folder, **variables):
-    """With no cluster. The rest of the environment is what docs/clusters.md gives for that."""
+    """With no cluster. The rest of the environment is what the manual's recipe exports."""
     shutil.copytree(ROOT / "serve", folder / "serve")
-    (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    env = without_cluster(os.environ)
-    env |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    env |= {"HOME": str(folder)} | variables
+    (folder / "ray_bootstrap_config.yaml").touch()
+    env = without_cluster(os.environ) | one_machine_recipe() | {"HOME": str(folder)} | variables
     with serving([BIN / "serve", "run", "serve/app.py"], env, folder) as client:
         yield client
 
