@@ -250,8 +250,7 @@ def _signals_for(command: str) -> Iterator[None]:
         if command != "chat":  # where Ctrl-C only cuts an answer short
             stack.enter_context(sigterm_as_ctrl_c())
         if command not in ("chat", "check", "serve"):  # which have no work to lose
-            # It outlives its terminal, and the processes of a cluster that it starts inherit that.
-            stack.enter_context(handled(signal.SIGHUP, signal.SIG_IGN))
+            stack.enter_context(handled(signal.SIGHUP, signal.SIG_IGN))  # its terminal may close
         yield
 
 

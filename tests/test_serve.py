@@ -141,7 +141,7 @@ def test_sigterm_lets_an_answer_finish_and_then_stops_the_server(models, tmp_pat
         fields = ASK | ENDLESS | {"model": "base", "max_tokens": 3000}
         with client.chat.completions.create(stream=True, **fields) as stream:
             next(stream)
-            process.terminate()
+            os.killpg(process.pid, signal.SIGTERM)  # as `timeout` does
             assert list(stream)[-1].choices[0].finish_reason == "length"
         assert process.communicate(timeout=120)[0] == "Stopped.\n" and process.returncode == 143
         wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)

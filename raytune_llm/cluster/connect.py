@@ -48,8 +48,11 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
             cleanup.callback(ray.shutdown)
             # At its usual port, only the machine's first cluster could take Ray jobs.
             any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
+            # A signal to our process group, as from `timeout`, must leave us the cluster to stop.
+            own_session = partial(services.ConsolePopen, start_new_session=True)
             with (
                 _without_metadata_probe(Path(home)),
+                mock.patch.object(services, "ConsolePopen", own_session),
                 mock.patch.object(parameter, "RayParams", any_port),
             ):
                 _init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
