@@ -36,7 +36,8 @@ class Markers:
 class Escaper:
     def __init__(self, tokenizer: Tokenizer, markers: Markers) -> None:
         self._tokenizer, self._markers = tokenizer, markers
-        self._ids = {tokenizer.token_to_id(marker): marker for marker in markers.all}
+        added, wanted = tokenizer.get_added_tokens_decoder(), set(markers.all)
+        self._ids = {id: token.content for id, token in added.items() if token.content in wanted}
         self._whole = re.compile(f"{_any_of(markers.all)}(?!{BREAK})")
         # The start of a marker is broken too, if the template may put other text right after it.
         joint = rf"\s*(?:\Z|{_any_of(markers.removed)})"

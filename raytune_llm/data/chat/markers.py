@@ -41,7 +41,7 @@ def find_markers(
     before_system = _render(template, [_SYSTEM, QUESTION]).rpartition(_SYSTEM["content"])[0]
     of_turns = written([QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION]) | stops
     of_turns |= set(filter(before_system.rstrip().endswith, tokens))
-    of_turns |= {template.special_tokens.get("bos_token")} & tokens.keys()
+    of_turns |= {template.special_tokens.get("bos_token", "")} & tokens.keys()
     of_answers = written([QUESTION, REASONED], [QUESTION, _CALLING]) - of_turns
     of_results = written([QUESTION, _CALLING, _RESULT, ANSWER], [QUESTION, ANSWER, _RESULT])
     structure = of_turns | of_answers | of_results
