@@ -10,6 +10,7 @@ import torch
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from raytune_llm.data.chat.answers import TurnEncoder
+from raytune_llm.data.chat.fitting import fit_order
 from raytune_llm.data.chat.load import load_template, load_unchanged
 from raytune_llm.data.encode import scored_group
 from raytune_llm.data.groups import Completion, Group, Message, Tool
@@ -79,7 +80,8 @@ class TrainedScorer:
             return self._template.encode(item, is_plain=True)
         try:
             turns = TurnEncoder(self._template, item.tools, {})
-            group = scored_group(turns, item.messages[:-1], item.messages[-1:])
+            messages = fit_order(item.messages, self._template.dialect, {})
+            group = scored_group(turns, messages[:-1], messages[-1:])
         except BadRow as error:
             raise _refused(item, error.detail) from None
         return group.prompt + group.completions[0].ids
