@@ -9,8 +9,8 @@ from raytune_llm.data.rows.values import is_blank, number_of
 
 # With each of these, 0 or false masks the turn. The first are clear enough to name a column too.
 MASK_COLUMNS = ("loss_mask", "step_loss_mask", "loss_scale", "loss_weight", "trainable")
-_WEIGHT_KEYS = (*MASK_COLUMNS, "loss", "weight", "train", "training")
-_KEYS = frozenset((*_WEIGHT_KEYS, "mask", "masked"))
+WEIGHT_KEYS = (*MASK_COLUMNS, "loss", "weight", "train", "training")
+_KEYS = frozenset((*WEIGHT_KEYS, "mask", "masked"))
 _SPAN_KEYS = ("train_detail", "training_detail")  # Axolotl's masks for stretches of a text
 
 
@@ -48,7 +48,7 @@ def _weight(turn: dict[str, Any], field: str) -> float | None:
             "means trained, or `masked` if it means not trained",
         )
     weight = None
-    for key in (*_WEIGHT_KEYS, "masked"):
+    for key in (*WEIGHT_KEYS, "masked"):
         if is_blank(turn.get(key)):
             continue
         if (number := number_of(turn[key])) is None or number < 0:
