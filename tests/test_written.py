@@ -18,6 +18,7 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import locked
 from raytune_llm.training.local import train_locally
+from raytune_llm.training.saved import is_whole
 from tests.test_resume import (  # noqa: F401 (fixtures)
     EPOCHS,
     STORED,
@@ -95,6 +96,42 @@ def test_a_file_of_ours_that_the_user_has_replaced_is_theirs(train):
     with pytest.raises(UserError, match=r"chat_template.jinja is not one that raytune-llm wrote"):
         train("sft", overwrite_output_dir=True)
     assert snapshot(folder) == before
+
+
+def test_a_checkpoint_whose_configs_were_edited_is_resumed_from(train, stopped, unbroken):
+    checkpoint = stopped / "checkpoint-4"
+    config = json.loads((checkpoint / "adapter_config.json").read_text())
+    theirs = {
+        checkpoint / "adapter_config.json": json.dumps(config | {"base_model_name_or_path": "a/b"}),
+        checkpoint / "chat_template.jinja": "mine",
+    }
+    for file, text in theirs.items():
+        file.write_text(text)
+    keys = {"overwrite_output_dir": True, "save_steps": 2, "save_total_limit": 1}
+    assert steps_taken(train, **keys, **EPOCHS) == [5, 6]
+    assert_same(stopped, unbroken)
+    assert {file: file.read_text() for file in checkpoint.iterdir()} == theirs
+
+
+def test_a_format_1_checkpoint_whose_card_was_edited_is_whole(tmp_path):
+    checkpoint = shutil.copytree(STORED / "format-1/copies/checkpoint-2", tmp_path / "checkpoint-2")
+    plant(checkpoint, ["README.md"])
+    assert is_whole(Location(str(checkpoint)))
+
+
+def test_a_copy_of_a_checkpoint_under_another_number_is_left_alone(train, stopped):
+    before = snapshot(shutil.copytree(stopped / "checkpoint-2", stopped / "checkpoint-100"))
+    assert steps_taken(train, **EPOCHS) == [5, 6]
+    assert snapshot(stopped / "checkpoint-100") == before
+
+
+@pytest.mark.parametrize("name", [".lock", ".lock/notes.txt"])
+def test_another_programs_lock_is_not_deleted(tmp_path, bucket, name):
+    for folder in (Location(str(tmp_path)), bucket):
+        plant(folder, [name])
+        with pytest.raises(UserError, match=r"\.lock is not one that"), locked(folder):
+            pass
+        assert not lost(folder, [name])
 
 
 def test_what_comes_in_the_way_during_a_run_is_kept(train, tmp_path):

@@ -94,6 +94,13 @@ class Location:
         return self.is_local and Path(self.name).is_symlink()
 
     @property
+    def is_hard_link(self) -> bool:
+        """Whether it is a file that has other names."""
+        with suppress(OSError):
+            return self.is_local and not self.is_folder and Path(self.name).stat().st_nlink > 1
+        return False
+
+    @property
     def is_folder(self) -> bool:
         return self._kind() == FileType.Directory
 
@@ -148,12 +155,10 @@ class Location:
     def append(self, content: bytes) -> None:
         """Only on a disk."""
         self.refuse_link()
-        path = Path(self.name)
-        with self.failing_to("write to"):
-            if path.is_file() and path.stat().st_nlink > 1:  # its other names keep what they had
-                self.write(self.read())
-            with path.open("ab") as file:
-                file.write(content)
+        if self.is_hard_link:  # its other names keep what they had
+            self.write(self.read())
+        with self.failing_to("write to"), Path(self.name).open("ab") as file:
+            file.write(content)
 
     def refuse_link(self) -> None:
         if self.is_link:

@@ -3,6 +3,7 @@
 import fcntl
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 LOCK_FILE = ".lock"
 
+_CONTENT = re.compile(rb"[0-9a-f \0]*")  # tokens, or what a loss of power leaves of them
 _RENEWAL_SECONDS = 3.0
 _MISSED_RENEWALS = 5
 
@@ -26,6 +28,7 @@ _MISSED_RENEWALS = 5
 def locked(folder: Location) -> Iterator[str]:
     """Gives the token that the lock bears."""
     token, lock = uuid.uuid4().hex, folder / LOCK_FILE
+    _refuse_foreign(lock)
     with (_held_by_kernel if folder.is_local else _leased)(lock, token):
         yield token
 
@@ -35,13 +38,20 @@ def holder(folder: Location) -> str:
     return (folder / LOCK_FILE).read().decode().partition(" ")[0]
 
 
+def _refuse_foreign(lock: Location) -> None:
+    lock.refuse_link()
+    if lock.is_hard_link:
+        raise UserError(f"{lock} is a hard link to another file. Move it away.")
+    if lock.is_folder or not _CONTENT.fullmatch(lock.read()):
+        raise UserError(f"{lock} is not one that raytune-llm wrote. Move it away.")
+
+
 def _in_use(lock: Location) -> UserError:
     return UserError(f"Another run is using {lock.parent}. Choose another folder.")
 
 
 @contextmanager
 def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
-    lock.refuse_link()
     with lock.parent.writing():
         file = Path(lock.name).open("ab", buffering=0)  # noqa: SIM115 (closed below)
     with file:
@@ -49,11 +59,8 @@ def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _in_use(lock) from None
-        names = os.fstat(file.fileno()).st_nlink
-        if not names:  # its holder left after we had opened it
+        if not os.fstat(file.fileno()).st_nlink:  # its holder left after we had opened it
             raise _in_use(lock)
-        if names > 1:
-            raise UserError(f"{lock} is a hard link to another file. Move it away.")
         try:
             (lock.parent / DRAFT).remove()  # a killed run's may be what fills the disk
             file.truncate(0)

@@ -1,7 +1,6 @@
 """What a run goes on from: its own folder's last checkpoint, a given one, or nothing."""
 
 import hashlib
-import json
 import logging
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,11 +11,10 @@ from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint
 from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
 from raytune_llm.models.source import ModelSource
-from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
 from raytune_llm.training.folder_checks import check_folder, holds_work
 from raytune_llm.training.job import Job
-from raytune_llm.training.run_folder import Record, RunFolder
+from raytune_llm.training.run_folder import Record, RunFolder, as_stored
 from raytune_llm.training.saved import STATE_FILE, Saved
 
 log = logging.getLogger(__name__)
@@ -117,7 +115,7 @@ def _repeats(job: Job, stored: Record) -> bool:
     """A command that is run again goes on from its own last checkpoint, not the one it names."""
     settings = job.config.run
     return not settings.resume_from_checkpoint or all(
-        without_secrets(stored["config"].get(key)) == without_secrets(getattr(settings, key))
+        as_stored(stored["config"].get(key)) == as_stored(getattr(settings, key))
         for key in _EXPLICIT_KEYS
     )
 
@@ -162,7 +160,7 @@ def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
 
 def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[str, str]:
     """By key, how each that alters a run has changed. Credentials do not count."""
-    earlier, now = without_secrets(earlier), without_secrets(json.loads(json.dumps(now)))
+    earlier, now = as_stored(earlier), as_stored(now)
     if format_version == 1:
         now |= _as_in_format_1(earlier, now)
     return {

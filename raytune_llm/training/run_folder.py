@@ -61,11 +61,11 @@ class RunFolder:
         return self.location / f"checkpoint-{step}"
 
     def last_checkpoint(self) -> Saved | None:
-        """One that was copied in from another run does not count."""
+        """One that was copied from another run, or to another step's name, does not count."""
         run_id = (self.stored_run() or {}).get("run_id")
         for step in reversed(_steps_in(self.location.names())):
             try:
-                if (saved := Saved.open(self.checkpoint(step))).run["run_id"] == run_id:
+                if (saved := Saved.open(self.checkpoint(step))).is_of(run_id, step):
                     return saved
             except Damaged as damage:
                 log.warning("%s It is skipped.", damage)
@@ -190,17 +190,22 @@ class RunFolder:
         undone = [each for each in steps if each > step and is_whole(self.checkpoint(each))]
         kept = {RUN_FILE, COMPLETIONS, *steps} - {*undone}
         self.remove(lambda name: (_step_of(name) or name) not in kept)
-        for checkpoint in filter(is_whole, map(self.checkpoint, undone)):  # it is not ours
-            if Saved.open(checkpoint).run["run_id"] == run_id:  # but would be resumed from
-                self.written.set_aside(checkpoint.last_part)
+        for each in undone:  # one that is still there is not ours, but could be resumed from
+            if is_whole(left := self.checkpoint(each)) and Saved.open(left).is_of(run_id, each):
+                self.written.set_aside(left.last_part)
         if self.written.ours([COMPLETIONS]):
             earlier = [each for each in self.records(COMPLETIONS) if each["step"][0] <= step]
             self.replace_log(b"".join(map(_line, earlier)), COMPLETIONS)
         self.remove_secrets()
 
 
+def as_stored(value: Any) -> Any:
+    """As it is read back from a record: with JSON's types, and without credentials."""
+    return without_secrets(json.loads(json.dumps(value, default=str)))
+
+
 def as_json(content: Record) -> bytes:
-    text = json.dumps(without_secrets(content), indent=2, ensure_ascii=False) + "\n"
+    text = json.dumps(as_stored(content), indent=2, ensure_ascii=False) + "\n"
     return text.encode(errors="backslashreplace")
 
 

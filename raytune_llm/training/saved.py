@@ -1,6 +1,7 @@
 """What a stored checkpoint says of itself, and whether it is whole. No tensor is read here."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +32,21 @@ class Saved:
             raise Damaged(f"{location} was not written by raytune-llm.")
         versioned(state, location / STATE_FILE)
         sizes = {name: stamp.size for name, stamp in location.files().items()}
-        if cut := [name for name, size in state["files"].items() if sizes.get(name) != size]:
+        changed = (name for name, size in state["files"].items() if sizes.get(name) != size)
+        if cut := [name for name in changed if not _may_be_edited(location, name)]:
             raise Damaged(f"{location} is not whole: {some_of(cut)} is missing or cut.")
         return cls(location, state["step"], state["run"])
+
+    def is_of(self, run_id: str | None, step: int) -> bool:
+        return (self.run["run_id"], self.step) == (run_id, step)
+
+
+def _may_be_edited(checkpoint: Location, name: str) -> bool:
+    """People change the card, the template and the configs. A resume reads none of them."""
+    if name.endswith(".json"):
+        with suppress(ValueError):
+            return isinstance(json.loads((checkpoint / name).read()), dict)
+    return name.endswith(".md") or (name.endswith(".jinja") and (checkpoint / name).exists())
 
 
 def is_whole(location: Location) -> bool:
