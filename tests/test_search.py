@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -238,6 +239,24 @@ def test_a_sweep_deletes_only_its_own_files(swept, tmp_path, has_record):
     left = {name for name in Location(str(folder)).files() if ".written" not in name}
     assert left == {*theirs, "sweep.json"}
     assert swept() == [1, 2] and not lost(folder, theirs)
+
+
+def test_the_best_model_outlives_the_removal_of_the_trials(swept, tmp_path):
+    swept()
+    best = tmp_path / "sweep/best"
+    plant(best, ["generation_config.json"])
+    before = snapshot(best)
+    shutil.rmtree(tmp_path / "sweep/trials")
+    assert swept() == [] and snapshot(best) == before
+
+    shutil.rmtree(best)
+    with pytest.raises(UserError, match="trial-002 was the best trial, and its model is gone"):
+        swept()
+
+
+def test_a_sweep_over_tuples_resumes(swept):
+    keys = {"key": "lora_target", "values": [("q_proj", "v_proj"), ("o_proj",)]}
+    assert (swept(trials=1, **keys), swept(**keys)) == ([1], [2])
 
 
 def test_overwriting_resumes_an_unfinished_sweep_unless_its_data_has_changed(swept, tmp_path):

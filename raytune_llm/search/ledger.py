@@ -1,6 +1,5 @@
 """sweep.json: what a sweep is, and what became of each trial. A resumed one goes on from it."""
 
-import json
 import re
 import time
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from typing import Any, Literal
 
 from raytune_llm.errors import UserError
 from raytune_llm.models.origin import FORMAT_VERSION, RESULTS_FILE, versioned
-from raytune_llm.redaction import without_secrets
 from raytune_llm.search.metric import Metric
 from raytune_llm.search.space import Point, Space
 from raytune_llm.storage.location import Location
@@ -20,7 +18,7 @@ from raytune_llm.training.data_record import is_same_data
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.resuming import WAYS_OUT, changed_settings
-from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json
+from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json, as_stored
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
 BEST_FILE, BEST_FOLDER, _TRIALS = "best.yaml", "best", "trials"
@@ -67,7 +65,7 @@ class Ledger:
         self.written = Written(folder, _WRITTEN_FILE, earlier=partial(_files_of_sweep, folder))
         self.trials: list[Trial] = []
         self.is_finished = False
-        self._identity, self._space = json.loads(json.dumps(identity, default=str)), space
+        self._identity, self._space = identity, space
         self._overwrites = self._is_to_clear = False
         self.recorded: dict[str, Any] | None = None  # what its trials take the data to be
         self._started = time.monotonic()
@@ -154,7 +152,7 @@ class Ledger:
             "identity": self._identity,
             "seconds": self.seconds,
             "is_finished": self.is_finished,
-            "trials": json.loads(json.dumps(list(map(asdict, self.trials)), default=str)),
+            "trials": list(map(asdict, self.trials)),
         }
         self.written.write(SWEEP_FILE, as_json(content))
 
@@ -175,7 +173,7 @@ class Ledger:
         for key in stored.keys() & self._space.keys():
             if self._space[key].is_listed:
                 values = self._space[key].values
-                point[key] = values[without_secrets(values).index(without_secrets(stored[key]))]
+                point[key] = values[as_stored(values).index(as_stored(stored[key]))]
         return point
 
     def _read(self) -> dict[str, Any]:

@@ -8,13 +8,14 @@ from typing import Any
 import yaml
 
 from raytune_llm.errors import UserError
-from raytune_llm.models.origin import MARKS_OF_A_MODEL, MERGED_ADAPTERS
+from raytune_llm.models.origin import MARKS_OF_A_MODEL, MERGED_ADAPTERS, RESULTS_FILE, RUN_FILE
 from raytune_llm.redaction import without_secrets
 from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, REPORT_FILE, TABLE_FILE, Ledger
 from raytune_llm.search.space import as_text
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
 from raytune_llm.storage.copies import passing_copy
+from raytune_llm.storage.location import Location
 from raytune_llm.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     keys = sweep.keys_of(best)
     text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
     config = ledger.written.write(BEST_FILE, text.encode())
-    _copy_run(RunFolder(ledger.folder_of(best)), ledger.run_folders()[BEST_FOLDER])
+    _keep_as_best(RunFolder(ledger.folder_of(best)), ledger.run_folders()[BEST_FOLDER])
     ledger.is_finished = True
     ledger.save()
     point = ", ".join(f"{k} {as_text(v)}" for k, v in without_secrets(best.point).items())
@@ -69,11 +70,32 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     }
 
 
-def _copy_run(source: RunFolder, target: RunFolder) -> None:
-    """Without its checkpoints, and without what the user has put there."""
+def _keep_as_best(source: RunFolder, target: RunFolder) -> None:
+    """A copy, without its checkpoints and without what the user has put there."""
+    if _holds_copy(target, source):  # it may have been edited, or be the only one by now
+        return
+    if not _holds_model(source):
+        raise UserError(
+            f"{source.location} was the best trial, and its model is gone. To train it again, give "
+            f"the sweep's {BEST_FILE} to `raytune-llm train`."
+        )
     names = [name for name in source.written.names() if not name.startswith(("checkpoint-", "."))]
     with passing_copy(source.location, target.location.name) as copy, target.drafting() as draft:
         for name in (name for name in names if (copy / name).is_file()):
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(copy / name, draft / name)
         target.remove(lambda name: True)
+
+
+def _holds_copy(target: RunFolder, source: RunFolder) -> bool:
+    """The source may be gone, so the copy's run.json says which trial it is."""
+    records = [RUN_FILE, RESULTS_FILE]
+    if target.written.ours(records) != records or not _holds_model(target):
+        return False
+    trial = Location(target.read_json(RUN_FILE)["config"]["output_dir"])
+    return trial.last_part == source.location.last_part
+
+
+def _holds_model(folder: RunFolder) -> bool:
+    weights = [n for n in folder.written.names() if "/" not in n and n.endswith(".safetensors")]
+    return bool(weights) and all((folder.location / name).exists() for name in weights)

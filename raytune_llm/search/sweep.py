@@ -1,6 +1,5 @@
 """A sweep as its driver sees it: checked keys, and the config of each trial."""
 
-import json
 import logging
 from dataclasses import asdict, dataclass, fields, replace
 
@@ -13,7 +12,6 @@ from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import only_new_warnings
 from raytune_llm.errors import UserError
-from raytune_llm.redaction import without_secrets
 from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.metric import choose_metric
 from raytune_llm.search.points import Points
@@ -22,6 +20,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.training.folder_checks import refuse_losing_inputs
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.resuming import fingerprints
+from raytune_llm.training.run_folder import as_stored
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +119,7 @@ class Sweep:
             for key in plain
             if isinstance(plain[key], str) and isinstance(typed.get(key), int | float)
         }
-        return without_secrets(json.loads(json.dumps(plain, default=str)))
+        return as_stored(plain)
 
     def config_of(self, trial: Trial) -> TrainConfig:
         # Its folder may hold files of the user's. An interrupted trial resumes all the same.
