@@ -122,14 +122,16 @@ options:
   max_tokens_per_pass: 一次前向计算的词元数。只影响内存和速度，不影响结果。
   # The run
   output_dir: 运行目录：路径或 URI（默认 saves/阶段-日期-时间）。
-  overwrite_output_dir: 覆盖目录中已有的运行。
+  overwrite_output_dir: 替换目录中已有的运行；设置相同且未完成的运行会继续。
   resume_from_checkpoint: 从该检查点继续；给运行目录则取其最后一个。
   resume_only_model: 只取权重，从第 0 步开始。
   num_train_epochs: 训练轮数。
   max_steps: 训练步数，取代轮数；-1 为不设。
   seed: 权重、数据顺序、丢弃和采样的随机种子。
-  logging_steps: 每隔多少步写一行日志。
-  save_steps: 每隔多少步保存检查点。
+  logging_strategy: 何时写日志：每 logging_steps 步（steps）、每轮（epoch），或仅在验证和结束时（no）。
+  logging_steps: 每隔多少步写一行日志；小于 1 时为总步数的比例。
+  save_strategy: 何时保存检查点：每 save_steps 步（steps）、每轮（epoch）、验证结果创新高时（best），或不保存（no）。
+  save_steps: 每隔多少步保存检查点；小于 1 时为总步数的比例。
   save_total_limit: 只保留最近这么多个检查点，以及最好的一个。
   report_to: tensorboard、wandb、mlflow、swanlab 中的任意几个。
   run_name: 在这些平台上的名称（默认目录名）。
@@ -146,7 +148,7 @@ options:
   eval_dataset: 验证数据，写法同 dataset。
   eval_split: 其划分（默认依次取 validation、test、train）。
   val_size: 改为从 dataset 留出：行数，小于 1 为比例。
-  eval_steps: 每隔多少步验证（默认每轮）。
+  eval_steps: 每隔多少步验证；小于 1 时为总步数的比例（默认每轮）。
   eval_on_start: 第一步之前也验证。
   do_train: 关闭则只验证或预测，不保存模型。
   do_eval: 每轮及结束时验证（默认有验证数据即验证）。
