@@ -7,9 +7,9 @@ _MASK = "***"
 
 _USER_INFO = re.compile(
     r"""
-    (?: (?<=s3://) [^\s/:@]* : [^\s@]*              # people paste AWS keys with a bare `/` in them
-      | (?<=://) [^\s/:@]* : (?!\d+[/,"']) [^\s@]*  # user:password, but not host:port/path
-      | (?: (?<=http://) | (?<=https://) ) [^\s/?#@"']+  # a token as the user's name
+    (?: (?<=s3://) [^\s/:@,]* : [^\s@]*             # people paste AWS keys with a bare `/` in them
+      | (?<=://) [^\s/:@,]* : (?!\d+[/,"']) [^\s@]*  # user:password, but not host:port/path
+      | (?: (?<=http://) | (?<=https://) ) [^\s/?#@,"']+  # a token as the user's name
     ) (?: @ [^\s/@]* (?=@) )* (?=@)
     """,
     re.VERBOSE | re.IGNORECASE,
@@ -19,7 +19,7 @@ _QUERY_VALUE = re.compile(
     ( [?&] [\w.-]*?
       (?: token | secret | signature | credential | password | passwd | pwd | pass | jwt
         | key (?:[_-]?id)? | sig | sas | auth | authorization | session (?:[_-]?id)? ) = )
-    [^\s&#"'`]+
+    [^\s&#,"'`]* [^\s&#,"'`.:]  # up to a list's comma, or a sentence's punctuation
     """,
     re.VERBOSE | re.IGNORECASE,
 )

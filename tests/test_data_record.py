@@ -105,6 +105,13 @@ def test_a_format_1_run_still_refuses_edited_rows(format_1):
         format_1("sft")
 
 
+def test_a_format_1_run_with_misread_rows_still_refuses_more_rows(format_1):
+    rows = Path("misread.jsonl")
+    rows.write_text(rows.read_text() * 2)
+    with pytest.raises(UserError, match="The data has changed"):
+        format_1("misread")
+
+
 def test_a_format_1_run_keeps_the_rows_that_it_held_out(format_1):
     """Its dataset has each row twice, and a split by tokens would differ."""
     expected = curve(Path("copies"), "eval_loss")

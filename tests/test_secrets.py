@@ -14,6 +14,8 @@ from raytune_llm.redaction import redact, without_secrets
         ("http://me:hu@sh@host:80/v1", "http://***@host:80/v1", "http://host:80/v1"),
         ("https://hush@host/v1", "https://***@host/v1", "https://host/v1"),
         ("file:///a.csv?token=hush", "file:///a.csv?token=***", "file:///a.csv"),
+        ("s3://b/a?token=hu.sh,c.csv", "s3://b/a?token=***,c.csv", "s3://b/a,c.csv"),
+        ("s3://a,s3://KEY:hush@b/c", "s3://a,s3://***@b/c", "s3://a,s3://b/c"),
         ("s3://b/a?Api-Key=hush&region=x", "s3://b/a?Api-Key=***&region=x", "s3://b/a?region=x"),
         (
             "abfs://c@a.net/x?sv=1&sig=hush&access_token=hush",
@@ -28,8 +30,8 @@ from raytune_llm.redaction import redact, without_secrets
     ],
 )
 def test_credentials_are_masked_in_messages_and_left_out_of_files(given, shown, stored):
-    error = pickle.loads(pickle.dumps(UserError(f"Cannot open {given} today.")))
-    assert str(error) == f"Cannot open {shown} today."
+    error = pickle.loads(pickle.dumps(UserError(f"Cannot open {given}: no.")))
+    assert str(error) == f"Cannot open {shown}: no."
     assert without_secrets({"dataset": (given,), "seed": 1}) == {"dataset": (stored,), "seed": 1}
 
 

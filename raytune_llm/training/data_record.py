@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Stored = Mapping[str, Any]  # a run.json or a sweep.json
 
 # What format 1 read wrongly and still kept, as it shows in a row's JSON.
-_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type", "instances")
+_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type")
 _PASSAGES = "(?:context|passage|paragraph|document|article)s?"
 _MISREAD_BY_FORMAT_1 = re.compile(
     rf"""
@@ -59,13 +59,20 @@ def _may_be_encoded_otherwise(stored: Stored, job: Job, plan: Plan) -> bool:
     """Format 1 has only a digest of the tokens, which cannot tell that from an edit."""
     sources = [source for split in job.sources.values() for source in split]
     formats = {format_of(getattr(part, "path", "")) for each in sources for part in each.parts}
-    counts = [*stored.get("data", {}).values(), *(each.record() for each in plan.counts.values())]
+    earlier = list(stored.get("data", {}).values())
+    counts = [*earlier, *(each.record() for each in plan.counts.values())]
     compared = sum(each.rows for each in plan.counts.values())  # of a stream, only its start
     rows = (row.text for each in sources for row in islice(each.rows(), compared))
+    if not formats <= {"json", "csv", "tsv", "parquet"}:  # it counted the others' rows wrongly
+        return True
+    if earlier and compared != sum(
+        each["kept"] + sum(each["dropped"].values()) for each in earlier
+    ):
+        return any('"instances"' in row for row in rows)  # of which it read only the first
     markers = job.template.markers.all
     return (
         bool(job.template.printed_dates)
-        or not formats <= {"json", "csv", "tsv"}
+        or "parquet" in formats
         or any(each["dropped"] or each["cut"] or each["noted"] for each in counts)
         or any(_MISREAD_BY_FORMAT_1.search(row) or any(m in row for m in markers) for row in rows)
     )
