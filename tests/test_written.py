@@ -180,13 +180,17 @@ def test_an_evaluation_never_replaces_a_trained_run(train, stopped, overwrite):
             train("sft", **EPOCHS)
 
 
-def test_overwriting_resumes_an_unfinished_run_that_has_the_same_settings(train, stopped, unbroken):
+def test_overwriting_resumes_an_unfinished_run_that_has_the_same_settings(
+    train, stopped, unbroken, caplog
+):
+    caplog.set_level("INFO", "raytune_llm")
     keys = EPOCHS | {"overwrite_output_dir": True}
     shutil.copytree(stopped, stopped.with_name("copy"))
     assert steps_taken(train, **keys) == [5, 6]
     assert_same(stopped, unbroken)
     assert steps_taken(train, **keys) == [1, 2, 3, 4, 5, 6]  # it had finished
     assert steps_taken(train, name="copy", seed=1, **keys) == [1, 2, 3, 4, 5, 6]
+    assert "another run: `seed` was 42 and is now 1. This one replaces it." in caplog.text
     assert not list(stopped.parent.glob("*/checkpoint-*"))
 
 
@@ -202,12 +206,14 @@ def test_nothing_is_deleted_or_written_through_a_linked_checkpoint(train, stoppe
     assert snapshot(moved) == before and not (stopped / "checkpoint-2").is_symlink()
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "trainer_log.jsonl", "run.json", "runs"])
+@pytest.mark.parametrize(
+    "name", ["adapter_config.json", "trainer_log.jsonl", "run.json", "runs", ".rollout_adapters"]
+)
 def test_a_link_where_a_run_writes_is_refused(train, stopped, tmp_path, name):
     (outside := tmp_path / "outside").mkdir()
     if (stopped / name).exists():
         (stopped / name).rename(outside / name)
-    (stopped / name).symlink_to(outside if name == "runs" else outside / name)
+    (stopped / name).symlink_to(outside / name if ".json" in name else outside)
     before = snapshot(outside)
     with pytest.raises(UserError, match=f"{name} is .* Move it away"):
         train("sft", report_to="tensorboard", **EPOCHS)

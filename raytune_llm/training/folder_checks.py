@@ -20,6 +20,7 @@ from raytune_llm.training.run_folder import (
     PREDICT_FILE,
     PREDICTIONS_FILE,
     RAY_LOG,
+    ROLLOUT_ADAPTERS,
     TENSORBOARD,
     TRAIN_FILE,
     TRAINER_LOG,
@@ -52,6 +53,7 @@ def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
             f"{folder.location} is not empty, and its {in_the_way[0]} is not one that raytune-llm "
             "wrote. Move it away, or choose another `output_dir`."
         )
+    (folder.location / ROLLOUT_ADAPTERS).refuse_link()
     if "tensorboard" in job.config.reports.trackers:
         (folder.location / TENSORBOARD).refuse_link()
         if stored:

@@ -130,6 +130,8 @@ def _own_resumption(job: Job, folder: RunFolder, stored: Record, is_free: bool) 
         return Resumption(stored, folder.last_checkpoint(), is_in_place=True)
     if not is_free:
         raise UserError(f"{folder.location} holds {obstacle}. {WAYS_OUT}")
+    if holds_work(folder):
+        log.info("%s holds %s. This one replaces it.", folder.location, obstacle)
     return Resumption()
 
 

@@ -89,7 +89,9 @@ class RunFolder:
     def start(self, job: Job, plan: Plan) -> None:
         """Called once the models have loaded: a run that cannot start must not delete another."""
         stored = self.stored_run()
-        self.written.adopt([*[RUN_FILE] * bool(stored), *self._leftovers()])
+        self.written.adopt(self._leftovers())
+        if stored:  # it says whose it is, even if it was edited
+            self.written.adopt([RUN_FILE])
         if stored and stored["run_id"] == plan.run_id:
             self._go_back(plan.run_id, plan.steps_done)
         else:
@@ -180,8 +182,7 @@ class RunFolder:
 
     def _leftovers(self) -> list[str]:
         """What a killed run leaves unrecorded: format 1's draft, and the adapters for a server."""
-        adapters = self.location / ROLLOUT_ADAPTERS
-        names = filter(_ROLLOUT_ADAPTER.fullmatch, () if adapters.is_link else adapters.files())
+        names = filter(_ROLLOUT_ADAPTER.fullmatch, (self.location / ROLLOUT_ADAPTERS).files())
         return [f".{RUN_FILE}.partial", *(f"{ROLLOUT_ADAPTERS}/{name}" for name in names)]
 
     def _go_back(self, run_id: str, step: int) -> None:
