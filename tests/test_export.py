@@ -97,6 +97,15 @@ def test_qlora_is_merged_into_the_weights_that_it_was_trained_on(
         assert_same_logits(ours(folder), trained)
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_ia3_on_a_quantised_base_trains_and_runs_in_16_bits(train, export, narrow, bits):
+    keys = {"finetuning_type": "ia3", "quantization_bit": bits, "torch_dtype": "bfloat16"}
+    folder = train("sft", model_name_or_path=narrow, learning_rate=0.1, **keys)
+    served = load_frozen(find_model(tiny.named(folder)), Hardware.detect("bfloat16", gpu=False))
+    merged, gaps = export(folder)
+    assert gap(served, widened(merged)) < gaps["adapter_effect"] / 5
+
+
 def test_later_stages_and_their_reference_build_on_those_weights(train, export, model_folder):
     first = train("sft", "first", quantization_bit=4)
     second = train("ppo", "second", model_name_or_path=first, create_new_adapter=True)

@@ -25,6 +25,13 @@ def unwrap(network: Network) -> Any:
     return network.get_base_model() if isinstance(network, peft.PeftModel) else network
 
 
+def keep_activation_dtype(network: Network) -> None:
+    """On a quantised base, PEFT's IA3 layers return float32, which 16-bit layers cannot take."""
+    for layer in network.modules():
+        if type(layer).__module__ == "peft.tuners.ia3.bnb":
+            layer.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
+
+
 def attach(model: Any, adapter: Adapter) -> Network:
     repo, is_outline = adapter.repo, model.device.type == "meta"
     gains_head = not (model.can_generate() or adapter.scores)

@@ -11,7 +11,7 @@ from torch import Tensor
 from raytune_llm.errors import UserError, first_line, some_of
 from raytune_llm.models.find import require_packages
 from raytune_llm.models.fp32 import kept_by_transformers
-from raytune_llm.models.quantization import keep_differentiable, quantization_config
+from raytune_llm.models.quantization import dequantize, keep_differentiable, quantization_config
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.value_head import read_value_head
 from raytune_llm.models.vocabulary import make_room
@@ -60,7 +60,7 @@ def load_base(
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA cannot cap its scores
     if source.dequantized:
-        model = model.dequantize(dtype)
+        model = dequantize(model, dtype)
     if quantization:
         # The rest are views of the files, and would keep all that was read of them in memory.
         for weight in filter(torch.is_floating_point, model.parameters()):

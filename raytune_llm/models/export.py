@@ -24,6 +24,7 @@ from raytune_llm.models.fp32 import fp32_weights, keep_in_fp32
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import cast, with_adapters
 from raytune_llm.models.origin import MARKS_OF_A_MODEL, ORIGIN_FILE, Origin
+from raytune_llm.models.quantization import dequantize
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.source import ModelSource
@@ -106,7 +107,7 @@ def _merge(
     chooses = is_auto and bool(source.adapters)
     model = _load(source, torch.float32 if chooses else dtype)
     if source.stored_quantization:
-        model = model.dequantize()
+        model = dequantize(model)
     keep_in_fp32(model, find_fp32(source, source.labels, dtype))
     _require_room(model, dtype, folder)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
-from raytune_llm.models.adapters import Network, attach, unwrap
+from raytune_llm.models.adapters import Network, attach, keep_activation_dtype, unwrap
 from raytune_llm.models.base import find_fp32, load_base, load_outline
 from raytune_llm.models.fp32 import fp32_weights, keep_in_fp32
 from raytune_llm.models.frozen_lora import only_adds, unload_unrounded
@@ -42,6 +42,7 @@ def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False)
     network = with_adapters(model, source.adapters, keep_last=not merge, unrounded=True)
     choose_kernels(unwrap(network), source.settings, hardware)
     fuse_lora(network)
+    keep_activation_dtype(network)
     return cast(network.requires_grad_(False), hardware).eval()
 
 
@@ -80,6 +81,7 @@ def load_trainable(
         network = _tuned(model, source, tuning)
     choose_kernels(unwrap(network), source.settings, hardware)
     fuse_lora(network)
+    keep_activation_dtype(network)
     return network
 
 

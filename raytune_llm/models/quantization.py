@@ -48,6 +48,13 @@ def quantization_config(quantization: Quantization, dtype: torch.dtype) -> Any:
     )
 
 
+def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
+    model = model.dequantize(dtype)
+    # transformers leaves these set, and PEFT would then refuse to merge some tuners.
+    model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
+    return model
+
+
 def keep_differentiable(model: torch.nn.Module) -> None:
     """On a CPU with AVX512-BF16, a 4-bit layer repacks its weight in its first evaluation pass.
 
