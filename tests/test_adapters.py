@@ -193,22 +193,6 @@ def test_a_later_stage_keeps_the_new_tokens(train, stage):
     assert max(record.get("sampler_gap", 0) for record in tiny.read_log(folder)) < 1e-4
 
 
-@pytest.mark.parametrize("blank", ["zero", "copy"])
-def test_a_stop_token_that_was_never_trained_is_named_before_the_first_step(
-    train, tmp_path, caplog, blank
-):
-    train("sft", "sound", max_steps=1)
-    assert "never to have been trained" not in caplog.text
-    model = tiny.make_model()
-    model.lm_head.weight.data[tiny.END] = model.lm_head.weight.data[tiny.UNK] * (blank == "copy")
-    keys = {"model_name_or_path": tiny.save_model(tmp_path / "base", model), "max_steps": 1}
-    train("sft", "told", add_tokens="<|end|>", **keys)
-    train("sft", "full", finetuning_type="full", **keys)
-    assert "never to have been trained" not in caplog.text
-    train("sft", **keys)
-    assert "set `add_tokens: '<|end|>'`" in caplog.text
-
-
 @pytest.mark.parametrize("finetuning_type", ["lora", "freeze"])
 def test_a_checkpoint_exports_as_shards_with_all_that_serving_needs(train, export, finetuning_type):
     keys = {

@@ -43,7 +43,18 @@ def read_adapter(repo: Repo) -> Adapter | None:
     if (path := repo.file(ADAPTER_CONFIG)) is None:
         return None
     config = read_json(path)
-    return Adapter(repo, config.get(_WITHHELD, config), _WITHHELD in config)
+    return Adapter(repo, peft_config_in(config), _WITHHELD in config)
+
+
+def peft_config_in(stored: dict[str, Any]) -> dict[str, Any]:
+    """From the content of an adapter_config.json, even one that is withheld."""
+    return dict(stored.get(_WITHHELD, stored))
+
+
+def trained_token_ids(config: dict[str, Any]) -> set[int]:
+    """The single rows of the embeddings or the head that an adapter trains."""
+    rows = config.get("trainable_token_indices") or []
+    return {id for each in rows.values() for id in each} if isinstance(rows, dict) else set(rows)
 
 
 def withhold_config(folder: Path) -> None:

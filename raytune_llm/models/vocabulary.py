@@ -40,13 +40,13 @@ def is_partly_trained(layer: Any) -> bool:
 
 
 @torch.no_grad()
-def untrained(model: Any, ids: Iterable[int]) -> list[int]:
+def untrained(layers: Iterable[Any], ids: Iterable[int]) -> list[int]:
     """Those of `ids` whose frozen row is next to nothing, or next to another token's.
 
     That is how a row ends up if its token never occurred in training.
     """
     found, ids = set(), sorted(set(ids))
-    for layer in vocabulary_layers(model).values():
+    for layer in layers:
         with gathered(layer.parameters()):
             rows = layer.weight
             trained = (

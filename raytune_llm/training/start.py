@@ -15,6 +15,7 @@ from raytune_llm.models.find import (
     require_packages,
     with_value_head,
 )
+from raytune_llm.models.lineage import trained_token_ids
 from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource
 
@@ -67,8 +68,7 @@ def _continuing(config: TrainConfig, model: ModelSource) -> TrainConfig:
         )
     if tuning.add_tokens:
         ids = model.tokenizer.load().get_vocab()
-        rows = adapter.config.get("trainable_token_indices") or []
-        trained = {id for each in rows.values() for id in each} if isinstance(rows, dict) else rows
+        trained = trained_token_ids(adapter.config)
         whole = " ".join(adapter.config.get("modules_to_save") or [])
         if "embed" in whole or "wte" in whole:
             trained = set(ids.values())

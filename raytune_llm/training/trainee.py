@@ -7,9 +7,8 @@ from dataclasses import replace
 import torch
 
 from raytune_llm.config.model import TuningSettings
-from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.errors import UserError
-from raytune_llm.models.adapters import unwrap
+from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kept_base import KeptBase
 from raytune_llm.models.kernels import use_liger
@@ -18,22 +17,33 @@ from raytune_llm.models.model import Critic, Model
 from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.unsloth import load_with_unsloth
-from raytune_llm.models.vocabulary import untrained
+from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job
 from raytune_llm.training.stages import Stage
+from raytune_llm.training.stop_token import load_able_to_stop, warn_if_unable_to_stop
 
 log = logging.getLogger(__name__)
 
 
 def make_trainee(
-    job: Job, stage: Stage, hardware: Hardware, sharding: Sharding | None, kept: KeptBase | None
+    job: Job,
+    stage: Stage,
+    hardware: Hardware,
+    sharding: Sharding | None,
+    kept: KeptBase | None,
+    checkpoint: Location | None,
 ) -> Model:
     config, forward = job.config, job.config.forward
+
+    def load(tuning: TuningSettings) -> Network:
+        torch.manual_seed(config.run.seed)
+        return load_trainable(
+            job.model, tuning, hardware, labels=job.labels, sharding=sharding, kept=kept
+        )
+
     torch.manual_seed(config.run.seed)
     theirs = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
-    network = theirs or load_trainable(
-        job.model, config.tuning, hardware, labels=job.labels, sharding=sharding, kept=kept
-    )
+    network = theirs or load_able_to_stop(job, checkpoint, load)
     if config.evaluation.do_train and (bias := vars(unwrap(network)).pop("score_bias", 0)):
         log.warning("The value head's bias cannot be saved, so all scores move by %.3g.", -bias)
     if not config.uses_dropout:
@@ -61,8 +71,7 @@ def make_trainee(
         100 * trained / total,
         dtype,
     )
-    if job.labels is None and config.row_kind != "text" and config.evaluation.do_train:
-        _warn_of_untrained_tokens(job, model)
+    warn_if_unable_to_stop(job, network)
     return model
 
 
@@ -82,16 +91,3 @@ def _make_critic(
 def _count(weights: Iterable[torch.Tensor]) -> int:
     """A byte of a 4-bit layer holds two."""
     return sum(shape_of(w).numel() * (2 if hasattr(w, "quant_state") else 1) for w in weights)
-
-
-def _warn_of_untrained_tokens(job: Job, model: Model) -> None:
-    template = job.template
-    markers = template.tokenizer.get_added_tokens_decoder().keys() & template.prompt_ids([QUESTION])
-    if ids := untrained(unwrap(model.network), {*markers, template.stop_ids[0]}):
-        tokens = ",".join(map(template.spelling, ids))
-        log.warning(
-            "The template uses %s, which this model seems never to have been trained on, so it may "
-            "not learn to stop. To train those rows, set `add_tokens: '%s'`.",
-            tokens,
-            tokens,
-        )

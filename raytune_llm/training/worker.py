@@ -92,7 +92,8 @@ def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
 
 def _make_learner(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> Learner:
     config, hardware = job.config, around.hardware
-    model = make_trainee(job, stage, hardware, around.backend.sharding(hardware), around.kept)
+    sharding = around.backend.sharding(hardware)
+    model = make_trainee(job, stage, hardware, sharding, around.kept, plan.checkpoint)
     team = join_team(config.cluster.sequence_parallel_size)
     model.share_sequences(team)
     budget = tokens_per_pass(hardware.is_gpu, config) * team.size

@@ -1,0 +1,83 @@
+"""Teaching a base model to stop, where its template ends turns with a token that it never saw.
+
+That token's row in the head is like those of the other unused tokens, so no LoRA of the layers
+can make it the likeliest. The row itself must be trained.
+"""
+
+import gc
+import json
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from raytune_llm.config.model import TuningSettings
+from raytune_llm.data.chat.probe import QUESTION
+from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.models.lineage import ADAPTER_CONFIG, peft_config_in, trained_token_ids
+from raytune_llm.models.vocabulary import untrained, vocabulary_layers
+from raytune_llm.storage.location import Location
+from raytune_llm.training.job import Job
+
+log = logging.getLogger(__name__)
+
+
+def load_able_to_stop(
+    job: Job, checkpoint: Location | None, load: Callable[[TuningSettings], Network]
+) -> Network:
+    """A new LoRA also trains the template's untrained tokens, as if `add_tokens` named them."""
+    tuning = job.config.tuning
+    if not _may_train_tokens(job):
+        return load(tuning)
+    if checkpoint:  # it goes on with the weights that it trained
+        stored = json.loads((checkpoint / ADAPTER_CONFIG).read() or "{}")
+        return load(_with_tokens(job, trained_token_ids(peft_config_in(stored))))
+    network = load(tuning)
+    if not (ids := _untrained_ids(job, network)):
+        return network
+    log.info(
+        "This model was never trained on the template's %s, so the adapter trains those tokens "
+        "too. Loading it again for that.",
+        ", ".join(map(job.template.spelling, ids)),
+    )
+    del network
+    gc.collect()
+    return load(_with_tokens(job, ids))
+
+
+def warn_if_unable_to_stop(job: Job, network: Network) -> None:
+    if job.labels or job.config.row_kind == "text" or not job.config.evaluation.do_train:
+        return
+    if ids := _untrained_ids(job, network):
+        tokens = ",".join(map(job.template.spelling, ids))
+        log.warning(
+            "The template uses %s, which this model seems never to have been trained on, so it may "
+            "not learn to stop. To train those rows, set `add_tokens: '%s'`.",
+            tokens,
+            tokens,
+        )
+
+
+def _may_train_tokens(job: Job) -> bool:
+    """Not in an online stage, whose sampler is built from the config alone."""
+    config, tuning = job.config, job.config.tuning
+    return (
+        config.evaluation.do_train
+        and config.row_kind in ("supervised", "pair", "labelled")
+        and tuning.finetuning_type == "lora"
+        and not job.model.continues_adapter(tuning)
+        and "trainable_token_indices" not in tuning.peft_config
+    )
+
+
+def _untrained_ids(job: Job, network: Network) -> list[int]:
+    """Of the template's tokens, but only if the head cannot single out the one that stops."""
+    model, template, stop = unwrap(network), job.template, job.template.stop_ids[0]
+    if not untrained([model.get_output_embeddings()], [stop]):
+        return []
+    markers = template.tokenizer.get_added_tokens_decoder().keys() & template.prompt_ids([QUESTION])
+    return untrained(vocabulary_layers(model).values(), {*markers, stop})
+
+
+def _with_tokens(job: Job, ids: Iterable[int]) -> TuningSettings:
+    tuning = job.config.tuning
+    return replace(tuning, add_tokens=(*tuning.add_tokens, *map(job.template.spelling, ids)))
