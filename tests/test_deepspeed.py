@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.training.local import train_locally
 from tests import tiny
+from tests.test_stop_token import save_base
 from tests.ways import WAYS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
@@ -104,6 +105,7 @@ EXTRAS = {
     ),
     "nf4-2": ("sft", "zero2", WAYS["nf4"][0]),
     "tokens-3": ("sft", "zero3", NEW_TOKEN),
+    "stop-3": ("sft", "zero3", {}),  # on a base that never saw its stop token
     "upcast-3": ("sft", "zero3", {"upcast_layernorm": True, "shift_attn": True}),
     "rm-freeze-3": ("rm", "zero3", WAYS["freeze"][0]),
 }
@@ -168,6 +170,7 @@ def extra_keys(stage_keys, tmp_path_factory):
         )
         for name, (kind, more) in ODD.items()
     }
+    odd["stop-3"] = save_base(tmp_path_factory.mktemp("stop"))
 
     def make(name):
         stage, preset, keys = EXTRAS[name]
