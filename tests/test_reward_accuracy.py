@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import raytune_llm
@@ -34,6 +35,10 @@ def test_the_listed_cases(line):
         ("<reasoning>", "</reasoning>"),
         ("<seed:think>", "</seed:think>"),
         ("[THINK]", "[/THINK]"),
+        ("<Thought>", "</Thought>"),
+        ("<|inner_prefix|>", "<|inner_suffix|>"),
+        ("<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
+        (" to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
         ("<|channel>thought\n", "<channel|>"),
         ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
     ],
@@ -75,6 +80,45 @@ JUDGED = [
             *("I saw 34 birds and gave up.", r"\boxed{33} or \boxed{34}", "Answer: 34\nAnswer: 9"),
             *(r"\boxed{34", "<answer></answer>", "Answer:", "<answer></answer> 34"),
         ],
+    ),
+    (
+        34,
+        [
+            *("Answer = 34", "### Answer\n34", "**Final Answer**\n\n34", '{"answer": 34}'),
+            *("Answer: 34\nI hope this answer is helpful!", "Answer: 34 because 30 plus 4"),
+            *("Answer: 34, not 35", "<ANSWER>34</ANSWER>", r"\boxed{34}, in a \boxed{} as asked"),
+            *(r"Answer: \$34", "Answer: €34", "Answer: 34°", "Answer: 34 km/h", "Answer: 34 cm²"),
+            "<answer>She had 30 and got 4 more. That makes 34.</answer>",
+        ],
+        [
+            *("Answer: 35, not 34", "The answer is not 34.", "Answer: either 33 or 34"),
+            *("Answer: between 30 and 34", "Answer: more than 34", "Answer: 30 4", "Answer: 3**4"),
+            *("Answer: 34 million", "答案:34万", "<answer>She has 5 left after 34 days</answer>"),
+        ],
+    ),
+    (3_400_000, ["Answer: 3.4 million", "答案:340万", "Answer: 3 400 000"], ["Answer: 3.4"]),
+    (3.5, ["Answer: 3 1/2"], ["Answer: 3 1/4"]),
+    (r"2\sqrt{3}", ["Answer: 2√3"], ["Answer: 2"]),
+    ("x^2", ["Answer: x**2", "Answer: x²"], ["Answer: 2x"]),
+    (r"\frac 3 4", ["Answer: 0.75"], ["Answer: 3, 4"]),
+    (r"\log_2 3", [r"\boxed{\log_{2}(3)}"], ["Answer: 3"]),
+    ("2 m^2 + 1", [r"\boxed{1 + 2m^2}"], ["Answer: 3"]),
+    ("seven", ["Answer: 7", "<answer>Seven</answer>"], ["Answer: eleven"]),
+    ("5 hours", ["Answer: 5", "Answer: It takes 5 hours."], ["Answer: 5 minutes"]),
+    ("Boeing 747 in 1969", ["Answer: boeing 747 in 1969"], ["Answer: Airbus 747 in 1969"]),
+    ("1939-1945", ["Answer: 1939\u20131945"], ["Answer: 1914-1920"]),
+    ("3:15", ["Answer: 3:15"], ["Answer: 6:30"]),
+    ("10/06/2019", ["Answer: 10/06/2019"], ["Answer: 05/03/2019"]),
+    ("3月5日", ["答案是3月5日。"], ["答案是5月3日。"]),
+    ("Fe2O3", ["Answer: Fe2O3"], ["Answer: Fe3O2"]),
+    ("AB", ["Answer: AB"], ["Answer: AB-", "Answer: -AB"]),
+    ("not_spam", ["Answer: Not_Spam"], ["Answer: spam"]),
+    (["1969", "July 1969"], ["Answer: 1969", "Answer: july 1969"], ["Answer: July"]),
+    (np.array(["NYC", "New York"]), ["Answer: NYC"], ["Answer: York"]),
+    (
+        "A",
+        ["故选A。", "答案是A选项", "The correct option is A", "The answer is A because it is."],
+        ["A. 1\nB. 2\nC. 3", "The answer is a dog."],
     ),
     ("1,000", ["Answer: 1000", r"\boxed{1{,}000}", "Answer: 1e3"], ["Answer: 1"]),
     ("3 + 4 = <<3+4=7>>7\n#### 7", ["Answer: 7"], ["Answer: 3"]),
@@ -156,7 +200,8 @@ def test_a_solution_that_does_not_say_its_result_gives_no_score():
 
 
 @pytest.mark.parametrize(
-    "piece", ["<think>", "<answer>", r"\boxed{", "Answer: ", " ", "(", "a", "9", "\\(", "$"]
+    "piece",
+    ["<think>", "<answer>", r"\boxed{", "Answer: ", " ", "(", "a", "9", "9 ", "\\(", "$", "*", "#"],
 )
 def test_a_degenerate_completion_is_graded_quickly(piece):
     accuracy("1", solution="1")

@@ -1,4 +1,4 @@
-"""Finding the answer that a completion states, and comparing it with the right one."""
+"""Comparing the answer that a completion states with the right one, as text or as mathematics."""
 
 import math
 import re
@@ -10,29 +10,17 @@ from typing import Any
 
 import regex
 
-from raytune_llm.rewards.reasoning import without_reasoning
+from raytune_llm.rewards.extraction import final_text, stated_answer
 
 _SECONDS = 5  # for math_verify to parse or to compare
 _DECIMALS = 6
 _LONGEST = 1000  # characters in an answer
-_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
-
-# Where an answer is stated
-_MARKER = re.compile(r"<\|\w+\|>")
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
-_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
-_CONJUNCTION = re.compile(r"[\s$]*+(?:(?:,|and|or)[\s$]*+)+")
-_LABEL = re.compile(
-    r"""(?: \banswer \** (?: \s+is\b \** \s*+ :? | \s*+: )
-          | (?:答案|答え) (?: [是为為は] \s*+ :? | : )
-          | \#{4} (?= [ \t]*+ (?:-?\$?\.?\d .{0,80} | [A-Z]) \Z )  # as GSM8K ends a solution
-        ) (?:\*\*)? \s*""",
-    re.IGNORECASE | re.VERBOSE,
+_NUMBER_WORDS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
+    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
+    *("nineteen", "twenty"),
 )
-_OWN_LINE = re.compile(r"[\s*#]*(?:(?:final )?answer\W*|(?:最终)?答案:)?\s*", re.IGNORECASE)
-_LINE = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*", re.DOTALL)
-_NEXT_SENTENCE = re.compile(r"\.\s+(?=[A-Z]\w* [a-z\d])|。")
-_REMARK = re.compile(r"\s\([^()]*(?<![\\a-z])[a-z]{4}[^()]*\)\.?\Z")
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8, "億": 8}
 
 # Answers that are text
 _STYLE = re.compile(r"\\(?:boxed|text\w*|math(?:rm|bf|it)|[()\[\], ])|[{}$*`]")
@@ -41,18 +29,25 @@ _TEXT = regex.compile(  # words without digits or operators, or a name that has 
     rf"""(?!{_FUNCTION})
         (?: (?= .* (?:\p{{L}}{{2}}|\p{{Lo}}) ) (?: [^\d\\^_=<>+/|-] | (?<=\w)[/-](?=\w\w) )+
           | \p{{L}}{{3,}} (?: ,?[ -]\w+ ){{1,2}}                # Apollo 11
-          | [A-Z]+ (?: \d[A-Z\d]* | [+\#]+ )                    # H2O, C++
-          | \d{{4}}-\d\d-\d\d | \d+ (?:[.]\d+){{2,}}            # a date, a version
+          | \p{{L}}{{2,}} (?: _\p{{L}}{{2,}} )+                 # not_spam
+          | (?=.*\d) (?:[A-Z][a-z]?\d*+)+ | [A-Z]+ [+\#]+       # Fe2O3, C++
+          | \d+ (?: [-\u2013]\d+ | :\d\d )+                     # a range, a date, a time
+          | \d+ (?: [./]\d+ ){{2,}}                             # a date, a version
           | \d\d?\w* [ ] (?:Jan|Feb|Mar|Apr|May|Ju[nl]|Aug|Sep|Oct|Nov|Dec)\w* (?:,?[ ]\d+)?
         ) \.?""",
     regex.VERBOSE,
 )
 _OPTION = re.compile(  # a letter, and perhaps its text, but not a second letter
     r"""(?i:option[ ]|choice[ ])? \(? ([A-Za-d])
-        (?: (?: \) | [.:](?!\S) ) (?! \W* (?:(?:or|and)\W+)? [A-Z][).] ) .* )?""",
+        (?: (?: \) | [.:](?!\S) | [ ]-[ ](?=\w\w) | 选项 )
+            (?! \W* (?:(?:or|and)\W+)? [A-Z][).] | (?: .*? [ (][A-H][).] ){2} ) .* )?""",
     re.VERBOSE,
 )
-_VERDICT = re.compile(r"(yes|no|true|false)[,.!;] (?!(?:or )?(?:yes|no|true|false)\W*\Z).*", re.I)
+_VERDICT = re.compile(
+    r"(yes|no|true|false)[,.!;] (?!(?:or |and )?(?:yes|no|true|false)\W*\Z).*", re.IGNORECASE
+)
+_WORD = regex.compile(r"(?:(?<!\S)-)?[\w\p{S}#]+(?:-(?!\S))?")  # with its sign, as in AB-
+_PHRASE = re.compile(r"(?=.{1,40}\Z)(?:[^\s\\$=]+ ){0,5}[^\s\\$=]*[^\s\\$=.。]")  # no sentence
 
 # Answers that are mathematics
 _SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+)?[eE][+-]?\d{1,3}")
@@ -64,73 +59,64 @@ _PROSE = regex.compile(  # a word that is no command, function or product of var
 )
 _LATEX = re.compile(r"\$|\\[(\[]|\\boxed")
 _QUANTITY = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\\\[.+?\\\]|-?\d[\d,]*(?:[./]\d+)?", re.DOTALL)
+_HEDGE = re.compile(
+    r"(?:\bnot|n't|\b(?:more|less|fewer|greater) than|不是)[ $]*-?\d", re.IGNORECASE
+)
+_SCALED = re.compile(rf"(\d+(?:\.\d+)?) ?({'|'.join(_POWERS)})")
+_AFTER_NUMBER = r"(?<=(?:\A|\$|\\boxed\{)-?[\d. ]*\d) "  # the space after an opening number
+_REWRITES = [  # from how people type mathematics to what math_verify reads
+    (r"\\\$|[€£¥₹°]", ""),
+    (_AFTER_NUMBER + r"(?=\d{3}(?!\d))", ""),  # 1 000
+    (_AFTER_NUMBER + r"(\d+)/(\d+)", r"\\frac{\1}{\2}"),  # 3 1/2
+    (_AFTER_NUMBER + r"(?=\d)", ", "),  # it would add them
+    (_AFTER_NUMBER + r"(?:[cmk]?m|ft|mi)(?:/\w+|[²³])\.?\Z", ""),  # a unit, as in 12 km/h
+    (r"(?<=[\w)])\*\*(?=[\w(])", "^"),
+    ("²", "^2"),
+    ("³", "^3"),
+    (r"√(\d+|\w)", r"\\sqrt{\1}"),
+    (r"\p{Lo}[\p{Lo}\p{M}]*", " "),  # a unit or a verb, as in 34个
+]
 
 
 def grade(completion: str, right: Any) -> bool | None:
     """None if the right answer is a worked solution that does not say what its result is."""
-    reply, answers = _reply(completion), _answers(right)
-    stated = _stated(reply)
-    given = reply if stated is None else stated
-    if all(map(_is_text, answers)):
-        return len(given) <= _LONGEST and any(_same_text(given, answer) for answer in answers)
-    listed = ", ".join(answers)
+    reply, answers = final_text(completion), _answers(right)
+    stated = stated_answer(reply)
+    given = _in_digits(reply if stated is None else stated)
+    texts = [answer for answer in answers if _is_text(answer)]
+    if len(given) <= _LONGEST and any(_same_text(given, text) for text in texts):
+        return True
+    listed = ", ".join(dict.fromkeys(answer for answer in answers if answer not in texts))
+    if not listed:
+        return False
     if _unboxed(given) == _unboxed(listed):  # math_verify cannot read everything, such as 3:4
         return True
     if len(answers) > 1 and _unboxed(given).startswith("["):
         listed = f"[{listed}]"
     if not (answer := _result(listed)):
         return None
-    if stated is None and (_is_prose(reply) or "\n" in reply):
-        return _same_math(_parse_anchored(reply[-_LONGEST:]), _parse(answer))
-    return len(given) <= _LONGEST and _same_math(_parse(given), _parse(answer))
+    if stated is None and (_is_prose(given) or "\n" in given):
+        return _same_math(_parse_anchored(given[-_LONGEST:]), _parse(answer))
+    if len(given) > _LONGEST or not (result := _result(given)) or _HEDGE.search(result):
+        return False
+    return _same_unit(result, answer) and _same_math(_parse(result), _parse(answer))
 
 
 def _answers(right: Any) -> list[str]:
     """A list holds other names for a text, or the members of a set."""
+    if hasattr(right, "tolist"):  # NumPy's
+        right = right.tolist()
     if isinstance(right, bool):
         return ["true", "yes"] if right else ["false", "no"]
     if isinstance(right, list | tuple):
         return [answer for each in right for answer in _answers(each)]
-    text = _reply(str(right))
-    return [_stated(text) or text]
+    text = final_text(str(right))
+    return [_in_digits(stated_answer(text) or text)]
 
 
-def _reply(text: str) -> str:
-    return _MARKER.sub("\n", without_reasoning(text)).translate(_FULL_WIDTH).strip()
-
-
-def _stated(text: str) -> str | None:
-    """What the last `<answer>` tags hold; else the last box, or what follows the last label."""
-    if tagged := _TAGGED.findall(text):
-        return _stated(tagged[-1].strip()) or tagged[-1].strip()
-    labels = list(_LABEL.finditer(text))
-    if boxes := _last_boxes(text):
-        # After a box, a line "Answer: 12" corrects it, and "the answer is unique" is a remark.
-        labels = [each for each in labels[-1:] if each.start() > boxes[-1].stop]
-        if not (
-            labels
-            and _OWN_LINE.fullmatch(
-                text, text.rfind("\n", 0, labels[0].start()) + 1, labels[0].end()
-            )
-        ):
-            return rf"\boxed{{{', '.join(text[box].strip() for box in boxes)}}}"
-    if not (labels and (line := _LINE.match(text, labels[-1].end()))):
-        return None
-    return _REMARK.sub("", _NEXT_SENTENCE.split(line[0].replace("**", ""))[0].strip())
-
-
-def _last_boxes(text: str) -> list[slice]:
-    """The inside of the last box, and of those that "and" or "or" joins to it."""
-    opened: list[re.Match[str]] = []
-    boxes: list[slice] = []
-    for brace in _BRACE.finditer(text):
-        if brace[0] == "{" or len(brace[0]) > 2:
-            opened.append(brace)
-        elif brace[0] == "}" and opened and (start := opened.pop())[0] != "{":
-            if not (boxes and _CONJUNCTION.fullmatch(text, boxes[-1].stop + 1, start.start())):
-                boxes = []
-            boxes.append(slice(start.end(), brace.start()))
-    return boxes
+def _in_digits(answer: str) -> str:
+    word = _unstyled(answer).rstrip(".").lower()
+    return str(_NUMBER_WORDS.index(word)) if word in _NUMBER_WORDS else answer
 
 
 def _unboxed(text: str) -> str:
@@ -139,15 +125,25 @@ def _unboxed(text: str) -> str:
 
 def _result(solution: str) -> str | None:
     """Of prose, its only quantity, or the only one that its last sentence arrives at."""
-    if (
-        solution.startswith("\\boxed")
-        or not _is_prose(solution)
-        or len(_QUANTITY.findall(solution)) == 1
-    ):
+    if solution.startswith("\\boxed") or not _is_prose(solution) or _has_one_quantity(solution):
         return solution
     last = re.split(r"\.\s+|。(?!\Z)|\n", solution)[-1]
-    counts = (len(_QUANTITY.findall(part)) for part in (last, last.rpartition("=")[2]))
-    return last if 1 in counts else None
+    return last if _has_one_quantity(last) or _has_one_quantity(last.rpartition("=")[2]) else None
+
+
+def _has_one_quantity(text: str) -> bool:
+    return len({each.rstrip(",") for each in _QUANTITY.findall(text)}) == 1
+
+
+def _same_unit(given: str, answer: str) -> bool:
+    """A bare 5 is `5 hours`, but `5 minutes` is not."""
+    if not (_PHRASE.fullmatch(answer) and _is_prose(answer)):
+        return True
+    said, wanted = (
+        {word.removesuffix("s") for word in re.findall("[a-z]{2,}", text.lower())} - _POWERS.keys()
+        for text in (_unstyled(given), answer)
+    )
+    return not said or wanted <= said or said <= wanted
 
 
 def _is_prose(text: str) -> bool:
@@ -159,6 +155,8 @@ def _is_text(answer: str) -> bool:
     if re.fullmatch(r"\$[a-z]{2}\$", answer) and answer != "$no$":
         return False
     plain = _unstyled(answer)
+    if _PHRASE.fullmatch(answer) and not _result(answer):  # several numbers, as in 3月5日
+        return True
     return bool(_TEXT.fullmatch(plain) or _OPTION.fullmatch(plain))
 
 
@@ -177,7 +175,7 @@ def _unstyled(text: str) -> str:
 
 def _words(text: str) -> list[str]:
     """Without case, punctuation and an opening article."""
-    words = regex.findall(r"[\w\p{S}#]+", regex.sub(r"\.(?!\d)|['\u2019]", "", text.casefold()))
+    words = _WORD.findall(regex.sub(r"\.(?!\d)|['\u2019]", "", text.casefold()))
     return words[1:] if len(words) > 1 and words[0] in ("the", "a", "an") else words
 
 
@@ -186,7 +184,9 @@ def _parse(text: str) -> list[Any]:
 
     if _SCIENTIFIC.fullmatch(plain := _unstyled(text).rstrip(".")):  # LaTeX's e is Euler's
         text = format(Decimal(plain), "f")
-    text = regex.sub(r"\p{Lo}[\p{Lo}\p{M}]*", " ", text).strip()  # a unit or a verb, as in 34个
+    text = _SCALED.sub(lambda n: format(Decimal(n[1]).scaleb(_POWERS[n[2]]), "f"), text)
+    for pattern, rewritten in _REWRITES:
+        text = regex.sub(pattern, rewritten, text).strip()
     if not (_is_prose(text) or _LATEX.search(text)):
         text = f"${text.rstrip('.')}$"  # of bare LaTeX, it would read only the first number
     return parse(text, extraction_mode="first_match", parsing_timeout=_timeout())

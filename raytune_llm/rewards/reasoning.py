@@ -7,6 +7,9 @@ DELIMITERS = {f"<{tag}>": f"</{tag}>" for tag in _TAGS} | {
     "[THINK]": "[/THINK]",  # Mistral
     "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",  # gpt-oss
     "<|channel>thought": "<channel|>",  # Gemma
+    "to=self<|message|>": "to=user<|message|>",  # Muse
+    "<|content_thinking|>": "<|content_text|>",  # Inkling
+    "<|inner_prefix|>": "<|inner_suffix|>",  # Apertus
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command
     "◁think▷": "◁/think▷",  # Kimi
     "<|begin_of_thought|>": "<|end_of_thought|>",  # OpenThoughts
@@ -14,9 +17,9 @@ DELIMITERS = {f"<{tag}>": f"</{tag}>" for tag in _TAGS} | {
 
 _BLOCK = re.compile(
     "|".join(rf"{re.escape(start)}.*?(?:{re.escape(end)}|\Z)" for start, end in DELIMITERS.items()),
-    re.DOTALL,
+    re.DOTALL | re.IGNORECASE,
 )
-_END = re.compile("|".join(map(re.escape, DELIMITERS.values())))
+_END = re.compile("|".join(map(re.escape, DELIMITERS.values())), re.IGNORECASE)
 _OPEN_AT_END = re.compile(rf"(?:{'|'.join(map(re.escape, DELIMITERS))})\s*\Z")
 
 

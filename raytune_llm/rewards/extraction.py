@@ -1,0 +1,78 @@
+"""Finding the answer that a completion, or a worked solution, states."""
+
+import re
+
+from raytune_llm.rewards.reasoning import without_reasoning
+
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
+_MARKER = re.compile(r"<\|\w+\|>")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
+_IN_JSON = re.compile(r'[{,]\s*+"(?:final_)?answer"\s*:\s*(?:"([^"]*)"|([-\w.]+))')
+_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
+_CONJUNCTION = re.compile(r"[\s$]*+(?:(?:,|and|or)[\s$]*+)+")
+_LABEL = re.compile(
+    r"""(?: \b (?: answer | correct [ ] (?:option|choice) ) \**
+                (?: \s+is\b \** \s*+ :? | \s*+: | [ ]*+= )
+          | ^ [\#*]{1,6} [ *]{0,3} (?:final[ ])? answer \** $           # a heading
+          | (?:答案|答え) (?: [是为為は] \s*+ :? | : ) | 故选 :?
+          | \#{4} (?= [ \t]*+ (?:-?\$?\.?\d .{0,80} | [A-Z]) \Z )  # as GSM8K ends a solution
+        ) (?:\*\*)? \s*""",
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_COMMENT = re.compile(  # as in "this answer is correct"
+    r"(?<=is )(?:correct|right|valid|unique|helpful|consistent|reasonable|found|[a-z]{3,}ed)\b"
+)
+_OWN_LINE = re.compile(r"[\s*#]*(?:(?:final )?answer\W*|(?:最终)?答案:)?\s*", re.IGNORECASE)
+_LINE = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*", re.DOTALL)
+_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(])")  # and not the power in 2**3
+_AFTER_ANSWER = re.compile(
+    r"""\.\s+ (?= [A-Z]\w* [ ] [a-z\d] ) | 。                        # the next sentence
+      | ,? [ ] (?:because|since) [ ] | , [ ] (?:not|which) [ ]
+      | \s \( (?= [^()]* (?<![\\a-z]) [a-z]{4} ) [^()]*+ \) \.? \Z   # a remark in brackets""",
+    re.VERBOSE,
+)
+
+
+def final_text(text: str) -> str:
+    """Without reasoning and special tokens."""
+    return _MARKER.sub("\n", without_reasoning(text)).translate(_FULL_WIDTH).strip()
+
+
+def stated_answer(text: str) -> str | None:
+    """What the last `<answer>` tags hold; else the last box, or what follows the last label."""
+    if tagged := _TAGGED.findall(text):
+        return stated_answer(tagged[-1].strip()) or tagged[-1].strip()
+    if fields := _IN_JSON.findall(text):
+        return "".join(fields[-1])
+    labels = list(_LABEL.finditer(text))
+    labels = [each for each in labels if not _COMMENT.match(text, each.end())] or labels
+    boxes = _last_boxes(text)
+    if boxes and not (labels and _corrects(labels[-1], boxes[-1])):
+        return rf"\boxed{{{', '.join(text[box].strip() for box in boxes)}}}"
+    if not (labels and (line := _LINE.match(text, labels[-1].end()))):
+        return None
+    return _AFTER_ANSWER.split(_BOLD.sub("", line[0]).strip(), maxsplit=1)[0].strip()
+
+
+def _corrects(label: re.Match[str], box: slice) -> bool:
+    """After a box, only a label that starts a line gives another answer."""
+    line_start = label.string.rfind("\n", 0, label.start()) + 1
+    is_own_line = _OWN_LINE.fullmatch(label.string, line_start, label.end())
+    return label.start() > box.stop and bool(is_own_line)
+
+
+def _last_boxes(text: str) -> list[slice]:
+    """The inside of the last box that has one, and of those that "and" or "or" joins to it."""
+    opened: list[re.Match[str]] = []
+    boxes: list[slice] = []
+    for brace in _BRACE.finditer(text):
+        if brace[0] == "{" or len(brace[0]) > 2:
+            opened.append(brace)
+        elif brace[0] == "}" and opened:
+            start = opened.pop()
+            if start[0] == "{" or start.end() == brace.start():
+                continue
+            if not (boxes and _CONJUNCTION.fullmatch(text, boxes[-1].stop + 1, start.start())):
+                boxes = []
+            boxes.append(slice(start.end(), brace.start()))
+    return boxes
