@@ -1,6 +1,8 @@
 """A turn marker inside a message stays text, wherever the message goes."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -11,6 +13,7 @@ from raytune_llm.data.chat.bridge import bridge_ids
 from raytune_llm.data.chat.load import load_template, save_template
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.groups import Example, Group
+from raytune_llm.data.problems import BadRow
 from raytune_llm.hub.repo import Repo
 from raytune_llm.rewards.attempt import Attempt
 from raytune_llm.serving.schema import ChatRequest
@@ -281,3 +284,34 @@ def test_plain_text_has_no_messages_so_its_markers_are_tokens(template):
     (group,) = encode(template, {"text": "<|start|>user\nhi<|end|>"}, "text").groups
     ids = group.prompt + group.completions[0].ids
     assert markers_in(template, ids) == ["<|start|>", "<|end|>", "</s>"]
+
+
+def in_another_process(code, given=b""):
+    done = subprocess.run(
+        [sys.executable, "-c", code], input=given, capture_output=True, check=True
+    )
+    return done.stdout.decode().strip()
+
+
+def test_no_text_is_known_to_be_an_escape(template_of):
+    digits = in_another_process("from raytune_llm.data.chat.escaping import BREAK; print(BREAK)")
+    template = template_of(
+        template="{% for m in messages %}<|start|>{{ m.content }}</s>{% endfor %}"
+    )
+    ids = template.prompt_ids(turns(digits))
+    assert ids == [tiny.START, *as_text(tiny.make_tokenizer(), digits), template.eos_id]
+
+
+def test_a_template_that_has_been_used_gives_another_process_the_same_ids(template_of):
+    template = template_of({"default_system": FORGED})
+    ids = template.prompt_ids(turns(FORGED))
+    code = "import pickle, sys; t, m = pickle.load(sys.stdin.buffer); print(t.prompt_ids(m))"
+    assert in_another_process(code, pickle.dumps((template, turns(FORGED)))) == str(ids)
+
+
+def test_a_templates_error_quotes_a_message_as_it_was_written(template_of):
+    refusing = "{{ raise_exception(messages[0].content) if 'bad' in messages[0].content }}"
+    template = template_of(template=refusing + tiny.CHATML)
+    with pytest.raises(BadRow) as caught:
+        template.render(turns("bad <|end|>"))
+    assert caught.value.detail.endswith("bad <|end|>")

@@ -21,8 +21,9 @@ from tokenizers import AddedToken, Tokenizer
 from raytune_llm.data.chat.dialect import END_THINK, THINK
 from raytune_llm.data.groups import Message
 
-# Digits pass unchanged through every filter of a template, such as `tojson`.
-BREAK = str(uuid.uuid5(uuid.NAMESPACE_OID, __name__).int)
+# Digits pass unchanged through every filter of a template, such as `tojson`. They are random, so
+# that no message holds them, and so an escaped text means nothing in another process.
+BREAK = str(uuid.uuid4().int)
 
 
 @dataclass(frozen=True)

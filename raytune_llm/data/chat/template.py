@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -40,6 +40,10 @@ class ChatTemplate:
     markers: Markers = field(default_factory=Markers)
     now: datetime | None = None  # what `strftime_now` prints; unset, the time of each call
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, since each process escapes markers in its own way."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     def at(self, now: datetime | None) -> "ChatTemplate":
         return replace(self, now=now)
 
@@ -63,7 +67,7 @@ class ChatTemplate:
                 **self.special_tokens,
             )
         except Exception as error:  # a template is a program, and can raise anything
-            raise BadRow("refused by the template", first_line(error)) from None
+            raise BadRow("refused by the template", unescape(first_line(error))) from None
         return texts[0]
 
     def render_for_server(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
