@@ -40,6 +40,10 @@ def refusal(*arguments):
         ("c.yaml", f"hf_hub_token: *{SECRET}", "undefined alias (line 1"),
         ("c.yaml", f"hf_hub_token: !{SECRET}!x y", "line 1"),
         ("c.yaml", f"seed: 1\nhf_hub_token: {SECRET}\x07", "line 2"),
+        ("c.yaml", f"seed: 1\nhf_hub_token: !{SECRET}", "line 2 has a value that starts with"),
+        ("c.yaml", f"hf_hub_token: &{SECRET}\nseed: 1", "line 1 has a value that starts with"),
+        ("c.yaml", f'hf_hub_token: "\\U99999999{SECRET}"', "names no character"),
+        ("c.yaml", f"stage: dpo\npref_loss: a\n  {SECRET.lower()}", "`pref_loss` a..."),
         ("c.yaml", f"hf_hub_token: {{{{{SECRET}}}}}", "used as a key"),
         ("c.yaml", f"hf_hub_token: [{SECRET}]", "`hf_hub_token` cannot be"),
         ("c.yaml", f"lora_target:\n  hf_hub_token: {SECRET}", "`lora_target` cannot be a mapping"),
@@ -90,8 +94,9 @@ def test_aliases_that_multiply_are_refused_before_they_are_expanded(tmp_path, it
         ("c.yaml", "seed: &a [*a]"),
         ("c.yaml", "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(300))),
         ("c.yaml", "peft_config" + ".a" * 400 + ": 1"),
+        ("c.json", '{"peft_config": {"a' + ".a" * 3000 + '": 1}}'),
     ],
-    ids=["yaml", "json", "json objects", "cycle", "chain", "dots"],
+    ids=["yaml", "json", "json objects", "cycle", "chain", "dots", "inner dots"],
 )
 def test_deep_nesting_in_a_file_is_refused(tmp_path, name, text):
     (tmp_path / name).write_text(text)

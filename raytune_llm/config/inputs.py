@@ -72,7 +72,7 @@ def merge(*layers: Mapping[str, Any]) -> Keys:
     """Later layers win. A dotted key, such as `deployments.policy.num_gpus`, sets one leaf."""
     for key, value in (pair for layer in layers for pair in layer.items()):
         try:
-            check_size(value, level=str(key).count("."))
+            check_size({key: value})
         except ValueError as error:
             raise UserError(f"`{shown_key(str(key))}` is not valid: {error}.") from None
     return _merged(*layers)

@@ -4,6 +4,7 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.preference import CPO_LOSSES, DPO_LOSSES, CpoSettings, DpoSettings
 from raytune_llm.config.stages import KtoConfig, PairConfig
+from raytune_llm.config.syntax import shown_key
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 
@@ -29,8 +30,8 @@ def check_losses(config: TrainConfig) -> None:
     for name in config.pair.pref_loss:
         if name not in known and ":" not in name:
             raise UserError(
-                f"{config.stage} has no `pref_loss` {name}. Choose from {', '.join(known)}, or "
-                "give your own as file.py:function."
+                f"{config.stage} has no `pref_loss` {shown_key(name)}. Choose from "
+                f"{', '.join(known)}, or give your own as file.py:function."
             )
     weights, losses = getattr(config.pair, "loss_weights", ()), len(config.pair.pref_loss)
     if weights and len(weights) != losses:

@@ -22,6 +22,14 @@ _QUOTED_WORD = re.compile(r""" (?:'(?!<[a-z ]+>')[^']{3,}'|"[^"]{3,}")""")
 class _TextLoader(yaml.BaseLoader):
     """Scalars stay text, so `007` and `no` mean whatever the setting's type says."""
 
+    def compose_scalar_node(self, anchor: Any) -> Any:
+        """YAML reads a password such as `!abc` or `&abc` as an empty text."""
+        event = self.peek_event()
+        if (anchor or (event.tag or "").startswith("!")) and not (event.value or event.style):
+            line = event.start_mark.line + 1
+            raise ValueError(f"line {line} has a value that starts with ! or &; put it in quotes")
+        return super().compose_scalar_node(anchor)
+
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = without_repeats(self.construct_pairs(node, deep=True))
         bases = keys.pop("<<", [])
@@ -32,13 +40,15 @@ class _TextLoader(yaml.BaseLoader):
         return keys
 
 
-def parse_yaml(text: str, loader: Any = _TextLoader) -> Any:
+def parse_yaml(text: str) -> Any:
     """Raises ValueError, whose message is safe to show."""
     try:
         check_size(yaml.compose(text, yaml.BaseLoader), 2 * len(text) + _MOST_GROWTH)
-        return yaml.load(text, loader)
+        return yaml.load(text, _TextLoader)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    except OverflowError:
+        raise ValueError("a \\U in double quotes names no character") from None
     except yaml.MarkedYAMLError as error:
         raise ValueError(_described(error)) from None
     except yaml.reader.ReaderError as error:
@@ -67,9 +77,9 @@ def without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     return keys
 
 
-def check_size(value: Any, most: float = float("inf"), level: int = 0) -> None:
+def check_size(value: Any, most: float = float("inf")) -> None:
     """Of a value or a YAML node. What is referred to twice counts twice, as it will when copied."""
-    size, waiting = 0, [(value, level)]
+    size, waiting = 0, [(value, 0)]
     while waiting:
         item, level = waiting.pop()
         size += 1 + (len(item.value) if isinstance(item, yaml.ScalarNode) else 0)
@@ -77,7 +87,10 @@ def check_size(value: Any, most: float = float("inf"), level: int = 0) -> None:
             raise ValueError(_TOO_DEEP)
         if size > most:
             raise ValueError("its aliases (*name) make it too large; write the values out")
-        waiting += ((part, level + 1) for part in _parts(item))
+        if isinstance(item, Mapping):  # each dot in a key becomes a level
+            waiting += ((part, level + 1 + str(key).count(".")) for key, part in item.items())
+        else:
+            waiting += ((part, level + 1) for part in _parts(item))
 
 
 def shown(value: Any) -> str:
@@ -101,8 +114,6 @@ def _parts(item: Any) -> Iterable[Any]:
         return (part for pair in item.value for part in pair)
     if isinstance(item, yaml.SequenceNode):
         return item.value
-    if isinstance(item, Mapping):
-        return item.values()
     return item if isinstance(item, list | tuple) else ()
 
 
