@@ -128,10 +128,10 @@ def test_a_copy_of_a_checkpoint_under_another_number_is_left_alone(train, stoppe
 @pytest.mark.parametrize("name", [".lock", ".lock/notes.txt"])
 def test_another_programs_lock_is_not_deleted(tmp_path, bucket, name):
     for folder in (Location(str(tmp_path)), bucket):
-        plant(folder, [name])
+        (folder / name).write(b"pid 12\n")
         with pytest.raises(UserError, match=r"\.lock is not one that"), locked(folder):
             pass
-        assert not lost(folder, [name])
+        assert (folder / name).read() == b"pid 12\n"
 
 
 def test_what_comes_in_the_way_during_a_run_is_kept(train, tmp_path):

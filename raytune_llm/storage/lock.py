@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 LOCK_FILE = ".lock"
 
-_CONTENT = re.compile(rb"[0-9a-f \0]*")  # tokens, or what a loss of power leaves of them
+_CONTENT = re.compile(rb"[\w-]*( [0-9a-f]{32})?|\0+")  # a loss of power may leave zeros
 _RENEWAL_SECONDS = 3.0
 _MISSED_RENEWALS = 5
 
