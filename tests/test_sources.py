@@ -362,7 +362,11 @@ def test_an_unusable_file_is_refused_with_the_cause(check, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("absent.json", "no data file .*absent.json"), ("absent*.json", "No data file matches")],
+    [
+        ("absent.json", "no data file .*absent.json"),
+        ("absent*.json", "No data file matches"),
+        ("file:///absent.json?region=x", "no data file .*absent.json"),
+    ],
 )
 def test_a_missing_file_is_named(check, name, message):
     with pytest.raises(UserError, match=message):

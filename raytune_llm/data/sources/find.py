@@ -110,7 +110,7 @@ class _Finder:
 
     def _missing(self, name: str) -> UserError:
         shown = name if "://" in name else user_path(name)
-        if has_magic(name):
+        if has_magic(name.partition("?")[0] if "://" in name else name):
             return UserError(f"No data file matches {shown}. Check the pattern.")
         close = difflib.get_close_matches(name, self.registry.names, n=1)
         return UserError(
