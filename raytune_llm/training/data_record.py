@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 Stored = Mapping[str, Any]  # a run.json or a sweep.json
 
 # What format 1 read wrongly and still kept, as it shows in a row's JSON.
-_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type")
+_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type", "system_(?:message|instruction)", "chosen_[a-z]+")
 _PASSAGES = "(?:context|passage|paragraph|document|article)s?"
 _MISREAD_BY_FORMAT_1 = re.compile(
     rf"""
