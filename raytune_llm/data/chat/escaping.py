@@ -37,6 +37,7 @@ class Markers:
 class Escaper:
     def __init__(self, tokenizer: Tokenizer, markers: Markers) -> None:
         self._tokenizer, self._markers = tokenizer, markers
+        self._normalises = tokenizer.normalizer is not None
         added, wanted = tokenizer.get_added_tokens_decoder(), set(markers.all)
         self._ids = {id: token.content for id, token in added.items() if token.content in wanted}
         self._whole = re.compile(f"{_any_of(markers.all)}(?!{BREAK})")
@@ -81,10 +82,13 @@ class Escaper:
         """`tokenize` is the plain tokenizer, which is enough for nearly all text."""
         if not self.has_escapes(text):
             ids = tokenize(unescape(text))
-            # A normaliser can make a marker of other characters, such as full-width brackets.
-            if sum(map(self._ids.__contains__, ids)) <= len(self._whole.findall(text)):
+            if not (self._normalises and self._has_more_markers(ids, text)):
                 return ids
         return self._aliased.encode(text)
+
+    def _has_more_markers(self, ids: list[int], text: str) -> bool:
+        """A normaliser can make a marker of other characters, such as full-width brackets."""
+        return sum(map(self._ids.__contains__, ids)) > len(self._whole.findall(text))
 
     def _without_stop(self, answer: str) -> str:
         """The template ends each answer, so a stop token that was typed there would be a second."""
