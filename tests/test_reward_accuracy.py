@@ -103,6 +103,7 @@ JUDGED = [
     (r"\frac 3 4", ["Answer: 0.75"], ["Answer: 3, 4"]),
     (r"\log_2 3", [r"\boxed{\log_{2}(3)}"], ["Answer: 3"]),
     ("2 m^2 + 1", [r"\boxed{1 + 2m^2}"], ["Answer: 3"]),
+    ("3 1/2 cups", [r"\boxed{\frac{7}{2}}", r"Answer: \frac{7}{2} cups"], ["Answer: 7/2 pints"]),
     ("seven", ["Answer: 7", "<answer>Seven</answer>"], ["Answer: eleven"]),
     ("5 hours", ["Answer: 5", "Answer: It takes 5 hours."], ["Answer: 5 minutes"]),
     ("Boeing 747 in 1969", ["Answer: boeing 747 in 1969"], ["Answer: Airbus 747 in 1969"]),

@@ -63,6 +63,7 @@ _HEDGE = re.compile(
     r"(?:\bnot|n't|\b(?:more|less|fewer|greater) than|不是)[ $]*-?\d", re.IGNORECASE
 )
 _SCALED = re.compile(rf"(\d+(?:\.\d+)?) ?({'|'.join(_POWERS)})")
+_WITH_UNIT = re.compile(rf"(.*[\d}}])(?: (?!{'|'.join(_POWERS)})[a-z]{{3,}}){{1,2}}\.?")
 _AFTER_NUMBER = r"(?<=(?:\A|\$|\\boxed\{)-?[\d. ]*\d) "  # the space after an opening number
 _REWRITES = [  # from how people type mathematics to what math_verify reads
     (r"\\\$|[€£¥₹°]", ""),
@@ -99,7 +100,7 @@ def grade(completion: str, right: Any) -> bool | None:
         return _same_math(_parse_anchored(given[-_LONGEST:]), _parse(answer))
     if len(given) > _LONGEST or not (result := _result(given)) or _HEDGE.search(result):
         return False
-    return _same_unit(result, answer) and _same_math(_parse(result), _parse(answer))
+    return _same_unit(given, listed) and _same_math(_parse(result), _parse(answer))
 
 
 def _answers(right: Any) -> list[str]:
@@ -127,6 +128,8 @@ def _result(solution: str) -> str | None:
     """Of prose, its only quantity, or the only one that its last sentence arrives at."""
     if solution.startswith("\\boxed") or not _is_prose(solution) or _has_one_quantity(solution):
         return solution
+    if (amount := _WITH_UNIT.fullmatch(solution)) and not _is_prose(amount[1]):
+        return amount[1]
     last = re.split(r"\.\s+|。(?!\Z)|\n", solution)[-1]
     return last if _has_one_quantity(last) or _has_one_quantity(last.rpartition("=")[2]) else None
 
@@ -140,10 +143,11 @@ def _same_unit(given: str, answer: str) -> bool:
     if not (_PHRASE.fullmatch(answer) and _is_prose(answer)):
         return True
     said, wanted = (
-        {word.removesuffix("s") for word in re.findall("[a-z]{2,}", text.lower())} - _POWERS.keys()
+        {word.removesuffix("s") for word in re.findall(r"(?<![\\a-z])[a-z]{2,}", text.lower())}
+        - _POWERS.keys()
         for text in (_unstyled(given), answer)
     )
-    return not said or wanted <= said or said <= wanted
+    return wanted <= said or said <= wanted
 
 
 def _is_prose(text: str) -> bool:
