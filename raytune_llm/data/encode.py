@@ -12,9 +12,9 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group, Message
 from raytune_llm.data.length import Limit
 from raytune_llm.data.problems import BadRow, Notes
+from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.shapes import (
     Conversation,
-    Row,
     read_conversation,
     read_margin,
     read_single_answer,

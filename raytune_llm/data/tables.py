@@ -17,7 +17,7 @@ from raytune_llm.data.encode import Encoded, Encoder
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.columns import Columns
-from raytune_llm.data.rows.shapes import Row
+from raytune_llm.data.rows.row import Row
 from raytune_llm.data.sources.source import RawRow, Source
 
 ROWS_PER_TABLE = 1024

@@ -1,23 +1,22 @@
 """Recognising a row's shape, and reading it as a conversation."""
 
 import re
-import shlex
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
 
 from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.problems import BadRow, Notes
-from raytune_llm.data.rows.columns import Columns, listed, plain_name
+from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.columns import listed, plain_name
 from raytune_llm.data.rows.parts import media_refused
+from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.tools import read_tools
-from raytune_llm.data.rows.turns import TurnReader, check_order, exchange, said, without_marks
-from raytune_llm.data.rows.values import is_blank, number_of, parse_json, structure_of, text_of
+from raytune_llm.data.rows.turns import check_order, exchange, said, without_marks
+from raytune_llm.data.rows.values import is_blank, number_of, structure_of, text_of
 from raytune_llm.data.rows.weights import MASK_COLUMNS, read_weight, weight_of
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # as HH-RLHF writes a dialogue
 _LABELS: dict[float | None, bool] = {1.0: True, 0.0: False, -1.0: False}
-_ASKING = ("messages", "prompt", "query", "instances", "history", "system", "tools")
 
 
 @dataclass
@@ -28,90 +27,6 @@ class Conversation:
     text: str | None = None  # plain text, in place of all those
     text_weight: float = 1.0
     is_desirable: bool | None = None  # KTO's label
-
-
-class Row:
-    """A row's fields by name. It remembers which were read, so that the rest can be reported."""
-
-    def __init__(self, text: str, columns: Columns) -> None:
-        self.cells = parse_json(text, "the row")
-        if not isinstance(self.cells, dict):
-            raise BadRow("not an object", "a row must be a JSON object")
-        self._values = self.cells | columns.nested(self.cells)
-        # Tables that were merged have each other's columns, as nulls.
-        filled = columns.find(tuple(name for name, v in self._values.items() if v is not None))
-        every = columns.find(tuple(self._values))
-        nulls = {f: name for f, name in every.items() if name not in filled.values()}
-        self._columns = nulls | filled
-        self.is_named = columns.is_named
-        self._read: set[str] = set()
-        self.turns = TurnReader(dict(columns.tags))
-        self.shape = ""
-        self.notes: Notes = {}
-
-    def column(self, field: str) -> str:
-        return self._columns.get(field, field)
-
-    def peek(self, field: str) -> Any:
-        return self._values[self._columns[field]] if field in self._columns else None
-
-    def has(self, field: str) -> bool:
-        return not is_blank(self.peek(field))
-
-    def take(self, field: str) -> Any:
-        if field in self._columns:
-            self._read.add(field)
-        return self.peek(field)
-
-    def ignore(self, field: str) -> None:
-        self._columns.pop(field, None)
-
-    def take_turns(self, field: str, role: str) -> list[Message]:
-        return self.turns.read(self.take(field), self.column(field), role)
-
-    def take_column(self, name: str) -> Any:
-        """For a column that is no field."""
-        self._columns[name] = name
-        return self.take(name)
-
-    def flags_for(self, *fields: str) -> str:
-        """The flags that would give the likeliest unknown columns to those fields, if missing."""
-        missing, unknown = [field for field in fields if field not in self._columns], self._unknown
-        # Ids and tags are shorter than what is to be trained, and labels are shorter still.
-        by_size = sorted(unknown, key=lambda name: len(str(self.cells[name])))
-        likeliest = by_size[:1] if missing == ["kto_tag"] else by_size[-len(missing) :]
-        pairs = zip(missing, sorted(likeliest, key=unknown.index), strict=False)
-        return " ".join(f"--columns.{field} {shlex.quote(name[:40])}" for field, name in pairs)
-
-    def suggest(self, *fields: str) -> str:
-        """The end of a message about missing fields. It is empty if no column could hold them."""
-        flags = self.flags_for(*fields)
-        return flags and f"; or, if it is in {listed(self._unknown)}, name it, as in {flags}"
-
-    @property
-    def _unknown(self) -> list[str]:
-        idle = {"context", "question"} - self._read  # alone, they make no prompt
-        known = {name for field, name in self._columns.items() if field not in idle}
-        return [name for name in self.cells if name not in known]
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._values)
-
-    @property
-    def unread(self) -> list[str]:
-        read = {self.column(field) for field in self._read}
-        parents = {name.partition(".")[0] for name in read if name not in self.cells}
-        return [name for name in self.cells if name not in read and plain_name(name) not in parents]
-
-    @property
-    def extras(self) -> dict[str, Any]:
-        """Every column that is not part of the prompt, a reference answer included."""
-        asking = {self.column(field) for field in self._read.intersection(_ASKING)}
-        extras = {name.strip(): cell for name, cell in self._values.items() if name not in asking}
-        if "solution" in self._columns:  # under both of the names that rewards take it by
-            extras |= dict.fromkeys(("solution", "ground_truth"), self.peek("solution"))
-        return extras
 
 
 def read_conversation(row: Row) -> Conversation:

@@ -14,7 +14,7 @@ from raytune_llm.config.option import user_path
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.columns import Columns, no_such_column, plain_name, read_mapping
-from raytune_llm.data.rows.shapes import Row
+from raytune_llm.data.rows.row import Row
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.paths import find_files

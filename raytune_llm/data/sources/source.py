@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 from raytune_llm.data.problems import MAX_ROW_CHARACTERS, BadRow
 from raytune_llm.data.rows.columns import Columns
-from raytune_llm.data.rows.shapes import Row
+from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.values import structure_of
 from raytune_llm.errors import UserError
 
