@@ -40,11 +40,11 @@ class _TextLoader(yaml.BaseLoader):
         return keys
 
 
-def parse_yaml(text: str) -> Any:
+def parse_yaml(text: str, loader: Any = _TextLoader) -> Any:
     """Raises ValueError, whose message is safe to show."""
     try:
         check_size(yaml.compose(text, yaml.BaseLoader), 2 * len(text) + _MOST_GROWTH)
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, loader)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     except OverflowError:
