@@ -33,7 +33,7 @@ class Comparison:
     def prepare(cls, configs: Sequence[EvalConfig]) -> "Comparison":
         """It finds what is wrong with any of the models before the first one loads."""
         folder = Location(str(configs[0].output.save_dir))
-        if folder.names() or (folder.is_local and Path(folder.name).is_file()):
+        if folder.contents() or (folder.is_local and Path(folder.name).is_file()):
             raise UserError(f"{folder} is not an empty folder. Choose another `save_dir`.")
         task = find_task(configs[0]) if configs[0].exam.task else None
         exams: dict[str, Exam] = {
