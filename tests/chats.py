@@ -10,7 +10,7 @@ from raytune_llm.data.chat.replies import Reply
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.rows.columns import Columns
-from raytune_llm.data.rows.shapes import Row
+from raytune_llm.data.rows.row import Row
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.generation.text import Answer
 from raytune_llm.hub.repo import Repo

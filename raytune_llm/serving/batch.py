@@ -11,7 +11,8 @@ from raytune_llm.config.serve import InferConfig, SpeakingConfig
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.problems import BadRow
-from raytune_llm.data.rows.shapes import Row, read_conversation
+from raytune_llm.data.rows.row import Row
+from raytune_llm.data.rows.shapes import read_conversation
 from raytune_llm.data.sources.files import DataFile
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.data.sources.source import RawRow, Source
