@@ -8,8 +8,10 @@ import shutil
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import openai
 import psutil
@@ -138,11 +140,14 @@ def test_sigterm_lets_an_answer_finish_and_then_stops_the_server(models, tmp_pat
         next(line for line in process.stdout if line.startswith("Serving"))
         its_own = psutil.Process(process.pid).children(recursive=True)
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
-        fields = ASK | ENDLESS | {"model": "base", "max_tokens": 3000}
-        with client.chat.completions.create(stream=True, **fields) as stream:
-            next(stream)
+        ask = partial(client.chat.completions.create, stream=True, **ASK | ENDLESS, model="base")
+        with ask() as endless, ask(max_tokens=200) as short:
+            next(endless), next(short)
             os.killpg(process.pid, signal.SIGTERM)  # as `timeout` does
-            assert list(stream)[-1].choices[0].finish_reason == "length"
+            long_after = time.monotonic() + 10  # Ray's own handler ends the cluster within 3 s
+            assert list(short)[-1].choices[0].finish_reason == "length"
+            while time.monotonic() < long_after:
+                assert next(endless).choices[0].finish_reason is None
         assert process.communicate(timeout=120)[0] == "Stopped.\n" and process.returncode == 143
         wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
 
