@@ -6,7 +6,6 @@ for nodes, lose the steps since the last checkpoint when it resizes, and end wit
 
 import logging
 import math
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import closing
@@ -32,6 +31,8 @@ from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import RAY_LOG
 
 log = logging.getLogger(__name__)
+
+_SECONDS_TO_GRANT = 5  # a busy cluster takes over a second to grant room that is free
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Attempts:
             if fewest == self.placement.workers:
                 return fewest
             with closing(self._ask_for_more(fewest)) as spares:
-                time.sleep(1)
+                spares.wait(_SECONDS_TO_GRANT)
                 return fewest + spares.granted() * len(self._team)
 
     def _ask_for_more(self, workers: int) -> Spares:

@@ -50,6 +50,12 @@ class Spares:
         states = (ray.util.placement_group_table(group)["state"] for group in self._groups)
         return sum(state == "CREATED" for state in states)
 
+    def wait(self, seconds: float) -> None:
+        """Until all are granted, or for that long."""
+        deadline = time.monotonic() + seconds
+        while self.granted() < len(self._groups) and time.monotonic() < deadline:
+            time.sleep(0.1)
+
     def close(self) -> None:
         while self._groups:
             remove_placement_group(self._groups.pop())
