@@ -36,6 +36,7 @@ RowKind = Literal[
     "text", "supervised", "pair", "scored pair", "labelled", "prompt", "answered prompt"
 ]
 PROMPTS = ("prompt", "answered prompt")  # these keep their messages and their other columns
+ANSWERS = ("supervised", "pair", "labelled")  # these train a language model on written answers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ FREE_KEYS = {
 }
 
 # With `resume_from_checkpoint` these may too, and are named.
-_LENGTH_KEYS = {"max_steps", "num_train_epochs"}
+LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _EXPLICIT_KEYS = ("resume_from_checkpoint", "resume_only_model")
 
 WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
@@ -185,7 +185,7 @@ def _as_in_format_1(earlier: Record, now: Record) -> Record:
 def _differences(job: Job, earlier: Record) -> str:
     changes = changed_settings(earlier["config"], job.config.flat(), earlier["format_version"])
     free = vars(job.config.generation) if isinstance(job.config, SftConfig) else {}
-    lengths = _LENGTH_KEYS if job.config.run.resume_from_checkpoint else set()
+    lengths = LENGTH_KEYS if job.config.run.resume_from_checkpoint else set()
     found = [change for key, change in changes.items() if key not in {*free, *lengths}]
     found += [
         f"{name} has been edited"

@@ -20,12 +20,10 @@ from raytune_llm.training.data_record import (
 from raytune_llm.training.job import Job
 from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, log_counts, make_plan
-from raytune_llm.training.resuming import WAYS_OUT, find_resumption, fingerprints
+from raytune_llm.training.resuming import LENGTH_KEYS, WAYS_OUT, find_resumption, fingerprints
 from raytune_llm.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-_LENGTH_KEYS = ("max_steps", "num_train_epochs")
 
 
 class Run:
@@ -104,7 +102,7 @@ class Run:
         return replace(plan, checkpoint=saved.location, steps_done=saved.step, first_step=first)
 
     def _keeps_length(self, run: Stored) -> bool:
-        return all(run["config"][key] == getattr(self.job.config.run, key) for key in _LENGTH_KEYS)
+        return all(run["config"][key] == getattr(self.job.config.run, key) for key in LENGTH_KEYS)
 
     def _survey(self, encode: Encode, keep: Keep) -> Survey:
         survey = Survey(self.job.config, self.job.sources, self._held_out_by)

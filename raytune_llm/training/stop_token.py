@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.train_config import ANSWERS
 from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.lineage import ADAPTER_CONFIG, peft_config_in, trained_token_ids
@@ -62,7 +63,7 @@ def _may_train_tokens(job: Job) -> bool:
     config, tuning = job.config, job.config.tuning
     return (
         config.evaluation.do_train
-        and config.row_kind in ("supervised", "pair", "labelled")
+        and config.row_kind in ANSWERS
         and tuning.finetuning_type == "lora"
         and not job.model.continues_adapter(tuning)
         and "trainable_token_indices" not in tuning.peft_config

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
+from raytune_llm.config.train_config import ANSWERS
 from raytune_llm.data.chat.load import as_trained
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
@@ -84,7 +85,7 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> bool
 
 def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
     config = job.config
-    has_answers = config.row_kind in ("supervised", "pair", "labelled")
+    has_answers = config.row_kind in ANSWERS
     if has_answers and config.evaluation.do_train and not config.chat.enable_thinking:
         return as_trained(job.template, plan.counts["train"])
     return job.template
