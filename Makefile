@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 INSTALLED := .venv/installed
 
-.PHONY: demo test fast lint install tools
+.PHONY: demo test test-all fast lint install tools
 
 demo: $(INSTALLED)
 	$(BIN)/raytune-llm demo
@@ -11,11 +11,16 @@ demo: $(INSTALLED)
 # The tests start hundreds of processes. Where Python may not cache, each would compile the package.
 test: lint
 	$(BIN)/python -m compileall -q raytune_llm
+	$(PYTEST) -m "not exhaustive"
+
+# With the full matrices of stages, models and settings.
+test-all: lint
+	$(BIN)/python -m compileall -q raytune_llm
 	$(PYTEST)
 
 # Without Ray or DeepSpeed.
 fast: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

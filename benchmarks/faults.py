@@ -24,7 +24,7 @@ from safetensors.torch import load_file
 
 from benchmarks.measure import describe_machine
 from raytune_llm.cluster.connect import connected
-from tests import tiny
+from tests.support import tiny
 
 # The end of each kind's process title.
 VICTIMS = {

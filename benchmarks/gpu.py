@@ -20,9 +20,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.data.groups import Completion, Group
+from raytune_llm.losses.sft import sft_loss
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.objectives.sft import sft_loss
 from raytune_llm.training.engine import PlainEngine
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.optimizers import OptimizerRecipe

@@ -12,7 +12,7 @@ from functools import partial
 import openai
 
 from benchmarks.measure import family_memory, serving
-from tests import tiny
+from tests.support import tiny
 
 WARM_UP, REQUESTS, EVERY = 500, 2000, 500
 

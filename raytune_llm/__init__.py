@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from raytune_llm.api import check, evaluate, export, infer, sweep, train
     from raytune_llm.chat import ChatModel
     from raytune_llm.evaluation.reward_function import reward_function
-    from raytune_llm.objectives.pairs import Pairs
+    from raytune_llm.losses.pairs import Pairs
     from raytune_llm.rewards.calls import Episode
 
 __all__ = [

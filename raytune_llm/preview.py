@@ -21,9 +21,9 @@ from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
 from raytune_llm.memory.report import estimate_memory
+from raytune_llm.rl.rehearsal import rehearse
 from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job, prepare_job
-from raytune_llm.training.online.rehearsal import rehearse
 from raytune_llm.training.plan import Plan, make_plan
 
 log = logging.getLogger(__name__)

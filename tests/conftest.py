@@ -11,8 +11,8 @@ import transformers
 import raytune_llm
 from raytune_llm.training import reports
 from raytune_llm.training.reports import _CURVES
-from tests import tiny
-from tests.chats import template_in
+from tests.support import tiny
+from tests.support.chats import template_in
 
 transformers.logging.disable_progress_bar()
 

@@ -11,8 +11,8 @@ import pytest
 from raytune_llm.data import tables
 from raytune_llm.data.display import COLOUR, show_example
 from raytune_llm.errors import UserError
-from tests import tiny
-from tests.chats import encode, turns
+from tests.support import tiny
+from tests.support.chats import encode, turns
 
 ROWS = [
     {"prompt": "q", "output": "a", "id": 1},

@@ -13,7 +13,7 @@ import pytest
 
 from raytune_llm import cli
 from raytune_llm.cli import main
-from tests.on_ray import ROOT
+from tests.support.on_ray import ROOT
 
 TRAIN = ["train", "--model_name_or_path=owner/model", "--dataset=rows.jsonl"]
 # It prints in each of the ways that a command does, and last of all leaves a mark.

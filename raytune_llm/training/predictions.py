@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from raytune_llm.data.groups import Group
+from raytune_llm.losses.preference import PreferenceObjective
 from raytune_llm.models.inference import Reading
-from raytune_llm.objectives.preference import PreferenceObjective
 from raytune_llm.training.reference import log_probs_of
 
 Readings = Sequence[Sequence[Reading]]  # for each group, one for each completion

@@ -3,9 +3,9 @@
 import torch
 
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.objectives.aot import rivals
-from raytune_llm.objectives.preference import PreferenceObjective
-from raytune_llm.objectives.terms import answer_sums
+from raytune_llm.losses.aot import rivals
+from raytune_llm.losses.preference import PreferenceObjective
+from raytune_llm.losses.terms import answer_sums
 from raytune_llm.training.feeds import Feed, Step, groups_of, one_update
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.reference import Read, Remembered, log_probs_of

@@ -8,26 +8,26 @@ import torch
 
 from raytune_llm.config import stages as configs
 from raytune_llm.config.model import ForwardSettings
+from raytune_llm.losses import pairs
+from raytune_llm.losses.gkd import generalized_jsd, gkd_loss
+from raytune_llm.losses.grpo import GrpoObjective
+from raytune_llm.losses.kto import kto_loss
+from raytune_llm.losses.ppo import ppo_loss
+from raytune_llm.losses.preference import PreferenceObjective
+from raytune_llm.losses.rm import rm_loss
+from raytune_llm.losses.sft import sft_loss
+from raytune_llm.losses.terms import Objective
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import LanguageModel, Model, RewardModel
 from raytune_llm.models.student import Lesson, Student
-from raytune_llm.objectives import pairs
-from raytune_llm.objectives.gkd import generalized_jsd, gkd_loss
-from raytune_llm.objectives.grpo import GrpoObjective
-from raytune_llm.objectives.kto import kto_loss
-from raytune_llm.objectives.ppo import ppo_loss
-from raytune_llm.objectives.preference import PreferenceObjective
-from raytune_llm.objectives.rm import rm_loss
-from raytune_llm.objectives.sft import sft_loss
-from raytune_llm.objectives.terms import Objective
+from raytune_llm.rl.gkd_feed import GkdFeed
+from raytune_llm.rl.grpo_feed import GrpoFeed
+from raytune_llm.rl.ppo_feed import PpoFeed
 from raytune_llm.training import predictions
 from raytune_llm.training.batches import Batches
 from raytune_llm.training.feeds import Feed
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
-from raytune_llm.training.online.gkd_feed import GkdFeed
-from raytune_llm.training.online.grpo_feed import GrpoFeed
-from raytune_llm.training.online.ppo_feed import PpoFeed
 from raytune_llm.training.preference_feeds import DpoFeed, KtoFeed
 from raytune_llm.training.reference import reference_reader
 from raytune_llm.training.services import Services

@@ -1,0 +1,1 @@
+"""Online stages: rollouts, and the steps of PPO, GRPO and distillation."""

@@ -1,1 +1,0 @@
-"""The feeds of the stages that sample their own answers."""
