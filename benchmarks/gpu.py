@@ -20,12 +20,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.data.groups import Completion, Group
+from raytune_llm.engines.base import PlainEngine
+from raytune_llm.engines.optimizers import OptimizerRecipe
 from raytune_llm.losses.sft import sft_loss
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.training.engine import PlainEngine
 from raytune_llm.training.learner import Learner
-from raytune_llm.training.optimizers import OptimizerRecipe
 from raytune_llm.training.world import World
 
 VOCABULARY = 128_256

@@ -35,7 +35,7 @@ def work(keys: dict[str, Any]) -> None:
 
     from raytune_llm.config.load import load_train_config
     from raytune_llm.config.model_checks import zero_config
-    from raytune_llm.training.deepspeed_engine import DeepSpeed
+    from raytune_llm.engines.zero import DeepSpeed
     from raytune_llm.training.local import train_locally
 
     config = load_train_config(keys)

@@ -81,8 +81,8 @@ def _train(assignment: Assignment, course: Callable[[], Course], line: Line, sea
 
     # DeepSpeed would import MLflow, for its autotuner. Only the driver reports to trackers.
     with never_collected(), hidden("mlflow"):
+        from raytune_llm.engines.zero import DeepSpeed
         from raytune_llm.models.hardware import Hardware
-        from raytune_llm.training.deepspeed_engine import DeepSpeed
         from raytune_llm.training.services import Services
         from raytune_llm.training.worker import Surroundings, run_worker
         from raytune_llm.training.world import World

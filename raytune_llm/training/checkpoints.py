@@ -13,6 +13,8 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from raytune_llm.engines.base import WEIGHT
+from raytune_llm.engines.optimizers import updates_taken
 from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.model import of_network
 from raytune_llm.models.origin import FORMAT_VERSION, RUN_FILE
@@ -21,9 +23,7 @@ from raytune_llm.models.sharding import shape_of
 from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.copies import passing_copy
 from raytune_llm.storage.location import Location
-from raytune_llm.training.engine import WEIGHT
 from raytune_llm.training.learner import Learner
-from raytune_llm.training.optimizers import updates_taken
 from raytune_llm.training.run_folder import CARD_FILE, TRAINER_LOG, RunFolder
 from raytune_llm.training.saved import STATE_FILE
 

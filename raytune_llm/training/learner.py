@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Completion, Group
+from raytune_llm.engines.base import WEIGHT, Engine
+from raytune_llm.engines.optimizers import set_rate, set_updates_taken
 from raytune_llm.errors import PassTooLarge, UserError, first_line, is_out_of_memory
 from raytune_llm.losses.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.models.batch import Batch, make_batch
@@ -19,8 +21,6 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import Reading, read_outputs, regrouped
 from raytune_llm.models.model import Model, Outputs, of_network
 from raytune_llm.models.sequence_parallel import ALONE, Team
-from raytune_llm.training.engine import WEIGHT, Engine
-from raytune_llm.training.optimizers import set_rate, set_updates_taken
 from raytune_llm.training.world import World
 
 Metrics = dict[str, float]

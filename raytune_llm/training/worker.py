@@ -10,17 +10,17 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
 from raytune_llm.data.mixing import Selection
 from raytune_llm.data.stream import ExampleStream
+from raytune_llm.engines.base import Backend
+from raytune_llm.engines.optimizers import OptimizerRecipe
 from raytune_llm.errors import UserError
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kept_base import KeptBase
 from raytune_llm.models.passes import tokens_per_pass
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.sequence_parallel import join_team
-from raytune_llm.training.engine import Backend
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.loop import Loop
-from raytune_llm.training.optimizers import OptimizerRecipe
 from raytune_llm.training.plan import Plan, log_counts
 from raytune_llm.training.run_folder import Record, RunFolder
 from raytune_llm.training.services import Services, with_local_services

@@ -10,6 +10,7 @@ import transformers
 
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.config.stages import STAGES
+from raytune_llm.engines.optimizers import OptimizerRecipe, set_rate
 from raytune_llm.generation.protocol import Request
 from raytune_llm.models import attention
 from raytune_llm.models.batch import make_batch
@@ -18,7 +19,6 @@ from raytune_llm.models.loading import cast
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.models.scores import Scores
 from raytune_llm.training.local import train_locally
-from raytune_llm.training.optimizers import OptimizerRecipe, set_rate
 from tests.support import tiny
 from tests.support.updates import first_update
 from tests.support.ways import WAYS

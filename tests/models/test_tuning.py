@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import raytune_llm
 from raytune_llm.config.optimizer import OptimizerSettings
+from raytune_llm.engines.base import Backend
 from raytune_llm.errors import UserError
-from raytune_llm.training.engine import Backend
 from raytune_llm.training.schedule import rate_schedule
 from tests.support import tiny
 from tests.support.ways import FULL, WAYS

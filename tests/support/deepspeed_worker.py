@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.model_checks import zero_config
-from raytune_llm.training.deepspeed_engine import DeepSpeed
+from raytune_llm.engines.zero import DeepSpeed
 from raytune_llm.training.local import train_locally
 from raytune_llm.training.world import World
 

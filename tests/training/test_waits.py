@@ -157,7 +157,7 @@ def test_a_step_reads_the_norm_and_then_all_its_metrics_at_once(keys_of, tmp_pat
 def test_deepspeed_times_no_pass_unless_a_file_asks_for_it():
     from deepspeed.utils.config import get_timers_config
 
-    from raytune_llm.training.deepspeed_engine import _complete
+    from raytune_llm.engines.zero import _complete
 
     given = {"zero_optimization": {"stage": 1}}
     assert not get_timers_config(_complete(given, META)).enabled

@@ -7,11 +7,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from raytune_llm.engines.optimizers import OptimizerRecipe
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import Sharding, cast
 from raytune_llm.models.model import Model, Outputs
-from raytune_llm.training.optimizers import OptimizerRecipe
 
 WEIGHT = "weight"
 

@@ -16,15 +16,15 @@ from deepspeed import utils as zero
 from torch import Tensor
 from transformers.integrations import deepspeed as integration
 
+from raytune_llm.engines.base import WEIGHT, Backend, Engine, PlainEngine
+from raytune_llm.engines.fp32_copies import Fp32Copies
+from raytune_llm.engines.optimizers import OptimizerRecipe
 from raytune_llm.errors import UserError
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import Sharding, cast
 from raytune_llm.models.model import Model, Outputs
 from raytune_llm.models.sharding import is_one_unit, shape_of
-from raytune_llm.training.engine import WEIGHT, Backend, Engine, PlainEngine
-from raytune_llm.training.fp32_copies import Fp32Copies
-from raytune_llm.training.optimizers import OptimizerRecipe
 
 log = logging.getLogger(__name__)
 
