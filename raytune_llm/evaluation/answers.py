@@ -24,14 +24,12 @@ from raytune_llm.generation.protocol import Sample
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
-from raytune_llm.rewards.assembly import find_functions, start_functions
-from raytune_llm.rewards.attempt import Attempt
-from raytune_llm.rewards.decoder import CompletionDecoder
-from raytune_llm.rewards.functions import RewardFunctions
-from raytune_llm.rewards.judge import Judge, LocalPanel
+from raytune_llm.rewards.extraction import without_reasoning
+from raytune_llm.rewards.functions import RewardFunctions, find_functions, start_functions
+from raytune_llm.rewards.manager import LocalRewardModels, RewardManager
 from raytune_llm.rewards.pool import FunctionPool
-from raytune_llm.rewards.reasoning import without_reasoning
 from raytune_llm.rewards.scorer import load_scorer
+from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 from raytune_llm.serving.batch import Answering, Asked, Record, Worker
 from raytune_llm.storage.location import Location
 from raytune_llm.training.run_folder import PREDICTIONS_FILE
@@ -85,8 +83,11 @@ class AnswerExam:
         """The reward models load first, since the sampler's cache sizes itself by what is left."""
         scorers = [load_scorer(model, hardware) for model in self.reward_models]
         functions = self._tried(self._pool()) if self.rewards.reward_funcs else None
-        template, panel = self.answering.speaker.template, LocalPanel(scorers) if scorers else None
-        judge = Judge.of(self.rewards, self.servers, template, functions, panel)
+        template, panel = (
+            self.answering.speaker.template,
+            LocalRewardModels(scorers) if scorers else None,
+        )
+        judge = RewardManager.build(self.rewards, self.servers, template, functions, panel)
         sampler = load_sampler(self.answering.model, self.config.sampler, hardware)
         return partial(self._answer, sampler, judge, CompletionDecoder(template))
 
@@ -112,15 +113,19 @@ class AnswerExam:
         names = self.rewards.names[: len(self.rewards.reward_funcs)]
         width = self.rewards.reward_num_workers
         functions = RewardFunctions(names, pool, width, self.specimens, total_steps=0, group_size=1)
-        functions.try_out()
+        functions.dry_run()
         return functions
 
     def _answer(
-        self, sampler: LocalSampler, judge: Judge, decoder: CompletionDecoder, items: list[Any]
+        self,
+        sampler: LocalSampler,
+        judge: RewardManager,
+        decoder: CompletionDecoder,
+        items: list[Any],
     ) -> list[Record]:
         records, answered = self.answering.answer(items, sampler)
         attempts = [_attempt(decoder, *pair) for pair in answered]
-        judge.judge([[attempt] for attempt in attempts], 0)
+        judge.score([[attempt] for attempt in attempts], 0)
         tokenizer = self.answering.speaker.template.tokenizer
         for ((record, _, request, _), _), attempt in zip(answered, attempts, strict=True):
             record["prompt"] = tokenizer.decode(request.prompt, skip_special_tokens=False)
@@ -134,7 +139,7 @@ class AnswerExam:
         return records
 
 
-def _attempt(decoder: CompletionDecoder, asked: Asked, sample: Sample) -> Attempt:
+def _attempt(decoder: CompletionDecoder, asked: Asked, sample: Sample) -> Trajectory:
     text = decoder.text(asked.request.prompt, sample.ids, sample.stopped)
     turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
-    return Attempt(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)
+    return Trajectory(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)

@@ -11,7 +11,7 @@ from raytune_llm.config.reward_checks import check_rewards
 from raytune_llm.config.rewards import BUILT_IN_REWARDS, RewardSettings
 from raytune_llm.errors import UserError
 from raytune_llm.rewards.builtin import BuiltIn
-from raytune_llm.rewards.calls import Unfit
+from raytune_llm.rewards.calls import InvalidFunction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ def reward_function(name: str, /, **keys: Any) -> Callable[..., list[float | Non
             raise UserError(f"{reward} needs `{lacking[0]}`, with an item for each completion.")
         try:
             return function(**{k: v for k, v in columns.items() if k in needed or takes_columns})
-        except Unfit as error:
+        except InvalidFunction as error:
             raise UserError(f"{reward} {error}.") from None
 
     takes_columns = len(needed) < len(parameters)

@@ -13,7 +13,7 @@ from typing import Any
 import regex
 
 from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.rewards.calls import Unfit
+from raytune_llm.rewards.calls import InvalidFunction
 from raytune_llm.rewards.grading import grade
 
 # A final answer comes before `solution`, which is often worked out in prose.
@@ -90,19 +90,25 @@ def _right_answers(columns: dict[str, Any], count: int) -> list[Any]:
     by_name = {name.lower(): cells for name, cells in columns.items()}
     found = [name for name in _ANSWER_COLUMNS if name in by_name]
     if not found:
-        raise Unfit("needs the right answers, in a column `answer`, `solution` or `ground_truth`")
+        raise InvalidFunction(
+            "needs the right answers, in a column `answer`, `solution` or `ground_truth`"
+        )
     for name in found:
         if (
             isinstance(by_name[name], str)
             or not isinstance(by_name[name], Sized)
             or len(by_name[name]) != count
         ):
-            raise Unfit(f"needs `{name}` as a list, with an item for each of {count} completions")
+            raise InvalidFunction(
+                f"needs `{name}` as a list, with an item for each of {count} completions"
+            )
     by_name["reward_model"] = list(map(_ground_truth, by_name.get("reward_model", ())))
     rows = zip(*(by_name[name] for name in found), strict=True)
     answers = [next(filter(_is_filled, cells), None) for cells in rows]
     if any(isinstance(answer, dict) for answer in answers):
-        raise Unfit("cannot read an object as an answer. Name its field, as --columns.solution a.b")
+        raise InvalidFunction(
+            "cannot read an object as an answer. Name its field, as --columns.solution a.b"
+        )
     return answers
 
 

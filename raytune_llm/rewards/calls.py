@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from raytune_llm.data.groups import Message, Tool
 
@@ -22,8 +22,17 @@ _OF_THE_ANSWER = {
 }
 
 
-class Unfit(Exception):
+class InvalidFunction(Exception):
     """The function can never work as it is. The message goes on from its name."""
+
+
+class Loadable(Protocol):
+    def get(self) -> Callable[..., Any]: ...
+
+
+class CallFailure(NamedTuple):
+    cause: str
+    is_timeout: bool = False
 
 
 class _Text(str):
@@ -44,7 +53,7 @@ class _Text(str):
         raise AttributeError(f"'str' object has no attribute {name!r}")
 
 
-class Rewarded(NamedTuple):
+class RewardResult(NamedTuple):
     values: list[float | None]
     takes_messages: bool
     metrics: dict[str, float]  # from `log_metric`
@@ -62,18 +71,18 @@ class RewardCall:
     columns: frozenset[str]  # which of the arguments are the rows' own
     is_whole: bool  # whether it has whole groups, as a function may expect
 
-    def run(self, function: Callable[..., Any]) -> Rewarded:
+    def run(self, function: Callable[..., Any]) -> RewardResult:
         _Text.was_mistaken = False
         try:
             found = self._run(function, self.takes_messages)
         except Exception as error:
-            if isinstance(error, Unfit) and not self.is_whole:
+            if isinstance(error, InvalidFunction) and not self.is_whole:
                 raise ValueError(f"For one answer alone, it {error}.") from None
             if not _Text.was_mistaken:
                 raise
         return self._run(function, takes_messages=True) if _Text.was_mistaken else found
 
-    def _run(self, function: Callable[..., Any], takes_messages: bool) -> Rewarded:
+    def _run(self, function: Callable[..., Any], takes_messages: bool) -> RewardResult:
         metrics: dict[str, float] = {}
         shown: dict[str, list[str]] = {}
         texts = {name: list(map(_Text, self.arguments[name])) for name in self.as_messages}
@@ -84,7 +93,7 @@ class RewardCall:
             "log_extra": lambda column, values: shown.update({str(column): list(map(str, values))}),
         }
         found = _call(function, arguments, self.columns)
-        return Rewarded(
+        return RewardResult(
             _numbers(found, len(arguments["completions"])), takes_messages, metrics, shown
         )
 
@@ -98,7 +107,7 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: froz
     names, left, first = {each.name for each in named}, dict(arguments), []
     if named and not names & _OF_THE_ANSWER:
         if (name := named[0].name) in columns:
-            raise Unfit(
+            raise InvalidFunction(
                 f"takes `{name}` first, and that is a column. Call the answers `completions`"
             )
         if name not in arguments:
@@ -116,8 +125,10 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: froz
         raise
 
 
-def _lacking(name: str, arguments: dict[str, Any]) -> Unfit:
-    return Unfit(f"needs `{name}`, which no row has. It can be given: {', '.join(arguments)}")
+def _lacking(name: str, arguments: dict[str, Any]) -> InvalidFunction:
+    return InvalidFunction(
+        f"needs `{name}`, which no row has. It can be given: {', '.join(arguments)}"
+    )
 
 
 def _numbers(found: Any, count: int) -> list[float | None]:
@@ -126,9 +137,9 @@ def _numbers(found: Any, count: int) -> list[float | None]:
             raise TypeError
         values = [None if value is None else float(value) for value in found]
     except (TypeError, ValueError):
-        raise Unfit(f"must return a list of numbers, and gave {found!r:.200}") from None
+        raise InvalidFunction(f"must return a list of numbers, and gave {found!r:.200}") from None
     if len(values) != count:
-        raise Unfit(f"gave {len(values)} rewards for {count} completions")
+        raise InvalidFunction(f"gave {len(values)} rewards for {count} completions")
     return values
 
 
@@ -148,7 +159,7 @@ class Episode:
     info: dict[str, Any] = field(default_factory=dict)  # yours; rewards get it in `rollout_infos`
 
 
-class Replied(NamedTuple):
+class TurnResult(NamedTuple):
     reply: list[Message] | str | None
     info: bytes
 
@@ -159,13 +170,13 @@ class TurnCall:
     episode: Episode
     info: bytes  # pickled, since only these processes know the user's classes
 
-    def run(self, function: Callable[..., Any]) -> Replied:
+    def run(self, function: Callable[..., Any]) -> TurnResult:
         self.episode.info = _info(self.info)
         reply = _awaited(function(self.episode))
         reply = [reply] if isinstance(reply, dict) else reply
         if not isinstance(reply, list | str | None):
-            raise Unfit(f"must return messages, a text or None, and gave {reply!r:.200}")
-        return Replied(json.loads(json.dumps(reply)), pickle.dumps(self.episode.info))
+            raise InvalidFunction(f"must return messages, a text or None, and gave {reply!r:.200}")
+        return TurnResult(json.loads(json.dumps(reply)), pickle.dumps(self.episode.info))
 
 
 Call = RewardCall | TurnCall

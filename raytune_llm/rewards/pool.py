@@ -13,15 +13,14 @@ from queue import LifoQueue
 from typing import Any, Protocol
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.calls import Call
-from raytune_llm.rewards.host import Failure, Loadable
+from raytune_llm.rewards.calls import Call, CallFailure, Loadable
 
 _SECONDS_TO_LOAD = 600
 
 
-class Functions(Protocol):
+class FunctionRunner(Protocol):
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """Side by side. Each gives its result, or a Failure."""
+        """Side by side. Each gives its result, or a CallFailure."""
 
 
 class FunctionPool:
@@ -80,7 +79,7 @@ class _Host:
         descriptors = theirs.fileno(), self._last_words.fileno()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-um", "raytune_llm.rewards", *map(str, descriptors)],
+                [sys.executable, "-um", "raytune_llm.rewards.worker", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -103,8 +102,8 @@ class _Host:
         lines = self._last_words.read().decode(errors="replace").strip().splitlines()
         theirs = "\n".join(line for line in lines if _is_users(line))
         if is_late or "".join(lines).startswith("Timeout"):
-            return Failure(f"{what} took longer than `reward_timeout` allows.\n{theirs}", True)
-        return Failure(f"{what} ended its process.\n{theirs}".rstrip())
+            return CallFailure(f"{what} took longer than `reward_timeout` allows.\n{theirs}", True)
+        return CallFailure(f"{what} ended its process.\n{theirs}".rstrip())
 
 
 def _is_users(line: str) -> bool:

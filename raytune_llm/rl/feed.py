@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.models.inference import Reading
-from raytune_llm.rewards.attempt import Attempts, as_group, flat, sound
+from raytune_llm.rewards.trajectory import TrajectoryGroups, as_group, flatten, without_failed
 from raytune_llm.rl.reading import read_attempts
 from raytune_llm.rl.rollouts import Clock, Draw, Rollouts
 from raytune_llm.rl.watch import Watch, describe, record_of
@@ -43,18 +43,18 @@ class OnlineFeed(Feed):
             if step < self._batches.plan.total_steps and self._is_sampled(step + 1):
                 self._rollouts.begin(self._draw(self._batches.peek().examples, step + 1), clock)
         with clock.timing("scoring"):
-            updates = self._updates(kept, step, metrics) if (kept := sound(groups)) else []
+            updates = self._updates(kept, step, metrics) if (kept := without_failed(groups)) else []
         self._watch.see(step, groups, metrics)
         is_logged = config.rollout.log_completions and self._is_logged(step)
-        answers = [record_of(attempt, self._names) for attempt in flat(groups) if is_logged]
+        answers = [record_of(attempt, self._names) for attempt in flatten(groups) if is_logged]
         tokens = sum(as_group(group).size for group in groups)
         return Step(_timed(updates, clock, metrics), tokens, metrics, answers)
 
     def evaluate(self, examples: list[Example]) -> Step:
         groups, metrics = self._gather(self._draw(examples, 0), Clock())
         self._watch.see_evaluation(groups)
-        updates = self._updates(sound(groups), 0, metrics)
-        return Step(updates, 0, metrics, [record_of(each, self._names) for each in flat(groups)])
+        updates = self._updates(without_failed(groups), 0, metrics)
+        return Step(updates, 0, metrics, [record_of(each, self._names) for each in flatten(groups)])
 
     def review(self, metrics: Metrics) -> None:
         self._watch.review(metrics)
@@ -70,19 +70,19 @@ class OnlineFeed(Feed):
     def _is_sampled(self, step: int) -> bool:
         return True
 
-    def _gather(self, draw: Draw, clock: Clock) -> tuple[Attempts, Metrics]:
+    def _gather(self, draw: Draw, clock: Clock) -> tuple[TrajectoryGroups, Metrics]:
         groups = self._rollouts.take(draw, clock)
         return groups, describe(groups, self._names)
 
-    def _updates(self, groups: Attempts, step: int, metrics: Metrics) -> Updates:
+    def _updates(self, groups: TrajectoryGroups, step: int, metrics: Metrics) -> Updates:
         """It may add to `metrics`. In an evaluation, which is step 0, it makes one of them all."""
         raise NotImplementedError
 
-    def _read_own(self, groups: Attempts) -> list[Reading]:
+    def _read_own(self, groups: TrajectoryGroups) -> list[Reading]:
         return read_attempts(self._learner.read, groups, self._learner.tokens_per_pass)
 
-    def _read_reference(self, groups: Attempts) -> list[list[float]]:
-        known = [each.reference for each in flat(groups) if each.reference is not None]
+    def _read_reference(self, groups: TrajectoryGroups) -> list[list[float]]:
+        known = [each.reference for each in flatten(groups) if each.reference is not None]
         if known or not self._reference:
             return known
         readings = read_attempts(self._reference, groups, self._learner.tokens_per_pass)

@@ -10,7 +10,7 @@ from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.inference import Reading
 from raytune_llm.models.student import ABSENT
-from raytune_llm.rewards.attempt import Attempt, Attempts, as_group, flat
+from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, as_group, flatten
 from raytune_llm.rl.feed import OnlineFeed, Updates
 from raytune_llm.rl.rollouts import Clock, Draw
 from raytune_llm.rl.teachers import Teachers
@@ -36,12 +36,12 @@ class GkdFeed(OnlineFeed):
         random = np.random.default_rng([self._online.run.seed, step, _CHOOSING])
         return random.random() < self._settings.lmbda
 
-    def _gather(self, draw: Draw, clock: Clock) -> tuple[Attempts, Metrics]:
+    def _gather(self, draw: Draw, clock: Clock) -> tuple[TrajectoryGroups, Metrics]:
         if self._is_sampled(draw.step):
             groups, metrics = super()._gather(draw, clock)
             return groups, metrics | {"on_policy": 1.0}
         world, player = self._learner.world, self._rollouts.player
-        attempts = [Attempt(row) for row in draw.examples]
+        attempts = [Trajectory(row) for row in draw.examples]
         if self._settings.seq_kd:
             mine, seeds = world.share(attempts), world.share(self._rollouts.seeds(draw))
             with clock.timing("sampling"):
@@ -55,10 +55,10 @@ class GkdFeed(OnlineFeed):
                 player.take(attempt, Sample(given.ids, finish="stop" if has_ended else "length"))
         return [[attempt] for attempt in attempts], {"on_policy": 0.0}
 
-    def _updates(self, groups: Attempts, step: int, metrics: Metrics) -> Updates:
+    def _updates(self, groups: TrajectoryGroups, step: int, metrics: Metrics) -> Updates:
         is_given = self._settings.reads_answers and not metrics["on_policy"]
         rows = [as_group(group).with_columns(is_given=is_given) for group in groups]
-        examples = [attempt.example for attempt in flat(groups)]
+        examples = [attempt.example for attempt in flatten(groups)]
         for index, (reading,) in self._teachers.read(examples, rows).items():
             rows[index] = self._taught(rows[index], reading)
         return [rows]

@@ -10,7 +10,7 @@ import numpy as np
 from raytune_llm.config.online_stages import GrpoConfig
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.losses.advantages import decoupled_advantages, deviation, group_advantages
-from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
+from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.rl.feed import OnlineFeed, Updates
 from raytune_llm.rl.rollouts import Clock, Draw
 from raytune_llm.rl.teachers import Teachers
@@ -23,7 +23,7 @@ from raytune_llm.training.services import Services
 
 log = logging.getLogger(__name__)
 
-Answer = tuple[Attempt, Completion]  # the second has the loss's columns
+Answer = tuple[Trajectory, Completion]  # the second has the loss's columns
 
 
 class GrpoFeed(OnlineFeed):
@@ -42,7 +42,7 @@ class GrpoFeed(OnlineFeed):
         answers = groups.num_generations if step else groups.num_generations_eval
         return Draw(examples, answers or groups.num_generations, step)
 
-    def _gather(self, draw: Draw, clock: Clock) -> tuple[Attempts, Metrics]:
+    def _gather(self, draw: Draw, clock: Clock) -> tuple[TrajectoryGroups, Metrics]:
         """The metrics are of all that was sampled, so that the replacing does not bend them."""
         first = self._rollouts.take(draw, clock)
         drawn, settings = list(first), self._config.groups
@@ -62,8 +62,11 @@ class GrpoFeed(OnlineFeed):
         metrics = self._describe(drawn) | {"sampled_groups": len(drawn)}
         return useful if len(useful) == len(first) else first, metrics
 
-    def _describe(self, groups: Attempts) -> Metrics:
-        metrics, rewards = describe(groups, self._names), list(map(_rewards, sound(groups)))
+    def _describe(self, groups: TrajectoryGroups) -> Metrics:
+        metrics, rewards = (
+            describe(groups, self._names),
+            list(map(_rewards, without_failed(groups))),
+        )
         if self._names and rewards and len(groups[0]) > 1:
             spreads = list(map(deviation, rewards))
             is_overall = self._settings.scaling == "batch"
@@ -73,8 +76,8 @@ class GrpoFeed(OnlineFeed):
             metrics["frac_reward_zero_std"] = fmean(spread == 0 for spread in spreads)
         return metrics
 
-    def _updates(self, groups: Attempts, step: int, metrics: Metrics) -> Updates:
-        settings, attempts = self._settings, flat(groups)
+    def _updates(self, groups: TrajectoryGroups, step: int, metrics: Metrics) -> Updates:
+        settings, attempts = self._settings, flatten(groups)
         passes = batches = 1
         if step:
             passes = self._config.groups.num_iterations
@@ -87,7 +90,7 @@ class GrpoFeed(OnlineFeed):
         advantages = self._advantages(groups, columns)
         columns["advantages"] = []
         for attempt, advantage in zip(attempts, advantages, strict=True):
-            attempt.shown["advantages"] = advantage
+            attempt.extras["advantages"] = advantage
             columns["advantages"].append([advantage] * len(attempt.log_probs))
 
         answers = [
@@ -98,21 +101,25 @@ class GrpoFeed(OnlineFeed):
         updates = [self._with_teacher(self._regrouped(part)) for part in parts] * passes
         return self._with_entropy(updates, metrics) if settings.reads_entropy else updates
 
-    def _advantages(self, groups: Attempts, columns: dict[str, list[list[float]]]) -> list[float]:
+    def _advantages(
+        self, groups: TrajectoryGroups, columns: dict[str, list[list[float]]]
+    ) -> list[float]:
         settings, weights = self._settings, self._rollouts.judge.weights
         if settings.scaling == "gdpo":
             tables = [
                 np.array([[a.rewards.get(n) for n in weights] for a in g], float) for g in groups
             ]
             return np.concatenate(decoupled_advantages(tables, list(weights.values()))).tolist()
-        rewards = _rewards(flat(groups))
+        rewards = _rewards(flatten(groups))
         if settings.has_kl_in_reward:
             sides = zip(columns["old_log_probs"], columns["reference_log_probs"], strict=True)
             rewards -= settings.beta * np.array([sum(own) - sum(other) for own, other in sides])
         by_group = np.split(rewards, np.cumsum(list(map(len, groups)))[:-1])
         return np.concatenate(group_advantages(by_group, settings)).tolist()
 
-    def _cut(self, answers: list[Answer], groups: Attempts, batches: int) -> list[list[Answer]]:
+    def _cut(
+        self, answers: list[Answer], groups: TrajectoryGroups, batches: int
+    ) -> list[list[Answer]]:
         """Into equal parts, between groups if there are enough of those."""
         if self._settings.loss_type == "real" or len(groups) % batches == 0:
             starts = np.cumsum([0, *map(len, groups)])
@@ -132,9 +139,9 @@ class GrpoFeed(OnlineFeed):
             found += [(row, part) for part in parts]
         return found
 
-    def _masked(self, attempt: Attempt, completion: Completion) -> Completion:
+    def _masked(self, attempt: Trajectory, completion: Completion) -> Completion:
         """A filtered answer still counts among those that the loss is divided by."""
-        if self._settings.overlong_filter and attempt.is_cut:
+        if self._settings.overlong_filter and attempt.is_truncated:
             return Completion(completion.ids[:1], [0.0], dict.fromkeys(completion.columns, ()))
         return completion
 
@@ -169,9 +176,9 @@ class GrpoFeed(OnlineFeed):
         metrics |= mean_of(logged)
 
 
-def _rewards(attempts: list[Attempt]) -> np.ndarray:
+def _rewards(attempts: list[Trajectory]) -> np.ndarray:
     return np.array([attempt.reward for attempt in attempts], float)
 
 
-def _varies(group: list[Attempt]) -> bool:
+def _varies(group: list[Trajectory]) -> bool:
     return len({attempt.reward for attempt in group if not attempt.failure}) > 1

@@ -12,7 +12,7 @@ import numpy as np
 from raytune_llm.config.online_stages import PpoConfig
 from raytune_llm.data.groups import Group
 from raytune_llm.losses.ppo import Rollout, RunningScores, adapted_kl_coef, ppo_columns
-from raytune_llm.rewards.attempt import Attempt, Attempts, as_group, flat
+from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, as_group, flatten
 from raytune_llm.rl.feed import OnlineFeed, Updates
 from raytune_llm.training.batches import Batches
 from raytune_llm.training.job import Job
@@ -34,8 +34,8 @@ class PpoFeed(OnlineFeed):
         self._settings = replace(self._settings, kl_coef=state["kl_coef"])
         self._seen = RunningScores(**state["scores"])
 
-    def _updates(self, groups: Attempts, step: int, metrics: Metrics) -> Updates:
-        settings, attempts, own = self._settings, flat(groups), self._read_own(groups)
+    def _updates(self, groups: TrajectoryGroups, step: int, metrics: Metrics) -> Updates:
+        settings, attempts, own = self._settings, flatten(groups), self._read_own(groups)
         found = zip(own, self._read_reference(groups), self._scores(attempts, step), strict=True)
         rollouts = [
             Rollout(
@@ -45,7 +45,7 @@ class PpoFeed(OnlineFeed):
         ]
         metrics |= _metrics(rollouts, settings.kl_coef)
         metrics["policy/entropy_avg"] = fmean(value for each in own for value in each.entropy)
-        metrics["val/num_eos_tokens"] = sum(not attempt.is_cut for attempt in attempts)
+        metrics["val/num_eos_tokens"] = sum(not attempt.is_truncated for attempt in attempts)
         rows = [
             Group(group.prompt, [group.completions[0].with_columns(**columns)])
             for group, columns in zip(
@@ -69,9 +69,10 @@ class PpoFeed(OnlineFeed):
             for indices in np.array_split(random.permutation(len(rows)), min(parts, len(rows)))
         ]
 
-    def _scores(self, attempts: list[Attempt], step: int) -> list[float]:
+    def _scores(self, attempts: list[Trajectory], step: int) -> list[float]:
         scores = [
-            each.reward - each.is_cut * self._settings.missing_eos_penalty for each in attempts
+            each.reward - each.is_truncated * self._settings.missing_eos_penalty
+            for each in attempts
         ]
         if not self._settings.ppo_score_norm:
             return scores

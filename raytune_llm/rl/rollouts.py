@@ -19,8 +19,8 @@ import numpy as np
 
 from raytune_llm.config.online_stages import GrpoConfig, OnlineConfig
 from raytune_llm.data.groups import Example
-from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
-from raytune_llm.rewards.judge import Judge
+from raytune_llm.rewards.manager import RewardManager
+from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.rl.reading import read_attempts
 from raytune_llm.rl.rewarding import reward_functions
 from raytune_llm.rl.turns import Player
@@ -51,7 +51,7 @@ class Draw(NamedTuple):
 
 
 class _Ahead(NamedTuple):
-    future: Future[tuple[Attempts, Clock]]
+    future: Future[tuple[TrajectoryGroups, Clock]]
     staleness: int
 
 
@@ -73,7 +73,7 @@ class Rollouts:
             isinstance(config, GrpoConfig) and config.groups.dynamic_sample
         )
 
-    def take(self, draw: Draw, clock: Clock) -> Attempts:
+    def take(self, draw: Draw, clock: Clock) -> TrajectoryGroups:
         if draw.step and self._ahead:
             (future, self.staleness), self._ahead = self._ahead, None
             with clock.timing("waiting"):
@@ -91,7 +91,7 @@ class Rollouts:
         """Starts on the next step's answers. Call it before this step's first update."""
         self._send_weights(draw.step - 1, self._config.rollout.max_staleness - 1, clock)
         assert self._sent_at
-        future: Future[tuple[Attempts, Clock]] = Future()
+        future: Future[tuple[TrajectoryGroups, Clock]] = Future()
         self._ahead = _Ahead(future, draw.step - self._sent_at)
 
         def collect(version: int) -> None:
@@ -121,26 +121,30 @@ class Rollouts:
             self._version = world.broadcast(self._version)
         self._sent_at = step or None
 
-    def _collect(self, draw: Draw, version: int) -> tuple[Attempts, Clock]:
+    def _collect(self, draw: Draw, version: int) -> tuple[TrajectoryGroups, Clock]:
         world, policy, clock = self._learner.world, self._services.policy, Clock()
         assert policy
-        groups = [[Attempt(row) for _ in range(draw.answers)] for row in world.share(draw.examples)]
+        groups = [
+            [Trajectory(row) for _ in range(draw.answers)] for row in world.share(draw.examples)
+        ]
         seeds = [seed for each in world.share(self.seeds(draw)) for seed in each]
         with clock.timing("sampling"):
-            self.player.play(flat(groups), seeds, partial(policy.sample, version=version))
+            self.player.play(flatten(groups), seeds, partial(policy.sample, version=version))
         with clock.timing("scoring"), ThreadPoolExecutor(1) as thread:
-            played = sound(groups)
-            judging = thread.submit(self.judge.judge, played, draw.step)
+            played = without_failed(groups)
+            judging = thread.submit(self.judge.score, played, draw.step)
             if self._services.share_cores:
                 judging.result()  # on the same cores, two models at once take longer than in turn
             if (reference := self._services.reference) and self._reads_reference:
                 readings = read_attempts(reference.read, played, self._learner.tokens_per_pass)
-                for attempt, reading in zip(flat(played), readings, strict=True):
+                for attempt, reading in zip(flatten(played), readings, strict=True):
                     attempt.reference = reading.log_probs
             judging.result()
         return groups, clock
 
 
-def _make_judge(config: OnlineConfig, job: Job, plan: Plan, services: Services) -> Judge:
+def _make_judge(config: OnlineConfig, job: Job, plan: Plan, services: Services) -> RewardManager:
     functions = reward_functions(job, plan, services.functions) if services.functions else None
-    return Judge.of(config.rewards, config.servers, job.template, functions, services.reward)
+    return RewardManager.build(
+        config.rewards, config.servers, job.template, functions, services.reward
+    )

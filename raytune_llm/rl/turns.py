@@ -14,11 +14,9 @@ from raytune_llm.data.groups import Message
 from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.generation.protocol import Request, Sample
-from raytune_llm.rewards.attempt import Attempt
-from raytune_llm.rewards.calls import Episode, TurnCall
-from raytune_llm.rewards.decoder import CompletionDecoder
-from raytune_llm.rewards.host import Failure
-from raytune_llm.rewards.pool import Functions
+from raytune_llm.rewards.calls import CallFailure, Episode, TurnCall
+from raytune_llm.rewards.pool import FunctionRunner
+from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 
 Ask = Callable[[Sequence[Request]], list[Sample]]
 
@@ -30,9 +28,9 @@ class Player:
     config: OnlineConfig
     template: ChatTemplate
     longest: int  # the most tokens in a sequence
-    functions: Functions | None
+    functions: FunctionRunner | None
 
-    def play(self, attempts: list[Attempt], seeds: list[int], ask: Ask) -> None:
+    def play(self, attempts: list[Trajectory], seeds: list[int], ask: Ask) -> None:
         """All take a turn together, and those that are replied to go on."""
         live, turns = list(zip(attempts, seeds, strict=True)), self.config.turns
         for turn in range(1, (turns.max_turns or 1) + 1):
@@ -46,7 +44,7 @@ class Player:
             self._have_replies([attempt for attempt, _ in live], turn)
             live = [(each, seed) for each, seed in live if _awaits_model(each)]
 
-    def take(self, attempt: Attempt, sample: Sample) -> None:
+    def take(self, attempt: Trajectory, sample: Sample) -> None:
         """Adds a turn of the model's."""
         if attempt.turns and attempt.turns[-1]["role"] == "assistant":
             start = attempt.turns.pop()["content"]
@@ -56,14 +54,14 @@ class Player:
         attempt.ids += sample.ids
         attempt.weights += [1.0] * len(sample.ids)
         attempt.log_probs += sample.log_probs
-        attempt.is_cut = not sample.stopped
+        attempt.is_truncated = not sample.stopped
         attempt.turns.append(self._message(attempt))
 
     @cached_property
     def _decoder(self) -> CompletionDecoder:
         return CompletionDecoder(self.template)
 
-    def _message(self, attempt: Attempt) -> Message:
+    def _message(self, attempt: Trajectory) -> Message:
         if self.config.turns.multi_turn_scheduler and attempt.example.tools:
             reply = ReplyReader(self._decoder.format, attempt.example.tools).read(
                 attempt.text, True
@@ -81,7 +79,7 @@ class Player:
             self.config.rollout.max_completion_length - sampled * is_shared, self.longest - length
         )
 
-    def _request(self, attempt: Attempt, seed: int) -> Request:
+    def _request(self, attempt: Trajectory, seed: int) -> Request:
         settings = self.config.rollout
         return Request(
             attempt.sequence,
@@ -93,17 +91,17 @@ class Player:
             stop_ids=self.template.stop_ids,
         )
 
-    def _call(self, attempt: Attempt, turn: int) -> TurnCall:
-        row, is_last = attempt.example, attempt.is_cut or turn == self.config.turns.max_turns
+    def _call(self, attempt: Trajectory, turn: int) -> TurnCall:
+        row, is_last = attempt.example, attempt.is_truncated or turn == self.config.turns.max_turns
         episode = Episode(attempt.messages, row.tools, row.columns, turn, is_last)
         return TurnCall(SCHEDULER, episode, attempt.info)
 
-    def _have_replies(self, attempts: list[Attempt], turn: int) -> None:
+    def _have_replies(self, attempts: list[Trajectory], turn: int) -> None:
         assert self.functions
         calls, without_room = [self._call(attempt, turn) for attempt in attempts], []
         for attempt, call, result in zip(attempts, calls, self.functions.run(calls), strict=True):
             try:
-                if isinstance(result, Failure):
+                if isinstance(result, CallFailure):
                     attempt.failure = result.cause
                 elif (
                     call.episode.is_last
@@ -112,7 +110,7 @@ class Player:
                 ):
                     attempt.info = result.info
                 else:
-                    attempt.is_cut = True
+                    attempt.is_truncated = True
                     without_room.append(attempt)
             except BadRow as error:
                 attempt.failure = (
@@ -121,7 +119,7 @@ class Player:
         if without_room:  # that turn was the last after all, which the scheduler may need to know
             self._have_replies(without_room, turn)
 
-    def _add_reply(self, attempt: Attempt, reply: list[Message] | str) -> bool:
+    def _add_reply(self, attempt: Trajectory, reply: list[Message] | str) -> bool:
         """Unless it would leave the model no room."""
         template, is_text = self.template, isinstance(reply, str)
         if isinstance(reply, str):
@@ -142,5 +140,5 @@ class Player:
         return True
 
 
-def _awaits_model(attempt: Attempt) -> bool:
+def _awaits_model(attempt: Trajectory) -> bool:
     return not attempt.weights[-1]

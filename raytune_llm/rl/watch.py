@@ -11,7 +11,7 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.display import printable
 from raytune_llm.errors import UserError
 from raytune_llm.losses.advantages import deviation
-from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
+from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.training.journal import mean_of
 from raytune_llm.training.learner import Metrics
 
@@ -29,15 +29,15 @@ _SYMPTOMS = {
 }
 
 
-def describe(groups: Attempts, names: list[str]) -> Metrics:
+def describe(groups: TrajectoryGroups, names: list[str]) -> Metrics:
     """Lengths are of all answers, and rewards of those that are trained on."""
-    every, kept = flat(groups), flat(sound(groups))
+    every, kept = flatten(groups), flatten(without_failed(groups))
     lengths = [len(attempt.sampled_ids) for attempt in every]
     metrics = mean_of([attempt.metrics for attempt in every]) | {
         "completions/mean_length": fmean(lengths),
         "completions/min_length": min(lengths),
         "completions/max_length": max(lengths),
-        "completions/clipped_ratio": fmean(attempt.is_cut for attempt in every),
+        "completions/clipped_ratio": fmean(attempt.is_truncated for attempt in every),
     }
     if any(len(attempt.turns) > 1 for attempt in every):
         turns = ([turn["role"] for turn in attempt.turns].count("assistant") for attempt in every)
@@ -53,7 +53,7 @@ def describe(groups: Attempts, names: list[str]) -> Metrics:
     return metrics
 
 
-def record_of(attempt: Attempt, names: list[str]) -> dict[str, Any]:
+def record_of(attempt: Trajectory, names: list[str]) -> dict[str, Any]:
     record: dict[str, Any] = {
         "row": attempt.example.place,
         "prompt": attempt.example.messages,
@@ -64,7 +64,7 @@ def record_of(attempt: Attempt, names: list[str]) -> dict[str, Any]:
         record["total_reward"] = None if attempt.failure else attempt.reward
     if attempt.failure:
         record["failure"] = attempt.failure
-    return record | {key: value for key, value in attempt.shown.items() if key not in record}
+    return record | {key: value for key, value in attempt.extras.items() if key not in record}
 
 
 class Watch:
@@ -75,9 +75,9 @@ class Watch:
         self._said: set[str] = set()
         self._causes: set[str] = set()
 
-    def see(self, step: int, groups: Attempts, metrics: Metrics) -> None:
+    def see(self, step: int, groups: TrajectoryGroups, metrics: Metrics) -> None:
         """Raises if most answers keep failing."""
-        attempts = flat(groups)
+        attempts = flatten(groups)
         failed = [attempt for attempt in attempts if attempt.failure]
         self._recent.append(metrics | {"failed": len(failed) / len(attempts)})
         if self._stays_above("failed", 0.5):
@@ -94,8 +94,8 @@ class Watch:
         if self._prints and (step == 1 or step % self._print_every == 0):
             log.info("%s", _shown(step, groups))
 
-    def see_evaluation(self, groups: Attempts) -> None:
-        if not sound(groups):
+    def see_evaluation(self, groups: TrajectoryGroups) -> None:
+        if not without_failed(groups):
             raise UserError(f"No evaluated answer has a reward.\n{groups[0][0].failure}")
         self._warn_of_failures(groups)
 
@@ -109,8 +109,8 @@ class Watch:
                 gap,
             )
 
-    def _warn_of_failures(self, groups: Attempts) -> None:
-        for attempt in flat(groups):
+    def _warn_of_failures(self, groups: TrajectoryGroups) -> None:
+        for attempt in flatten(groups):
             # Without an exception's own text, which may quote the answer.
             kind = (attempt.failure or "").rpartition("\n")[0] or attempt.failure
             if kind and kind not in self._causes and len(self._causes) < _MOST_WARNINGS:
@@ -126,9 +126,9 @@ class Watch:
         return is_full and all(metrics.get(name, 0) > share for metrics in self._recent)
 
 
-def _shown(step: int, groups: Attempts) -> str:
+def _shown(step: int, groups: TrajectoryGroups) -> str:
     """The step's worst answer and its best."""
-    ranked = sorted(flat(sound(groups)), key=lambda attempt: attempt.reward)
+    ranked = sorted(flatten(without_failed(groups)), key=lambda attempt: attempt.reward)
     lines = [f"Answers of step {step}:"]
     for attempt in ranked[:1] + ranked[1:][-1:]:
         rewards = [f"{name} {v:.3g}" for name, v in attempt.rewards.items() if v is not None]

@@ -21,7 +21,7 @@ from raytune_llm.data.sources.source import Source
 from raytune_llm.errors import UserError
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import ModelSource
-from raytune_llm.rewards.assembly import find_functions
+from raytune_llm.rewards.functions import find_functions
 from raytune_llm.storage.location import Location
 from raytune_llm.training.side_models import (
     find_reference,

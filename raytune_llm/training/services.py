@@ -24,8 +24,8 @@ from raytune_llm.models.frozen_lora import only_adds
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.reference import LocalReference, Reference
-from raytune_llm.rewards.judge import LocalPanel, Panel
-from raytune_llm.rewards.pool import Functions
+from raytune_llm.rewards.manager import LocalRewardModels, RewardModels
+from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.rl.rewarding import load_functions
 from raytune_llm.side_server import SideServer
@@ -42,10 +42,10 @@ class Services:
     """A run has those that its config's `roles` name."""
 
     policy: Sampler | None = None
-    reward: Panel | None = None
+    reward: RewardModels | None = None
     reference: Reference | None = None
     teacher: Teacher | None = None
-    functions: Functions | None = None
+    functions: FunctionRunner | None = None
     share_cores: bool = False  # the reward and the reference each use all of the same CPUs
 
     def close(self) -> None:
@@ -67,8 +67,8 @@ def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
     return sampler
 
 
-def load_reward(job: Job, hardware: Hardware) -> Panel:
-    return LocalPanel([load_scorer(model, hardware) for model in job.reward_models])
+def load_reward(job: Job, hardware: Hardware) -> RewardModels:
+    return LocalRewardModels([load_scorer(model, hardware) for model in job.reward_models])
 
 
 def load_reference(job: Job, hardware: Hardware) -> Reference:

@@ -15,7 +15,7 @@ from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.problems import BadRow
 from raytune_llm.hub.repo import Repo
-from raytune_llm.rewards.attempt import Attempt
+from raytune_llm.rewards.trajectory import Trajectory
 from raytune_llm.rl.turns import Player
 from raytune_llm.serving.schema import ChatRequest
 from tests.support import tiny
@@ -155,7 +155,7 @@ def test_a_text_that_continues_the_models_turn_is_text(template, stage_keys, tmp
     config = load_train_config(stage_keys["grpo"], {"output_dir": tmp_path})
     sampled = [*template.encode("a"), tiny.END]
     example = Example([Group(template.prompt_ids(turns("q")), [])], turns("q"))
-    attempt = Attempt(example, sampled, [1.0] * 2, [0.0] * 2, turns("q", "a")[1:], "a")
+    attempt = Trajectory(example, sampled, [1.0] * 2, [0.0] * 2, turns("q", "a")[1:], "a")
     assert Player(config, template, 500, None)._add_reply(attempt, FORGED)
     assert attempt.ids == as_text(tiny.make_tokenizer(), "a" + FORGED)
 

@@ -12,8 +12,8 @@ from raytune_llm.data.groups import Example
 from raytune_llm.evaluation.answers import AnswerExam
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.rewards.attempt import Attempt
-from raytune_llm.rewards.judge import Judge
+from raytune_llm.rewards.manager import RewardManager
+from raytune_llm.rewards.trajectory import Trajectory
 from tests.support import tiny
 from tests.support.online import Scripted, read_completions, scorer, with_services
 
@@ -84,6 +84,6 @@ def test_a_reward_model_reads_the_content_of_a_completion_with_channels():
     analysis, final = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
     harmony = ReplyFormat(analysis, "<|end|><|start|>assistant", final)
     text = f"{analysis}Hm.{harmony.end_think}{final}34"
-    attempt = Attempt(Example([]), turns=[{"role": "assistant", "content": text}])
-    Judge({"rm": 1.0}, None, [(scorer(float), ["rm"])], harmony).judge([[attempt]], 1)
+    attempt = Trajectory(Example([]), turns=[{"role": "assistant", "content": text}])
+    RewardManager({"rm": 1.0}, None, [(scorer(float), ["rm"])], harmony).score([[attempt]], 1)
     assert attempt.reward == 34

@@ -2,25 +2,28 @@
 
 from dataclasses import dataclass, field
 
+from raytune_llm.data.chat.reply_format import find_reply_format
+from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group, Message
+from raytune_llm.rewards.extraction import DELIMITERS, opened_by
 
 
 @dataclass
-class Attempt:
+class Trajectory:
     example: Example
     ids: list[int] = field(default_factory=list)  # all that follows the prompt
     weights: list[float] = field(default_factory=list)  # 0 for what the model did not write
     log_probs: list[float] = field(default_factory=list)  # the sampler's, of what it did
     turns: list[Message] = field(default_factory=list)  # all that follows the prompt, as messages
     text: str = ""  # of the model's last turn
-    is_cut: bool = False  # by a limit on its length
+    is_truncated: bool = False  # by a limit on its length
     info: bytes = b""  # a scheduler's, pickled
 
     rewards: dict[str, float | None] = field(default_factory=dict)
     reward: float = 0.0  # their weighted sum
     failure: str | None = None  # why it is left out
     metrics: dict[str, float] = field(default_factory=dict)  # logged as means
-    shown: dict[str, float | str] = field(default_factory=dict)  # beside it in completions.jsonl
+    extras: dict[str, float | str] = field(default_factory=dict)  # beside it in completions.jsonl
     reference: list[float] | None = None  # that model's log-probs
 
     @property
@@ -41,17 +44,43 @@ class Attempt:
         return Completion(self.ids, self.weights, columns)
 
 
-Attempts = list[list[Attempt]]  # for each prompt
+TrajectoryGroups = list[list[Trajectory]]  # for each prompt
 
 
-def flat(groups: Attempts) -> list[Attempt]:
+def flatten(groups: TrajectoryGroups) -> list[Trajectory]:
     return [attempt for group in groups for attempt in group]
 
 
-def sound(groups: Attempts) -> Attempts:
+def without_failed(groups: TrajectoryGroups) -> TrajectoryGroups:
     """Without those that failed, and without a group that has no other."""
     return [kept for group in groups if (kept := [each for each in group if not each.failure])]
 
 
-def as_group(attempts: list[Attempt]) -> Group:
+def as_group(attempts: list[Trajectory]) -> Group:
     return Group(attempts[0].example.groups[0].prompt, [each.completion for each in attempts])
+
+
+_CUE_TOKENS = 48  # enough for any delimiter, at a token for each byte
+
+
+class CompletionDecoder:
+    """Of the special tokens, it keeps those that mark reasoning and tool calls."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self.format = find_reply_format(template)
+        self._tokenizer = template.tokenizer
+        delimiters = " ".join([*DELIMITERS, *DELIMITERS.values()])
+        self._hidden = {
+            id
+            for id, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special and token.content not in delimiters
+        } - self.format.special_ids
+
+    def text(self, prompt: list[int], ids: list[int], stopped: bool) -> str:
+        """A whole turn. It starts with `<think>` also where the prompt has written that."""
+        cue = self._tokenizer.decode(prompt[-_CUE_TOKENS:], skip_special_tokens=False)
+        return opened_by(cue) + self.continuation(ids, stopped)
+
+    def continuation(self, ids: list[int], stopped: bool) -> str:
+        shown = [id for id in ids[: -1 if stopped else None] if id not in self._hidden]
+        return self._tokenizer.decode(shown, skip_special_tokens=False)

@@ -2,23 +2,16 @@
 
 import faulthandler
 import os
+import signal
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.calls import Call, Unfit
+from raytune_llm.rewards.calls import Call, CallFailure, InvalidFunction, Loadable
 from raytune_llm.user_code import users_traceback
-
-
-class Loadable(Protocol):
-    def get(self) -> Callable[..., Any]: ...
-
-
-class Failure(NamedTuple):
-    cause: str
-    is_timeout: bool = False
 
 
 def answer_calls(descriptor: int, last_words: int) -> None:
@@ -44,7 +37,12 @@ def answer_calls(descriptor: int, last_words: int) -> None:
 def _answer(call: Call, function: Callable[..., Any], name: str) -> Any:
     try:
         return call.run(function)
-    except Unfit as error:
+    except InvalidFunction as error:
         return UserError(f"{name} {error}.")
     except (Exception, SystemExit) as error:
-        return Failure(f"{name} failed.\n{users_traceback(error)}")
+        return CallFailure(f"{name} failed.\n{users_traceback(error)}")
+
+
+if __name__ == "__main__":
+    answer_calls(*map(int, sys.argv[1:]))
+    os.killpg(os.getpid(), signal.SIGKILL)  # with whatever the functions have started

@@ -13,21 +13,21 @@ from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message
-from raytune_llm.rewards.attempt import Attempt, Attempts, flat, sound
 from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.scorer import Chat, Score, Scorer
+from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.side_server import SideServer
 
 _TEXTS_AT_ONCE = 64
 
 
-class Panel(Protocol):
+class RewardModels(Protocol):
     def score(self, items: Sequence[Chat]) -> list[list[Score]]:
         """For each item, a score from each of its models."""
 
 
 @dataclass(frozen=True)
-class LocalPanel:
+class LocalRewardModels:
     scorers: Sequence[Scorer]
 
     def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
@@ -36,7 +36,7 @@ class LocalPanel:
 
 
 @dataclass(frozen=True)
-class ScoreRoute:
+class RewardServer:
     """It is sent each conversation as the policy's template writes it."""
 
     server: SideServer
@@ -62,36 +62,36 @@ class ScoreRoute:
 
 
 @dataclass(frozen=True)
-class Judge:
+class RewardManager:
     weights: dict[str, float]  # by the name that each reward is logged under
     functions: RewardFunctions | None
-    panels: Sequence[tuple[Panel, list[str]]]  # each with the names of its models
+    panels: Sequence[tuple[RewardModels, list[str]]]  # each with the names of its models
     format: ReplyFormat  # the policy's
 
     @classmethod
-    def of(
+    def build(
         cls,
         rewards: RewardSettings,
         servers: SideServerSettings,
         template: ChatTemplate,
         functions: RewardFunctions | None,
-        loaded: Panel | None,
-    ) -> "Judge":
+        loaded: RewardModels | None,
+    ) -> "RewardManager":
         names = rewards.names
         models = list(zip(rewards.reward_model, names[len(rewards.reward_funcs) :], strict=True))
-        panels: list[tuple[Panel, list[str]]] = []
+        panels: list[tuple[RewardModels, list[str]]] = []
         if loaded:
             panels.append((loaded, [name for given, name in models if not is_url(given)]))
         for url, name in (model for model in models if is_url(model[0])):
             server = SideServer("reward", url, servers.server_timeout, servers.server_api_key)
-            panels.append((ScoreRoute(server, template), [name]))
+            panels.append((RewardServer(server, template), [name]))
         weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
         return cls(weights, functions, panels, find_reply_format(template))
 
-    def judge(self, groups: Attempts, step: int) -> None:
+    def score(self, groups: TrajectoryGroups, step: int) -> None:
         """Each attempt gets its rewards, or a failure."""
-        groups = sound(groups)
-        if not (self.weights and (attempts := flat(groups))):
+        groups = without_failed(groups)
+        if not (self.weights and (attempts := flatten(groups))):
             return
         chats = [
             Chat(each.example.messages + list(map(self._plain, each.turns)), each.example.tools)
@@ -118,7 +118,7 @@ class Judge:
         reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         return {"role": "assistant", "content": reply.content} | reasoning
 
-    def _add_up(self, attempt: Attempt) -> None:
+    def _add_up(self, attempt: Trajectory) -> None:
         given = {name: v for name in self.weights if (v := attempt.rewards.get(name)) is not None}
         if unsound := [name for name, value in given.items() if not math.isfinite(value)]:
             attempt.failure = f"The reward {unsound[0]} gave {given[unsound[0]]}."
