@@ -20,8 +20,8 @@ import transformers
 
 from benchmarks.measure import MODEL, describe_machine, flags
 from raytune_llm.config.load_eval import load_eval_configs
-from raytune_llm.evaluation.choices import ChoiceExam, Prompt
-from raytune_llm.evaluation.tasks import find_task
+from raytune_llm.evaluation.benchmark import load_benchmark
+from raytune_llm.evaluation.multiple_choice import MultipleChoiceTask, Prompt
 from raytune_llm.models.hardware import Hardware
 
 
@@ -61,12 +61,14 @@ def main() -> None:
     ours = [letter for subject in saved.values() for letter in subject.values()]
 
     (config,) = load_eval_configs(keys)
-    exam = ChoiceExam.of(config, find_task(config))
+    exam = MultipleChoiceTask.of(config, load_benchmark(config))
     worker, started = exam.start(Hardware.detect("float32", gpu=False)), time.perf_counter()
     computed = sum(record["computed"] for record in worker(list(exam.items())))
     scoring = time.perf_counter() - started
 
-    prompts = [exam.prompt(s, q, len(s.shots)) for s in exam.task.subjects for q in s.questions]
+    prompts = [
+        exam.prompt(s, q, len(s.shots)) for s in exam.benchmark.subjects for q in s.questions
+    ]
     theirs, plain = plain_choices(prompts, arguments.batch)
     print(describe_machine("torch", "transformers"))
     print(f"Equal choices: {sum(map(str.__eq__, ours, theirs))} of {len(prompts)}.")

@@ -186,7 +186,7 @@ def sweep_keys(*layers: Keys, config_file: str = "") -> dict[str, Any]:
 
     found = Sweep.prepare(keys, settings, space, config_file)
     with locked(found.folder) as token:
-        found.ledger.open(found.job.config.run.overwrite_output_dir)
+        found.state.open(found.job.config.run.overwrite_output_dir)
         with (found.folder / RAY_LOG).as_log() as file, divert_output(file):
             from raytune_llm.cluster.sweep import sweep_on_ray
 

@@ -101,6 +101,6 @@ def _sizes_cache_by_free_memory(job: Job) -> bool:
 
 def _predict(job: Job, plan: Plan) -> dict[str, float]:
     from raytune_llm.cluster.spread import spread  # slow, and most runs need none
-    from raytune_llm.evaluation.after_training import predict_after
+    from raytune_llm.evaluation.generation import predict_after
 
     return predict_after(job, plan, lambda work: spread(work, None))

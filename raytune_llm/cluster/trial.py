@@ -20,7 +20,7 @@ from raytune_llm.cluster.desk import GivenUp, new_desk
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import Placement
 from raytune_llm.cluster.reserve import NoRoom
-from raytune_llm.cluster.solo import Solo, SoloAttempts
+from raytune_llm.cluster.warm_worker import WarmRestartLoop, WarmWorkerHandle
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.redaction import redact
@@ -33,7 +33,7 @@ SCORE, SHARE = "score", "share"
 _SECONDS_TO_GIVE_UP = 30
 
 
-class Work(NamedTuple):
+class TrialSpec(NamedTuple):
     run: Run
     assignment: Assignment
     placement: Placement
@@ -42,13 +42,13 @@ class Work(NamedTuple):
     trackers: TrackerEnvironment
 
 
-class TrialDriver(tune.Trainable):
+class TrialTrainable(tune.Trainable):
     """Tune reuses its process, and so its desk and its one worker."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._stack = ExitStack()
         self._desk = self._stack.enter_context(new_desk())
-        self._solo: Solo | None = None
+        self._worker: WarmWorkerHandle | None = None
         self._thread: threading.Thread | None = None
 
     def step(self) -> dict[str, Any]:
@@ -57,8 +57,8 @@ class TrialDriver(tune.Trainable):
             self._verdicts: SimpleQueue[bool] = SimpleQueue()
             self._is_wanted = True
             self._began: float | None = None  # when its loop did
-            work = ray.get(self.config["work"])
-            self._thread = threading.Thread(target=self._run, args=[work], daemon=True)
+            spec = ray.get(self.config["spec"])
+            self._thread = threading.Thread(target=self._run, args=[spec], daemon=True)
             self._thread.start()
         else:
             self._verdicts.put(True)
@@ -69,8 +69,8 @@ class TrialDriver(tune.Trainable):
 
     def cleanup(self) -> None:
         self._give_up()
-        if self._solo:
-            self._solo.close()
+        if self._worker:
+            self._worker.close()
         self._stack.close()
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
@@ -84,38 +84,38 @@ class TrialDriver(tune.Trainable):
             thread.join(_SECONDS_TO_GIVE_UP)
         return not (thread and thread.is_alive())
 
-    def _run(self, work: Work) -> None:
+    def _run(self, spec: TrialSpec) -> None:
         last: dict[str, Any] = {}
         try:
-            if work.run.job.config.reports.trackers:
-                work.trackers.adopt()
+            if spec.run.job.config.reports.trackers:
+                spec.trackers.adopt()
             is_stop = partial(find_cause, kind=GivenUp)
-            with tracked(work.run.job, work.course.plan.run_id, is_stop) as report:
+            with tracked(spec.run.job, spec.course.plan.run_id, is_stop) as report:
 
                 def show(record: Record) -> None:
                     report(record)
-                    last.update(self._see(record, work.metric))
+                    last.update(self._see(record, spec.metric))
 
-                self._attempts(work, show).until_finished()
-            score = work.run.finish().get(work.metric)
+                self._attempts(spec, show).until_finished()
+            score = spec.run.finish().get(spec.metric)
             if score is None:
-                raise UserError(f"Its {work.metric} is not finite, or was not reported.")
+                raise UserError(f"Its {spec.metric} is not finite, or was not reported.")
             self._reports.put(last | {SCORE: score, "is_saved": True, "done": True})
         except Exception as error:
             mistake = find_cause(error, UserError)
             reason = redact(str(mistake or first_line(error)))
-            reason = reason.removesuffix(redact(work.run.way_back))
+            reason = reason.removesuffix(redact(spec.run.way_back))
             self._reports.put(
                 {"reason": reason, "no_room": isinstance(error, NoRoom), "done": True}
             )
 
-    def _attempts(self, work: Work, show: Any) -> Attempts:
-        parts = work.run, work.assignment, work.placement, self._desk, show, work.course
-        if work.placement.workers > 1:
+    def _attempts(self, spec: TrialSpec, show: Any) -> Attempts:
+        parts = spec.run, spec.assignment, spec.placement, self._desk, show, spec.course
+        if spec.placement.workers > 1:
             return Attempts(*parts)
-        timeout = work.run.job.config.cluster.resource_timeout
-        self._solo = self._solo or Solo(work.placement.per_worker, timeout)
-        return SoloAttempts(*parts, solo=self._solo)
+        timeout = spec.run.job.config.cluster.resource_timeout
+        self._worker = self._worker or WarmWorkerHandle(spec.placement.per_worker, timeout)
+        return WarmRestartLoop(*parts, worker=self._worker)
 
     def _see(self, record: Record, metric: str) -> dict[str, Any]:
         """Raises GivenUp. The last evaluation is reported once the model is saved."""

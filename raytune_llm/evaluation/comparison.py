@@ -10,11 +10,10 @@ from pathlib import Path
 from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.data.display import printable
 from raytune_llm.errors import UserError
-from raytune_llm.evaluation.answers import AnswerExam
-from raytune_llm.evaluation.choices import ChoiceExam
-from raytune_llm.evaluation.exam import Exam, Marks, Spread
-from raytune_llm.evaluation.summary import Summary, summarise
-from raytune_llm.evaluation.tasks import find_task
+from raytune_llm.evaluation.benchmark import load_benchmark
+from raytune_llm.evaluation.generation import GenerationTask
+from raytune_llm.evaluation.multiple_choice import MultipleChoiceTask
+from raytune_llm.evaluation.task import BatchRunner, EvalTask, Scores, Summary, summarise
 from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ Summaries = dict[str, dict[str, Summary]]  # by model, then by line of the repor
 
 @dataclass(frozen=True)
 class Comparison:
-    exams: dict[str, Exam]  # by model, as the user named it; the first is the baseline
+    exams: dict[str, EvalTask]  # by model, as the user named it; the first is the baseline
     folder: Location
 
     @classmethod
@@ -35,19 +34,19 @@ class Comparison:
         folder = Location(str(configs[0].output.save_dir))
         if folder.contents() or (folder.is_local and Path(folder.name).is_file()):
             raise UserError(f"{folder} is not an empty folder. Choose another `save_dir`.")
-        task = find_task(configs[0]) if configs[0].exam.task else None
-        exams: dict[str, Exam] = {
-            each.model.model_name_or_path: ChoiceExam.of(each, task)
+        task = load_benchmark(configs[0]) if configs[0].exam.task else None
+        exams: dict[str, EvalTask] = {
+            each.model.model_name_or_path: MultipleChoiceTask.of(each, task)
             if task
-            else AnswerExam.of(each)
+            else GenerationTask.of(each)
             for each in configs
         }
         with folder.writing():  # so that hours of work do not end at a folder that is read-only
             return cls(exams, folder)
 
-    def run(self, spread: Spread) -> Summaries:
+    def run(self, spread: BatchRunner) -> Summaries:
         summaries: Summaries = {}
-        baseline: Marks = {}
+        baseline: Scores = {}
         for number, (name, exam) in enumerate(self.exams.items(), 1):
             log.info("Evaluating %s.", name)
             last_part = re.sub(r"[^\w.-]", "_", name.rstrip("/").rpartition("/")[2])

@@ -29,7 +29,7 @@ class Question(NamedTuple):
         return LETTERS[: len(self.options)]
 
 
-class Labelled(NamedTuple):
+class QuestionRow(NamedTuple):
     question: Question
     place: str
     subject: str  # empty unless the row names it
@@ -49,7 +49,7 @@ class _Answer(NamedTuple):
         return bool(self.by_text and not self.by_place and not self.may_count)
 
 
-def read_questions(rows: Iterable[RawRow]) -> list[Labelled]:
+def read_questions(rows: Iterable[RawRow]) -> list[QuestionRow]:
     """A bad row is refused: to leave it out would change the score."""
     found = []
     for row in rows:
@@ -69,7 +69,7 @@ def read_questions(rows: Iterable[RawRow]) -> list[Labelled]:
     return [_with_answer(row, answer, are_texts) for row, answer in found]
 
 
-def _with_answer(row: Labelled, answer: _Answer, is_text: bool) -> Labelled:
+def _with_answer(row: QuestionRow, answer: _Answer, is_text: bool) -> QuestionRow:
     letter = answer.by_text if is_text or answer.is_only_text else answer.by_place
     if answer.text and not letter:
         letters = ", ".join(row.question.letters)
@@ -77,7 +77,7 @@ def _with_answer(row: Labelled, answer: _Answer, is_text: bool) -> Labelled:
     return row._replace(question=row.question._replace(answer=letter))
 
 
-def _read(row: RawRow) -> tuple[Labelled, _Answer]:
+def _read(row: RawRow) -> tuple[QuestionRow, _Answer]:
     if row.fault:
         raise BadRow("bad question", row.fault)
     if not isinstance(cells := parse_json(row.text, "the row"), dict):
@@ -88,7 +88,9 @@ def _read(row: RawRow) -> tuple[Labelled, _Answer]:
     passages = filter(str.strip, (_text(cells.get(name)) for name in _PASSAGES))
     question = Question("\n\n".join([*passages, text]), _options(cells), None)
     subject, category = (_text(cells.get(name)).strip() for name in ("subject", "category"))
-    return Labelled(question, row.place, subject, category), _answer(cells.get("answer"), question)
+    return QuestionRow(question, row.place, subject, category), _answer(
+        cells.get("answer"), question
+    )
 
 
 def _text(cell: Any) -> str:

@@ -10,8 +10,8 @@ import matplotlib as mpl
 from matplotlib.figure import Figure
 
 from raytune_llm.redaction import without_secrets
-from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.space import Dimension, as_text
+from raytune_llm.search.state import SweepState, Trial
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import row_of
 from raytune_llm.training.run_folder import RunFolder
@@ -21,49 +21,49 @@ _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right
 
 
 def as_html(sweep: Sweep) -> str:
-    ledger, ranked = sweep.ledger, sweep.ledger.ranked()
-    ordered = [*ranked, *(trial for trial in ledger.trials if trial not in ranked)]
+    state, ranked = sweep.state, sweep.state.ranked()
+    ordered = [*ranked, *(trial for trial in state.trials if trial not in ranked)]
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        curves = {ledger.metric.name: _evaluations(ledger), "training loss": _losses(ledger)}
-        settings = {key: _against(ledger, key, each) for key, each in sweep.space.items()}
+        curves = {state.metric.name: _evaluations(state), "training loss": _losses(state)}
+        settings = {key: _against(state, key, each) for key, each in sweep.space.items()}
     template = jinja2.Template(
         Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True
     )
     return template.render(
         sweep=sweep,
         model=without_secrets(sweep.job.model.name),
-        ledger=ledger,
+        state=state,
         curves=curves,
         settings=settings,
-        importances=sweep.points.importances(ledger.trials, ranked),
-        rows=[row_of(trial, ledger) for trial in ordered],
+        importances=sweep.sampler.importances(state.trials, ranked),
+        rows=[row_of(trial, state) for trial in ordered],
         text=lambda value: "" if value is None else as_text(without_secrets(value)),
     )
 
 
-def _evaluations(ledger: Ledger) -> str:
-    axes = _axes("step", ledger.metric.name)
-    for trial in reversed(ledger.ranked()):
+def _evaluations(state: SweepState) -> str:
+    axes = _axes("step", state.metric.name)
+    for trial in reversed(state.ranked()):
         steps, _, values = zip(*trial.evaluations, strict=True)
-        axes.plot(steps, values, ".-", **_look(trial, ledger))
+        axes.plot(steps, values, ".-", **_look(trial, state))
     return _image(axes)
 
 
-def _losses(ledger: Ledger) -> str:
+def _losses(state: SweepState) -> str:
     axes = _axes("step", "training loss")
-    for trial in reversed(ledger.ranked()):
-        records = [each for each in RunFolder(ledger.folder_of(trial)).records() if "loss" in each]
+    for trial in reversed(state.ranked()):
+        records = [each for each in RunFolder(state.folder_of(trial)).records() if "loss" in each]
         steps, losses = ([each[key] for each in records] for key in ("current_steps", "loss"))
-        axes.plot(steps, losses, linewidth=1, **_look(trial, ledger))
+        axes.plot(steps, losses, linewidth=1, **_look(trial, state))
     return _image(axes)
 
 
-def _against(ledger: Ledger, key: str, dimension: Dimension) -> str:
-    axes = _axes(key, ledger.metric.name)
-    for trial in reversed(ledger.ranked()):
+def _against(state: SweepState, key: str, dimension: Dimension) -> str:
+    axes = _axes(key, state.metric.name)
+    for trial in reversed(state.ranked()):
         value = trial.point[key]
         place = dimension.values.index(value) if dimension.is_listed else value
-        axes.plot(place, trial.score, "o", **_look(trial, ledger))
+        axes.plot(place, trial.score, "o", **_look(trial, state))
     if dimension.is_listed:
         labels = [as_text(value)[-24:] for value in without_secrets(dimension.values)]
         axes.set_xticks(range(len(labels)), labels, rotation=20 * (len("".join(labels)) > 40))
@@ -74,9 +74,9 @@ def _against(ledger: Ledger, key: str, dimension: Dimension) -> str:
     return _image(axes)
 
 
-def _look(trial: Trial, ledger: Ledger) -> dict[str, Any]:
+def _look(trial: Trial, state: SweepState) -> dict[str, Any]:
     kind = (
-        "best" if trial is ledger.best else "finished" if trial.status == "finished" else "stopped"
+        "best" if trial is state.best else "finished" if trial.status == "finished" else "stopped"
     )
     return {"color": _COLOURS[kind], "label": kind}
 

@@ -10,8 +10,8 @@ import yaml
 from raytune_llm.errors import UserError
 from raytune_llm.models.origin import MARKS_OF_A_MODEL, MERGED_ADAPTERS, RESULTS_FILE, RUN_FILE
 from raytune_llm.redaction import without_secrets
-from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, REPORT_FILE, TABLE_FILE, Ledger
 from raytune_llm.search.space import as_text
+from raytune_llm.search.state import BEST_FILE, BEST_FOLDER, REPORT_FILE, TABLE_FILE, SweepState
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
 from raytune_llm.storage.copies import passing_copy
@@ -23,12 +23,12 @@ log = logging.getLogger(__name__)
 _BULKY = ("checkpoint-*", "*.safetensors*", "tokenizer.json", f"{MERGED_ADAPTERS}/*")
 
 
-def prune(ledger: Ledger) -> None:
+def prune(state: SweepState) -> None:
     """A trial that has lost keeps its logs, and nothing that could pass for a model."""
-    best = ledger.best
-    for trial in ledger.trials:
+    best = state.best
+    for trial in state.trials:
         if trial.status != "running" and trial is not best and not trial.is_pruned:
-            RunFolder(ledger.folder_of(trial)).remove(_is_of_a_model)
+            RunFolder(state.folder_of(trial)).remove(_is_of_a_model)
             trial.is_pruned = True
 
 
@@ -39,13 +39,13 @@ def _is_of_a_model(name: str) -> bool:
 def write_results(sweep: Sweep) -> dict[str, Any]:
     from raytune_llm.search.report import as_html  # matplotlib is slow to import
 
-    ledger, folder = sweep.ledger, sweep.folder
-    prune(ledger)
-    ledger.save()
-    table = ledger.written.write(TABLE_FILE, as_csv(ledger))
-    report = ledger.written.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
-    if not (best := ledger.best):
-        first = next((trial for trial in ledger.trials if trial.status == "failed"), None)
+    state, folder = sweep.state, sweep.folder
+    prune(state)
+    state.save()
+    table = state.written.write(TABLE_FILE, as_csv(state))
+    report = state.written.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
+    if not (best := state.best):
+        first = next((trial for trial in state.trials if trial.status == "failed"), None)
         if not first:  # one that starts again can be stopped by those that it had stopped
             raise UserError(f"No trial finished: all stopped early. See {table}.")
         raise UserError(
@@ -54,17 +54,17 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
         )
     keys = sweep.keys_of(best)
     text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
-    config = ledger.written.write(BEST_FILE, text.encode())
-    _keep_as_best(RunFolder(ledger.folder_of(best)), ledger.run_folders()[BEST_FOLDER])
-    ledger.is_finished = True
-    ledger.save()
+    config = state.written.write(BEST_FILE, text.encode())
+    _keep_as_best(RunFolder(state.folder_of(best)), state.run_folders()[BEST_FOLDER])
+    state.is_finished = True
+    state.save()
     point = ", ".join(f"{k} {as_text(v)}" for k, v in without_secrets(best.point).items())
-    log.info("The best is %s, with %s %.4g: %s.", best.name, ledger.metric.name, best.score, point)
+    log.info("The best is %s, with %s %.4g: %s.", best.name, state.metric.name, best.score, point)
     names = BEST_FOLDER, config.last_part, report.last_part
     log.info("%s has its model in %s/, %s and %s.", folder, *names)
     return {
         "trial": best.name,
-        ledger.metric.name: best.score,
+        state.metric.name: best.score,
         "config": keys,
         "run_folder": (folder / BEST_FOLDER).name,
     }

@@ -12,10 +12,10 @@ from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import only_new_warnings
 from raytune_llm.errors import UserError
-from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.metric import choose_metric
-from raytune_llm.search.points import Points
+from raytune_llm.search.sampler import PointSampler
 from raytune_llm.search.space import Space, default_space
+from raytune_llm.search.state import SweepState, Trial
 from raytune_llm.storage.location import Location
 from raytune_llm.training.folder_checks import refuse_losing_inputs
 from raytune_llm.training.job import Job, prepare_job
@@ -39,8 +39,8 @@ class Sweep:
     settings: SweepSettings
     space: Space
     job: Job  # of a typical trial
-    points: Points
-    ledger: Ledger
+    sampler: PointSampler
+    state: SweepState
     chose_held_out: bool
     said: set[str]  # each trial would repeat these warnings
 
@@ -66,7 +66,7 @@ class Sweep:
                 "settings. Set `create_new_adapter`."
             )
         metric = choose_metric(settings, config, space)
-        points = Points(space, settings)
+        sampler = PointSampler(space, settings)
         identity = {k: v for k, v in config.flat().items() if k not in space} | {
             "sweep.space": {key: asdict(each) for key, each in space.items()},
             "sweep.metric": metric,
@@ -75,18 +75,18 @@ class Sweep:
             "the models' weights": fingerprints(job),
             "the functions' code": {name: each.digest for name, each in job.functions.items()},
         }
-        ledger = Ledger(job.folder, metric, identity, space)
-        records = {f"{name}/": each.written for name, each in ledger.run_folders().items()}
-        refuse_losing_inputs(job, records | {"": ledger.written}, [config_file, *_texts(space)])
-        return cls(keys, settings, space, job, points, ledger, not has_rows, said)
+        state = SweepState(job.folder, metric, identity, space)
+        records = {f"{name}/": each.written for name, each in state.run_folders().items()}
+        refuse_losing_inputs(job, records | {"": state.written}, [config_file, *_texts(space)])
+        return cls(keys, settings, space, job, sampler, state, not has_rows, said)
 
     @property
     def folder(self) -> Location:
-        return self.ledger.folder
+        return self.state.folder
 
     @property
     def stops_early(self) -> bool:
-        usual = "none" if self.points.search == "grid" else "asha"
+        usual = "none" if self.sampler.search == "grid" else "asha"
         return (self.settings.scheduler or usual) == "asha"
 
     @property
@@ -123,7 +123,7 @@ class Sweep:
 
     def config_of(self, trial: Trial) -> TrainConfig:
         # Its folder may hold files of the user's. An interrupted trial resumes all the same.
-        own = {"output_dir": self.ledger.folder_of(trial).name, "overwrite_output_dir": True}
+        own = {"output_dir": self.state.folder_of(trial).name, "overwrite_output_dir": True}
         return self._placed(load_train_config(self.keys, trial.point, own))
 
     def config_of_typical(self) -> TrainConfig:

@@ -10,8 +10,8 @@ from typing import Any
 from raytune_llm.console import live_table
 from raytune_llm.data.display import printable
 from raytune_llm.redaction import redact, without_secrets
-from raytune_llm.search.ledger import Ledger, Trial
 from raytune_llm.search.space import Space, as_text
+from raytune_llm.search.state import SweepState, Trial
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +19,11 @@ _STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _LIVE_ROWS = 20
 
 
-def row_of(trial: Trial, ledger: Ledger) -> dict[str, Any]:
+def row_of(trial: Trial, state: SweepState) -> dict[str, Any]:
     return {
         "trial": trial.name,
         "status": trial.status,
-        ledger.metric.name: trial.score,
+        state.metric.name: trial.score,
         "steps": int(trial.evaluations[-1][0]) if trial.evaluations else 0,
         **without_secrets(trial.point),
         "seconds": round(trial.seconds, 1),
@@ -31,8 +31,8 @@ def row_of(trial: Trial, ledger: Ledger) -> dict[str, Any]:
     }
 
 
-def as_csv(ledger: Ledger) -> bytes:
-    rows = [row_of(trial, ledger) for trial in ledger.trials]
+def as_csv(state: SweepState) -> bytes:
+    rows = [row_of(trial, state) for trial in state.trials]
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
     writer.writeheader()
     writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
@@ -54,21 +54,21 @@ def _inert(value: Any) -> Any:
 class LiveTable:
     """A line for each trial that has ended. On a terminal, the running ones are below those."""
 
-    def __init__(self, ledger: Ledger, space: Space) -> None:
-        self._ledger = ledger
-        names = list(row_of(Trial(0, dict.fromkeys(space)), ledger))
+    def __init__(self, state: SweepState, space: Space) -> None:
+        self._state = state
+        names = list(row_of(Trial(0, dict.fromkeys(space)), state))
         self._names, self._widths = names, [max(len(name), 9) for name in names]
 
     @contextmanager
     def shown(self) -> Iterator[None]:
         log.info("%s", self._line(self._names))
-        for trial in self._ledger.trials:
+        for trial in self._state.trials:
             self._print_if_ended(trial)
         with live_table() as self._show:
             yield
 
     def update(self, changed: Trial) -> None:
-        running = [trial for trial in self._ledger.trials if trial.status == "running"]
+        running = [trial for trial in self._state.trials if trial.status == "running"]
         self._show(list(map(self._line_of, running[:_LIVE_ROWS])))
         self._print_if_ended(changed)
 
@@ -77,7 +77,7 @@ class LiveTable:
             log.info("%s", self._line_of(trial))
 
     def _line_of(self, trial: Trial) -> str:
-        row = row_of(trial, self._ledger) | {"reason": redact(trial.reason).partition("\n")[0]}
+        row = row_of(trial, self._state) | {"reason": redact(trial.reason).partition("\n")[0]}
         return self._line(["" if value is None else as_text(value) for value in row.values()])
 
     def _line(self, cells: list[str]) -> str:

@@ -13,7 +13,7 @@ from raytune_llm.config.peers.untyped import plain
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.titles import TITLES
 from raytune_llm.config.zero import PRESETS
-from raytune_llm.evaluation.layout import HUB_IDS
+from raytune_llm.evaluation.benchmark_files import HUB_IDS
 from raytune_llm.hub import catalogue
 from raytune_llm.hub.repo import default_hub
 from raytune_llm.ui.fields import Entry

@@ -18,7 +18,7 @@ from raytune_llm.config.ui import UiSettings
 from raytune_llm.data.sources.files import format_of
 from raytune_llm.data.sources.registry import REGISTRY_FILE, Registry
 from raytune_llm.errors import UserError
-from raytune_llm.evaluation.tasks import name_and_split
+from raytune_llm.evaluation.benchmark import name_and_split
 from raytune_llm.storage.location import Location
 from raytune_llm.ui.launch import FOLDER_KEYS, Launch
 

@@ -11,7 +11,7 @@ from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
 from raytune_llm.evaluation.comparison import EVAL_REPORT
 from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
-from raytune_llm.search.ledger import BEST_FILE, BEST_FOLDER, SWEEP_FILE
+from raytune_llm.search.state import BEST_FILE, BEST_FOLDER, SWEEP_FILE
 from raytune_llm.storage.location import Location
 from raytune_llm.training.run_folder import (
     COMPLETIONS,

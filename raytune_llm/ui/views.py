@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from raytune_llm.evaluation.comparison import EVAL_REPORT
-from raytune_llm.search.ledger import REPORT_FILE, Trial
+from raytune_llm.search.state import REPORT_FILE, Trial
 from raytune_llm.training.run_folder import Record
 from raytune_llm.ui import markup
 from raytune_llm.ui.launch import error_in

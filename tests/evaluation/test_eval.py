@@ -15,11 +15,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from raytune_llm import UserError
 from raytune_llm.config.load_eval import load_eval_configs
-from raytune_llm.evaluation.choices import ChoiceExam
+from raytune_llm.evaluation.benchmark import load_benchmark
 from raytune_llm.evaluation.comparison import Comparison
-from raytune_llm.evaluation.overlap import overlap
-from raytune_llm.evaluation.summary import summarise
-from raytune_llm.evaluation.tasks import find_task
+from raytune_llm.evaluation.generation import overlap
+from raytune_llm.evaluation.multiple_choice import MultipleChoiceTask
+from raytune_llm.evaluation.task import summarise
 from raytune_llm.models.hardware import Hardware
 from tests.support import tiny
 from tests.support.online import own_code
@@ -62,7 +62,7 @@ def likeliest(model, ids, letters):
 
 def prepared(**keys):
     (config,) = load_eval_configs(keys)
-    return ChoiceExam.of(config, find_task(config))
+    return MultipleChoiceTask.of(config, load_benchmark(config))
 
 
 @pytest.fixture
@@ -143,7 +143,7 @@ def test_choices_equal_a_plain_forward_pass_and_every_question_counts(
 def test_a_subjects_shots_are_computed_once(evaluate, mmlu, model_folder):
     keys = mmlu | {"subjects": "college_physics"}
     exam = prepared(**keys, model_name_or_path=model_folder)
-    (subject,) = exam.task.subjects
+    (subject,) = exam.benchmark.subjects
     lengths = [len(exam.prompt(subject, each, 2).ids) for each in subject.questions]
     computed = [record["computed"] for record in evaluate(**keys).records]
     assert computed[0] == lengths[0] > 250
@@ -169,7 +169,7 @@ def test_the_scored_token_is_the_one_that_would_follow_the_prompt(tmp_path, mmlu
         ({}, "Answer:<|end|>\n<|start|>assistant\n", ""),
     ]:
         exam = prepared(**mmlu, **keys, model_name_or_path=folder)
-        subject = exam.task.subjects[0]
+        subject = exam.benchmark.subjects[0]
         ids, letters = exam.prompt(subject, subject.questions[0], 2)
         assert tokenizer.decode(ids).endswith(end)
         assert letters == {tokens.index(space + letter): letter for letter in "ABCD"}
@@ -340,7 +340,7 @@ def asked_from(tmp_path, rows):
     (config,) = load_eval_configs(
         {"model_name_or_path": "unread", "task": tiny.write_rows(tmp_path / "own.jsonl", rows)}
     )
-    return find_task(config).subjects
+    return load_benchmark(config).subjects
 
 
 @pytest.mark.parametrize(
@@ -364,7 +364,7 @@ def test_a_question_keeps_its_passage_and_its_category(tmp_path):
     row = {"question": "Who?", "choices": ["x", "y"], "answer": "A", "context": "It was x."}
     rows = [row | {"category": name} for name in ("one", "two", "two")]
     subjects = asked_from(tmp_path, rows)
-    assert {each.about.category: len(each.questions) for each in subjects} == {"one": 1, "two": 2}
+    assert {each.info.category: len(each.questions) for each in subjects} == {"one": 1, "two": 2}
     assert subjects[0].questions[0].text == "It was x.\n\nWho?"
     with pytest.raises(UserError, match="one subject, in two categories"):
         asked_from(tmp_path, [each | {"subject": "same"} for each in rows])

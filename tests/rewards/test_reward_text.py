@@ -9,7 +9,7 @@ import pytest
 from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.data.chat.reply_format import ReplyFormat
 from raytune_llm.data.groups import Example
-from raytune_llm.evaluation.answers import AnswerExam
+from raytune_llm.evaluation.generation import GenerationTask
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.manager import RewardManager
@@ -42,9 +42,9 @@ def scored(train, tmp_path, monkeypatch):
             return {name: read_completions(folder)[0][name][0] for name in ("accuracy", "format")}
         sample = Sample(ids, [0.0] * len(ids), text=text, finish="stop")
         sampler = SimpleNamespace(stream=lambda requests: None)
-        monkeypatch.setattr("raytune_llm.evaluation.answers.load_sampler", lambda *_: sampler)
+        monkeypatch.setattr("raytune_llm.evaluation.generation.load_sampler", lambda *_: sampler)
         monkeypatch.setattr("raytune_llm.serving.batch.joined", lambda _: {0: sample})
-        exam = AnswerExam.of(*load_eval_configs(keys))
+        exam = GenerationTask.of(*load_eval_configs(keys))
         work = exam.start(Hardware.detect("float32", gpu=False))
         (record,) = work(json.loads(json.dumps(list(exam.items()))))
         return {name.removeprefix("rewards/"): score for name, score in record["scores"].items()}

@@ -16,12 +16,12 @@ from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.data.tables import encode_here
 from raytune_llm.models import kept_base
-from raytune_llm.search.ledger import Trial
 from raytune_llm.search.metric import metrics_of
-from raytune_llm.search.points import Points
 from raytune_llm.search.report import as_html
 from raytune_llm.search.results import write_results
+from raytune_llm.search.sampler import PointSampler
 from raytune_llm.search.space import read_space
+from raytune_llm.search.state import Trial
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
 from raytune_llm.storage.location import Location
@@ -33,10 +33,10 @@ from tests.training.test_training import curve, weights_of
 
 
 def search(space, cost=lambda point: 0, **settings):
-    points, trials = Points(read_space(space), SweepSettings(**settings)), []
-    while point := points.next(trials, sorted(trials, key=lambda trial: trial.score)):
+    sampler, trials = PointSampler(read_space(space), SweepSettings(**settings)), []
+    while point := sampler.suggest(trials, sorted(trials, key=lambda trial: trial.score)):
         trials.append(Trial(len(trials) + 1, point, "finished", score=cost(point)))
-    return trials, points
+    return trials, sampler
 
 
 @pytest.mark.parametrize(
@@ -75,11 +75,11 @@ def test_each_stage_has_a_default_space_and_reports_the_metrics_that_are_allowed
     sweep = Sweep.prepare(stage_keys[stage], SweepSettings(), {})
     assert {"learning_rate", "lora_rank", "lora_alpha", "lora_target"} <= sweep.space.keys()
     assert sweep.job.config.evaluation.val_size == 0.1 and sweep.stops_early
-    point = sweep.points.next([], [])
+    point = sweep.sampler.suggest([], [])
     logged = tiny.read_log(train(stage, max_steps=1, val_size=4, **point))[-1]
     assert {f"eval_{name}" for name in metrics_of(sweep.job.config)} <= logged.keys()
     is_falling = stage in ("pt", "sft", "kto", "gkd")
-    assert sweep.ledger.metric.mode == ("min" if is_falling else "max")
+    assert sweep.state.metric.mode == ("min" if is_falling else "max")
 
 
 def test_grid_keys_are_crossed_and_no_point_comes_twice():
@@ -102,8 +102,8 @@ def test_tpe_closes_in_where_random_draws_do_not_and_the_key_that_matters_stands
     found = {kind: search(space, cost, search=kind, num_samples=40) for kind in ("tpe", "random")}
     late = {kind: sorted(t.score for t in trials[20:])[10] for kind, (trials, _) in found.items()}
     assert late["tpe"] < late["random"] / 2
-    trials, points = found["random"]
-    assert points.importances(trials, sorted(trials, key=lambda t: t.score))["rate"] > 0.8
+    trials, sampler = found["random"]
+    assert sampler.importances(trials, sorted(trials, key=lambda t: t.score))["rate"] > 0.8
     assert search(space, cost, search="tpe", num_samples=40)[0] == found["tpe"][0]
 
 
@@ -123,16 +123,14 @@ def test_users_text_stays_text_in_the_table_and_the_report(stage_keys, tmp_path)
     keys = stage_keys["sft"] | {"output_dir": tmp_path, "hf_hub_token": "hf_secret"}
     sweep = Sweep.prepare(keys, SweepSettings(), read_space({"default_system": {"grid": texts}}))
     for number, text in enumerate(texts):
-        sweep.ledger.trials.append(
-            Trial(number, {"default_system": text}, "finished", reason="@me")
-        )
-        sweep.ledger.trials[-1].see(3, 1.0, number)
-    rows = list(csv.DictReader(io.StringIO(as_csv(sweep.ledger).decode())))
+        sweep.state.trials.append(Trial(number, {"default_system": text}, "finished", reason="@me"))
+        sweep.state.trials[-1].see(3, 1.0, number)
+    rows = list(csv.DictReader(io.StringIO(as_csv(sweep.state).decode())))
     assert [row["default_system"] for row in rows] == ["'=1+1", texts[1], "-0.5"]
     assert rows[0]["reason"] == "'@me"
     page = as_html(sweep)
     assert "<script" not in page and "&lt;script&gt;" in page and "://" not in page
-    best = sweep.keys_of(sweep.ledger.best)
+    best = sweep.keys_of(sweep.state.best)
     assert "hf_secret" not in page + str(best)
     assert load_train_config(best).chat.default_system == "=1+1"
 
@@ -143,7 +141,7 @@ def test_users_text_stays_text_in_the_table_and_the_report(stage_keys, tmp_path)
 def test_a_sweep_with_no_finished_trial_says_why(stage_keys, tmp_path, status, message):
     keys, space = stage_keys["sft"] | {"output_dir": tmp_path}, {"lora_rank": {"grid": [2]}}
     sweep = Sweep.prepare(keys, SweepSettings(), read_space(space))
-    sweep.ledger.trials.append(trial := Trial(1, {"lora_rank": 2}, status, reason="no room"))
+    sweep.state.trials.append(trial := Trial(1, {"lora_rank": 2}, status, reason="no room"))
     trial.see(1, 0.25, 2.0)
     with pytest.raises(UserError, match=message):
         write_results(sweep)
@@ -181,7 +179,7 @@ def test_a_sweep_neither_replaces_its_own_model_nor_resumes_with_other_workers(
 ):
     def prepared(**keys):
         keys = stage_keys["sft"] | {"output_dir": tmp_path / "sweep"} | keys
-        return Sweep.prepare(keys, SweepSettings(), {}).ledger
+        return Sweep.prepare(keys, SweepSettings(), {}).state
 
     with pytest.raises(UserError, match="which this run reads"):
         prepared(model_name_or_path=train("sft", "sweep/best"), overwrite_output_dir=True)
@@ -204,16 +202,16 @@ def swept(stage_keys, tmp_path):
         keys = stage_keys["sft"] | {"output_dir": tmp_path / "sweep", "save_steps": 2} | keys
         space = read_space({key: {"grid": list(values)}})
         sweep = Sweep.prepare(keys, SweepSettings(), space, *filter(None, [config_file]))
-        ledger, trained = sweep.ledger, []
-        ledger.open(sweep.job.config.run.overwrite_output_dir)
+        state, trained = sweep.state, []
+        state.open(sweep.job.config.run.overwrite_output_dir)
         job = replace(sweep.job, config=sweep.config_of(Trial(0, {})))
-        ledger.start(job, Run(job).plan(encode_here, lambda *_: None, 1))
-        for number in range(len(ledger.trials) + 1, trials + 1):
-            ledger.trials.append(trial := Trial(number, {key: values[number - 1]}, "finished"))
+        state.start(job, Run(job).plan(encode_here, lambda *_: None, 1))
+        for number in range(len(state.trials) + 1, trials + 1):
+            state.trials.append(trial := Trial(number, {key: values[number - 1]}, "finished"))
             train_locally(sweep.config_of(trial))
             trial.see(3, 1.0, -number)
             trained.append(number)
-            ledger.save()
+            state.save()
         if trials == len(values):
             write_results(sweep)
         return trained

@@ -37,7 +37,7 @@ def cluster():
 @pytest.fixture(autouse=True)
 def _nothing_is_left(cluster):
     yield
-    kinds = ("ray::TrialDriver", "ray::SoloWorker", "ray::RayTrainWorker", "ray::ServeReplica")
+    kinds = ("ray::TrialTrainable", "ray::WarmWorker", "ray::RayTrainWorker", "ray::ServeReplica")
     wait_for(lambda: not ray_processes(kinds), seconds=60)
     wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)
     assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}

@@ -20,9 +20,9 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message
 from raytune_llm.data.problems import BadRow
 from raytune_llm.errors import UserError
-from raytune_llm.evaluation.exam import Marks
+from raytune_llm.evaluation.benchmark import Benchmark, Subject
 from raytune_llm.evaluation.questions import Question
-from raytune_llm.evaluation.tasks import Subject, Task
+from raytune_llm.evaluation.task import Scores
 from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Request
 from raytune_llm.generation.sampler import LocalSampler
@@ -51,15 +51,15 @@ class Prompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ChoiceExam:
+class MultipleChoiceTask:
     config: EvalConfig
     model: ModelSource
     template: ChatTemplate
     is_plain: bool  # one text, where a chat has a turn for each question
-    task: Task
+    benchmark: Benchmark
 
     @classmethod
-    def of(cls, config: EvalConfig, task: Task) -> "ChoiceExam":
+    def of(cls, config: EvalConfig, task: Benchmark) -> "MultipleChoiceTask":
         model, chat = find_speaking_model(config), config.chat
         has_template = model.tokenizer.load().chat_template or model.tokenizer.usual_template
         is_plain = chat.template in _PLAIN if chat.template else not has_template
@@ -72,7 +72,7 @@ class ChoiceExam:
         return exam
 
     def items(self) -> Iterator[Any]:
-        for number, subject in enumerate(self.task.subjects):
+        for number, subject in enumerate(self.benchmark.subjects):
             yield from ((number, index) for index in range(len(subject.questions)))
 
     def start(self, hardware: Hardware) -> Worker:
@@ -90,20 +90,20 @@ class ChoiceExam:
             raise UserError(f"The tokenizer of {self.model.name} cannot tell the letters apart.")
         return Prompt(ids, dict(zip(tokens, question.letters, strict=True)))
 
-    def mark(self, records: list[Record], folder: Location) -> Marks:
+    def mark(self, records: list[Record], folder: Location) -> Scores:
         self._report_shortened(records)
         found, choices = iter(records), {}
-        subjects: Marks = {}
+        subjects: Scores = {}
         categories: dict[str, list[Any]] = defaultdict(list)
-        for subject in self.task.subjects:
+        for subject in self.benchmark.subjects:
             chosen = [next(found)["choice"] for _ in subject.questions]
             choices[subject.id] = dict(enumerate(chosen))
             pairs = zip(chosen, subject.questions, strict=True)
             subjects[subject.id] = [100.0 * (letter == each.answer) for letter, each in pairs]
-            for name in filter(None, (_AVERAGE, subject.about.category)):
+            for name in filter(None, (_AVERAGE, subject.info.category)):
                 categories[name] += subjects[subject.id]
         (folder / "results.json").write(json.dumps(choices, indent=2).encode())
-        if not self.task.has_answers:
+        if not self.benchmark.has_answers:
             return {}
         names = dict.fromkeys([_AVERAGE, *_CATEGORIES, *categories])
         summary = {name: categories[name] for name in names if name in categories}
@@ -115,8 +115,8 @@ class ChoiceExam:
 
     def _written(self, subject: Subject, asked: Question, shots: list[Question]) -> list[list[int]]:
         """The whole sequence, with each letter as its answer."""
-        items = [_item(each) + _CUES[self.task.language] for each in (*shots, asked)]
-        items[0] = _HEADERS[self.task.language].format(subject.about.name) + items[0]
+        items = [_item(each) + _CUES[self.benchmark.language] for each in (*shots, asked)]
+        items[0] = _HEADERS[self.benchmark.language].format(subject.info.name) + items[0]
         solved = [(item, str(shot.answer)) for item, shot in zip(items, shots, strict=False)]
         if self.is_plain:
             text = "\n\n".join([*map("".join, solved), items[-1]])
@@ -132,7 +132,9 @@ class ChoiceExam:
     def _choose(self, sampler: LocalSampler, items: list[Any]) -> list[Record]:
         limit = sampler.engine.limit - 1
         limit = min(limit, self.config.exam.cutoff_len or limit)
-        fitted = [self._fitted(self.task.subjects[number], index, limit) for number, index in items]
+        fitted = [
+            self._fitted(self.benchmark.subjects[number], index, limit) for number, index in items
+        ]
         requests = [
             Request(ids, 1, temperature=0, logit_bias=dict.fromkeys(letters, _BIAS))
             for (ids, letters), _ in fitted

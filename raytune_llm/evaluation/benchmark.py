@@ -17,8 +17,13 @@ from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.source import Part
 from raytune_llm.errors import UserError, some_of
-from raytune_llm.evaluation.layout import HUB_IDS, About, known_subjects, opened
-from raytune_llm.evaluation.questions import COLUMNS, Labelled, Question, read_questions
+from raytune_llm.evaluation.benchmark_files import (
+    HUB_IDS,
+    SubjectInfo,
+    known_subjects,
+    open_benchmark,
+)
+from raytune_llm.evaluation.questions import COLUMNS, Question, QuestionRow, read_questions
 
 log = logging.getLogger(__name__)
 
@@ -29,19 +34,21 @@ _AS_MMLU = replace(COLUMNS, unwritten=("question", "a", "b", "c", "d", "answer")
 @dataclass(frozen=True)
 class Subject:
     id: str
-    about: About
+    info: SubjectInfo
     questions: list[Question]
     shots: list[Question]
 
 
 @dataclass(frozen=True)
-class Task:
+class Benchmark:
     language: Language
     subjects: list[Subject]
     has_answers: bool
 
 
-Read = dict[str, tuple[About, list[Labelled], list[Labelled]]]  # questions, and solved ones
+Read = dict[
+    str, tuple[SubjectInfo, list[QuestionRow], list[QuestionRow]]
+]  # questions, and solved ones
 
 
 def name_and_split(task: str) -> tuple[str, str]:
@@ -50,7 +57,7 @@ def name_and_split(task: str) -> tuple[str, str]:
     return (name, suffix) if name in HUB_IDS and suffix in ("", *_SPLITS) else (task, "")
 
 
-def find_task(config: EvalConfig) -> Task:
+def load_benchmark(config: EvalConfig) -> Benchmark:
     name, suffix = name_and_split(str(config.exam.task))
     asked = config.data.split or suffix or ("val" if name == "ceval" else "test")
     if not (split := _SPLITS.get(asked)):
@@ -69,11 +76,15 @@ def find_task(config: EvalConfig) -> Task:
     if few := [each.id for each in subjects if len(each.shots) < config.exam.n_shot]:
         log.info("With too few solved questions, %s get fewer shots than `n_shot`.", some_of(few))
     language = config.exam.lang or ("zh" if name in ("ceval", "cmmlu") else "en")
-    return Task(language, subjects, not unanswered)
+    return Benchmark(language, subjects, not unanswered)
 
 
 def _subject(
-    id: str, about: About, rows: list[Labelled], solved: list[Labelled], config: EvalConfig
+    id: str,
+    info: SubjectInfo,
+    rows: list[QuestionRow],
+    solved: list[QuestionRow],
+    config: EvalConfig,
 ) -> Subject:
     """Its shots do not depend on which other subjects are asked."""
     if not rows:
@@ -82,12 +93,12 @@ def _subject(
         raise UserError(f"{unsolved[0]} is to be a shot, and has no answer.")
     count = min(config.exam.n_shot, len(solved))
     shots = random.Random(f"{config.copies.seed} {id}").sample(solved, count)
-    return Subject(id, about, [row.question for row in rows], [row.question for row in shots])
+    return Subject(id, info, [row.question for row in rows], [row.question for row in shots])
 
 
 def _read_file(name: str, config: EvalConfig) -> Read:
     path = user_path(config.exam.task_dir or ".") / Path(name).expanduser()
-    by_subject: dict[str, list[Labelled]] = defaultdict(list)
+    by_subject: dict[str, list[QuestionRow]] = defaultdict(list)
     for row in _read(DataFile(LocalFileSystem(), str(path), path.name), COLUMNS):
         own = by_subject[row.subject or f"{path.name.partition('.')[0]} {row.category}".strip()]
         if own and own[0].category != row.category:
@@ -96,12 +107,14 @@ def _read_file(name: str, config: EvalConfig) -> Read:
     if not by_subject:
         raise UserError(f"{path} has no questions.")
     chosen = {id: by_subject[id][: config.data.max_samples] for id in _chosen(by_subject, config)}
-    return {id: (About(_spaced(id), rows[0].category), rows, []) for id, rows in chosen.items()}
+    return {
+        id: (SubjectInfo(_spaced(id), rows[0].category), rows, []) for id, rows in chosen.items()
+    }
 
 
 def _read_benchmark(name: str, split: str, config: EvalConfig) -> Read:
     known = known_subjects(name)
-    with opened(name, config) as (parts, listed):
+    with open_benchmark(name, config) as (parts, listed):
         if split not in parts:
             there = f"only {some_of(parts)}" if parts else "such as test/anatomy.csv"
             raise UserError(f"{name} has no files of the split {split}, {there}.")
@@ -111,14 +124,14 @@ def _read_benchmark(name: str, split: str, config: EvalConfig) -> Read:
         for id in _chosen(parts[split], config):
             solved = parts.get("dev", {}).get(id) if config.exam.n_shot else None
             found[id] = (
-                (known | listed).get(id, About(_spaced(id), "")),
+                (known | listed).get(id, SubjectInfo(_spaced(id), "")),
                 _read(parts[split][id], _AS_MMLU, config.data.max_samples),
                 _read(solved, _AS_MMLU) if solved else [],
             )
         return found
 
 
-def _read(part: Part, columns: Columns, limit: int | None = None) -> list[Labelled]:
+def _read(part: Part, columns: Columns, limit: int | None = None) -> list[QuestionRow]:
     return read_questions(islice(part.rows(columns), limit))
 
 

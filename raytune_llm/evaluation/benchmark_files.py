@@ -28,23 +28,23 @@ _CMMLU_ZIP = "cmmlu_v1_0_1.zip"  # its repository reads that with a script
 _SPLITS = ("dev", "val", "test")
 
 
-class About(NamedTuple):
+class SubjectInfo(NamedTuple):
     name: str  # as the prompt has it
     category: str
 
 
-class Layout(NamedTuple):
+class BenchmarkFiles(NamedTuple):
     parts: dict[str, dict[str, Part]]  # by split, then by subject
-    listed: dict[str, About]  # what its mapping.json says
+    listed: dict[str, SubjectInfo]  # what its mapping.json says
 
 
-def known_subjects(task: str) -> dict[str, About]:
+def known_subjects(task: str) -> dict[str, SubjectInfo]:
     with Path(__file__).with_name("subjects.csv").open(encoding="utf-8", newline="") as file:
-        return {id: About(*about) for own, id, *about in csv.reader(file) if own == task}
+        return {id: SubjectInfo(*info) for own, id, *info in csv.reader(file) if own == task}
 
 
 @contextmanager
-def opened(task: str, config: EvalConfig) -> Iterator[Layout]:
+def open_benchmark(task: str, config: EvalConfig) -> Iterator[BenchmarkFiles]:
     """Its parts can be read until the end of the block."""
     place = _on_disk(task, config.exam.task_dir)
     if place is None:
@@ -62,7 +62,7 @@ def opened(task: str, config: EvalConfig) -> Iterator[Layout]:
                 raise UserError(f"{place} holds several archives: {names}. Give one as `task`.")
             _unpack(archives[0], unpacked)
             folders.insert(0, Path(unpacked))
-        yield Layout(_in_folder(folders[0]), _read_mapping(folders))
+        yield BenchmarkFiles(_in_folder(folders[0]), _read_mapping(folders))
 
 
 def _on_disk(task: str, task_dir: str | None) -> Path | None:
@@ -99,11 +99,11 @@ def _in_folder(folder: Path) -> dict[str, dict[str, Part]]:
     return dict(parts)
 
 
-def _read_mapping(folders: list[Path]) -> dict[str, About]:
+def _read_mapping(folders: list[Path]) -> dict[str, SubjectInfo]:
     for path in (path for folder in folders for path in folder.rglob("mapping.json")):
         try:
             given = parse_json(path.read_text(encoding="utf-8-sig")).items()
-            return {id: About(str(each["name"]), str(each["category"])) for id, each in given}
+            return {id: SubjectInfo(str(each["name"]), str(each["category"])) for id, each in given}
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(
                 f"{path} must give each subject a `name` and a `category`: {first_line(error)}"
@@ -119,13 +119,13 @@ def _unpack(archive: Path, folder: str) -> None:
         raise UserError(f"Cannot read {archive}: {first_line(error)}.") from None
 
 
-def _on_hub(task: str) -> Layout:
+def _on_hub(task: str) -> BenchmarkFiles:
     names = {"dev": "dev", "val": "validation" if task == "mmlu" else "val", "test": "test"}
     parts: dict[str, dict[str, Part]] = {
         split: {id: HubDataset("hf", HUB_IDS[task], id, (name,)) for id in known_subjects(task)}
         for split, name in names.items()
     }
-    return Layout(parts, {})
+    return BenchmarkFiles(parts, {})
 
 
 def _download_cmmlu(config: EvalConfig) -> Path:

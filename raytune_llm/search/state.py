@@ -56,7 +56,7 @@ class Trial:
         self.evaluations, self.score = [*earlier, [step, share, score]], score
 
 
-class Ledger:
+class SweepState:
     def __init__(
         self, folder: Location, metric: Metric, identity: dict[str, Any], space: Space
     ) -> None:

@@ -16,8 +16,8 @@ from optuna.distributions import (
 
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.errors import UserError
-from raytune_llm.search.ledger import Trial
 from raytune_llm.search.space import Dimension, Point, Space
+from raytune_llm.search.state import Trial
 
 _USUAL_TRIALS, _MOST_TRIALS = 16, 10_000
 _DRAWS_FOR_A_NEW_POINT = 200
@@ -25,7 +25,7 @@ _DRAWS_FOR_A_NEW_POINT = 200
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
-class Points:
+class PointSampler:
     """It keeps no state: a point follows from the seed and from the trials so far."""
 
     def __init__(self, space: Space, settings: SweepSettings) -> None:
@@ -49,7 +49,7 @@ class Points:
         self._cells = list(product(*(space[key].values for key in self._crossed)))
         random.Random(self._seed).shuffle(self._cells)  # ASHA should not meet them from bad to good
 
-    def next(self, trials: Sequence[Trial], ranked: Sequence[Trial]) -> Point | None:
+    def suggest(self, trials: Sequence[Trial], ranked: Sequence[Trial]) -> Point | None:
         if len(trials) >= self.count:
             return None
         cell = dict(zip(self._crossed, self._cells[len(trials) % len(self._cells)], strict=True))

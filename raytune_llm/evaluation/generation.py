@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -9,20 +10,27 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import jieba
+from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+from rouge_chinese import Rouge
+
 from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.online import SideServerSettings
 from raytune_llm.config.option import flat_keys
 from raytune_llm.config.rewards import RewardSettings
+from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.serve import SpeakingConfig
+from raytune_llm.config.settings import TemplateSettings
+from raytune_llm.config.stages import SftConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.errors import UserError
-from raytune_llm.evaluation.exam import Marks
-from raytune_llm.evaluation.overlap import METRICS, overlap
+from raytune_llm.evaluation.task import BatchRunner, Scores, summarise
 from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.extraction import without_reasoning
 from raytune_llm.rewards.functions import RewardFunctions, find_functions, start_functions
@@ -32,18 +40,21 @@ from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 from raytune_llm.serving.batch import Answering, Asked, Record, Worker
 from raytune_llm.storage.location import Location
-from raytune_llm.training.run_folder import PREDICTIONS_FILE
+from raytune_llm.training.job import Job
+from raytune_llm.training.plan import Plan
+from raytune_llm.training.run_folder import PREDICT_FILE, PREDICTIONS_FILE, RunFolder
 from raytune_llm.training.side_models import find_rewards
 from raytune_llm.user_code import UserFunction
 
 log = logging.getLogger(__name__)
+
 
 _ROWS_TO_TRY = 64
 _PREFERRED_SPLITS = ("test", "validation", "train")
 
 
 @dataclass(frozen=True)
-class AnswerExam:
+class GenerationTask:
     answering: Answering
     rewards: RewardSettings = RewardSettings()
     servers: SideServerSettings = SideServerSettings()
@@ -52,7 +63,7 @@ class AnswerExam:
     specimens: list[Example] = field(default_factory=list)  # a row with each set of columns
 
     @classmethod
-    def of(cls, config: EvalConfig) -> "AnswerExam":
+    def of(cls, config: EvalConfig) -> "GenerationTask":
         """The first rows are read, and the reward functions tried on them."""
         sources = find_plain_sources(config.data, _PREFERRED_SPLITS)
         answering = Answering.of(config, sources, config.copies.seed)
@@ -91,7 +102,7 @@ class AnswerExam:
         sampler = load_sampler(self.answering.model, self.config.sampler, hardware)
         return partial(self._answer, sampler, judge, CompletionDecoder(template))
 
-    def mark(self, records: list[Record], folder: Location) -> Marks:
+    def mark(self, records: list[Record], folder: Location) -> Scores:
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         (folder / PREDICTIONS_FILE).write(lines.encode(errors="backslashreplace"))
         if failed := [record for record in records if "error" in record]:
@@ -143,3 +154,51 @@ def _attempt(decoder: CompletionDecoder, asked: Asked, sample: Sample) -> Trajec
     text = decoder.text(asked.request.prompt, sample.ids, sample.stopped)
     turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
     return Trajectory(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)
+
+
+_ROUGES = ("rouge-1", "rouge-2", "rouge-l")
+METRICS = ("bleu-4", *_ROUGES)
+
+jieba.setLogLevel(logging.WARNING)
+
+
+def overlap(answer: str, label: str) -> dict[str, float]:
+    """BLEU counts characters and ROUGE words, so that both serve for Chinese."""
+    bleu = sentence_bleu(
+        [list(label)], list(answer), smoothing_function=SmoothingFunction().method3
+    )
+    found = {"bleu-4": bleu} | dict.fromkeys(_ROUGES, 0.0)
+    if answer.strip() and label.strip():
+        usual = sys.getrecursionlimit()
+        sys.setrecursionlimit(usual + len(answer) + len(label))  # it recurses once for each word
+        try:
+            (scores,) = Rouge().get_scores(" ".join(jieba.cut(answer)), " ".join(jieba.cut(label)))
+        finally:
+            sys.setrecursionlimit(usual)
+        found |= {name: scores[name]["f"] for name in _ROUGES}
+    return {name: 100.0 * value for name, value in found.items()}
+
+
+def predict_after(job: Job, plan: Plan, spread: BatchRunner) -> Record:
+    """Gives the run's final metrics, with the new ones."""
+    config = job.config
+    assert isinstance(config, SftConfig)
+    model, chat = config.model, config.chat
+    if config.evaluation.do_train:  # the folder knows its base and its template
+        model, chat = model.of_another(job.folder.name), TemplateSettings()
+    speaking = SpeakingConfig(
+        model=model, chat=chat, generation=config.generation, sampler=SamplerSettings()
+    )
+    sources = job.sources["train" if plan.to_answer else "eval"]
+    answering = Answering.of(speaking, sources, config.run.seed)
+    exam = GenerationTask(replace(answering, only=plan.to_answer))
+    folder, records = RunFolder(job.folder), list(spread(exam))
+    with folder.drafting() as draft:
+        marks = exam.mark(records, Location(str(draft)))
+
+    found = {f"predict_{name}": summarise(values)["mean"] for name, values in marks.items()}
+    log.info("%s", ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
+    results = folder.read_json(RESULTS_FILE) | found
+    folder.write_json(PREDICT_FILE, found)
+    folder.write_json(RESULTS_FILE, results)
+    return results

@@ -21,7 +21,7 @@ _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 # Tune would put it in its maker's placement group, which holds nothing.
 @ray.remote(runtime_env={"env_vars": MODEL_PROCESS_ENV}, scheduling_strategy="DEFAULT")
-class SoloWorker:
+class WarmWorker:
     def __init__(self, uses_gpu: bool) -> None:
         os.environ.update(_ALONE | ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu")
         with never_collected():
@@ -39,7 +39,7 @@ class SoloWorker:
         return work(assignment, lambda: course, desk, Seat(0, 1, 1, self._kept))
 
 
-class Solo:
+class WarmWorkerHandle:
     """The driver's end. The process starts when it is first needed."""
 
     def __init__(self, resources: Resources, timeout: float) -> None:
@@ -51,7 +51,7 @@ class Solo:
             wait_until_free([self._resources], self._timeout)
             others = dict(self._resources)
             cpus, gpus, memory = (others.pop(name, 0) for name in ("CPU", "GPU", "memory"))
-            self._actor = SoloWorker.options(  # type: ignore[attr-defined]
+            self._actor = WarmWorker.options(  # type: ignore[attr-defined]
                 num_cpus=cpus, num_gpus=gpus, memory=memory or None, resources=others
             ).remote(bool(gpus))
         return self._actor
@@ -63,18 +63,18 @@ class Solo:
 
 
 @dataclass(kw_only=True)
-class SoloAttempts(Attempts):
-    solo: Solo
+class WarmRestartLoop(Attempts):
+    worker: WarmWorkerHandle
 
     def _count_workers(self) -> int:
-        self.solo.actor()
+        self.worker.actor()
         return 1
 
     def _fit(self, workers: int) -> bool:
         given = self.assignment, self.course
         try:
-            return ray.get(self.solo.actor().train.remote(given, self.desk))
+            return ray.get(self.worker.actor().train.remote(given, self.desk))
         except Exception as error:
             if not find_cause(error, GivenUp):  # it may have left anything behind
-                self.solo.close()
+                self.worker.close()
             raise
