@@ -1,6 +1,7 @@
 import gc
 import json
 import logging
+import uuid
 from pathlib import Path
 from unittest import mock
 
@@ -9,10 +10,12 @@ import torch
 import transformers
 
 import raytune_llm
+from raytune_llm.storage.location import Location
 from raytune_llm.training import reports
 from raytune_llm.training.reports import _CURVES
 from tests.support import tiny
 from tests.support.chats import template_in
+from tests.support.runs import EPOCHS, stop_after
 
 transformers.logging.disable_progress_bar()
 
@@ -145,3 +148,22 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("the real datasets are not beside the checkout")
     return folder
+
+
+@pytest.fixture
+def stopped(train, tmp_path):
+    """After step 5 of 6, with checkpoints at 2 and 4."""
+    with pytest.raises(KeyboardInterrupt):
+        train("sft", adjust=stop_after(5), save_steps=2, **EPOCHS)
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def unbroken(train):
+    return train("sft", "unbroken", **EPOCHS)
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    return Location(f"mock:///{uuid.uuid4().hex}/my run")

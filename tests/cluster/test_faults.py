@@ -39,8 +39,8 @@ from tests.support.on_ray import (
     write_config,
 )
 from tests.support.online import column, own_code
+from tests.support.runs import weights_of
 from tests.support.s3_server import s3_bucket
-from tests.training.test_training import weights_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
 

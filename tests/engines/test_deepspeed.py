@@ -18,8 +18,8 @@ from safetensors.torch import load_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.training.local import train_locally
 from tests.support import tiny
+from tests.support.tiny import save_base
 from tests.support.ways import WAYS
-from tests.training.test_stop_token import save_base
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 

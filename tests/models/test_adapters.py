@@ -19,7 +19,7 @@ from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.saving import Saver
 from tests.models.test_tuning import Watched, logits, reloaded
 from tests.support import tiny
-from tests.training.test_training import curve, own_loss, weights_of
+from tests.support.runs import curve, own_loss, weights_of
 
 CPU = Hardware.detect("float32", gpu=False)
 

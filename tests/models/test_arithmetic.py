@@ -20,7 +20,7 @@ from raytune_llm.models.model import LanguageModel, RewardModel
 from tests.models.test_adapters import CPU
 from tests.models.test_tuning import Watched, logits, reloaded
 from tests.support import tiny
-from tests.training.test_training import curve, own_loss, weights_of
+from tests.support.runs import curve, own_loss, weights_of
 
 LONG = {"rope_type": "longrope", "original_max_position_embeddings": 16, "factor": 4.0}
 LONG |= {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "rope_theta": 100.0}

@@ -19,7 +19,7 @@ from raytune_llm.models.saving import Saver
 from tests.models.test_adapters import assert_same_logits, export, merged_in_order, ours  # noqa: F401
 from tests.models.test_tuning import Watched, logits, reloaded
 from tests.support import tiny
-from tests.training.test_training import curve, weights_of
+from tests.support.runs import curve, weights_of
 
 # ruff: noqa: F811
 

@@ -22,7 +22,7 @@ from raytune_llm.models.rope import with_rope_scaling
 from tests.models.test_adapters import CPU, assert_same_logits, ours
 from tests.models.test_tuning import Watched, reloaded
 from tests.support import tiny
-from tests.training.test_training import curve, own_loss
+from tests.support.runs import curve, own_loss
 
 ROPES = {
     "linear": {},

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from tests.models.test_adapters import ours
 from tests.models.test_tuning import logits
 from tests.support import tiny
-from tests.training.test_training import curve, own_loss
+from tests.support.runs import curve, own_loss
 
 pytest.importorskip("gptqmodel")
 

@@ -16,8 +16,8 @@ from raytune_llm.engines.base import Backend
 from raytune_llm.errors import UserError
 from raytune_llm.training.schedule import rate_schedule
 from tests.support import tiny
+from tests.support.runs import curve, own_loss, stop_after, weights_of
 from tests.support.ways import FULL, WAYS
-from tests.training.test_training import curve, own_loss, stop_after, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
 

@@ -29,7 +29,7 @@ from raytune_llm.training.local import train_locally
 from raytune_llm.training.run import Run
 from tests.storage.test_written import lost, plant, snapshot
 from tests.support import tiny
-from tests.training.test_training import curve, weights_of
+from tests.support.runs import curve, weights_of
 
 
 def search(space, cost=lambda point: 0, **settings):

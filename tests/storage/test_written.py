@@ -19,17 +19,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import locked
 from raytune_llm.training.local import train_locally
 from raytune_llm.training.saved import is_whole
-from tests.training.test_resume import (  # noqa: F401 (fixtures)
-    EPOCHS,
-    STORED,
-    assert_same,
-    bucket,
-    stopped,
-    unbroken,
-)
-from tests.training.test_training import curve, stop_after
-
-# ruff: noqa: F811
+from tests.support.runs import EPOCHS, STORED, assert_same, curve, stop_after
 
 LOOKALIKES = [
     *("README.md", "training_notes.png", "training_loss.png", "model_backup.safetensors"),

@@ -255,3 +255,11 @@ def write_rows(path, rows):
 
 def read_log(folder):
     return [json.loads(line) for line in (folder / "trainer_log.jsonl").read_text().splitlines()]
+
+
+def save_base(folder, scale=1.0, **changes):
+    """Its unused tokens share one row, as in published base models."""
+    model = make_model(**changes)
+    head = model.lm_head.weight.data
+    head[[UNK, START, END]] = scale * head[UNK]
+    return save_model(folder, model)

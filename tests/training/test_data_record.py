@@ -13,8 +13,7 @@ from raytune_llm.training import job
 from raytune_llm.training.local import train_locally
 from tests.support import tiny
 from tests.support.online import own_code
-from tests.training.test_resume import STORED, assert_same, pause_after
-from tests.training.test_training import curve
+from tests.support.runs import STORED, assert_same, curve, pause_after
 
 
 def turns(first_is_trained):

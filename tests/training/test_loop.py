@@ -9,8 +9,8 @@ import torch
 from raytune_llm import UserError
 from tests.models.test_tuning import reloaded
 from tests.support import tiny
+from tests.support.runs import curve, own_loss, stop_after, weights_of
 from tests.support.ways import BAD_LINE
-from tests.training.test_training import curve, own_loss, stop_after, weights_of
 
 OFFLINE = ["pt", "sft", "rm", "dpo", "kto", "orpo", "cpo", "simpo"]
 

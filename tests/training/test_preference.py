@@ -20,7 +20,7 @@ from raytune_llm.config.preference import DPO_LOSSES
 from raytune_llm.training.reference import _AsFound
 from tests.rewards.test_rewards import scorer_of
 from tests.support import tiny
-from tests.training.test_training import curve, weights_of
+from tests.support.runs import curve, weights_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -3,8 +3,6 @@
 import errno
 import json
 import shutil
-import uuid
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,40 +19,15 @@ from raytune_llm.training.local import train_locally
 from raytune_llm.training.run_folder import RunFolder
 from tests.support import tiny
 from tests.support.online import own_code
-from tests.training.test_training import curve, stop_after, weights_of
-
-STORED = Path(__file__).parents[1] / "stored"
-EPOCHS = {"max_steps": -1, "num_train_epochs": 2, "lora_dropout": 0.1}  # of three steps each
-
-
-def pause_after(step):
-    seen = []
-    return lambda around: replace(around, show=seen.append, should_pause=lambda: len(seen) == step)
-
-
-def assert_same(found, expected):
-    for key in ("current_steps", "epoch", "lr", "loss", "tokens"):
-        assert curve(found, key) == pytest.approx(curve(expected, key), abs=1e-6), key
-    torch.testing.assert_close(weights_of(found), weights_of(expected), atol=1e-6, rtol=0)
-
-
-@pytest.fixture
-def stopped(train, tmp_path):
-    """After step 5 of 6, with checkpoints at 2 and 4."""
-    with pytest.raises(KeyboardInterrupt):
-        train("sft", adjust=stop_after(5), save_steps=2, **EPOCHS)
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def unbroken(train):
-    return train("sft", "unbroken", **EPOCHS)
-
-
-@pytest.fixture
-def bucket(monkeypatch, tmp_path):
-    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
-    return Location(f"mock:///{uuid.uuid4().hex}/my run")
+from tests.support.runs import (
+    EPOCHS,
+    STORED,
+    assert_same,
+    curve,
+    pause_after,
+    stop_after,
+    weights_of,
+)
 
 
 def test_a_pause_after_each_step_changes_nothing(train):

@@ -9,19 +9,12 @@ from raytune_llm.training import stop_token
 from tests.models.test_adapters import assert_same_logits, export  # noqa: F401
 from tests.models.test_tuning import Watched, reloaded
 from tests.support import tiny
-from tests.training.test_training import stop_after, weights_of
+from tests.support.runs import stop_after, weights_of
+from tests.support.tiny import save_base
 
 # ruff: noqa: F811
 
 WARNING = "never to have been trained"
-
-
-def save_base(folder, scale=1.0, **changes):
-    """Its unused tokens share one row, as in published base models."""
-    model = tiny.make_model(**changes)
-    head = model.lm_head.weight.data
-    head[[tiny.UNK, tiny.START, tiny.END]] = scale * head[tiny.UNK]
-    return tiny.save_model(folder, model)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.trackers import tracked
-from tests.training.test_training import curve, stop_after
+from tests.support.runs import curve, stop_after
 
 SECRET = "hf_not_for_a_tracker"
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 
 import peft
 import pytest
@@ -20,23 +19,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import locked
 from raytune_llm.training.schedule import rate_schedule
 from tests.support import tiny
-
-
-def curve(folder, key="loss"):
-    return [record[key] for record in tiny.read_log(folder)]
-
-
-def weights_of(folder):
-    return load_file(next(folder.glob("*model.safetensors")))
-
-
-def own_loss(model, rows):
-    """The token mean of the model's own log-probs over the answers, worked out from the text."""
-    encode, parts = tiny.make_tokenizer().encode, []
-    for row in rows:
-        prompt = encode(f"<|start|>user\n{row['instruction']}<|end|>\n<|start|>assistant\n")
-        parts.append(tiny.own_log_probs(model, prompt, encode(row["output"] + "<|end|>")))
-    return -torch.cat(parts).mean()
+from tests.support.runs import curve, own_loss, stop_after, weights_of
 
 
 def test_sft_takes_the_steps_of_a_plain_torch_loop(train):
@@ -150,14 +133,6 @@ def test_small_updates_survive_16_bit_arithmetic(train):
     )
     norm = load_file(folder / "checkpoint-3/weight.safetensors")["network.model.norm.weight"]
     assert 0 < (norm - 1).abs().max() < 1e-5
-
-
-def stop_after(step):
-    def show(record):
-        if record["current_steps"] == step:
-            raise KeyboardInterrupt
-
-    return lambda around: replace(around, show=show)
 
 
 @pytest.mark.parametrize("stage", STAGES)
