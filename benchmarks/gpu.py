@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.engines.base import PlainEngine
-from raytune_llm.engines.optimizers import OptimizerRecipe
+from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.losses.sft import sft_loss
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel
@@ -70,9 +70,9 @@ def make_network() -> peft.PeftModel:
 def ours(recompute: bool, tokens_per_pass: int | None) -> Update:
     hardware, model = Hardware.detect(), LanguageModel(make_network())
     if recompute:
-        model.recompute_activations()
-    engine = PlainEngine(model, OptimizerRecipe(OptimizerSettings()), hardware)
-    budget = tokens_per_pass or hardware.tokens_per_pass
+        model.enable_gradient_checkpointing()
+    engine = PlainEngine(model, OptimizerFactory(OptimizerSettings()), hardware)
+    budget = tokens_per_pass or hardware.micro_batch_tokens
     learner = Learner(model, engine, sft_loss, World(), hardware, budget)
     return lambda step: learner.update(step, 1e-4)["loss"]
 

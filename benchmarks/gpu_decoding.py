@@ -24,7 +24,7 @@ from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.generation.engine import BatchingEngine
 from raytune_llm.generation.protocol import Request
 from raytune_llm.generation.sampler import LocalSampler
-from raytune_llm.models.fused_lora import fuse_lora
+from raytune_llm.models.lora import fuse_lora
 
 BATCHES = (1, 16)
 

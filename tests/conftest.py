@@ -167,3 +167,12 @@ def unbroken(train):
 def bucket(monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
     return Location(f"mock:///{uuid.uuid4().hex}/my run")
+
+
+@pytest.fixture
+def export(tmp_path):
+    def run(model, name="merged", **keys):
+        gaps = raytune_llm.export(model_name_or_path=model, export_dir=tmp_path / name, **keys)
+        return tmp_path / name, gaps
+
+    return run

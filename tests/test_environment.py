@@ -5,7 +5,7 @@ import os
 import pytest
 
 from raytune_llm.environment import environment
-from tests.models.test_adapters import ours
+from tests.support.models import ours
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from raytune_llm.cluster.supervisor import Show, Supervisor
 from raytune_llm.cluster.trainer import fit
 from raytune_llm.cluster.worker import Assignment, Course, train_on_worker
 from raytune_llm.errors import PassTooLarge, UserError
-from raytune_llm.models.passes import tokens_per_pass
+from raytune_llm.models.budgets import micro_batch_tokens
 from raytune_llm.redaction import redact
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
@@ -138,7 +138,7 @@ class Attempts:
 
     def _halve_passes(self, tokens: float) -> None:
         job = self.assignment.job
-        budget = tokens_per_pass(self.assignment.uses_gpu, job.config)
+        budget = micro_batch_tokens(self.assignment.uses_gpu, job.config)
         half = max(int(min(tokens, budget)) // 2, 1)
         if half == budget:
             raise UserError("Out of memory, even in the smallest passes. See `raytune-llm check`.")

@@ -27,11 +27,11 @@ class WarmWorker:
         with never_collected():
             import torch.distributed as dist
 
-            from raytune_llm.models.kept_base import KeptBase
+            from raytune_llm.models.base import BaseModelCache
 
         backend = "nccl" if uses_gpu else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        self._kept = KeptBase()
+        self._kept = BaseModelCache()
 
     def train(self, given: tuple[Assignment, Course], desk: Any) -> bool:
         assignment, course = given  # pickled together, they share one tokenizer

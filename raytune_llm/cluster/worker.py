@@ -49,7 +49,7 @@ class Seat(NamedTuple):
     rank: int
     workers: int
     workers_here: int
-    kept: Any = None  # a KeptBase
+    kept: Any = None  # a BaseModelCache
 
 
 def train_on_worker(assignment: Assignment, course: Callable[[], Course], desk: Any) -> bool:

@@ -7,10 +7,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from raytune_llm.engines.optimizers import OptimizerRecipe
+from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.models.batch import Batch
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import Sharding, cast
+from raytune_llm.models.hardware import Hardware, cast
+from raytune_llm.models.loading import Sharding
 from raytune_llm.models.model import Model, Outputs
 
 WEIGHT = "weight"
@@ -64,14 +64,14 @@ class Backend:
         """How to load the model, if no worker is to hold all of it."""
         return None
 
-    def engine(self, model: Model, recipe: OptimizerRecipe, hardware: Hardware) -> Engine:
+    def engine(self, model: Model, recipe: OptimizerFactory, hardware: Hardware) -> Engine:
         return PlainEngine(model, recipe, hardware)
 
 
 class PlainEngine:
     """Whole weights and whole state, in one process. It does not scale fp16 losses."""
 
-    def __init__(self, model: Model, recipe: OptimizerRecipe, hardware: Hardware) -> None:
+    def __init__(self, model: Model, recipe: OptimizerFactory, hardware: Hardware) -> None:
         self._working: Mapping[str, Tensor] = model.trainable()
         self._masters = {
             name: weight.detach().to(hardware.device, torch.float32)

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from raytune_llm.models.fp32 import fp32_weights
+from raytune_llm.models.hardware import fp32_weights
 from raytune_llm.models.sharding import gathered
 
 

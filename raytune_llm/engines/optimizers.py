@@ -61,7 +61,7 @@ _OPTIMIZERS: dict[str, Callable[[Groups, OptimizerSettings], Optimizer]] = {
 
 
 @dataclass(frozen=True)
-class OptimizerRecipe:
+class OptimizerFactory:
     settings: OptimizerSettings
     total_updates: int = 1
 
@@ -86,7 +86,7 @@ class OptimizerRecipe:
         return optimizers
 
 
-def set_rate(optimizers: list[Optimizer], rate: float) -> None:
+def set_learning_rate(optimizers: list[Optimizer], rate: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
             group["lr"] = rate * group["rate_factor"]

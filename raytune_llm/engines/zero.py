@@ -18,11 +18,11 @@ from transformers.integrations import deepspeed as integration
 
 from raytune_llm.engines.base import WEIGHT, Backend, Engine, PlainEngine
 from raytune_llm.engines.fp32_copies import Fp32Copies
-from raytune_llm.engines.optimizers import OptimizerRecipe
+from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.errors import UserError
 from raytune_llm.models.batch import Batch
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import Sharding, cast
+from raytune_llm.models.hardware import Hardware, cast
+from raytune_llm.models.loading import Sharding
 from raytune_llm.models.model import Model, Outputs
 from raytune_llm.models.sharding import is_one_unit, shape_of
 
@@ -53,7 +53,7 @@ class DeepSpeed(Backend):
             return None
         return partial(_loading_sharded, _complete(self.given, hardware))
 
-    def engine(self, model: Model, recipe: OptimizerRecipe, hardware: Hardware) -> Engine:
+    def engine(self, model: Model, recipe: OptimizerFactory, hardware: Hardware) -> Engine:
         if self.given["zero_optimization"]["stage"] == 0 and hardware.dtype != torch.float16:
             return _ReplicatedEngine(model, recipe, hardware, self.given)
         return _ShardedEngine(model, recipe, hardware, self.given)
@@ -82,7 +82,7 @@ class _ReplicatedEngine(PlainEngine):
     """ZeRO-0. DeepSpeed only averages the gradients: its own 16-bit steps are wrongly scaled."""
 
     def __init__(
-        self, model: Model, recipe: OptimizerRecipe, hardware: Hardware, given: dict[str, Any]
+        self, model: Model, recipe: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
     ) -> None:
         super().__init__(model, recipe, hardware)
         self._engine, *_ = deepspeed.initialize(model=model, config=given | _OUR_BATCHES)
@@ -98,7 +98,7 @@ class _ReplicatedEngine(PlainEngine):
 
 class _ShardedEngine:
     def __init__(
-        self, model: Model, recipe: OptimizerRecipe, hardware: Hardware, given: dict[str, Any]
+        self, model: Model, recipe: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
     ) -> None:
         self._weights: dict[str, Any] = model.trainable()
         self._device = hardware.device

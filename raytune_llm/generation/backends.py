@@ -12,9 +12,9 @@ from raytune_llm.generation.engine import BatchingEngine
 from raytune_llm.generation.protocol import Engine
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.generation.vllm_engine import VllmEngine
-from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.hardware import Hardware, cast
 from raytune_llm.models.kernels import use_flash_for_sampling
-from raytune_llm.models.loading import cast, load_frozen, load_trainable
+from raytune_llm.models.loading import load_frozen, load_trainable
 from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)

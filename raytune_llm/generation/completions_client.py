@@ -10,7 +10,7 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import Request, Sample, by_prompt
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.side_server import SideServer
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class CompletionsClient:
         ]
         return [each for some in _side_by_side(partial(self._sample, model), runs) for each in some]
 
-    def read(self, groups: Sequence[Group], rivals: int) -> list[list[Reading]]:
+    def read(self, groups: Sequence[Group], rivals: int) -> list[list[CompletionOutputs]]:
         """At temperature 1, with that many of the likeliest tokens at each position."""
         rows = [(group.prompt, each) for group in groups for each in group.completions]
         readings = iter(_side_by_side(lambda row: self._read(row[0], row[1], rivals), rows))
@@ -80,7 +80,7 @@ class CompletionsClient:
                     raise ValueError
         return samples
 
-    def _read(self, prompt: list[int], completion: Completion, rivals: int) -> Reading:
+    def _read(self, prompt: list[int], completion: Completion, rivals: int) -> CompletionOutputs:
         ids = prompt + completion.ids
         (choice,) = self._complete(
             prompt=[ids], max_tokens=1, temperature=1.0, prompt_logprobs=rivals
@@ -95,7 +95,9 @@ class CompletionsClient:
                 if weight
             ]
             best = [dict(sorted(t.items(), key=lambda item: -item[1])[:rivals]) for _, t in scored]
-            return Reading([table[id] for id, table in scored], [], None, best=best)
+            return CompletionOutputs(
+                [table[id] for id, table in scored], [], None, top_log_probs=best
+            )
 
     def _complete(self, **body: Any) -> list[Any]:
         answer = self.server.json(

@@ -18,7 +18,7 @@ from raytune_llm.generation import scheduler
 from raytune_llm.generation.capture import Capturer, Compute, host_operation
 from raytune_llm.generation.kv_cache import MOST_GATHERED, FixedLayout, KvCache
 from raytune_llm.generation.scheduler import Piece
-from raytune_llm.models.trunk import tolerance
+from raytune_llm.models.hardware import tolerance
 
 log = logging.getLogger(__name__)
 
@@ -114,8 +114,8 @@ class _FixedPass:
         return self._model(
             input_ids=ids,
             position_ids=positions,
-            attention_mask=torch.ones_like(ids, dtype=torch.bool),  # see `Trunk`
-            flat_layout=self._layout,
+            attention_mask=torch.ones_like(ids, dtype=torch.bool),  # see `Decoder`
+            packed_layout=self._layout,
             use_cache=False,
         ).logits[0]
 

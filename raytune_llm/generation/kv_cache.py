@@ -12,7 +12,7 @@ from torch import Tensor
 
 from raytune_llm.generation.scheduler import Piece
 from raytune_llm.generation.slots import Slots
-from raytune_llm.models.scores import Scores, attend, attend_from_last
+from raytune_llm.models.attention import AttentionParams, attend, attend_from_last
 
 MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence
 
@@ -53,11 +53,13 @@ class CachedLayout:
         self._layers = count()
         self._indices: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Bundle]]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
         return self.attend_rows(query, key, value, scores)[None]
 
-    def attend_rows(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend_rows(
+        self, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams
+    ) -> Tensor:
         """All are [tokens, heads, head size]."""
         kind = scores.window, query.device
         if kind not in self._indices:
@@ -146,7 +148,9 @@ def _padded(histories: dict[int, Slots], device: torch.device) -> _Bundle:
     )
 
 
-def _attend(queries: Tensor, tables: list[Tensor], bundle: _Bundle, scores: Scores) -> Tensor:
+def _attend(
+    queries: Tensor, tables: list[Tensor], bundle: _Bundle, scores: AttentionParams
+) -> Tensor:
     shape = len(queries) if bundle.is_single else 1, -1, tables[0].shape[1]
     key, value = [
         t.index_select(0, bundle.slots).view(*shape, t.shape[2]).transpose(1, 2) for t in tables

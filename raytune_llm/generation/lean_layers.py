@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raytune_llm.generation.kv_cache import CachedLayout
-from raytune_llm.models.fused_lora import is_plain_lora
-from raytune_llm.models.products import SteadyProduct
-from raytune_llm.models.scores import Scores
+from raytune_llm.models.attention import AttentionParams
+from raytune_llm.models.kernels import PrepackedLinear
+from raytune_llm.models.lora import is_plain_lora
 
 _FAMILIES = {
     f"transformers.models.{x}.modeling_{x}" for x in ("llama", "mistral", "qwen2", "qwen3")
@@ -56,7 +56,7 @@ class LeanLayers:
         cosines, sines = more["position_embeddings"]
         if cosines is not self._cosines:
             self._cosines, self._rotation = cosines, _rotation(cosines[0], sines[0])
-        return lean(states[0], self._rotation, more["flat_layout"], more["attention_mask"])[None]
+        return lean(states[0], self._rotation, more["packed_layout"], more["attention_mask"])[None]
 
 
 class _LeanLayer:
@@ -82,7 +82,7 @@ class _LeanLayer:
             parts = zip(self._head_norms, rotated.split_with_sizes(self._heads, 1), strict=True)
             rotated = torch.cat([norm(part) for norm, part in parts], 1)
         queries, keys = rotated.bmm(rotation).split_with_sizes(self._heads, 1)
-        scores = Scores(self._scale, window, 0.0, None, None)
+        scores = AttentionParams(self._scale, window, 0.0, None, None)
         attended = layout.attend_rows(queries, keys, values, scores).flatten(1)
         x = self._from_attention(attended).add_(x)
         gate, up = self._into_mlp(self._second_norm(x)).chunk(2, 1)
@@ -113,7 +113,7 @@ class Joined:
     def __init__(self, linears: Sequence[Any]) -> None:
         self._linears = linears
         bases = list(map(_base_of, linears))
-        self.base = SteadyProduct(*(_shared([getattr(b, n) for b in bases]) for n in _PARTS))
+        self.base = PrepackedLinear(*(_shared([getattr(b, n) for b in bases]) for n in _PARTS))
         self.read_adapter()
 
     def read_adapter(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.generation.mixed_lora import factors_of, pack, read_factors, unpack
 from raytune_llm.models.adapters import attach
-from raytune_llm.models.base import load_outline
+from raytune_llm.models.base import load_meta_model
 from raytune_llm.models.lineage import ADAPTER_CONFIG
 from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
@@ -21,7 +21,7 @@ class TrainedLora:
     """With the adapters that it was started on top of, since the engine has only the base."""
 
     def __init__(self, source: ModelSource, tuning: TuningSettings) -> None:
-        under, outline = source.adapters, load_outline(source, None)
+        under, outline = source.adapters, load_meta_model(source, None)
         if source.continues_adapter(tuning):
             under, self._outline = under[:-1], attach(outline, under[-1])
         else:

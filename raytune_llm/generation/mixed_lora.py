@@ -17,7 +17,7 @@ from torch import Tensor
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import ServedAdapter
 from raytune_llm.models.adapters import Network, attach, unwrap
-from raytune_llm.models.base import load_outline
+from raytune_llm.models.base import load_meta_model
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import ModelSource
 
@@ -28,7 +28,7 @@ _MOST_IDLE = 8  # adapters that stay on the device with no request
 
 
 def read_factors(source: ModelSource, adapter: Adapter) -> Factors:
-    network = attach(load_outline(source, None), adapter)
+    network = attach(load_meta_model(source, None), adapter)
     repo = adapter.repo
     stored = peft.load_peft_weights(repo.location(weights=True), device="cpu", **repo.options)
     if str(adapter.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loft")):

@@ -19,9 +19,9 @@ from raytune_llm.generation.lean_layers import LeanLayers
 from raytune_llm.generation.mixed_lora import MixedLora
 from raytune_llm.generation.protocol import Request, Sample, ServedAdapter
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.attention import FLAT
-from raytune_llm.models.products import FEW_ROWS, SteadyProduct
-from raytune_llm.models.trunk import Trunk
+from raytune_llm.models.attention import PACKED
+from raytune_llm.models.decoder import Decoder
+from raytune_llm.models.kernels import FEW_ROWS, PrepackedLinear
 
 _STATE_NAMES = ("cache", "cache_params", "past_key_values")  # by architecture and version
 
@@ -40,8 +40,8 @@ class Work(NamedTuple):
 class Runner:
     def __init__(self, network: Network, cuda_graphs: bool = False) -> None:
         self.model = unwrap(network.eval())
-        trunk = Trunk(self.model)
-        self.is_flat, self._rope = trunk.is_flat, trunk.rope
+        trunk = Decoder(self.model)
+        self.is_flat, self._rope = trunk.is_packed, trunk.rope
         self.adapters = MixedLora(self.model)
         self._arguments = inspect.signature(self.model.forward).parameters
         self._states: dict[int, Any] = {}  # the model's own caches, by sequence
@@ -51,10 +51,10 @@ class Runner:
         # `generate` would otherwise add the model's own settings to those that it is given.
         self.model.generation_config = transformers.GenerationConfig()
         self.lean = LeanLayers(self.model)
-        self._products: dict[str, SteadyProduct] = {}
+        self._products: dict[str, PrepackedLinear] = {}
         for path, layer in self.model.named_modules():
             if type(layer) is nn.Linear and layer.weight.is_cpu and ".lora_" not in path:
-                self._products[path] = SteadyProduct(layer.weight, layer.bias)
+                self._products[path] = PrepackedLinear(layer.weight, layer.bias)
                 layer.forward = self._products[path]  # type: ignore[method-assign, assignment]
 
     def take_changes(self, names: Iterable[str]) -> None:
@@ -138,8 +138,8 @@ class Runner:
                 rows,
                 ids,
                 position_ids=self._tensor([at for p in pieces for at in range(p.start, p.stop)]),
-                attention_mask=torch.ones_like(ids, dtype=torch.bool),  # see `Trunk`
-                flat_layout=CachedLayout(self._cache, pieces),
+                attention_mask=torch.ones_like(ids, dtype=torch.bool),  # see `Decoder`
+                packed_layout=CachedLayout(self._cache, pieces),
             )
         return logits
 
@@ -185,4 +185,4 @@ class Runner:
             yield
         finally:
             if self.is_flat:
-                self.model.set_attn_implementation(FLAT)
+                self.model.set_attn_implementation(PACKED)

@@ -1,14 +1,58 @@
 """The peak memory of a worker and of a deployment, above that of an idle process."""
 
+import os
+import re
+import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from raytune_llm.config.model_checks import zero_config
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.memory.device import Device
 from raytune_llm.memory.shape import Shape
-from raytune_llm.models.passes import logit_rows, tokens_per_pass
+from raytune_llm.models.budgets import logit_rows, micro_batch_tokens
 from raytune_llm.models.source import ModelSource
+
+GIB = 2**30
+
+
+class Device(NamedTuple):
+    is_gpu: bool
+    dtype: str
+    workers: int
+    room: float | None  # bytes for each worker; None if the device is not here
+
+    @property
+    def width(self) -> int:
+        """The bytes of a number."""
+        return 4 if self.dtype == "float32" else 2
+
+
+def find_device(config: TrainConfig) -> Device:
+    cluster, gpus = config.cluster, _gpu_sizes()
+    is_gpu = bool(cluster.resources_per_worker.get("GPU", len(gpus)))
+    workers = (cluster.worker_range or [max(len(gpus) * is_gpu, cluster.sequence_parallel_size)])[0]
+    dtype: str = config.model.torch_dtype
+    if dtype == "auto":
+        flags = re.search(r"\b(avx512_|amx_)?bf16\b", Path("/proc/cpuinfo").read_text())
+        dtype = "bfloat16" if is_gpu or flags else "float32"
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    room = min(gpus, default=None) if is_gpu else memory / workers
+    return Device(
+        is_gpu, dtype, workers, cluster.device_memory * GIB if cluster.device_memory else room
+    )
+
+
+def _gpu_sizes() -> list[float]:
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    with suppress(OSError, subprocess.SubprocessError, ValueError):
+        listed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=10)
+        sizes = [float(mib) * 2**20 for mib in listed.stdout.split()]
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return sizes if visible is None else sizes[: len(re.findall(r"[^,]+", visible))]
+    return []
+
 
 _BYTES_PER_QUANTIZED = {4: 0.53, 8: 1.0}  # with the scales
 # Measured on a CPU: the heap with its gaps, over the tensors in it; and the kernels' own buffers.
@@ -48,7 +92,7 @@ def weight_bytes(shape: Shape, bits: int | None, device: Device) -> float:
 
 def deployment_bytes(shape: Shape, bits: int | None, device: Device, cached: int) -> float:
     """Its weights, one layer's work on a pass, and the keys and values of `cached` tokens."""
-    work = tokens_per_pass(device.is_gpu) * _per_layer(shape, device, trains_base=False)
+    work = micro_batch_tokens(device.is_gpu) * _per_layer(shape, device, trains_base=False)
     cache = cached * shape.layers * 2 * shape.keys * device.width
     has_packed_copy = cached and not (device.is_gpu or bits) and device.dtype == "bfloat16"
     return weight_bytes(shape, bits, device) * (2 if has_packed_copy else 1) + work + cache
@@ -66,7 +110,7 @@ class Worker:
     @property
     def tokens(self) -> int:
         """In the largest forward pass."""
-        budget = tokens_per_pass(self.device.is_gpu, self.config)
+        budget = micro_batch_tokens(self.device.is_gpu, self.config)
         team = self.config.cluster.sequence_parallel_size
         return max(min(budget, self.load.step // team), self.load.longest_group // team)
 

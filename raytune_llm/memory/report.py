@@ -10,8 +10,15 @@ from typing import Any
 from raytune_llm.config.model_checks import check_training, zero_stage
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
-from raytune_llm.memory.device import GIB, Device, find_device
-from raytune_llm.memory.estimate import Load, Worker, deployment_bytes, stored_bits
+from raytune_llm.memory.estimate import (
+    GIB,
+    Device,
+    Load,
+    Worker,
+    deployment_bytes,
+    find_device,
+    stored_bits,
+)
 from raytune_llm.memory.shape import Shape
 from raytune_llm.models.source import ModelSource
 

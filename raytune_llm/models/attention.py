@@ -1,4 +1,4 @@
-"""Attention over a flat batch, registered with transformers under the name `FLAT`.
+"""Attention over a flat batch, registered with transformers under the name `PACKED`.
 
 Each span attends to itself causally and to all of its prompt. On a GPU in 16 bits that is one
 call of the variable-length kernel, with the prompt's keys gathered in front of each span's.
@@ -12,25 +12,108 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from raytune_llm.models.batch import Span
 from raytune_llm.models.hardware import to_device
-from raytune_llm.models.scores import Scores, attend
 
-FLAT = "raytune_llm_flat"
-
-
-class Attending(Protocol):
-    """It knows which keys each token of a flat batch sees. The sampler has one of its own."""
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: "Scores") -> Tensor: ...
+_BLOCK, _MOST_BLOCKS = 96, 8
 
 
 @dataclass(frozen=True)
-class Layout:
+class AttentionParams:
+    """How an architecture turns a query and its keys into weights."""
+
+    scale: float
+    window: int | None
+    dropout: float
+    softcap: float | None
+    sinks: Tensor | None  # [heads] a learned score that takes weight and has no value
+
+    @property
+    def is_plain(self) -> bool:
+        return self.softcap is None and self.sinks is None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
+    """The queries are the last of the keys' positions."""
+    queries, keys = query.shape[2], key.shape[2]
+    if scores.is_plain and queries == keys and keys <= (scores.window or keys):
+        return _attend_to_visible(query, key, value, scores, None)
+    # A mask hides scores that are computed all the same. Blocks of queries skip most of those.
+    blocks = min(max(queries // _BLOCK, 1), _MOST_BLOCKS) if query.is_cpu else 1
+    outputs, end = [], keys - queries
+    for block in query.tensor_split(blocks, 2):
+        first, end = end, end + block.shape[2]
+        visible = query.new_ones(end - first, end, dtype=torch.bool).tril(first)
+        if scores.window:
+            visible = visible.triu(first - scores.window + 1)
+        seen = (key, value) if end == keys else (key[:, :, :end], value[:, :, :end])
+        outputs.append(_attend_to_visible(block, *seen, scores, visible))
+    return torch.cat(outputs, 2) if blocks > 1 else outputs[0]
+
+
+def _attend_to_visible(
+    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, visible: Tensor | None
+) -> Tensor:
+    """Without `visible`, it is causal."""
+    if scores.is_plain:
+        return F.scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            visible,
+            scores.dropout,
+            is_causal=visible is None,
+            scale=scores.scale,
+            enable_gqa=True,
+        )
+    return _attend_by_formula(query, key, value, scores, visible)
+
+
+def attend_from_last(
+    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, visible: Tensor | None
+) -> Tensor:
+    """One query in each row, as [rows, heads, head size], which sees all the row's visible keys."""
+    if not scores.is_plain:
+        return _attend_by_formula(query[:, :, None], key, value, scores, visible)[:, :, 0]
+    # The heads that share a key head pose as its queries, so its keys are read once.
+    grouped = query.view(len(query), key.shape[1], -1, query.shape[2])
+    output = F.scaled_dot_product_attention(grouped, key, value, visible, scale=scores.scale)
+    return output.flatten(1, 2)
+
+
+def _attend_by_formula(
+    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, visible: Tensor | None
+) -> Tensor:
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    logits = (query @ key.mT).float() * scores.scale
+    if scores.softcap:
+        logits = scores.softcap * torch.tanh(logits / scores.softcap)
+    if visible is not None:
+        logits = logits.masked_fill(~visible, -torch.inf)
+    if scores.sinks is not None:
+        logits = torch.cat([logits, scores.sinks.view(1, -1, 1, 1).expand(*query.shape[:3], 1)], -1)
+    weights = logits.softmax(-1)[..., : key.shape[2]].to(value.dtype)
+    return F.dropout(weights, scores.dropout) @ value
+
+
+PACKED = "raytune_llm_flat"
+
+
+class AttentionLayout(Protocol):
+    """It knows which keys each token of a flat batch sees. The sampler has one of its own."""
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scores: "AttentionParams"
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class PackedLayout:
     """A batch's spans, and the kernel's view of them, which is worked out once for all layers."""
 
     spans: list[Span]
@@ -66,7 +149,9 @@ class Layout:
         longest = dict(sorted(zip(groups, self.key_lengths, strict=True)))
         return [longest[group] for group in groups]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: "Scores") -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scores: "AttentionParams"
+    ) -> Tensor:
         at_once = _suits_kernel(query, value, scores) and not self.is_shifted
         return (_attend_at_once if at_once else _attend_by_span)(query, key, value, self, scores)
 
@@ -89,18 +174,20 @@ def _flat_attention(
     value: Tensor,
     attention_mask: int | None,
     *,
-    flat_layout: Attending,
+    packed_layout: AttentionLayout,
     scaling: float | None = None,
     dropout: float = 0.0,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    scores = Scores(scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux)
-    return flat_layout.attend(query, key, value, scores), None
+    scores = AttentionParams(
+        scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux
+    )
+    return packed_layout.attend(query, key, value, scores), None
 
 
-def _suits_kernel(query: Tensor, value: Tensor, scores: Scores) -> bool:
+def _suits_kernel(query: Tensor, value: Tensor, scores: AttentionParams) -> bool:
     size = query.shape[-1]
     return (
         query.is_cuda
@@ -115,7 +202,7 @@ def _suits_kernel(query: Tensor, value: Tensor, scores: Scores) -> bool:
 
 
 def _attend_at_once(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: Scores
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scores: AttentionParams
 ) -> Tensor:
     def as_keys(states: Tensor) -> Tensor:
         states = states[0].transpose(0, 1)
@@ -140,7 +227,7 @@ def _attend_at_once(
 
 
 def _attend_by_span(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scores: Scores
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scores: AttentionParams
 ) -> Tensor:
     # On a CPU, the backward pass of SDPA is faster in fp32 than in 16 bits.
     dtype = query.dtype if query.is_cuda else torch.float32
@@ -160,7 +247,9 @@ def _attend_by_span(
     return torch.cat([output.transpose(1, 2) for output in outputs], 1).to(query.dtype)
 
 
-def _attend_shifted(query: Tensor, key: Tensor, value: Tensor, scores: Scores, row: int) -> Tensor:
+def _attend_shifted(
+    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, row: int
+) -> Tensor:
     """S2-Attn: a token sees only its quarter of the row. For half of the heads the quarters are
     moved by half their size, and the two ends stay apart, where LongLoRA joins them."""
     heads, keys, size = query.shape[1], key.shape[2], 2 * math.ceil(row / 8)
@@ -180,5 +269,5 @@ def _attend_shifted(query: Tensor, key: Tensor, value: Tensor, scores: Scores, r
     return torch.cat(halves, 1)
 
 
-AttentionInterface.register(FLAT, _flat_attention)
-AttentionMaskInterface.register(FLAT, _window_as_mask)
+AttentionInterface.register(PACKED, _flat_attention)
+AttentionMaskInterface.register(PACKED, _window_as_mask)

@@ -1,5 +1,6 @@
 """Loading a transformers model, without any adapter."""
 
+import copy
 import os
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor
+from transformers.modeling_utils import load_state_dict
 
+from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError, first_line, some_of
 from raytune_llm.models.find import require_packages
-from raytune_llm.models.fp32 import kept_by_transformers
+from raytune_llm.models.hardware import kept_by_transformers
 from raytune_llm.models.quantization import dequantize, keep_differentiable, quantization_config
 from raytune_llm.models.source import ModelSource
-from raytune_llm.models.value_head import read_value_head
 from raytune_llm.models.vocabulary import make_room
 
 # gptqmodel's faster kernels pass no gradient, or stop passing it after an evaluation.
@@ -70,7 +72,7 @@ def load_base(
     return model
 
 
-def load_outline(source: ModelSource, labels: int | None) -> Any:
+def load_meta_model(source: ModelSource, labels: int | None) -> Any:
     """The model's modules and shapes, with no weights."""
     model = _on_meta(source, labels)
     make_room(model, source)
@@ -106,3 +108,44 @@ def _config(source: ModelSource, labels: int | None) -> Any:
     if backend := _DIFFERENTIABLE.get(source.stored_quantization or ""):
         config.quantization_config["backend"] = backend
     return config
+
+
+def read_value_head(source: ModelSource) -> tuple[torch.Tensor, float]:
+    """Its weight and its bias."""
+    assert source.value_head is not None
+    repo, name = source.value_head
+    try:
+        stored = load_state_dict(str(repo.file(name)))
+        weight, bias = stored["v_head.summary.weight"], float(stored["v_head.summary.bias"])
+    except (OSError, KeyError, ValueError, RuntimeError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot read a value head from {repo}/{name}: {first_line(error)}"
+        ) from None
+    if weight.shape != (1, source.base_config["hidden_size"]):
+        raise UserError(f"The value head in {repo} does not fit {source.base}.")
+    return weight, bias
+
+
+def leaves_base_alone(source: ModelSource, tuning: TuningSettings) -> bool:
+    """A merge, a stored embedding and some ways to start a LoRA write to the base's weights."""
+    is_plain = tuning.init_lora_weights in ("default", "gaussian") and not tuning.peft_config
+    return tuning.makes_adapter and is_plain and not (source.adapters or tuning.add_tokens)
+
+
+class BaseModelCache:
+    def __init__(self) -> None:
+        self._arguments: tuple[Any, ...] | None = None
+        self._model: Any = None
+
+    def load(
+        self, source: ModelSource, labels: int | None, dtype: Any, device: torch.device
+    ) -> Any:
+        """New modules around the same weights."""
+        if self._arguments != (arguments := (source, labels, dtype, device)):
+            self.forget()
+            self._model, self._arguments = load_base(*arguments), arguments
+        weights = self._model.base_model.parameters()  # a classifier's head is trained
+        return copy.deepcopy(self._model, {id(weight): weight for weight in weights})
+
+    def forget(self) -> None:
+        self._arguments = self._model = None

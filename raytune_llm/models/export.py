@@ -18,17 +18,13 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError
 from raytune_llm.hub.upload import Upload
 from raytune_llm.models.base import find_fp32, load_base
-from raytune_llm.models.card import model_card
-from raytune_llm.models.find import find_model
-from raytune_llm.models.fp32 import fp32_weights, keep_in_fp32
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import cast, with_adapters
-from raytune_llm.models.origin import MARKS_OF_A_MODEL, ORIGIN_FILE, Origin
+from raytune_llm.models.find import find_model, with_rope_scaling
+from raytune_llm.models.hardware import Hardware, cast, fp32_weights, keep_in_fp32, tolerance
+from raytune_llm.models.loading import with_adapters
+from raytune_llm.models.origin import MARKS_OF_A_MODEL, ORIGIN_FILE, Origin, model_card
 from raytune_llm.models.quantization import dequantize
-from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.source import ModelSource
-from raytune_llm.models.trunk import tolerance
 from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -77,7 +73,7 @@ def export_model(config: ExportConfig) -> dict[str, float]:
             gaps["gap_to_quantized"] = _gap(found, _logits(model, ids))
         text = _describe(source, gaps, merge)
         card = model_card(
-            folder.last_part, source, "transformers", filter(None, [source.stage]), text, gaps
+            folder.last_part, source.base, "transformers", filter(None, [source.stage]), text, gaps
         )
         (draft / "README.md").write_text(card, encoding="utf-8")
     log.info("%s\nSaved to %s.", text, folder)

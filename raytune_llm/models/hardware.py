@@ -1,14 +1,15 @@
 """Where a model runs, and in which arithmetic."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raytune_llm.config.model import DtypeName
-from raytune_llm.models.passes import tokens_per_pass
+from raytune_llm.models.budgets import micro_batch_tokens
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Hardware:
         return self.device.type == "cuda"
 
     @property
-    def tokens_per_pass(self) -> int:
-        return tokens_per_pass(self.is_gpu)
+    def micro_batch_tokens(self) -> int:
+        return micro_batch_tokens(self.is_gpu)
 
 
 def to_device(
@@ -50,3 +51,55 @@ def _has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def kept_by_transformers(meta_model: Any) -> dict[str, Tensor]:
+    """The parameters and buffers that a 16-bit model lists as float32, or creates so."""
+    globs = set(meta_model._keep_in_fp32_modules_strict or ())
+    if meta_model.config.dtype == torch.float16:
+        globs |= set(meta_model._keep_in_fp32_modules or ())
+    return {
+        name: tensor
+        for name, tensor in (*meta_model.named_parameters(), *meta_model.named_buffers())
+        if tensor.is_floating_point()
+        and (
+            tensor.dtype == torch.float32
+            or any(re.search(glob.replace("*", ".*"), name) for glob in globs)
+        )
+    }
+
+
+def keep_in_fp32(model: nn.Module, names: Collection[str]) -> None:
+    """The mark is on the module that owns a weight, so it holds when PEFT wraps or copies that."""
+    for path, module in model.named_modules():
+        own = module.named_parameters(path, recurse=False)
+        if kept := {name.rpartition(".")[2] for name, _ in own if name in names}:
+            vars(module)["kept_in_fp32"] = kept
+
+
+def fp32_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Those that `keep_in_fp32` has marked, by their names in this model."""
+    marked = {
+        id(weight)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if name in vars(module).get("kept_in_fp32", ()) and weight.is_floating_point()
+    }
+    return {name: weight for name, weight in model.named_parameters() if id(weight) in marked}
+
+
+def cast(module: Any, hardware: Hardware) -> Any:
+    """Unlike `module.to(dtype)`, this spares the base's buffers, and the weights kept in fp32."""
+    kept = set(map(id, fp32_weights(module).values()))
+    projections = (buffer for name, buffer in module.named_buffers() if ".vera_" in name)
+    for weight in (*module.parameters(), *projections):
+        if weight.is_floating_point():
+            weight.data = weight.data.to(torch.float32 if id(weight) in kept else hardware.dtype)
+    if hardware.gpus > 1:
+        return module
+    return torch.nn.Module.to(module, hardware.device)  # a quantised model refuses its own `to`
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative gap that rounding explains, between two ways to run one model."""
+    return 1e-3 if dtype == torch.float32 else 0.08

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from raytune_llm.errors import UserError
-from raytune_llm.models.hardware import to_device
-from raytune_llm.models.passes import logit_rows
+from raytune_llm.models.budgets import logit_rows
+from raytune_llm.models.hardware import to_device, tolerance
 from raytune_llm.models.sharding import gathered, gathered_in_turn, shape_of
-from raytune_llm.models.trunk import tolerance
 from raytune_llm.models.vocabulary import is_partly_trained
 
 

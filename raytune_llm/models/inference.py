@@ -12,7 +12,7 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import Model, Outputs
 
 
-class Reading(NamedTuple):
+class CompletionOutputs(NamedTuple):
     """The Outputs of one completion."""
 
     log_probs: list[float]
@@ -20,11 +20,11 @@ class Reading(NamedTuple):
     score: float | None
     entropy: Sequence[float] = ()
     states: Tensor | None = None
-    best: Sequence[dict[int, float]] = ()  # a server's likeliest tokens, with their log-probs
+    top_log_probs: Sequence[dict[int, float]] = ()  # by token id, from a server
 
 
-def read_outputs(outputs: Outputs, batch: Batch) -> list[list[Reading]]:
-    """For each group, a Reading for each completion."""
+def split_outputs(outputs: Outputs, batch: Batch) -> list[list[CompletionOutputs]]:
+    """For each group, a CompletionOutputs for each completion."""
     lengths = batch.scored_lengths
 
     def by_completion(per_token: Tensor | None) -> Iterable[list[float]]:
@@ -39,21 +39,25 @@ def read_outputs(outputs: Outputs, batch: Batch) -> list[list[Reading]]:
     log_probs, values, entropy = map(
         by_completion, (outputs.log_probs, outputs.values, outputs.entropy)
     )
-    readings = map(Reading, log_probs, values, scores, entropy, states)
+    readings = map(CompletionOutputs, log_probs, values, scores, entropy, states)
     return [[next(readings) for _ in group.completions] for group in batch.groups]
 
 
-def regrouped(found: Mapping[int, list[Reading]], groups: Sequence[Group]) -> list[list[Reading]]:
+def regroup(
+    found: Mapping[int, list[CompletionOutputs]], groups: Sequence[Group]
+) -> list[list[CompletionOutputs]]:
     """From the readings of the groups' parts, by each part's index."""
     readings = (reading for index in range(len(found)) for reading in found[index])
     return [[next(readings) for _ in group.completions] for group in groups]
 
 
 @torch.no_grad()
-def infer(model: Model, groups: Sequence[Group], hardware: Hardware) -> list[list[Reading]]:
-    found: dict[int, list[Reading]] = {}
-    parts = model.batching.unshared(groups)
-    for indices in model.batching.deal(parts, hardware.tokens_per_pass)[0]:
+def infer(
+    model: Model, groups: Sequence[Group], hardware: Hardware
+) -> list[list[CompletionOutputs]]:
+    found: dict[int, list[CompletionOutputs]] = {}
+    parts = model.micro_batcher.split_unshared(groups)
+    for indices in model.micro_batcher.assign(parts, hardware.micro_batch_tokens)[0]:
         batch = make_batch([parts[index] for index in indices], hardware.device)
-        found.update(zip(indices, read_outputs(model(batch), batch), strict=True))
-    return regrouped(found, groups)
+        found.update(zip(indices, split_outputs(model(batch), batch), strict=True))
+    return regroup(found, groups)

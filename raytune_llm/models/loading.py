@@ -12,14 +12,17 @@ from torch import Tensor
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, attach, keep_activation_dtype, unwrap
-from raytune_llm.models.base import find_fp32, load_base, load_outline
-from raytune_llm.models.fp32 import fp32_weights, keep_in_fp32
-from raytune_llm.models.frozen_lora import only_adds, unload_unrounded
-from raytune_llm.models.fused_lora import fuse_lora
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.kept_base import KeptBase, leaves_base_alone
+from raytune_llm.models.base import (
+    BaseModelCache,
+    find_fp32,
+    leaves_base_alone,
+    load_base,
+    load_meta_model,
+)
+from raytune_llm.models.hardware import Hardware, cast, keep_in_fp32
 from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.lineage import Adapter
+from raytune_llm.models.lora import fuse_lora, only_adds, unload_unrounded
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
 
@@ -53,7 +56,7 @@ def load_trainable(
     *,
     labels: int | None = None,
     sharding: Sharding | None = None,
-    kept: KeptBase | None = None,
+    kept: BaseModelCache | None = None,
 ) -> Network:
     """A model for an engine to place. Its trainable weights may be wider than the arithmetic."""
     dtype = hardware.dtype
@@ -85,12 +88,12 @@ def load_trainable(
     return network
 
 
-def rehearse(source: ModelSource, tuning: TuningSettings, labels: int | None) -> None:
+def check_on_meta_model(source: ModelSource, tuning: TuningSettings, labels: int | None) -> None:
     """Find a target or an adapter that does not fit, before any weights are read."""
     for adapter in source.adapters:
-        attach(load_outline(source, labels), adapter)
+        attach(load_meta_model(source, labels), adapter)
     if not source.continues_adapter(tuning):
-        tune(load_outline(source, labels), source, replace(tuning, init_lora_weights="default"))
+        tune(load_meta_model(source, labels), source, replace(tuning, init_lora_weights="default"))
 
 
 def with_adapters(
@@ -107,18 +110,6 @@ def with_adapters(
         stays_apart = unrounded and all(map(only_adds, adapters[number:]))
         model = unload_unrounded(model) if stays_apart else model.merge_and_unload()
     return model
-
-
-def cast(module: Any, hardware: Hardware) -> Any:
-    """Unlike `module.to(dtype)`, this spares the base's buffers, and the weights kept in fp32."""
-    kept = set(map(id, fp32_weights(module).values()))
-    projections = (buffer for name, buffer in module.named_buffers() if ".vera_" in name)
-    for weight in (*module.parameters(), *projections):
-        if weight.is_floating_point():
-            weight.data = weight.data.to(torch.float32 if id(weight) in kept else hardware.dtype)
-    if hardware.gpus > 1:
-        return module
-    return torch.nn.Module.to(module, hardware.device)  # a quantised model refuses its own `to`
 
 
 def _tuned(model: Any, source: ModelSource, tuning: TuningSettings) -> Network:

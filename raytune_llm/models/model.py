@@ -12,12 +12,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.batch import Batch
+from raytune_llm.models.batch import Batch, MicroBatcher
+from raytune_llm.models.decoder import DEFAULT_FORWARD, Decoder, Hidden
 from raytune_llm.models.head import OutputHead
-from raytune_llm.models.passes import Batching
-from raytune_llm.models.sequence_parallel import Team
+from raytune_llm.models.sequence_parallel import SequenceParallelGroup
 from raytune_llm.models.sharding import shape_of
-from raytune_llm.models.trunk import PLAINLY, Hidden, Trunk
 
 Weights = Mapping[str, Tensor]
 
@@ -37,7 +36,7 @@ class Outputs(NamedTuple):
 
 
 class Model(nn.Module):
-    trunk: Trunk
+    decoder: Decoder
 
     def __init__(self, network: Network) -> None:
         super().__init__()
@@ -55,28 +54,28 @@ class Model(nn.Module):
                     setattr(layer, "dropout", 0.0)  # noqa: B010
         return self
 
-    def recompute_activations(self) -> None:
+    def enable_gradient_checkpointing(self) -> None:
         model = unwrap(self.network)
         # The method has another name before transformers 5.27.
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
-    def share_sequences(self, team: Team) -> None:
+    def set_sequence_parallel(self, team: SequenceParallelGroup) -> None:
         for part in (each for each in self.modules() if isinstance(each, Model)):
-            if team.size > 1 and not part.trunk.is_flat:
+            if team.size > 1 and not part.decoder.is_packed:
                 raise UserError("`sequence_parallel_size` needs a model that takes flat batches.")
-            part.trunk.team = team
+            part.decoder.team = team
 
     @cached_property
-    def batching(self) -> Batching:
+    def micro_batcher(self) -> MicroBatcher:
         """A critic runs the same micro-batches, so the dearer layout counts."""
-        trunks = [each.trunk for each in self.modules() if isinstance(each, Model)]
+        trunks = [each.decoder for each in self.modules() if isinstance(each, Model)]
 
         def rotates_alike(lengths: Iterable[int]) -> bool:
             listed = list(lengths)
             return all(trunk.rope.are_alike(listed) for trunk in trunks)
 
-        return Batching(not all(trunk.is_flat for trunk in trunks), rotates_alike)
+        return MicroBatcher(not all(trunk.is_packed for trunk in trunks), rotates_alike)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
@@ -99,7 +98,7 @@ def _lack_of_orthogonality(network: Network) -> Tensor:
     return network.active_peft_config.orth_reg_weight * torch.stack(gaps).mean()
 
 
-def of_network(weights: Weights) -> dict[str, Tensor]:
+def network_weights(weights: Weights) -> dict[str, Tensor]:
     """A Model's weights as its network names them, without those of heads that only train."""
     prefix = "network."
     return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
@@ -109,7 +108,7 @@ class LanguageModel(Model):
     def __init__(
         self,
         network: Network,
-        forward: ForwardSettings = PLAINLY,
+        forward: ForwardSettings = DEFAULT_FORWARD,
         *,
         temperature: float = 1.0,
         values: bool = False,
@@ -118,7 +117,7 @@ class LanguageModel(Model):
     ) -> None:
         super().__init__(network)
         self.head = OutputHead(unwrap(network), temperature, entropy)
-        self.trunk = Trunk(unwrap(network), forward)
+        self.decoder = Decoder(unwrap(network), forward)
         self.critic: Critic | None = None  # in place of the value head
         self._gives_states = states
         self.value_head = nn.Linear(shape_of(self.head.weight)[1], 1) if values else None
@@ -127,13 +126,13 @@ class LanguageModel(Model):
             nn.init.zeros_(self.value_head.bias)
 
     def forward(self, batch: Batch) -> Outputs:
-        batch = self.trunk.laid_out(batch)
-        hidden = self.trunk(batch, self.training)
+        batch = self.decoder.laid_out(batch)
+        hidden = self.decoder(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
         values = self.value_head(states)[:, 0].float() if self.value_head else None
         if self.critic:
             values = self.critic(batch).values
-        log_probs, summary = self.trunk.team.map_rows(self.head, states, batch.targets)
+        log_probs, summary = self.decoder.team.map_rows(self.head, states, batch.targets)
         outputs = Outputs(log_probs, values, mean_logits=summary, penalty=self._penalty(hidden))
         if torch.is_grad_enabled():
             return outputs
@@ -145,16 +144,16 @@ class LanguageModel(Model):
 class RewardModel(Model):
     """It scores each completion at its last token, found by position and never by id."""
 
-    def __init__(self, network: Network, forward: ForwardSettings = PLAINLY) -> None:
+    def __init__(self, network: Network, forward: ForwardSettings = DEFAULT_FORWARD) -> None:
         super().__init__(network)
         if not hasattr(unwrap(network), "score"):
             kind = network.config.model_type
             raise UserError(f"A {kind} model cannot be trained as a reward model. Use a decoder.")
-        self.trunk = Trunk(unwrap(network), forward)
+        self.decoder = Decoder(unwrap(network), forward)
 
     def forward(self, batch: Batch) -> Outputs:
-        batch = self.trunk.laid_out(batch)
-        hidden = self.trunk(batch, self.training)
+        batch = self.decoder.laid_out(batch)
+        hidden = self.decoder(batch, self.training)
         return Outputs(scores=self._scores(hidden, batch.ends), penalty=self._penalty(hidden))
 
     def _scores(self, hidden: Hidden, at: Tensor) -> Tensor:
@@ -167,5 +166,5 @@ class Critic(RewardModel):
     """A reward model that scores the text before each token."""
 
     def forward(self, batch: Batch) -> Outputs:
-        batch = self.trunk.laid_out(batch)
-        return Outputs(values=self._scores(self.trunk(batch, self.training), batch.sources))
+        batch = self.decoder.laid_out(batch)
+        return Outputs(values=self._scores(self.decoder(batch, self.training), batch.sources))

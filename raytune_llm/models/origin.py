@@ -1,11 +1,15 @@
 """What a saved model records beside its weights, so that its folder alone loads it as trained."""
 
 import json
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.hub.repo import Repo
 from raytune_llm.storage.location import Location
 
 RUN_FILE = "run.json"
@@ -58,3 +62,23 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}") from None
+
+
+def model_card(
+    title: str,
+    base: Repo,
+    library: str,
+    tags: Iterable[str],
+    text: str,
+    figures: Mapping[str, float],
+) -> str:
+    header: dict[str, Any] = {"library_name": library, "tags": ["raytune-llm", *tags]}
+    if base.hub == "hf":  # the hub accepts only its own ids here
+        header["base_model"] = base.name
+    rows = "".join(
+        f"| {key} | {value:.4g} |\n" for key, value in figures.items() if value is not None
+    )
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\n{text}\n\n"
+        f"| Metric | Value |\n|---|---|\n{rows}"
+    )

@@ -15,7 +15,7 @@ import transformers
 from raytune_llm.data.chat.load import save_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.fp32 import fp32_weights
+from raytune_llm.models.hardware import fp32_weights
 from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter, withhold_config
 from raytune_llm.models.model import Weights
 from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin

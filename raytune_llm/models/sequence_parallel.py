@@ -16,8 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raytune_llm.errors import UserError
-from raytune_llm.models.attention import Attending
-from raytune_llm.models.scores import Scores
+from raytune_llm.models.attention import AttentionLayout, AttentionParams
 
 
 class _Swap(torch.autograd.Function):
@@ -35,7 +34,7 @@ class _Swap(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Team:
+class SequenceParallelGroup:
     rank: int = 0
     size: int = 1
     group: Any = None
@@ -63,7 +62,7 @@ class Team:
     def all_tokens(self, own: Tensor, length: int) -> Tensor:
         return own if self.size == 1 else self.joined(own[:-1], length)
 
-    def attending(self, layout: Attending, length: int) -> Attending:
+    def attending(self, layout: AttentionLayout, length: int) -> AttentionLayout:
         return layout if self.size == 1 else _ByHeads(self, layout, length)
 
     def map_rows(self, function: Callable[..., Any], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -74,25 +73,25 @@ class Team:
         return tuple(self.joined(each, len(inputs[0])) for each in outputs)
 
 
-ALONE = Team()
+NO_SEQUENCE_PARALLEL = SequenceParallelGroup()
 
 
-def join_team(size: int) -> Team:
+def join_sequence_parallel_group(size: int) -> SequenceParallelGroup:
     """Neighbouring ranks, which Ray Train puts on one node."""
     if size == 1:
-        return ALONE
+        return NO_SEQUENCE_PARALLEL
     if not dist.is_initialized() or dist.get_world_size() % size:
         raise UserError(f"`sequence_parallel_size` {size} needs a multiple of {size} workers.")
-    return Team(dist.get_rank() % size, size, dist.new_subgroups(size)[0])
+    return SequenceParallelGroup(dist.get_rank() % size, size, dist.new_subgroups(size)[0])
 
 
 @dataclass(frozen=True)
 class _ByHeads:
-    team: Team
-    layout: Attending
+    team: SequenceParallelGroup
+    layout: AttentionLayout
     length: int
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
         team, heads = self.team, query.shape[1]
         if key.shape[1] % team.size:  # a key head would serve two members
             key, value = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (key, value))

@@ -16,17 +16,17 @@ from torch.utils.checkpoint import checkpoint
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.batch import Batch
+from raytune_llm.models.budgets import logit_rows
+from raytune_llm.models.decoder import Decoder
 from raytune_llm.models.head import OutputHead
 from raytune_llm.models.model import Model, Outputs
-from raytune_llm.models.passes import logit_rows
-from raytune_llm.models.trunk import Trunk
 
 ABSENT = -1e9  # the logit of a token that is not compared; -inf would make NaNs of products
 
 Chunk = tuple[Tensor, ...]
 
 
-class Lesson(NamedTuple):
+class DistillationSpec(NamedTuple):
     divergence: Callable[[Tensor, Tensor], Tensor]  # of the student's logits and the teacher's
     temperature: float
     top_k: int | None
@@ -35,16 +35,18 @@ class Lesson(NamedTuple):
 
 
 class Student(Model):
-    def __init__(self, network: Network, forward: ForwardSettings, lesson: Lesson) -> None:
+    def __init__(
+        self, network: Network, forward: ForwardSettings, lesson: DistillationSpec
+    ) -> None:
         super().__init__(network)
         self.head = _ComparingHead(unwrap(network), lesson)
-        self.trunk = Trunk(unwrap(network), forward)
+        self.decoder = Decoder(unwrap(network), forward)
 
     def forward(self, batch: Batch) -> Outputs:
-        batch = self.trunk.laid_out(batch)
-        hidden = self.trunk(batch, self.training)
+        batch = self.decoder.laid_out(batch)
+        hidden = self.decoder(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
-        head = partial(self.trunk.team.map_rows, self.head, states, batch.targets)
+        head = partial(self.decoder.team.map_rows, self.head, states, batch.targets)
         if batch.has("teacher_states"):
             teacher = [batch.column("teacher_states", states.dtype)]
         elif batch.has("teacher_ids"):
@@ -59,7 +61,7 @@ class Student(Model):
 
 
 class _ComparingHead(OutputHead):
-    def __init__(self, model: Network, lesson: Lesson) -> None:
+    def __init__(self, model: Network, lesson: DistillationSpec) -> None:
         super().__init__(model, lesson.temperature)
         self._lesson = lesson  # in a tuple, the teacher's head is not taken for a part to shard
 

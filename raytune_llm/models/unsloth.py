@@ -5,10 +5,9 @@ import os
 
 from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.base import find_fp32, load_outline
-from raytune_llm.models.fp32 import keep_in_fp32
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.kernels import can_use, insist_on_rows
+from raytune_llm.models.base import find_fp32, load_meta_model
+from raytune_llm.models.hardware import Hardware, keep_in_fp32
+from raytune_llm.models.kernels import can_use, require_padded
 from raytune_llm.models.quantization import keep_differentiable, quantization_config
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import adapter_config, target_names
@@ -32,7 +31,7 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
     if not can_use("use_unsloth", "unsloth", "unsloth", hardware):
         return None
 
-    outline = load_outline(source, None)
+    outline = load_meta_model(source, None)
     lora = adapter_config(outline, source, tuning)
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"  # it would report each load to the hub
     from unsloth import FastLanguageModel
@@ -70,5 +69,5 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
         random_state=config.run.seed,
     )
     keep_differentiable(network)
-    insist_on_rows(unwrap(network), "Unsloth has its own attention")
+    require_padded(unwrap(network), "Unsloth has its own attention")
     return network

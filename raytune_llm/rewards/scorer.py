@@ -151,7 +151,7 @@ class ClassifierScorer:
         pad = self._tokenizer.pad_token_id
         if pad is None or pad != self._network.config.pad_token_id:
             return 1
-        return max(self._hardware.tokens_per_pass // max(map(len, rows), default=1), 1)
+        return max(self._hardware.micro_batch_tokens // max(map(len, rows), default=1), 1)
 
     @torch.no_grad()
     def _values(self, rows: list[list[int]]) -> list[float]:

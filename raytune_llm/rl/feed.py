@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example, Group
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.rewards.trajectory import TrajectoryGroups, as_group, flatten, without_failed
 from raytune_llm.rl.reading import read_attempts
 from raytune_llm.rl.rollouts import Clock, Draw, Rollouts
@@ -78,7 +78,7 @@ class OnlineFeed(Feed):
         """It may add to `metrics`. In an evaluation, which is step 0, it makes one of them all."""
         raise NotImplementedError
 
-    def _read_own(self, groups: TrajectoryGroups) -> list[Reading]:
+    def _read_own(self, groups: TrajectoryGroups) -> list[CompletionOutputs]:
         return read_attempts(self._learner.read, groups, self._learner.tokens_per_pass)
 
     def _read_reference(self, groups: TrajectoryGroups) -> list[list[float]]:

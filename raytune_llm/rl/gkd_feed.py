@@ -8,7 +8,7 @@ import numpy as np
 from raytune_llm.config.online_stages import GkdConfig
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Sample
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.student import ABSENT
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, as_group, flatten
 from raytune_llm.rl.feed import OnlineFeed, Updates
@@ -63,11 +63,11 @@ class GkdFeed(OnlineFeed):
             rows[index] = self._taught(rows[index], reading)
         return [rows]
 
-    def _taught(self, group: Group, reading: Reading) -> Group:
+    def _taught(self, group: Group, reading: CompletionOutputs) -> Group:
         if reading.states is not None:
             return group.with_token_column("teacher_states", [reading.states])
         width = self._settings.gkd_logits_topk or 0
-        ids = [[*best, *[0] * width][:width] for best in reading.best]
-        log_probs = [[*best.values(), *[ABSENT] * width][:width] for best in reading.best]
+        ids = [[*best, *[0] * width][:width] for best in reading.top_log_probs]
+        log_probs = [[*best.values(), *[ABSENT] * width][:width] for best in reading.top_log_probs]
         group = group.with_token_column("teacher_ids", [ids])
         return group.with_token_column("teacher_log_probs", [log_probs])

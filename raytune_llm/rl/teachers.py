@@ -11,7 +11,7 @@ from raytune_llm.data.groups import Example, Group
 from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.generation.teacher import Teacher
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.rl.rehearsal import teachers_of
 from raytune_llm.side_server import SideServer
 from raytune_llm.training.learner import Learner
@@ -35,7 +35,7 @@ class Teachers:
             reference_reader(learner, None) if config.teacher_is_start else learner.read
         )
 
-    def read(self, rows: list[Example], groups: list[Group]) -> dict[int, list[Reading]]:
+    def read(self, rows: list[Example], groups: list[Group]) -> dict[int, list[CompletionOutputs]]:
         """By index, of those groups that this worker would train on. Every worker calls it."""
         mine = self._learner.own(groups)
         groups = [replace(g, prompt=_prompt(row)) for row, g in zip(rows, groups, strict=True)]

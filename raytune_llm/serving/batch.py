@@ -20,9 +20,8 @@ from raytune_llm.errors import UserError
 from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Request, Sample, joined
 from raytune_llm.generation.sampler import LocalSampler
-from raytune_llm.models.find import find_language_model, require_packages
+from raytune_llm.models.find import find_language_model, require_packages, with_rope_scaling
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource
 from raytune_llm.serving.schema import Sampling
 from raytune_llm.serving.speaker import Speaker

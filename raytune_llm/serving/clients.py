@@ -21,7 +21,7 @@ from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Request, Sample, by_prompt
 from raytune_llm.generation.sampler import sound
 from raytune_llm.models.head import OutputHead
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.model import Weights
 from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
@@ -80,7 +80,7 @@ class RemotePanel(_Client):
 
 
 class RemoteReference(_Client):
-    def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
+    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         return self._call("read", groups)
 
 

@@ -33,7 +33,7 @@ from raytune_llm.serving.process import (
 if TYPE_CHECKING:
     from raytune_llm.models.hardware import Hardware
     from raytune_llm.models.head import OutputHead
-    from raytune_llm.models.inference import Reading
+    from raytune_llm.models.inference import CompletionOutputs
     from raytune_llm.models.model import Weights
     from raytune_llm.rewards.calls import Call
     from raytune_llm.rewards.scorer import Scorable, Score
@@ -132,7 +132,7 @@ class Reward(_Replica):
 
 
 class Reference(_Replica):
-    async def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
+    async def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         return await self._run(self._model.read, groups)
 
 

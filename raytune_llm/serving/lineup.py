@@ -17,8 +17,8 @@ from raytune_llm.models.find import (
     find_reward_model,
     require_packages,
     with_adapter_named,
+    with_rope_scaling,
 )
-from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource
 from raytune_llm.serving.speaker import Speaker
 from raytune_llm.storage.location import Location

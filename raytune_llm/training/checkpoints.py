@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from raytune_llm.engines.base import WEIGHT
 from raytune_llm.engines.optimizers import updates_taken
 from raytune_llm.errors import UserError, some_of
-from raytune_llm.models.model import of_network
+from raytune_llm.models.model import network_weights
 from raytune_llm.models.origin import FORMAT_VERSION, RUN_FILE
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.sharding import shape_of
@@ -83,7 +83,7 @@ def _for_first(learner: Learner, writing: AbstractContextManager[Path]) -> Any:
 
 
 def _write_model(learner: Learner, saver: Saver, folder: Path) -> None:
-    weights = of_network(learner.collect()) | saver.frozen_weights(keep=learner.world.is_first)
+    weights = network_weights(learner.collect()) | saver.frozen_weights(keep=learner.world.is_first)
     if learner.world.is_first:
         saver.save(weights, folder)
         (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's, which is an empty form

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.engines.base import WEIGHT, Engine
-from raytune_llm.engines.optimizers import set_rate, set_updates_taken
+from raytune_llm.engines.optimizers import set_learning_rate, set_updates_taken
 from raytune_llm.errors import PassTooLarge, UserError, first_line, is_out_of_memory
 from raytune_llm.losses.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.inference import Reading, read_outputs, regrouped
-from raytune_llm.models.model import Model, Outputs, of_network
-from raytune_llm.models.sequence_parallel import ALONE, Team
+from raytune_llm.models.inference import CompletionOutputs, regroup, split_outputs
+from raytune_llm.models.model import Model, Outputs, network_weights
+from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL, SequenceParallelGroup
 from raytune_llm.training.world import World
 
 Metrics = dict[str, float]
@@ -40,7 +40,7 @@ class Learner:
     world: World
     hardware: Hardware
     tokens_per_pass: int
-    team: Team = ALONE  # its members run the same passes
+    team: SequenceParallelGroup = NO_SEQUENCE_PARALLEL  # its members run the same passes
 
     def prime(self, updates_done: int = 0) -> None:
         """An empty step at rate 0, which changes no weight.
@@ -65,7 +65,7 @@ class Learner:
                 # This adds nothing to a finite loss. Any other it turns into a gradient that is
                 # not finite either, even past a clamp, and every worker's engine skips the step.
                 self.engine.backward(loss / self.team.size + 0 * loss.detach() * every)
-        set_rate(self.engine.optimizers, rate)
+        set_learning_rate(self.engine.optimizers, rate)
         norm = self.engine.step()
         return tally.means(counts, self.world, self.team.size) | {"grad_norm": norm}
 
@@ -82,15 +82,15 @@ class Learner:
         return tally.means(counts, self.world, self.team.size)
 
     @torch.no_grad()
-    def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
+    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         """What the model makes of each group's completions now."""
         self.model.eval()
-        mine: dict[int, list[Reading]] = {}
-        for indices, batch in self._passes(self.model.batching.unshared(groups)):
-            readings = read_outputs(self._forward(batch), batch)
+        mine: dict[int, list[CompletionOutputs]] = {}
+        for indices, batch in self._passes(self.model.micro_batcher.split_unshared(groups)):
+            readings = split_outputs(self._forward(batch), batch)
             mine.update(zip(indices, readings, strict=False))
         found = {index: read for part in self.world.gather(mine) for index, read in part.items()}
-        return regrouped(found, groups)
+        return regroup(found, groups)
 
     def is_sound(self) -> bool:
         """Whether the model still gives numbers."""
@@ -120,7 +120,7 @@ class Learner:
         """
         bucket, size = {}, 0
         for name, weight in self.model.trainable().items():
-            if not of_network({name: weight}):
+            if not network_weights({name: weight}):
                 continue
             used = self.engine.fp32_copies.get(name, weight)
             whole = self.engine.read(name, WEIGHT) if hasattr(used, "ds_id") else used.detach()
@@ -128,14 +128,14 @@ class Learner:
                 bucket[name] = whole.to("cpu", used.dtype, copy=True).contiguous()
                 size += bucket[name].nbytes
             if size >= _BUCKET_BYTES:
-                yield of_network(bucket)
+                yield network_weights(bucket)
                 bucket, size = {}, 0
         if bucket:
-            yield of_network(bucket)
+            yield network_weights(bucket)
 
     def cut(self, group: Group) -> list[Group]:
         """Parts that fit a micro-batch, for a loss that does not couple the completions."""
-        return self.model.batching.cut(group, self.tokens_per_pass)
+        return self.model.micro_batcher.split(group, self.tokens_per_pass)
 
     def own(self, groups: Sequence[Group]) -> list[int]:
         """Which of the groups this worker would train on. Only they need their columns."""
@@ -158,7 +158,7 @@ class Learner:
 
     def _dealt(self, groups: Sequence[Group]) -> list[list[int]]:
         workers = self.world.size // self.team.size
-        dealt = self.model.batching.deal(groups, self.tokens_per_pass, workers)
+        dealt = self.model.micro_batcher.assign(groups, self.tokens_per_pass, workers)
         return dealt[self.world.rank // self.team.size]
 
     def _forward(self, batch: Batch) -> Outputs:
@@ -172,7 +172,7 @@ class Learner:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            tokens, (first, *others) = self.model.batching.cost(batch.groups), batch.groups
+            tokens, (first, *others) = self.model.micro_batcher.cost(batch.groups), batch.groups
             if others or (len(first.completions) > 2 and tokens <= self.tokens_per_pass):
                 raise PassTooLarge(tokens // self.team.size) from None
             raise UserError(

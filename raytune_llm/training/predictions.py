@@ -7,10 +7,10 @@ import torch
 
 from raytune_llm.data.groups import Group
 from raytune_llm.losses.preference import PreferenceObjective
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.training.reference import log_probs_of
 
-Readings = Sequence[Sequence[Reading]]  # for each group, one for each completion
+Readings = Sequence[Sequence[CompletionOutputs]]  # for each group, one for each completion
 Predict = Callable[[Sequence[Group], Readings], dict[str, Any]]
 
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Group
-from raytune_llm.models.inference import Reading
+from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.reference import Reference
 from raytune_llm.training.learner import Learner
 
 _MOST_REMEMBERED = 2_000_000  # some 400 MB; a stream could go on for ever
 
-Read = Callable[[Sequence[Group]], list[list[Reading]]]  # every worker calls it, with all groups
+Read = Callable[[Sequence[Group]], list[list[CompletionOutputs]]]  # a collective
 
 
 def reference_reader(learner: Learner, own_model: Reference | None) -> Read:
@@ -35,7 +35,7 @@ class _AsFound:
         self._learner = learner
         self._others = [held.detach().clone() for held in learner.held()]
 
-    def read(self, groups: Sequence[Group]) -> list[list[Reading]]:
+    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         self._swap()
         try:
             return self._learner.read(groups)
@@ -68,7 +68,7 @@ class Remembered:
         return [found.get(key) or self._known[key] for key in keys]
 
 
-def log_probs_of(readings: Sequence[Sequence[Reading]]) -> list[Tensor]:
+def log_probs_of(readings: Sequence[Sequence[CompletionOutputs]]) -> list[Tensor]:
     return [torch.tensor(reading.log_probs) for group in readings for reading in group]
 
 

@@ -5,8 +5,7 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
-from raytune_llm.models.card import model_card
-from raytune_llm.models.origin import RESULTS_FILE
+from raytune_llm.models.origin import RESULTS_FILE, model_card
 from raytune_llm.redaction import without_secrets
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import CARD_FILE, EVAL_FILE, TRAIN_FILE, Record, RunFolder
@@ -87,4 +86,4 @@ def _model_card(job: Job, results: Record) -> str:
         text += job.model.adapter_caveat(job.merged_adapters)
     library = "peft" if tuning.makes_adapter else "transformers"
     tags = [config.stage, tuning.finetuning_type]
-    return model_card(job.folder.last_part, job.model, library, tags, text, results)
+    return model_card(job.folder.last_part, job.model.base, library, tags, text, results)

@@ -19,7 +19,7 @@ from raytune_llm.losses.sft import sft_loss
 from raytune_llm.losses.terms import Objective
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import LanguageModel, Model, RewardModel
-from raytune_llm.models.student import Lesson, Student
+from raytune_llm.models.student import DistillationSpec, Student
 from raytune_llm.rl.gkd_feed import GkdFeed
 from raytune_llm.rl.grpo_feed import GrpoFeed
 from raytune_llm.rl.ppo_feed import PpoFeed
@@ -152,7 +152,7 @@ def _gkd(config: configs.GkdConfig, job: Job, services: Services) -> Stage:
     settings = config.gkd
 
     def student(network: Network, forward: ForwardSettings) -> Model:
-        lesson = Lesson(
+        lesson = DistillationSpec(
             divergence=partial(generalized_jsd, beta=settings.beta),
             temperature=config.rollout.temperature,
             top_k=settings.gkd_logits_topk,

@@ -13,10 +13,10 @@ from raytune_llm.models.find import (
     find_language_model,
     find_model,
     require_packages,
+    with_rope_scaling,
     with_value_head,
 )
 from raytune_llm.models.lineage import trained_token_ids
-from raytune_llm.models.rope import with_rope_scaling
 from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -35,9 +35,9 @@ def find_start(config: TrainConfig, length: int) -> tuple[TrainConfig, ModelSour
     if model.is_quantized:
         _check_quantized(config, model)
     if config.names_modules:
-        from raytune_llm.models.loading import rehearse
+        from raytune_llm.models.loading import check_on_meta_model
 
-        rehearse(model, config.tuning, labels_of(config))
+        check_on_meta_model(model, config.tuning, labels_of(config))
     return config, model
 
 

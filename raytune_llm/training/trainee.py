@@ -9,8 +9,8 @@ import torch
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.models.base import BaseModelCache
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.kept_base import KeptBase
 from raytune_llm.models.kernels import use_liger
 from raytune_llm.models.loading import Sharding, load_trainable
 from raytune_llm.models.model import Critic, Model
@@ -30,7 +30,7 @@ def make_trainee(
     stage: Stage,
     hardware: Hardware,
     sharding: Sharding | None,
-    kept: KeptBase | None,
+    kept: BaseModelCache | None,
     checkpoint: Location | None,
 ) -> Model:
     config, forward = job.config, job.config.forward
@@ -56,7 +56,7 @@ def make_trainee(
     if not theirs and (hardware.is_gpu if recomputes is None else recomputes):
         for part in model.modules():
             if isinstance(part, Model):
-                part.recompute_activations()
+                part.enable_gradient_checkpointing()
     if forward.enable_liger_kernel and theirs:
         log.warning("`enable_liger_kernel` has no effect, because Unsloth has its own kernels.")
     elif forward.enable_liger_kernel:

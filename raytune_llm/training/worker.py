@@ -11,13 +11,13 @@ from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
 from raytune_llm.data.mixing import Selection
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.engines.base import Backend
-from raytune_llm.engines.optimizers import OptimizerRecipe
+from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.errors import UserError
+from raytune_llm.models.base import BaseModelCache
+from raytune_llm.models.budgets import micro_batch_tokens
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.kept_base import KeptBase
-from raytune_llm.models.passes import tokens_per_pass
 from raytune_llm.models.saving import Saver
-from raytune_llm.models.sequence_parallel import join_team
+from raytune_llm.models.sequence_parallel import join_sequence_parallel_group
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.loop import Loop
@@ -41,7 +41,7 @@ class Surroundings:
     wait_for_services: Callable[[], object] = bool  # they may load while this model does
     show: Callable[[Record], None] = lambda record: None
     should_pause: Callable[[], bool] = bool  # asked after each step
-    kept: KeptBase | None = None  # in a process that takes one run after another
+    kept: BaseModelCache | None = None  # in a process that takes one run after another
 
 
 def run_worker(job: Job, plan: Plan, around: Surroundings) -> bool:
@@ -95,10 +95,10 @@ def _make_learner(job: Job, stage: Stage, plan: Plan, around: Surroundings) -> L
     config, hardware = job.config, around.hardware
     sharding = around.backend.sharding(hardware)
     model = make_trainee(job, stage, hardware, sharding, around.kept, plan.checkpoint)
-    team = join_team(config.cluster.sequence_parallel_size)
-    model.share_sequences(team)
-    budget = tokens_per_pass(hardware.is_gpu, config) * team.size
+    team = join_sequence_parallel_group(config.cluster.sequence_parallel_size)
+    model.set_sequence_parallel(team)
+    budget = micro_batch_tokens(hardware.is_gpu, config) * team.size
     updates = plan.total_steps * config.updates_per_step(plan.global_batch_size)
-    recipe = OptimizerRecipe(config.optimizer, updates)
+    recipe = OptimizerFactory(config.optimizer, updates)
     engine = around.backend.engine(model, recipe, hardware)
     return Learner(model, engine, stage.objective, around.world, hardware, budget, team)

@@ -17,7 +17,7 @@ from raytune_llm.generation.mixed_lora import factors_of, pack
 from raytune_llm.generation.protocol import Request, ServedAdapter, joined
 from raytune_llm.generation.runner import Work
 from raytune_llm.generation.scheduler import Sequence
-from raytune_llm.models.fused_lora import fuse_lora
+from raytune_llm.models.lora import fuse_lora
 from tests.support import tiny
 
 MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss"]

@@ -10,14 +10,13 @@ import transformers
 
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.config.stages import STAGES
-from raytune_llm.engines.optimizers import OptimizerRecipe, set_rate
+from raytune_llm.engines.optimizers import OptimizerFactory, set_learning_rate
 from raytune_llm.generation.protocol import Request
 from raytune_llm.models import attention
+from raytune_llm.models.attention import AttentionParams
 from raytune_llm.models.batch import make_batch
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import cast
+from raytune_llm.models.hardware import Hardware, cast
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.models.scores import Scores
 from raytune_llm.training.local import train_locally
 from tests.support import tiny
 from tests.support.updates import first_update
@@ -46,7 +45,7 @@ def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architectur
     exact = tiny.make_model(architecture).cuda()
     own, ours = (cast(copy.deepcopy(exact), hardware) for _ in range(2))
     model = LanguageModel(ours)
-    assert model.trunk.is_flat == (architecture in tiny.FLAT_ARCHITECTURES)
+    assert model.decoder.is_packed == (architecture in tiny.FLAT_ARCHITECTURES)
 
     expected = log_probs_and_gradient(exact, lambda: tiny.own_scored_log_probs(exact, groups))
     rounded = log_probs_and_gradient(own, lambda: tiny.own_scored_log_probs(own, groups))
@@ -60,8 +59,8 @@ def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architectur
 @pytest.mark.parametrize("window", [None, 1, 50])
 def test_the_kernel_equals_attention_by_span(window):
     batch = make_batch(tiny.random_groups(0, LONG), torch.device("cuda"))
-    layout = attention.Layout(batch.spans, batch.ids.device)
-    scores = Scores(0.2, window, 0.0, None, None)
+    layout = attention.PackedLayout(batch.spans, batch.ids.device)
+    scores = AttentionParams(0.2, window, 0.0, None, None)
     torch.manual_seed(0)
     states = [
         torch.randn(1, heads, len(batch.ids), 64, device="cuda").half() for heads in (8, 2, 2)
@@ -147,13 +146,13 @@ def test_adamw_is_fused_and_takes_the_steps_of_the_plain_one():
     model = LanguageModel(tiny.make_model().cuda())
     weights = model.trainable()
     twins = {weight: weight.detach().clone() for weight in weights.values()}
-    (fused,) = OptimizerRecipe(OptimizerSettings(weight_decay=0.1))(model, weights)
+    (fused,) = OptimizerFactory(OptimizerSettings(weight_decay=0.1))(model, weights)
     assert all(group["fused"] for group in fused.param_groups)
     unfused = {"fused": False, "foreach": False}
     plain = torch.optim.AdamW(
         [g | unfused | {"params": [twins[w] for w in g["params"]]} for g in fused.param_groups]
     )
-    set_rate([fused, plain], 1e-2)
+    set_learning_rate([fused, plain], 1e-2)
     for _ in range(3):
         for weight, twin in twins.items():
             weight.grad = torch.randn_like(weight)

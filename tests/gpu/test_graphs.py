@@ -6,8 +6,7 @@ import torch
 
 from raytune_llm.generation.capture import Capturer, host_operation
 from raytune_llm.generation.protocol import Request
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import cast
+from raytune_llm.models.hardware import Hardware, cast
 from tests.support import tiny
 
 pytestmark = pytest.mark.gpu

@@ -14,9 +14,9 @@ from raytune_llm.data.chat.named import named_formats
 from raytune_llm.errors import UserError
 from raytune_llm.hub.catalogue import entries
 from raytune_llm.hub.repo import find_repo
-from tests.models.test_tuning import logits, reloaded
 from tests.support import tiny
 from tests.support.hub_server import TOKEN, Hub
+from tests.support.models import logits, reloaded
 
 TRAIN = (
     "import json, sys; from raytune_llm.config.load import load_train_config as load;"

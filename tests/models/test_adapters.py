@@ -13,42 +13,17 @@ from safetensors.torch import load_file, save_file
 
 import raytune_llm
 from raytune_llm import UserError, cli
-from raytune_llm.models.find import find_model
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.saving import Saver
-from tests.models.test_tuning import Watched, logits, reloaded
 from tests.support import tiny
+from tests.support.models import (
+    Watched,
+    assert_same_logits,
+    logits,
+    merged_in_order,
+    ours,
+    reloaded,
+)
 from tests.support.runs import curve, own_loss, weights_of
-
-CPU = Hardware.detect("float32", gpu=False)
-
-
-@pytest.fixture
-def export(tmp_path):
-    def run(model, name="merged", **keys):
-        gaps = raytune_llm.export(model_name_or_path=model, export_dir=tmp_path / name, **keys)
-        return tmp_path / name, gaps
-
-    return run
-
-
-def ours(folder, **keys):
-    return load_frozen(find_model(tiny.named(folder, **keys)), CPU)
-
-
-def merged_in_order(*adapters, base=None):
-    """By plain PEFT, which is handed the config that an adapter on a changed base withholds."""
-    model = base or tiny.make_model()
-    for adapter in adapters:
-        stored = json.loads((adapter / "adapter_config.json").read_text())
-        config = peft.get_peft_config(stored.get("adapter_on_changed_base", stored))
-        model = peft.PeftModel.from_pretrained(model, adapter, config=config).merge_and_unload()
-    return model
-
-
-def assert_same_logits(first, second):
-    torch.testing.assert_close(logits(first), logits(second), atol=2e-4, rtol=0)
 
 
 def test_several_adapters_are_merged_in_order_and_the_last_is_continued(train, model_folder):

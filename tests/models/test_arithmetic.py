@@ -14,12 +14,11 @@ from raytune_llm.models.batch import make_batch
 from raytune_llm.models.find import find_model
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
-from raytune_llm.models.kernels import insist_on_rows
+from raytune_llm.models.kernels import require_padded
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.model import LanguageModel, RewardModel
-from tests.models.test_adapters import CPU
-from tests.models.test_tuning import Watched, logits, reloaded
 from tests.support import tiny
+from tests.support.models import CPU, Watched, logits, reloaded
 from tests.support.runs import curve, own_loss, weights_of
 
 LONG = {"rope_type": "longrope", "original_max_position_embeddings": 16, "factor": 4.0}
@@ -61,9 +60,9 @@ def rotating(kind, **more):
 def test_a_rows_log_probs_and_gradient_do_not_depend_on_its_neighbours(kind, padded):
     network = rotating(kind)
     if padded:
-        insist_on_rows(network, "of this test")
+        require_padded(network, "of this test")
     model = LanguageModel(network).train()
-    model.recompute_activations()
+    model.enable_gradient_checkpointing()
     model.train()(make_batch(tiny.random_groups(1, [(30, [30])]), CPU.device))  # an earlier one
     found = model(make_batch(GROUPS, CPU.device)).log_probs
     found.sum().backward()

@@ -16,12 +16,16 @@ from raytune_llm.models.find import find_model
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.saving import Saver
-from tests.models.test_adapters import assert_same_logits, export, merged_in_order, ours  # noqa: F401
-from tests.models.test_tuning import Watched, logits, reloaded
 from tests.support import tiny
+from tests.support.models import (
+    Watched,
+    assert_same_logits,
+    logits,
+    merged_in_order,
+    ours,
+    reloaded,
+)
 from tests.support.runs import curve, weights_of
-
-# ruff: noqa: F811
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,9 @@ import torch
 
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
-from raytune_llm.models import head, scores, trunk
-from raytune_llm.models.batch import make_batch
+from raytune_llm.models import attention, decoder, head
+from raytune_llm.models.batch import deal, make_batch
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.models.passes import deal
 from tests.support import tiny
 
 CPU = torch.device("cpu")
@@ -31,9 +30,9 @@ def with_lora(network):
 def assert_same_as_own_forward(network, *, flat, temperature=1.0, recompute=False):
     oracle, groups = copy.deepcopy(network), tiny.random_groups(0)
     model = LanguageModel(network, temperature=temperature)
-    assert model.trunk.is_flat is flat
+    assert model.decoder.is_packed is flat
     if recompute:
-        model.recompute_activations()
+        model.enable_gradient_checkpointing()
 
     found = model.train()(make_batch(groups, CPU)).log_probs
     expected = tiny.own_scored_log_probs(oracle, groups, temperature)
@@ -59,7 +58,7 @@ def test_log_probs_and_gradients_equal_the_models_own(architecture, tune):
 
 @pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
 def test_blocks_of_queries_keep_the_equality(architecture, monkeypatch):
-    monkeypatch.setattr(scores, "_BLOCK", 2)
+    monkeypatch.setattr(attention, "_BLOCK", 2)
     assert_same_as_own_forward(tiny.make_model(architecture), flat=True)
 
 
@@ -70,7 +69,7 @@ def test_alibi_and_recurrent_models_fall_back_to_plain_rows(architecture, caplog
 
 
 def test_a_model_that_mixes_tokens_unannounced_is_caught_by_the_probe(monkeypatch):
-    monkeypatch.setattr(trunk, "_known_obstacle", lambda model: None)
+    monkeypatch.setattr(decoder, "_known_obstacle", lambda model: None)
     assert_same_as_own_forward(tiny.make_model("lfm2"), flat=False)
 
 

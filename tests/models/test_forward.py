@@ -15,13 +15,11 @@ from raytune_llm import UserError
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.models.batch import make_batch
-from raytune_llm.models.find import find_model
+from raytune_llm.models.find import find_model, with_rope_scaling
 from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.models.rope import with_rope_scaling
-from tests.models.test_adapters import CPU, assert_same_logits, ours
-from tests.models.test_tuning import Watched, reloaded
 from tests.support import tiny
+from tests.support.models import CPU, Watched, assert_same_logits, ours, reloaded
 from tests.support.runs import curve, own_loss
 
 ROPES = {
@@ -141,7 +139,7 @@ def test_neftune_scales_with_each_rows_own_length(architecture):
     model.eval()(batch), model.eval()(batch), model.train()(batch)
     assert seen[0].equal(seen[1])
     noise = (seen[2] - seen[0]).abs()
-    rows = noise[0].split([16, 100]) if model.trunk.is_flat else noise
+    rows = noise[0].split([16, 100]) if model.decoder.is_packed else noise
     assert [row.max().item() for row in rows] == pytest.approx(
         [5 / (n * 32) ** 0.5 for n in (16, 100)], rel=0.02
     )

@@ -8,9 +8,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests.models.test_adapters import ours
-from tests.models.test_tuning import logits
 from tests.support import tiny
+from tests.support.models import logits, ours
 from tests.support.runs import curve, own_loss
 
 pytest.importorskip("gptqmodel")

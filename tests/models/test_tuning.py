@@ -2,62 +2,22 @@
 
 import json
 import re
-from dataclasses import replace
 
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 import raytune_llm
 from raytune_llm.config.optimizer import OptimizerSettings
-from raytune_llm.engines.base import Backend
 from raytune_llm.errors import UserError
 from raytune_llm.training.schedule import rate_schedule
 from tests.support import tiny
+from tests.support.models import IDS, Watched, logits, reloaded
 from tests.support.runs import curve, own_loss, stop_after, weights_of
 from tests.support.ways import FULL, WAYS
 
 pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
-
-IDS = torch.arange(40, 70)[None]
-
-
-class Watched(Backend):
-    """Keeps the model that a run trains, and its weights as they were."""
-
-    def engine(self, model, recipe, hardware):
-        engine = super().engine(model, recipe, hardware)
-        self.network = model.network
-        self.before = {name: w.detach().clone() for name, w in self.network.named_parameters()}
-        return engine
-
-    def __call__(self, around):
-        return replace(around, backend=self)
-
-
-@torch.no_grad()
-def logits(model):
-    model.set_attn_implementation("eager")
-    for layer in model.modules():
-        layer.support_avx512bf16_for_cpu = False
-    return model.eval()(input_ids=IDS).logits
-
-
-def reloaded(folder, keys=None):
-    """With plain PEFT or transformers."""
-    if not (folder / "adapter_config.json").exists():
-        return transformers.AutoModelForCausalLM.from_pretrained(folder)
-    options = {}
-    if bits := (keys or {}).get("quantization_bit"):
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=bits == 4,
-            load_in_8bit=bits == 8,
-            bnb_4bit_quant_type=keys.get("quantization_type", "nf4"),
-            bnb_4bit_use_double_quant=keys.get("double_quantization", True),
-        )
-    return peft.AutoPeftModelForCausalLM.from_pretrained(folder, device_map="cpu", **options)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
-from raytune_llm.models.trunk import Trunk
+from raytune_llm.models.decoder import Decoder
 from raytune_llm.training.learner import Learner
 from tests.support import tiny
 from tests.support.online import Scripted, column, own_code, read_completions, scorer, with_services
@@ -80,9 +80,9 @@ def test_on_fixed_rollouts_the_size_of_a_pass_does_not_matter(train, stage, keys
 def test_a_groups_prompt_is_computed_once_in_sampling_in_the_reference_and_in_training(
     train, monkeypatch
 ):
-    passes, computed, call = [], [], Trunk.__call__
+    passes, computed, call = [], [], Decoder.__call__
     monkeypatch.setattr(
-        Trunk, "__call__", lambda s, b, *r: passes.append(len(b.ids)) or call(s, b, *r)
+        Decoder, "__call__", lambda s, b, *r: passes.append(len(b.ids)) or call(s, b, *r)
     )
 
     def adjust(around):

@@ -15,7 +15,7 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.data.tables import encode_here
-from raytune_llm.models import kept_base
+from raytune_llm.models import base as base_models
 from raytune_llm.search.metric import metrics_of
 from raytune_llm.search.report import as_html
 from raytune_llm.search.results import write_results
@@ -149,8 +149,10 @@ def test_a_sweep_with_no_finished_trial_says_why(stage_keys, tmp_path, status, m
 
 
 def test_a_kept_base_is_loaded_once_and_gives_the_results_of_a_fresh_one(train, monkeypatch):
-    kept, loads, load_base = kept_base.KeptBase(), [], kept_base.load_base
-    monkeypatch.setattr(kept_base, "load_base", lambda *given: loads.append(1) or load_base(*given))
+    kept, loads, load_base = base_models.BaseModelCache(), [], base_models.load_base
+    monkeypatch.setattr(
+        base_models, "load_base", lambda *given: loads.append(1) or load_base(*given)
+    )
     runs = [
         ("sft", {"lora_rank": 2, "additional_target": "lm_head"}, 1),
         ("sft", {"use_dora": True, "lora_dropout": 0.1, "gradient_checkpointing": True}, 1),

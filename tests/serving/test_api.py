@@ -21,10 +21,9 @@ from raytune_llm.serving.http import make_routes
 from raytune_llm.serving.lineup import Lineup, in_memory
 from raytune_llm.serving.roster import Roster
 from tests.data.test_replies import AS_JSON
-from tests.models.test_adapters import merged_in_order
-from tests.models.test_tuning import reloaded
 from tests.support import tiny
 from tests.support.chats import WEATHER, call, result, turns
+from tests.support.models import merged_in_order, reloaded
 
 CPU = Hardware.detect("float32", gpu=False)
 ASK = {"messages": turns("a lamp"), "max_tokens": 12}

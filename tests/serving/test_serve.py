@@ -23,10 +23,10 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 
 import raytune_llm
 from tests.evaluation.test_eval import CPU, prepared, write_mmlu
-from tests.models.test_tuning import reloaded
 from tests.serving.test_api import ASK, expected
 from tests.support import tiny
 from tests.support.chats import turns
+from tests.support.models import reloaded
 from tests.support.on_ray import (
     BIN,
     ROOT,

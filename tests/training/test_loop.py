@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from raytune_llm import UserError
-from tests.models.test_tuning import reloaded
 from tests.support import tiny
+from tests.support.models import reloaded
 from tests.support.runs import curve, own_loss, stop_after, weights_of
 from tests.support.ways import BAD_LINE
 

@@ -6,13 +6,10 @@ import pytest
 import torch
 
 from raytune_llm.training import stop_token
-from tests.models.test_adapters import assert_same_logits, export  # noqa: F401
-from tests.models.test_tuning import Watched, reloaded
 from tests.support import tiny
+from tests.support.models import Watched, assert_same_logits, reloaded
 from tests.support.runs import stop_after, weights_of
 from tests.support.tiny import save_base
-
-# ruff: noqa: F811
 
 WARNING = "never to have been trained"
 

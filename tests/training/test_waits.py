@@ -19,8 +19,7 @@ from raytune_llm.config.preference import DPO_LOSSES
 from raytune_llm.config.stages import STAGES
 from raytune_llm.models import attention
 from raytune_llm.models.batch import make_batch
-from raytune_llm.models.hardware import Hardware, to_device
-from raytune_llm.models.loading import cast
+from raytune_llm.models.hardware import Hardware, cast, to_device
 from raytune_llm.models.model import Outputs
 from raytune_llm.models.student import Student
 from raytune_llm.training.learner import _Tally

@@ -14,13 +14,11 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import first_line
-from raytune_llm.models.attention import FLAT, Layout
-from raytune_llm.models.batch import Batch, Span, make_batch
-from raytune_llm.models.common_start import shorten
-from raytune_llm.models.hardware import to_device
-from raytune_llm.models.passes import Batching
+from raytune_llm.models.attention import PACKED, PackedLayout
+from raytune_llm.models.batch import Batch, MicroBatcher, Span, make_batch, shorten
+from raytune_llm.models.hardware import to_device, tolerance
 from raytune_llm.models.row_rope import RowRope
-from raytune_llm.models.sequence_parallel import ALONE
+from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL
 from raytune_llm.models.sharding import gathered_in_turn
 
 log = logging.getLogger(__name__)
@@ -28,7 +26,7 @@ log = logging.getLogger(__name__)
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
-PLAINLY = ForwardSettings()
+DEFAULT_FORWARD = ForwardSettings()
 
 
 class Hidden(NamedTuple):
@@ -36,14 +34,14 @@ class Hidden(NamedTuple):
     balance: Tensor | None = None  # a mixture of experts' weighted balancing loss, in training
 
 
-class Trunk:
-    def __init__(self, model: Any, settings: ForwardSettings = PLAINLY) -> None:
+class Decoder:
+    def __init__(self, model: Any, settings: ForwardSettings = DEFAULT_FORWARD) -> None:
         self._decoder = model.base_model
-        self.team = ALONE
+        self.team = NO_SEQUENCE_PARALLEL
         self.rope = RowRope(model)
         with gathered_in_turn(model):
             obstacle = _known_obstacle(model) or self._try_flat(model)
-        self.is_flat = obstacle is None
+        self.is_packed = obstacle is None
         name = model.config.model_type
         if obstacle:
             log.warning("%s runs on plain, padded rows, which is slower: %s.", name, obstacle)
@@ -61,15 +59,15 @@ class Trunk:
 
     def laid_out(self, batch: Batch) -> Batch:
         """The batch to call it with. Rows whose RoPE differs cannot share their prompt's states."""
-        groups = Batching(False, self.rope.are_alike).unshared(batch.groups)
+        groups = MicroBatcher(False, self.rope.are_alike).split_unshared(batch.groups)
         return batch if len(groups) == len(batch.groups) else make_batch(groups, batch.ids.device)
 
     def __call__(self, batch: Batch, training: bool = False) -> Hidden:
-        return (self._flat if self.is_flat else self._plain)(
-            batch, self._in_training if training else PLAINLY
+        return (self._flat if self.is_packed else self._plain)(
+            batch, self._in_training if training else DEFAULT_FORWARD
         )
 
-    def _flat(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
+    def _flat(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
         if not self.rope.are_alike(lengths := [group.length for group in batch.groups]):
             sizes = torch.tensor([group.size for group in batch.groups])
             of_tokens = torch.tensor(self.rope.longest_alike(lengths)).repeat_interleave(sizes)
@@ -86,7 +84,7 @@ class Trunk:
     def _of_spans(
         self, ids: Tensor, positions: Tensor, spans: list[Span], settings: ForwardSettings
     ) -> Hidden:
-        layout, team = Layout(spans, ids.device, settings.shift_attn), self.team
+        layout, team = PackedLayout(spans, ids.device, settings.shift_attn), self.team
         lengths = None
         if settings.neftune_noise_alpha:
             lengths = torch.tensor(layout.row_lengths)
@@ -100,11 +98,11 @@ class Trunk:
             position_ids=team.own_tokens(positions)[None],
             # Without one, transformers searches the positions for rows, and waits for the GPU.
             attention_mask=torch.ones_like(own, dtype=torch.bool),
-            flat_layout=team.attending(layout, len(ids)),
+            packed_layout=team.attending(layout, len(ids)),
         )
         return Hidden(team.all_tokens(states[0], len(ids)), balance)
 
-    def _plain(self, batch: Batch, settings: ForwardSettings = PLAINLY) -> Hidden:
+    def _plain(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
         rows: list[Tensor] = []
         row_of_token: list[int] = []
         for group in batch.groups:
@@ -151,7 +149,7 @@ class Trunk:
     @torch.no_grad()
     def _try_flat(self, model: Any) -> str | None:
         """Switch to flat attention, unless a few tokens then come out differently."""
-        if model.config._attn_implementation == FLAT:  # a teacher that both reads and samples
+        if model.config._attn_implementation == PACKED:  # a teacher that both reads and samples
             return None
         completions = [Completion.trained([11, 12]), Completion.trained([13, 14, 15])]
         groups = [Group([3, 4, 5], completions[:1]), Group([6, 7, 8, 9], completions)]
@@ -159,7 +157,7 @@ class Trunk:
         model.own_attention = model.config._attn_implementation
         expected = self._plain(batch).states.float()
 
-        model.set_attn_implementation(FLAT)
+        model.set_attn_implementation(PACKED)
         try:
             error = (self._flat(batch).states - expected).norm(dim=-1) / expected.norm(dim=-1)
         except (TypeError, AttributeError, RuntimeError) as failure:
@@ -177,11 +175,6 @@ def _with_noise(alpha: float, lengths: Tensor, layer: Any, ids: Any, embedded: T
     """NEFTune. A row's own length sets the size of its noise, whatever shares its pass."""
     size = alpha / (lengths.to(embedded.device)[..., None] * embedded.shape[-1]).sqrt()
     return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size).to(embedded.dtype)
-
-
-def tolerance(dtype: torch.dtype) -> float:
-    """The relative gap that rounding explains, between two ways to run one model."""
-    return 1e-3 if dtype == torch.float32 else 0.08
 
 
 def _known_obstacle(model: Any) -> str | None:
