@@ -161,7 +161,7 @@ def run_config(config: TrainConfig) -> dict[str, float]:
     with locked(job.folder) as token:
         run = Run(job)
         with (job.folder / RAY_LOG).as_log() as file, divert_output(file):
-            from raytune_llm.cluster.train import train_on_ray
+            from raytune_llm.cluster.launch import train_on_ray
 
             return train_on_ray(run, token)
 

@@ -11,6 +11,7 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raytune_llm.ray_compat import is_embedded
 from raytune_llm.storage.copies import Home
 
 Resources = Mapping[str, float]
@@ -33,11 +34,6 @@ class Capacity:
         return any(node.get("GPU") for node in (*self.up, *(self.at_most or ())))
 
 
-def is_embedded() -> bool:
-    """Whether this process started the cluster that it is connected to."""
-    return bool(ray._private.worker._global_node and ray._private.worker._global_node.head)
-
-
 def find_capacity() -> Capacity:
     up = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if is_embedded():
@@ -46,10 +42,6 @@ def find_capacity() -> Capacity:
     if addable is None:
         return Capacity(up, None)
     return Capacity(up, [node for node in up if _HEAD in node] + addable if addable else up)
-
-
-def free_by_node() -> list[Resources]:
-    return list(ray._private.state.available_resources_per_node().values())
 
 
 def _addable_nodes() -> list[Resources] | None:

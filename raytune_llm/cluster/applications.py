@@ -14,7 +14,7 @@ from ray.serve.schema import ApplicationDetails
 
 from raytune_llm.cluster.janitor import removed_if_killed
 from raytune_llm.errors import UserError
-from raytune_llm.nodes import is_embedded
+from raytune_llm.ray_compat import is_embedded
 from raytune_llm.serving.process import GRACEFUL_SHUTDOWN_SECONDS
 
 log = logging.getLogger(__name__)

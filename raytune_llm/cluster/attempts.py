@@ -18,8 +18,7 @@ from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from raytune_llm.cluster.desk import GivenUp, Promise
 from raytune_llm.cluster.failures import describe_fault, find_cause
-from raytune_llm.cluster.placement import Placement
-from raytune_llm.cluster.reserve import Spares, reserved
+from raytune_llm.cluster.placement import Placement, Spares, reserved
 from raytune_llm.cluster.supervisor import Show, Supervisor
 from raytune_llm.cluster.trainer import fit
 from raytune_llm.cluster.worker import Assignment, Course, train_on_worker

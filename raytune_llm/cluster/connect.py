@@ -5,21 +5,18 @@ import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
-from ray._private import parameter, ray_constants, services
 
+from raytune_llm import ray_compat
 from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.signals import handled, sigterm_as_ctrl_c
 
 _EMBEDDED_ENV = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this makes Ray bind to 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",  # or any of Ray's idle processes could push a model off its core
     # Each time that Serve's controller wakes, it holds up all threads of a model on the same cores.
@@ -44,16 +41,12 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
         else:
             home = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="raytune-llm-"))
             cleanup.enter_context(environment(_EMBEDDED_ENV))
-            cleanup.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            cleanup.enter_context(ray_compat.bound_to_loopback())
             cleanup.callback(ray.shutdown)
-            # At its usual port, only the machine's first cluster could take Ray jobs.
-            any_port = partial(parameter.RayParams, dashboard_agent_listen_port=0)
-            # A signal to our process group, as from `timeout`, must leave us the cluster to stop.
-            own_session = partial(services.ConsolePopen, start_new_session=True)
             with (
-                _without_metadata_probe(Path(home)),
-                mock.patch.object(services, "ConsolePopen", own_session),
-                mock.patch.object(parameter, "RayParams", any_port),
+                ray_compat.without_metadata_probe(Path(home)),
+                ray_compat.processes_in_own_session(),
+                ray_compat.job_agent_on_free_port(),
             ):
                 _init(address="local", include_dashboard=dashboard, num_cpus=num_cpus)
         yield
@@ -93,17 +86,3 @@ def _join(address: str) -> None:
             f"Cannot join the Ray cluster at {address}: {first_line(error)}\n"
             "Start it, or unset RAY_ADDRESS to train on this machine."
         ) from None
-
-
-@contextmanager
-def _without_metadata_probe(home: Path) -> Iterator[None]:
-    """Give Ray's dashboard process a home in which it finds a cluster config.
-
-    Without one it asks the AWS, Azure and GCP metadata addresses which cloud this is, whether or
-    not usage statistics are on. Ray has no setting against that.
-    """
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    (home / ".ray").symlink_to(Path.home() / ".ray")  # the auth token
-    start = environment({"HOME": str(home)})(services.start_api_server)
-    with mock.patch.object(services, "start_api_server", start):
-        yield

@@ -1,14 +1,29 @@
-"""What a job needs of the cluster, and whether the cluster can ever have it."""
+"""Placement: what a job needs of the cluster, whether it can fit, and waiting until it does.
 
+A bundle is what one process holds, such as {"CPU": 1, "GPU": 0.5}, as in Ray's placement groups.
+"""
+
+import logging
 import math
-from collections.abc import Mapping, Sequence
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from raytune_llm.cluster.bundles import ROUNDING, amounts, fits, total
+import ray
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+
+from raytune_llm import ray_compat
 from raytune_llm.config.settings import Deployment
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, first_line
 from raytune_llm.nodes import Capacity, Resources
+
+log = logging.getLogger(__name__)
+
+ROUNDING = 1e-6
+_QUIET_SECONDS, _SECONDS_BETWEEN_NOTES = 3, 20
 
 
 @dataclass(frozen=True)
@@ -148,3 +163,119 @@ def _round_down(share: float) -> float:
 
 def _positive(resources: Resources) -> dict[str, float]:
     return {name: amount for name, amount in resources.items() if amount > 0}
+
+
+# ---- Arithmetic on bundles
+
+
+def fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
+    """First fit, largest first. A share of a GPU must come from one device."""
+    free = [(dict(node), [1.0] * int(node.get("GPU", 0))) for node in nodes]
+    for bundle in sorted(bundles, key=lambda b: (-b.get("GPU", 0), -b.get("CPU", 0))):
+        gpu = bundle.get("GPU", 0)
+        for node, devices in free:
+            has_room = all(node.get(k, 0) + ROUNDING >= v for k, v in bundle.items())
+            each = min(gpu, 1)
+            roomy = [i for i, left in enumerate(devices) if left + ROUNDING >= each]
+            if has_room and len(roomy) >= math.ceil(gpu):
+                break
+        else:
+            return False
+        for name, amount in bundle.items():
+            node[name] -= amount
+        for device in roomy[: math.ceil(gpu)]:
+            devices[device] -= each
+    return True
+
+
+def total(holdings: Sequence[Resources]) -> dict[str, float]:
+    sums: dict[str, float] = defaultdict(float)
+    for holding in holdings:
+        for name, amount in holding.items():
+            sums[name] += amount
+    return dict(sums)
+
+
+def amounts(resources: Resources) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())
+
+
+# ---- Waiting for resources. A pending placement group also wakes the autoscaler.
+
+
+class NoRoom(UserError):
+    pass
+
+
+@contextmanager
+def reserved(bundles: Sequence[Resources], timeout: float) -> Iterator[None]:
+    if not bundles:
+        yield
+        return
+    group = _ask_for(bundles)
+    try:
+        _wait(group, total(bundles), timeout)
+        yield
+    finally:
+        remove_placement_group(group)
+
+
+def wait_until_free(bundles: Sequence[Resources], timeout: float) -> None:
+    with reserved(bundles, timeout):
+        pass
+
+
+class Spares:
+    """Standing requests for more workers, each granted by itself."""
+
+    def __init__(self, bundles: Sequence[Resources], count: int) -> None:
+        self._groups = [_ask_for(bundles) for _ in range(count)]
+
+    def granted(self) -> int:
+        states = (ray.util.placement_group_table(group)["state"] for group in self._groups)
+        return sum(state == "CREATED" for state in states)
+
+    def wait(self, seconds: float) -> None:
+        """Until all are granted, or for that long."""
+        deadline = time.monotonic() + seconds
+        while self.granted() < len(self._groups) and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+    def close(self) -> None:
+        while self._groups:
+            remove_placement_group(self._groups.pop())
+
+
+def _ask_for(bundles: Sequence[Resources]) -> PlacementGroup:
+    return placement_group([dict(bundle) for bundle in bundles])
+
+
+def _wait(group: PlacementGroup, needed: Resources, timeout: float) -> None:
+    started, due = time.monotonic(), float(_QUIET_SECONDS)
+    while not group.wait(1):  # briefly, since Ctrl-C does not end it
+        waited = time.monotonic() - started
+        if waited >= timeout:
+            raise NoRoom(
+                f"The job needs {amounts(needed)}, and after {timeout:g} s the cluster has "
+                f"{_state(needed)}. Stop what holds the rest, add nodes, or raise "
+                "`resource_timeout`."
+            )
+        if waited >= due:
+            due += _SECONDS_BETWEEN_NOTES
+            log.info(
+                "Waiting for %s (%.0f of %g s). The cluster has %s.",
+                *(amounts(needed), waited, timeout, _state(needed)),
+            )
+
+
+def _state(needed: Resources) -> str:
+    available = ray.available_resources()
+    notes = [amounts({name: available.get(name, 0) for name in needed}) + " free"]
+    with suppress(ray.exceptions.RayError):
+        status = ray_compat.autoscaler_status()
+        if coming := len(status.pending_nodes) + sum(r.count for r in status.pending_launches):
+            notes.append(f"{coming} node(s) starting")
+        for launch in status.failed_launches[-1:]:
+            cause = first_line(Exception(launch.details))
+            notes.append(f"failed to start a {launch.ray_node_type_name} node ({cause})")
+    return ", and ".join(notes)

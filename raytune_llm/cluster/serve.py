@@ -7,12 +7,12 @@ from ray import serve
 
 from raytune_llm.cluster.applications import running
 from raytune_llm.cluster.connect import connected
-from raytune_llm.cluster.placement import replica_bundles, require_room_for
-from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.placement import replica_bundles, require_room_for, wait_until_free
 from raytune_llm.config.serve import ApiSettings
 from raytune_llm.config.settings import ClusterSettings
 from raytune_llm.errors import UserError
-from raytune_llm.nodes import find_capacity, is_embedded
+from raytune_llm.nodes import find_capacity
+from raytune_llm.ray_compat import is_embedded
 from raytune_llm.serving.app import build_app, roles_of
 from raytune_llm.serving.lineup import Lineup, in_memory
 from raytune_llm.serving.listening import as_in_url, require_free_port

@@ -9,10 +9,8 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
-from raytune_llm.cluster.bundles import total
 from raytune_llm.cluster.data import read_on_ray, tables_of
-from raytune_llm.cluster.placement import replica_bundles, require_room_for
-from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.placement import replica_bundles, require_room_for, total, wait_until_free
 from raytune_llm.config.settings import ClusterSettings, Deployment
 from raytune_llm.console import Counted
 from raytune_llm.nodes import find_capacity

@@ -16,8 +16,7 @@ from ray.tune.schedulers import ASHAScheduler
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.failures import user_errors_unwrapped
-from raytune_llm.cluster.placement import Placement, count_side_by_side, place
-from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.placement import Placement, count_side_by_side, place, wait_until_free
 from raytune_llm.cluster.trial import SCORE, SHARE, TrialSpec, TrialTrainable
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.config.model_checks import zero_config

@@ -18,8 +18,7 @@ from ray import tune
 from raytune_llm.cluster.attempts import Attempts
 from raytune_llm.cluster.desk import GivenUp, new_desk
 from raytune_llm.cluster.failures import find_cause
-from raytune_llm.cluster.placement import Placement
-from raytune_llm.cluster.reserve import NoRoom
+from raytune_llm.cluster.placement import NoRoom, Placement
 from raytune_llm.cluster.warm_worker import WarmRestartLoop, WarmWorkerHandle
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.errors import UserError, first_line

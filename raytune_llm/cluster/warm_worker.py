@@ -10,7 +10,7 @@ import ray
 from raytune_llm.cluster.attempts import Attempts
 from raytune_llm.cluster.desk import GivenUp
 from raytune_llm.cluster.failures import find_cause
-from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.placement import wait_until_free
 from raytune_llm.cluster.worker import Assignment, Course, Seat, work
 from raytune_llm.imports import never_collected
 from raytune_llm.nodes import Resources

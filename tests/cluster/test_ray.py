@@ -15,7 +15,7 @@ import ray
 import yaml
 
 import raytune_llm
-import raytune_llm.cluster.train  # now, so that Ray's loggers do not keep one test's stderr
+import raytune_llm.cluster.launch  # now, so that Ray's loggers do not keep one test's stderr
 from raytune_llm import UserError
 from raytune_llm.cluster.data import Shards
 from raytune_llm.config.load import load_train_config

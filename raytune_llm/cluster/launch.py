@@ -15,14 +15,14 @@ from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import Shards
 from raytune_llm.cluster.desk import Promise, new_desk
 from raytune_llm.cluster.failures import user_errors_unwrapped
-from raytune_llm.cluster.placement import can_start_while_encoding, place
-from raytune_llm.cluster.reserve import wait_until_free
+from raytune_llm.cluster.placement import can_start_while_encoding, place, wait_until_free
 from raytune_llm.cluster.supervisor import Show
 from raytune_llm.cluster.worker import Assignment, Course
 from raytune_llm.config.model_checks import zero_config
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.console import Progress
-from raytune_llm.nodes import find_capacity, free_by_node, is_embedded, this_node
+from raytune_llm.nodes import find_capacity, this_node
+from raytune_llm.ray_compat import free_resources_by_node, is_embedded
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
@@ -55,7 +55,9 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
             data_is_sound.keep()
             return Course(plan, shards)
 
-        if not can_start_while_encoding(placement, free_by_node(), is_shared=not is_embedded()):
+        if not can_start_while_encoding(
+            placement, free_resources_by_node(), is_shared=not is_embedded()
+        ):
             read_data()
         deployments = None
         if placement.roles:
