@@ -1,4 +1,4 @@
-"""What the UI runs. Its keys come in a variable, so that no shell ever reads them."""
+"""The entrypoint of the UI's jobs. Keys come in an environment variable, never through a shell."""
 
 import base64
 import json

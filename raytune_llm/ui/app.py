@@ -1,4 +1,4 @@
-"""The page, and its server."""
+"""Builds the Gradio app from its tabs, and serves it."""
 
 import logging
 import os
@@ -13,14 +13,12 @@ from starlette.middleware.trustedhost import TrustedHostMiddleware
 from raytune_llm.config.ui import UiSettings
 from raytune_llm.serving.listening import as_in_url, require_free_port, require_secret
 from raytune_llm.ui import markup
-from raytune_llm.ui.chatting import ChatTab
-from raytune_llm.ui.form import Form, blank
-from raytune_llm.ui.jobs import Jobs, cluster_jobs
-from raytune_llm.ui.page import Page, Updates
-from raytune_llm.ui.places import Places
-from raytune_llm.ui.starting import starting_tab
-from raytune_llm.ui.watching import RunsTab
-from raytune_llm.ui.words import Labels
+from raytune_llm.ui.chat_tab import ChatTab
+from raytune_llm.ui.folders import AllowedFolders
+from raytune_llm.ui.form import Form, command_tab, initial_state
+from raytune_llm.ui.jobs import JobClient, connect_jobs
+from raytune_llm.ui.page import Labels, Page, Updates
+from raytune_llm.ui.runs_tab import RunsTab
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +32,7 @@ _TABS = {
 }
 
 
-def build_app(settings: UiSettings, jobs: Jobs) -> gr.Blocks:
+def build_app(settings: UiSettings, jobs: JobClient) -> gr.Blocks:
     with gr.Blocks(title="raytune-llm", analytics_enabled=False, fill_width=True) as app:
         with gr.Row():
             gr.Markdown("## raytune-llm")
@@ -43,32 +41,42 @@ def build_app(settings: UiSettings, jobs: Jobs) -> gr.Blocks:
             lang = gr.Radio(languages, value=settings.lang, **narrow)
         labels, tabs = Labels(settings.lang), gr.Tabs()
         forms: dict[str, Form] = {}
-        page = Page(settings, Places.of(settings), jobs, app, labels, lang, tabs, gr.State(), [])
+        page = Page(
+            settings, AllowedFolders.of(settings), jobs, app, labels, lang, tabs, gr.State(), []
+        )
         for name, title in _TABS.items():
             if name == "export" and settings.demo_mode:
                 continue
-            with tabs, labels.of(gr.Tab, title, id=name, elem_id=f"tab-{name}") as tab:
+            with tabs, labels.create(gr.Tab, title, id=name, elem_id=f"tab-{name}") as tab:
                 if name == "chat":
                     ChatTab(page)
                 elif name == "runs":
                     RunsTab(page, tab, forms)
                 else:
-                    forms[name] = starting_tab(page, name)
-        _keep_the_language(page)
+                    forms[name] = command_tab(page, name)
+        _remember_language(page)
     return app
 
 
-def _keep_the_language(page: Page) -> None:
-    """The browser remembers it, and the forms are first drawn once it is known."""
+def _remember_language(page: Page) -> None:
+    """Keeps the language in the browser's localStorage. Forms first render once it is read."""
 
-    def begin(lang: str) -> Updates:
-        return page.labels.translated(lang) | {page.lang: lang} | {h: blank() for h in page.held}
+    def on_load(lang: str) -> Updates:
+        return (
+            page.labels.translated(lang)
+            | {page.lang: lang}
+            | {h: initial_state() for h in page.form_states}
+        )
 
     texts = list(page.labels.blocks)
     recall = "(lang) => localStorage.getItem('raytune-llm-lang') ?? lang"
     store = "(lang) => (localStorage.setItem('raytune-llm-lang', lang), lang)"
     page.app.load(
-        begin, page.lang, [page.lang, *texts, *page.held], js=recall, show_progress="hidden"
+        on_load,
+        page.lang,
+        [page.lang, *texts, *page.form_states],
+        js=recall,
+        show_progress="hidden",
     )
     page.lang.input(page.labels.translated, page.lang, texts, js=store, show_progress="hidden")
 
@@ -79,9 +87,9 @@ def run_ui(settings: UiSettings) -> None:
     require_secret(settings.host, password, needed)
     require_free_port(settings.host, settings.port)
     host = as_in_url(settings.host)
-    # Without a password, a web page could reach it by pointing a name of its own at 127.0.0.1.
+    # Without a password, check the Host header: any web page could get in by DNS rebinding.
     names = ["*"] if password else [host, "localhost", "127.0.0.1"]
-    with cluster_jobs(settings) as jobs, closing(build_app(settings, jobs)) as app:
+    with connect_jobs(settings) as jobs, closing(build_app(settings, jobs)) as app:
         app.queue(default_concurrency_limit=None).launch(
             server_name=host,
             server_port=settings.port,

@@ -1,33 +1,42 @@
-"""The control for one setting, chosen by its type."""
+"""A form's fields: which options it shows, and the Gradio control for each."""
 
-from collections.abc import Sequence
-from dataclasses import MISSING, Field, dataclass, is_dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from typing import Any, get_origin
 
 import gradio as gr
 
+from raytune_llm.config.commands import COMMANDS
+from raytune_llm.config.model import TUNER_KEYS, ModelSettings
 from raytune_llm.config.option import choices_of
 from raytune_llm.config.parse import as_list, as_mapping
-from raytune_llm.config.peers.untyped import plain
+from raytune_llm.config.peers.untyped import names, plain
+from raytune_llm.config.sampling import SamplerSettings
+from raytune_llm.config.settings import TemplateSettings
+from raytune_llm.config.stages import STAGES
+from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.ui.page import option_help
+from raytune_llm.ui.submission import TRAINING_COMMANDS
 from raytune_llm.ui.text import as_line, as_text, as_yaml
-from raytune_llm.ui.words import help_of
 
-_PROSE = ("default_system", "sweep.space")  # these get several lines
+_MULTILINE_KEYS = ("default_system", "sweep.space")  # edited in a text area
 
 
 @dataclass(frozen=True)
-class Entry:
+class FormField:
+    """One config option, as a form shows it."""
+
     key: str
     section: type
     option: Field[Any]
     default: Any
 
     def control(self, value: Any, suggested: Sequence[str] | None, lang: str) -> Any:
-        """An empty control leaves the key out. `suggested` are some of the values it may have."""
+        """Creates the control for the option's type. `suggested` values make it a dropdown."""
         kind, choices = self.option.type, list(suggested or choices_of(self.option))
         shown: dict[str, Any] = {
             "label": self.key,
-            "info": help_of(self.section, self.option, lang),
+            "info": option_help(self.section, self.option, lang),
             "elem_id": f"key-{self.key}",
             "min_width": 260,
             "interactive": True,
@@ -41,19 +50,21 @@ class Entry:
                 shown |= {"multiselect": True, "value": list(as_list(value))}
             else:
                 choices = [""] * (self.default is None) + choices
-                shown["value"] = as_line(value or self._usual)
+                shown["value"] = as_line(value or self._default_text)
             return gr.Dropdown(choices, allow_custom_value=True, **shown)
-        if self.key in _PROSE:
+        if self.key in _MULTILINE_KEYS:
             text = as_yaml(value) if isinstance(value, dict) else value
             return gr.Textbox(text, lines=2, **shown)
-        return gr.Textbox(as_line(value or ""), placeholder=self._usual, max_lines=1, **shown)
+        return gr.Textbox(
+            as_line(value or ""), placeholder=self._default_text, max_lines=1, **shown
+        )
 
-    def typed(self, value: Any) -> Any:
-        """What a control holds, as text; None if that is nothing, or the default."""
-        if isinstance(value, str) and self.key not in _PROSE:
+    def entered(self, value: Any) -> Any:
+        """A control's value as text. None if it is empty or the default: the key is left out."""
+        if isinstance(value, str) and self.key not in _MULTILINE_KEYS:
             value = value.strip()
-        is_usual = as_line(value) == self._usual
-        return None if is_usual or value in (None, "", []) else as_text(value)
+        is_default = as_line(value) == self._default_text
+        return None if is_default or value in (None, "", []) else as_text(value)
 
     def parsed(self, typed: Any) -> Any:
         kind = self.option.type
@@ -61,6 +72,54 @@ class Entry:
         return dict(as_mapping(typed, self.key)) if is_mapping else typed
 
     @property
-    def _usual(self) -> str:
+    def _default_text(self) -> str:
         is_unset = self.default in (MISSING, None) or is_dataclass(self.default)
         return "" if is_unset else as_line(self.default)
+
+
+_TRAINING_KEYS = """
+    model_name_or_path adapter_name_or_path template dataset val_size cutoff_len
+    finetuning_type lora_rank learning_rate num_train_epochs max_steps global_batch_size
+    pref_loss pref_beta loss_type beta lmbda reward_model reward_funcs teacher_model
+    num_generations max_completion_length num_workers resources_per_worker deepspeed output_dir
+"""
+# Shown at the top of each command's form, if its stage has them.
+COMMON_KEYS = {
+    "train": names(_TRAINING_KEYS),
+    "sweep": names(f"sweep.space sweep.num_samples sweep.metric {_TRAINING_KEYS}"),
+    "eval": names(
+        "model_name_or_path adapter_name_or_path template task task_dir n_shot dataset "
+        "reward_funcs max_new_tokens max_samples num_workers save_dir"
+    ),
+    "export": names("model_name_or_path adapter_name_or_path template export_dir export_size"),
+    "chat": names("model_name_or_path adapter_name_or_path template"),
+}
+_TUNER_SPECIFIC_KEYS = {key for keys in TUNER_KEYS.values() for key in keys} | {"loraplus_lr_ratio"}
+
+
+def form_fields(command: str, values: Mapping[str, Any]) -> dict[str, FormField]:
+    """The command's fields by key, for the stage and the tuner that are chosen in `values`.
+
+    Secrets get no field, because a field's value is stored.
+    """
+    sections: list[Any] = [ModelSettings, TemplateSettings, SamplerSettings]
+    defaults, unused = {}, set()
+    if command in TRAINING_COMMANDS:
+        config, tuner = STAGES[values.get("stage", "sft")], values.get("finetuning_type", "lora")
+        sections = [SweepSettings] * (command == "sweep") + [s.type for s in fields(config)]
+        used = TUNER_KEYS.get(tuner, set()) | ({"loraplus_lr_ratio"} if tuner == "lora" else set())
+        defaults, unused = config.defaults, _TUNER_SPECIFIC_KEYS - used
+    elif command in COMMANDS:
+        sections = [section.type for section in fields(COMMANDS[command])]
+    found = (
+        FormField(
+            "sweep." * (section is SweepSettings) + option.name,
+            section,
+            option,
+            defaults.get(option.name, option.default),
+        )
+        for section in sections
+        for option in fields(section)
+        if option.repr and option.name not in unused
+    )
+    return {entry.key: entry for entry in found}

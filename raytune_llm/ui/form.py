@@ -1,4 +1,7 @@
-"""A command's form. It is drawn anew when its stage, tuner, section or language changes."""
+"""A command's form, and the tab that previews and submits it.
+
+A form is rendered again whenever its stage, tuner, section or language changes.
+"""
 
 import uuid
 from collections.abc import Callable, Iterable
@@ -16,16 +19,15 @@ from raytune_llm.config.zero import PRESETS
 from raytune_llm.evaluation.benchmark_files import HUB_IDS
 from raytune_llm.hub import catalogue
 from raytune_llm.hub.repo import default_hub
-from raytune_llm.ui.fields import Entry
-from raytune_llm.ui.launch import TRAINS, Launch
-from raytune_llm.ui.layout import COMMON, entries
-from raytune_llm.ui.page import Page, Updates, errors_in
+from raytune_llm.ui import markup
+from raytune_llm.ui.fields import COMMON_KEYS, FormField, form_fields
+from raytune_llm.ui.page import Page, Updates, show_errors_in, translate
 from raytune_llm.ui.runs import trained_models
+from raytune_llm.ui.submission import TRAINING_COMMANDS, Submission
 from raytune_llm.ui.text import as_yaml, read_other_keys, read_variables, write_variables
-from raytune_llm.ui.words import say
 
-# A drawing changes Gradio's table of listeners, which the others would be reading.
-_IN_TURN: dict[str, Any] = {
+# Renders run one at a time: each changes Gradio's table of listeners, which the others read.
+_SERIALIZED: dict[str, Any] = {
     "concurrency_id": "draw",
     "concurrency_limit": 1,
     "show_progress": "hidden",
@@ -33,27 +35,30 @@ _IN_TURN: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Held:
-    """What was typed. A value stays while another stage hides its field."""
+class FormState:
+    """What the user has entered. A value is kept while another stage hides its field."""
 
     values: dict[str, Any]
     other_keys: str = ""
     variables: str = ""
-    section: str = ""  # the one whose further fields are shown
-    edition: str = field(default_factory=lambda: uuid.uuid4().hex)
+    section: str = ""  # the settings section that is expanded under "All other settings"
+    version: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def __hash__(self) -> int:
-        """Gradio draws the form when this changes, and what was typed since may differ."""
-        return hash(self.edition)
+        """Gradio renders the form when the hash changes.
+
+        Equal values must render again too: the controls may have been edited in between.
+        """
+        return hash(self.version)
 
 
-def blank() -> Held:
-    return Held({"log_completions": "true"})  # the Runs tab shows them
+def initial_state() -> FormState:
+    return FormState({"log_completions": "true"})  # the Runs tab shows them
 
 
 class _Action(NamedTuple):
     button: gr.Button
-    handler: Callable[[Launch], Updates]
+    handler: Callable[[Submission], Updates]
     outputs: list[Any]
 
 
@@ -61,64 +66,68 @@ class Form:
     def __init__(self, page: Page, command: str, message: gr.HTML) -> None:
         self._page, self._command, self._message = page, command, message
         self._actions: list[_Action] = []
-        self.held = gr.State()
+        self.state = gr.State()
         self._lang = page.labels.state()
-        gr.render([self.held, self._lang], [self.held.change], **_IN_TURN)(self._draw)
-        page.held.append(self.held)
+        gr.render([self.state, self._lang], [self.state.change], **_SERIALIZED)(self._render)
+        page.form_states.append(self.state)
 
-    def on(self, button: gr.Button, handler: Callable[[Launch], Updates], *outputs: Any) -> None:
+    def on(
+        self, button: gr.Button, handler: Callable[[Submission], Updates], *outputs: Any
+    ) -> None:
         self._actions.append(_Action(button, handler, [self._message, *outputs]))
 
-    def holding(self, launch: Launch) -> Held:
-        """A key that has no field goes to the box for other keys."""
-        keys = {key: as_choice(key, value) for key, value in launch.keys.items()}
+    def state_of(self, submission: Submission) -> FormState:
+        """The state that reproduces a submission. Keys with no field go to "Other keys"."""
+        keys = {key: as_choice(key, value) for key, value in submission.keys.items()}
         chosen = {"finetuning_type": plain(keys.get("finetuning_type", "lora"))}
         if keys.get("stage") in list(STAGES):
             chosen["stage"] = keys.pop("stage")
-        values = {key: keys.pop(key) for key in entries(self._command, chosen) if key in keys}
+        values = {key: keys.pop(key) for key in form_fields(self._command, chosen) if key in keys}
         others = as_yaml(keys) if keys else ""
-        return Held(chosen | values, others, write_variables(launch.variables))
+        return FormState(chosen | values, others, write_variables(submission.variables))
 
-    def _draw(self, held: Held, lang: str) -> None:
-        drawn = _Drawn(self._page, self._command, held, lang)
-        inputs = drawn.inputs
+    def _render(self, state: FormState, lang: str) -> None:
+        rendered = _RenderedForm(self._page, self._command, state, lang)
+        inputs = rendered.inputs
 
-        def act(handler: Callable[[Launch], Updates], given: dict[Any, Any]) -> Updates:
-            return handler(drawn.launch(given))
+        def act(handler: Callable[[Submission], Updates], given: dict[Any, Any]) -> Updates:
+            return handler(rendered.submission(given))
 
-        triggers = [self._lang.change, *(each.change for each in drawn.deciding)]
-        gr.on(triggers, drawn.read, inputs, self.held, **_IN_TURN)
+        triggers = [self._lang.change, *(each.change for each in rendered.selectors)]
+        gr.on(triggers, rendered.read, inputs, self.state, **_SERIALIZED)
         for button, handler, outputs in self._actions:
-            guarded = errors_in(self._message)(partial(act, handler))
+            guarded = show_errors_in(self._message)(partial(act, handler))
             button.click(guarded, inputs, outputs, show_progress_on=self._message)
 
 
-class _Drawn:
-    """The controls of one drawing."""
+class _RenderedForm:
+    """The controls of one render of a form."""
 
-    def __init__(self, page: Page, command: str, held: Held, lang: str) -> None:
-        self._page, self._command, self._held, self._lang = page, command, held, lang
-        self._entries = entries(command, held.values)
+    def __init__(self, page: Page, command: str, state: FormState, lang: str) -> None:
+        self._page, self._command, self._state, self._lang = page, command, state, lang
+        self._form_fields = form_fields(command, state.values)
         self._controls: dict[str, Any] = {}
-        self._trained = trained_models(page.places.saves)
-        self._datasets = page.places.datasets()
+        self._trained = trained_models(page.folders.saves)
+        self._datasets = page.folders.datasets()
         self._stage: Any = None
 
         with gr.Row():
             picker = self._model_picker()
-            if command in TRAINS:
-                stage = held.values.get("stage", "sft")
+            if command in TRAINING_COMMANDS:
+                stage = state.values.get("stage", "sft")
                 self._stage = gr.Dropdown(
                     list(STAGES), value=stage, label="stage", elem_id="key-stage", interactive=True
                 )
-        self._fields(self._entries[key] for key in COMMON[command] if key in self._entries)
+        self._fields(
+            self._form_fields[key] for key in COMMON_KEYS[command] if key in self._form_fields
+        )
         self._section = self._more_fields()
         with gr.Row():
-            label = say("Other keys, as YAML or flags; they win over the fields", lang)
-            self._other_keys = gr.Textbox(held.other_keys, label=label, lines=2)
-            label = say("Environment variables, as NAME=value", lang)
+            label = translate("Other keys, as YAML or flags; they win over the fields", lang)
+            self._other_keys = gr.Textbox(state.other_keys, label=label, lines=2)
+            label = translate("Environment variables, as NAME=value", lang)
             is_job = command != "chat"
-            self._variables = gr.Textbox(held.variables, label=label, lines=2, visible=is_job)
+            self._variables = gr.Textbox(state.variables, label=label, lines=2, visible=is_job)
 
         keys = "model_name_or_path", "template", "adapter_name_or_path"
         path, template, adapters = (self._controls[key] for key in keys)
@@ -126,49 +135,52 @@ class _Drawn:
         path.blur(self._earlier_runs, path, adapters, show_progress="hidden")
 
     @property
-    def deciding(self) -> list[Any]:
+    def selectors(self) -> list[Any]:
+        """The controls that decide which other controls are shown."""
         chosen = [self._stage, self._controls["finetuning_type"]] if self._stage else []
         return [self._section, *chosen]
 
     @property
     def inputs(self) -> set[Any]:
-        return {*self._controls.values(), *self.deciding, self._other_keys, self._variables}
+        return {*self._controls.values(), *self.selectors, self._other_keys, self._variables}
 
-    def read(self, given: dict[Any, Any]) -> Held:
-        typed = {key: self._entries[key].typed(given[each]) for key, each in self._controls.items()}
+    def read(self, given: dict[Any, Any]) -> FormState:
+        typed = {
+            key: self._form_fields[key].entered(given[each]) for key, each in self._controls.items()
+        }
         if self._stage:
             typed["stage"] = given[self._stage]
-        values = {k: v for k, v in (self._held.values | typed).items() if v is not None}
+        values = {k: v for k, v in (self._state.values | typed).items() if v is not None}
         texts = (given[each] or "" for each in (self._other_keys, self._variables, self._section))
-        return Held(values, *texts)
+        return FormState(values, *texts)
 
-    def launch(self, given: dict[Any, Any]) -> Launch:
-        held = self.read(given)
-        shown = entries(self._command, held.values)
-        others = read_other_keys(held.other_keys)
-        keys = {"stage": held.values["stage"]} if self._stage and "rlhf_type" not in others else {}
+    def submission(self, given: dict[Any, Any]) -> Submission:
+        state = self.read(given)
+        shown = form_fields(self._command, state.values)
+        others = read_other_keys(state.other_keys)
+        keys = {"stage": state.values["stage"]} if self._stage and "rlhf_type" not in others else {}
         order = dict.fromkeys([*self._controls, *shown])
         keys |= {
-            k: shown[k].parsed(held.values[k]) for k in order if k in shown and k in held.values
+            k: shown[k].parsed(state.values[k]) for k in order if k in shown and k in state.values
         }
-        launch = Launch(self._command, keys | others)
-        return replace(launch, variables=read_variables(held.variables))
+        submission = Submission(self._command, keys | others)
+        return replace(submission, variables=read_variables(state.variables))
 
     def _more_fields(self) -> Any:
-        """One section at a time: each event costs the browser time for every control there is."""
-        rest = [entry for key, entry in self._entries.items() if key not in self._controls]
+        """Shows one section at a time: each event costs the browser time for every control."""
+        rest = [entry for key, entry in self._form_fields.items() if key not in self._controls]
         titles = {each.section.__name__: getattr(TITLES[each.section], self._lang) for each in rest}
-        chosen = self._held.section if self._held.section in titles else ""
+        chosen = self._state.section if self._state.section in titles else ""
         choices = [("", ""), *((title, name) for name, title in titles.items())]
-        label = say("All other settings", self._lang)
+        label = translate("All other settings", self._lang)
         picker = gr.Dropdown(choices, value=chosen, label=label, elem_id="more", interactive=True)
         self._fields(entry for entry in rest if entry.section.__name__ == chosen)
         return picker
 
-    def _fields(self, some: Iterable[Entry]) -> None:
+    def _fields(self, some: Iterable[FormField]) -> None:
         with gr.Row():
             for entry in some:
-                value, suggested = self._held.values.get(entry.key), self._suggested(entry.key)
+                value, suggested = self._state.values.get(entry.key), self._suggested(entry.key)
                 self._controls[entry.key] = entry.control(value, suggested, self._lang)
 
     def _suggested(self, key: str) -> list[str] | None:
@@ -177,14 +189,14 @@ class _Drawn:
             "eval_dataset": self._datasets,
             "task": [*HUB_IDS, *self._datasets],
             "deepspeed": list(PRESETS),
-            "adapter_name_or_path": self._adapters_of(self._held.values.get("model_name_or_path")),
+            "adapter_name_or_path": self._adapters_of(self._state.values.get("model_name_or_path")),
             "reward_model": [k for k, v in self._trained.items() if v["config"]["stage"] == "rm"],
         }.get(key)
 
     def _model_picker(self) -> Any:
-        runs = [(self._page.places.short(name), name) for name in self._trained]
+        runs = [(self._page.folders.display_name(name), name) for name in self._trained]
         known = [(entry.name, entry.name) for entry in catalogue.entries()]
-        label = say("Pick a model or a finished run", self._lang)
+        label = translate("Pick a model or a finished run", self._lang)
         return gr.Dropdown([*runs, *known], value=None, label=label, elem_id="picker", scale=2)
 
     def _picked(self, name: str | None) -> Any:
@@ -205,3 +217,42 @@ class _Drawn:
             if model in (run["base_model"], run["config"]["model_name_or_path"])
             and run["config"]["finetuning_type"] not in ("full", "freeze")
         ]
+
+
+def command_tab(page: Page, command: str) -> Form:
+    """Builds the Train, Sweep, Evaluate or Export tab: a form with Preview and Start buttons."""
+    message = gr.HTML(render=False, elem_id="message")
+    form = Form(page, command, message)
+    with gr.Row():
+        preview = page.button("Preview")
+        start = page.button("Start", writes=True, variant="primary")
+    message.render()
+    with gr.Row(visible=False) as shown:
+        line = page.labels.create(
+            gr.Code, "The same as a command", language="shell", elem_id="command"
+        )
+        config = page.labels.create(gr.Code, "The same as YAML", language="yaml", elem_id="yaml")
+    data = gr.HTML(elem_id="data")
+
+    def show(submission: Submission) -> Updates:
+        submission = page.folders.resolve(submission)
+        submission.validate()
+        # In a demo, `check` could download a model or run a file's code.
+        checks = command in TRAINING_COMMANDS and not page.settings.demo_mode
+        return {
+            data: markup.coloured(submission.check_data()) if checks else "",
+            shown: gr.update(visible=True),
+            line: submission.as_command(),
+            config: submission.as_yaml(),
+        }
+
+    def submit(submission: Submission) -> Updates:
+        page.require_writable()
+        submission = page.folders.resolve(submission)
+        submission.validate()
+        id = page.jobs.submit(submission)
+        return {page.last_started: (submission.folder, id), page.tabs: gr.update(selected="runs")}
+
+    form.on(preview, show, shown, line, config, data)
+    form.on(start, submit, page.last_started, page.tabs)
+    return form

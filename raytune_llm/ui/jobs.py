@@ -1,4 +1,4 @@
-"""Launches as Ray jobs. The cluster keeps their state, so a page can come and go."""
+"""Runs submissions as Ray jobs. The cluster keeps their state, so they outlive a page."""
 
 import json
 import logging
@@ -19,18 +19,18 @@ from raytune_llm.config.ui import UiSettings
 from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.redaction import redact
-from raytune_llm.ui.launch import ENTRY, Launch
+from raytune_llm.ui.submission import ENTRYPOINT, Submission
 
 log = logging.getLogger(__name__)
 
 _METADATA = "raytune_llm_launch"
-_SECONDS_TO_SAVE = 600  # after a stop; Ray's own 3 would kill a run before its checkpoint
+_STOP_GRACE_SECONDS = 600  # Ray's default of 3 would kill a run before it saves a checkpoint
 _FAILURES = (OSError, RuntimeError, ValueError, ray.exceptions.RayError)
 
 
-class Job(NamedTuple):
+class RayJob(NamedTuple):
     id: str
-    launch: Launch
+    submission: Submission
     status: str  # pending, running, stopped, succeeded or failed
 
     @property
@@ -38,88 +38,94 @@ class Job(NamedTuple):
         return self.status in ("pending", "running")
 
 
-class Jobs:
-    """Without a client there are none, and none can start."""
+class JobClient:
+    """Wraps Ray's JobSubmissionClient. Without one (a demo), there are no jobs."""
 
     def __init__(self, client: Any = None, python: str = "python") -> None:
         self._client, self._python = client, python
-        self._whole: dict[str, Launch] = {}  # with their secrets, which the metadata lacks
+        self._with_secrets: dict[str, Submission] = {}  # by job id; the metadata has none
 
-    def submit(self, launch: Launch) -> str:
-        if (job := self.by_folder().get(launch.folder)) and job.is_active:
-            raise UserError(f"The job {job.id} is still using {launch.folder}.")
-        id = f"{launch.command}-{uuid.uuid4().hex[:8]}"
-        variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_SECONDS_TO_SAVE)} | launch.environment()
-        with _reaching_ray():
+    def submit(self, submission: Submission) -> str:
+        if (job := self.by_folder().get(submission.folder)) and job.is_active:
+            raise UserError(f"The job {job.id} is still using {submission.folder}.")
+        id = f"{submission.command}-{uuid.uuid4().hex[:8]}"
+        variables = {
+            "RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_GRACE_SECONDS)
+        } | submission.environment()
+        with _ray_errors_reported():
             self._client.submit_job(
-                entrypoint=shlex.join(["exec", self._python, *ENTRY]),
+                entrypoint=shlex.join(["exec", self._python, *ENTRYPOINT]),
                 submission_id=id,
                 runtime_env={"env_vars": variables},
-                metadata={_METADATA: json.dumps(vars(launch.public))},
+                metadata={_METADATA: json.dumps(vars(submission.public))},
             )
-        self._whole[id] = launch
+        self._with_secrets[id] = submission
         return id
 
-    def by_folder(self) -> dict[str, Job]:
-        """The last job of each folder, the oldest first."""
-        with _reaching_ray():
+    def by_folder(self) -> dict[str, RayJob]:
+        """The latest job of each output folder, ordered from oldest to newest."""
+        with _ray_errors_reported():
             listed = self._client.list_jobs() if self._client else []
-        found: dict[str, Job] = {}
+        found: dict[str, RayJob] = {}
         for each in sorted(listed, key=lambda each: each.start_time or 0):
             if stored := (each.metadata or {}).get(_METADATA):
-                launch = self._whole.get(each.submission_id) or Launch(**json.loads(stored))
-                found.pop(launch.folder, None)
-                found[launch.folder] = Job(each.submission_id, launch, each.status.value.lower())
+                submission = self._with_secrets.get(each.submission_id) or Submission(
+                    **json.loads(stored)
+                )
+                found.pop(submission.folder, None)
+                found[submission.folder] = RayJob(
+                    each.submission_id, submission, each.status.value.lower()
+                )
         return found
 
     def output(self, id: str) -> str:
-        with _reaching_ray():
+        with _ray_errors_reported():
             printed = self._client.get_job_logs(id) or self._client.get_job_info(id).message
         return redact(printed or "")
 
     def stop(self, id: str) -> None:
-        with _reaching_ray():
+        with _ray_errors_reported():
             self._client.stop_job(id)
 
     def stop_all(self) -> None:
         for job in self._active():
             log.info("Stopping %s, which may save a checkpoint first.", job.id)
-        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        deadline = time.monotonic() + _STOP_GRACE_SECONDS
         while (active := self._active()) and time.monotonic() < deadline:
-            for job in active:  # again and again, since a job that is still starting misses it
+            for job in active:  # repeatedly: a job that is still starting misses the request
                 self.stop(job.id)
             time.sleep(1)
 
-    def _active(self) -> list[Job]:
+    def _active(self) -> list[RayJob]:
         return [job for job in self.by_folder().values() if job.is_active]
 
 
 @contextmanager
-def cluster_jobs(settings: UiSettings) -> Iterator[Jobs]:
-    """A cluster of the UI's own ends with it."""
+def connect_jobs(settings: UiSettings) -> Iterator[JobClient]:
+    """Connects to the configured cluster, or starts a local one that ends with the block."""
     names = "RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"
     if address := next(filter(None, [settings.address, *map(os.environ.get, names)]), None):
-        yield Jobs(_client(address))
+        yield JobClient(_client(address))
     elif settings.demo_mode:
-        yield Jobs()
+        yield JobClient()
     else:
         with ExitStack() as stack:
             stack.enter_context(connected(dashboard=True))
             dashboard = ray._private.worker._global_node.webui_url
-            jobs = Jobs(_client(f"http://{dashboard}"), sys.executable)
+            jobs = JobClient(_client(f"http://{dashboard}"), sys.executable)
             stack.enter_context(suppress(UserError))  # the cluster may be gone already
             stack.callback(jobs.stop_all)
             yield jobs
 
 
 def _client(address: str) -> Any:
-    with _reaching_ray(), environment({"RAY_API_SERVER_ADDRESS": address}):
-        return JobSubmissionClient(address)  # those variables would win over its argument
+    with _ray_errors_reported(), environment({"RAY_API_SERVER_ADDRESS": address}):
+        return JobSubmissionClient(address)  # Ray prefers that variable to this argument
 
 
 @contextmanager
-def _reaching_ray() -> Iterator[None]:
+def _ray_errors_reported() -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
-        raise UserError(f"The Ray cluster did not take that: {first_line(error)}") from None
+        raise UserError(f"The request to the Ray cluster failed: {first_line(error)}") from None

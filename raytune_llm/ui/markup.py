@@ -1,4 +1,4 @@
-"""All of the UI's own HTML. Whatever it is given stays text."""
+"""All of the UI's own HTML and CSS. Every function escapes its input."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ CSS = """
 .rt-page { width: 100%; height: 80vh; border: 0; background: white; }
 """
 _TRAINED = re.compile("{}(.*?){}".format(*map(re.escape, COLOUR)), re.DOTALL)
-_MOST_IN_A_CELL = 1500
+_MAX_CELL_CHARS = 1500
 
 
 def text(content: str) -> str:
@@ -35,7 +35,7 @@ def error(message: object) -> str:
 
 
 def coloured(output: str) -> str:
-    """`check` writes out the control characters of rows, so any colour is its own."""
+    """Highlights trained tokens. `check` escapes control characters, so rows cannot fake that."""
     return _TRAINED.sub(r"<mark>\1</mark>", text(output))
 
 
@@ -52,7 +52,7 @@ def table(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def page(html: str) -> str:
-    """A whole page, with no scripts and no access to this one."""
+    """Embeds a page in a sandboxed iframe: no scripts, and no access to this one."""
     return f'<iframe class="rt-page" sandbox srcdoc="{escape(html)}"></iframe>' if html else ""
 
 
@@ -60,4 +60,4 @@ def _cell(value: Any) -> str:
     if isinstance(value, dict):
         return "\n".join(f"{escape(name)}: {_cell(each)}" for name, each in value.items())
     shown = "" if value is None else f"{value:.4g}" if isinstance(value, float) else as_line(value)
-    return escape(shown[:_MOST_IN_A_CELL] + "…" * (len(shown) > _MOST_IN_A_CELL))
+    return escape(shown[:_MAX_CELL_CHARS] + "…" * (len(shown) > _MAX_CELL_CHARS))

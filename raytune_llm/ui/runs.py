@@ -21,39 +21,41 @@ from raytune_llm.training.run_folder import (
     Record,
     RunFolder,
 )
-from raytune_llm.ui.jobs import Job
-from raytune_llm.ui.launch import Launch
+from raytune_llm.ui.jobs import RayJob
+from raytune_llm.ui.submission import Submission
 from raytune_llm.ui.text import as_text
 
-_MARKS = {RUN_FILE, SWEEP_FILE, EVAL_REPORT}
-_ENDS = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
+_MARKER_FILES = {RUN_FILE, SWEEP_FILE, EVAL_REPORT}
+_FINAL_FILES = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
 _TAIL_BYTES = 2**22
-_MOST_ANSWERS = 16
-_MOST_NESTED = 4
+_MAX_COMPLETIONS = 16
+_MAX_DEPTH = 4
 
 
 @dataclass(frozen=True)
-class Run:
-    """One look at it: its log and its sweep are read once."""
+class RunSnapshot:
+    """A run at one moment: its log and its sweep state are read once, and cached."""
 
     folder: Location
-    job: Job | None
+    job: RayJob | None
 
     @property
     def status(self) -> str:
-        """Of a run that the command line started, only the end is known."""
+        """The job's status. Without a job (a command-line run): succeeded or unfinished."""
         if self.job and (self.job.is_active or self.job.status == "failed"):
-            return self.job.status  # any end in its folder is an earlier run's
+            return self.job.status  # any results in the folder are an earlier run's
         if self._has_ended():
             return "succeeded"
         return self.job.status if self.job else "unfinished"
 
-    def launch(self) -> Launch:
+    def submission(self) -> Submission:
         if self.job:
-            return self.job.launch
+            return self.job.submission
         if not (stored := RunFolder(self.folder).stored_run()):
             raise UserError(f"{self.folder} holds no training run, and its job is gone.")
-        return Launch("train", _changed(stored["config"]) | {"output_dir": self.folder.name})
+        return Submission(
+            "train", _non_default_keys(stored["config"]) | {"output_dir": self.folder.name}
+        )
 
     def text(self, name: str) -> str:
         return (self.folder / name).read().decode(errors="replace")
@@ -66,12 +68,12 @@ class Run:
     def sweep(self) -> Record:
         return json.loads(self.text(SWEEP_FILE) or "{}")
 
-    def answers(self) -> list[Record]:
+    def completions(self) -> list[Record]:
         """Some of the last step's completions, or else of the predictions."""
         for step in self._last_lines(COMPLETIONS)[-1:]:
             rows = zip(*step.values(), strict=True)
-            return [dict(zip(step, row, strict=True)) for row in rows][:_MOST_ANSWERS]
-        predicted = self._last_lines(PREDICTIONS_FILE)[:_MOST_ANSWERS]
+            return [dict(zip(step, row, strict=True)) for row in rows][:_MAX_COMPLETIONS]
+        predicted = self._last_lines(PREDICTIONS_FILE)[:_MAX_COMPLETIONS]
         return [{key: value for key, value in each.items() if key != "input"} for each in predicted]
 
     def _last_lines(self, name: str) -> list[Record]:
@@ -83,16 +85,16 @@ class Run:
 
     def _has_ended(self) -> bool:
         names, stored = self.folder.names(), RunFolder(self.folder).stored_run()
-        if stored and stored["config"].get("predict_with_generate"):  # which comes last
+        if stored and stored["config"].get("predict_with_generate"):  # written last
             return PREDICT_FILE in names
-        return bool(_ENDS.intersection(names))
+        return bool(_FINAL_FILES.intersection(names))
 
 
-def find_runs(saves: Location, jobs: dict[str, Job]) -> dict[str, Run]:
-    """By their folders: those with a job, the newest first, and then the rest."""
-    found = {name: Run(Location(name), job) for name, job in reversed(jobs.items())}
+def find_runs(saves: Location, jobs: dict[str, RayJob]) -> dict[str, RunSnapshot]:
+    """Runs by folder: first those with a job, from the newest, and then the rest."""
+    found = {name: RunSnapshot(Location(name), job) for name, job in reversed(jobs.items())}
     for folder in reversed(_folders(saves)):
-        found.setdefault(folder.name, Run(folder, None))
+        found.setdefault(folder.name, RunSnapshot(folder, None))
     return found
 
 
@@ -100,28 +102,28 @@ def trained_models(saves: Location) -> dict[str, Record]:
     """The run.json of each finished run and of each sweep's best, by its folder."""
     found = {}
     for folder in (each for top in _folders(saves) for each in (top, top / BEST_FOLDER)):
-        with suppress(UserError):  # one from a later version
+        with suppress(UserError):  # a run written by a later version
             if (folder / RESULTS_FILE).exists() and (run := RunFolder(folder).stored_run()):
                 found[folder.name] = run
     return {name: run for name, run in found.items() if run["config"]["do_train"]}
 
 
-def _folders(top: Location, depth: int = _MOST_NESTED) -> list[Location]:
-    """Those of runs. LLaMA-Factory's users nest them, as in saves/model/lora/sft."""
+def _folders(top: Location, depth: int = _MAX_DEPTH) -> list[Location]:
+    """The run folders under `top`. LLaMA-Factory's users nest them, as in saves/model/lora/sft."""
     names, files = top.names(), top.files(recursive=False)
-    if depth < _MOST_NESTED and _MARKS.intersection(names):
+    if depth < _MAX_DEPTH and _MARKER_FILES.intersection(names):
         return [top]
     inner = [top / name for name in names if depth and name not in files]
     return [found for each in inner for found in _folders(each, depth - 1)]
 
 
-def _changed(stored: Record) -> Record:
+def _non_default_keys(stored: Record) -> Record:
     """The keys that are not at their defaults."""
     config = STAGES[stored["stage"]]
-    usual: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         name: {} if option.default is MISSING else option.default
         for name, option in options_of(config).items()
     }
-    usual = {k: asdict(v) if is_dataclass(v) else v for k, v in usual.items()}  # type: ignore[arg-type]
-    usual = as_text(usual | config.defaults)
-    return {key: value for key, value in as_text(stored).items() if usual.get(key) != value}
+    defaults = {k: asdict(v) if is_dataclass(v) else v for k, v in defaults.items()}  # type: ignore[arg-type]
+    defaults = as_text(defaults | config.defaults)
+    return {key: value for key, value in as_text(stored).items() if defaults.get(key) != value}

@@ -1,4 +1,4 @@
-"""A form holds every value as text, as a YAML file or a flag does."""
+"""Converts config values to and from text: a form holds only text, like a YAML file or a flag."""
 
 import shlex
 from collections.abc import Mapping
@@ -34,7 +34,7 @@ def as_yaml(keys: Any, *, in_one_line: bool = False) -> str:
 
 
 def as_line(value: Any) -> str:
-    """As it would be typed after a flag."""
+    """A value as it would be typed after a flag."""
     value = as_text(value)
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return ",".join(value)
@@ -42,7 +42,7 @@ def as_line(value: Any) -> str:
 
 
 def read_other_keys(text: str) -> Keys:
-    """YAML, JSON or flags."""
+    """Parses the "Other keys" box: YAML, JSON or flags."""
     try:
         if text.lstrip().startswith("--") and not text.lstrip().startswith("---"):
             return read_arguments(shlex.split(text.replace("\\\n", " ")))[1]

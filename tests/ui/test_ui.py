@@ -18,31 +18,32 @@ from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
-from raytune_llm.ui import app, markup, views, words
-from raytune_llm.ui.jobs import Job, Jobs
-from raytune_llm.ui.launch import Launch
-from raytune_llm.ui.layout import COMMON, entries
-from raytune_llm.ui.places import Places
-from raytune_llm.ui.runs import Run, find_runs, trained_models
+from raytune_llm.ui import app, markup, page
+from raytune_llm.ui.fields import COMMON_KEYS, form_fields
+from raytune_llm.ui.folders import AllowedFolders
+from raytune_llm.ui.jobs import JobClient, RayJob
+from raytune_llm.ui.runs import RunSnapshot, find_runs, trained_models
+from raytune_llm.ui.runs_tab import metric_curves, render_results, render_summary
+from raytune_llm.ui.submission import Submission
 from raytune_llm.ui.text import read_other_keys, read_variables
 from tests.support import tiny
 
 AWKWARD = "007 'a' \"b\" $(touch x) `y` ${HOME}; no: #1 <script>alert(1)</script> 你好"
 
 
-def every_entry():
-    for command in COMMON:
+def every_field():
+    for command in COMMON_KEYS:
         for stage in STAGES:
             for tuner in ("lora", "full", "freeze", "adalora", "ia3"):
-                yield from entries(command, {"stage": stage, "finetuning_type": tuner}).values()
+                yield from form_fields(command, {"stage": stage, "finetuning_type": tuner}).values()
 
 
 @pytest.fixture
-def places(tmp_path, monkeypatch):
+def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").mkdir()
     tiny.write_rows(tmp_path / "data" / "rows.jsonl", tiny.sft_rows(3))
-    return Places.of(UiSettings(saves_dir="saves"))
+    return AllowedFolders.of(UiSettings(saves_dir="saves"))
 
 
 class Parsed(HTMLParser):
@@ -65,40 +66,42 @@ def test_a_form_has_its_stages_settings_and_no_other(stage):
     shown = {
         key
         for tuner in tuners.type.__args__
-        for key in entries("train", {"stage": stage, "finetuning_type": tuner})
+        for key in form_fields("train", {"stage": stage, "finetuning_type": tuner})
     }
     assert shown == {name for name, option in known.items() if option.repr}
 
 
 def test_a_form_hides_what_its_stage_and_tuner_do_not_use():
-    sft, dpo = (entries("train", {"stage": stage}) for stage in ("sft", "dpo"))
+    sft, dpo = (form_fields("train", {"stage": stage}) for stage in ("sft", "dpo"))
     assert "pref_beta" in dpo and "pref_beta" not in sft
-    assert "lora_rank" in sft and "lora_rank" not in entries("train", {"finetuning_type": "full"})
+    assert "lora_rank" in sft and "lora_rank" not in form_fields(
+        "train", {"finetuning_type": "full"}
+    )
     assert "hf_hub_token" not in sft
 
 
 def test_every_common_key_is_a_setting():
-    assert {key for keys in COMMON.values() for key in keys} <= {e.key for e in every_entry()}
+    assert {key for keys in COMMON_KEYS.values() for key in keys} <= {e.key for e in every_field()}
 
 
 def test_every_option_has_chinese_help():
-    for entry in every_entry():
-        assert not words.help_of(entry.section, entry.option, "zh").isascii(), entry.key
+    for entry in every_field():
+        assert not page.option_help(entry.section, entry.option, "zh").isascii(), entry.key
 
 
 def test_every_text_of_the_page_has_chinese():
     texts = set()
-    for path in Path(words.__file__).parent.glob("*.py"):
+    for path in Path(page.__file__).parent.glob("*.py"):
         for call in (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Call)):
-            if ast.unparse(call.func).split(".")[-1] in ("say", "button", "labelled"):
+            if ast.unparse(call.func).split(".")[-1] in ("translate", "button", "labelled"):
                 texts |= {each.value for each in call.args if isinstance(each, ast.Constant)}
     assert len(texts) > 20
-    assert not [text for text in texts if words.say(text, "zh").isascii()]
+    assert not [text for text in texts if page.translate(text, "zh").isascii()]
 
 
 @pytest.mark.parametrize("lang", ["en", "zh"])
-def test_the_page_builds_in_each_language(lang, places):
-    built = app.build_app(UiSettings(lang=lang), Jobs())
+def test_the_page_builds_in_each_language(lang, folders):
+    built = app.build_app(UiSettings(lang=lang), JobClient())
     tabs = [block.label for block in built.blocks.values() if block.get_block_name() == "tabitem"]
     assert len(tabs) == 6
     assert all(title.isascii() == (lang == "en") for title in tabs)
@@ -108,45 +111,50 @@ def test_the_command_and_the_yaml_give_the_forms_config(stage_keys):
     keys = {key: str(value) for key, value in stage_keys["sft"].items()}
     keys |= {"default_system": f"-{AWKWARD}\nmore", "lora_target": ["q_proj", "v_proj"]}
     keys |= {"resources_per_worker": {"CPU": "1"}, "output_dir": "no"}
-    launch = Launch("train", keys, {"NAME": AWKWARD})
+    submission = Submission("train", keys, {"NAME": AWKWARD})
     show = """raytune-llm() { printf '%s\\0' "$NAME" "$@"; }\n"""
-    shell = subprocess.check_output(["bash", "-c", show + launch.as_command()], text=True)
+    shell = subprocess.check_output(["bash", "-c", show + submission.as_command()], text=True)
     variable, command, *arguments, _ = shell.split("\0")
 
     assert (variable, command) == (AWKWARD, "train")
     wanted = load_train_config(keys)
     assert load_train_config(read_arguments(arguments)[1]) == wanted
-    assert load_train_config(parse_yaml(launch.as_yaml())) == wanted
+    assert load_train_config(parse_yaml(submission.as_yaml())) == wanted
     assert load_train_config(read_other_keys(shlex.join(arguments))) == wanted
 
 
 def test_secrets_are_not_shown():
-    launch = Launch(
+    submission = Submission(
         "train", {"hf_hub_token": "s3cret", "stop_words": "</s>"}, {"HF_TOKEN": "s3cret"}
     )
-    for shown in (launch.as_command(), launch.as_yaml()):
+    for shown in (submission.as_command(), submission.as_yaml()):
         assert "s3cret" not in shown
         assert "</s>" in shown
 
 
-def test_credentials_in_a_uri_or_a_nested_key_reach_only_the_job_itself(places):
+def test_credentials_in_a_uri_or_a_nested_key_reach_only_the_job_itself(folders):
     uris = ["s3://KEY:s3cret@bucket/a.jsonl", "https://host/b.jsonl?token=s3cret"]
     keys = {"dataset": uris, "vllm_config": {"hf_token": "s3cret"}, "vllm_config.token": "s3cret"}
     variables = {"MLFLOW_TRACKING_URI": "https://me:s3cret@host", "ACCOUNT_KEY": "s3cret"}
-    launch = places.settle(Launch("train", keys, variables))
+    submission = folders.resolve(Submission("train", keys, variables))
     client = mock.Mock(list_jobs=list, get_job_logs=lambda id: " ".join(uris))
-    id = Jobs(client).submit(launch)
+    id = JobClient(client).submit(submission)
     sent = dict(client.submit_job.call_args.kwargs)
 
-    assert sent.pop("runtime_env")["env_vars"].items() >= launch.environment().items()
-    for shown in (launch.as_command(), launch.as_yaml(), str(sent), Jobs(client).output(id)):
+    assert sent.pop("runtime_env")["env_vars"].items() >= submission.environment().items()
+    for shown in (
+        submission.as_command(),
+        submission.as_yaml(),
+        str(sent),
+        JobClient(client).output(id),
+    ):
         assert "s3cret" not in shown and "host/b.jsonl" in shown
 
 
 def test_a_job_that_was_still_starting_is_stopped_again(monkeypatch):
     monkeypatch.setattr("time.sleep", mock.Mock(side_effect=[None] * 5))
-    jobs = Jobs(client := mock.Mock())
-    running = [Job("train-1", Launch("train", {}), "running")]
+    jobs = JobClient(client := mock.Mock())
+    running = [RayJob("train-1", Submission("train", {}), "running")]
     monkeypatch.setattr(jobs, "_active", lambda: running * (client.stop_job.call_count < 2))
     jobs.stop_all()
 
@@ -169,15 +177,15 @@ def test_a_box_that_cannot_be_read_says_so(read, text):
 def test_the_form_has_the_command_lines_error(stage_keys, capsys):
     keys = {key: str(value) for key, value in stage_keys["sft"].items()} | {"lora_rank": "many"}
     with pytest.raises(UserError) as error:
-        Launch("train", keys).validate()
+        Submission("train", keys).validate()
     with pytest.raises(SystemExit):
         main(["train", *(f"--{key}={value}" for key, value in keys.items())])
     assert str(error.value) in capsys.readouterr().err
 
 
-def test_a_run_goes_into_the_saves_folder(places, tmp_path):
+def test_a_run_goes_into_the_saves_folder(folders, tmp_path):
     def folder(**keys):
-        return places.settle(Launch("train", {"stage": "sft", **keys})).folder
+        return folders.resolve(Submission("train", {"stage": "sft", **keys})).folder
 
     assert folder(output_dir="one") == folder(output_dir="saves/one") == f"{tmp_path}/saves/one"
     assert folder().startswith(f"{tmp_path}/saves/sft-")
@@ -202,18 +210,18 @@ def test_a_run_goes_into_the_saves_folder(places, tmp_path):
         {"sweep": {"space": {"dataset": ["rows.jsonl", "private.jsonl"]}}},
     ],
 )
-def test_no_file_is_read_from_outside_the_two_folders(keys, places, tmp_path):
+def test_no_file_is_read_from_outside_the_two_folders(keys, folders, tmp_path):
     for name in ("private.jsonl", "private.txt"):
         (tmp_path / name).write_text("{}")
     (tmp_path / "data" / "link.jsonl").symlink_to(tmp_path / "private.jsonl")
     keys = {k: v.format(tmp_path) if isinstance(v, str) else v for k, v in keys.items()}
     with pytest.raises(UserError, match="the UI reads only from"):
-        places.settle(Launch("train", keys))
+        folders.resolve(Submission("train", keys))
 
 
-def test_data_in_its_folder_is_offered_and_read(places, tmp_path):
-    assert places.datasets() == ["rows.jsonl"]
-    keys = places.settle(Launch("train", {"dataset": ["rows.jsonl", "owner/name"]})).keys
+def test_data_in_its_folder_is_offered_and_read(folders, tmp_path):
+    assert folders.datasets() == ["rows.jsonl"]
+    keys = folders.resolve(Submission("train", {"dataset": ["rows.jsonl", "owner/name"]})).keys
     assert keys["dataset_dir"] == str(tmp_path / "data")
 
 
@@ -239,7 +247,7 @@ def test_a_stored_run_gives_its_config_back(stage, train, stage_keys):
     keys["cutoff_len"] = 300  # the default is stored as the model's limit
     folder = train(stage, **keys)
     wanted = load_train_config(stage_keys[stage], keys, {"output_dir": folder})
-    assert load_train_config(Run(Location(str(folder)), None).launch().keys) == wanted
+    assert load_train_config(RunSnapshot(Location(str(folder)), None).submission().keys) == wanted
 
 
 def test_the_runs_tab_shows_the_log_and_the_completions(train, tmp_path):
@@ -248,16 +256,18 @@ def test_the_runs_tab_shows_the_log_and_the_completions(train, tmp_path):
     (run,) = runs.values()
     logged = [(each["current_steps"], each["loss"], str(folder)) for each in tiny.read_log(folder)]
 
-    assert views.curves(runs)["loss"] == logged
-    assert "succeeded · step 2 of 2" in views.summary(run, run.records, "", "en")
-    assert len(run.answers()) == 15
-    assert "completion" in Parsed(views.results(run)).text
+    assert metric_curves(runs)["loss"] == logged
+    assert "succeeded · step 2 of 2" in render_summary(run, run.records, "", "en")
+    assert len(run.completions()) == 15
+    assert "completion" in Parsed(render_results(run)).text
     assert list(trained_models(Location(str(tmp_path)))) == [str(folder)]
 
 
 def test_a_job_that_failed_shows_its_error(tmp_path):
-    run = Run(Location(str(tmp_path / "none")), Job("train-1", Launch("train", {}), "failed"))
-    shown = Parsed(views.summary(run, [], "noise\nerror: <b> is no key.\n", "en")).text
+    run = RunSnapshot(
+        Location(str(tmp_path / "none")), RayJob("train-1", Submission("train", {}), "failed")
+    )
+    shown = Parsed(render_summary(run, [], "noise\nerror: <b> is no key.\n", "en")).text
     assert shown == "failed · train-1error: <b> is no key."
 
 
@@ -270,16 +280,16 @@ def test_a_nested_run_is_found(train, tmp_path):
     assert list(find_runs(saves, {})) == list(trained_models(saves)) == [str(folder)]
 
 
-def test_an_evaluation_takes_llama_factorys_spellings(places, tmp_path):
+def test_an_evaluation_takes_llama_factorys_spellings(folders, tmp_path):
     (tmp_path / "data" / "mmlu.zip").touch()
-    keys = places.settle(Launch("eval", {"task": "mmlu_test", "output_dir": "mine"})).keys
+    keys = folders.resolve(Submission("eval", {"task": "mmlu_test", "output_dir": "mine"})).keys
     folders = {"task_dir": f"{tmp_path}/data", "save_dir": f"{tmp_path}/saves/mine"}
     assert keys == {"task": "mmlu_test", **folders}
 
 
 def test_a_run_has_not_ended_before_its_predictions(train):
     folder = train("sft", max_steps=1, val_size=2, predict_with_generate=True, max_new_tokens=2)
-    run = Run(Location(str(folder)), None)
+    run = RunSnapshot(Location(str(folder)), None)
     (folder / "predict_results.json").unlink(missing_ok=True)
     assert run.status == "unfinished"
     (folder / "predict_results.json").write_text("{}")

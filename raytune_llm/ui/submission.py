@@ -1,4 +1,4 @@
-"""One command with its keys: checked, shown, and handed to another process."""
+"""A command with its config keys: validated, previewed, and passed to another process."""
 
 import base64
 import json
@@ -19,8 +19,8 @@ from raytune_llm.errors import UserError
 from raytune_llm.redaction import without_secrets
 from raytune_llm.ui.text import as_line, as_yaml, write_variables
 
-ENTRY = ("-m", "raytune_llm.submitted")
-TRAINS = ("train", "sweep")
+ENTRYPOINT = ("-m", "raytune_llm.submitted")
+TRAINING_COMMANDS = ("train", "sweep")
 FOLDER_KEYS = {
     "train": "output_dir",
     "sweep": "output_dir",
@@ -36,11 +36,13 @@ _LOADERS: dict[str, Any] = {
 _SECRET = re.compile(
     r"(^|[_.])((?i:token|api_key|access_key|secret|password)|KEY|CONNECTION_STRING)$"
 )
-_MOST_BYTES = 48_000  # encoded, and again in Ray's own variables, it must fit Linux's 128 KiB
+_MAX_BYTES = 48_000  # encoded, and again in Ray's own variables, it must fit Linux's 128 KiB
 
 
 @dataclass(frozen=True)
-class Launch:
+class Submission:
+    """What a form submits. These fields are stored by name in the Ray job's metadata."""
+
     command: str
     keys: Keys
     variables: dict[str, str] = field(default_factory=dict)
@@ -50,27 +52,27 @@ class Launch:
         return str(self.keys[FOLDER_KEYS[self.command]])
 
     @property
-    def public(self) -> "Launch":
-        """Without tokens and passwords."""
-        return Launch(self.command, _public(self.keys), _public(self.variables))
+    def public(self) -> "Submission":
+        """A copy without tokens and passwords."""
+        return Submission(self.command, _public(self.keys), _public(self.variables))
 
-    def in_our_spelling(self) -> Keys:
-        """Another tool's key or value may name a file that ours do not."""
-        if self.command in TRAINS:
+    def canonical_keys(self) -> Keys:
+        """The keys with other tools' spellings translated, since those may name files too."""
+        if self.command in TRAINING_COMMANDS:
             return merged_keys([self.keys])
         return eval_keys([self.keys]) if self.command == "eval" else self.keys
 
-    def without(self, *keys: str) -> "Launch":
+    def without(self, *keys: str) -> "Submission":
         return replace(self, keys={k: v for k, v in self.keys.items() if k not in keys})
 
     def validate(self) -> None:
-        """It raises what the command line would, before it reads any data."""
-        if len(json.dumps([self.keys, self.variables])) > _MOST_BYTES:
-            raise UserError(f"The form holds more than {_MOST_BYTES:,} bytes. Use a config file.")
+        """Raises the config errors that the command line would. Reads no data."""
+        if len(json.dumps([self.keys, self.variables])) > _MAX_BYTES:
+            raise UserError(f"The form holds more than {_MAX_BYTES:,} bytes. Use a config file.")
         _LOADERS[self.command](self.keys)
 
     def environment(self) -> dict[str, str]:
-        """Ray would expand ${NAME} in a plain value."""
+        """The job's environment. The keys are in base64, or Ray would expand ${NAME} in them."""
         encoded = base64.b64encode(json.dumps([self.command, self.keys]).encode())
         return self.variables | {LAUNCH_VARIABLE: encoded.decode()}
 
@@ -83,22 +85,22 @@ class Launch:
         return as_yaml(self.public.keys)
 
     def check_data(self) -> str:
-        """What `check` prints, in colour. It may run a user's code, so it has its own process."""
+        """The coloured output of `check`, from a subprocess because it may run a user's code."""
         keys = {key: value for key, value in self.keys.items() if key.split(".")[0] != "sweep"}
-        variables = Launch("check", keys, self.variables).environment() | {"FORCE_COLOR": "1"}
+        variables = Submission("check", keys, self.variables).environment() | {"FORCE_COLOR": "1"}
         done = subprocess.run(
-            [sys.executable, *ENTRY],
+            [sys.executable, *ENTRYPOINT],
             env=os.environ | variables | {"NO_COLOR": "", "PYTHONIOENCODING": "utf-8"},
             capture_output=True,
             encoding="utf-8",
         )
         if done.returncode:
-            raise UserError(error_in(done.stderr))
+            raise UserError(error_message(done.stderr))
         return done.stderr + done.stdout
 
 
-def error_in(output: str) -> str:
-    """A failed command's message, or else the end of what it printed."""
+def error_message(output: str) -> str:
+    """A failed command's message, or else the tail of its output."""
     _, found, message = f"\n{output}".rpartition("\nerror: ")
     return (message if found else output[-2000:]).strip()
 

@@ -14,8 +14,8 @@ from raytune_llm.data.groups import Message
 from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
-from raytune_llm.ui.launch import Launch
 from raytune_llm.ui.page import Page, Updates
+from raytune_llm.ui.submission import Submission
 
 _SIDES = ("Model A", "Model B")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p")
@@ -24,10 +24,10 @@ Histories = list[list[Message]]  # one for each side
 
 
 class ChatTab:
-    """Everyone who has the page open shares the models, and has a conversation of their own."""
+    """All users share the loaded models. Each browser session has its own conversation."""
 
     def __init__(self, page: Page) -> None:
-        self._page, labelled = page, page.labels.of
+        self._page, labelled = page, page.labels.create
         self._models: dict[int, tuple[str, ChatModel]] = {}
         if name := page.settings.demo_model:
             self._models[0] = name, ChatModel(model_name_or_path=name)
@@ -57,7 +57,7 @@ class ChatTab:
         shown = [self._message, self._histories, *self._boxes]
         inputs = [self._histories, self._question, system, *sampling]
         answering = self._question.submit(
-            self._answer, inputs, [*shown, self._question], show_progress="hidden"
+            self._reply, inputs, [*shown, self._question], show_progress="hidden"
         )
         stop.click(None, cancels=[answering])
         clearing = [clear.click, *(box.clear for box in self._boxes)]
@@ -66,22 +66,22 @@ class ChatTab:
 
     def _loader(self, side: int) -> None:
         page, shown = self._page, [self._histories, *self._boxes]
-        with gr.Column(elem_id=f"side-{side}"), page.labels.of(gr.Accordion, _SIDES[side]):
+        with gr.Column(elem_id=f"side-{side}"), page.labels.create(gr.Accordion, _SIDES[side]):
             form = Form(page, "chat", self._message)
             with gr.Row():
                 load, unload = page.button("Load", variant="primary"), page.button("Unload")
         form.on(load, partial(self._load, side), *shown)
         unload.click(partial(self._unload, side), None, [self._message, *shown])
 
-    def _load(self, side: int, launch: Launch) -> Updates:
-        self._page.places.refuse_other_files(launch.keys)
-        self._unload(side)  # both may not fit
+    def _load(self, side: int, submission: Submission) -> Updates:
+        self._page.folders.refuse_outside_files(submission.keys)
+        self._unload(side)  # the old and the new model may not fit in memory together
         try:
-            model = ChatModel(**launch.keys)
+            model = ChatModel(**submission.keys)
         except UserError as error:
             return self._cleared() | {self._message: markup.error(error)}
-        name = str(launch.public.keys.get("model_name_or_path", _SIDES[side]))
-        self._models[side] = self._page.places.short(name), model
+        name = str(submission.public.keys.get("model_name_or_path", _SIDES[side]))
+        self._models[side] = self._page.folders.display_name(name), model
         return self._cleared()
 
     def _unload(self, side: int) -> Updates:
@@ -96,39 +96,41 @@ class ChatTab:
             updates[box] = gr.update(value=[], label=name, visible=bool(name))
         return updates
 
-    def _answer(
+    def _reply(
         self, histories: Histories, question: str, system: str, *sampling: str
     ) -> Iterator[Updates]:
-        """After an error, the message is still in its box and the conversation is as it was."""
+        """Streams each model's reply. An error restores the typed message and the history."""
         given = zip(_SAMPLING, sampling, strict=True)
         fields = {key: _number(text) for key, text in given if text and text.strip()}
         models = {side: model for side, (_, model) in self._models.items()}
-        asked = {side: [*histories[side], {"role": "user", "content": question}] for side in models}
-        answers = dict.fromkeys(models, "")
+        prompts = {
+            side: [*histories[side], {"role": "user", "content": question}] for side in models
+        }
+        replies = dict.fromkeys(models, "")
         try:
             if not models:
                 raise UserError("Load a model first.")
             if not question.strip():
                 raise UserError("Type a message.")
-            streams = [each.stream_chat(asked[n], system, **fields) for n, each in models.items()]
-            yield self._showing(histories, asked, answers) | {self._question: ""}
+            streams = [each.stream_chat(prompts[n], system, **fields) for n, each in models.items()]
+            yield self._display(histories, prompts, replies) | {self._question: ""}
             for pieces in zip_longest(*streams, fillvalue=""):
-                answers = {n: answers[n] + piece for n, piece in zip(models, pieces, strict=True)}
-                yield self._showing(histories, asked, answers)
+                replies = {n: replies[n] + piece for n, piece in zip(models, pieces, strict=True)}
+                yield self._display(histories, prompts, replies)
         except UserError as error:
             failed = {self._message: markup.error(error), self._question: question}
-            yield self._showing(histories, {}, {}) | failed
+            yield self._display(histories, {}, {}) | failed
 
-    def _showing(
-        self, histories: Histories, asked: dict[int, list[Message]], answers: dict[int, str]
+    def _display(
+        self, histories: Histories, prompts: dict[int, list[Message]], replies: dict[int, str]
     ) -> Updates:
         now = [
-            [*asked[side], {"role": "assistant", "content": answers[side]}]
-            if side in asked
+            [*prompts[side], {"role": "assistant", "content": replies[side]}]
+            if side in prompts
             else own
             for side, own in enumerate(histories)
         ]
-        # Even without Markdown, a box takes its text as HTML.
+        # Even with Markdown off, gr.Chatbot renders its text as HTML.
         shown = ([turn | {"content": escape(turn["content"])} for turn in own] for own in now)
         return {self._message: "", self._histories: now} | dict(
             zip(self._boxes, shown, strict=True)
@@ -136,7 +138,7 @@ class ChatTab:
 
 
 def _number(text: str) -> Any:
-    """Other text is left for the request's own check to refuse."""
+    """Parses a number. Other text is returned as it is, for request validation to reject."""
     try:
         return int(text) if text.strip().isdigit() else float(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The two folders that the UI may show: the runs, and the data."""
+"""Confines the UI to two folders: `saves_dir` for runs, and `data_dir` for data."""
 
 import glob
 import os
@@ -20,61 +20,61 @@ from raytune_llm.data.sources.registry import REGISTRY_FILE, Registry
 from raytune_llm.errors import UserError
 from raytune_llm.evaluation.benchmark import name_and_split
 from raytune_llm.storage.location import Location
-from raytune_llm.ui.launch import FOLDER_KEYS, Launch
+from raytune_llm.ui.submission import FOLDER_KEYS, Submission
 
 _ROW_KEYS = ("dataset", "eval_dataset", "val_dataset")
 _DATA_KEYS = (*_ROW_KEYS, "dataset_dir", "task", "task_dir")
 _TEXT_KEYS = ("template", "system")  # each may name a file, whose text a preview would show
-_MOST_SUGGESTED = 500
+_MAX_SUGGESTIONS = 500
 
 
 @dataclass(frozen=True)
-class Places:
+class AllowedFolders:
     saves: Location
     data: Path
 
     @classmethod
-    def of(cls, settings: UiSettings) -> "Places":
+    def of(cls, settings: UiSettings) -> "AllowedFolders":
         return cls(Location.of(settings.saves_dir or saves_folder()), user_path(settings.data_dir))
 
-    def short(self, name: str) -> str:
-        """A run's name, as lists show it."""
+    def display_name(self, name: str) -> str:
+        """A run's path relative to `saves_dir`, as dropdowns show it."""
         return name.removeprefix(f"{self.saves}/")
 
     def datasets(self) -> list[str]:
         files = (str(path.relative_to(self.data)) for path in self.data.rglob("*"))
         found = filter(lambda name: format_of(name) and name != REGISTRY_FILE, files)
-        names = sorted(islice(found, _MOST_SUGGESTED))
+        names = sorted(islice(found, _MAX_SUGGESTIONS))
         with suppress(UserError):  # a preview says what is wrong with the registry
             return Registry(self.data).names + names
         return names
 
-    def settle(self, launch: Launch) -> Launch:
-        """With its folders filled in. It refuses one that would read a file from elsewhere."""
-        keys, key = dict(launch.keys), FOLDER_KEYS[launch.command]
+    def resolve(self, submission: Submission) -> Submission:
+        """Fills in the data and output folders, and refuses paths outside the allowed ones."""
+        keys, key = dict(submission.keys), FOLDER_KEYS[submission.command]
         if any(name in keys for name in _ROW_KEYS):
             keys.setdefault("dataset_dir", str(self.data))
         if "task" in keys and self._has_task(str(keys["task"])):
             keys.setdefault("task_dir", str(self.data))
         if key not in keys and "output_dir" in keys:  # as other tools spell it
             keys[key] = keys.pop("output_dir")
-        self.refuse_other_files(keys)
-        self.refuse_other_files(replace(launch, keys=keys).in_our_spelling())
+        self.refuse_outside_files(keys)
+        self.refuse_outside_files(replace(submission, keys=keys).canonical_keys())
 
         kind = (
-            launch.command == "train" and as_choice("stage", keys.get("stage"))
-        ) or launch.command
+            submission.command == "train" and as_choice("stage", keys.get("stage"))
+        ) or submission.command
         given = str(keys.get(key) or f"{kind}-{datetime.now():%Y%m%d-%H%M%S}")
         folder = Location.of(given)
         if not ("://" in given or given.startswith(("/", "~")) or self.saves.holds(folder)):
             folder = self.saves / given
-        if launch.command != "export" and (
+        if submission.command != "export" and (
             folder.holds(self.saves) or not self.saves.holds(folder)
         ):
             raise UserError(f"`{key}` must be a folder in {self.saves}, which `saves_dir` sets.")
-        return replace(launch, keys=keys | {key: folder.name})
+        return replace(submission, keys=keys | {key: folder.name})
 
-    def refuse_other_files(self, keys: dict[str, Any]) -> None:
+    def refuse_outside_files(self, keys: dict[str, Any]) -> None:
         bases = [".", *(str(keys[key]) for key in ("dataset_dir", "task_dir") if key in keys)]
         for key, name in _named_files(keys):
             is_file_uri = name.lower().startswith("file://")
@@ -96,7 +96,7 @@ class Places:
 
 
 def _named_files(value: Any, under: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """At any depth, since a sweep's space can name them too."""
+    """Each (key, path) that may name a file, at any depth: a sweep's space has them too."""
     if isinstance(value, dict):
         for key, each in value.items():
             yield from _named_files(each, (*under, *key.split(".")))
