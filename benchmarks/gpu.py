@@ -22,7 +22,7 @@ from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.engines.base import PlainEngine
 from raytune_llm.engines.optimizers import OptimizerFactory
-from raytune_llm.losses.sft import sft_loss
+from raytune_llm.losses.terms import sft_loss
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.training.learner import Learner

@@ -32,7 +32,7 @@ __all__ = [
 _HOMES = {
     "ChatModel": "chat",
     "Episode": "rewards.calls",
-    "Pairs": "objectives.pairs",
+    "Pairs": "losses.pairs",
     "reward_function": "evaluation.reward_function",
 }
 

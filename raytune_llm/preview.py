@@ -14,17 +14,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raytune_llm.config.online_stages import GrpoConfig
+from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.display import BRACKETS, COLOUR, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
 from raytune_llm.memory.report import estimate_memory
-from raytune_llm.rl.rehearsal import rehearse
 from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.plan import Plan, make_plan
+from raytune_llm.training.preflight import preflight
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
     with _dumped(dump, survey) as keep:
         survey.take(job.encoder, encode_here, keep)
     plan = make_plan(survey, config.cluster.most_workers or config.cluster.sequence_parallel_size)
-    rehearse(job, plan)
+    preflight(job, plan)
     fingerprints = _column(survey, "fingerprint")
     found = {
         "data": {split: counts.record() for split, counts in survey.counts.items()},

@@ -3,18 +3,18 @@
 import logging
 
 from raytune_llm.config.evaluation import TRACKER_PACKAGES
-from raytune_llm.config.loss_checks import check_losses, unused_in_losses
+from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.model_checks import (
     check_generation,
     check_training,
     require_package,
     unused_in_training,
 )
-from raytune_llm.config.online_checks import check_online
-from raytune_llm.config.online_stages import GrpoConfig, OnlineConfig
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.option import Unused, changed
+from raytune_llm.config.preference import check_pair_losses
 from raytune_llm.config.settings import Deployment
-from raytune_llm.config.stages import SftConfig
+from raytune_llm.config.stages import PairConfig, SftConfig, check_best_metric, check_step_size
 from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
@@ -28,13 +28,19 @@ def check_config(config: TrainConfig) -> None:
     _check_run(config)
     _check_workers(config)
     check_training(config)
-    for check in (check_losses, _check_evaluation, _check_rows, _check_mixing, _check_streaming):
+    if config.batch.global_batch_size:
+        check_step_size(config, config.batch.global_batch_size)
+    check_best_metric(config)
+    unused_in_losses: Unused = {}
+    if isinstance(config, PairConfig):
+        unused_in_losses = check_pair_losses(config.stage, config.pair)
+    for check in (_check_evaluation, _check_rows, _check_mixing, _check_streaming):
         check(config)
     if isinstance(config, SftConfig):
         warn_of_unused(_check_prediction(config))
     if isinstance(config, OnlineConfig):
-        warn_of_unused(check_online(config))
-    warn_of_unused(unused_in_training(config) | _unused_in_roles(config) | unused_in_losses(config))
+        warn_of_unused(config.check())
+    warn_of_unused(unused_in_training(config) | _unused_in_roles(config) | unused_in_losses)
     warn_of_unused(_unused_in_run(config) | _unused_in_data(config))
 
 

@@ -1,9 +1,15 @@
 """The settings of GRPO and its relatives."""
 
+import logging
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.online_stages import RewardedConfig
+from raytune_llm.config.option import Unused, changed, option
+from raytune_llm.config.teacher import TeacherSettings
+from raytune_llm.errors import UserError
+
+log = logging.getLogger(__name__)
 
 LossType = Literal[
     "grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real", "luspo", "vespo"
@@ -109,3 +115,96 @@ class GrpoSettings:
     @property
     def reads_entropy(self) -> bool:
         return self.log_entropy or self.top_entropy_quantile < 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(RewardedConfig):
+    stage = "grpo"
+
+    groups: GroupSettings
+    grpo: GrpoSettings
+    guide: TeacherSettings
+
+    @property
+    def has_reference(self) -> bool:
+        return self.grpo.beta > 0
+
+    @property
+    def trains_on_sampler_log_probs(self) -> bool:
+        return self.overlaps or self.grpo.off_policy_sequence_mask_delta is not None
+
+    def check(self) -> Unused:
+        return super().check() | _groups(self) | _grpo(self)
+
+    def rows_per_step(self, global_batch_size: int) -> int:
+        answers = global_batch_size * self._batches_sampled(global_batch_size)
+        each = self.groups.num_generations
+        if (global_batch_size if self.grpo.loss_type == "real" else answers) % each:
+            raise UserError(
+                f"A batch has {global_batch_size} answers, which are not whole groups of "
+                f"`num_generations` {each}. Set `global_batch_size` to a multiple of {each}."
+            )
+        return answers // each
+
+    def updates_per_step(self, global_batch_size: int) -> int:
+        return self._batches_sampled(global_batch_size) * self.groups.num_iterations
+
+    def _batches_sampled(self, global_batch_size: int) -> int:
+        """To sample one batch in several parts would give the same answers as at once."""
+        key, whole = "generation_batch_size", global_batch_size
+        if self.groups.steps_per_generation:
+            key, whole = "steps_per_generation", self.batch.gradient_accumulation_steps
+        given: int = getattr(self.groups, key) or whole
+        if given % whole and whole % given:
+            raise UserError(f"`{key}` is {given}, and an update takes {whole}. Give a multiple.")
+        return max(given // whole, 1)
+
+
+def _groups(config: GrpoConfig) -> Unused:
+    groups, has_rewards = config.groups, bool(config.rewards.count)
+    if not (has_rewards or config.teacher.is_given):
+        raise UserError("grpo needs `reward_funcs`, `reward_model` or a teacher.")
+    if has_rewards and groups.num_generations == 1:
+        raise UserError("grpo compares a prompt's answers. Set `num_generations` to 2 or more.")
+    if groups.generation_batch_size and groups.steps_per_generation:
+        raise UserError(
+            "`generation_batch_size` and `steps_per_generation` say the same. Keep one."
+        )
+    if not has_rewards and (groups.dynamic_sample or config.grpo.scaling == "gdpo"):
+        raise UserError("`dynamic_sample` and `scale_rewards: gdpo` need rewards.")
+    if config.length.truncation_strategy == "right":
+        raise UserError(
+            "grpo must keep a prompt's end. Set `truncation_strategy` to left or delete."
+        )
+    if groups.dynamic_sample:
+        return {}
+    return dict.fromkeys(changed(groups, "max_resample_"), "`dynamic_sample` is off")
+
+
+def _grpo(config: GrpoConfig) -> Unused:
+    settings, loss = config.grpo, config.grpo.loss_type
+    masks = settings.off_policy_sequence_mask_delta is not None
+    if config.teacher.is_given and (loss in ("real", "fipo") or masks):
+        raise UserError(
+            "A teacher gives each token its own advantage, which real, fipo and "
+            "`off_policy_sequence_mask_delta` cannot use."
+        )
+    if settings.scaling == "gdpo" and (
+        settings.advantage_estimator != "grpo" or settings.has_kl_in_reward
+    ):
+        raise UserError("gdpo replaces `advantage_estimator` and `kl_in_reward`. Leave them out.")
+    if loss == "cispo" and settings.upper_epsilon <= 1:
+        log.warning("In cispo, `epsilon_high` is the ratio's cap itself. Set it above 1.")
+    if config.teacher.routes and config.rollout.temperature != 1:
+        log.warning("A teacher server scores at temperature 1. Set `temperature: 1` to match it.")
+
+    read = set(changed(settings, *LOSS_KEYS[loss]))
+    given = {key for prefixes in LOSS_KEYS.values() for key in changed(settings, *prefixes)}
+    if loss == "real" and settings.scale_rewards not in (None, "none"):
+        given.add("scale_rewards")
+    unused = dict.fromkeys(sorted(given - read), f"`loss_type` is {loss}")
+    if not config.teacher.is_given:
+        unused |= dict.fromkeys(changed(settings, "teacher_"), "there is no teacher")
+    if not settings.beta:
+        unused |= dict.fromkeys(changed(config.ref) + changed(settings, "kl_in_"), "`beta` is 0")
+    return unused

@@ -9,9 +9,9 @@ from typing import Any
 from raytune_llm.config.checks import check_config, warn_of_unused
 from raytune_llm.config.choices import with_choices
 from raytune_llm.config.export import ExportConfig
+from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.model_checks import check_bits, unused_in_model
-from raytune_llm.config.online_stages import GrpoConfig
 from raytune_llm.config.option import (
     changed,
     is_temporary_copy,

@@ -1,12 +1,15 @@
 """The configs of the stages that sample their own answers."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
-from raytune_llm.config.grpo import GroupSettings, GrpoSettings
+from raytune_llm.config.model_checks import check_sampler
 from raytune_llm.config.online import PpoSettings, RolloutSettings, ServerSettings, TurnSettings
+from raytune_llm.config.option import Unused, changed, is_url
 from raytune_llm.config.preference import (
     ReferenceSettings,
 )
+from raytune_llm.config.reward_checks import check_rewards, refuse_password
 from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.settings import (
@@ -44,8 +47,7 @@ class OnlineConfig(TrainConfig):
 
     @property
     def trains_on_sampler_log_probs(self) -> bool:
-        masks = self._section(GrpoSettings).off_policy_sequence_mask_delta is not None
-        return masks or (self.overlaps and self.stage != "gkd")
+        return self.overlaps and self.stage != "gkd"
 
     @property
     def roles(self) -> list[str]:
@@ -94,6 +96,13 @@ class OnlineConfig(TrainConfig):
         takes_turns = is_each and self.turns.multi_turn_scheduler
         return self.answer_room * ((takes_turns and self.turns.max_turns) or 1)
 
+    def check(self) -> Unused:
+        """Raises on keys that contradict each other, and returns those that have no effect."""
+        unused = check_sampler(self.sampler)
+        for check in (_sampling, _servers, _turns, _rewards, _teacher):
+            unused |= check(self)
+        return unused
+
 
 @dataclass(frozen=True, kw_only=True)
 class RewardedConfig(OnlineConfig):
@@ -118,41 +127,10 @@ class PpoConfig(RewardedConfig):
     def updates_per_step(self, global_batch_size: int) -> int:
         return self.ppo.ppo_epochs * self.ppo.ppo_buffer_size
 
-
-@dataclass(frozen=True, kw_only=True)
-class GrpoConfig(RewardedConfig):
-    stage = "grpo"
-
-    groups: GroupSettings
-    grpo: GrpoSettings
-    guide: TeacherSettings
-
-    @property
-    def has_reference(self) -> bool:
-        return self.grpo.beta > 0
-
-    def rows_per_step(self, global_batch_size: int) -> int:
-        answers = global_batch_size * self._batches_sampled(global_batch_size)
-        each = self.groups.num_generations
-        if (global_batch_size if self.grpo.loss_type == "real" else answers) % each:
-            raise UserError(
-                f"A batch has {global_batch_size} answers, which are not whole groups of "
-                f"`num_generations` {each}. Set `global_batch_size` to a multiple of {each}."
-            )
-        return answers // each
-
-    def updates_per_step(self, global_batch_size: int) -> int:
-        return self._batches_sampled(global_batch_size) * self.groups.num_iterations
-
-    def _batches_sampled(self, global_batch_size: int) -> int:
-        """To sample one batch in several parts would give the same answers as at once."""
-        key, whole = "generation_batch_size", global_batch_size
-        if self.groups.steps_per_generation:
-            key, whole = "steps_per_generation", self.batch.gradient_accumulation_steps
-        given: int = getattr(self.groups, key) or whole
-        if given % whole and whole % given:
-            raise UserError(f"`{key}` is {given}, and an update takes {whole}. Give a multiple.")
-        return max(given // whole, 1)
+    def check(self) -> Unused:
+        unused = super().check()
+        _check_ppo(self)
+        return unused
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,3 +151,114 @@ class GkdConfig(OnlineConfig):
     @property
     def teacher_is_start(self) -> bool:
         return super().teacher_is_start and not self.gkd.seq_kd
+
+    def check(self) -> Unused:
+        return super().check() | _gkd(self)
+
+
+def _sampling(config: OnlineConfig) -> Unused:
+    rollout = config.rollout
+    unused: Unused = {}
+    if not rollout.async_generate:
+        keys = changed(rollout, "max_staleness", "staleness_")
+        unused |= dict.fromkeys(keys, "`async_generate` is off")
+    elif config.sampler.cuda_graphs and "policy" in set(config.roles) - config.deployed.keys():
+        raise UserError(
+            "With `async_generate` and a policy inside the workers, training could break the "
+            "capture of `cuda_graphs`. Drop one of them, or deploy the policy."
+        )
+    if not rollout.log_completions:
+        unused |= dict.fromkeys(changed(rollout, "num_sample_"), "`log_completions` is off")
+    return unused
+
+
+def _servers(config: OnlineConfig) -> Unused:
+    servers, url = config.servers, config.servers.rollout_url
+    if servers.use_vllm != bool(servers.vllm_mode):
+        raise UserError("`use_vllm` and `vllm_mode` (server or colocate) go together. Set both.")
+    urls = [route.url for route in config.teacher.routes]
+    urls += filter(is_url, [*config.rewards.reward_model, url or ""])
+    for each in urls:
+        refuse_password(each)
+    unused = {} if urls else dict.fromkeys(changed(servers, "server_"), "no server is named")
+    if servers.vllm_mode != "server":
+        return unused | dict.fromkeys(changed(servers, "vllm_server"), "`vllm_mode` is not server")
+
+    if not (url and is_url(url)):
+        raise UserError(
+            "`vllm_mode: server` needs `vllm_server_host`, or a `vllm_server_base_url` such as "
+            "http://127.0.0.1:8000."
+        )
+    tuning = config.tuning
+    if (
+        tuning.finetuning_type != "lora"
+        or any((tuning.use_dora, tuning.additional_target, tuning.add_tokens))
+        or tuning.init_lora_weights in ("pissa", "olora")
+    ):
+        raise UserError(
+            "A stock server can only be sent a plain LoRA that leaves the base as it is. For other "
+            "tuning, leave `use_vllm` out; `infer_backend: vllm` still samples with vLLM."
+        )
+    return unused | dict.fromkeys(changed(config.sampler), "the server samples")
+
+
+def _turns(config: OnlineConfig) -> Unused:
+    turns = config.turns
+    if not turns.multi_turn_scheduler:
+        return dict.fromkeys(changed(turns), "`multi_turn_scheduler` is not set")
+    if ":" not in turns.multi_turn_scheduler:
+        raise UserError("Give `multi_turn_scheduler` as file.py:function, or module:function.")
+    if not turns.max_turns:
+        raise UserError("`multi_turn_scheduler` needs `max_turns`.")
+    return {}
+
+
+def _rewards(config: OnlineConfig) -> Unused:
+    has_scheduler = bool(config.turns.multi_turn_scheduler)
+    return check_rewards(config.rewards, config.most_sampled, has_scheduler)
+
+
+def _teacher(config: OnlineConfig) -> Unused:
+    teacher, routes = config.teacher, config.teacher.routes
+    if teacher.teacher_model and routes:
+        raise UserError("`teacher_model` and `teacher_model_server` exclude each other. Keep one.")
+    unused: Unused = {}
+    if len(routes) > 1:
+        tags = Counter(tag for route in routes for tag in set(route.tags))
+        if not all(route.tags for route in routes) or max(tags.values()) > 1:
+            raise UserError("Each of several teacher servers needs `tags` that no other has.")
+    else:
+        unused |= dict.fromkeys(changed(teacher, "teacher_tag"), "one teacher takes all rows")
+    if teacher.teacher_adapters and not teacher.teacher_model:
+        raise UserError("`teacher_adapters` needs `teacher_model`, the model that they go on.")
+    if not teacher.teacher_model:
+        unused |= dict.fromkeys(changed(teacher, "teacher_model_rev"), "`teacher_model` is not set")
+    return unused
+
+
+def _check_ppo(config: PpoConfig) -> None:
+    if not config.rewards.count:
+        raise UserError("ppo needs `reward_model` or `reward_funcs`.")
+    if config.ppo.critic == "reward_model" and not config.rewards.loaded_models:
+        raise UserError("`critic: reward_model` needs a `reward_model` that is not a URL.")
+    if config.ppo.ppo_target and not config.ppo.kl_coef:
+        raise UserError("`ppo_target` scales `kl_coef`, which must then start above 0.")
+
+
+def _gkd(config: GkdConfig) -> Unused:
+    settings = config.gkd
+    if config.teacher.routes and not settings.gkd_logits_topk:
+        raise UserError("A teacher server gives only its likeliest tokens. Set `gkd_logits_topk`.")
+    if settings.gkd_logits_topk == 1:
+        raise UserError("Over one token the divergence is always 0. Raise `gkd_logits_topk`.")
+    if settings.seq_kd and not config.teacher.is_given:
+        raise UserError("`seq_kd` needs `teacher_model` or `teacher_model_server`.")
+    unused = dict.fromkeys(changed(config.rollout, "staleness_"), "gkd needs no correction")
+    if not settings.reads_answers:
+        unused |= dict.fromkeys(changed(settings, "sft_"), "no step trains on the rows' answers")
+    if settings.lmbda == 1:
+        unused |= dict.fromkeys(changed(settings, "seq_kd"), "`lmbda` is 1")
+    if not config.samples:
+        keys = changed(config.rollout, "async_") + changed(config.servers, "use_vllm")
+        unused |= dict.fromkeys(keys, "`lmbda` is 0")
+    return unused

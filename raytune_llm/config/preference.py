@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import Unused, changed, option
+from raytune_llm.config.syntax import shown_key
+from raytune_llm.errors import UserError
 
 # Each loss of dpo, and which of the keys that only some losses have it reads.
 _SMOOTHED = frozenset({"dpo_label_smoothing"})
@@ -98,3 +100,29 @@ class ReferenceSettings:
     @property
     def is_own_model(self) -> bool:
         return bool(self.ref_model or self.ref_model_adapters)
+
+
+def check_pair_losses(stage: str, settings: PairSettings) -> Unused:
+    """Raises on an unknown loss or bad weights, and returns the keys that no chosen loss reads."""
+    if not isinstance(settings, DpoSettings | CpoSettings):
+        return {}
+    names, known = (
+        settings.pref_loss,
+        DPO_LOSSES if isinstance(settings, DpoSettings) else CPO_LOSSES,
+    )
+    for name in names:
+        if name not in known and ":" not in name:
+            raise UserError(
+                f"{stage} has no `pref_loss` {shown_key(name)}. Choose from "
+                f"{', '.join(known)}, or give your own as file.py:function."
+            )
+    weights = getattr(settings, "loss_weights", ())
+    if weights and len(weights) != len(names):
+        raise UserError(f"`loss_weights` needs {len(names)} weight(s), one for each `pref_loss`.")
+    if weights and (min(weights) < 0 or not any(weights)):
+        raise UserError("`loss_weights` cannot be negative, or all 0.")
+
+    optional = frozenset().union(*DPO_LOSSES.values())  # a user's own loss may read any of them
+    read = frozenset().union(*(DPO_LOSSES.get(name, optional) for name in names))
+    unused = optional.intersection(changed(settings)) - read
+    return dict.fromkeys(unused, f"`pref_loss` is {', '.join(names)}")

@@ -5,8 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from raytune_llm.losses.sampling import sampler_gap
-from raytune_llm.losses.terms import Terms, token_sum
+from raytune_llm.losses.terms import Terms, sampler_gap, token_sum
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 

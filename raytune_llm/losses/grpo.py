@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from raytune_llm.config.grpo import GrpoSettings
-from raytune_llm.losses.sampling import old_log_probs, sampler_gap, staleness_weights
-from raytune_llm.losses.terms import Sum, Terms, token_sum
+from raytune_llm.losses.terms import (
+    Sum,
+    Terms,
+    old_log_probs,
+    sampler_gap,
+    staleness_weights,
+    token_sum,
+)
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import to_device
 from raytune_llm.models.model import Outputs

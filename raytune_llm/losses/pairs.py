@@ -3,10 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from raytune_llm.config.preference import PairSettings
+from raytune_llm.errors import UserError
+from raytune_llm.user_code import UserFunction
 
 
 @dataclass(frozen=True)
@@ -111,3 +116,59 @@ def log_odds_gap(p: Pairs) -> Tensor:
     means = torch.stack([p.chosen / p.chosen_length, p.rejected / p.rejected_length])
     chosen, rejected = means - (-means.clamp(max=-1e-7).expm1()).log()
     return chosen - rejected
+
+
+def rivals(step: Pairs) -> Tensor:
+    """[pairs, 3] for a whole step: what has the same rank as a pair's gap, chosen and rejected."""
+
+    def at_rank_of(own: Tensor, others: Tensor) -> Tensor:
+        return others.sort().values[own.argsort(stable=True).argsort()]
+
+    gaps = step.chosen - step.rejected, step.reference_chosen - step.reference_rejected
+    ratios = step.chosen_ratio, step.rejected_ratio
+    return torch.stack([at_rank_of(*gaps), at_rank_of(*ratios), at_rank_of(*ratios[::-1])], 1)
+
+
+def _aot(p: Pairs, rivals: Tensor) -> Tensor:
+    return logistic(p.beta * (p.chosen - p.rejected - rivals[:, 0]), p.label_smoothing)
+
+
+def _aot_unpaired(p: Pairs, rivals: Tensor) -> Tensor:
+    as_chosen = logistic(p.beta * (p.chosen_ratio - rivals[:, 1]), p.label_smoothing)
+    as_rejected = logistic(p.beta * (rivals[:, 2] - p.rejected_ratio), p.label_smoothing)
+    return as_chosen + (as_rejected - as_rejected.detach())  # its rival counts that term's value
+
+
+SORTED_LOSSES = {"aot": _aot, "aot_unpaired": _aot_unpaired}
+
+
+_ROWS = [[-9.0, -12.0, -10.0, -11.0, 5.0, 7.0], [-31.0, -20.0, -30.0, -22.0, 9.0, 4.0]]
+
+
+def try_pair_loss(function: UserFunction, settings: PairSettings) -> None:
+    loss = function.load()
+    names = {"label_smoothing": "dpo_label_smoothing", "tau": "discopop_tau", "beta": "pref_beta"}
+    scalars = {
+        name: getattr(settings, key) for name, key in names.items() if hasattr(settings, key)
+    }
+
+    def on(rows: list[list[float]]) -> torch.Tensor:
+        chosen, rejected, *rest = torch.tensor(rows).unbind(1)
+        tensors: Any = [chosen.clone().requires_grad_(), rejected.clone().requires_grad_(), *rest]
+        found = loss(Pairs(*tensors, **scalars))
+        if not isinstance(found, torch.Tensor) or found.shape != (len(rows),):
+            given = f"the shape {list(found.shape)}" if hasattr(found, "shape") else repr(found)
+            raise UserError(
+                f"{function} must return a tensor with one loss for each pair, not {given}."
+            )
+        if not found.requires_grad:
+            raise UserError(f"{function} has no gradient. Compute it from `chosen` and `rejected`.")
+        with function.blamed():
+            found.sum().backward()
+        return found.detach()
+
+    if not torch.allclose(on(_ROWS), torch.cat([on([row]) for row in _ROWS]), equal_nan=True):
+        raise UserError(
+            f"{function} gives a pair a loss that depends on the other pairs. It is given one "
+            "pass at a time, so the result would depend on how a step is split."
+        )

@@ -9,8 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from raytune_llm.config.online import PpoSettings
-from raytune_llm.losses.sampling import sampler_gap, staleness_weights
-from raytune_llm.losses.terms import Terms, token_sum
+from raytune_llm.losses.terms import Terms, sampler_gap, staleness_weights, token_sum
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from raytune_llm.losses.aot import SORTED_LOSSES
-from raytune_llm.losses.pairs import PAIR_LOSSES, PairLoss, Pairs
+from raytune_llm.config.preference import KtoSettings
+from raytune_llm.losses.pairs import PAIR_LOSSES, SORTED_LOSSES, PairLoss, Pairs, logistic
 from raytune_llm.losses.terms import Sum, Terms, answer_sums, by_side
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import to_device
@@ -104,3 +104,33 @@ def ranking_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Sum]:
         "rewards/margins": chosen - rejected,
     }
     return {name: Sum(per_pair.sum(), "groups") for name, per_pair in metrics.items()}
+
+
+def rm_loss(outputs: Outputs, batch: Batch, centering: float = 0.0) -> Terms:
+    assert outputs.scores is not None
+    chosen, rejected = outputs.scores.view(-1, 2).unbind(1)
+    loss = logistic(chosen - rejected - batch.group_column("margin", 0.0)).sum()
+    metrics = ranking_metrics(chosen, rejected)
+    if centering:
+        metrics["center_rewards_loss"] = Sum(((chosen + rejected) ** 2).sum(), "groups")
+        loss = loss + centering * metrics["center_rewards_loss"].value
+    return Terms(Sum(loss, "groups"), metrics)
+
+
+def kto_loss(outputs: Outputs, batch: Batch, settings: KtoSettings) -> Terms:
+    """`apo_zero_unpaired` is the same loss with a baseline of 0."""
+    assert outputs.log_probs is not None
+    log_probs = answer_sums(outputs.log_probs.split(batch.scored_lengths))
+    ratios = log_probs - batch.group_column("reference")[:, 0]
+    is_good, baseline = batch.group_column("desirable").bool(), batch.group_column("baseline", 0.0)
+
+    gain = settings.pref_beta * torch.where(is_good, ratios - baseline, baseline - ratios)
+    weights = torch.where(is_good, settings.kto_chosen_weight, settings.kto_rejected_weight)
+    rewards = settings.pref_beta * ratios
+    metrics = {
+        "kl": Sum(baseline.sum(), "groups"),
+        "rewards/chosen": Sum((rewards * is_good).sum(), "chosen"),
+        "rewards/rejected": Sum((rewards * ~is_good).sum(), "rejected"),
+    }
+    loss = Sum((weights * (1 - gain.sigmoid())).sum(), "groups")
+    return Terms(loss, metrics | by_side(log_probs, outputs, batch, is_good))

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from raytune_llm.config.online_stages import GrpoConfig
+from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.losses.advantages import decoupled_advantages, deviation, group_advantages
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed

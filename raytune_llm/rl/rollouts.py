@@ -17,16 +17,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytune_llm.config.online_stages import GrpoConfig, OnlineConfig
+from raytune_llm.config.grpo import GrpoConfig
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.rewards.manager import RewardManager
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.rl.reading import read_attempts
-from raytune_llm.rl.rewarding import reward_functions
 from raytune_llm.rl.turns import Player
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.plan import Plan
+from raytune_llm.training.preflight import reward_functions
 from raytune_llm.training.services import Services
 
 

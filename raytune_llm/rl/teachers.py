@@ -12,9 +12,9 @@ from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.generation.teacher import Teacher
 from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.rl.rehearsal import teachers_of
 from raytune_llm.side_server import SideServer
 from raytune_llm.training.learner import Learner
+from raytune_llm.training.preflight import teachers_of
 from raytune_llm.training.reference import reference_reader
 
 T = TypeVar("T")

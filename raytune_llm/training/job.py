@@ -127,7 +127,7 @@ def _own_rewards(config: TrainConfig) -> dict[str, UserFunction]:
 def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
     functions = {name: UserFunction.find(name) for name in config.own_losses}
     for function in functions.values():
-        from raytune_llm.losses.own import try_pair_loss
+        from raytune_llm.losses.pairs import try_pair_loss
 
         assert isinstance(config, PairConfig)
         try_pair_loss(function, config.pair)

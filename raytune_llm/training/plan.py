@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from raytune_llm.config.loss_checks import check_step_size
+from raytune_llm.config.stages import check_step_size
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.groups import Example
 from raytune_llm.data.mixing import HeldOutBy

@@ -3,7 +3,7 @@
 import torch
 
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.losses.aot import rivals
+from raytune_llm.losses.pairs import rivals
 from raytune_llm.losses.preference import PreferenceObjective
 from raytune_llm.losses.terms import answer_sums
 from raytune_llm.training.feeds import Feed, Step, groups_of, one_update

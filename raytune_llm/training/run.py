@@ -11,7 +11,6 @@ from raytune_llm.data.display import BRACKETS, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
-from raytune_llm.rl.rehearsal import rehearse
 from raytune_llm.training.data_record import (
     Stored,
     is_same_data,
@@ -20,6 +19,7 @@ from raytune_llm.training.data_record import (
 )
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan, log_counts, make_plan
+from raytune_llm.training.preflight import preflight
 from raytune_llm.training.resuming import LENGTH_KEYS, WAYS_OUT, find_resumption, fingerprints
 from raytune_llm.training.run_folder import RunFolder
 
@@ -45,7 +45,7 @@ class Run:
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
         plan = self._resumed(self._plan_steps(survey, workers))
-        rehearse(self.job, plan)
+        preflight(self.job, plan)
         template = self.job.template
         date = template.now if template.printed_dates else None
         return replace(plan, fingerprints=fingerprints(self.job), template_date=date)

@@ -27,9 +27,9 @@ from raytune_llm.models.reference import LocalReference, Reference
 from raytune_llm.rewards.manager import LocalRewardModels, RewardModels
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.scorer import load_scorer
-from raytune_llm.rl.rewarding import load_functions
 from raytune_llm.side_server import SideServer
 from raytune_llm.training.job import Job
+from raytune_llm.training.preflight import load_functions
 from raytune_llm.training.run_folder import ROLLOUT_ADAPTERS
 
 log = logging.getLogger(__name__)

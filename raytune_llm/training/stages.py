@@ -11,12 +11,9 @@ from raytune_llm.config.model import ForwardSettings
 from raytune_llm.losses import pairs
 from raytune_llm.losses.gkd import generalized_jsd, gkd_loss
 from raytune_llm.losses.grpo import GrpoObjective
-from raytune_llm.losses.kto import kto_loss
 from raytune_llm.losses.ppo import ppo_loss
-from raytune_llm.losses.preference import PreferenceObjective
-from raytune_llm.losses.rm import rm_loss
-from raytune_llm.losses.sft import sft_loss
-from raytune_llm.losses.terms import Objective
+from raytune_llm.losses.preference import PreferenceObjective, kto_loss, rm_loss
+from raytune_llm.losses.terms import Objective, sft_loss
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import LanguageModel, Model, RewardModel
 from raytune_llm.models.student import DistillationSpec, Student

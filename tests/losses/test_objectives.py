@@ -7,7 +7,7 @@ import torch
 from raytune_llm.config.online import PpoSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.losses.ppo import Rollout, ppo_columns, ppo_loss
-from raytune_llm.losses.rm import rm_loss
+from raytune_llm.losses.preference import rm_loss
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import Outputs
 
