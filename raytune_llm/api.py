@@ -134,13 +134,13 @@ def evaluate_configs(configs: list[EvalConfig]) -> dict[str, Any]:
 
 def serve_config(config: ServeConfig) -> None:
     with without_collection():
-        from raytune_llm.serving.lineup import Lineup
+        from raytune_llm.serving.registry import ModelSources
 
-    lineup = Lineup.find(config)
+    sources = ModelSources.find(config)
     with output_in_a_temporary_log():
         from raytune_llm.cluster.serve import serve_until_stopped
 
-        serve_until_stopped(lineup)
+        serve_until_stopped(sources)
 
 
 def output_in_a_temporary_log() -> AbstractContextManager[None]:

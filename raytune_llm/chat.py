@@ -19,14 +19,14 @@ from raytune_llm.console import show_messages
 from raytune_llm.data.chat.replies import Reply
 from raytune_llm.data.groups import Call, Message
 from raytune_llm.errors import UserError
-from raytune_llm.generation.backends import load_sampler
-from raytune_llm.generation.sampler import sound
+from raytune_llm.generation.protocol import raise_errors
+from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.scorer import Scorer, load_scorer
-from raytune_llm.serving.lineup import Lineup, in_memory
-from raytune_llm.serving.refusals import describe
+from raytune_llm.serving.errors import describe
+from raytune_llm.serving.input_processor import ProcessedInput, scorable
+from raytune_llm.serving.registry import ModelSources, in_memory
 from raytune_llm.serving.schema import ChatRequest, ScoreRequest
-from raytune_llm.serving.speaker import Prompted, scorable
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 _ONLY_OVER_HTTP = {"stream", "stream_options", "logprobs", "top_logprobs", "return_token_ids"}
@@ -56,12 +56,12 @@ class ChatModel:
     def _start(self, given: ServeConfig) -> None:
         idle = [key for part in (given.api, given.serving, given.ref) for key in changed(part)]
         warn_of_unused(dict.fromkeys(idle, "it is for a server"))
-        self._lineup = Lineup.find(given)
+        self._sources = ModelSources.find(given)
         transformers.logging.disable_progress_bar()
         self._hardware = Hardware.detect(given.model.torch_dtype)
-        self._speakers = self._lineup.speakers(in_memory)
-        if self._speakers:
-            self._sampler = load_sampler(self._lineup.base, self._lineup.sampler, self._hardware)
+        self._processors = self._sources.processors(in_memory)
+        if self._processors:
+            self._sampler = load_sampler(self._sources.base, self._sources.sampler, self._hardware)
 
     def chat(
         self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
@@ -96,9 +96,9 @@ class ChatModel:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        if not self._lineup.reward:
+        if not self._sources.reward:
             raise UserError("There is no reward model. Set `reward_model`.")
-        return load_scorer(self._lineup.reward, self._hardware)
+        return load_scorer(self._sources.reward, self._hardware)
 
     def _replies(self, messages: Any, system: str | None, fields: Any) -> Iterator[Reply]:
         requests, make_reader = self._ask(messages, system, fields)
@@ -107,10 +107,10 @@ class ChatModel:
         reader = make_reader()
         with closing(self._sampler.stream(requests)) as pieces:
             for _, piece in pieces:
-                yield reader.read(sound([piece])[0].text, bool(piece.finish))
+                yield reader.read(raise_errors([piece])[0].text, bool(piece.finish))
 
-    def _ask(self, messages: Any, system: str | None, fields: dict[str, Any]) -> Prompted:
-        if not self._speakers:
+    def _ask(self, messages: Any, system: str | None, fields: dict[str, Any]) -> ProcessedInput:
+        if not self._processors:
             raise UserError("A reward model cannot write text. Use `get_scores`.")
         if unsupported := _ONLY_OVER_HTTP & fields.keys():
             raise UserError(f"`{min(unsupported)}` is only for the HTTP API.")
@@ -118,9 +118,9 @@ class ChatModel:
         first = [{"role": "system", "content": system}] if system else []
         fields = {key.replace("max_new_", "max_"): value for key, value in fields.items()}
         asked = _valid(ChatRequest, messages=[*first, *turns], **fields)
-        if not (speaker := self._speakers.get(asked.model or next(iter(self._speakers)))):
+        if not (processor := self._processors.get(asked.model or next(iter(self._processors)))):
             raise UserError(f"There is no model {asked.model}, only {', '.join(self._speakers)}.")
-        return speaker.chat(asked)
+        return processor.chat(asked)
 
 
 def _valid(body: type[_Body], **fields: Any) -> _Body:

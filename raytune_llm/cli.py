@@ -47,7 +47,7 @@ from raytune_llm.config.ui import UiConfig
 from raytune_llm.console import closable_output, show_messages
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.redaction import redact
-from raytune_llm.serving.listening import require_api_key, with_api_key
+from raytune_llm.serving.network import require_api_key, with_api_key
 from raytune_llm.signals import Terminated, handled, sigterm_as_ctrl_c
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class _Terminal(ChatModel):
     def __init__(self, config: ServeConfig) -> None:
         self._start(config)
-        if not self._speakers:
+        if not self._processors:
             raise UserError("A reward model cannot write text. Give a language model.")
 
     def answer(self, messages: list[Message]) -> Message:

@@ -2,9 +2,11 @@
 
 import logging
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import ray
 from ray import serve
@@ -12,10 +14,10 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationDetails
 
-from raytune_llm.cluster.janitor import removed_if_killed
 from raytune_llm.errors import UserError
+from raytune_llm.nodes import ON_HEAD
 from raytune_llm.ray_compat import is_embedded
-from raytune_llm.serving.process import GRACEFUL_SHUTDOWN_SECONDS
+from raytune_llm.serving.deployments import GRACEFUL_SHUTDOWN_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -94,3 +96,38 @@ def _look_up(names: list[str]) -> list[ApplicationDetails]:
     asked = serve.context._get_global_client()._controller.get_serve_instance_details.remote()
     every = ray.get(asked, timeout=_PATIENCE_SECONDS)["applications"]
     return [ApplicationDetails(**every[name]) for name in names if name in every]
+
+
+@ray.remote(max_restarts=-1, max_task_retries=-1, **ON_HEAD)
+class _Canary:
+    def live(self) -> None:
+        threading.Event().wait()
+
+
+@ray.remote(lifetime="detached", **ON_HEAD)
+class _Janitor:
+    def __init__(self, canary: Any, applications: list[str]) -> None:
+        """A constructor runs even if its caller has died by then."""
+        own = ray.get_runtime_context().current_actor
+        threading.Thread(target=self._clear_up, args=(own, canary, applications)).start()
+
+    def _clear_up(self, own: Any, canary: Any, applications: list[str]) -> None:
+        try:
+            with suppress(ray.exceptions.RayError):
+                ray.get(canary.live.remote())
+            from raytune_llm.cluster.applications import delete  # slow, and seldom needed
+
+            delete(applications)
+        finally:
+            ray.kill(own)
+
+
+@contextmanager
+def removed_if_killed(applications: list[str]) -> Iterator[None]:
+    canary = _Canary.remote()  # type: ignore[attr-defined]
+    janitor = _Janitor.remote(canary, applications)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        ray.kill(janitor)
+        ray.kill(canary)

@@ -15,8 +15,7 @@ from raytune_llm.imports import never_collected
 from raytune_llm.nodes import on_node, this_node
 from raytune_llm.ray_compat import is_embedded
 from raytune_llm.serving import deployments
-from raytune_llm.serving.deployments import Recipe, bind
-from raytune_llm.serving.weights import WeightStore
+from raytune_llm.serving.deployments import ReplicaSpec, WeightStore, bind
 from raytune_llm.training.job import Job
 
 if TYPE_CHECKING:  # the driver has no use for the models' libraries, which are slow to import
@@ -50,7 +49,9 @@ def deployed(
         applications, loading = {}, len(placement.roles) + 1
         for role, resources in placement.roles.items():
             load, dtype = partial(_load, role, job, before_loading), job.config.model.torch_dtype
-            recipe = Recipe(load, dtype, resources, overlaps=job.config.overlaps, loading=loading)
+            recipe = ReplicaSpec(
+                load, dtype, resources, overlaps=job.config.overlaps, loading=loading
+            )
             applications[f"{prefix}-{role}"] = bind(
                 role, _REPLICAS[role], recipe, *[store] * (role == "policy")
             )

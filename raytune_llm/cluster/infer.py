@@ -4,20 +4,31 @@ import json
 import logging
 import os
 from collections import Counter
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain, count, filterfalse
+from itertools import chain, count, filterfalse, islice
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import ray.data
 
 from raytune_llm.cluster.connect import connected
+from raytune_llm.cluster.data import read_on_ray, tables_of
 from raytune_llm.cluster.failures import user_errors_unwrapped
-from raytune_llm.cluster.spread import spread
+from raytune_llm.cluster.placement import replica_bundles, require_room_for, total, wait_until_free
+from raytune_llm.config.settings import ClusterSettings, Deployment
+from raytune_llm.console import Counted
 from raytune_llm.evaluation.comparison import Comparison, Summaries
-from raytune_llm.serving.batch import Answering
+from raytune_llm.nodes import find_capacity
+from raytune_llm.serving.batch import BatchInference, BatchJob, BatchWorker, Record
+from raytune_llm.serving.deployments import ReplicaSpec
+from raytune_llm.serving.process import MODEL_PROCESS_ENV
 
 log = logging.getLogger(__name__)
 
 
-def infer_on_ray(work: Answering, output: Path, num_workers: int | None) -> dict[str, int]:
+def infer_on_ray(work: BatchInference, output: Path, num_workers: int | None) -> dict[str, int]:
     unfinished = _unused_name(f"{output}.partial")
     counts: Counter[str] = Counter(rows=0, failed=0)
     with (
@@ -25,7 +36,7 @@ def infer_on_ray(work: Answering, output: Path, num_workers: int | None) -> dict
         connected(dashboard=False),
         unfinished.open("x", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
     ):
-        for record in spread(work, num_workers):
+        for record in run_batch_job(work, num_workers):
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
             counts.update(rows=1, failed="error" in record)
             if "error" in record and counts["failed"] <= 3:
@@ -46,4 +57,55 @@ def _unused_name(name: str) -> Path:
 
 def evaluate_on_ray(comparison: Comparison, num_workers: int | None) -> Summaries:
     with user_errors_unwrapped(), connected(dashboard=False):
-        return comparison.run(partial(spread, num_workers=num_workers))
+        return comparison.run(partial(run_batch_job, num_workers=num_workers))
+
+
+_BATCHES_PER_TABLE = 4  # a batch empties at the end of each table, so fewer would waste more
+
+
+def run_batch_job(work: BatchJob, num_workers: int | None) -> Iterator[Record]:
+    """A record for each item, in order. Ray must be connected."""
+    capacity = find_capacity()
+    count = num_workers or int(total(capacity.up).get("GPU", 1))
+    workers = Deployment(num_replicas=count, num_gpus=capacity.may_have_gpus)
+    require_room_for({"worker": workers}, capacity)
+    wait_until_free(replica_bundles({"worker": workers}), ClusterSettings.resource_timeout)
+    with Counted("rows") as progress:
+        for table in tables_of(_records(work, workers)):
+            yield from map(json.loads, table["json"].to_pylist())
+            progress.add(len(table))
+
+
+def _records(work: BatchJob, workers: Deployment) -> ray.data.Dataset:
+    size = _BATCHES_PER_TABLE * work.config.sampler.sequences(bool(workers.num_gpus))
+    return read_on_ray(partial(_tables, work.items, size)).map_batches(
+        _Copy,
+        fn_constructor_args=(ReplicaSpec(work.start, work.config.model.torch_dtype, workers),),
+        batch_format="pyarrow",
+        batch_size=size,
+        compute=ray.data.ActorPoolStrategy(size=workers.fewest),
+        num_cpus=0 if workers.num_gpus else 0.01,
+        num_gpus=float(workers.num_gpus or 0),
+        runtime_env={"env_vars": MODEL_PROCESS_ENV},
+    )
+
+
+def _tables(read: Callable[[], Iterator[Any]], size: int) -> Iterator[pa.Table]:
+    items = read()
+    while some := list(islice(items, size)):
+        yield _table(some)
+
+
+def _table(values: list[Any]) -> pa.Table:
+    return pa.table({"json": list(map(json.dumps, values))})
+
+
+class _Copy:
+    def __init__(self, recipe: ReplicaSpec) -> None:
+        self._recipe = recipe
+        self._worker: BatchWorker | None = None
+
+    def __call__(self, table: pa.Table) -> pa.Table:
+        # Not in the constructor, whose errors Ray would retry and then report without their kind.
+        worker = self._worker = self._worker or self._recipe.make()
+        return _table(worker(list(map(json.loads, table["json"].to_pylist()))))

@@ -102,7 +102,7 @@ def _sizes_cache_by_free_memory(job: Job) -> bool:
 
 
 def _predict(job: Job, plan: Plan) -> dict[str, float]:
-    from raytune_llm.cluster.spread import spread  # slow, and most runs need none
+    from raytune_llm.cluster.infer import run_batch_job  # slow, and most runs need none
     from raytune_llm.evaluation.generation import predict_after
 
-    return predict_after(job, plan, lambda work: spread(work, None))
+    return predict_after(job, plan, lambda work: run_batch_job(work, None))

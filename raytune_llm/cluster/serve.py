@@ -14,25 +14,25 @@ from raytune_llm.errors import UserError
 from raytune_llm.nodes import find_capacity
 from raytune_llm.ray_compat import is_embedded
 from raytune_llm.serving.app import build_app, roles_of
-from raytune_llm.serving.lineup import Lineup, in_memory
-from raytune_llm.serving.listening import as_in_url, require_free_port
+from raytune_llm.serving.network import as_in_url, require_free_port
+from raytune_llm.serving.registry import ModelSources, in_memory
 
 log = logging.getLogger(__name__)
 
 _NAME = "llm"  # as in serve/app.py
 
 
-def serve_until_stopped(lineup: Lineup) -> None:
-    api, names = lineup.config.api, list(lineup.speakers(in_memory))
+def serve_until_stopped(sources: ModelSources) -> None:
+    api, names = sources.config.api, list(sources.processors(in_memory))
     with connected(dashboard=True):
         if is_embedded():
             require_free_port(api.host, api.port)
         capacity = find_capacity()
-        roles = roles_of(lineup, capacity.may_have_gpus)
+        roles = roles_of(sources, capacity.may_have_gpus)
         require_room_for(roles, capacity)
         wait_until_free(replica_bundles(roles), ClusterSettings.resource_timeout)
         _start_proxy(api)
-        with running({_NAME: build_app(lineup, roles)}, ClusterSettings.resource_timeout, "/"):
+        with running({_NAME: build_app(sources, roles)}, ClusterSettings.resource_timeout, "/"):
             host = as_in_url(api.host)
             models = ", ".join(names) or "scores"
             log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)

@@ -26,9 +26,8 @@ from raytune_llm.data.groups import Example
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.errors import UserError
 from raytune_llm.evaluation.task import BatchRunner, Scores, summarise
-from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Sample
-from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.models.source import ModelSource
@@ -38,7 +37,7 @@ from raytune_llm.rewards.manager import LocalRewardModels, RewardManager
 from raytune_llm.rewards.pool import FunctionPool
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
-from raytune_llm.serving.batch import Answering, Asked, Record, Worker
+from raytune_llm.serving.batch import BatchInference, BatchWorker, Record, RowRequest
 from raytune_llm.storage.location import Location
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
@@ -55,7 +54,7 @@ _PREFERRED_SPLITS = ("test", "validation", "train")
 
 @dataclass(frozen=True)
 class GenerationTask:
-    answering: Answering
+    answering: BatchInference
     rewards: RewardSettings = RewardSettings()
     servers: SideServerSettings = SideServerSettings()
     functions: dict[str, UserFunction] = field(default_factory=dict)
@@ -66,11 +65,11 @@ class GenerationTask:
     def of(cls, config: EvalConfig) -> "GenerationTask":
         """The first rows are read, and the reward functions tried on them."""
         sources = find_plain_sources(config.data, _PREFERRED_SPLITS)
-        answering = Answering.of(config, sources, config.copies.seed)
+        answering = BatchInference.build(config, sources, config.copies.seed)
         specimens: dict[tuple[str, ...], Example] = {}
         for source in sources:
             alone = replace(answering, sources=[source])
-            records, asked = alone.ask(list(islice(alone.items(), _ROWS_TO_TRY)))
+            records, asked = alone.prepare(list(islice(alone.items(), _ROWS_TO_TRY)))
             if not asked:
                 raise UserError("{row} cannot be answered: {error}".format(**records[0]))
             specimens |= {tuple(each.example.columns): each.example for each in asked}
@@ -90,12 +89,12 @@ class GenerationTask:
     def items(self) -> Iterator[Any]:
         return self.answering.items()
 
-    def start(self, hardware: Hardware) -> Worker:
+    def start(self, hardware: Hardware) -> BatchWorker:
         """The reward models load first, since the sampler's cache sizes itself by what is left."""
         scorers = [load_scorer(model, hardware) for model in self.reward_models]
         functions = self._tried(self._pool()) if self.rewards.reward_funcs else None
         template, panel = (
-            self.answering.speaker.template,
+            self.answering.processor.template,
             LocalRewardModels(scorers) if scorers else None,
         )
         judge = RewardManager.build(self.rewards, self.servers, template, functions, panel)
@@ -134,10 +133,10 @@ class GenerationTask:
         decoder: CompletionDecoder,
         items: list[Any],
     ) -> list[Record]:
-        records, answered = self.answering.answer(items, sampler)
+        records, answered = self.answering.generate(items, sampler)
         attempts = [_attempt(decoder, *pair) for pair in answered]
         judge.score([[attempt] for attempt in attempts], 0)
-        tokenizer = self.answering.speaker.template.tokenizer
+        tokenizer = self.answering.processor.template.tokenizer
         for ((record, _, request, _), _), attempt in zip(answered, attempts, strict=True):
             record["prompt"] = tokenizer.decode(request.prompt, skip_special_tokens=False)
             label = without_reasoning(record.get("label", ""))
@@ -150,7 +149,7 @@ class GenerationTask:
         return records
 
 
-def _attempt(decoder: CompletionDecoder, asked: Asked, sample: Sample) -> Trajectory:
+def _attempt(decoder: CompletionDecoder, asked: RowRequest, sample: Sample) -> Trajectory:
     text = decoder.text(asked.request.prompt, sample.ids, sample.stopped)
     turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
     return Trajectory(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)
@@ -190,7 +189,7 @@ def predict_after(job: Job, plan: Plan, spread: BatchRunner) -> Record:
         model=model, chat=chat, generation=config.generation, sampler=SamplerSettings()
     )
     sources = job.sources["train" if plan.to_answer else "eval"]
-    answering = Answering.of(speaking, sources, config.run.seed)
+    answering = BatchInference.build(speaking, sources, config.run.seed)
     exam = GenerationTask(replace(answering, only=plan.to_answer))
     folder, records = RunFolder(job.folder), list(spread(exam))
     with folder.drafting() as draft:

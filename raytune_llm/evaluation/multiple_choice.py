@@ -23,12 +23,11 @@ from raytune_llm.errors import UserError
 from raytune_llm.evaluation.benchmark import Benchmark, Subject
 from raytune_llm.evaluation.questions import Question
 from raytune_llm.evaluation.task import Scores
-from raytune_llm.generation.backends import load_sampler
 from raytune_llm.generation.protocol import Request
-from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
-from raytune_llm.serving.batch import Record, Worker, find_speaking_model
+from raytune_llm.serving.batch import BatchWorker, Record, find_generation_model
 from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class MultipleChoiceTask:
 
     @classmethod
     def of(cls, config: EvalConfig, task: Benchmark) -> "MultipleChoiceTask":
-        model, chat = find_speaking_model(config), config.chat
+        model, chat = find_generation_model(config), config.chat
         has_template = model.tokenizer.load().chat_template or model.tokenizer.usual_template
         is_plain = chat.template in _PLAIN if chat.template else not has_template
         if is_plain:
@@ -75,7 +74,7 @@ class MultipleChoiceTask:
         for number, subject in enumerate(self.benchmark.subjects):
             yield from ((number, index) for index in range(len(subject.questions)))
 
-    def start(self, hardware: Hardware) -> Worker:
+    def start(self, hardware: Hardware) -> BatchWorker:
         return partial(self._choose, load_sampler(self.model, self.config.sampler, hardware))
 
     def prompt(self, subject: Subject, question: Question, shots: int) -> Prompt:
@@ -143,7 +142,7 @@ class MultipleChoiceTask:
             if sample.ids[0] not in prompt.letters:
                 raise UserError(f"{self.model.name} gives none of the letters any chance.")
             record["choice"] = prompt.letters[sample.ids[0]]
-            record["computed"] = len(prompt.ids) - sample.reused
+            record["computed"] = len(prompt.ids) - sample.cached_tokens
         return [record for _, record in fitted]
 
     def _fitted(self, subject: Subject, index: int, limit: int) -> tuple[Prompt, Record]:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import Protocol
 
-from raytune_llm.serving.batch import BatchWork, Record
+from raytune_llm.serving.batch import BatchJob, Record
 from raytune_llm.storage.location import Location
 
-BatchRunner = Callable[[BatchWork], Iterable[Record]]  # has the work done, wherever that is
+BatchRunner = Callable[[BatchJob], Iterable[Record]]  # has the work done, wherever that is
 # For each line of the report, a value for each of its items; None if that item has none.
 Scores = dict[str, list[float | None]]
 
 
-class EvalTask(BatchWork, Protocol):
+class EvalTask(BatchJob, Protocol):
     def mark(self, records: list[Record], folder: Location) -> Scores:
         """It also writes the model's answers. Each model gets the same items, in the same order."""
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
+from raytune_llm.external_server import ExternalServer
 from raytune_llm.generation.protocol import Request, Sample, by_prompt
 from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.side_server import SideServer
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ _PROBE = "Unbelievable: 12345.67 tokenizers\n\tdef na\u00efve(x): \u4f60\u597d \
 
 
 class CompletionsClient:
-    def __init__(self, server: SideServer, template: ChatTemplate) -> None:
+    def __init__(self, server: ExternalServer, template: ChatTemplate) -> None:
         """Refuses a server whose token ids are not the template's."""
         self.server = server
         cards = server.json("/v1/models")
@@ -111,7 +111,7 @@ class CompletionsClient:
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise self.server.garbled(answer) from None
+            raise self.server.bad_response(answer) from None
 
 
 def _side_by_side(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:

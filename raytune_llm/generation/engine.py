@@ -10,9 +10,9 @@ from torch import Tensor
 
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.generation.choice import Draft, choose, rank
-from raytune_llm.generation.protocol import Ranked, Request, Sample
-from raytune_llm.generation.runner import Runner, Work
+from raytune_llm.generation.model_runner import ModelInput, ModelRunner
+from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
+from raytune_llm.generation.sampling import SamplingState, rank, sample_tokens
 from raytune_llm.generation.scheduler import Piece, Scheduler, Sequence
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.model import Weights
@@ -25,19 +25,19 @@ _MOST_FAILURES = 3  # in a row; after some errors a GPU fails every pass
 
 @dataclass
 class _Entry:
-    draft: Draft
+    draft: SamplingState
     sequence: Sequence
-    ranks: list[Ranked] = field(default_factory=list)  # of the prompt's tokens, so far
+    ranks: list[PromptLogProb] = field(default_factory=list)  # of the prompt's tokens, so far
 
     @property
     def is_new(self) -> bool:
         return len(self.sequence.tokens) == len(self.draft.request.prompt)
 
-    def work(self, piece: Piece) -> Work:
+    def work(self, piece: Piece) -> ModelInput:
         rows = int(piece.is_last)
         if self.is_new and self.draft.request.prompt_log_probs is not None:
             rows = max(piece.stop - max(piece.start, len(self.ranks)), 0)
-        return Work(piece, self.draft.request.adapter, rows, len(self.draft.request.prompt))
+        return ModelInput(piece, self.draft.request.adapter, rows, len(self.draft.request.prompt))
 
 
 class BatchingEngine:
@@ -51,7 +51,7 @@ class BatchingEngine:
     ) -> None:
         """Unless the settings size it, the cache holds `at_least` tokens. `gpus` is our share."""
         self._network = network
-        self.runner = Runner(network, settings.cuda_graphs)
+        self.runner = ModelRunner(network, settings.cuda_graphs)
         model = self.runner.model
         is_gpu = model.device.type == "cuda"
         budget = _left_on(model.device, min(gpus, 1)) / 2 if is_gpu else _CPU_CACHE_BYTES
@@ -90,7 +90,7 @@ class BatchingEngine:
             reuses=request.prompt_log_probs is None,
             turn=turn,
         )
-        self._entries[key] = _Entry(Draft(request, sequence.tokens), sequence)
+        self._entries[key] = _Entry(SamplingState(request, sequence.tokens), sequence)
         self.scheduler.add(sequence)
 
     def remove(self, key: int) -> None:
@@ -132,10 +132,13 @@ class BatchingEngine:
         if not ready:
             return {}
         rows = torch.stack([logits[key][-1] for key in ready])
-        samples = choose(rows, [entry.draft for entry in ready.values()])
+        samples = sample_tokens(rows, [entry.draft for entry in ready.values()])
         for entry, sample in zip(ready.values(), samples, strict=True):
             if entry.is_new:
-                sample.prompt_ranks, sample.reused = entry.ranks, entry.sequence.reused
+                sample.prompt_log_probs, sample.cached_tokens = (
+                    entry.ranks,
+                    entry.sequence.cached_tokens,
+                )
             entry.sequence.tokens += sample.ids
         return dict(zip(ready, samples, strict=True))
 

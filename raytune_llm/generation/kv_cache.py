@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from raytune_llm.generation.scheduler import Piece
-from raytune_llm.generation.slots import Slots
+from raytune_llm.generation.slot_manager import Slots
 from raytune_llm.models.attention import AttentionParams, attend, attend_from_last
 
 MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence

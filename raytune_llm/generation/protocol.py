@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 if TYPE_CHECKING:
     from raytune_llm.models.model import Weights
 
-AS_LOADED = 0  # the version of the weights that a sampler starts with
+INITIAL_VERSION = 0  # the version of the weights that a sampler starts with
 
 
 class ServedAdapter(NamedTuple):
@@ -42,14 +42,14 @@ class Request:
     top_log_probs: int = 0
     prompt_log_probs: int | None = None  # score the prompt, with this many rivals for each token
     continues_text: bool = False  # the answer's text keeps a space that joins it to the prompt's
-    spelled: frozenset[int] = frozenset()  # the special tokens that the text keeps
+    kept_special_ids: frozenset[int] = frozenset()  # the special tokens that the text keeps
 
     @property
     def is_greedy(self) -> bool:
         return self.temperature < 1e-5  # dividing by less would overflow
 
 
-class Ranked(NamedTuple):
+class PromptLogProb(NamedTuple):
     """How a token stood among all that could have come."""
 
     log_prob: float
@@ -65,9 +65,11 @@ class Sample:
     log_probs: list[float] = field(default_factory=list)
     best: list[dict[int, float]] = field(default_factory=list)  # if `top_log_probs` asks for them
     text: str = ""  # without the stop token or the stop string
-    widths: list[int] = field(default_factory=list)  # the characters that each token completed
-    prompt_ranks: list[Ranked] = field(default_factory=list)  # from the second token on
-    reused: int = 0  # tokens of the prompt that came from the cache
+    text_lengths: list[int] = field(
+        default_factory=list
+    )  # the characters that each token completed
+    prompt_log_probs: list[PromptLogProb] = field(default_factory=list)  # from the second token on
+    cached_tokens: int = 0  # tokens of the prompt that came from the cache
     finish: Literal["stop", "length", "error"] | None = None
     error: Exception | None = None  # a UserError if the request is to blame
 
@@ -84,18 +86,26 @@ class Sample:
         self.log_probs += piece.log_probs
         self.best += piece.best
         self.text += piece.text
-        self.widths += piece.widths
-        self.prompt_ranks += piece.prompt_ranks
-        self.reused += piece.reused
+        self.text_lengths += piece.text_lengths
+        self.prompt_log_probs += piece.prompt_log_probs
+        self.cached_tokens += piece.cached_tokens
         self.finish, self.error = piece.finish, piece.error
 
 
-def joined(pieces: Iterable[tuple[int, Sample]]) -> dict[int, Sample]:
+def join_deltas(pieces: Iterable[tuple[int, Sample]]) -> dict[int, Sample]:
     """Each request's pieces as one, in the order of the requests."""
     samples: dict[int, Sample] = {}
     for index, piece in pieces:
         samples.setdefault(index, Sample()).extend(piece)
     return dict(sorted(samples.items()))
+
+
+def raise_errors(samples: list[Sample]) -> list[Sample]:
+    """Raises the first error among them."""
+    for sample in samples:
+        if sample.error:
+            raise sample.error
+    return samples
 
 
 def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:

@@ -10,14 +10,31 @@ from itertools import count
 from queue import SimpleQueue
 from typing import NamedTuple
 
+import torch
 from tokenizers import Tokenizer
 
+from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.generation.protocol import AS_LOADED, Engine, Request, Sample, joined
-from raytune_llm.generation.text import Answer
+from raytune_llm.generation.detokenizer import Detokenizer
+from raytune_llm.generation.engine import BatchingEngine
+from raytune_llm.generation.protocol import (
+    INITIAL_VERSION,
+    Engine,
+    Request,
+    Sample,
+    join_deltas,
+    raise_errors,
+)
+from raytune_llm.generation.vllm_engine import VllmEngine
+from raytune_llm.models.hardware import Hardware, cast
+from raytune_llm.models.kernels import use_flash_for_sampling
+from raytune_llm.models.loading import load_frozen, load_trainable
 from raytune_llm.models.model import Weights
+from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
+
 
 Deliver = Callable[[tuple[int, Sample]], object]
 
@@ -28,7 +45,7 @@ class TooLong(UserError):
 
 class _Live(NamedTuple):
     place: int  # among the requests of its call
-    answer: Answer
+    answer: Detokenizer
     deliver: Deliver
 
 
@@ -39,7 +56,7 @@ class LocalSampler:
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
-        self.version = AS_LOADED
+        self.version = INITIAL_VERSION
         self.fetch: Callable[[int], Iterable[Weights]] | None = None  # another version
         self.failure: Exception | None = None  # after which the engine is not to be trusted
         self._tokenizer = tokenizer
@@ -62,11 +79,11 @@ class LocalSampler:
         self.version += 1
         return self.version
 
-    def sample(self, requests: Sequence[Request], version: int = AS_LOADED) -> list[Sample]:
-        return sound(list(joined(self.stream(requests, version)).values()))
+    def sample(self, requests: Sequence[Request], version: int = INITIAL_VERSION) -> list[Sample]:
+        return raise_errors(list(join_deltas(self.stream(requests, version)).values()))
 
     def stream(
-        self, requests: Sequence[Request], version: int = AS_LOADED
+        self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> Generator[tuple[int, Sample], None, None]:
         """Pieces, each with its request's index. Closing the iterator ends the work."""
         pieces: SimpleQueue[tuple[int, Sample]] = SimpleQueue()
@@ -82,7 +99,7 @@ class LocalSampler:
     async def stream_async(
         self,
         requests: Sequence[Request],
-        version: int = AS_LOADED,
+        version: int = INITIAL_VERSION,
         pause: Callable[[], float] = lambda: 0.0,
     ) -> AsyncGenerator[dict[int, Sample], None]:
         """As `stream`, with pieces joined: `pause()` seconds apart, or sooner if an answer ends."""
@@ -101,7 +118,7 @@ class LocalSampler:
                 held += [await pieces.get(), *(pieces.get_nowait() for _ in range(pieces.qsize()))]
                 if held[-1][1].finish or loop.time() >= due:
                     left -= sum(bool(piece.finish) for _, piece in held)
-                    yield joined(held)
+                    yield join_deltas(held)
                     held, due = [], loop.time() + pause()
         finally:
             cancel()
@@ -129,7 +146,7 @@ class LocalSampler:
             except Exception as error:  # it fails this request, and no other
                 deliver((index, Sample.failed(error)))
             else:
-                answer = Answer(request, self._tokenizer, self._special)
+                answer = Detokenizer(request, self._tokenizer, self._special)
                 self._live[key] = _Live(index, answer, deliver)
         if not self._is_stepping:
             self._keep_stepping()
@@ -177,14 +194,6 @@ class LocalSampler:
             self._step()
 
 
-def sound(samples: list[Sample]) -> list[Sample]:
-    """Raises the first error among them."""
-    for sample in samples:
-        if sample.error:
-            raise sample.error
-    return samples
-
-
 def require_room(prompt: list[int], limit: int | None) -> None:
     if not prompt:
         raise UserError("The prompt is empty.")
@@ -198,3 +207,42 @@ def _within_limits(request: Request, limit: int, vocabulary: int) -> Request:
     if min(ids) < 0 or max(ids) >= vocabulary:
         raise UserError(f"Token ids go from 0 to {vocabulary - 1}.")
     return replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
+
+
+def load_sampler(
+    source: ModelSource,
+    settings: SamplerSettings,
+    hardware: Hardware,
+    tuning: TuningSettings | None = None,
+    at_least: int = 0,
+) -> LocalSampler:
+    """With `tuning` it is built as the trainer's network is, so that it can be sent its weights.
+
+    `at_least` is the longest sequence that it must be able to hold.
+    """
+    is_export = source.holds_fine_update and not (tuning or source.adapters)
+    if is_export and source.settings.torch_dtype == "auto":
+        log.info("%s runs in float32, since 16 bits would lose part of its update.", source.name)
+        hardware = replace(hardware, dtype=torch.float32)
+    load = VllmEngine if settings.infer_backend == "vllm" else _load_own
+    # OpenMP keeps a team for each thread that has computed. Beside a second one, the sampler's
+    # would sleep between operations.
+    with ThreadPoolExecutor(1) as brief:
+        engine = brief.submit(load, source, settings, hardware, tuning, at_least).result()
+    return LocalSampler(engine, source.tokenizer.load().backend_tokenizer)
+
+
+def _load_own(
+    source: ModelSource,
+    settings: SamplerSettings,
+    hardware: Hardware,
+    tuning: TuningSettings | None,
+    at_least: int,
+) -> Engine:
+    if tuning:
+        network = cast(load_trainable(source, tuning, hardware).requires_grad_(False), hardware)
+    else:
+        network = load_frozen(source, hardware)
+    engine = BatchingEngine(network, settings, source.positions, at_least, hardware.gpus or 1)
+    use_flash_for_sampling(engine.runner.model, source.settings, hardware, engine.runner.is_flat)
+    return engine

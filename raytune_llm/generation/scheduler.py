@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytune_llm.generation.slots import NO_SLOTS, SlotPool, Slots
+from raytune_llm.generation.slot_manager import NO_SLOTS, SlotPool, Slots
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Sequence:
     turn: int = 0
     slots: Slots = field(default_factory=NO_SLOTS.copy)
     computed: int = 0
-    reused: int = 0
+    cached_tokens: int = 0
 
 
 class Piece(NamedTuple):
@@ -84,7 +84,7 @@ class Scheduler:
         if not self._grow(sequence):
             self._release(sequence)
             return False
-        sequence.computed = sequence.reused = known
+        sequence.computed = sequence.cached_tokens = known
         self.running.append(self.waiting.popleft())
         return True
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
+from raytune_llm.external_server import RequestRejected
 from raytune_llm.generation.completions_client import CompletionsClient
-from raytune_llm.generation.lora_files import TrainedLora, remove_adapter, write_adapter
+from raytune_llm.generation.lora import TrainedLora, remove_adapter, write_adapter
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
-from raytune_llm.side_server import Refused
 from raytune_llm.storage.location import Location
 
 _ADVICE = (
@@ -51,7 +51,7 @@ class ServerSampler:
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
         try:
             return self._client.sample(requests, _name(version))
-        except Refused as refusal:
+        except RequestRejected as refusal:
             if refusal.status != 404:
                 raise
         self._load(version)  # the server has been restarted
@@ -68,7 +68,7 @@ class ServerSampler:
         body = {"lora_name": name, "lora_path": str(self._folder / name), "load_inplace": True}
         try:  # vLLM refuses an adapter with status 500
             self._client.server.call("/v1/load_lora_adapter", body, final=500)
-        except Refused as refusal:
+        except RequestRejected as refusal:
             raise UserError(f"{refusal}\n{_ADVICE}") from None
 
     def _drop(self) -> None:

@@ -14,9 +14,8 @@ import safetensors.torch
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.errors import UserError
-from raytune_llm.generation.lora_files import TrainedLora, write_adapter
-from raytune_llm.generation.mixed_lora import pack, read_factors
-from raytune_llm.generation.protocol import Ranked, Request, Sample
+from raytune_llm.generation.lora import TrainedLora, pack, read_factors, write_adapter
+from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
@@ -140,10 +139,12 @@ class VllmEngine:
             piece.best = [_best(table, request.top_log_probs) for table in tables]
         if key in self._unstarted:
             self._unstarted.remove(key)
-            piece.reused = output.num_cached_tokens or 0
+            piece.cached_tokens = output.num_cached_tokens or 0
         if output.prompt_logprobs:
-            piece.prompt_ranks = [
-                Ranked(table[id].logprob, table[id].rank, _best(table, request.prompt_log_probs))
+            piece.prompt_log_probs = [
+                PromptLogProb(
+                    table[id].logprob, table[id].rank, _best(table, request.prompt_log_probs)
+                )
                 for id, table in zip(request.prompt[1:], output.prompt_logprobs[1:], strict=True)
             ]
         return piece

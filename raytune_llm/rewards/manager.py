@@ -13,10 +13,10 @@ from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message
+from raytune_llm.external_server import ExternalServer
 from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.scorer import Chat, Score, Scorer
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
-from raytune_llm.side_server import SideServer
 
 _TEXTS_AT_ONCE = 64
 
@@ -39,7 +39,7 @@ class LocalRewardModels:
 class RewardServer:
     """It is sent each conversation as the policy's template writes it."""
 
-    server: SideServer
+    server: ExternalServer
     template: ChatTemplate
 
     def score(self, items: Sequence[Chat]) -> list[list[Score]]:
@@ -58,7 +58,7 @@ class RewardServer:
             cuts = answer.get("truncated") or [False] * len(texts)
             return [Score(value, cut) for value, cut, _ in zip(values, cuts, texts, strict=True)]
         except (KeyError, TypeError, ValueError):
-            raise self.server.garbled(answer) from None
+            raise self.server.bad_response(answer) from None
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class RewardManager:
         if loaded:
             panels.append((loaded, [name for given, name in models if not is_url(given)]))
         for url, name in (model for model in models if is_url(model[0])):
-            server = SideServer("reward", url, servers.server_timeout, servers.server_api_key)
+            server = ExternalServer("reward", url, servers.server_timeout, servers.server_api_key)
             panels.append((RewardServer(server, template), [name]))
         weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
         return cls(weights, functions, panels, find_reply_format(template))

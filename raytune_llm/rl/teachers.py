@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Example, Group
+from raytune_llm.external_server import ExternalServer
 from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.generation.teacher import Teacher
 from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.side_server import SideServer
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.preflight import teachers_of
 from raytune_llm.training.reference import reference_reader
@@ -28,7 +28,7 @@ class Teachers:
         self._rivals = config.gkd.gkd_logits_topk if isinstance(config, GkdConfig) else None
         patience, key = config.servers.server_timeout, config.servers.server_api_key
         servers = [
-            SideServer("teacher", route.url, patience, key) for route in config.teacher.routes
+            ExternalServer("teacher", route.url, patience, key) for route in config.teacher.routes
         ]
         self._clients = [CompletionsClient(server, template) for server in servers]
         self._as_student = (

@@ -3,12 +3,14 @@
 import logging
 import math
 import os
+from collections.abc import Mapping
 from contextlib import chdir, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import psutil
 import ray
 from ray import serve
 
@@ -20,18 +22,44 @@ from raytune_llm.config.option import changed
 from raytune_llm.config.serve import ApiSettings, ServeConfig
 from raytune_llm.config.settings import Deployment
 from raytune_llm.errors import UserError
-from raytune_llm.generation.backends import load_sampler
+from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.nodes import ON_HEAD, find_capacity, read_paths_from, this_node
 from raytune_llm.rewards.scorer import load_scorer
-from raytune_llm.serving.deployments import Policy, Recipe, Reward, bind
+from raytune_llm.serving.clients import RemoteBackend
+from raytune_llm.serving.deployments import (
+    GRACEFUL_SHUTDOWN_SECONDS,
+    Policy,
+    ReplicaSpec,
+    Reward,
+    bind,
+)
 from raytune_llm.serving.http import make_routes
-from raytune_llm.serving.lineup import Lineup
-from raytune_llm.serving.listening import require_api_key, with_api_key
-from raytune_llm.serving.process import GRACEFUL_SHUTDOWN_SECONDS, keep_replica_on_loopback
-from raytune_llm.serving.remote_backend import RemoteBackend
-from raytune_llm.serving.roster import Backend, Roster
-from raytune_llm.serving.shell import Shell, find_shell
+from raytune_llm.serving.network import require_api_key, with_api_key
+from raytune_llm.serving.process import keep_replica_on_loopback
+from raytune_llm.serving.registry import Backend, ModelRegistry, ModelSources
+
+
+class Shell(NamedTuple):
+    variables: Mapping[str, str]
+    folder: Path
+
+
+def find_shell() -> Shell | None:
+    """None if the command has ended, is on another machine, or was not `serve run`."""
+    if ray._private.worker.global_worker.mode != ray.WORKER_MODE:
+        return Shell(os.environ, Path.cwd())
+    jobs = [job for job in ray._private.state.jobs() if "serve run " in job["Entrypoint"]]
+    last = max(jobs, key=lambda job: job["StartTime"], default=None)
+    if not last or last["IsDead"] or last["DriverIPAddress"] != ray.util.get_node_ip_address():
+        return None
+    has_own_folder = ray.get_runtime_context().runtime_env.get("working_dir")
+    try:
+        command = psutil.Process(last["DriverPid"])
+        return Shell(command.environ(), Path.cwd() if has_own_folder else Path(command.cwd()))
+    except psutil.Error:
+        return None
+
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +74,8 @@ def app(args: dict[str, str]) -> serve.Application:
         config = _read_config(dict(args), shell)
         if ray.is_initialized():
             _require_key_where_serve_listens(config.api)
-        lineup = Lineup.find(config)
-        return build_app(lineup, roles_of(lineup, _has_gpu()))
+        sources = ModelSources.find(config)
+        return build_app(sources, roles_of(sources, _has_gpu()))
 
 
 def _has_gpu() -> bool:
@@ -78,30 +106,32 @@ def _require_key_where_serve_listens(api: ApiSettings) -> None:
         require_api_key(client.http_config.host, api.api_key)
 
 
-def roles_of(lineup: Lineup, has_gpu: bool) -> dict[str, Deployment]:
+def roles_of(sources: ModelSources, has_gpu: bool) -> dict[str, Deployment]:
     """Unless the config says otherwise, a policy's replica takes a GPU. Other models share it."""
-    given = vars(lineup.config.serving.deployments)
-    roles = {name: role for name, role in given.items() if getattr(lineup, name, None)}
+    given = vars(sources.config.serving.deployments)
+    roles = {name: role for name, role in given.items() if getattr(sources, name, None)}
     share = math.floor(100 / len(roles)) / 100 * has_gpu
     return {
         n: r if r.num_gpus is not None else replace(r, num_gpus=share) for n, r in roles.items()
     }
 
 
-def build_app(lineup: Lineup, roles: dict[str, Deployment]) -> serve.Application:
-    config, dtype, models = lineup.config, lineup.config.model.torch_dtype, {}
+def build_app(sources: ModelSources, roles: dict[str, Deployment]) -> serve.Application:
+    config, dtype, models = sources.config, sources.config.model.torch_dtype, {}
     for name, resources in roles.items():
-        source = lineup.base if name == "policy" else getattr(lineup, name)
+        source = sources.base if name == "policy" else getattr(sources, name)
         if name == "reward":
-            recipe = Recipe(partial(load_scorer, source), dtype, resources)
+            recipe = ReplicaSpec(partial(load_scorer, source), dtype, resources)
             models[name] = bind(name, Reward, recipe)
         else:
-            load = partial(load_sampler, source, lineup.sampler)
+            load = partial(load_sampler, source, sources.sampler)
             calls = 2 * config.sampler.sequences(bool(resources.num_gpus))
-            models[name] = bind(name, Policy, Recipe(load, dtype, resources, calls_at_once=calls))
+            models[name] = bind(
+                name, Policy, ReplicaSpec(load, dtype, resources, calls_at_once=calls)
+            )
     room = config.api.max_queued_requests + _ROOM_TO_REFUSE
     api = Api.options(max_ongoing_requests=room)  # type: ignore[attr-defined]
-    return api.bind(lineup, models, this_node(), Path.cwd())
+    return api.bind(sources, models, this_node(), Path.cwd())
 
 
 @serve.deployment(
@@ -116,18 +146,20 @@ class Api:
     """It has one replica, which holds the adapters' names and counts the requests."""
 
     def __init__(
-        self, lineup: Lineup, models: dict[str, Any], home: str | None, folder: Path
+        self, sources: ModelSources, models: dict[str, Any], home: str | None, folder: Path
     ) -> None:
         """The config was read on the node `home`, and its relative paths start at `folder`."""
-        _require_key_where_serve_listens(lineup.config.api)  # the builder may run before Serve
+        _require_key_where_serve_listens(sources.config.api)  # the builder may run before Serve
         keep_replica_on_loopback()
         read_paths_from(home)
         if folder.is_dir():
             os.chdir(folder)
         backends: dict[str, Backend] = {name: RemoteBackend(each) for name, each in models.items()}
-        roster = Roster(lineup, backends, lambda packed: partial(ray.get, ray.put(packed)))
+        registry = ModelRegistry(
+            sources, backends, lambda packed: partial(ray.get, ray.put(packed))
+        )
         down = partial(_without_replica, serve.get_replica_context().app_name)
-        self._routes = make_routes(roster, lineup.config.api, down)
+        self._routes = make_routes(registry, sources.config.api, down)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._routes

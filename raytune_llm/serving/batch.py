@@ -17,20 +17,19 @@ from raytune_llm.data.sources.files import DataFile
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.data.sources.source import RawRow, Source
 from raytune_llm.errors import UserError
-from raytune_llm.generation.backends import load_sampler
-from raytune_llm.generation.protocol import Request, Sample, joined
-from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.generation.protocol import Request, Sample, join_deltas
+from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.find import find_language_model, require_packages, with_rope_scaling
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
+from raytune_llm.serving.input_processor import InputProcessor
 from raytune_llm.serving.schema import Sampling
-from raytune_llm.serving.speaker import Speaker
 
 Record = dict[str, Any]
-Worker = Callable[[list[Any]], list[Record]]
+BatchWorker = Callable[[list[Any]], list[Record]]
 
 
-class BatchWork(Protocol):
+class BatchJob(Protocol):
     """What copies of a model can divide among them. Items and records are JSON."""
 
     @property
@@ -38,39 +37,41 @@ class BatchWork(Protocol):
 
     def items(self) -> Iterator[Any]: ...
 
-    def start(self, hardware: Hardware) -> Worker:
+    def start(self, hardware: Hardware) -> BatchWorker:
         """Loads the model. The worker gives a record for each item."""
 
 
-class Asked(NamedTuple):
+class RowRequest(NamedTuple):
     record: Record
     example: Example
     request: Request
     reader: ReplyReader | None
 
 
-def find_speaking_model(config: SpeakingConfig) -> ModelSource:
+def find_generation_model(config: SpeakingConfig) -> ModelSource:
     model = with_rope_scaling(find_language_model(config.model))
     require_packages(model)
     return model
 
 
 @dataclass(frozen=True)
-class Answering:
+class BatchInference:
     config: SpeakingConfig
     model: ModelSource
-    speaker: Speaker
+    processor: InputProcessor
     sources: Sequence[Source]
     seed: int
     only: set[tuple[int, int]] | None = None  # rows, by their source and their place in it
 
     @classmethod
-    def of(cls, config: SpeakingConfig, sources: Sequence[Source], seed: int) -> "Answering":
+    def build(
+        cls, config: SpeakingConfig, sources: Sequence[Source], seed: int
+    ) -> "BatchInference":
         for source in sources:
             if next(source.rows(), None) is None:
                 raise UserError(f"{source.name} has no rows.")
-        model = find_speaking_model(config)
-        return cls(config, model, Speaker.of(model.name, model, config), sources, seed)
+        model = find_generation_model(config)
+        return cls(config, model, InputProcessor.build(model.name, model, config), sources, seed)
 
     def items(self) -> Iterator[Any]:
         """Each row comes with its place among them all, and its source's."""
@@ -86,21 +87,21 @@ class Answering:
             if index + 1 == left:  # the rest may be a stream without end
                 return
 
-    def start(self, hardware: Hardware) -> Worker:
+    def start(self, hardware: Hardware) -> BatchWorker:
         sampler = load_sampler(self.model, self.config.sampler, hardware)
-        return lambda items: self.answer(items, sampler)[0]
+        return lambda items: self.generate(items, sampler)[0]
 
-    def answer(
+    def generate(
         self, items: Sequence[Any], sampler: LocalSampler
-    ) -> tuple[list[Record], list[tuple[Asked, Sample]]]:
+    ) -> tuple[list[Record], list[tuple[RowRequest, Sample]]]:
         """A record for each item; and for those that got an answer, how."""
-        records, asked = self.ask(items)
-        samples = joined(sampler.stream([each.request for each in asked])).values()
+        records, asked = self.prepare(items)
+        samples = join_deltas(sampler.stream([each.request for each in asked])).values()
         for each, sample in zip(asked, samples, strict=True):
             each.record.update(_written(sample, each.reader))
         return records, [pair for pair in zip(asked, samples, strict=True) if not pair[1].error]
 
-    def ask(self, items: Sequence[Any]) -> tuple[list[Record], list[Asked]]:
+    def prepare(self, items: Sequence[Any]) -> tuple[list[Record], list[RowRequest]]:
         records, asked = [], []
         for index, source, fields in items:
             raw = RawRow(*fields)
@@ -113,7 +114,7 @@ class Answering:
                 record["error"] = str(error)
         return records, asked
 
-    def _ask(self, raw: RawRow, source: Source, index: int, record: Record) -> Asked:
+    def _ask(self, raw: RawRow, source: Source, index: int, record: Record) -> RowRequest:
         if raw.fault:
             raise BadRow("does not fit the header", raw.fault)
         row = Row(raw.text, source.columns)
@@ -123,18 +124,18 @@ class Answering:
         if conversation.answers:
             record["label"] = conversation.answers[0]["content"]
         if conversation.text is not None:
-            ids = self.speaker.template.encode(conversation.text, is_plain=True)
-            (request,), reader = self.speaker.requests(ids, sampling, continues_text=True), None
+            ids = self.processor.template.encode(conversation.text, is_plain=True)
+            (request,), reader = self.processor.requests(ids, sampling, continues_text=True), None
         else:
-            (request,), new_reader = self.speaker.answer(conversation, sampling)
+            (request,), new_reader = self.processor.answer(conversation, sampling)
             reader = new_reader()
         messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
         groups = [Group(request.prompt, [])]
         example = Example(groups, messages, conversation.tools, row.extras, raw.place, source.name)
-        return Asked(record, example, request, reader)
+        return RowRequest(record, example, request, reader)
 
 
-def prepare_infer(config: InferConfig) -> tuple[Answering, Path]:
+def prepare_infer(config: InferConfig) -> tuple[BatchInference, Path]:
     """The work, and the file to write."""
     output, sources = user_path(config.infer.output_file), find_plain_sources(config.data)
     if output.is_dir() or (os.path.lexists(output) and not config.infer.overwrite_output_file):
@@ -142,7 +143,7 @@ def prepare_infer(config: InferConfig) -> tuple[Answering, Path]:
     read = (Path(part.path) for s in sources for part in s.parts if isinstance(part, DataFile))
     if output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise UserError(f"{output} is the data that is read. Name another `output_file`.")
-    work = Answering.of(config, sources, config.infer.seed)
+    work = BatchInference.build(config, sources, config.infer.seed)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -11,8 +11,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.generation.protocol import Ranked, Request, Sample
-from raytune_llm.generation.text import widths_of
+from raytune_llm.generation.detokenizer import text_lengths_of
+from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 from raytune_llm.serving.schema import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
@@ -35,7 +35,7 @@ class _Token(NamedTuple):
 
 def _tokens_of(piece: Sample) -> list[_Token]:
     best = piece.best or [{}] * len(piece.ids)
-    return list(map(_Token, piece.ids, piece.log_probs, best, piece.widths))
+    return list(map(_Token, piece.ids, piece.log_probs, best, piece.text_lengths))
 
 
 @dataclass
@@ -120,7 +120,7 @@ class TextChoice:
             tokens = _tokens_of(piece)
         if is_first:
             self._offset = 0 if asked.echo else len(self.prompt_text)
-            ranked = list(zip(prompt[1:], piece.prompt_ranks, strict=False))
+            ranked = list(zip(prompt[1:], piece.prompt_log_probs, strict=False))
             if asked.echo:
                 choice["text"] = self.prompt_text + piece.text
                 tokens[:0] = self._echoed(piece) if asked.logprobs is not None else []
@@ -136,12 +136,12 @@ class TextChoice:
 
     def _echoed(self, piece: Sample) -> list[_Token]:
         prompt = self.request.prompt
-        widths = widths_of(prompt, self.template.tokenizer)
+        text_lengths = text_lengths_of(prompt, self.template.tokenizer)
         if not self.prompt_text.startswith(self._text(prompt[0]).strip()):
-            widths[0] = 0  # the tokenizer's own BOS
-        log_probs = [None, *(each.log_prob for each in piece.prompt_ranks)]
-        best = [{}, *(each.best for each in piece.prompt_ranks)]
-        return list(map(_Token, prompt, log_probs, best, widths))
+            text_lengths[0] = 0  # the tokenizer's own BOS
+        log_probs = [None, *(each.log_prob for each in piece.prompt_log_probs)]
+        best = [{}, *(each.best for each in piece.prompt_log_probs)]
+        return list(map(_Token, prompt, log_probs, best, text_lengths))
 
     def _log_probs(self, tokens: list[_Token], rivals: int) -> Json:
         texts = [self._text(token.id) for token in tokens]
@@ -157,7 +157,7 @@ class TextChoice:
             "text_offset": offsets,
         }
 
-    def _standing(self, id: int, ranked: Ranked) -> Json:
+    def _standing(self, id: int, ranked: PromptLogProb) -> Json:
         """As vLLM has it: the likeliest tokens, and the one that is there."""
         best = list(ranked.best.items())[: self.asked.prompt_logprobs]
         found = {rival: (log_prob, rank) for rank, (rival, log_prob) in enumerate(best, 1)}

@@ -3,9 +3,10 @@
 Serve does not repeat a call whose replica died. Ours change nothing, so we can.
 """
 
+import asyncio
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, pairwise
 from typing import Any
@@ -18,16 +19,17 @@ from ray.exceptions import RayActorError
 
 from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
-from raytune_llm.generation.protocol import Request, Sample, by_prompt
-from raytune_llm.generation.sampler import sound
+from raytune_llm.generation.protocol import Request, Sample, by_prompt, raise_errors
 from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.model import Weights
 from raytune_llm.rewards.calls import Call
 from raytune_llm.rewards.scorer import Scorable, Score
+from raytune_llm.serving.errors import ApiError
 from raytune_llm.training.services import Services
 
 log = logging.getLogger(__name__)
+
 
 RETRIES = 3
 
@@ -71,7 +73,7 @@ class RemoteSampler(_Client):
         return ray.get(self._store.put.remote(stored))
 
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
-        return sound(self._call_on_runs("sample", by_prompt(requests), version))
+        return raise_errors(self._call_on_runs("sample", by_prompt(requests), version))
 
 
 class RemotePanel(_Client):
@@ -114,3 +116,48 @@ def connect_services(
         parts = math.ceil(resources.most / workers)
         found[role] = _CLIENTS[role](f"{prefix}-{role}", parts, *[store] * (role == "policy"))
     return Services(**found)
+
+
+_LOST = "The replica that was answering was lost. Ask again."
+
+
+class RemoteBackend:
+    """If the task that awaits a call is cancelled, as when its client leaves, so is the call."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._streaming = handle.options(method_name="stream", stream=True)
+
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return await self._call("sample", requests)
+
+    async def score(self, items: Sequence[Scorable], max_length: int | None) -> list[Score]:
+        return await self._call("score", items, max_length)
+
+    async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[dict[int, Sample], None]:
+        """Once a piece has been given out, the answer cannot start again."""
+        for _ in range(1 + RETRIES):
+            call, has_begun = self._streaming.remote(requests), False
+            try:
+                async for pieces in call:
+                    has_begun = True
+                    yield pieces
+                return
+            except RayActorError:
+                if has_begun:
+                    break
+            finally:
+                call.cancel()
+        raise ApiError(503, _LOST)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        for _ in range(1 + RETRIES):
+            call = getattr(self._handle, method).remote(*arguments)
+            try:
+                return await call
+            except RayActorError:
+                log.warning("A replica was lost. Asking again.")
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
+        raise ApiError(503, _LOST)

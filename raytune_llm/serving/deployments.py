@@ -6,6 +6,8 @@ A driver imports this to deploy them, so the models' libraries are left to the r
 from __future__ import annotations
 
 import asyncio
+import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
@@ -15,22 +17,22 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import cloudpickle, serve
+from ray.serve.metrics import Counter, Gauge, Histogram
 
 from raytune_llm.config.model import DtypeName
 from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
-from raytune_llm.generation.protocol import AS_LOADED, Request, Sample, joined
+from raytune_llm.generation.protocol import INITIAL_VERSION, Request, Sample, join_deltas
 from raytune_llm.imports import never_collected
 from raytune_llm.nodes import read_paths_from, this_node
-from raytune_llm.serving.metrics import SamplerMetrics
 from raytune_llm.serving.process import (
-    GRACEFUL_SHUTDOWN_SECONDS,
     MODEL_PROCESS_ENV,
     keep_replica_on_loopback,
     use_cores,
 )
 
 if TYPE_CHECKING:
+    from raytune_llm.generation.sampler import LocalSampler
     from raytune_llm.models.hardware import Hardware
     from raytune_llm.models.head import OutputHead
     from raytune_llm.models.inference import CompletionOutputs
@@ -38,9 +40,11 @@ if TYPE_CHECKING:
     from raytune_llm.rewards.calls import Call
     from raytune_llm.rewards.scorer import Scorable, Score
 
+GRACEFUL_SHUTDOWN_SECONDS = 60  # for the answers of a replica that is scaled away or stopped
+
 
 @dataclass(frozen=True)
-class Recipe:
+class ReplicaSpec:
     """How a replica makes its model."""
 
     load: Callable[[Hardware], Any]
@@ -67,9 +71,9 @@ class Recipe:
         return model
 
 
-def _unpickle_recipe(pickled: bytes) -> Recipe:
+def _unpickle_recipe(pickled: bytes) -> ReplicaSpec:
     with never_collected():  # that imports what it names
-        return Recipe(**cloudpickle.loads(pickled))
+        return ReplicaSpec(**cloudpickle.loads(pickled))
 
 
 class _Replica:
@@ -78,7 +82,7 @@ class _Replica:
     The same goes for its loading: Serve awaits the constructor, and can stop the replica meanwhile.
     """
 
-    async def __init__(self, recipe: Recipe) -> None:  # type: ignore[misc]
+    async def __init__(self, recipe: ReplicaSpec) -> None:  # type: ignore[misc]
         self._thread = ThreadPoolExecutor(1)
         self._model = await self._run(recipe.make)
 
@@ -89,19 +93,21 @@ class _Replica:
 class Policy(_Replica):
     """Its sampler has a thread of its own, and batches all calls."""
 
-    async def __init__(self, recipe: Recipe, store: Any = None) -> None:  # type: ignore[misc]
+    async def __init__(self, recipe: ReplicaSpec, store: Any = None) -> None:  # type: ignore[misc]
         await super().__init__(recipe)
         self._model.fetch = partial(_fetch, store) if store else None
         # On a CPU, the messages also take the model's own cores.
         self._seconds_per_message = 0.002 if recipe.resources.num_gpus else 0.05
         self._metrics = SamplerMetrics(self._model)
 
-    async def sample(self, requests: Sequence[Request], version: int = AS_LOADED) -> list[Sample]:
+    async def sample(
+        self, requests: Sequence[Request], version: int = INITIAL_VERSION
+    ) -> list[Sample]:
         pieces = [piece async for some in self.stream(requests, version) for piece in some.items()]
-        return list(joined(pieces).values())
+        return list(join_deltas(pieces).values())
 
     async def stream(
-        self, requests: Sequence[Request], version: int = AS_LOADED
+        self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> AsyncIterator[dict[int, Sample]]:
         count = self._metrics.start_call()
         async with aclosing(self._model.stream_async(requests, version, self._pause)) as stream:
@@ -151,7 +157,9 @@ class Functions(_Replica):
         return await asyncio.to_thread(self._model.run, calls)
 
 
-def bind(name: str, role: type[_Replica], recipe: Recipe, *arguments: Any) -> serve.Application:
+def bind(
+    name: str, role: type[_Replica], recipe: ReplicaSpec, *arguments: Any
+) -> serve.Application:
     resources = recipe.resources
     scale: dict[str, Any] = {"num_replicas": resources.fewest}
     if resources.most > resources.fewest:
@@ -175,3 +183,67 @@ def bind(name: str, role: type[_Replica], recipe: Recipe, *arguments: Any) -> se
         **scale,
     )
     return deployment.bind(recipe, *arguments)
+
+
+_PERIOD = 2.0  # seconds
+_WAITS = [0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+
+
+class SamplerMetrics:
+    def __init__(self, sampler: LocalSampler) -> None:
+        self._sampler = sampler
+        self._tokens = 0
+        self._waiting = Gauge("raytune_llm_queue_length", "Sequences that wait for the batch.")
+        self._running = Gauge("raytune_llm_batch_size", "Sequences in the batch.")
+        self._speed = Gauge("raytune_llm_tokens_per_second", "Tokens written, just now.")
+        self._total = Counter("raytune_llm_generated_tokens", "Tokens written.")
+        self._first = Histogram(
+            "raytune_llm_time_to_first_token_seconds", "From a call's arrival.", _WAITS
+        )
+        threading.Thread(target=self._report, daemon=True).start()
+
+    def start_call(self) -> Callable[[dict[int, Sample]], None]:
+        """Gives the function that counts that call's pieces."""
+        started: float | None = time.monotonic()
+
+        def count(pieces: dict[int, Sample]) -> None:
+            nonlocal started
+            tokens = sum(len(piece.ids) for piece in pieces.values())
+            self._tokens += tokens
+            if started and tokens:
+                self._first.observe(time.monotonic() - started)
+                started = None
+
+        return count
+
+    def _report(self) -> None:
+        reported, then = 0, time.monotonic()
+        while True:
+            time.sleep(_PERIOD)
+            new, now = self._tokens - reported, time.monotonic()
+            waiting = self._sampler.engine.waiting
+            self._waiting.set(waiting)
+            self._running.set(max(self._sampler.unfinished - waiting, 0))
+            self._speed.set(new / (now - then))
+            if new:
+                self._total.inc(new)
+            reported, then = reported + new, now
+
+
+@ray.remote(max_restarts=-1, max_task_retries=-1)
+class WeightStore:
+    """It holds only references, one for each bucket. The bytes stay put."""
+
+    def __init__(self) -> None:
+        self._version = 0
+        self._buckets: list[ray.ObjectRef] = []
+
+    def put(self, buckets: list[ray.ObjectRef]) -> int:
+        self._version = max(self._version + 1, time.time_ns())  # not even a restart repeats one
+        self._buckets = buckets
+        return self._version
+
+    def get(self, version: int) -> list[ray.ObjectRef]:
+        if version != self._version:
+            raise ConnectionError(f"The weights of version {version} are no longer held.")
+        return self._buckets

@@ -17,19 +17,21 @@ from raytune_llm.config.serve import ApiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.serving import schema
 from raytune_llm.serving.choices import ChatChoice, Choice, Json, TextChoice
-from raytune_llm.serving.gate import HEALTH, Gate
-from raytune_llm.serving.refusals import Refusal
-from raytune_llm.serving.responses import Exchange
-from raytune_llm.serving.roster import Roster, Served
-from raytune_llm.serving.speaker import scorable
+from raytune_llm.serving.errors import ApiError
+from raytune_llm.serving.input_processor import scorable
+from raytune_llm.serving.middleware import HEALTH, RequestGuard
+from raytune_llm.serving.registry import ModelRegistry, ServedModel
+from raytune_llm.serving.responses import ResponseWriter
 
 
-def make_routes(roster: Roster, settings: ApiSettings, down: Callable[[], list[str]]) -> FastAPI:
+def make_routes(
+    registry: ModelRegistry, settings: ApiSettings, down: Callable[[], list[str]]
+) -> FastAPI:
     """`down` names the deployments that have no running replica."""
     api = FastAPI(title="raytune-llm", redoc_url=None)
     for kind in (HTTPException, RequestValidationError, UserError, Exception):
         api.add_exception_handler(kind, _refuse)
-    api.add_middleware(Gate, settings=settings)
+    api.add_middleware(RequestGuard, settings=settings)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         api.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
@@ -39,74 +41,74 @@ def make_routes(roster: Roster, settings: ApiSettings, down: Callable[[], list[s
     @api.get(HEALTH)
     def health() -> Json:
         if missing := down():
-            raise Refusal(503, f"No replica is running for: {', '.join(missing)}.")
+            raise ApiError(503, f"No replica is running for: {', '.join(missing)}.")
         return {"status": "ok"}
 
     @api.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [{"id": name} | card for name in roster.names]}
+        return {"object": "list", "data": [{"id": name} | card for name in registry.names]}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
-        if name not in roster.names:
-            raise roster.unknown(name)
+        if name not in registry.names:
+            raise registry.unknown(name)
         return {"id": name} | card
 
     @api.post("/v1/chat/completions")
     async def chat(body: schema.ChatRequest) -> Response:
-        return await (await asyncio.to_thread(_chat, body, roster.find(body.model))).respond()
+        return await (await asyncio.to_thread(_chat, body, registry.find(body.model))).respond()
 
     @api.post("/v1/completions")
     async def complete(body: schema.CompletionRequest) -> Response:
-        return await (await asyncio.to_thread(_complete, body, roster.find(body.model))).respond()
+        return await (await asyncio.to_thread(_complete, body, registry.find(body.model))).respond()
 
     @api.post("/v1/score/evaluation")
     async def score(body: schema.ScoreRequest) -> Json:
-        if "reward" not in roster.backends:
-            raise Refusal(405, "This server has no reward model. Set `reward_model`.")
+        if "reward" not in registry.backends:
+            raise ApiError(405, "This server has no reward model. Set `reward_model`.")
         items = list(map(scorable, body.messages))
-        scores = await roster.backends["reward"].score(items, body.max_length)
+        scores = await registry.backends["reward"].score(items, body.max_length)
         if not all(math.isfinite(score.value) for score in scores):
-            raise Refusal(500, "The reward model gave a score that is not finite.")
+            raise ApiError(500, "The reward model gave a score that is not finite.")
         return {
             "id": f"scoreeval-{uuid.uuid4().hex}",
             "object": "score.evaluation",
-            "model": roster.reward_name,
+            "model": registry.reward_name,
             "scores": [score.value for score in scores],
             "truncated": [score.truncated for score in scores],
         }
 
     @api.post("/v1/load_lora_adapter")
     async def load_adapter(body: schema.LoadRequest) -> Json:
-        await roster.load(body)
+        await registry.load(body)
         return {"id": body.lora_name} | card
 
     @api.post("/v1/unload_lora_adapter")
     async def unload_adapter(body: schema.UnloadRequest) -> Json:
-        roster.unload(body.lora_name)
+        registry.unload(body.lora_name)
         return {"id": body.lora_name, "object": "model", "deleted": True}
 
     return api
 
 
-def _chat(body: schema.ChatRequest, served: Served) -> Exchange:
-    requests, reader = served.speaker.chat(body)
-    template = served.speaker.template
+def _chat(body: schema.ChatRequest, served: ServedModel) -> ResponseWriter:
+    requests, reader = served.processor.chat(body)
+    template = served.processor.template
     choices: list[Choice] = [ChatChoice(body, each, template, reader()) for each in requests]
-    return Exchange(body, served, requests, choices)
+    return ResponseWriter(body, served, requests, choices)
 
 
-def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
+def _complete(body: schema.CompletionRequest, served: ServedModel) -> ResponseWriter:
     if len(body.prompt) * body.n > schema.MAX_CHOICES:
-        raise Refusal(400, f"Prompts times `n` may be {schema.MAX_CHOICES} at most.", param="n")
+        raise ApiError(400, f"Prompts times `n` may be {schema.MAX_CHOICES} at most.", param="n")
     scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
     rivals = max((each for each in scored if each is not None), default=None)
-    template, exchange = served.speaker.template, Exchange(body, served, [], [])
+    template, exchange = served.processor.template, ResponseWriter(body, served, [], [])
     for prompt in body.prompt:
         ids = template.encode(prompt, is_plain=True) if isinstance(prompt, str) else prompt
         if not all(0 <= id < 2**31 for id in ids):
-            raise Refusal(400, "The prompt has an id that no token has.", param="prompt")
-        requests = served.speaker.requests(
+            raise ApiError(400, "The prompt has an id that no token has.", param="prompt")
+        requests = served.processor.requests(
             ids,
             body,
             max_new_tokens=body.max_tokens,
@@ -119,9 +121,9 @@ def _complete(body: schema.CompletionRequest, served: Served) -> Exchange:
         exchange.choices += [TextChoice(body, each, template, text) for each in requests]
     tokens = sum(len(request.prompt) for request in exchange.requests)
     if rivals is not None and tokens * (rivals + 1) > schema.MAX_LOG_PROBS:
-        raise Refusal(400, f"The prompts may have {schema.MAX_LOG_PROBS:,} log-probs in all.")
+        raise ApiError(400, f"The prompts may have {schema.MAX_LOG_PROBS:,} log-probs in all.")
     return exchange
 
 
 async def _refuse(request: Any, error: Exception) -> Response:
-    return Refusal.of(error).response
+    return ApiError.of(error).response

@@ -16,7 +16,6 @@ MODEL_PROCESS_ENV = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-GRACEFUL_SHUTDOWN_SECONDS = 60  # for the answers of a replica that is scaled away or stopped
 
 
 def is_loopback_cluster() -> bool:

@@ -10,18 +10,17 @@ from dataclasses import dataclass
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
-from raytune_llm.generation.protocol import Request, Sample
-from raytune_llm.generation.sampler import sound
+from raytune_llm.generation.protocol import Request, Sample, raise_errors
 from raytune_llm.serving.choices import Choice, Json
-from raytune_llm.serving.refusals import Refusal
-from raytune_llm.serving.roster import Served
+from raytune_llm.serving.errors import ApiError
+from raytune_llm.serving.registry import ServedModel
 from raytune_llm.serving.schema import ChatRequest, Sampling
 
 
 @dataclass
-class Exchange:
+class ResponseWriter:
     asked: Sampling
-    served: Served
+    served: ServedModel
     requests: list[Request]  # `n` for each prompt
     choices: list[Choice]
     _written: int = 0
@@ -54,7 +53,7 @@ class Exchange:
                     if choices := self._write(pieces):
                         yield _event(*(head | {"choices": [choice]} for choice in choices))
             except Exception as error:
-                yield _event(Refusal.of(error).body)
+                yield _event(ApiError.of(error).body)
                 return
         if with_usage:
             yield _event(head | {"choices": [], "usage": self._usage()})
@@ -67,18 +66,18 @@ class Exchange:
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.served.speaker.name,
+            "model": self.served.processor.name,
         }
         if is_chat and self.asked.return_token_ids:
             head["prompt_token_ids"] = self.requests[0].prompt
         return head
 
     def _write(self, pieces: dict[int, Sample]) -> list[Json]:
-        sound(list(pieces.values()))
+        raise_errors(list(pieces.values()))
         choices = []
         for index, piece in pieces.items():
             self._written += len(piece.ids)
-            self._reused += piece.reused * (index % self.asked.n == 0)
+            self._reused += piece.cached_tokens * (index % self.asked.n == 0)
             if choice := self.choices[index].write(piece):
                 choices.append({"index": index} | choice)
         return choices

@@ -14,10 +14,10 @@ import torch
 
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.errors import UserError
-from raytune_llm.generation.backends import load_sampler
+from raytune_llm.external_server import ExternalServer
 from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Sampler
-from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.generation.server_sampler import ServerSampler
 from raytune_llm.generation.teacher import LocalTeacher, Teacher
 from raytune_llm.models.hardware import Hardware
@@ -27,7 +27,6 @@ from raytune_llm.models.reference import LocalReference, Reference
 from raytune_llm.rewards.manager import LocalRewardModels, RewardModels
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.scorer import load_scorer
-from raytune_llm.side_server import SideServer
 from raytune_llm.training.job import Job
 from raytune_llm.training.preflight import load_functions
 from raytune_llm.training.run_folder import ROLLOUT_ADAPTERS
@@ -108,7 +107,7 @@ def with_local_services(given: Services, job: Job, hardware: Hardware) -> Servic
 def _connect_policy(job: Job, config: OnlineConfig) -> Sampler:
     servers = config.servers
     assert servers.rollout_url
-    server = SideServer(
+    server = ExternalServer(
         "rollout", servers.rollout_url, servers.vllm_server_timeout, servers.server_api_key
     )
     client = CompletionsClient(server, job.template)

@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 from raytune_llm.config import model_checks
 from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.errors import UserError
-from raytune_llm.generation import graphs
-from raytune_llm.generation.capture import host_operation
-from raytune_llm.generation.mixed_lora import factors_of, pack
-from raytune_llm.generation.protocol import Request, ServedAdapter, joined
-from raytune_llm.generation.runner import Work
+from raytune_llm.generation import cuda_graphs as graphs
+from raytune_llm.generation.cuda_graphs import host_operation
+from raytune_llm.generation.lora import factors_of, pack
+from raytune_llm.generation.model_runner import ModelInput
+from raytune_llm.generation.protocol import Request, ServedAdapter, join_deltas
 from raytune_llm.generation.scheduler import Sequence
 from raytune_llm.models.lora import fuse_lora
 from tests.support import tiny
@@ -165,7 +165,7 @@ def test_padding_leaves_a_shared_and_a_kept_prefix_alone(graphed):
     requests.append(Request([*prompt, *samples[0].ids], 5, seed=0))
     samples += sampler.sample(requests[3:])
     assert_own(tiny.make_model(), requests, samples)
-    assert ([each.reused for each in samples], replays(sampler)) == ([0, 19, 19, 24], 9)
+    assert ([each.cached_tokens for each in samples], replays(sampler)) == ([0, 19, 19, 24], 9)
 
 
 def test_a_full_cache_pushes_sequences_out_and_has_room_for_padding(graphed):
@@ -204,7 +204,7 @@ def test_logits_outlast_later_replays_and_graphs_end_with_their_cache(graphed):
     scheduler.add(sequence := Sequence(0, [], ""))
     for id in ids(4):
         sequence.tokens.append(id)
-        found.append(runner.run([Work(piece, None, 1) for piece in scheduler.next_pass()])[0])
+        found.append(runner.run([ModelInput(piece, None, 1) for piece in scheduler.next_pass()])[0])
     expected = tiny.make_model()(torch.tensor([ids(4)])).logits[0]
     assert torch.allclose(torch.cat(found), expected, atol=1e-4) and replays(sampler) == 4
     runner.allocate(700)
@@ -216,7 +216,7 @@ def test_a_request_that_is_not_finite_harms_neither_its_neighbour_nor_the_graphs
     sampler = graphed(model)
     good = [Request([id], 4, seed=0, logit_bias={0: -100, 2: -100}) for id in (5, 6)]
     model.get_input_embeddings().weight.data[[0, 2]] = torch.nan  # padding is token 0
-    failed, *samples = joined(sampler.stream([Request([2], 4), *good])).values()
+    failed, *samples = join_deltas(sampler.stream([Request([2], 4), *good])).values()
     assert "not finite" in str(failed.error) and replays(sampler) == 4
     assert_own(tiny.make_model(tie_word_embeddings=False), good, samples)
 

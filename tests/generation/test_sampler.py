@@ -10,9 +10,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from raytune_llm import UserError
-from raytune_llm.generation.choice import Draft, choose
-from raytune_llm.generation.protocol import Request, Sample, joined
-from raytune_llm.generation.text import Answer
+from raytune_llm.generation.detokenizer import Detokenizer
+from raytune_llm.generation.protocol import Request, Sample, join_deltas
+from raytune_llm.generation.sampling import SamplingState, sample_tokens
 from tests.support import tiny
 
 PROMPTS = [[9, 8, 7, 6, 5, 20, 21], [30], [40, 41, 42]]
@@ -59,7 +59,7 @@ def test_an_answer_does_not_depend_on_the_rest_of_its_batch(limits):
     alone = [tiny.sampler_of(tiny.make_model()).sample([request])[0] for request in requests]
     assert [sample.ids for sample in together] == [sample.ids for sample in alone]
     assert [len(sample.ids) for sample in together] == [24, 29, 26, 20]
-    assert len(together[3].prompt_ranks) == 19
+    assert len(together[3].prompt_log_probs) == 19
     assert together[0].ids == tiny.greedy(tiny.make_model(), PROMPTS[0], 24)
 
 
@@ -90,7 +90,7 @@ def test_a_prompt_is_computed_once_for_all_samples_and_for_the_next_turn():
 
     longer = [*prompt, *first.ids, *ids(4)]
     (second,) = sampler.sample([Request(longer, 5, temperature=0)])
-    assert (second.reused, sizes[3]) == (47, 5)
+    assert (second.cached_tokens, sizes[3]) == (47, 5)
     assert second.ids == tiny.greedy(tiny.make_model(), longer, 5)
 
 
@@ -99,9 +99,11 @@ def test_new_weights_wait_for_running_requests_and_find_no_old_prefix():
     stream, other = sampler.stream([request]), tiny.nudged(0.3)
     first = next(stream)
     version = sampler.publish([dict(other.named_parameters())])
-    assert joined([first, *stream])[0].ids == tiny.greedy(tiny.make_model(), request.prompt, 30)
+    assert join_deltas([first, *stream])[0].ids == tiny.greedy(
+        tiny.make_model(), request.prompt, 30
+    )
     (sample,) = sampler.sample([request], version)
-    assert (sample.reused, sample.ids) == (0, tiny.greedy(other, request.prompt, 30))
+    assert (sample.cached_tokens, sample.ids) == (0, tiny.greedy(other, request.prompt, 30))
     with pytest.raises(RuntimeError, match="Asked for weights"):
         sampler.sample([request], version - 1)
 
@@ -158,7 +160,7 @@ def test_a_bad_request_fails_only_itself():
     model.get_input_embeddings().weight.data[200] = torch.nan
     bad = [[7] * 512, [], [tiny.VOCABULARY], [-1], [5, 200, 6, 7]]
     requests = [Request(prompt, 4, seed=0) for prompt in bad] + [Request([5], 4, temperature=0)]
-    *failed, good = joined(tiny.sampler_of(model).stream(requests)).values()
+    *failed, good = join_deltas(tiny.sampler_of(model).stream(requests)).values()
     causes = ["has 512 tokens", "empty", "from 0 to 260", "from 0 to 260", "not finite"]
     assert all(cause in str(each.error) for each, cause in zip(failed, causes, strict=True))
     assert [isinstance(each.error, UserError) for each in failed] == [True] * 4 + [False]
@@ -228,7 +230,7 @@ def test_a_prompt_is_scored_across_chunks_even_if_it_is_cached(architecture):
     (sample,) = sampler.sample([Request(prompt, 0, prompt_log_probs=2)])
     rows = tiny.make_model(architecture)(torch.tensor([prompt])).logits[0].log_softmax(-1)
     assert sample.ids == []
-    for row, id, ranked in zip(rows[:-1], prompt[1:], sample.prompt_ranks, strict=True):
+    for row, id, ranked in zip(rows[:-1], prompt[1:], sample.prompt_log_probs, strict=True):
         order = row.argsort(descending=True).tolist()
         assert (ranked.rank, list(ranked.best)) == (order.index(id) + 1, order[:2])
         assert ranked.log_prob == pytest.approx(row[id].item(), abs=1e-4)
@@ -251,9 +253,11 @@ def test_a_prompt_is_scored_across_chunks_even_if_it_is_cached(architecture):
     ],
 )
 def test_tokens_are_drawn_at_the_right_rates(settings, expected):
-    drafts = [Draft(Request([0], 9, seed=seed, **settings), [0, 1, 1, 3]) for seed in range(4000)]
+    drafts = [
+        SamplingState(Request([0], 9, seed=seed, **settings), [0, 1, 1, 3]) for seed in range(4000)
+    ]
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().repeat(4000, 1)
-    tokens = torch.tensor([sample.ids[0] for sample in choose(logits, drafts)])
+    tokens = torch.tensor([sample.ids[0] for sample in sample_tokens(logits, drafts)])
     rates = (tokens.bincount(minlength=4) / 4000).tolist()
     assert rates == pytest.approx(expected, abs=0.025)
     assert [rate > 0 for rate in rates] == [share > 0 for share in expected]
@@ -263,16 +267,21 @@ def test_top_k_and_top_p_keep_what_transformers_keeps_in_a_large_vocabulary():
     torch.manual_seed(0)
     cases = [(k, p) for k in (0, 3, 700) for p in (0.05, 0.6, 0.97, 1.0)] * 8
     logits = torch.randn(len(cases), 6000) * 2
-    drafts = [Draft(Request([0], 1, 1.0, p, k, seed), [0]) for seed, (k, p) in enumerate(cases)]
-    together = choose(logits.clone(), drafts)
+    drafts = [
+        SamplingState(Request([0], 1, 1.0, p, k, seed), [0]) for seed, (k, p) in enumerate(cases)
+    ]
+    together = sample_tokens(logits.clone(), drafts)
     for seed, ((k, p), row) in enumerate(zip(cases, logits[:, None], strict=True)):
         row = transformers.TopKLogitsWarper(k or 6000)(None, row)
         row = transformers.TopPLogitsWarper(p)(None, row)
-        assert together[seed].ids == choose(row, [Draft(Request([0], 1, seed=seed), [0])])[0].ids
+        assert (
+            together[seed].ids
+            == sample_tokens(row, [SamplingState(Request([0], 1, seed=seed), [0])])[0].ids
+        )
 
 
 def pieces_of(text_ids, tokenizer, prompt=(0,), **settings):
-    answer = Answer(
+    answer = Detokenizer(
         Request(list(prompt), len(text_ids), **settings), tokenizer, frozenset(range(5))
     )
     for id in text_ids:

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from raytune_llm.generation.capture import Capturer, host_operation
+from raytune_llm.generation.cuda_graphs import Capturer, host_operation
 from raytune_llm.generation.protocol import Request
 from raytune_llm.models.hardware import Hardware, cast
 from tests.support import tiny

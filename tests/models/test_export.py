@@ -11,7 +11,7 @@ import transformers
 import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.sampling import SamplerSettings
-from raytune_llm.generation.backends import load_sampler
+from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.find import find_model
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import load_frozen

@@ -43,7 +43,7 @@ def scored(train, tmp_path, monkeypatch):
         sample = Sample(ids, [0.0] * len(ids), text=text, finish="stop")
         sampler = SimpleNamespace(stream=lambda requests: None)
         monkeypatch.setattr("raytune_llm.evaluation.generation.load_sampler", lambda *_: sampler)
-        monkeypatch.setattr("raytune_llm.serving.batch.joined", lambda _: {0: sample})
+        monkeypatch.setattr("raytune_llm.serving.batch.join_deltas", lambda _: {0: sample})
         exam = GenerationTask.of(*load_eval_configs(keys))
         work = exam.start(Hardware.detect("float32", gpu=False))
         (record,) = work(json.loads(json.dumps(list(exam.items()))))

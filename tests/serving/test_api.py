@@ -13,13 +13,12 @@ from fastapi.testclient import TestClient
 
 from raytune_llm import UserError
 from raytune_llm.config.load import load_serve_config
-from raytune_llm.generation.backends import load_sampler
-from raytune_llm.generation.protocol import joined
+from raytune_llm.generation.protocol import join_deltas
+from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.http import make_routes
-from raytune_llm.serving.lineup import Lineup, in_memory
-from raytune_llm.serving.roster import Roster
+from raytune_llm.serving.registry import ModelRegistry, ModelSources, in_memory
 from tests.data.test_replies import AS_JSON
 from tests.support import tiny
 from tests.support.chats import WEATHER, call, result, turns
@@ -39,7 +38,7 @@ class Here:
 
     async def sample(self, requests):
         pieces = [piece async for some in self.stream(requests) for piece in some.items()]
-        return list(joined(pieces).values())
+        return list(join_deltas(pieces).values())
 
     async def score(self, items, max_length):
         return self.model.score(items, max_length)
@@ -47,12 +46,12 @@ class Here:
 
 def serve(model, **keys):
     config = load_serve_config({"model_name_or_path": model, "served_model_name": "base"} | keys)
-    lineup = Lineup.find(config)
+    lineup = ModelSources.find(config)
     sources = {"policy": lineup.policy and lineup.base, "reference": lineup.reference}
     backends = {k: Here(load_sampler(v, lineup.sampler, CPU)) for k, v in sources.items() if v}
     if lineup.reward:
         backends["reward"] = Here(load_scorer(lineup.reward, CPU))
-    routes = make_routes(Roster(lineup, backends, in_memory), config.api, down=list)
+    routes = make_routes(ModelRegistry(lineup, backends, in_memory), config.api, down=list)
     http = TestClient(routes, raise_server_exceptions=False)
     http.backends = backends
     http.openai = openai.OpenAI(
@@ -210,7 +209,7 @@ def test_tool_calls_and_reasoning_arrive_in_openais_fields(model_folder, tmp_pat
     (tmp_path / "own.jinja").write_text(AS_JSON)
     api, script = serve(model_folder, template=tmp_path / "own.jinja"), []
     monkeypatch.setattr(
-        "raytune_llm.generation.choice._draw", lambda *_: torch.tensor([script.pop(0)])
+        "raytune_llm.generation.sampling._draw", lambda *_: torch.tensor([script.pop(0)])
     )
     fields = {"model": "base", "messages": turns("Oslo?"), "tools": [WEATHER], "temperature": 1}
     end = ' {"city": "Oslo"}}\n</call><|end|>'

@@ -11,11 +11,11 @@ from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.row import Row
+from raytune_llm.generation.detokenizer import Detokenizer
 from raytune_llm.generation.protocol import Request, Sample
-from raytune_llm.generation.text import Answer
 from raytune_llm.hub.repo import Repo
+from raytune_llm.serving.input_processor import InputProcessor
 from raytune_llm.serving.schema import ChatRequest
-from raytune_llm.serving.speaker import Speaker
 
 WEATHER = {
     "type": "function",
@@ -103,7 +103,9 @@ def marked(template, example):
 
 
 def speaker_of(template):
-    return Speaker("tiny", template, None, Request([], 999, stop_ids=template.stop_ids), False)
+    return InputProcessor(
+        "tiny", template, None, Request([], 999, stop_ids=template.stop_ids), False
+    )
 
 
 def read_back(template, answer, tools=()):
@@ -113,7 +115,7 @@ def read_back(template, answer, tools=()):
     asked = ChatRequest(messages=turns("Well?"), tools=list(tools))
     (request,), make_reader = speaker_of(template).chat(asked)
     added = template.tokenizer.get_added_tokens_decoder()
-    text = Answer(request, template.tokenizer, frozenset(added))
+    text = Detokenizer(request, template.tokenizer, frozenset(added))
     reader, whole = make_reader(), Reply()
     for id in ids:
         piece = text.take(Sample([id], [0.0]))

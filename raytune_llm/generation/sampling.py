@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytune_llm.generation.protocol import Ranked, Request, Sample
+from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 
 _BLOCK = 128
 
 
 @dataclass
-class Draft:
+class SamplingState:
     """Each has its own random stream, so that its answer does not depend on its neighbours."""
 
     request: Request
@@ -26,7 +26,7 @@ class Draft:
         self.random = np.random.default_rng(self.request.seed)
 
 
-def choose(logits: Tensor, drafts: Sequence[Draft]) -> list[Sample]:
+def sample_tokens(logits: Tensor, drafts: Sequence[SamplingState]) -> list[Sample]:
     """[drafts, vocabulary] to a token for each."""
     requests, logits = [draft.request for draft in drafts], logits.float()
     divisors = [r.temperature if r.tempered and not r.is_greedy else 1.0 for r in requests]
@@ -54,12 +54,12 @@ def choose(logits: Tensor, drafts: Sequence[Draft]) -> list[Sample]:
     return samples
 
 
-def rank(logits: Tensor, ids: list[int], rivals: int) -> list[Ranked]:
+def rank(logits: Tensor, ids: list[int], rivals: int) -> list[PromptLogProb]:
     """How each of the given tokens stood, by the logits that came before it."""
     log_probs = logits.float().log_softmax(-1)
     own = log_probs.gather(1, torch.tensor(ids, device=logits.device)[:, None])
     ranks = (log_probs > own).sum(-1) + 1
-    return list(map(Ranked, own[:, 0].tolist(), ranks.tolist(), _best(log_probs, rivals)))
+    return list(map(PromptLogProb, own[:, 0].tolist(), ranks.tolist(), _best(log_probs, rivals)))
 
 
 def _best(log_probs: Tensor, count: int) -> list[dict[int, float]]:
@@ -71,7 +71,7 @@ def _column(values: Sequence[float], like: Tensor) -> Tensor:
     return like.new_tensor(values)[:, None]
 
 
-def _penalize(logits: Tensor, draft: Draft) -> bool:
+def _penalize(logits: Tensor, draft: SamplingState) -> bool:
     """Says whether it has changed any."""
     request = draft.request
     if (penalty := request.repetition_penalty) != 1:
@@ -87,7 +87,7 @@ def _penalize(logits: Tensor, draft: Draft) -> bool:
     return bool(changes) or penalty != 1
 
 
-def _draw(probs: Tensor, drafts: Sequence[Draft]) -> Tensor:
+def _draw(probs: Tensor, drafts: Sequence[SamplingState]) -> Tensor:
     requests = [draft.request for draft in drafts]
     if any(r.top_k or r.top_p < 1 or r.min_p for r in requests):
         probs *= probs >= _least_kept(probs, requests)
@@ -101,7 +101,7 @@ def _draw(probs: Tensor, drafts: Sequence[Draft]) -> Tensor:
     return (block * _BLOCK + _pick(blocks[range(len(probs)), block], drafts)).clamp(max=size - 1)
 
 
-def _pick(weights: Tensor, drafts: Sequence[Draft]) -> Tensor:
+def _pick(weights: Tensor, drafts: Sequence[SamplingState]) -> Tensor:
     cumulative = weights.cumsum(-1, dtype=torch.float64)
     draws = _column([draft.random.random() for draft in drafts], cumulative)
     found = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True)

@@ -17,14 +17,14 @@ _LONGEST_PAUSE = 15
 _POOL = urllib3.PoolManager(maxsize=64, timeout=_TIMEOUT, retries=False)
 
 
-class Refused(UserError):
+class RequestRejected(UserError):
     def __init__(self, message: str, status: int = 400) -> None:
         super().__init__(message)
         self.status = status
 
 
 @dataclass(frozen=True)
-class SideServer:
+class ExternalServer:
     role: str
     url: str
     patience: float  # seconds for which it may be down
@@ -38,9 +38,9 @@ class SideServer:
         try:
             return response.json()
         except ValueError:
-            raise self.garbled(response.data) from None
+            raise self.bad_response(response.data) from None
 
-    def garbled(self, answer: object) -> UserError:
+    def bad_response(self, answer: object) -> UserError:
         return UserError(f"{self} gave an answer of another form than is needed: {answer!r:.300}")
 
     def call(
@@ -60,7 +60,9 @@ class SideServer:
                     return response
                 cause = f"status {response.status}, {response.data.decode(errors='replace')!r:.400}"
                 if response.status not in _PASSING - {final}:
-                    raise Refused(f"{self} refused {route or 'a call'}: {cause}", response.status)
+                    raise RequestRejected(
+                        f"{self} refused {route or 'a call'}: {cause}", response.status
+                    )
             if down_since is None and self.patience:
                 log.warning("%s does not answer (%s). Trying for %g s.", self, cause, self.patience)
             down_since = down_since or time.monotonic()

@@ -1,10 +1,12 @@
 """Many LoRAs on one base, each applied to its own tokens of a pass."""
 
+import json
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -14,12 +16,15 @@ import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor
 
+from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import ServedAdapter
 from raytune_llm.models.adapters import Network, attach, unwrap
 from raytune_llm.models.base import load_meta_model
-from raytune_llm.models.lineage import Adapter
+from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter
+from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
+from raytune_llm.models.tuners import tune
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A, and B with the scale in it
 
@@ -129,3 +134,48 @@ class MixedLora:
                 down, up = factors[path]
                 own = inputs[0][..., rows, :].to(down.dtype)  # the layer may be kept in fp32
                 output[..., rows, :] += F.linear(F.linear(own, down), up)
+
+
+_WEIGHTS = "adapter_model.safetensors"
+
+
+class TrainedLora:
+    """With the adapters that it was started on top of, since the engine has only the base."""
+
+    def __init__(self, source: ModelSource, tuning: TuningSettings) -> None:
+        under, outline = source.adapters, load_meta_model(source, None)
+        if source.continues_adapter(tuning):
+            under, self._outline = under[:-1], attach(outline, under[-1])
+        else:
+            self._outline = tune(outline, source, tuning)
+        self._under = [read_factors(source, adapter) for adapter in under]
+
+    def pack(self, buckets: Iterable[Weights]) -> bytes:
+        weights = {name: weight for bucket in buckets for name, weight in bucket.items()}
+        return pack([*self._under, factors_of(self._outline, weights, "The trained adapter")])
+
+
+def write_adapter(packed: bytes, folder: Path, base: str) -> int:
+    """As PEFT would save it. Gives its rank."""
+    factors = unpack(packed)
+    rank = max(len(down) for down, _ in factors.values())
+    config = {
+        "peft_type": "LORA",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": sorted({path.rpartition(".")[2] for path in factors}),
+    }
+    folder.mkdir(parents=True)
+    (folder / _WEIGHTS).write_bytes(packed)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
+    return rank
+
+
+def remove_adapter(folder: Path) -> None:
+    """What `write_adapter` wrote, and nothing that has joined it or been linked in its place."""
+    if not (folder.is_symlink() or folder.parent.is_symlink()):
+        with suppress(OSError):
+            for name in (_WEIGHTS, ADAPTER_CONFIG):
+                (folder / name).unlink(missing_ok=True)
+            folder.rmdir()

@@ -31,13 +31,13 @@ from raytune_llm.serving.schema import ChatRequest, NamedTool, Sampling
 _AS_GIVEN = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
-class Prompted(NamedTuple):
+class ProcessedInput(NamedTuple):
     requests: list[Request]
     reader: Callable[..., ReplyReader]  # a new one for each answer
 
 
 @dataclass(frozen=True)
-class Speaker:
+class InputProcessor:
     name: str
     template: ChatTemplate
     positions: int | None
@@ -45,7 +45,7 @@ class Speaker:
     samples: bool  # where a request does not say
 
     @classmethod
-    def of(cls, name: str, source: ModelSource, config: SpeakingConfig) -> "Speaker":
+    def build(cls, name: str, source: ModelSource, config: SpeakingConfig) -> "InputProcessor":
         template, given = load_template(source.tokenizer, config.chat), config.generation
         try:
             own = _generation_config(source)
@@ -68,7 +68,7 @@ class Speaker:
         by_default = bool(own.do_sample) and given.num_beams == 1
         return cls(name, template, source.positions, defaults, _samples(given, by_default))
 
-    def with_adapter(self, adapter: ServedAdapter) -> "Speaker":
+    def with_adapter(self, adapter: ServedAdapter) -> "InputProcessor":
         return replace(self, defaults=replace(self.defaults, adapter=adapter))
 
     @cached_property
@@ -93,7 +93,7 @@ class Speaker:
             return [request] * asked.n
         return [replace(request, seed=(asked.seed + n) % 2**63) for n in range(asked.n)]
 
-    def chat(self, asked: ChatRequest) -> Prompted:
+    def chat(self, asked: ChatRequest) -> ProcessedInput:
         if asked.top_logprobs and not asked.logprobs:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         with _as_user_error():
@@ -104,11 +104,11 @@ class Speaker:
             more = {"max_new_tokens": limit, "top_log_probs": asked.top_logprobs}
             requests, reader = self.answer(conversation, asked, asked.tool_choice, **more)
         most_calls = None if asked.parallel_tool_calls else 1
-        return Prompted(requests, partial(reader, most_calls=most_calls))
+        return ProcessedInput(requests, partial(reader, most_calls=most_calls))
 
     def answer(
         self, conversation: Conversation, asked: Sampling, tool_choice: Any = "auto", **more: Any
-    ) -> Prompted:
+    ) -> ProcessedInput:
         """The prompt is rendered just as in training. Raises BadRow if it cannot be."""
         prompt = fit_to_template(
             replace(conversation, answers=[]), self.template.dialect, {}
@@ -120,10 +120,12 @@ class Speaker:
         text = self.template.render(prompt, tools, to_answer=True)
         is_thinking = text.rstrip().endswith(THINK)
         start = self._forced_start(tool_choice, tools, is_thinking)
-        spelled = self.format.special_ids if tools else self._of_reasoning
+        kept_special_ids = self.format.special_ids if tools else self._of_reasoning
         ids = self.template.encode(text + start)
-        requests = self.requests(ids, asked, continues_text=bool(start), spelled=spelled, **more)
-        return Prompted(
+        requests = self.requests(
+            ids, asked, continues_text=bool(start), kept_special_ids=kept_special_ids, **more
+        )
+        return ProcessedInput(
             requests, partial(ReplyReader, self.format, tools, is_thinking, unescape(start))
         )
 

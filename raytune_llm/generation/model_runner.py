@@ -13,10 +13,10 @@ import transformers
 from torch import Tensor, nn
 
 from raytune_llm.generation import scheduler
-from raytune_llm.generation.graphs import DecodeGraphs, can_use_graphs
+from raytune_llm.generation.cuda_graphs import DecodeGraphs, can_use_graphs
+from raytune_llm.generation.fused_layers import LeanLayers
 from raytune_llm.generation.kv_cache import CachedLayout, KvCache
-from raytune_llm.generation.lean_layers import LeanLayers
-from raytune_llm.generation.mixed_lora import MixedLora
+from raytune_llm.generation.lora import MixedLora
 from raytune_llm.generation.protocol import Request, Sample, ServedAdapter
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.attention import PACKED
@@ -26,7 +26,7 @@ from raytune_llm.models.kernels import FEW_ROWS, PrepackedLinear
 _STATE_NAMES = ("cache", "cache_params", "past_key_values")  # by architecture and version
 
 
-class Work(NamedTuple):
+class ModelInput(NamedTuple):
     piece: scheduler.Piece
     adapter: ServedAdapter | None
     rows: int  # how many of its last tokens need logits
@@ -37,7 +37,7 @@ class Work(NamedTuple):
         return self.piece.stop - self.piece.start == self.rows == 1 and not self.adapter
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, network: Network, cuda_graphs: bool = False) -> None:
         self.model = unwrap(network.eval())
         trunk = Decoder(self.model)
@@ -77,7 +77,7 @@ class Runner:
         self.graphs = None  # they would go on using the old cache's memory
         self._cache = KvCache(tokens)
         sequence = scheduler.Sequence(-1, [0], "", slots=np.zeros(1, np.int64))
-        self.run([Work(scheduler.Piece(sequence, 0, 1), None, 1)])
+        self.run([ModelInput(scheduler.Piece(sequence, 0, 1), None, 1)])
         if self._uses_graphs:
             self.graphs = DecodeGraphs(self.model, self._cache)
         return self._cache.bytes_per_token
@@ -87,7 +87,7 @@ class Runner:
         self._states = {key: self._states[key] for key in keys if key in self._states}
 
     @torch.inference_mode()
-    def run(self, works: Sequence[Work]) -> dict[int, Tensor]:
+    def run(self, works: Sequence[ModelInput]) -> dict[int, Tensor]:
         """The logits that were asked for, by sequence."""
         flat = [work for work in works if work.piece.sequence.is_flat]
         flat.sort(key=lambda work: work.piece.sequence.scope)
@@ -116,7 +116,7 @@ class Runner:
         log_probs = logits.float().log_softmax(-1).gather(1, ids[:, None].to(logits.device))
         return Sample(ids.tolist(), log_probs[:, 0].tolist())
 
-    def _flat(self, works: list[Work]) -> Iterator[tuple[int, Tensor]]:
+    def _flat(self, works: list[ModelInput]) -> Iterator[tuple[int, Tensor]]:
         pieces = [work.piece for work in works]
         if self.graphs and all(work.suits_graph for work in works):
             logits = self.graphs.run(pieces, partial(self._eager, works))
@@ -125,7 +125,7 @@ class Runner:
         keys = (piece.sequence.key for piece in pieces)
         return zip(keys, logits.split([work.rows for work in works]), strict=True)
 
-    def _eager(self, works: list[Work]) -> Tensor:
+    def _eager(self, works: list[ModelInput]) -> Tensor:
         pieces = [work.piece for work in works]
         lengths = [piece.stop - piece.start for piece in pieces]
         ends = zip(works, accumulate(lengths), strict=True)
@@ -143,7 +143,7 @@ class Runner:
             )
         return logits
 
-    def _alone(self, work: Work) -> Tensor:
+    def _alone(self, work: ModelInput) -> Tensor:
         _, start, stop = work.piece
         if start in self._rope.switches:
             start = 0  # its earlier keys were made with the other frequencies
@@ -154,7 +154,7 @@ class Runner:
             logits = self._extend(work, first, end)
         return logits
 
-    def _extend(self, work: Work, start: int, stop: int) -> Tensor:
+    def _extend(self, work: ModelInput, start: int, stop: int) -> Tensor:
         sequence = work.piece.sequence
         name = next((name for name in _STATE_NAMES if name in self._arguments), "past_key_values")
         state = {name: self._states[sequence.key] if start else None, "use_cache": True}

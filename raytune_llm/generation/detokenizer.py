@@ -10,13 +10,13 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 4  # tokens, which is enough for the longest character
 
 
-class Answer:
+class Detokenizer:
     """Text is given out only once it is certain: whole characters that start no stop string."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, special: frozenset[int]) -> None:
         self._request = request
         self._tokenizer = tokenizer
-        self._silent = special - request.spelled
+        self._silent = special - request.kept_special_ids
         self._room = request.max_new_tokens
         # A token's text can depend on the one before it, so those last read stay in the window.
         self._window = _context(request.prompt, tokenizer) if request.continues_text else []
@@ -36,7 +36,7 @@ class Answer:
             if self._room <= 0:
                 new.finish = new.finish or "length"
             self._held += (text := self._decode(is_last=bool(new.finish)))
-            new.widths.append(len(text))
+            new.text_lengths.append(len(text))
             self._give(new)
             if new.finish:
                 del new.ids[count:], new.log_probs[count:], new.best[count:]
@@ -67,9 +67,13 @@ class Answer:
         self._held = held[certain:]
 
 
-def widths_of(ids: list[int], tokenizer: Tokenizer) -> list[int]:
+def text_lengths_of(ids: list[int], tokenizer: Tokenizer) -> list[int]:
     """As `Sample.widths`, for any tokens."""
-    return Answer(Request([], len(ids)), tokenizer, frozenset()).take(Sample(list(ids))).widths
+    return (
+        Detokenizer(Request([], len(ids)), tokenizer, frozenset())
+        .take(Sample(list(ids)))
+        .text_lengths
+    )
 
 
 def _context(prompt: list[int], tokenizer: Tokenizer) -> list[int]:

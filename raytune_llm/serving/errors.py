@@ -16,7 +16,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
-class Refusal(HTTPException):
+class ApiError(HTTPException):
     def __init__(
         self, status: int, message: str, *, code: str | None = None, param: str | None = None
     ) -> None:
@@ -24,9 +24,9 @@ class Refusal(HTTPException):
         self.code, self.param = code, param
 
     @classmethod
-    def of(cls, error: BaseException) -> "Refusal":
+    def of(cls, error: BaseException) -> "ApiError":
         match getattr(error, "cause", error):  # Ray wraps what a replica raises
-            case Refusal() as refusal:
+            case ApiError() as refusal:
                 return refusal
             case HTTPException(status_code=status, detail=detail):
                 return cls(status, detail)
