@@ -25,8 +25,8 @@ from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.losses.terms import sft_loss
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel
+from raytune_llm.training.distributed import Communicator
 from raytune_llm.training.learner import Learner
-from raytune_llm.training.world import World
 
 VOCABULARY = 128_256
 PLAIN_ROWS_PER_PASS = 16
@@ -73,7 +73,7 @@ def ours(recompute: bool, tokens_per_pass: int | None) -> Update:
         model.enable_gradient_checkpointing()
     engine = PlainEngine(model, OptimizerFactory(OptimizerSettings()), hardware)
     budget = tokens_per_pass or hardware.micro_batch_tokens
-    learner = Learner(model, engine, sft_loss, World(), hardware, budget)
+    learner = Learner(model, engine, sft_loss, Communicator(), hardware, budget)
     return lambda step: learner.update(step, 1e-4)["loss"]
 
 

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu import make_network
 from raytune_llm.preview import check_data
-from raytune_llm.training.local import train_locally
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 
 WAYS = {"LoRA": {}, "QLoRA": {"quantization_bit": 4}, "full": {"finetuning_type": "full"}}

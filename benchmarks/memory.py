@@ -36,12 +36,12 @@ def work(keys: dict[str, Any]) -> None:
     from raytune_llm.config.load import load_train_config
     from raytune_llm.config.model_checks import zero_config
     from raytune_llm.engines.zero import DeepSpeed
-    from raytune_llm.training.local import train_locally
+    from raytune_llm.worker import train_locally
 
     config = load_train_config(keys)
     dist.init_process_group("gloo", f"file://{keys['output_dir']}.meeting", rank=0, world_size=1)
     idle = resident_gib("VmRSS")
-    train_locally(config, lambda around: replace(around, backend=DeepSpeed(zero_config(config))))
+    train_locally(config, lambda context: replace(context, backend=DeepSpeed(zero_config(config))))
     print(resident_gib("VmHWM") - idle)
 
 

@@ -132,9 +132,9 @@ def stage_keys(tmp_path_factory, model_folder, classifier_folder):
 def train(tmp_path, stage_keys):
     """Runs a stage in this process, and returns its run folder."""
     from raytune_llm.config.load import load_train_config
-    from raytune_llm.training.local import train_locally
+    from raytune_llm.worker import train_locally
 
-    def run(stage, name="run", adjust=lambda around: around, **keys):
+    def run(stage, name="run", adjust=lambda context: context, **keys):
         folder = tmp_path / name
         train_locally(load_train_config(stage_keys[stage], keys, {"output_dir": folder}), adjust)
         return folder

@@ -31,10 +31,10 @@ from raytune_llm.search.state import Trial
 from raytune_llm.search.sweep import MOST_HELD_OUT, Sweep
 from raytune_llm.search.table import LiveTable
 from raytune_llm.training.job import Job, prepare_job
+from raytune_llm.training.loop import in_steps
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import RunFolder
-from raytune_llm.training.schedule import in_steps
 from raytune_llm.training.trackers import TrackerEnvironment
 
 log = logging.getLogger(__name__)

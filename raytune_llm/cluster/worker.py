@@ -83,9 +83,9 @@ def _train(assignment: Assignment, course: Callable[[], Course], line: Line, sea
     with never_collected(), hidden("mlflow"):
         from raytune_llm.engines.zero import DeepSpeed
         from raytune_llm.models.hardware import Hardware
+        from raytune_llm.training.distributed import Communicator
         from raytune_llm.training.services import Services
-        from raytune_llm.training.worker import Surroundings, run_worker
-        from raytune_llm.training.world import World
+        from raytune_llm.worker import WorkerContext, run_worker
 
     job, config = assignment.job, assignment.job.config
     sharers = seat.workers_here * assignment.neighbours * (1 + config.overlaps)
@@ -103,13 +103,13 @@ def _train(assignment: Assignment, course: Callable[[], Course], line: Line, sea
         is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in judges)
         services = replace(services, share_cores=is_unreserved and not hardware.is_gpu)
     plan, shards = course()
-    around = Surroundings(
+    context = WorkerContext(
         tables={
             split: [partial(shards.tables, split, number) for number in range(len(sources))]
             for split, sources in job.sources.items()
         },
         hardware=hardware,
-        world=World(seat.rank, seat.workers),
+        comm=Communicator(seat.rank, seat.workers),
         backend=DeepSpeed(assignment.zero_config),
         services=services,
         wait_for_services=assignment.wait_for_deployments,
@@ -117,4 +117,4 @@ def _train(assignment: Assignment, course: Callable[[], Course], line: Line, sea
         should_pause=line.should_pause,
         kept=seat.kept,
     )
-    return run_worker(job, plan, around)
+    return run_worker(job, plan, context)

@@ -39,10 +39,10 @@ from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 from raytune_llm.serving.batch import BatchInference, BatchWorker, Record, RowRequest
 from raytune_llm.storage.location import Location
+from raytune_llm.training.find_models import find_rewards
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run_folder import PREDICT_FILE, PREDICTIONS_FILE, RunFolder
-from raytune_llm.training.side_models import find_rewards
 from raytune_llm.user_code import UserFunction
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from raytune_llm.rewards.trajectory import TrajectoryGroups, as_group, flatten, 
 from raytune_llm.rl.reading import read_attempts
 from raytune_llm.rl.rollouts import Clock, Draw, Rollouts
 from raytune_llm.rl.watch import Watch, describe, record_of
-from raytune_llm.training.batches import Batches
 from raytune_llm.training.feeds import Feed, Step
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
+from raytune_llm.training.loop import is_due
 from raytune_llm.training.reference import reference_reader
-from raytune_llm.training.schedule import is_due
 from raytune_llm.training.services import Services
+from raytune_llm.training.trainer import StepLoader
 
 Updates = Iterable[list[Group]]
 
@@ -23,7 +23,7 @@ Updates = Iterable[list[Group]]
 class OnlineFeed(Feed):
     """A stage says how many answers a prompt gets, and what updates are made of them."""
 
-    def __init__(self, job: Job, services: Services, learner: Learner, batches: Batches) -> None:
+    def __init__(self, job: Job, services: Services, learner: Learner, batches: StepLoader) -> None:
         config = job.config
         assert isinstance(config, OnlineConfig)
         self._online, self._learner, self._batches = config, learner, batches
@@ -79,13 +79,13 @@ class OnlineFeed(Feed):
         raise NotImplementedError
 
     def _read_own(self, groups: TrajectoryGroups) -> list[CompletionOutputs]:
-        return read_attempts(self._learner.read, groups, self._learner.tokens_per_pass)
+        return read_attempts(self._learner.forward, groups, self._learner.micro_batch_tokens)
 
     def _read_reference(self, groups: TrajectoryGroups) -> list[list[float]]:
         known = [each.reference for each in flatten(groups) if each.reference is not None]
         if known or not self._reference:
             return known
-        readings = read_attempts(self._reference, groups, self._learner.tokens_per_pass)
+        readings = read_attempts(self._reference, groups, self._learner.micro_batch_tokens)
         return [reading.log_probs for reading in readings]
 
 

@@ -14,16 +14,16 @@ from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, as_grou
 from raytune_llm.rl.feed import OnlineFeed, Updates
 from raytune_llm.rl.rollouts import Clock, Draw
 from raytune_llm.rl.teachers import Teachers
-from raytune_llm.training.batches import Batches
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.services import Services
+from raytune_llm.training.trainer import StepLoader
 
 _CHOOSING = 2**31  # this use of the seed has its own stream of numbers
 
 
 class GkdFeed(OnlineFeed):
-    def __init__(self, job: Job, services: Services, learner: Learner, batches: Batches) -> None:
+    def __init__(self, job: Job, services: Services, learner: Learner, batches: StepLoader) -> None:
         super().__init__(job, services, learner, batches)
         assert isinstance(job.config, GkdConfig)
         self._settings = job.config.gkd
@@ -40,14 +40,14 @@ class GkdFeed(OnlineFeed):
         if self._is_sampled(draw.step):
             groups, metrics = super()._gather(draw, clock)
             return groups, metrics | {"on_policy": 1.0}
-        world, player = self._learner.world, self._rollouts.player
+        comm, player = self._learner.comm, self._rollouts.player
         attempts = [Trajectory(row) for row in draw.examples]
         if self._settings.seq_kd:
-            mine, seeds = world.share(attempts), world.share(self._rollouts.seeds(draw))
+            mine, seeds = comm.shard(attempts), comm.shard(self._rollouts.seeds(draw))
             with clock.timing("sampling"):
                 ask = partial(self._teachers.sample, [attempt.example for attempt in mine])
                 player.play(mine, [seed for (seed,) in seeds], ask)
-            attempts = [replace(each, log_probs=[]) for each in world.unshare(mine)]
+            attempts = [replace(each, log_probs=[]) for each in comm.unshard(mine)]
         else:
             for attempt in attempts:
                 (given,) = attempt.example.groups[0].completions

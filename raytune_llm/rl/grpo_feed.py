@@ -15,11 +15,11 @@ from raytune_llm.rl.feed import OnlineFeed, Updates
 from raytune_llm.rl.rollouts import Clock, Draw
 from raytune_llm.rl.teachers import Teachers
 from raytune_llm.rl.watch import describe
-from raytune_llm.training.batches import Batches
 from raytune_llm.training.job import Job
-from raytune_llm.training.journal import mean_of
 from raytune_llm.training.learner import Learner, Metrics
+from raytune_llm.training.metrics import mean_of
 from raytune_llm.training.services import Services
+from raytune_llm.training.trainer import StepLoader
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ Answer = tuple[Trajectory, Completion]  # the second has the loss's columns
 
 
 class GrpoFeed(OnlineFeed):
-    def __init__(self, job: Job, services: Services, learner: Learner, batches: Batches) -> None:
+    def __init__(self, job: Job, services: Services, learner: Learner, batches: StepLoader) -> None:
         super().__init__(job, services, learner, batches)
         config = job.config
         assert isinstance(config, GrpoConfig)
@@ -135,7 +135,7 @@ class GrpoFeed(OnlineFeed):
             row = attempts[0].example
             group = Group(row.groups[0].prompt, list(map(self._masked, attempts, completions)))
             is_coupled = self._settings.loss_type == "real"
-            parts = [group] if is_coupled else self._learner.cut(group)
+            parts = [group] if is_coupled else self._learner.split(group)
             found += [(row, part) for part in parts]
         return found
 
@@ -157,7 +157,9 @@ class GrpoFeed(OnlineFeed):
         """The quantile spans an update, and is of the weights just before it."""
         logged = []
         for groups in updates:
-            entropies = [[np.array(r.entropy) for r in each] for each in self._learner.read(groups)]
+            entropies = [
+                [np.array(r.entropy) for r in each] for each in self._learner.forward(groups)
+            ]
             if not len(every := np.concatenate([one for each in entropies for one in each])):
                 yield groups
                 continue

@@ -14,14 +14,14 @@ from raytune_llm.data.groups import Group
 from raytune_llm.losses.ppo import Rollout, RunningScores, adapted_kl_coef, ppo_columns
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, as_group, flatten
 from raytune_llm.rl.feed import OnlineFeed, Updates
-from raytune_llm.training.batches import Batches
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.services import Services
+from raytune_llm.training.trainer import StepLoader
 
 
 class PpoFeed(OnlineFeed):
-    def __init__(self, job: Job, services: Services, learner: Learner, batches: Batches) -> None:
+    def __init__(self, job: Job, services: Services, learner: Learner, batches: StepLoader) -> None:
         super().__init__(job, services, learner, batches)
         assert isinstance(job.config, PpoConfig)
         self._settings = job.config.ppo  # with `kl_coef` as it is now

@@ -82,11 +82,11 @@ class Rollouts:
         else:
             if self._ahead:  # an evaluation is about to change the sampler's weights
                 self._ahead.future.result()
-                self._learner.world.gather(None)
+                self._learner.comm.all_gather(None)
             self._send_weights(draw.step, 0, clock)
             mine, spent = self._collect(draw, self._version)
         clock.add(spent)
-        return self._learner.world.unshare(mine)
+        return self._learner.comm.unshard(mine)
 
     def begin(self, draw: Draw, clock: Clock) -> None:
         """Starts on the next step's answers. Call it before this step's first update."""
@@ -112,23 +112,23 @@ class Rollouts:
         """Unless the sampler's are at most `lag` steps older."""
         if step and self._sent_at and step - self._sent_at <= lag:
             return
-        world, policy = self._learner.world, self._services.policy
+        comm, policy = self._learner.comm, self._services.policy
         assert policy
         with clock.timing("weights"):
-            if world.is_first or not policy.is_shared:
+            if comm.is_rank0 or not policy.is_shared:
                 self._version = policy.publish(self._learner.buckets(is_wanted=True))
             else:
                 list(self._learner.buckets(is_wanted=False))
-            self._version = world.broadcast(self._version)
+            self._version = comm.broadcast(self._version)
         self._sent_at = step or None
 
     def _collect(self, draw: Draw, version: int) -> tuple[TrajectoryGroups, Clock]:
-        world, policy, clock = self._learner.world, self._services.policy, Clock()
+        comm, policy, clock = self._learner.comm, self._services.policy, Clock()
         assert policy
         groups = [
-            [Trajectory(row) for _ in range(draw.answers)] for row in world.share(draw.examples)
+            [Trajectory(row) for _ in range(draw.answers)] for row in comm.shard(draw.examples)
         ]
-        seeds = [seed for each in world.share(self.seeds(draw)) for seed in each]
+        seeds = [seed for each in comm.shard(self.seeds(draw)) for seed in each]
         with clock.timing("sampling"):
             self.player.play(flatten(groups), seeds, partial(policy.sample, version=version))
         with clock.timing("scoring"), ThreadPoolExecutor(1) as thread:
@@ -137,7 +137,7 @@ class Rollouts:
             if self._services.share_cores:
                 judging.result()  # on the same cores, two models at once take longer than in turn
             if (reference := self._services.reference) and self._reads_reference:
-                readings = read_attempts(reference.read, played, self._learner.tokens_per_pass)
+                readings = read_attempts(reference.read, played, self._learner.micro_batch_tokens)
                 for attempt, reading in zip(flatten(played), readings, strict=True):
                     attempt.reference = reading.log_probs
             judging.result()

@@ -32,12 +32,12 @@ class Teachers:
         ]
         self._clients = [CompletionsClient(server, template) for server in servers]
         self._as_student = (
-            reference_reader(learner, None) if config.teacher_is_start else learner.read
+            reference_reader(learner, None) if config.teacher_is_start else learner.forward
         )
 
     def read(self, rows: list[Example], groups: list[Group]) -> dict[int, list[CompletionOutputs]]:
         """By index, of those groups that this worker would train on. Every worker calls it."""
-        mine = self._learner.own(groups)
+        mine = self._learner.local_indices(groups)
         groups = [replace(g, prompt=_prompt(row)) for row, g in zip(rows, groups, strict=True)]
         own_rows, own = [rows[index] for index in mine], [groups[index] for index in mine]
         if self._model:

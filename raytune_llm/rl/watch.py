@@ -12,8 +12,8 @@ from raytune_llm.data.display import printable
 from raytune_llm.errors import UserError
 from raytune_llm.losses.advantages import deviation
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
-from raytune_llm.training.journal import mean_of
 from raytune_llm.training.learner import Metrics
+from raytune_llm.training.metrics import mean_of
 
 log = logging.getLogger(__name__)
 

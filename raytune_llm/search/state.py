@@ -14,10 +14,9 @@ from raytune_llm.search.space import Point, Space
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import LOCK_FILE
 from raytune_llm.storage.written import Written
-from raytune_llm.training.data_record import is_same_data
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.resuming import WAYS_OUT, changed_settings
+from raytune_llm.training.resuming import WAYS_OUT, changed_settings, is_same_data
 from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json, as_stored
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"

@@ -24,8 +24,7 @@ from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.copies import passing_copy
 from raytune_llm.storage.location import Location
 from raytune_llm.training.learner import Learner
-from raytune_llm.training.run_folder import CARD_FILE, TRAINER_LOG, RunFolder
-from raytune_llm.training.saved import STATE_FILE
+from raytune_llm.training.run_folder import CARD_FILE, STATE_FILE, TRAINER_LOG, RunFolder
 
 State = dict[str, Any]
 
@@ -39,7 +38,7 @@ def save_model(learner: Learner, saver: Saver, folder: RunFolder) -> None:
 
 def save_checkpoint(learner: Learner, saver: Saver, state: State, folder: RunFolder) -> None:
     """With the run's record and its log so far, so that it needs nothing beside it."""
-    is_first = learner.world.is_first
+    is_first = learner.comm.is_rank0
     with _for_first(learner, folder.drafting_checkpoint(state["step"])) as draft:
         _write_model(learner, saver, draft)
         for slot in (WEIGHT, *_slots(learner)):
@@ -64,7 +63,7 @@ def load_checkpoint(learner: Learner, location: Location, only_weights: bool = F
     if not learner.is_sound():  # priming would be skipped, and hand the model nothing
         for weight in learner.held():
             weight.data.zero_()
-    with passing_copy(location, learner.world.broadcast(uuid.uuid4().hex)) as folder:
+    with passing_copy(location, learner.comm.broadcast(uuid.uuid4().hex)) as folder:
         state = json.loads((folder / STATE_FILE).read_text())
         state["log"] = (folder / TRAINER_LOG).read_bytes()
         _require_same_weights(learner, folder, location)
@@ -74,17 +73,17 @@ def load_checkpoint(learner: Learner, location: Location, only_weights: bool = F
             learner.engine.restore_loss_scale(state["loss_scale"])
             for slot in _slots(learner):
                 _write_slot(learner, folder, slot)
-        learner.world.gather(None)  # the others are done with the copy
+        learner.comm.all_gather(None)  # the others are done with the copy
     return state
 
 
 def _for_first(learner: Learner, writing: AbstractContextManager[Path]) -> Any:
-    return writing if learner.world.is_first else _NOWHERE
+    return writing if learner.comm.is_rank0 else _NOWHERE
 
 
 def _write_model(learner: Learner, saver: Saver, folder: Path) -> None:
-    weights = network_weights(learner.collect()) | saver.frozen_weights(keep=learner.world.is_first)
-    if learner.world.is_first:
+    weights = network_weights(learner.collect()) | saver.frozen_weights(keep=learner.comm.is_rank0)
+    if learner.comm.is_rank0:
         saver.save(weights, folder)
         (folder / CARD_FILE).unlink(missing_ok=True)  # PEFT's, which is an empty form
 

@@ -23,13 +23,14 @@ from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.functions import find_functions
 from raytune_llm.storage.location import Location
-from raytune_llm.training.side_models import (
+from raytune_llm.training.find_models import (
     find_reference,
     find_rewards,
+    find_start,
     find_teacher,
+    labels_of,
     require_same_tokens,
 )
-from raytune_llm.training.start import find_start, labels_of
 from raytune_llm.user_code import UserFunction
 
 log = logging.getLogger(__name__)

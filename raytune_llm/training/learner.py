@@ -21,7 +21,7 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import CompletionOutputs, regroup, split_outputs
 from raytune_llm.models.model import Model, Outputs, network_weights
 from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL, SequenceParallelGroup
-from raytune_llm.training.world import World
+from raytune_llm.training.distributed import Communicator
 
 Metrics = dict[str, float]
 Counts = dict[Unit, float]
@@ -37,9 +37,9 @@ class Learner:
     model: Model
     engine: Engine
     objective: Objective
-    world: World
+    comm: Communicator
     hardware: Hardware
-    tokens_per_pass: int
+    micro_batch_tokens: int
     team: SequenceParallelGroup = NO_SEQUENCE_PARALLEL  # its members run the same passes
 
     def prime(self, updates_done: int = 0) -> None:
@@ -67,7 +67,7 @@ class Learner:
                 self.engine.backward(loss / self.team.size + 0 * loss.detach() * every)
         set_learning_rate(self.engine.optimizers, rate)
         norm = self.engine.step()
-        return tally.means(counts, self.world, self.team.size) | {"grad_norm": norm}
+        return tally.means(counts, self.comm, self.team.size) | {"grad_norm": norm}
 
     @torch.no_grad()
     def evaluate(self, chunks: Iterable[Sequence[Group]]) -> Metrics:
@@ -79,22 +79,22 @@ class Learner:
                 outputs = self._forward(batch)
                 if indices:
                     tally.add(self.objective(outputs, batch))
-        return tally.means(counts, self.world, self.team.size)
+        return tally.means(counts, self.comm, self.team.size)
 
     @torch.no_grad()
-    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
+    def forward(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         """What the model makes of each group's completions now."""
         self.model.eval()
         mine: dict[int, list[CompletionOutputs]] = {}
         for indices, batch in self._passes(self.model.micro_batcher.split_unshared(groups)):
             readings = split_outputs(self._forward(batch), batch)
             mine.update(zip(indices, readings, strict=False))
-        found = {index: read for part in self.world.gather(mine) for index, read in part.items()}
+        found = {index: read for part in self.comm.all_gather(mine) for index, read in part.items()}
         return regroup(found, groups)
 
     def is_sound(self) -> bool:
         """Whether the model still gives numbers."""
-        ((reading,),) = self.read([_FILLER])
+        ((reading,),) = self.forward([_FILLER])
         return all(map(math.isfinite, [*reading.log_probs, reading.score or 0.0]))
 
     def held(self) -> list[Tensor]:
@@ -109,7 +109,7 @@ class Learner:
         for name in self.model.trainable():
             if slot == WEIGHT or slot in self.engine.slots(name):
                 whole = self.engine.read(name, slot)
-                if self.world.is_first:
+                if self.comm.is_rank0:
                     tensors[name] = whole.cpu()
         return tensors
 
@@ -133,11 +133,11 @@ class Learner:
         if bucket:
             yield network_weights(bucket)
 
-    def cut(self, group: Group) -> list[Group]:
+    def split(self, group: Group) -> list[Group]:
         """Parts that fit a micro-batch, for a loss that does not couple the completions."""
-        return self.model.micro_batcher.split(group, self.tokens_per_pass)
+        return self.model.micro_batcher.split(group, self.micro_batch_tokens)
 
-    def own(self, groups: Sequence[Group]) -> list[int]:
+    def local_indices(self, groups: Sequence[Group]) -> list[int]:
         """Which of the groups this worker would train on. Only they need their columns."""
         return [index for indices in self._dealt(groups) for index in indices]
 
@@ -157,9 +157,9 @@ class Learner:
             yield indices, make_batch(members, self.hardware.device)
 
     def _dealt(self, groups: Sequence[Group]) -> list[list[int]]:
-        workers = self.world.size // self.team.size
-        dealt = self.model.micro_batcher.assign(groups, self.tokens_per_pass, workers)
-        return dealt[self.world.rank // self.team.size]
+        workers = self.comm.size // self.team.size
+        dealt = self.model.micro_batcher.assign(groups, self.micro_batch_tokens, workers)
+        return dealt[self.comm.rank // self.team.size]
 
     def _forward(self, batch: Batch) -> Outputs:
         with self._minding_memory(batch):
@@ -173,7 +173,7 @@ class Learner:
             if not is_out_of_memory(error):
                 raise
             tokens, (first, *others) = self.model.micro_batcher.cost(batch.groups), batch.groups
-            if others or (len(first.completions) > 2 and tokens <= self.tokens_per_pass):
+            if others or (len(first.completions) > 2 and tokens <= self.micro_batch_tokens):
                 raise PassTooLarge(tokens // self.team.size) from None
             raise UserError(
                 f"Out of memory in a pass of {tokens:,} tokens that cannot be divided. Lower "
@@ -199,10 +199,10 @@ class _Tally:
             self._sums.get((name, more.over), 0) + more.value.detach().double()
         )
 
-    def means(self, counts: Counts, world: World, copies: int) -> Metrics:
+    def means(self, counts: Counts, comm: Communicator, copies: int) -> Metrics:
         means: Metrics = {}
         values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
-        for sums in world.gather(dict(zip(self._sums, values, strict=True))):
+        for sums in comm.all_gather(dict(zip(self._sums, values, strict=True))):
             for (name, over), value in sums.items():
                 if counts[over] or name == "loss":
                     means[name] = means.get(name, 0.0) + value / (counts[over] or 1) / copies

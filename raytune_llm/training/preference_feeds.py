@@ -22,7 +22,7 @@ class DpoFeed(Feed):
         totals = self._reference(groups)
         groups = [g.with_columns(reference=each) for g, each in zip(groups, totals, strict=True)]
         if self._objective.sorts:
-            now = log_probs_of(self._learner.read(groups))
+            now = log_probs_of(self._learner.forward(groups))
             pairs = self._objective.pairs(now, torch.tensor(totals, dtype=torch.float64))
             ranked = rivals(pairs).tolist()
             groups = [g.with_columns(rivals=each) for g, each in zip(groups, ranked, strict=True)]
@@ -52,6 +52,6 @@ class KtoFeed(Feed):
             )
         own, reference = (
             answer_sums(log_probs_of(read(crossed)))
-            for read in (self._learner.read, self._reference.read)
+            for read in (self._learner.forward, self._reference.read)
         )
         return max(float((own - reference).mean()), 0.0)

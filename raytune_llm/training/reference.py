@@ -21,8 +21,8 @@ def reference_reader(learner: Learner, own_model: Reference | None) -> Read:
     """Made before the first update and before any checkpoint is loaded."""
     if own_model is None:
         return _AsFound(learner).read
-    world = learner.world
-    return lambda groups: world.unshare(own_model.read(world.share(list(groups))))
+    comm = learner.comm
+    return lambda groups: comm.unshard(own_model.read(comm.shard(list(groups))))
 
 
 class _AsFound:
@@ -38,7 +38,7 @@ class _AsFound:
     def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         self._swap()
         try:
-            return self._learner.read(groups)
+            return self._learner.forward(groups)
         finally:
             self._swap()
 

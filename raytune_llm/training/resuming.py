@@ -2,10 +2,17 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable
-from typing import NamedTuple
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from itertools import islice
+from typing import Any, NamedTuple
 
 from raytune_llm.config.stages import SftConfig
+from raytune_llm.data.mixing import HeldOutBy
+from raytune_llm.data.rows.weights import WEIGHT_KEYS
+from raytune_llm.data.sources.files import format_of
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint
@@ -14,10 +21,11 @@ from raytune_llm.models.source import ModelSource
 from raytune_llm.storage.location import Location
 from raytune_llm.training.folder_checks import check_folder, holds_work
 from raytune_llm.training.job import Job
-from raytune_llm.training.run_folder import Record, RunFolder, as_stored
-from raytune_llm.training.saved import STATE_FILE, Saved
+from raytune_llm.training.plan import Plan
+from raytune_llm.training.run_folder import STATE_FILE, Checkpoint, Record, RunFolder, as_stored
 
 log = logging.getLogger(__name__)
+
 
 # These may change between a run and its resumption: they do not alter what is learned.
 FREE_KEYS = {
@@ -76,7 +84,7 @@ WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replac
 
 class Resumption(NamedTuple):
     run: Record | None = None  # whose data and step size must be kept
-    checkpoint: Saved | None = None  # without a `run`, only its weights are taken
+    checkpoint: Checkpoint | None = None  # without a `run`, only its weights are taken
     is_in_place: bool = False  # that run is the folder's own
 
 
@@ -135,7 +143,7 @@ def _own_resumption(job: Job, folder: RunFolder, stored: Record, is_free: bool) 
     return Resumption()
 
 
-def _open(location: Location) -> Saved:
+def _open(location: Location) -> Checkpoint:
     names = location.names()
     if RUN_FILE in names and (last := RunFolder(location).last_checkpoint()):
         return last
@@ -144,10 +152,10 @@ def _open(location: Location) -> Saved:
             f"{location} holds no whole checkpoint of raytune-llm. To start from a model, give it "
             "as `model_name_or_path`."
         )
-    return Saved.open(location)
+    return Checkpoint.open(location)
 
 
-def _check_rewinding(job: Job, folder: RunFolder, given: Saved) -> None:
+def _check_rewinding(job: Job, folder: RunFolder, given: Checkpoint) -> None:
     is_its_own = given.run["run_id"] == (folder.stored_run() or {}).get("run_id")
     is_direct = folder.checkpoint(given.step).holds(given.location)
     if job.config.run.resume_only_model or not is_its_own or not is_direct:
@@ -219,3 +227,65 @@ def fingerprints(job: Job) -> dict[str, list[str | None]]:
 
 def _repos(models: Iterable[ModelSource]) -> list[Repo]:
     return [repo for each in models for repo in (each.base, *(a.repo for a in each.adapters))]
+
+
+Stored = Mapping[str, Any]  # a run.json or a sweep.json
+
+# What format 1 read wrongly and still kept, as it shows in a row's JSON.
+_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type", "system_(?:message|instruction)", "chosen_[a-z]+")
+_PASSAGES = "(?:context|passage|paragraph|document|article)s?"
+_MISREAD_BY_FORMAT_1 = re.compile(
+    rf"""
+    "\s* (?: {"|".join(_MISREAD_KEYS)} | {_PASSAGES} ) \s*\\?"\s*:
+    | "completion"\s*:\s*\[
+    | \A (?=.*"instruction") (?=.*"(?:question|query|problem)")
+    """,
+    re.VERBOSE | re.IGNORECASE | re.DOTALL,
+)
+
+
+def with_recorded_date(job: Job, stored: Stored | None) -> Job:
+    if not (stored and stored.get("template_date")):
+        return job
+    return replace(job, template=job.template.at(datetime.fromisoformat(stored["template_date"])))
+
+
+def recorded_holding_out(stored: Stored | None) -> HeldOutBy:
+    return stored.get("held_out_by", "position") if stored else "tokens"
+
+
+def is_same_data(stored: Stored, job: Job, plan: Plan) -> bool:
+    if stored["format_version"] > 1:
+        return stored["data_digests"] == plan.data_record()["data_digests"]
+    if stored["data_digests"] == {split: each.token_digest for split, each in plan.counts.items()}:
+        return True
+    if not _may_be_encoded_otherwise(stored, job, plan):
+        return False
+    log.warning(
+        "This began in format 1, which encoded some of these rows otherwise, so the data cannot be "
+        "compared. It goes on with the rows as they are encoded now; held-out rows may differ."
+    )
+    return True
+
+
+def _may_be_encoded_otherwise(stored: Stored, job: Job, plan: Plan) -> bool:
+    """Format 1 has only a digest of the tokens, which cannot tell that from an edit."""
+    sources = [source for split in job.sources.values() for source in split]
+    formats = {format_of(getattr(part, "path", "")) for each in sources for part in each.parts}
+    earlier = list(stored.get("data", {}).values())
+    counts = [*earlier, *(each.record() for each in plan.counts.values())]
+    compared = sum(each.rows for each in plan.counts.values())  # of a stream, only its start
+    rows = (row.text for each in sources for row in islice(each.rows(), compared))
+    if not formats <= {"json", "csv", "tsv", "parquet"}:  # it counted the others' rows wrongly
+        return True
+    if earlier and compared != sum(
+        each["kept"] + sum(each["dropped"].values()) for each in earlier
+    ):
+        return any('"instances"' in row for row in rows)  # of which it read only the first
+    markers = job.template.markers.all
+    return (
+        bool(job.template.printed_dates)
+        or "parquet" in formats
+        or any(each["dropped"] or each["cut"] or each["noted"] for each in counts)
+        or any(_MISREAD_BY_FORMAT_1.search(row) or any(m in row for m in markers) for row in rows)
+    )

@@ -11,16 +11,19 @@ from raytune_llm.data.display import BRACKETS, show_example
 from raytune_llm.data.survey import Keep, Survey
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
-from raytune_llm.training.data_record import (
+from raytune_llm.training.job import Job
+from raytune_llm.training.plan import Plan, log_counts, make_plan
+from raytune_llm.training.preflight import preflight
+from raytune_llm.training.resuming import (
+    LENGTH_KEYS,
+    WAYS_OUT,
     Stored,
+    find_resumption,
+    fingerprints,
     is_same_data,
     recorded_holding_out,
     with_recorded_date,
 )
-from raytune_llm.training.job import Job
-from raytune_llm.training.plan import Plan, log_counts, make_plan
-from raytune_llm.training.preflight import preflight
-from raytune_llm.training.resuming import LENGTH_KEYS, WAYS_OUT, find_resumption, fingerprints
 from raytune_llm.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -7,13 +7,14 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from raytune_llm.data.counts import RowCounts
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.origin import (
     FORMAT_VERSION,
     MARKS_OF_A_MODEL,
@@ -25,14 +26,15 @@ from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.written import Written
 from raytune_llm.training.job import Job
+from raytune_llm.training.legacy_files import files_of_run
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.saved import STATE_FILE, Damaged, Saved, is_whole
-from raytune_llm.training.unrecorded import files_of_run
 
 log = logging.getLogger(__name__)
 
+
 Record = dict[str, Any]
 
+STATE_FILE = "state.json"  # written last, with the size of every other file
 RAY_LOG = "ray.log"
 TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
@@ -49,6 +51,52 @@ _ROLLOUT_ADAPTER = re.compile(r"raytune-llm-\d+/adapter_(config\.json|model\.saf
 _UPLOAD_SECONDS = 30
 
 
+class DamagedCheckpoint(UserError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: Location
+    step: int
+    run: dict[str, Any]  # the run.json of the run that wrote it
+
+    @classmethod
+    def open(cls, location: Location) -> "Checkpoint":
+        try:
+            state = json.loads((location / STATE_FILE).read())
+        except ValueError:
+            raise DamagedCheckpoint(
+                f"{location} is not whole: {STATE_FILE} is missing or cut."
+            ) from None
+        if not (isinstance(state, dict) and "format_version" in state):
+            raise DamagedCheckpoint(f"{location} was not written by raytune-llm.")
+        versioned(state, location / STATE_FILE)
+        sizes = {name: stamp.size for name, stamp in location.files().items()}
+        changed = (name for name, size in state["files"].items() if sizes.get(name) != size)
+        if cut := [name for name in changed if not _may_be_edited(location, name)]:
+            raise DamagedCheckpoint(f"{location} is not whole: {some_of(cut)} is missing or cut.")
+        return cls(location, state["step"], state["run"])
+
+    def is_of(self, run_id: str | None, step: int) -> bool:
+        return (self.run["run_id"], self.step) == (run_id, step)
+
+
+def _may_be_edited(checkpoint: Location, name: str) -> bool:
+    """People change the card, the template and the configs. A resume reads none of them."""
+    if name.endswith(".json"):
+        with suppress(ValueError):
+            return isinstance(json.loads((checkpoint / name).read()), dict)
+    return name.endswith(".md") or (name.endswith(".jinja") and (checkpoint / name).exists())
+
+
+def is_complete(location: Location) -> bool:
+    try:
+        return bool(Checkpoint.open(location))
+    except DamagedCheckpoint:
+        return False
+
+
 class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -60,14 +108,14 @@ class RunFolder:
     def checkpoint(self, step: int) -> Location:
         return self.location / f"checkpoint-{step}"
 
-    def last_checkpoint(self) -> Saved | None:
+    def last_checkpoint(self) -> Checkpoint | None:
         """One that was copied from another run, or to another step's name, does not count."""
         run_id = (self.stored_run() or {}).get("run_id")
         for step in reversed(_steps_in(self.location.names())):
             try:
-                if (saved := Saved.open(self.checkpoint(step))).is_of(run_id, step):
+                if (saved := Checkpoint.open(self.checkpoint(step))).is_of(run_id, step):
                     return saved
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 log.warning("%s It is skipped.", damage)
         return None
 
@@ -75,7 +123,7 @@ class RunFolder:
         """Any after `now` is damaged, and does not count."""
         steps = [step for step in _steps_in(self.written.names()) if step <= now]
         if len(steps) > last + (also in steps[:-last]):
-            whole = [step for step in steps if is_whole(self.checkpoint(step))]
+            whole = [step for step in steps if is_complete(self.checkpoint(step))]
             old = set(steps) - {*whole[-last:], also}
             self.remove(lambda name: _step_of(name) in old)
 
@@ -120,7 +168,7 @@ class RunFolder:
         self.remove(lambda name: _step_of(name) == step)  # a damaged one may be in the way
         with self.written.drafting(target.last_part, last=_MARKS) as draft:
             yield draft
-            if is_whole(target):  # another run's, which must stay whole
+            if is_complete(target):  # another run's, which must stay whole
                 self.written.set_aside(target.last_part)
 
     def remove_secrets(self) -> None:
@@ -188,11 +236,13 @@ class RunFolder:
     def _go_back(self, run_id: str, step: int) -> None:
         """To where a resumed run goes on from."""
         steps = _steps_in(self.location.names())
-        undone = [each for each in steps if each > step and is_whole(self.checkpoint(each))]
+        undone = [each for each in steps if each > step and is_complete(self.checkpoint(each))]
         kept = {RUN_FILE, COMPLETIONS, *steps} - {*undone}
         self.remove(lambda name: (_step_of(name) or name) not in kept)
         for each in undone:  # one that is still there is not ours, but could be resumed from
-            if is_whole(left := self.checkpoint(each)) and Saved.open(left).is_of(run_id, each):
+            if is_complete(left := self.checkpoint(each)) and Checkpoint.open(left).is_of(
+                run_id, each
+            ):
                 self.written.set_aside(left.last_part)
         if self.written.ours([COMPLETIONS]):
             earlier = [each for each in self.records(COMPLETIONS) if each["step"][0] <= step]

@@ -21,20 +21,20 @@ from raytune_llm.rl.gkd_feed import GkdFeed
 from raytune_llm.rl.grpo_feed import GrpoFeed
 from raytune_llm.rl.ppo_feed import PpoFeed
 from raytune_llm.training import predictions
-from raytune_llm.training.batches import Batches
 from raytune_llm.training.feeds import Feed
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.preference_feeds import DpoFeed, KtoFeed
 from raytune_llm.training.reference import reference_reader
 from raytune_llm.training.services import Services
+from raytune_llm.training.trainer import StepLoader
 
 
 class Stage(NamedTuple):
     model: Callable[[Network, ForwardSettings], Model]
     objective: Objective
     predict: predictions.Predict = predictions.nothing
-    feed: Callable[[Learner, Batches], Feed] = lambda learner, batches: Feed()
+    feed: Callable[[Learner, StepLoader], Feed] = lambda learner, batches: Feed()
     derive: Callable[[Metrics], Metrics] = lambda means: {}  # metrics that are not means
 
 
@@ -68,7 +68,7 @@ def _dpo(config: configs.DpoConfig, job: Job, services: Services) -> Stage:
         answer_nll=settings.pref_ftx,
     )
 
-    def feed(learner: Learner, batches: Batches) -> Feed:
+    def feed(learner: Learner, batches: StepLoader) -> Feed:
         return DpoFeed(objective, learner, reference_reader(learner, services.reference))
 
     return _pair_stage(objective)._replace(feed=feed)
@@ -114,7 +114,7 @@ def _pair_stage(objective: PreferenceObjective) -> Stage:
 
 
 def _kto(config: configs.KtoConfig, job: Job, services: Services) -> Stage:
-    def feed(learner: Learner, batches: Batches) -> Feed:
+    def feed(learner: Learner, batches: StepLoader) -> Feed:
         reference = reference_reader(learner, services.reference)
         return KtoFeed(config.kto.pref_loss == "kto", config.length.cutoff_len, learner, reference)
 

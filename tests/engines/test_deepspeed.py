@@ -16,7 +16,7 @@ import transformers
 from safetensors.torch import load_file
 
 from raytune_llm.config.load import load_train_config
-from raytune_llm.training.local import train_locally
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.tiny import save_base
 from tests.support.ways import WAYS

@@ -17,7 +17,7 @@ from raytune_llm.models.attention import AttentionParams
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.hardware import Hardware, cast
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.training.local import train_locally
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.updates import first_update
 from tests.support.ways import WAYS

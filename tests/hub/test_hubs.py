@@ -20,7 +20,7 @@ from tests.support.models import logits, reloaded
 
 TRAIN = (
     "import json, sys; from raytune_llm.config.load import load_train_config as load;"
-    "from raytune_llm.training.local import train_locally;"
+    "from raytune_llm.worker import train_locally;"
     "train_locally(load(json.loads(sys.argv[1])))"
 )
 

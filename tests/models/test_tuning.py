@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import raytune_llm
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.errors import UserError
-from raytune_llm.training.schedule import rate_schedule
+from raytune_llm.training.loop import lr_schedule
 from tests.support import tiny
 from tests.support.models import IDS, Watched, logits, reloaded
 from tests.support.runs import curve, own_loss, stop_after, weights_of
@@ -157,7 +157,7 @@ def test_a_schedule_takes_its_arguments(name, arguments, rates):
     settings = OptimizerSettings(
         learning_rate=1, lr_scheduler_type=name, lr_scheduler_kwargs=arguments
     )
-    assert list(map(rate_schedule(settings, 4), [1, 3, 5])) == pytest.approx(rates)
+    assert list(map(lr_schedule(settings, 4), [1, 3, 5])) == pytest.approx(rates)
 
 
 @pytest.mark.parametrize(

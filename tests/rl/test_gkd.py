@@ -72,9 +72,9 @@ def test_self_distillation_shows_the_teacher_its_own_prompt(
     keys = {"teacher_model": None if teacher == "the student" else model_folder, "lmbda": 1}
     seen = []
 
-    def adjust(around):
-        seen.append(around.services.teacher)
-        return with_services(policy=policy)(around)
+    def adjust(context):
+        seen.append(context.services.teacher)
+        return with_services(policy=policy)(context)
 
     folder = train("gkd", adjust=adjust, dataset=dataset, **keys | ONE_STEP | {"max_steps": 2})
     first = train(

@@ -85,13 +85,13 @@ def test_a_groups_prompt_is_computed_once_in_sampling_in_the_reference_and_in_tr
         Decoder, "__call__", lambda s, b, *r: passes.append(len(b.ids)) or call(s, b, *r)
     )
 
-    def adjust(around):
-        runner = around.services.policy.engine.runner
+    def adjust(context):
+        runner = context.services.policy.engine.runner
         run = runner.run
         runner.run = lambda works: (
             computed.extend(w.piece.stop - w.piece.start for w in works) or run(works)
         )
-        return around
+        return context
 
     (tokens,) = column(train("grpo", adjust=adjust, max_steps=1), "tokens")
     assert [size for size in passes if size > 2] == [tokens, tokens]
@@ -183,11 +183,11 @@ def test_equal_rewards_give_no_gradient_and_a_warning(train, caplog):
 def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, stage, keys):
     keys = keys | {"max_steps": 4, "save_steps": 2, "log_completions": True}
     services = with_services(reward=scorer(lambda text: float("a" in text or "e" in text)))
-    whole = train(stage, "whole", services if stage == "grpo" else lambda around: around, **keys)
+    whole = train(stage, "whole", services if stage == "grpo" else lambda context: context, **keys)
     stopped = shutil.copytree(whole, tmp_path / "stopped")
     shutil.rmtree(stopped / "checkpoint-4")
     (stopped / "all_results.json").unlink()
-    train(stage, "stopped", services if stage == "grpo" else lambda around: around, **keys)
+    train(stage, "stopped", services if stage == "grpo" else lambda context: context, **keys)
     assert read_completions(stopped) == read_completions(whole)
     assert column(stopped, "objective/kl_coef") == column(whole, "objective/kl_coef")
     torch.testing.assert_close(weights_of(stopped), weights_of(whole), atol=1e-6, rtol=0)

@@ -58,10 +58,10 @@ def test_reward_and_reference_are_called_at_the_same_time(train):
     def meeting(call):
         return lambda items: (both.wait(), call(items))[1]
 
-    def adjust(around):
-        reward = SimpleNamespace(score=meeting(around.services.reward.score))
-        reference = SimpleNamespace(read=meeting(around.services.reference.read))
-        return with_services(reward=reward, reference=reference)(around)
+    def adjust(context):
+        reward = SimpleNamespace(score=meeting(context.services.reward.score))
+        reference = SimpleNamespace(read=meeting(context.services.reference.read))
+        return with_services(reward=reward, reference=reference)(context)
 
     assert len(tiny.read_log(train("ppo", adjust=adjust))) == 3
 
@@ -69,11 +69,11 @@ def test_reward_and_reference_are_called_at_the_same_time(train):
 def test_only_trainable_weights_are_sent(train):
     sent = []
 
-    def adjust(around):
-        policy = around.services.policy
+    def adjust(context):
+        policy = context.services.policy
         spy = SimpleNamespace(is_shared=False, sample=policy.sample)
         spy.publish = lambda buckets: sent.append(list(buckets)) or policy.publish(sent[-1])
-        return with_services(policy=spy)(around)
+        return with_services(policy=spy)(context)
 
     train("ppo", adjust=adjust)
     assert [len(weights) for (weights,) in sent] == [2 * 7 * 2] * 3  # layers, targets, A and B

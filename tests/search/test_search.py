@@ -25,8 +25,8 @@ from raytune_llm.search.state import Trial
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
 from raytune_llm.storage.location import Location
-from raytune_llm.training.local import train_locally
 from raytune_llm.training.run import Run
+from raytune_llm.worker import train_locally
 from tests.storage.test_written import lost, plant, snapshot
 from tests.support import tiny
 from tests.support.runs import curve, weights_of
@@ -164,7 +164,7 @@ def test_a_kept_base_is_loaded_once_and_gives_the_results_of_a_fresh_one(train, 
         ("sft", {"quantization_bit": 4, "lora_rank": 2}, 3),
     ]
     for number, (stage, keys, count) in enumerate(runs):
-        reused = train(stage, f"kept-{number}", lambda around: replace(around, kept=kept), **keys)
+        reused = train(stage, f"kept-{number}", lambda context: replace(context, kept=kept), **keys)
         fresh = train(stage, f"fresh-{number}", **keys)
         assert (len(loads), curve(reused)) == (count, curve(fresh))
         torch.testing.assert_close(weights_of(reused), weights_of(fresh), atol=0, rtol=0)

@@ -12,7 +12,7 @@ import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_train_config
-from raytune_llm.training.local import train_locally
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.on_ray import (
     BIN,

@@ -17,8 +17,8 @@ from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import locked
-from raytune_llm.training.local import train_locally
-from raytune_llm.training.saved import is_whole
+from raytune_llm.training.run_folder import is_complete
+from raytune_llm.worker import train_locally
 from tests.support.runs import EPOCHS, STORED, assert_same, curve, stop_after
 
 LOOKALIKES = [
@@ -43,7 +43,7 @@ def snapshot(folder):
 
 def steps_taken(train, **keys):
     seen = []
-    train("sft", adjust=lambda around: replace(around, show=seen.append), **keys)
+    train("sft", adjust=lambda context: replace(context, show=seen.append), **keys)
     return [record["current_steps"] for record in seen]
 
 
@@ -106,7 +106,7 @@ def test_a_checkpoint_whose_configs_were_edited_is_resumed_from(train, stopped, 
 def test_a_format_1_checkpoint_whose_card_was_edited_is_whole(tmp_path):
     checkpoint = shutil.copytree(STORED / "format-1/copies/checkpoint-2", tmp_path / "checkpoint-2")
     plant(checkpoint, ["README.md"])
-    assert is_whole(Location(str(checkpoint)))
+    assert is_complete(Location(str(checkpoint)))
 
 
 def test_a_copy_of_a_checkpoint_under_another_number_is_left_alone(train, stopped):
@@ -134,7 +134,7 @@ def test_what_comes_in_the_way_during_a_run_is_kept(train, tmp_path):
             (folder / "adapter_config.json").symlink_to(outside / "a.json")
             (folder / "checkpoint-2").symlink_to(outside)
 
-    train("sft", adjust=lambda around: replace(around, show=meddle), save_steps=2)
+    train("sft", adjust=lambda context: replace(context, show=meddle), save_steps=2)
     assert snapshot(outside) == {outside / "a.json": b"mine"}
     assert not lost(folder, ["tokenizer.json.bak", "checkpoint-2.bak/a.json"])
     assert json.loads((folder / "checkpoint-2/state.json").read_text())["step"] == 2

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.model_checks import zero_config
 from raytune_llm.engines.zero import DeepSpeed
-from raytune_llm.training.local import train_locally
-from raytune_llm.training.world import World
+from raytune_llm.training.distributed import Communicator
+from raytune_llm.worker import train_locally
 
 
 class Counting(DeepSpeed):
@@ -31,11 +31,11 @@ held = []
 
 
 def main(runs_file):
-    world = World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    comm = Communicator(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     torch.set_num_threads(1)
     gc.freeze()  # as a real worker does
     meeting = f"file://{runs_file}.meeting"
-    dist.init_process_group("gloo", meeting, rank=world.rank, world_size=world.size)
+    dist.init_process_group("gloo", meeting, rank=comm.rank, world_size=comm.size)
     runs = json.loads(Path(runs_file).read_text())
     for keys in runs:
         print("running", keys["output_dir"], flush=True)
@@ -45,12 +45,12 @@ def main(runs_file):
         if not keys["output_dir"].endswith("dpo-zero3"):
             given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
 
-        def adjust(around, given=given):
-            return replace(around, world=world, backend=Counting(given))
+        def adjust(context, given=given):
+            return replace(context, comm=comm, backend=Counting(given))
 
         train_locally(config, adjust)
         dist.barrier()
-    if world.is_first:
+    if comm.is_rank0:
         names = (Path(keys["output_dir"]).name for keys in runs)
         Path(runs_file).with_name("held.json").write_text(
             json.dumps(dict(zip(names, held, strict=True)))

@@ -25,8 +25,8 @@ class Watched(Backend):
         self.before = {name: w.detach().clone() for name, w in self.network.named_parameters()}
         return engine
 
-    def __call__(self, around):
-        return replace(around, backend=self)
+    def __call__(self, context):
+        return replace(context, backend=self)
 
 
 @torch.no_grad()

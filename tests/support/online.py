@@ -11,7 +11,7 @@ from tests.support import tiny
 
 
 def with_services(**services):
-    return lambda around: replace(around, services=replace(around.services, **services))
+    return lambda context: replace(context, services=replace(context.services, **services))
 
 
 def scorer(function):

@@ -35,12 +35,14 @@ def stop_after(step):
         if record["current_steps"] == step:
             raise KeyboardInterrupt
 
-    return lambda around: replace(around, show=show)
+    return lambda context: replace(context, show=show)
 
 
 def pause_after(step):
     seen = []
-    return lambda around: replace(around, show=seen.append, should_pause=lambda: len(seen) == step)
+    return lambda context: replace(
+        context, show=seen.append, should_pause=lambda: len(seen) == step
+    )
 
 
 def assert_same(found, expected):

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from raytune_llm.training.learner import Learner
-from raytune_llm.training.local import train_locally
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 
 # A short pass limit, so that a step has several passes, some of them with several groups.

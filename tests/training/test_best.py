@@ -1,7 +1,7 @@
 import pytest
 
 from raytune_llm.config.evaluation import EvalSettings
-from raytune_llm.training.best import Best
+from raytune_llm.training.evaluation import BestMetricTracker
 
 
 @pytest.mark.parametrize(
@@ -12,7 +12,9 @@ from raytune_llm.training.best import Best
     ],
 )
 def test_the_best_evaluation_lies_in_its_metrics_own_direction(metric, step):
-    best = Best(EvalSettings(load_best_model_at_end=True, metric_for_best_model=metric))
+    best = BestMetricTracker(
+        EvalSettings(load_best_model_at_end=True, metric_for_best_model=metric)
+    )
     for number, value in enumerate([0.5, 0.1, 0.9], 1):
         best.see({"current_steps": number, f"eval_{metric}": value})
     assert best.step == step

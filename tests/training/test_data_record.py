@@ -10,7 +10,7 @@ import pytest
 from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.training import job
-from raytune_llm.training.local import train_locally
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.online import own_code
 from tests.support.runs import STORED, assert_same, curve, pause_after

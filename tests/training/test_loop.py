@@ -143,7 +143,7 @@ def test_a_model_that_diverges_in_its_last_steps_is_not_saved(train, tmp_path):
 
 def test_the_best_model_replaces_one_that_diverged_after_it(train, monkeypatch):
     rates = {1: 1e-2, 2: 1e-2, 3: 1e30}
-    monkeypatch.setattr("raytune_llm.training.loop.rate_schedule", lambda *_: rates.get)
+    monkeypatch.setattr("raytune_llm.training.loop.lr_schedule", lambda *_: rates.get)
     keys = {"val_size": 2, "eval_steps": 1, "load_best_model_at_end": True, "do_predict": True}
     folder = train("sft", torch_dtype="bfloat16", finetuning_type="full", **keys)
     rows = predictions(folder)

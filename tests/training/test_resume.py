@@ -15,8 +15,8 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import PassTooLarge
 from raytune_llm.storage.location import Location
 from raytune_llm.training import checkpoints
-from raytune_llm.training.local import train_locally
 from raytune_llm.training.run_folder import RunFolder
+from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.online import own_code
 from tests.support.runs import (

@@ -17,7 +17,7 @@ from raytune_llm.config.stages import STAGES
 from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import locked
-from raytune_llm.training.schedule import rate_schedule
+from raytune_llm.training.loop import lr_schedule
 from tests.support import tiny
 from tests.support.runs import curve, own_loss, stop_after, weights_of
 
@@ -218,4 +218,4 @@ def test_warm_up_is_a_count_or_a_share():
         settings = OptimizerSettings(
             learning_rate=1, lr_scheduler_type="constant", warmup_steps=warmup
         )
-        assert list(map(rate_schedule(settings, 10), [1, 2, 3, 10])) == [0, 0.5, 1, 1]
+        assert list(map(lr_schedule(settings, 10), [1, 2, 3, 10])) == [0, 0.5, 1, 1]

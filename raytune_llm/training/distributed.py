@@ -14,15 +14,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class World:
+class Communicator:
     rank: int = 0
     size: int = 1
 
     @property
-    def is_first(self) -> bool:
+    def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every worker's value, by rank."""
         if self.size == 1:
             return [value]
@@ -37,16 +37,16 @@ class World:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
-    def share(self, items: list[T]) -> list[T]:
+    def shard(self, items: list[T]) -> list[T]:
         return items[self.rank :: self.size]
 
-    def unshare(self, mine: list[T]) -> list[T]:
-        """The inverse of `share`: everyone's results, in the order of the items."""
-        shares = self.gather(mine)
+    def unshard(self, mine: list[T]) -> list[T]:
+        """The inverse of `shard`: everyone's results, in the order of the items."""
+        shares = self.all_gather(mine)
         total = sum(map(len, shares))
         return [shares[index % self.size][index // self.size] for index in range(total)]
 
-    def relay(self, items: Iterator[T]) -> Iterator[T]:
+    def broadcast_stream(self, items: Iterator[T]) -> Iterator[T]:
         """The first worker's stream, on every worker. The others never read their own."""
-        while (item := self.broadcast(next(items, None) if self.is_first else None)) is not None:
+        while (item := self.broadcast(next(items, None) if self.is_rank0 else None)) is not None:
             yield item

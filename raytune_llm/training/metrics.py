@@ -13,7 +13,7 @@ from raytune_llm.training.run_folder import Record, RunFolder
 
 
 @dataclass
-class Journal:
+class MetricsLogger:
     plan: Plan
     folder: RunFolder | None  # only the first worker writes
     show: Callable[[Record], None]

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream, StepRows
+from raytune_llm.training.distributed import Communicator
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.world import World
 
 
-class Batches:
+class StepLoader:
     """The loop takes a batch for each step, and a feed may take more. All workers do alike."""
 
-    def __init__(self, rows: ExampleStream, plan: Plan, world: World) -> None:
-        self.plan, self._rows, self._world = plan, rows, world
+    def __init__(self, rows: ExampleStream, plan: Plan, comm: Communicator) -> None:
+        self.plan, self._rows, self._comm = plan, rows, comm
         self.taken = 0  # set it before the first is drawn, to resume
         self.current = StepRows([], 0.0, False)  # all that this step has taken
         self._stream: Iterator[StepRows] | None = None
@@ -30,6 +30,8 @@ class Batches:
         return rows.examples
 
     def peek(self) -> StepRows:
-        self._stream = self._stream or self._world.relay(self._rows.steps(skip=self.taken))
+        self._stream = self._stream or self._comm.broadcast_stream(
+            self._rows.steps(skip=self.taken)
+        )
         self._next = self._next or next(self._stream)
         return self._next
