@@ -23,11 +23,11 @@ def make_job(data: str, **keys: Any) -> Any:
 
 
 def surveyed(job: Any, encode: Any, keep: Any) -> int:
-    from raytune_llm.data.survey import Survey
+    from raytune_llm.data.scan import DataScan
     from raytune_llm.training.plan import make_plan
 
-    survey = Survey(job.config, job.sources).take(job.encoder, encode, keep)
-    return make_plan(survey, workers=1).counts["train"].tokens
+    scan = DataScan(job.config, job.sources).take(job.encoder, encode, keep)
+    return make_plan(scan, workers=1).counts["train"].tokens
 
 
 @contextmanager
@@ -53,14 +53,13 @@ def on_ray(data: str, cores: int, scratch: str) -> Work:
 def streaming(data: str, cores: int, scratch: str) -> Work:
     from raytune_llm.cluster.connect import connected
     from raytune_llm.cluster.data import streamed, tables_of
-    from raytune_llm.data.mixing import Selection
-    from raytune_llm.data.stream import ExampleStream
+    from raytune_llm.data.stream import DatasetMix, ExampleStream
 
     job = make_job(data, streaming=True, max_steps=1)
 
     def one_epoch() -> int:
         rows = streamed(job.sources["train"][0], job.encoder)
-        selection, tokens = Selection(job.config, {"train": [partial(tables_of, rows)]}, [None]), 0
+        selection, tokens = DatasetMix(job.config, {"train": [partial(tables_of, rows)]}, [None]), 0
         for step in ExampleStream(selection, 8).steps():
             tokens += sum(group.size for example in step.examples for group in example.groups)
             if step.ends_epoch:

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from benchmarks.measure import MODEL, describe_machine, flags
-from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.load import load_eval_configs
 from raytune_llm.evaluation.benchmark import load_benchmark
 from raytune_llm.evaluation.multiple_choice import MultipleChoiceTask, Prompt
 from raytune_llm.models.hardware import Hardware

@@ -34,7 +34,7 @@ def work(keys: dict[str, Any]) -> None:
     import torch.distributed as dist
 
     from raytune_llm.config.load import load_train_config
-    from raytune_llm.config.model_checks import zero_config
+    from raytune_llm.config.train_config import zero_config
     from raytune_llm.engines.zero import DeepSpeed
     from raytune_llm.worker import train_locally
 

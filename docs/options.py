@@ -6,9 +6,9 @@ from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any
 
+from raytune_llm.config.cluster import Deployment, DeploymentSettings
 from raytune_llm.config.commands import COMMANDS
 from raytune_llm.config.option import choices_of
-from raytune_llm.config.settings import Deployment, DeploymentSettings
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.titles import TITLES

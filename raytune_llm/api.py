@@ -9,24 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from raytune_llm.config.benchmark import EvalConfig
-from raytune_llm.config.checks import warn_of_unused
-from raytune_llm.config.export import ExportConfig
+from raytune_llm.config.commands import ExportConfig
 from raytune_llm.config.inputs import Keys, read_file
 from raytune_llm.config.load import (
+    load_eval_configs,
     load_export_config,
     load_infer_config,
     load_train_config,
     merged_keys,
 )
-from raytune_llm.config.load_eval import load_eval_configs
-from raytune_llm.config.option import output_path
+from raytune_llm.config.option import warn_of_unused
 from raytune_llm.config.parse import parse
+from raytune_llm.config.paths import output_path
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepConfig, SweepSettings
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import divert_output, show_messages, shows_colour
-from raytune_llm.imports import without_collection
+from raytune_llm.process import without_collection
 from raytune_llm.search.space import Space, check_keys, read_space
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ def evaluate_configs(configs: list[EvalConfig]) -> dict[str, Any]:
     with output_in_a_temporary_log():
         from raytune_llm.cluster.infer import evaluate_on_ray
 
-        return evaluate_on_ray(comparison, configs[0].copies.num_workers)
+        return evaluate_on_ray(comparison, configs[0].replicas.num_workers)
 
 
 def serve_config(config: ServeConfig) -> None:

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 import pydantic
 import transformers
 
-from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import changed, warn_of_unused
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.console import show_messages
 from raytune_llm.data.chat.replies import Reply

@@ -27,28 +27,25 @@ from raytune_llm.api import (
     sweep,
 )
 from raytune_llm.config.benchmark import EvalConfig
-from raytune_llm.config.choices import as_choice
-from raytune_llm.config.export import ExportConfig
+from raytune_llm.config.commands import ExportConfig, UiConfig
 from raytune_llm.config.inputs import Keys, merge, read_arguments, read_file
 from raytune_llm.config.load import (
+    load_eval_configs,
     load_export_config,
     load_infer_config,
     load_serve_config,
     load_train_config,
 )
-from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.config.option import options_of
-from raytune_llm.config.parse import parse
+from raytune_llm.config.parse import as_choice, parse
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.syntax import shown
-from raytune_llm.config.ui import UiConfig
 from raytune_llm.console import closable_output, show_messages
-from raytune_llm.errors import UserError, first_line
-from raytune_llm.redaction import redact
+from raytune_llm.errors import UserError, first_line, redact
+from raytune_llm.process import Terminated, handled, sigterm_as_ctrl_c
 from raytune_llm.serving.network import require_api_key, with_api_key
-from raytune_llm.signals import Terminated, handled, sigterm_as_ctrl_c
 
 log = logging.getLogger(__name__)
 

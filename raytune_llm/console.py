@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import (
@@ -20,9 +21,13 @@ from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
-from raytune_llm.redaction import redact
+from raytune_llm.errors import redact
 
 _SHOWN = ("loss", "reward", "kl", "accuracy", "rewards/margins", "perplexity")
+
+
+# A row's text must not move the cursor or change the colours.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -227,3 +232,7 @@ def live_table() -> Iterator[Callable[[list[str]], None]]:
 
 def _figure(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4g}"
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -13,12 +13,13 @@ import yaml
 from raytune_llm import examples
 from raytune_llm.api import run_config
 from raytune_llm.config.inputs import Keys
-from raytune_llm.config.load import load_train_config, new_run_folder
+from raytune_llm.config.load import load_train_config
+from raytune_llm.config.paths import new_run_folder
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import divert_output
-from raytune_llm.redaction import without_secrets
+from raytune_llm.errors import without_secrets
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.written import Written
+from raytune_llm.storage.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def run_demo(flags: Keys) -> None:
             )
     served = without_secrets({"model_name_or_path": ppo_folder, "reward_model": rm_folder})
     if (root / examples.SERVE_FILE).read() != (config_text := yaml.safe_dump(served).encode()):
-        Written(root, ".written-by-demo.json").write(examples.SERVE_FILE, config_text)
+        Manifest(root, ".written-by-demo.json").write(examples.SERVE_FILE, config_text)
     words = shlex.join(f"--{key}={value}" for key, value in served.items())
     log.info("\nTo serve the result: raytune-llm serve %s", words)
 

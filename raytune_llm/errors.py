@@ -1,8 +1,30 @@
 """The errors that every package shares, and helpers for their messages."""
 
+import re
 from collections.abc import Iterable
+from typing import Any
 
-from raytune_llm.redaction import redact
+_MASK = "***"
+
+_USER_INFO = re.compile(
+    r"""
+    (?: (?<=s3://) [^\s/:@,]* : [^\s@]*             # people paste AWS keys with a bare `/` in them
+      | (?<=://) [^\s/:@,]* : (?!\d+[/,"']) [^\s@]*  # user:password, but not host:port/path
+      | (?: (?<=http://) | (?<=https://) ) [^\s/?#@,"']+  # a token as the user's name
+    ) (?: @ [^\s/@]* (?=@) )* (?=@)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_QUERY_VALUE = re.compile(
+    r"""
+    ( [?&] [\w.-]*?
+      (?: token | secret | signature | credential | password | passwd | pwd | pass | jwt
+        | key (?:[_-]?id)? | sig | sas | auth | authorization | session (?:[_-]?id)? ) = )
+    [^\s&#,"'`]* [^\s&#,"'`.:]  # up to a list's comma, or a sentence's punctuation
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_MASKED_PARAMETER = re.compile(r"([?&])[\w.-]+=\*\*\*(?:&[\w.-]+=\*\*\*)*(&?)")
 
 
 class UserError(Exception):
@@ -12,7 +34,7 @@ class UserError(Exception):
         super().__init__(redact(message))
 
 
-class PassTooLarge(Exception):
+class MicroBatchTooLarge(Exception):
     """A pass ran out of memory, and can be divided. Its argument is the tokens that it had."""
 
 
@@ -30,3 +52,38 @@ def some_of(names: Iterable[str], separator: str = ", ", most: int = 3) -> str:
     ordered = sorted(names)
     rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return separator.join(ordered[:most]) + rest
+
+
+def redact(text: str) -> str:
+    """For a message: each URI in the text has a mask in place of its credentials."""
+    return _QUERY_VALUE.sub(rf"\1{_MASK}", _USER_INFO.sub(_MASK, text))
+
+
+def without_secrets(value: Any) -> Any:
+    """For a file: a copy of JSON-like settings, whose URIs have no credentials.
+
+    They still name the same place, so they work with credentials from the environment, and they
+    are equal after a key is rotated.
+    """
+    if isinstance(value, str):
+        if (masked := redact(value)) == value:
+            return value
+        masked = masked.replace(f"://{_MASK}@", "://")
+        return _MASKED_PARAMETER.sub(lambda found: found[1] if found[2] else "", masked)
+    if isinstance(value, dict):
+        return {without_secrets(key): without_secrets(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(without_secrets, value))
+    if isinstance(value, tuple):
+        return tuple(map(without_secrets, value))
+    return value
+
+
+class BadRow(Exception):
+    """A row that cannot be used. Rows are counted by `reason`; `detail` names field and fix."""
+
+    def __init__(self, reason: str, detail: str, length: int | None = None) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+        self.length = length  # in tokens, if it got that far

@@ -12,7 +12,7 @@ import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raytune_llm.ray_compat import is_embedded
-from raytune_llm.storage.copies import Home
+from raytune_llm.storage.copies import DriverNode
 
 Resources = Mapping[str, float]
 
@@ -69,7 +69,7 @@ def on_node(node: str | None) -> dict[str, Any]:
 
 def read_paths_from(home: str | None) -> None:
     """Makes this process fetch the folders that it lacks from that node."""
-    Home.call = partial(_call_on, home) if home not in (None, this_node()) else None
+    DriverNode.call = partial(_call_on, home) if home not in (None, this_node()) else None
 
 
 def _call_on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -16,8 +16,7 @@ import pyarrow.compute as pc
 
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.data.display import BRACKETS, COLOUR, show_example
-from raytune_llm.data.survey import Keep, Survey
+from raytune_llm.data.scan import BRACKETS, COLOUR, DataScan, TableSink, show_example
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
 from raytune_llm.memory.report import estimate_memory
@@ -35,63 +34,59 @@ _DUMP = re.compile(rb'\{"row": \d+, "prompt": \[')  # how one starts
 def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str, Any]:
     job = prepare_job(config)
     config = job.config
-    survey = Survey(config, job.sources)
-    with _dumped(dump, survey) as keep:
-        survey.take(job.encoder, encode_here, keep)
-    plan = make_plan(survey, config.cluster.most_workers or config.cluster.sequence_parallel_size)
+    scan = DataScan(config, job.sources)
+    with _dumped(dump, scan) as keep:
+        scan.take(job.encoder, encode_here, keep)
+    plan = make_plan(scan, config.cluster.most_workers or config.cluster.sequence_parallel_size)
     preflight(job, plan)
-    fingerprints = _column(survey, "fingerprint")
+    fingerprints = _column(scan, "fingerprint")
     found = {
-        "data": {split: counts.record() for split, counts in survey.counts.items()},
+        "data": {split: counts.record() for split, counts in scan.counts.items()},
         "duplicates": len(fingerprints) - len(np.unique(fingerprints)),
         "held_out_rows": plan.held_out_rows,
-        "shared_rows": survey.count_shared(),
+        "shared_rows": scan.count_shared(),
         "global_batch_size": plan.global_batch_size,
         "total_steps": plan.total_steps,
     }
-    found["memory"], memory = estimate_memory(config, job.models, *_load(survey, plan))
+    found["memory"], memory = estimate_memory(config, job.models, *_load(scan, plan))
     # The findings come last, where a terminal leaves them in view.
     for section in (
-        _samples(survey, job, colour),
-        _histogram(_column(survey, "length"), config.length.cutoff_len),
-        *(
-            f"{split}: {counts.describe()}"
-            for split, counts in survey.counts.items()
-            if counts.rows
-        ),
+        _samples(scan, job, colour),
+        _histogram(_column(scan, "length"), config.length.cutoff_len),
+        *(f"{split}: {counts.describe()}" for split, counts in scan.counts.items() if counts.rows),
     ):
         log.info("%s\n", section)
-    log.info("%s", "\n".join([*_summary(survey, found), *memory]))
+    log.info("%s", "\n".join([*_summary(scan, found), *memory]))
     return found
 
 
-def _outline(survey: Survey) -> pa.Table:
-    return pa.concat_tables(table for each in survey.outlines[survey.main_split] for table in each)
+def _outline(scan: DataScan) -> pa.Table:
+    return pa.concat_tables(table for each in scan.outlines[scan.main_split] for table in each)
 
 
-def _column(survey: Survey, name: str) -> np.ndarray:
-    return _outline(survey)[name].drop_null().to_numpy()
+def _column(scan: DataScan, name: str) -> np.ndarray:
+    return _outline(scan)[name].drop_null().to_numpy()
 
 
-def _load(survey: Survey, plan: Plan) -> tuple[int, int]:
+def _load(scan: DataScan, plan: Plan) -> tuple[int, int]:
     """The tokens of the largest group, and of a usual step."""
-    config = survey.config
+    config = scan.config
     answers = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
-    sizes = pc.list_flatten(_outline(survey)["sizes"]).to_numpy() + config.answer_room
+    sizes = pc.list_flatten(_outline(scan)["sizes"]).to_numpy() + config.completion_budget
     row = config.length.cutoff_len if config.order.packing else sizes.mean()
     # A row of several turns can be several groups, and only a pair's is longer than the limit.
     most = config.length.cutoff_len if config.row_kind in ("text", "supervised") else sizes.max()
-    step = (row + (answers - 1) * config.answer_room) * plan.rows_per_step
+    step = (row + (answers - 1) * config.completion_budget) * plan.rows_per_step
     return int(min(sizes.max(), most)), int(step)
 
 
-def _samples(survey: Survey, job: Job, colour: bool) -> str:
+def _samples(scan: DataScan, job: Job, colour: bool) -> str:
     verb = "trained" if job.config.row_kind in ("text", "supervised") else "scored"
     title = f"The first rows, with {verb} tokens {'in green' if colour else 'in [[ ]]'}:"
     if job.config.row_kind == "prompt":
         title = "The first prompts:"
     lines = [title]
-    for place, example in survey.samples.items():
+    for place, example in scan.samples.items():
         text = show_example(example, job.template, COLOUR if colour else BRACKETS, most=400)
         lines += ["", place, textwrap.indent(text, "  ")]
     return "\n".join(lines)
@@ -112,15 +107,15 @@ def _histogram(lengths: np.ndarray, limit: int) -> str:
     return "\n".join(lines)
 
 
-def _summary(survey: Survey, found: dict[str, Any]) -> Iterator[str]:
-    config, counts = survey.config, survey.counts[survey.main_split]
+def _summary(scan: DataScan, found: dict[str, Any]) -> Iterator[str]:
+    config, counts = scan.config, scan.counts[scan.main_split]
     if config.row_kind != "prompt":
         share = counts.trained_tokens / counts.tokens
         yield f"Trained tokens: {counts.trained_tokens:,} ({share:.0%})"
     yield f"Duplicates of an earlier row: {found['duplicates']:,}"
-    if not config.data.streaming and (mix := survey.describe_mix()):
+    if not config.data.streaming and (mix := scan.describe_mix()):
         yield mix
-    if evaluated := len(survey.selection.evaluated):
+    if evaluated := len(scan.mix.evaluated):
         yield f"Evaluated rows that are also trained on: {found['shared_rows']:,} of {evaluated:,}"
 
     size = found["global_batch_size"]
@@ -152,17 +147,17 @@ class _Dump:
 
 
 @contextmanager
-def _dumped(path: Path | None, survey: Survey) -> Iterator[Keep]:
+def _dumped(path: Path | None, scan: DataScan) -> Iterator[TableSink]:
     if path is None:
         yield lambda split, number, table: None
         return
-    parts = (part for split in survey.sources.values() for each in split for part in each.parts)
+    parts = (part for split in scan.sources.values() for each in split for part in each.parts)
     if any(path.resolve() == Path(getattr(part, "path", "")).resolve() for part in parts):
         raise UserError(f"`dump` would overwrite the data in {path}. Choose another file.")
     if path.is_file() and (start := Location(str(path)).read(0, 64)) and not _DUMP.match(start):
         raise UserError(f"{path} exists, and is not an earlier dump. Choose another file.")
     try:
         with path.open("w") as file:
-            yield _Dump(file, survey.main_split)
+            yield _Dump(file, scan.main_split)
     except OSError as error:
         raise UserError(f"Cannot write the dump {path}: {error.strerror}.") from None

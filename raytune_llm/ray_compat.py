@@ -14,7 +14,7 @@ from unittest import mock
 import ray
 from ray._private import parameter, ray_constants, services, state, worker
 
-from raytune_llm.environment import environment
+from raytune_llm.process import environment
 
 # ---- Starting a cluster
 

@@ -6,7 +6,7 @@ import os
 import tempfile
 
 from raytune_llm.cli import main
-from raytune_llm.config.ui import LAUNCH_VARIABLE
+from raytune_llm.config.commands import LAUNCH_VARIABLE
 
 if __name__ == "__main__":
     command, keys = json.loads(base64.b64decode(os.environ[LAUNCH_VARIABLE]))

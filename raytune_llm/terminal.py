@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from raytune_llm.chat import ChatModel
 from raytune_llm.config.serve import ServeConfig
-from raytune_llm.console import shows_colour
-from raytune_llm.data.display import printable
+from raytune_llm.console import printable, shows_colour
 from raytune_llm.data.groups import Message
 from raytune_llm.errors import UserError
 

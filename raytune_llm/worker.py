@@ -13,9 +13,8 @@ from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.train_config import ANSWERS, TrainConfig
 from raytune_llm.data.chat.load import as_trained
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.data.counts import CountedOnce, RowCounts, Tables
-from raytune_llm.data.mixing import Selection
-from raytune_llm.data.stream import ExampleStream
+from raytune_llm.data.counts import CountingTables, RowCounts, Tables
+from raytune_llm.data.stream import DatasetMix, ExampleStream
 from raytune_llm.data.tables import encode_here
 from raytune_llm.engines.base import Backend
 from raytune_llm.engines.optimizers import OptimizerFactory
@@ -81,9 +80,9 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> bo
     )
     tables, streamed = dict(context.tables), RowCounts()
     if job.config.data.streaming:
-        tables["train"] = [CountedOnce(each, streamed) for each in tables["train"]]
+        tables["train"] = [CountingTables(each, streamed) for each in tables["train"]]
     draws = [source.draw for source in job.sources["train"]]
-    selection = Selection(job.config, tables, draws, plan.held_out_by)
+    selection = DatasetMix(job.config, tables, draws, plan.held_out_by)
     rows = ExampleStream(selection, plan.rows_per_step)
     folder = RunFolder(job.folder)
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, context.show)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from raytune_llm.data import tables
-from raytune_llm.data.display import COLOUR, show_example
+from raytune_llm.data.scan import COLOUR, show_example
 from raytune_llm.errors import UserError
 from tests.support import tiny
 from tests.support.chats import encode, turns

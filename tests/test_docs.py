@@ -7,17 +7,17 @@ from pathlib import Path
 import pytest
 
 from raytune_llm.api import read_sweep
+from raytune_llm.config.commands import UiConfig
 from raytune_llm.config.inputs import parse_yaml, read_arguments, read_file
 from raytune_llm.config.load import (
+    load_eval_configs,
     load_export_config,
     load_infer_config,
     load_serve_config,
     load_train_config,
 )
-from raytune_llm.config.load_eval import load_eval_configs
 from raytune_llm.config.parse import parse
 from raytune_llm.config.stages import STAGES
-from raytune_llm.config.ui import UiConfig
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from raytune_llm.environment import environment
+from raytune_llm.process import environment
 from tests.support.models import ours
 
 

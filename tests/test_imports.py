@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from raytune_llm.imports import hidden
+from raytune_llm.process import hidden
 
 
 @pytest.mark.parametrize(

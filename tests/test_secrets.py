@@ -2,8 +2,7 @@ import pickle
 
 import pytest
 
-from raytune_llm.errors import UserError
-from raytune_llm.redaction import redact, without_secrets
+from raytune_llm.errors import UserError, redact, without_secrets
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,6 @@ class _Janitor:
         try:
             with suppress(ray.exceptions.RayError):
                 ray.get(canary.live.remote())
-            from raytune_llm.cluster.applications import delete  # slow, and seldom needed
 
             delete(applications)
         finally:

@@ -22,9 +22,8 @@ from raytune_llm.cluster.placement import Placement, Spares, reserved
 from raytune_llm.cluster.supervisor import Show, Supervisor
 from raytune_llm.cluster.trainer import fit
 from raytune_llm.cluster.worker import Assignment, Course, train_on_worker
-from raytune_llm.errors import PassTooLarge, UserError
+from raytune_llm.errors import MicroBatchTooLarge, UserError, redact
 from raytune_llm.models.budgets import micro_batch_tokens
-from raytune_llm.redaction import redact
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import RAY_LOG
@@ -114,7 +113,7 @@ class Attempts:
 
     def _prepare_another(self, error: Exception, stall: str | None) -> None:
         """Raises if another attempt could not help."""
-        if too_large := find_cause(error, PassTooLarge):
+        if too_large := find_cause(error, MicroBatchTooLarge):
             self._halve_passes(too_large.args[0])
             return
         if find_cause(error, WorkerGroupStartupTimeoutError):  # another job was quicker

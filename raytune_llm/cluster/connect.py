@@ -12,9 +12,8 @@ import psutil
 import ray
 
 from raytune_llm import ray_compat
-from raytune_llm.environment import environment
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.signals import handled, sigterm_as_ctrl_c
+from raytune_llm.process import environment, handled, sigterm_as_ctrl_c
 
 _EMBEDDED_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -11,8 +11,8 @@ from ray import serve
 
 from raytune_llm.cluster.applications import has_room, is_running, started, wait_until
 from raytune_llm.cluster.placement import Placement, replica_bundles, reserved, wait_until_free
-from raytune_llm.imports import never_collected
 from raytune_llm.nodes import on_node, this_node
+from raytune_llm.process import never_collected
 from raytune_llm.ray_compat import is_embedded
 from raytune_llm.serving import deployments
 from raytune_llm.serving.deployments import ReplicaSpec, WeightStore, bind

@@ -17,7 +17,7 @@ from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import read_on_ray, tables_of
 from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import replica_bundles, require_room_for, total, wait_until_free
-from raytune_llm.config.settings import ClusterSettings, Deployment
+from raytune_llm.config.cluster import ClusterSettings, Deployment
 from raytune_llm.console import Counted
 from raytune_llm.evaluation.comparison import Comparison, Summaries
 from raytune_llm.nodes import find_capacity

@@ -18,8 +18,8 @@ from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import can_start_while_encoding, place, wait_until_free
 from raytune_llm.cluster.supervisor import Show
 from raytune_llm.cluster.worker import Assignment, Course
-from raytune_llm.config.model_checks import zero_config
 from raytune_llm.config.online_stages import OnlineConfig
+from raytune_llm.config.train_config import zero_config
 from raytune_llm.console import Progress
 from raytune_llm.nodes import find_capacity, this_node
 from raytune_llm.ray_compat import free_resources_by_node, is_embedded

@@ -15,7 +15,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from raytune_llm import ray_compat
-from raytune_llm.config.settings import Deployment
+from raytune_llm.config.cluster import Deployment
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.nodes import Capacity, Resources

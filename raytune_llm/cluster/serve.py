@@ -8,8 +8,8 @@ from ray import serve
 from raytune_llm.cluster.applications import running
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.placement import replica_bundles, require_room_for, wait_until_free
+from raytune_llm.config.cluster import ClusterSettings
 from raytune_llm.config.serve import ApiSettings
-from raytune_llm.config.settings import ClusterSettings
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import find_capacity
 from raytune_llm.ray_compat import is_embedded

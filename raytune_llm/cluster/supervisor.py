@@ -13,7 +13,7 @@ import ray
 from raytune_llm.cluster.desk import Arrived, GivenUp, Left, Order
 from raytune_llm.cluster.placement import Spares
 from raytune_llm.cluster.stalls import Sign, Stalls
-from raytune_llm.signals import handled
+from raytune_llm.process import handled
 from raytune_llm.training.run_folder import Record
 
 log = logging.getLogger(__name__)

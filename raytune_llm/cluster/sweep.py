@@ -19,13 +19,13 @@ from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import Placement, count_side_by_side, place, wait_until_free
 from raytune_llm.cluster.trial import SCORE, SHARE, TrialSpec, TrialTrainable
 from raytune_llm.cluster.worker import Assignment, Course
-from raytune_llm.config.model_checks import zero_config
+from raytune_llm.config.train_config import zero_config
 from raytune_llm.console import only_new_warnings
 from raytune_llm.data.tables import encode_here
-from raytune_llm.environment import environment
 from raytune_llm.errors import UserError
 from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.nodes import Capacity, find_capacity, this_node
+from raytune_llm.process import environment
 from raytune_llm.search.results import prune, write_results
 from raytune_llm.search.state import Trial
 from raytune_llm.search.sweep import MOST_HELD_OUT, Sweep

@@ -21,8 +21,7 @@ from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import NoRoom, Placement
 from raytune_llm.cluster.warm_worker import WarmRestartLoop, WarmWorkerHandle
 from raytune_llm.cluster.worker import Assignment, Course
-from raytune_llm.errors import UserError, first_line
-from raytune_llm.redaction import redact
+from raytune_llm.errors import UserError, first_line, redact
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record
 from raytune_llm.training.trackers import TrackerEnvironment, tracked

@@ -12,8 +12,8 @@ from raytune_llm.cluster.desk import GivenUp
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import wait_until_free
 from raytune_llm.cluster.worker import Assignment, Course, Seat, work
-from raytune_llm.imports import never_collected
 from raytune_llm.nodes import Resources
+from raytune_llm.process import never_collected
 from raytune_llm.serving.process import MODEL_PROCESS_ENV, ON_LOOPBACK
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}

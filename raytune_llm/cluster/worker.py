@@ -14,8 +14,8 @@ import ray.train
 
 from raytune_llm.cluster.desk import Line
 from raytune_llm.errors import UserError
-from raytune_llm.imports import hidden, never_collected
 from raytune_llm.nodes import read_paths_from
+from raytune_llm.process import hidden, never_collected
 from raytune_llm.serving.process import use_cores
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import holder

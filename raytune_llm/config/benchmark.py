@@ -6,9 +6,11 @@ from typing import Literal
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.evaluation import PredictSettings
 from raytune_llm.config.online import SideServerSettings
-from raytune_llm.config.option import option
-from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.config.serve import CopySettings, SpeakingConfig
+from raytune_llm.config.option import changed, option, warn_of_unused
+from raytune_llm.config.paths import is_url, refuse_password
+from raytune_llm.config.rewards import RewardSettings, check_rewards
+from raytune_llm.config.serve import GeneratorConfig, ReplicaSettings, check_generator
+from raytune_llm.errors import UserError
 
 Language = Literal["en", "zh"]
 
@@ -39,11 +41,30 @@ class OutputSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(SpeakingConfig):
-    exam: TaskSettings
+class EvalConfig(GeneratorConfig):
+    benchmark: TaskSettings
     data: SourceSettings
     prediction: PredictSettings
     rewards: RewardSettings
     servers: SideServerSettings
-    copies: CopySettings
+    replicas: ReplicaSettings
     output: OutputSettings
+
+
+def check_eval(config: EvalConfig) -> None:
+    check_generator(config)
+    if bool(config.benchmark.task) == bool(config.data.dataset):
+        raise UserError(
+            "Give `task` for a multiple-choice benchmark, or `eval_dataset` for rows to answer, "
+            "and not both."
+        )
+    if config.benchmark.task:
+        sections = config.generation, config.prediction, config.rewards, config.servers
+        idle = [key for section in (*sections, config.data) for key in changed(section)]
+        idle = [key for key in idle if key not in ("split", "max_samples")]
+        warn_of_unused(dict.fromkeys(idle, "`task` compares the options' letters"))
+        return
+    for url in filter(is_url, config.rewards.reward_model):
+        refuse_password(url)
+    unused = check_rewards(config.rewards, config.generation.max_new_tokens)
+    warn_of_unused(unused | dict.fromkeys(changed(config.benchmark), "`task` is not set"))

@@ -80,3 +80,16 @@ class MaskSettings:
     @property
     def scale(self) -> LossScale:
         return next(iter(self.asked), "default")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TemplateSettings:
+    template: str | None = option(
+        None, help="A template's name or a .jinja file (default: the model's own chat template)."
+    )
+    default_system: str | None = option(
+        None, help="The system prompt of conversations that have none."
+    )
+    enable_thinking: bool | None = option(
+        None, help="Whether answers start with reasoning (default: as the template has it)."
+    )

@@ -9,8 +9,9 @@ from os import PathLike, fspath
 from typing import Any
 
 from raytune_llm.config.commands import COMMANDS
-from raytune_llm.config.option import options_of, user_path, user_text
-from raytune_llm.config.peers.idle import IDLE
+from raytune_llm.config.option import options_of
+from raytune_llm.config.paths import user_path, user_text
+from raytune_llm.config.peers.ignored import IGNORED
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.syntax import check_size, parse_json, parse_yaml, shown_key, without_repeats
 from raytune_llm.errors import UserError
@@ -22,7 +23,7 @@ _OPTIONS = [each for config in (STAGES | COMMANDS).values() for each in options_
 _SWITCHES = {"bf16", "fp16", "flash_attn"}
 _SWITCHES |= {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
 # Nothing reads the value of an idle key, so an assignment that it took would be lost unseen.
-_SWITCHES |= IDLE.keys() - {option.name for option in _OPTIONS}
+_SWITCHES |= IGNORED.keys() - {option.name for option in _OPTIONS}
 
 
 def read_file(name: str | PathLike[str] | None) -> Keys:

@@ -1,31 +1,55 @@
 """From what the user gave to a checked config. Nothing here takes longer than a blink."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from datetime import datetime
 from typing import Any
 
-from raytune_llm.config.checks import check_config, warn_of_unused
-from raytune_llm.config.choices import with_choices
-from raytune_llm.config.export import ExportConfig
+from raytune_llm.config.benchmark import EvalConfig, OutputSettings, check_eval
+from raytune_llm.config.commands import ExportConfig
+from raytune_llm.config.evaluation import TRACKER_PACKAGES
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.inputs import Keys
-from raytune_llm.config.model_checks import check_bits, unused_in_model
+from raytune_llm.config.model import check_bits, unused_in_model
+from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.option import (
+    Unused,
     changed,
-    is_temporary_copy,
     options_of,
-    output_path,
-    user_folder,
+    require_count_or_share,
+    require_package,
+    warn_of_unused,
 )
-from raytune_llm.config.parse import parse
+from raytune_llm.config.parse import as_list, parse, with_choices
+from raytune_llm.config.paths import new_run_folder, output_path, user_folder, user_path
 from raytune_llm.config.peers import translate
-from raytune_llm.config.serve import InferConfig, ServeConfig
-from raytune_llm.config.serve_checks import check_infer, check_serving
-from raytune_llm.config.stages import STAGES
-from raytune_llm.config.train_config import TrainConfig
+from raytune_llm.config.preference import check_pair_losses
+from raytune_llm.config.sampling import check_generation
+from raytune_llm.config.serve import InferConfig, ServeConfig, check_infer, check_serving
+from raytune_llm.config.stages import (
+    STAGES,
+    PairConfig,
+    SftConfig,
+    check_best_metric,
+    check_step_size,
+)
+from raytune_llm.config.train_config import (
+    BEST_MODEL_KEYS,
+    TrainConfig,
+    check_evaluation,
+    check_mixing,
+    check_rows,
+    check_streaming,
+    check_training,
+    check_workers,
+    unused_in_data,
+    unused_in_roles,
+    unused_in_training,
+)
+from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
+
+# As `train` calls them.
+_SPELLINGS = {"eval_dataset": "dataset", "eval_split": "split", "output_dir": "save_dir"}
 
 
 def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
@@ -67,17 +91,6 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
     unused |= dict.fromkeys(idle, "an export holds only weights")
     warn_of_unused(unused)
     return config
-
-
-def saves_folder() -> str:
-    """A Ray job under `--working-dir` runs in a copy that Ray deletes."""
-    usual = "~/raytune-llm/saves" if is_temporary_copy("saves") else "saves"
-    return os.environ.get("RAYTUNE_LLM_SAVES") or usual
-
-
-def new_run_folder(name: str) -> str:
-    root, mark, options = saves_folder().partition("?")
-    return f"{root.rstrip('/')}/{name}-{datetime.now():%Y%m%d-%H%M%S}{mark}{options}"
 
 
 def merged_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
@@ -122,3 +135,117 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
         optimizer=replace(config.optimizer, learning_rate=rate),
         run=replace(config.run, output_dir=folder, resume_from_checkpoint=start),
     )
+
+
+def check_config(config: TrainConfig) -> None:
+    _check_run(config)
+    check_workers(config)
+    check_training(config)
+    if config.batch.global_batch_size:
+        check_step_size(config, config.batch.global_batch_size)
+    check_best_metric(config)
+    unused_in_losses: Unused = {}
+    if isinstance(config, PairConfig):
+        unused_in_losses = check_pair_losses(config.stage, config.pair)
+    for check in (check_evaluation, check_rows, check_mixing, check_streaming):
+        check(config)
+    if isinstance(config, SftConfig):
+        warn_of_unused(_check_prediction(config))
+    if isinstance(config, OnlineConfig):
+        warn_of_unused(config.check())
+    warn_of_unused(unused_in_training(config) | unused_in_roles(config) | unused_in_losses)
+    warn_of_unused(_unused_in_run(config) | unused_in_data(config))
+
+
+def _check_run(config: TrainConfig) -> None:
+    require_count_or_share("warmup_steps", config.optimizer.warmup_steps)
+    require_count_or_share("logging_steps", config.run.logging_steps)
+    require_count_or_share("save_steps", config.run.save_steps)
+    require_count_or_share("eval_steps", config.evaluation.eval_steps or 0)
+    if config.run.save_strategy == "best" and not config.evaluation.seeks_best:
+        raise UserError("`save_strategy: best` needs `load_best_model_at_end`.")
+    if config.run.max_steps == 0:
+        raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
+    if config.run.resume_only_model and not config.run.resume_from_checkpoint:
+        raise UserError("`resume_only_model` needs `resume_from_checkpoint`.")
+    is_uri = "://" in str(config.run.output_dir)
+    if is_uri and isinstance(config, OnlineConfig) and config.servers.rollout_url:
+        raise UserError("A vLLM server reads adapters from `output_dir`, so it cannot be a URI.")
+    read_zero_config(config.cluster.deepspeed)
+    for name in config.reports.trackers:
+        require_package(TRACKER_PACKAGES[name], f"`report_to: {name}`", name)
+
+
+def _check_prediction(config: SftConfig) -> Unused:
+    if not config.predicts_text:
+        return dict.fromkeys(changed(config.generation), "`predict_with_generate` is off")
+    if not config.evaluation.has_rows:
+        raise UserError("`predict_with_generate` needs `val_size` or `eval_dataset`.")
+    return check_generation(config.generation)
+
+
+def _unused_in_run(config: TrainConfig) -> Unused:
+    unused: Unused = {}
+    if config.batch.global_batch_size and not _counts_micro_batches(config):
+        unused |= dict.fromkeys(changed(config.batch, "gradient_"), "`global_batch_size` is set")
+    if not config.evaluation.seeks_best:
+        keys = changed(config.evaluation, "metric_", "greater_")
+        unused |= dict.fromkeys(keys, f"neither `{'` nor `'.join(BEST_MODEL_KEYS)}` is set")
+    if not config.evaluation.do_train:
+        keys = changed(config.evaluation, *BEST_MODEL_KEYS)
+        keys += ["dataset"] * bool(config.data.dataset and config.evaluation.eval_dataset)
+        unused |= dict.fromkeys(keys, "`do_train` is false")
+    if not config.reports.trackers:
+        unused |= dict.fromkeys(changed(config.reports, "run_name"), "`report_to` is not set")
+    if config.row_kind == "text":
+        unused |= dict.fromkeys(changed(config.chat), "pt trains on plain text")
+    for kind in ("logging", "save"):
+        if (strategy := getattr(config.run, f"{kind}_strategy")) != "steps":
+            reason = f"`{kind}_strategy` is {strategy}"
+            unused |= dict.fromkeys(changed(config.run, f"{kind}_steps"), reason)
+    if config.run.max_steps > 0:
+        unused |= dict.fromkeys(changed(config.run, "num_train_epochs"), "`max_steps` is set")
+    return unused
+
+
+def _counts_micro_batches(config: TrainConfig) -> bool:
+    return isinstance(config, GrpoConfig) and bool(config.groups.steps_per_generation)
+
+
+def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
+    keys = eval_keys(layers)
+    first, *others = _model_names(keys.get("model_name_or_path"))
+    config: EvalConfig = parse(EvalConfig, keys | ({"model_name_or_path": first} if first else {}))
+    if others and config.model.adapter_name_or_path:
+        raise UserError(
+            "`adapter_name_or_path` is for one model. To compare adapters, name their folders in "
+            "`model_name_or_path`."
+        )
+    check_eval(config)
+    folder = output_path("save_dir", config.output.save_dir or new_run_folder("eval"))
+    config = replace(config, output=OutputSettings(save_dir=folder))
+    models = [replace(config.model, model_name_or_path=name) for name in (first, *others)]
+    return [replace(config, model=model) for model in models]
+
+
+def eval_keys(layers: Iterable[Mapping[str, Any]]) -> Keys:
+    """The layers as one, in our spelling."""
+    return translate.for_command(EvalConfig, map(_respelled, with_choices(layers)))
+
+
+def _respelled(layer: Mapping[str, Any]) -> Keys:
+    for theirs, ours in _SPELLINGS.items():
+        if theirs in layer and ours in layer:
+            raise UserError(f"In `eval`, `{theirs}` and `{ours}` say the same. Keep one.")
+    return {_SPELLINGS.get(key, key): value for key, value in layer.items()}
+
+
+def _model_names(given: Any) -> list[Any]:
+    if isinstance(given, str) and user_path(given).exists():  # its name may have a comma
+        return [given]
+    listed = as_list(given) or [None]
+    names = listed if isinstance(listed, list) else [listed]
+    names = [name if isinstance(name, bool | None) else str(name) for name in names]
+    if len(set(names)) < len(names):
+        raise UserError("`model_name_or_path` names a model twice.")
+    return names

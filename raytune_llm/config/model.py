@@ -4,7 +4,8 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import Unused, changed, option
+from raytune_llm.errors import UserError
 
 DtypeName = Literal["auto", "bfloat16", "float16", "float32"]
 RopeType = Literal["linear", "dynamic", "yarn", "llama3"]
@@ -26,6 +27,9 @@ TUNER_KEYS: dict[TunerName, set[str]] = {
     "ia3": _OF_ADAPTERS,
     "miss": _OF_ADAPTERS | {"lora_rank", "lora_dropout"},
 }
+
+
+ANY_TUNER_KEYS = set().union(*TUNER_KEYS.values())
 
 
 def uses_modelscope() -> bool:
@@ -148,3 +152,26 @@ class ForwardSettings:
     )
     enable_liger_kernel: bool = option(False, help="Use Liger's fused norms, MLPs and RoPE.")
     use_unsloth: bool = option(False, help="Let Unsloth load the model and add the LoRA.")
+
+
+def check_bits(config: Any) -> None:
+    for section in vars(config).values():
+        for key, bits in vars(section).items():
+            if key.endswith("quantization_bit") and bits not in (None, 0, 4, 8):
+                raise UserError(f"`{key}` cannot be {bits}. Give 4 or 8, or 0 for none.")
+
+
+def check_tuning(tuning: TuningSettings) -> None:
+    if tuning.add_tokens and tuning.finetuning_type not in ("lora", "freeze", "full"):
+        raise UserError("`add_tokens` needs a `finetuning_type` of lora, freeze or full.")
+    if tuning.finetuning_type == "freeze" and not tuning.freeze_trainable_layers:
+        raise UserError("`freeze_trainable_layers` cannot be 0. Give n, or -n for the first n.")
+    if tuning.use_dora and tuning.init_lora_weights == "mica":
+        raise UserError("`use_dora` and `init_lora_weights: mica` exclude each other.")
+
+
+def unused_in_model(model: ModelSettings) -> Unused:
+    if model.quantization_bit == 4:
+        return {}
+    keys = changed(model, "quantization_type", "double_quantization")
+    return dict.fromkeys(keys, "`quantization_bit` is not 4")

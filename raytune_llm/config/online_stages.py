@@ -3,19 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from raytune_llm.config.model_checks import check_sampler
+from raytune_llm.config.cluster import Deployment, DeploymentSettings
 from raytune_llm.config.online import PpoSettings, RolloutSettings, ServerSettings, TurnSettings
-from raytune_llm.config.option import Unused, changed, is_url
+from raytune_llm.config.option import Unused, changed
+from raytune_llm.config.paths import is_url, refuse_password
 from raytune_llm.config.preference import (
     ReferenceSettings,
 )
-from raytune_llm.config.reward_checks import check_rewards, refuse_password
-from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.config.sampling import SamplerSettings
-from raytune_llm.config.settings import (
-    Deployment,
-    DeploymentSettings,
-)
+from raytune_llm.config.rewards import RewardSettings, check_rewards
+from raytune_llm.config.sampling import SamplerSettings, check_sampler
 from raytune_llm.config.teacher import GkdSettings, TeacherSettings
 from raytune_llm.config.train_config import RowKind, TrainConfig
 from raytune_llm.errors import UserError
@@ -26,7 +22,7 @@ class OnlineConfig(TrainConfig):
     """A stage that samples its own answers."""
 
     row_kind = "prompt"
-    compares_passes = True
+    compares_log_probs = True
 
     rollout: RolloutSettings
     sampler: SamplerSettings
@@ -86,7 +82,7 @@ class OnlineConfig(TrainConfig):
         )
 
     @property
-    def answer_room(self) -> int:
+    def completion_budget(self) -> int:
         return self.rollout.max_completion_length
 
     @property
@@ -94,7 +90,7 @@ class OnlineConfig(TrainConfig):
         """The most tokens that the model writes for a prompt, over all of its turns."""
         is_each = self.turns.completion_length_limit_scope == "per_round"
         takes_turns = is_each and self.turns.multi_turn_scheduler
-        return self.answer_room * ((takes_turns and self.turns.max_turns) or 1)
+        return self.completion_budget * ((takes_turns and self.turns.max_turns) or 1)
 
     def check(self) -> Unused:
         """Raises on keys that contradict each other, and returns those that have no effect."""

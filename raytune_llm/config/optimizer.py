@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.model import (
+    TuningSettings,
+)
+from raytune_llm.config.option import option, require_package
+from raytune_llm.errors import UserError
 
 ScheduleName = Literal[
     "linear",
@@ -60,3 +64,35 @@ class OptimizerSettings:
     galore_rank: int = option(16, help="That rank.", ge=1)
     galore_update_interval: int = option(200, help="Updates between new projections.", ge=1)
     galore_scale: float = option(2.0, help="Multiplies the projected update.", gt=0)
+
+
+def check_optimizer(optimizer: OptimizerSettings, tuning: TuningSettings) -> None:
+    if optimizer.loraplus_lr_ratio and tuning.finetuning_type != "lora":
+        raise UserError("`loraplus_lr_ratio` needs `finetuning_type: lora`.")
+    if optimizer.optim == "adamw_8bit":
+        require_package("bitsandbytes", "`optim: adamw_8bit`", "bitsandbytes")
+    if not optimizer.use_galore:
+        return
+    if tuning.makes_adapter:
+        raise UserError("`use_galore` replaces an adapter. Set `finetuning_type: full`, or freeze.")
+    if optimizer.use_muon:
+        raise UserError("`use_galore` and `use_muon` exclude each other. Keep one of them.")
+    require_package("galore_torch", "`use_galore`", "galore")
+
+
+def check_schedule(optimizer: OptimizerSettings) -> None:
+    name, given = optimizer.lr_scheduler_type, optimizer.lr_scheduler_kwargs
+    known = SCHEDULE_KEYS.get(name, set())
+    if unknown := given.keys() - known:
+        raise UserError(
+            f"The {name} schedule has no `{min(unknown)}`. `lr_scheduler_kwargs` may hold: "
+            f"{', '.join(sorted(known)) or 'nothing'}."
+        )
+    if min(given.values(), default=0) < 0 or given.get("timescale") == 0:
+        raise UserError("`lr_scheduler_kwargs` must be positive.")
+    if name == "cosine_with_min_lr" and len(given.keys() & {"min_lr", "min_lr_rate"}) != 1:
+        raise UserError(f"{name} needs one of min_lr and min_lr_rate in `lr_scheduler_kwargs`.")
+    if name == "warmup_stable_decay" and "num_decay_steps" not in given:
+        raise UserError(f"{name} needs num_decay_steps in `lr_scheduler_kwargs`.")
+    if name == "polynomial" and 0 < (optimizer.learning_rate or 0) <= given.get("lr_end", 1e-7):
+        raise UserError(f"{name} needs a `learning_rate` above lr_end.")

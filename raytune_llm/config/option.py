@@ -4,17 +4,18 @@ Settings are plain dataclasses, so the numerical core needs no validation librar
 the help text and the bounds that `option` attaches to each field.
 """
 
-import os
-from collections.abc import Mapping
+import logging
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, asdict, field, fields
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Any, Literal, get_args, get_origin
-from urllib.parse import unquote, urlsplit
 
 from raytune_llm.errors import UserError
-from raytune_llm.redaction import redact
 
 Unused = dict[str, str]  # the keys that have no effect, each with the reason
+
+
+log = logging.getLogger(__name__)
 
 
 def option(
@@ -22,14 +23,16 @@ def option(
     *,
     help: str,
     aliases: Mapping[str, str] | None = None,
+    choices: Collection[str] = (),
     secret: bool = False,
     **bounds: float,
 ) -> Any:
     """A field with a help text. `bounds` are pydantic's: `ge`, `gt`, `le`, `lt`, `min_length`.
 
-    `aliases` are other spellings of its values. A secret is never shown or saved.
+    `aliases` are other spellings of its values. `choices` is a table of the valid values, for a
+    `str` option that has no `Literal` type. A secret is never shown or saved.
     """
-    metadata = {"help": help, "bounds": bounds, "aliases": aliases or {}}
+    metadata = {"help": help, "bounds": bounds, "aliases": aliases or {}, "choices": choices}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata, repr=not secret)
@@ -43,6 +46,8 @@ def options_of(config: Any) -> dict[str, Field[Any]]:
 
 def choices_of(option: Field[Any]) -> tuple[Any, ...]:
     """The values that it, or each item of its list, can have. None are named if it is free."""
+    if choices := option.metadata["choices"]:
+        return tuple(choices)
     kinds = (option.type, *get_args(option.type))
     return next((get_args(kind) for kind in kinds if get_origin(kind) is Literal), ())
 
@@ -55,51 +60,6 @@ def flat_keys(config: Any) -> dict[str, Any]:
     return {name: values[name] for name, each in options_of(config).items() if each.repr}
 
 
-def user_path(name: str | Path) -> Path:
-    """An absolute path from one that a user typed. `Path.expanduser` raises on an unknown user."""
-    return Path(os.path.expanduser(name)).absolute()  # noqa: PTH111
-
-
-def user_text(path: Path, kind: str) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UserError(f"The {kind} {path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise UserError(f"Cannot read the {kind} {path}: {cause}.") from None
-
-
-def user_folder(name: str) -> str:
-    """A URI as it is, or an absolute path."""
-    if "://" not in name:
-        return str(user_path(name))
-    uri = urlsplit(name)
-    if uri.password or redact(name) != name:
-        raise UserError(
-            f"A {uri.scheme}:// URI with a key in it would be logged and saved. Give the key in "
-            "the environment, as AWS_SECRET_ACCESS_KEY or the like."
-        )
-    return str(user_path(unquote(uri.path))) if uri.scheme == "file" else name
-
-
-def is_temporary_copy(name: str) -> bool:
-    """Whether the path is in a job's copy of its `--working-dir`, which Ray deletes."""
-    return (
-        "://" not in name and "runtime_resources" in Path(os.path.realpath(user_path(name))).parts
-    )
-
-
-def output_path(key: str, name: str) -> str:
-    """As `user_folder`, for the place that a result goes to."""
-    if is_temporary_copy(path := user_folder(name)):
-        raise UserError(
-            f"`{key}` ({name}) is in Ray's temporary copy of --working-dir, where the result "
-            "would be deleted. Give an absolute path outside it."
-        )
-    return path
-
-
 def changed(section: Any, *prefixes: str) -> list[str]:
     """The keys of a section that are not at their default; with `prefixes`, those that start so."""
     return [
@@ -109,5 +69,22 @@ def changed(section: Any, *prefixes: str) -> list[str]:
     ]
 
 
-def is_url(name: str) -> bool:
-    return name.lower().startswith(("http://", "https://"))
+def warn_of_unused(reasons: Unused) -> None:
+    for key, reason in reasons.items():
+        log.warning("`%s` has no effect, because %s.", key, reason)
+
+
+def require_count_or_share(key: str, value: float) -> None:
+    if value > 1 and value != int(value):
+        raise UserError(f"`{key}` cannot be {value}. Give a whole number, or a share below 1.")
+
+
+def is_installed(module: str) -> bool:
+    return find_spec(module) is not None
+
+
+def require_package(module: str, needed_by: str, extra: str) -> None:
+    if not is_installed(module):
+        raise UserError(
+            f"{needed_by} needs the package {module}. Run: pip install 'raytune-llm[{extra}]'"
+        )

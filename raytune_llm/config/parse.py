@@ -1,22 +1,46 @@
 """Turning flat, untyped keys into typed sections, with errors that name the key."""
 
+import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 import pydantic
 
-from raytune_llm.config.choices import in_lower_case
+from raytune_llm.config.commands import COMMANDS
+from raytune_llm.config.inputs import Keys, merge
 from raytune_llm.config.option import choices_of, options_of
-from raytune_llm.config.peers.untyped import is_null
-from raytune_llm.config.syntax import parse_yaml, shown
-from raytune_llm.config.unknown import refuse_unknown
+from raytune_llm.config.peers.renames import RENAMES, RENAMES_OUTSIDE_TRAINING, VALUES
+from raytune_llm.config.rewards import BUILT_IN_REWARDS
+from raytune_llm.config.stages import STAGES
+from raytune_llm.config.syntax import is_null, parse_yaml, shown, shown_key
+from raytune_llm.config.zero import PRESETS
 from raytune_llm.errors import UserError
 
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+
+
+_CLOSED = {"stage", "eval_strategy", "save_strategy"} | {
+    name
+    for config in (STAGES | COMMANDS).values()
+    for name, option in options_of(config).items()
+    if choices_of(option)
+}
+# These also take names whose case matters: files, functions and modules.
+_IS_CHOICE: dict[str, Callable[[str], bool]] = {
+    "deepspeed": lambda name: name in PRESETS,
+    "lora_target": lambda name: name in ("all", "default", *VALUES["lora_target"]),
+    "pref_loss": lambda name: ":" not in name,
+    "reward_funcs": lambda name: name in BUILT_IN_REWARDS,
+    "template": lambda name: not name.endswith((".jinja", ".jinja2", ".j2")),
+}
+_OURS = {key: rename.ours for key, rename in (RENAMES | RENAMES_OUTSIDE_TRAINING).items()}
+
+
+_MOST_NAMED = 20
 
 
 def parse(config: Any, keys: Mapping[str, Any]) -> Any:
@@ -57,6 +81,8 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     elif tuple[int, int] in get_args(kind) and isinstance(value, str):
         ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", value.strip())
         value = ends.groups() if ends else value
+    if option.metadata["choices"]:
+        kind = Literal[choices_of(option)]
     bounded: Any = Annotated[kind, pydantic.Field(**option.metadata["bounds"])]
     try:
         return pydantic.TypeAdapter(bounded, config=_LENIENT).validate_python(value)
@@ -87,3 +113,51 @@ def as_mapping(value: Any, name: str) -> Mapping[str, Any]:
     if not isinstance(keys, Mapping):
         raise UserError(f"`{name}` cannot be {shown(value)}. {advice}")
     return keys
+
+
+def in_lower_case(value: Any, is_choice: Callable[[str], bool] = lambda name: True) -> Any:
+    """A text, or each item of a list, if it is a choice."""
+    if isinstance(value, list | tuple):
+        return type(value)(in_lower_case(item, is_choice) for item in value)
+    if not isinstance(value, str):
+        return value
+    items = value.split(",")
+    return ",".join(item.lower() if is_choice(item.strip().lower()) else item for item in items)
+
+
+def as_choice(key: str, value: Any) -> Any:
+    """The value of one of our keys or a peer's, with any choice spelled as we list it."""
+    ours = _OURS.get(key, key)
+    if ours in _IS_CHOICE:
+        return in_lower_case(value, _IS_CHOICE[ours])
+    return in_lower_case(value) if ours in _CLOSED else value
+
+
+def with_choices(layers: Iterable[Mapping[str, Any]]) -> list[Keys]:
+    """The rules for peers' keys compare values, so this comes before them."""
+    return [{key: as_choice(key, value) for key, value in merge(each).items()} for each in layers]
+
+
+def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
+    unknown = [shown_key(key) for key in given if key not in valid]
+    lines = [
+        f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
+        for key in unknown[:_MOST_NAMED]
+    ]
+    if len(unknown) > _MOST_NAMED:
+        lines.append(f"And {len(unknown) - _MOST_NAMED} more are unknown.")
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def _nearest(key: str, valid: Collection[str]) -> str:
+    # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
+    initials = [
+        name for name in sorted(valid) if key == "".join(word[0] for word in name.split("_"))
+    ]
+    return (
+        difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
+        or initials
+        or [name for name in valid if key in name]
+        or difflib.get_close_matches(key, valid, n=1, cutoff=0)
+    )[0]

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import Unused, changed, is_installed, option
+from raytune_llm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,3 +53,24 @@ class GenerationSettings:
         1, help="Above 1, greedy answers come from a beam search, one at a time.", ge=1, le=64
     )
     length_penalty: float = option(1.0, help="The power of a beam's length in its score.")
+
+
+def check_sampler(sampler: SamplerSettings) -> Unused:
+    if sampler.infer_backend != "vllm":
+        return dict.fromkeys(changed(sampler, "vllm_"), "`infer_backend` is not vllm")
+    if not is_installed("vllm"):
+        raise UserError("`infer_backend: vllm` needs the package vllm. Run: pip install vllm")
+    unused = dict.fromkeys(changed(sampler, "kv_"), "vLLM sizes its own cache")
+    return unused | dict.fromkeys(changed(sampler, "cuda_"), "vLLM captures its own graphs")
+
+
+def check_generation(generation: GenerationSettings) -> Unused:
+    unused: Unused = {}
+    sampling = changed(generation, "temperature", "top_")
+    if generation.num_beams == 1:
+        unused |= dict.fromkeys(changed(generation, "length_"), "`num_beams` is 1")
+    elif generation.do_sample or (sampling and generation.do_sample is None):
+        raise UserError("A beam search does not sample. Set `do_sample: false`, or `num_beams: 1`.")
+    if generation.do_sample is False:
+        unused |= dict.fromkeys(sampling, "`do_sample` is false")
+    return unused

@@ -2,13 +2,20 @@
 
 from dataclasses import dataclass
 
-from raytune_llm.config.data import SourceSettings
-from raytune_llm.config.model import ModelSettings
-from raytune_llm.config.option import option
+from raytune_llm.config.cluster import DeploymentSettings
+from raytune_llm.config.data import SourceSettings, TemplateSettings
+from raytune_llm.config.model import ModelSettings, check_bits, unused_in_model
+from raytune_llm.config.option import Unused, changed, option, warn_of_unused
+from raytune_llm.config.paths import output_path, user_path
 from raytune_llm.config.preference import ReferenceSettings
 from raytune_llm.config.rewards import RewardModelSettings
-from raytune_llm.config.sampling import GenerationSettings, SamplerSettings
-from raytune_llm.config.settings import DeploymentSettings, TemplateSettings
+from raytune_llm.config.sampling import (
+    GenerationSettings,
+    SamplerSettings,
+    check_generation,
+    check_sampler,
+)
+from raytune_llm.errors import UserError
 
 API_KEY_VARIABLE = "RAYTUNE_LLM_API_KEY"
 
@@ -42,7 +49,7 @@ class ApiSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CopySettings:
+class ReplicaSettings:
     seed: int = option(42, help="Seeds the sampling, and a benchmark's shots.", ge=0, lt=2**32)
     num_workers: int | None = option(
         None, help="Copies of the model (default: one per GPU, or one on all the cores).", ge=1
@@ -50,13 +57,13 @@ class CopySettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferSettings(CopySettings):
+class InferSettings(ReplicaSettings):
     output_file: str = option(help="The JSONL file to write.", min_length=1)
     overwrite_output_file: bool = option(False, help="Replace it if it exists.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeakingConfig:
+class GeneratorConfig:
     model: ModelSettings
     chat: TemplateSettings
     generation: GenerationSettings
@@ -64,7 +71,7 @@ class SpeakingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeConfig(SpeakingConfig):
+class ServeConfig(GeneratorConfig):
     served: AdapterSettings
     reward: RewardModelSettings
     ref: ReferenceSettings
@@ -73,6 +80,44 @@ class ServeConfig(SpeakingConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InferConfig(SpeakingConfig):
+class InferConfig(GeneratorConfig):
     data: SourceSettings
     infer: InferSettings
+
+
+def check_generator(config: GeneratorConfig) -> None:
+    check_bits(config)
+    if config.generation.num_beams > 1 and config.sampler.infer_backend == "vllm":
+        raise UserError("`num_beams` cannot be used with vLLM.")
+    unused = unused_in_model(config.model) | check_sampler(config.sampler)
+    warn_of_unused(unused | check_generation(config.generation))
+
+
+def check_infer(config: InferConfig) -> None:
+    if not config.data.dataset:
+        raise UserError("`dataset` is required: the rows to answer.")
+    if "://" in config.infer.output_file:
+        raise UserError("`output_file` cannot be a URI. Give a path on a disk.")
+    output_path("output_file", config.infer.output_file)
+    check_generator(config)
+
+
+def check_serving(config: ServeConfig) -> None:
+    check_generator(config)
+    if (folder := config.api.adapter_dir) and not user_path(folder).is_dir():
+        raise UserError(f"`adapter_dir` {user_path(folder)} is not a folder.")
+    unused: Unused = {}
+    if not config.reward.reward_model:
+        idle = changed(config.reward) + changed(config.serving.deployments, "reward")
+        unused |= dict.fromkeys(idle, "`reward_model` is not set")
+    if not config.ref.is_own_model:
+        idle = changed(config.ref) + changed(config.serving.deployments, "reference")
+        unused |= dict.fromkeys(idle, "`ref_model` is not set")
+    for name, role in vars(config.serving.deployments).items():
+        if name in ("teacher", "functions") and changed(role):
+            raise UserError(f"`deployments.{name}` is for training.")
+        if role.local:
+            raise UserError(f"`deployments.{name}.local` is for training. A server has no workers.")
+        if role.fewest == role.most and changed(role, "target_"):
+            unused[f"deployments.{name}.target_requests"] = "`num_replicas` is not a range"
+    warn_of_unused(unused)

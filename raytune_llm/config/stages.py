@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raytune_llm.config.cluster import DeploymentSettings
 from raytune_llm.config.data import (
     MaskSettings,
 )
@@ -19,9 +20,6 @@ from raytune_llm.config.preference import (
     SimpoSettings,
 )
 from raytune_llm.config.sampling import GenerationSettings
-from raytune_llm.config.settings import (
-    DeploymentSettings,
-)
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 
@@ -63,7 +61,7 @@ class PairConfig(TrainConfig):
 @dataclass(frozen=True, kw_only=True)
 class DpoConfig(PairConfig):
     stage = "dpo"
-    compares_passes = True
+    compares_log_probs = True
 
     pair: DpoSettings
     ref: ReferenceSettings
@@ -93,7 +91,7 @@ class SimpoConfig(PairConfig):
 class KtoConfig(TrainConfig):
     stage = "kto"
     row_kind = "labelled"
-    compares_passes = True
+    compares_log_probs = True
 
     kto: KtoSettings
     ref: ReferenceSettings

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from raytune_llm.redaction import redact
+from raytune_llm.errors import redact
 
 _MOST_LEVELS = 32
 _MOST_GROWTH = 100_000  # the characters that aliases may add to a text
@@ -126,3 +126,7 @@ def _described(error: yaml.MarkedYAMLError) -> str:
         for text, mark in parts
         if text
     )
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value in ("", "~", "null"))

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytune_llm.config.option import is_url, option
+from raytune_llm.config.option import option
+from raytune_llm.config.paths import is_url
 from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError
 

@@ -4,21 +4,21 @@ from typing import Any, NamedTuple
 
 from raytune_llm.config import (
     benchmark,
+    cluster,
+    commands,
     data,
     evaluation,
-    export,
     grpo,
     model,
     online,
     optimizer,
     preference,
     rewards,
+    run,
     sampling,
     serve,
-    settings,
     sweep,
     teacher,
-    ui,
 )
 
 
@@ -29,7 +29,7 @@ class Words(NamedTuple):
 
 TITLES: dict[Any, Words] = {
     model.ModelSettings: Words("Model", "模型"),
-    settings.TemplateSettings: Words("Template", "对话模板"),
+    data.TemplateSettings: Words("Template", "对话模板"),
     data.DataSettings: Words("Data", "数据"),
     data.SourceSettings: Words("Rows to answer", "待回答的数据"),
     data.LengthSettings: Words("Length", "长度"),
@@ -38,10 +38,10 @@ TITLES: dict[Any, Words] = {
     model.TuningSettings: Words("Tuning", "微调方法"),
     model.ForwardSettings: Words("The forward pass", "前向计算"),
     optimizer.OptimizerSettings: Words("Optimiser", "优化器"),
-    settings.BatchSettings: Words("Batches", "批次"),
-    settings.RunSettings: Words("The run", "运行"),
-    settings.ClusterSettings: Words("Cluster", "集群"),
-    settings.DeploymentSettings: Words("Deployments", "部署"),
+    run.BatchSettings: Words("Batches", "批次"),
+    run.RunSettings: Words("The run", "运行"),
+    cluster.ClusterSettings: Words("Cluster", "集群"),
+    cluster.DeploymentSettings: Words("Deployments", "部署"),
     evaluation.ReportSettings: Words("Reports", "实验记录"),
     evaluation.EvalSettings: Words("Evaluation", "验证"),
     evaluation.PredictSettings: Words("Predictions", "预测"),
@@ -67,11 +67,11 @@ TITLES: dict[Any, Words] = {
     teacher.GkdSettings: Words("GKD", "GKD"),
     benchmark.TaskSettings: Words("Benchmark", "基准测试"),
     benchmark.OutputSettings: Words("Results", "结果"),
-    serve.CopySettings: Words("Copies of the model", "模型副本"),
+    serve.ReplicaSettings: Words("Copies of the model", "模型副本"),
     serve.AdapterSettings: Words("Served models", "服务的模型"),
     serve.ApiSettings: Words("The API", "接口"),
     serve.InferSettings: Words("A whole file", "批量推理"),
-    export.ExportSettings: Words("Export", "导出"),
+    commands.ExportSettings: Words("Export", "导出"),
     sweep.SweepSettings: Words("Sweeps", "超参数搜索"),
-    ui.UiSettings: Words("The UI", "界面"),
+    commands.UiSettings: Words("The UI", "界面"),
 }

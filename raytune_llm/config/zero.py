@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from raytune_llm.config.option import user_path
+from raytune_llm.config.paths import user_path
 from raytune_llm.config.syntax import parse_json
 from raytune_llm.errors import UserError
 

@@ -81,7 +81,7 @@ def _key(source: Source, encoder: Encoder) -> str:
         template.jinja,
         template.special_tokens,
         template.stop_ids,
-        template.dialect,
+        template.capabilities,
         template.markers,
         template.printed_dates,
     )

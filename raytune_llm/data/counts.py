@@ -91,7 +91,7 @@ class RowCounts:
             self.first_rows.append(f"{place}: {reason}: {detail}")
 
 
-class CountedOnce:
+class CountingTables:
     """Tables whose rows are counted as they stream by, in whichever pass first reaches them."""
 
     def __init__(self, tables: Tables, counts: RowCounts) -> None:

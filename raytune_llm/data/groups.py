@@ -10,6 +10,10 @@ Call = dict[str, Any]
 Tool = dict[str, Any]
 
 
+# What the user should know of a row that is kept: a detail for each reason.
+Notes = dict[str, str]
+
+
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]
@@ -41,7 +45,7 @@ class Group:
         pairs = zip(self.completions, values, strict=True)
         return replace(self, completions=[each.with_columns(**{name: v}) for each, v in pairs])
 
-    def cut_into(self, tokens: int) -> list["Group"]:
+    def split_completions(self, tokens: int) -> list["Group"]:
         """Groups of about that size, for a loss that does not couple the completions.
 
         Each repeats the prompt, so it may always have as many tokens again.

@@ -1,20 +1,170 @@
 """The steps in which examples are trained. They depend only on the data and the seed."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count, islice, pairwise
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
+from raytune_llm.config.data import MixStrategy
+from raytune_llm.config.train_config import TrainConfig
+from raytune_llm.data.counts import Tables
 from raytune_llm.data.groups import Example
-from raytune_llm.data.mixing import SHUFFLING, Kept, Selection
 from raytune_llm.data.tables import example_at
+from raytune_llm.errors import UserError
 
 T = TypeVar("T")
-_Piece = tuple[Kept, int]  # a row, and which of its examples
+
+
+# Each use of the seed has its own stream of numbers.
+_DRAWING, _MIXING, _HOLDING_OUT, SHUFFLING = range(4)
+
+# What makes two rows the same for `val_size`. Runs that began in format 1 go by position, and
+# keep to it: another split would evaluate them on rows that they have trained on.
+HeldOutBy = Literal["tokens", "position"]
+
+
+class RowRef(NamedTuple):
+    """A usable row. Its tokens stay in the table until a step needs them."""
+
+    identity: tuple[int, int]  # its dataset, and its place in that
+    table: pa.Table
+    at: int
+    sizes: list[int]
+    fingerprint: int
+
+
+Rows = Callable[[], Iterable[RowRef]]
+
+
+@dataclass(frozen=True)
+class DatasetMix:
+    config: TrainConfig
+    tables: Mapping[str, Sequence[Tables]]  # by split, for each dataset
+    draws: Sequence[int | None]  # for each training dataset
+    held_out_by: HeldOutBy = "tokens"
+
+    def train(self) -> Iterator[RowRef]:
+        """The same rows in the same order, each time."""
+        held = set(map(self._key, self.held_out))
+        return (row for row in self._rows() if self._key(row) not in held)
+
+    def count_held_copies(self) -> int:
+        """The rows that are left out because another, with the same tokens, is evaluated."""
+        held = set(map(self._key, self.held_out))
+        return len({row.identity for row in self._rows() if self._key(row) in held}) - len(held)
+
+    @cached_property
+    def evaluated(self) -> list[RowRef]:
+        sources = enumerate(self.tables.get("eval", ()))
+        return self.held_out or [row for number, each in sources for row in _kept(number, each)]
+
+    @cached_property
+    def held_out(self) -> list[RowRef]:
+        """One of each set of equal rows, whether the files or the mixing repeat it."""
+        if not (size := self.config.evaluation.val_size):
+            return []
+        if self.config.data.streaming:
+            rows = list(islice(self._distinct(self._mixed()), int(size) + 1))
+            return rows[: _count_to_hold(size, len(rows))]
+        rows = list(self._distinct(self._all))
+        count = _count_to_hold(size, len(rows))
+        return [rows[i] for i in sorted(self._random(_HOLDING_OUT).choice(len(rows), count, False))]
+
+    @cached_property
+    def _all(self) -> list[RowRef]:
+        return list(self._mixed())
+
+    def _rows(self) -> Iterable[RowRef]:
+        return self._mixed() if self.config.data.streaming else self._all
+
+    def _key(self, row: RowRef) -> Hashable:
+        return row.fingerprint if self.held_out_by == "tokens" else row.identity
+
+    def _distinct(self, rows: Iterable[RowRef]) -> Iterator[RowRef]:
+        seen = set()
+        for row in rows:
+            if (key := self._key(row)) not in seen:
+                seen.add(key)
+                yield row
+
+    def _mixed(self) -> Iterator[RowRef]:
+        sources = [self._source(*each) for each in enumerate(self.tables["train"])]
+        order = self.config.order
+        if order.mix_strategy == "concat" or not sources:  # a run that only evaluates has none
+            return chain.from_iterable(source() for source in sources)
+        weights = np.array(order.interleave_probs)
+        return _interleaved(sources, order.mix_strategy, weights, self._random(_MIXING))
+
+    def _source(self, number: int, tables: Tables) -> Rows:
+        if self.config.data.streaming:
+            return partial(_kept, number, tables)
+        rows = list(_kept(number, tables))
+        if draw := self.draws[number]:
+            rounds, rest = divmod(draw, len(rows))
+            chosen = sorted(self._random(_DRAWING, number).choice(len(rows), rest, False))
+            rows = rows * rounds + [rows[index] for index in chosen]
+        return lambda: rows
+
+    def _random(self, *use: int) -> np.random.Generator:
+        return np.random.default_rng([self.config.run.seed, *use])
+
+
+def _kept(number: int, tables: Tables) -> Iterator[RowRef]:
+    start = 0
+    for table in tables():
+        rows = zip(table["sizes"].to_pylist(), table["fingerprint"].to_pylist(), strict=True)
+        for at, (sizes, fingerprint) in enumerate(rows):
+            if sizes:
+                yield RowRef((number, start + at), table, at, sizes, fingerprint)
+        start += len(table)
+
+
+def _count_to_hold(size: float, rows: int) -> int:
+    count = math.ceil(round(size * rows, 6)) if size < 1 else int(size)
+    if count >= rows:
+        raise UserError(
+            f"`val_size` takes {count} of the {rows} distinct usable rows. Leave some to train."
+        )
+    return count
+
+
+class _Cursor:
+    """Reads one row ahead, to know when a dataset has given its last."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._open = rows
+        self._rows = iter(rows())
+        self._next = next(self._rows, None)
+        self.has_ended = False
+
+    def take(self) -> RowRef:
+        if self._next is None:
+            self._rows = iter(self._open())
+        row = self._next or next(self._rows)
+        self._next = next(self._rows, None)
+        self.has_ended |= self._next is None
+        return row
+
+
+def _interleaved(
+    sources: list[Rows], strategy: MixStrategy, weights: np.ndarray, random: np.random.Generator
+) -> Iterator[RowRef]:
+    cursors = list(map(_Cursor, sources))
+    is_over = any if strategy == "interleave_under" else all
+    repeats = strategy == "interleave_over"
+    while not is_over(cursor.has_ended for cursor in cursors):
+        turns = [number for number, each in enumerate(cursors) if repeats or not each.has_ended]
+        if len(weights):
+            turns = [random.choice(turns, p=weights[turns] / weights[turns].sum())]
+        yield from (cursors[number].take() for number in turns)
+
+
+_Piece = tuple[RowRef, int]  # a row, and which of its examples
 
 
 class StepRows(NamedTuple):
@@ -25,22 +175,22 @@ class StepRows(NamedTuple):
 
 @dataclass(frozen=True)
 class ExampleStream:
-    selection: Selection
+    mix: DatasetMix
     rows_per_step: int
 
     def steps(self, skip: int = 0) -> Iterator[StepRows]:
         """Epoch after epoch. No step spans two of them."""
         steps = chain.from_iterable(map(self._numbered_steps, count()))
         for pieces, epoch, is_last in islice(steps, skip, None):
-            yield StepRows(_examples(self.selection.config.data.dataset, pieces), epoch, is_last)
+            yield StepRows(_examples(self.mix.config.data.dataset, pieces), epoch, is_last)
 
     def evaluation(self, size: int) -> Iterator[list[Example]]:
-        config = self.selection.config
+        config = self.mix.config
         named = partial(_examples, config.evaluation.eval_dataset or config.data.dataset)
-        return map(named, _chunks(_pieces(self.selection.evaluated), size))
+        return map(named, _chunks(_pieces(self.mix.evaluated), size))
 
     def count_steps(self, epochs: float) -> int:
-        if not self.selection.config.order.packing:
+        if not self.mix.config.order.packing:
             return math.ceil(round(epochs * self._count(0), 6))
         # How the rows fill the steps depends on their order, which each epoch has anew.
         shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
@@ -50,14 +200,14 @@ class ExampleStream:
         return sum(1 for _ in self._steps(epoch))
 
     def _numbered_steps(self, epoch: int) -> Iterator[tuple[list[_Piece], float, bool]]:
-        total = math.inf if self.selection.config.data.streaming else self._count(epoch)
+        total = math.inf if self.mix.config.data.streaming else self._count(epoch)
         steps = pairwise(chain(self._steps(epoch), [[]]))
         for number, (step, following) in enumerate(steps, 1):
             yield step, epoch + (number / total if following else 1), not following
 
     def _steps(self, epoch: int) -> Iterator[list[_Piece]]:
-        config = self.selection.config
-        pieces = _pieces(self.selection.train())
+        config = self.mix.config
+        pieces = _pieces(self.mix.train())
         if not config.order.disable_shuffling:
             window = config.order.buffer_size if config.data.streaming else None
             random = np.random.default_rng([config.run.seed, SHUFFLING, epoch])
@@ -67,7 +217,7 @@ class ExampleStream:
         return _chunks(pieces, self.rows_per_step)
 
 
-def _pieces(rows: Iterable[Kept]) -> Iterator[_Piece]:
+def _pieces(rows: Iterable[RowRef]) -> Iterator[_Piece]:
     return ((row, piece) for row in rows for piece in range(len(row.sizes)))
 
 

@@ -15,10 +15,10 @@ import pyarrow as pa
 from raytune_llm.config.train_config import PROMPTS
 from raytune_llm.data.encode import Encoded, Encoder
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.sources.source import RawRow, Source
+from raytune_llm.errors import BadRow
 
 ROWS_PER_TABLE = 1024
 _CHARACTERS_PER_TABLE = 2**22

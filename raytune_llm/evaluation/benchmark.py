@@ -12,7 +12,7 @@ from pathlib import Path
 from pyarrow.fs import LocalFileSystem
 
 from raytune_llm.config.benchmark import EvalConfig, Language
-from raytune_llm.config.option import user_path
+from raytune_llm.config.paths import user_path
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.source import Part
@@ -58,11 +58,11 @@ def name_and_split(task: str) -> tuple[str, str]:
 
 
 def load_benchmark(config: EvalConfig) -> Benchmark:
-    name, suffix = name_and_split(str(config.exam.task))
+    name, suffix = name_and_split(str(config.benchmark.task))
     asked = config.data.split or suffix or ("val" if name == "ceval" else "test")
     if not (split := _SPLITS.get(asked)):
         raise UserError(f"`split` cannot be {asked!r}. Choose test or validation.")
-    if split == "dev" and config.exam.n_shot:
+    if split == "dev" and config.benchmark.n_shot:
         raise UserError("The shots come from that split. Choose another, or set `n_shot: 0`.")
     read = _read_file(name, config) if format_of(name) else _read_benchmark(name, split, config)
 
@@ -73,9 +73,9 @@ def load_benchmark(config: EvalConfig) -> Benchmark:
         raise UserError(f"{unanswered[0]} has no answer, and other questions have one. Add it.")
     if unanswered:
         log.warning("These questions have no answers, so the choices are written and not scored.")
-    if few := [each.id for each in subjects if len(each.shots) < config.exam.n_shot]:
+    if few := [each.id for each in subjects if len(each.shots) < config.benchmark.n_shot]:
         log.info("With too few solved questions, %s get fewer shots than `n_shot`.", some_of(few))
-    language = config.exam.lang or ("zh" if name in ("ceval", "cmmlu") else "en")
+    language = config.benchmark.lang or ("zh" if name in ("ceval", "cmmlu") else "en")
     return Benchmark(language, subjects, not unanswered)
 
 
@@ -91,13 +91,13 @@ def _subject(
         raise UserError(f"The subject {id} has no questions.")
     if unsolved := [row.place for row in solved if not row.question.answer]:
         raise UserError(f"{unsolved[0]} is to be a shot, and has no answer.")
-    count = min(config.exam.n_shot, len(solved))
-    shots = random.Random(f"{config.copies.seed} {id}").sample(solved, count)
+    count = min(config.benchmark.n_shot, len(solved))
+    shots = random.Random(f"{config.replicas.seed} {id}").sample(solved, count)
     return Subject(id, info, [row.question for row in rows], [row.question for row in shots])
 
 
 def _read_file(name: str, config: EvalConfig) -> Read:
-    path = user_path(config.exam.task_dir or ".") / Path(name).expanduser()
+    path = user_path(config.benchmark.task_dir or ".") / Path(name).expanduser()
     by_subject: dict[str, list[QuestionRow]] = defaultdict(list)
     for row in _read(DataFile(LocalFileSystem(), str(path), path.name), COLUMNS):
         own = by_subject[row.subject or f"{path.name.partition('.')[0]} {row.category}".strip()]
@@ -118,11 +118,13 @@ def _read_benchmark(name: str, split: str, config: EvalConfig) -> Read:
         if split not in parts:
             there = f"only {some_of(parts)}" if parts else "such as test/anatomy.csv"
             raise UserError(f"{name} has no files of the split {split}, {there}.")
-        if not config.exam.subjects and (absent := (listed or known).keys() - parts[split].keys()):
+        if not config.benchmark.subjects and (
+            absent := (listed or known).keys() - parts[split].keys()
+        ):
             log.warning("%s lacks %s, so this is not the whole benchmark.", name, some_of(absent))
         found: Read = {}
         for id in _chosen(parts[split], config):
-            solved = parts.get("dev", {}).get(id) if config.exam.n_shot else None
+            solved = parts.get("dev", {}).get(id) if config.benchmark.n_shot else None
             found[id] = (
                 (known | listed).get(id, SubjectInfo(_spaced(id), "")),
                 _read(parts[split][id], _AS_MMLU, config.data.max_samples),
@@ -136,10 +138,10 @@ def _read(part: Part, columns: Columns, limit: int | None = None) -> list[Questi
 
 
 def _chosen(subjects: Collection[str], config: EvalConfig) -> list[str]:
-    if unknown := set(config.exam.subjects).difference(subjects):
+    if unknown := set(config.benchmark.subjects).difference(subjects):
         nearest = difflib.get_close_matches(min(unknown), subjects, n=3, cutoff=0)
         raise UserError(f"There is no subject {min(unknown)}. The nearest: {', '.join(nearest)}.")
-    return sorted(set(config.exam.subjects or subjects))
+    return sorted(set(config.benchmark.subjects or subjects))
 
 
 def _spaced(id: str) -> str:

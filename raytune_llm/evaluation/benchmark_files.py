@@ -14,10 +14,10 @@ from huggingface_hub import hf_hub_download
 from pyarrow.fs import LocalFileSystem
 
 from raytune_llm.config.benchmark import EvalConfig
-from raytune_llm.config.option import user_path
+from raytune_llm.config.paths import user_path
 from raytune_llm.config.syntax import parse_json
+from raytune_llm.data.sources.columnar import HubDataset
 from raytune_llm.data.sources.files import DataFile, format_of
-from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.source import Part
 from raytune_llm.errors import UserError, first_line, some_of
 
@@ -46,7 +46,7 @@ def known_subjects(task: str) -> dict[str, SubjectInfo]:
 @contextmanager
 def open_benchmark(task: str, config: EvalConfig) -> Iterator[BenchmarkFiles]:
     """Its parts can be read until the end of the block."""
-    place = _on_disk(task, config.exam.task_dir)
+    place = _on_disk(task, config.benchmark.task_dir)
     if place is None:
         log.info("There is no ./evaluation/%s, so it comes from %s.", task, HUB_IDS[task])
         if task != "cmmlu":

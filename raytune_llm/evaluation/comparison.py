@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from raytune_llm.config.benchmark import EvalConfig
-from raytune_llm.data.display import printable
+from raytune_llm.console import printable
 from raytune_llm.errors import UserError
 from raytune_llm.evaluation.benchmark import load_benchmark
 from raytune_llm.evaluation.generation import GenerationTask
@@ -34,7 +34,7 @@ class Comparison:
         folder = Location(str(configs[0].output.save_dir))
         if folder.contents() or (folder.is_local and Path(folder.name).is_file()):
             raise UserError(f"{folder} is not an empty folder. Choose another `save_dir`.")
-        task = load_benchmark(configs[0]) if configs[0].exam.task else None
+        task = load_benchmark(configs[0]) if configs[0].benchmark.task else None
         exams: dict[str, EvalTask] = {
             each.model.model_name_or_path: MultipleChoiceTask.of(each, task)
             if task

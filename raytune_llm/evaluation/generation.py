@@ -15,12 +15,12 @@ from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from rouge_chinese import Rouge
 
 from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.config.data import TemplateSettings
 from raytune_llm.config.online import SideServerSettings
 from raytune_llm.config.option import flat_keys
 from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.config.sampling import SamplerSettings
-from raytune_llm.config.serve import SpeakingConfig
-from raytune_llm.config.settings import TemplateSettings
+from raytune_llm.config.serve import GeneratorConfig
 from raytune_llm.config.stages import SftConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.data.sources.find import find_plain_sources
@@ -65,7 +65,7 @@ class GenerationTask:
     def of(cls, config: EvalConfig) -> "GenerationTask":
         """The first rows are read, and the reward functions tried on them."""
         sources = find_plain_sources(config.data, _PREFERRED_SPLITS)
-        answering = BatchInference.build(config, sources, config.copies.seed)
+        answering = BatchInference.build(config, sources, config.replicas.seed)
         specimens: dict[tuple[str, ...], Example] = {}
         for source in sources:
             alone = replace(answering, sources=[source])
@@ -83,7 +83,7 @@ class GenerationTask:
         return exam
 
     @property
-    def config(self) -> SpeakingConfig:
+    def config(self) -> GeneratorConfig:
         return self.answering.config
 
     def items(self) -> Iterator[Any]:
@@ -185,14 +185,14 @@ def predict_after(job: Job, plan: Plan, spread: BatchRunner) -> Record:
     model, chat = config.model, config.chat
     if config.evaluation.do_train:  # the folder knows its base and its template
         model, chat = model.of_another(job.folder.name), TemplateSettings()
-    speaking = SpeakingConfig(
+    speaking = GeneratorConfig(
         model=model, chat=chat, generation=config.generation, sampler=SamplerSettings()
     )
     sources = job.sources["train" if plan.to_answer else "eval"]
     answering = BatchInference.build(speaking, sources, config.run.seed)
     exam = GenerationTask(replace(answering, only=plan.to_answer))
     folder, records = RunFolder(job.folder), list(spread(exam))
-    with folder.drafting() as draft:
+    with folder.staging() as draft:
         marks = exam.mark(records, Location(str(draft)))
 
     found = {f"predict_{name}": summarise(values)["mean"] for name, values in marks.items()}

@@ -14,12 +14,11 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from raytune_llm.config.benchmark import EvalConfig, Language
-from raytune_llm.data.chat.answers import TurnEncoder
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.turns import TurnEncoder
 from raytune_llm.data.groups import Message
-from raytune_llm.data.problems import BadRow
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.evaluation.benchmark import Benchmark, Subject
 from raytune_llm.evaluation.questions import Question
 from raytune_llm.evaluation.task import Scores
@@ -130,7 +129,7 @@ class MultipleChoiceTask:
 
     def _choose(self, sampler: LocalSampler, items: list[Any]) -> list[Record]:
         limit = sampler.engine.limit - 1
-        limit = min(limit, self.config.exam.cutoff_len or limit)
+        limit = min(limit, self.config.benchmark.cutoff_len or limit)
         fitted = [
             self._fitted(self.benchmark.subjects[number], index, limit) for number, index in items
         ]

@@ -7,11 +7,10 @@ from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.columns import Columns, plain_name
 from raytune_llm.data.rows.values import parse_json
 from raytune_llm.data.sources.source import RawRow
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from raytune_llm.config.online import RolloutSettings
 from raytune_llm.config.parse import parse
-from raytune_llm.config.reward_checks import check_rewards
-from raytune_llm.config.rewards import BUILT_IN_REWARDS, RewardSettings
+from raytune_llm.config.rewards import BUILT_IN_REWARDS, RewardSettings, check_rewards
 from raytune_llm.errors import UserError
 from raytune_llm.rewards.builtin import BuiltIn
 from raytune_llm.rewards.calls import InvalidFunction

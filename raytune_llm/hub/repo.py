@@ -4,21 +4,22 @@ Each process fetches what it needs. Both hubs' clients lock a file while they do
 node downloads it once.
 """
 
+import csv
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import huggingface_hub
 
 from raytune_llm.config.model import HubSettings, uses_modelscope
-from raytune_llm.config.model_checks import require_package
-from raytune_llm.config.option import user_path
+from raytune_llm.config.option import require_package
+from raytune_llm.config.paths import user_path
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.hub.catalogue import look_up
 from raytune_llm.storage.copies import local_copy
 from raytune_llm.storage.location import Location
 
@@ -26,6 +27,13 @@ Hub = Literal["hf", "ms"]
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 _WEIGHTS = (["*model*.safetensors", "value_head.*"], ["*model*.bin"])  # the first kind that it has
+
+
+_WEIGHT_FILES = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "model-?????-of-?????.safetensors",
+]
 
 
 def default_hub() -> Hub:
@@ -127,3 +135,51 @@ def _fetched(download: Callable[[list[str]], str], weights: bool) -> str:
         if any(Path(folder).glob(patterns[0])):
             break
     return folder
+
+
+class Entry(NamedTuple):
+    name: str
+    hf: str
+    ms: str  # empty if ModelScope lacks it
+    template: str  # for a chat model whose tokenizer may have none
+    lora_target: str  # separated by spaces
+
+
+@cache
+def catalogue() -> list[Entry]:
+    with Path(__file__).with_name("catalogue.csv").open(newline="") as file:
+        return [Entry(**row) for row in csv.DictReader(file)]
+
+
+def look_up(name: str) -> Entry | None:
+    """By its name or by either id, in any case."""
+    return next(
+        (e for e in catalogue() if name.lower() in map(str.lower, (e.name, e.hf, e.ms))), None
+    )
+
+
+class Upload:
+    """The repository is made at once, so that a wrong name or token shows before any work."""
+
+    def __init__(self, id: str, private: bool, token: str | None) -> None:
+        self._api, self._id = huggingface_hub.HfApi(token=token), id
+        with _refusal(f"Cannot create {id} on Hugging Face. It needs a token that may write"):
+            self.url = str(self._api.create_repo(id, private=private, exist_ok=True))
+
+    def send(self, folder: Path) -> None:
+        retry = f"hf upload {self._id} {folder}"
+        with _refusal(f"The export is complete, and its upload failed. Try again with `{retry}`"):
+            self._api.upload_folder(
+                repo_id=self._id,
+                folder_path=folder,
+                # Shards of an earlier upload would otherwise be loaded in place of these.
+                delete_patterns=_WEIGHT_FILES,
+            )
+
+
+@contextmanager
+def _refusal(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client raises many kinds, with no common base
+        raise UserError(f"{message}.\n  {first_line(error)}") from None

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from raytune_llm.config.model_checks import zero_config
-from raytune_llm.config.train_config import TrainConfig
+from raytune_llm.config.train_config import TrainConfig, zero_config
 from raytune_llm.memory.shape import Shape
 from raytune_llm.models.budgets import logit_rows, micro_batch_tokens
 from raytune_llm.models.source import ModelSource
@@ -126,7 +125,7 @@ class Worker:
         shards = [device.workers if zero["stage"] >= stage else 1 for stage in range(4)]
         weights = weight_bytes(self.shape, self.bits, device)
         weights += trained * device.width * config.tuning.makes_adapter
-        if config.compares_passes and "reference" not in config.roles:
+        if config.compares_log_probs and "reference" not in config.roles:
             weights += trained * device.width  # as they were at the start
         # A pass's gradients, and their sum over the step in fp32.
         gradients = trained * (device.width / shards[2] + 4 / shards[1])

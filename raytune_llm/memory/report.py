@@ -7,8 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from raytune_llm.config.model_checks import check_training, zero_stage
-from raytune_llm.config.train_config import TrainConfig
+from raytune_llm.config.train_config import TrainConfig, check_training, zero_stage
 from raytune_llm.errors import UserError
 from raytune_llm.memory.estimate import (
     GIB,

@@ -123,7 +123,7 @@ class MicroBatcher:
     def split(self, group: Group, budget: int) -> list[Group]:
         """Groups within the budget, for a loss that does not couple the completions."""
         if self.shares_prompt(group):
-            return group.cut_into(budget)
+            return group.split_completions(budget)
         return _in_parts(group, max(budget // group.length, 1))
 
     def assign(self, groups: Sequence[Group], budget: int, workers: int = 1) -> list[list[Pass]]:

@@ -12,11 +12,11 @@ import transformers
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from raytune_llm.config.export import ExportConfig
+from raytune_llm.config.commands import ExportConfig
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError
-from raytune_llm.hub.upload import Upload
+from raytune_llm.hub.repo import Upload
 from raytune_llm.models.base import find_fp32, load_base
 from raytune_llm.models.find import find_model, with_rope_scaling
 from raytune_llm.models.hardware import Hardware, cast, fp32_weights, keep_in_fp32, tolerance

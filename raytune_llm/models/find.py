@@ -6,13 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from raytune_llm.config.model import ModelSettings
-from raytune_llm.config.model_checks import require_package
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import changed, require_package
 from raytune_llm.config.preference import ReferenceSettings
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.errors import UserError
-from raytune_llm.hub.catalogue import look_up
-from raytune_llm.hub.repo import Repo, find_repo
+from raytune_llm.hub.repo import Repo, find_repo, look_up
 from raytune_llm.models.lineage import (
     ADAPTER_CONFIG,
     Adapter,

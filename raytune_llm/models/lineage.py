@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raytune_llm.errors import UserError
-from raytune_llm.hub.catalogue import look_up
-from raytune_llm.hub.repo import Repo
+from raytune_llm.hub.repo import Repo, look_up
 from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin, read_json
 
 log = logging.getLogger(__name__)

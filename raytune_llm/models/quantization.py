@@ -10,8 +10,8 @@ from unittest import mock
 import torch
 import transformers
 
-from raytune_llm.imports import hidden
 from raytune_llm.models.source import Quantization
+from raytune_llm.process import hidden
 
 
 def _import_bitsandbytes() -> None:

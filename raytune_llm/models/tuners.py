@@ -13,10 +13,10 @@ import yaml
 from peft.utils import constants
 
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.parse import refuse_unknown
 from raytune_llm.config.syntax import parse_yaml
-from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.hub.catalogue import look_up
+from raytune_llm.hub.repo import look_up
 from raytune_llm.models.adapters import Network, task_of
 from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.source import ModelSource

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from raytune_llm.config.online import SideServerSettings
-from raytune_llm.config.option import is_url
+from raytune_llm.config.paths import is_url
 from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format

@@ -9,13 +9,12 @@ from typing import NamedTuple, Protocol
 import torch
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from raytune_llm.data.chat.answers import TurnEncoder
-from raytune_llm.data.chat.fitting import fit_order
+from raytune_llm.data.chat.capabilities import fit_order
 from raytune_llm.data.chat.load import load_template, load_unchanged
+from raytune_llm.data.chat.turns import TurnEncoder
 from raytune_llm.data.encode import scored_group
 from raytune_llm.data.groups import Completion, Group, Message, Tool
-from raytune_llm.data.problems import BadRow
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
@@ -80,7 +79,7 @@ class TrainedScorer:
             return self._template.encode(item, is_plain=True)
         try:
             turns = TurnEncoder(self._template, item.tools, {})
-            messages = fit_order(item.messages, self._template.dialect, {})
+            messages = fit_order(item.messages, self._template.capabilities, {})
             group = scored_group(turns, messages[:-1], messages[-1:])
         except BadRow as error:
             raise _refused(item, error.detail) from None

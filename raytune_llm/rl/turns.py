@@ -7,12 +7,12 @@ from functools import cached_property
 
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.rewards import SCHEDULER
-from raytune_llm.data.chat.bridge import bridge_ids
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.data.groups import Message
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.turns import TurnReader
+from raytune_llm.errors import BadRow
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.rewards.calls import CallFailure, Episode, TurnCall
 from raytune_llm.rewards.pool import FunctionRunner
@@ -129,7 +129,7 @@ class Player:
             replies = TurnReader({}).read(reply, "the reply", "user")
             if not replies or replies[-1]["role"] == "assistant":
                 raise BadRow("wrong turn order", "it must end with a user's or a tool's turn")
-            ids = bridge_ids(template, attempt.messages, replies, attempt.example.tools)
+            ids = ids_between_turns(template, attempt.messages, replies, attempt.example.tools)
             turns = attempt.turns + replies
         kept = slice(-1 if is_text else None)  # a text takes the place of the stop token
         if self._room(len(attempt.log_probs[kept]), len(attempt.sequence[kept]) + len(ids)) < 1:

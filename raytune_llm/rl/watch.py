@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raytune_llm.config.online_stages import OnlineConfig
-from raytune_llm.data.display import printable
+from raytune_llm.console import printable
 from raytune_llm.errors import UserError
 from raytune_llm.losses.advantages import deviation
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed

@@ -9,7 +9,7 @@ import jinja2
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
-from raytune_llm.redaction import without_secrets
+from raytune_llm.errors import without_secrets
 from raytune_llm.search.space import Dimension, as_text
 from raytune_llm.search.state import SweepState, Trial
 from raytune_llm.search.sweep import Sweep

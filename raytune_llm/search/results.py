@@ -7,14 +7,13 @@ from typing import Any
 
 import yaml
 
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, without_secrets
 from raytune_llm.models.origin import MARKS_OF_A_MODEL, MERGED_ADAPTERS, RESULTS_FILE, RUN_FILE
-from raytune_llm.redaction import without_secrets
 from raytune_llm.search.space import as_text
 from raytune_llm.search.state import BEST_FILE, BEST_FOLDER, REPORT_FILE, TABLE_FILE, SweepState
 from raytune_llm.search.sweep import Sweep
 from raytune_llm.search.table import as_csv
-from raytune_llm.storage.copies import passing_copy
+from raytune_llm.storage.copies import temporary_copy
 from raytune_llm.storage.location import Location
 from raytune_llm.training.run_folder import RunFolder
 
@@ -80,7 +79,7 @@ def _keep_as_best(source: RunFolder, target: RunFolder) -> None:
             f"the sweep's {BEST_FILE} to `raytune-llm train`."
         )
     names = [name for name in source.written.names() if not name.startswith(("checkpoint-", "."))]
-    with passing_copy(source.location, target.location.name) as copy, target.drafting() as draft:
+    with temporary_copy(source.location, target.location.name) as copy, target.staging() as draft:
         for name in (name for name in names if (copy / name).is_file()):
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(copy / name, draft / name)

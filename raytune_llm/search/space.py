@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raytune_llm.config.choices import as_choice
 from raytune_llm.config.option import options_of
-from raytune_llm.config.parse import as_list, as_mapping
+from raytune_llm.config.parse import as_choice, as_list, as_mapping, refuse_unknown
 from raytune_llm.config.syntax import shown
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.config.unknown import refuse_unknown
 from raytune_llm.errors import UserError
 
 _LISTS, _RANGES = ("grid", "choice"), ("uniform", "loguniform", "randint")
@@ -62,7 +60,7 @@ def check_keys(space: Space, stage: type[TrainConfig]) -> None:
 def default_space(config: TrainConfig, makes_new_adapter: bool) -> Space:
     if not config.tuning.makes_adapter:
         return {"learning_rate": Dimension("loguniform", [1e-6, 1e-4])}
-    rates = [1e-5, 5e-4] if config.compares_passes else [3e-5, 2e-3]
+    rates = [1e-5, 5e-4] if config.compares_log_probs else [3e-5, 2e-3]
     space = {"learning_rate": Dimension("loguniform", rates)}
     if makes_new_adapter and config.tuning.finetuning_type == "lora":
         space["lora_rank"] = Dimension("choice", [4, 8, 16, 32, 64])

@@ -13,7 +13,7 @@ from raytune_llm.search.metric import Metric
 from raytune_llm.search.space import Point, Space
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import LOCK_FILE
-from raytune_llm.storage.written import Written
+from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.resuming import WAYS_OUT, changed_settings, is_same_data
@@ -61,7 +61,7 @@ class SweepState:
     ) -> None:
         """`identity` is all that must be the same for two sets of trials to be one sweep."""
         self.folder, self.metric = folder, metric
-        self.written = Written(folder, _WRITTEN_FILE, earlier=partial(_files_of_sweep, folder))
+        self.written = Manifest(folder, _WRITTEN_FILE, earlier=partial(_files_of_sweep, folder))
         self.trials: list[Trial] = []
         self.is_finished = False
         self._identity, self._space = identity, space

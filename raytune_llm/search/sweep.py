@@ -3,11 +3,12 @@
 import logging
 from dataclasses import asdict, dataclass, fields, replace
 
+from raytune_llm.config.cluster import Deployment, DeploymentSettings
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.load import load_train_config, new_run_folder
+from raytune_llm.config.load import load_train_config
 from raytune_llm.config.option import options_of
 from raytune_llm.config.parse import as_list
-from raytune_llm.config.settings import Deployment, DeploymentSettings
+from raytune_llm.config.paths import new_run_folder
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.console import only_new_warnings

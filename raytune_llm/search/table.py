@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from raytune_llm.console import live_table
-from raytune_llm.data.display import printable
-from raytune_llm.redaction import redact, without_secrets
+from raytune_llm.console import live_table, printable
+from raytune_llm.errors import redact, without_secrets
 from raytune_llm.search.space import Space, as_text
 from raytune_llm.search.state import SweepState, Trial
 

@@ -15,12 +15,11 @@ import ray
 from ray import serve
 
 from raytune_llm import examples
-from raytune_llm.config.checks import warn_of_unused
+from raytune_llm.config.cluster import Deployment
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import changed, warn_of_unused
 from raytune_llm.config.serve import ApiSettings, ServeConfig
-from raytune_llm.config.settings import Deployment
 from raytune_llm.errors import UserError
 from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware

@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from raytune_llm.config.option import user_path
-from raytune_llm.config.serve import InferConfig, SpeakingConfig
+from raytune_llm.config.paths import user_path
+from raytune_llm.config.serve import GeneratorConfig, InferConfig
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.groups import Example, Group
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.shapes import read_conversation
 from raytune_llm.data.sources.files import DataFile
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.data.sources.source import RawRow, Source
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.generation.protocol import Request, Sample, join_deltas
 from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.find import find_language_model, require_packages, with_rope_scaling
@@ -33,7 +32,7 @@ class BatchJob(Protocol):
     """What copies of a model can divide among them. Items and records are JSON."""
 
     @property
-    def config(self) -> SpeakingConfig: ...
+    def config(self) -> GeneratorConfig: ...
 
     def items(self) -> Iterator[Any]: ...
 
@@ -48,7 +47,7 @@ class RowRequest(NamedTuple):
     reader: ReplyReader | None
 
 
-def find_generation_model(config: SpeakingConfig) -> ModelSource:
+def find_generation_model(config: GeneratorConfig) -> ModelSource:
     model = with_rope_scaling(find_language_model(config.model))
     require_packages(model)
     return model
@@ -56,7 +55,7 @@ def find_generation_model(config: SpeakingConfig) -> ModelSource:
 
 @dataclass(frozen=True)
 class BatchInference:
-    config: SpeakingConfig
+    config: GeneratorConfig
     model: ModelSource
     processor: InputProcessor
     sources: Sequence[Source]
@@ -65,7 +64,7 @@ class BatchInference:
 
     @classmethod
     def build(
-        cls, config: SpeakingConfig, sources: Sequence[Source], seed: int
+        cls, config: GeneratorConfig, sources: Sequence[Source], seed: int
     ) -> "BatchInference":
         for source in sources:
             if next(source.rows(), None) is None:

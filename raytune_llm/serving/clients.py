@@ -17,7 +17,7 @@ import torch
 from ray import serve
 from ray.exceptions import RayActorError
 
-from raytune_llm.config.settings import Deployment
+from raytune_llm.config.cluster import Deployment
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import Request, Sample, by_prompt, raise_errors
 from raytune_llm.models.head import OutputHead

@@ -19,12 +19,12 @@ import ray
 from ray import cloudpickle, serve
 from ray.serve.metrics import Counter, Gauge, Histogram
 
+from raytune_llm.config.cluster import Deployment
 from raytune_llm.config.model import DtypeName
-from raytune_llm.config.settings import Deployment
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import INITIAL_VERSION, Request, Sample, join_deltas
-from raytune_llm.imports import never_collected
 from raytune_llm.nodes import read_paths_from, this_node
+from raytune_llm.process import never_collected
 from raytune_llm.serving.process import (
     MODEL_PROCESS_ENV,
     keep_replica_on_loopback,

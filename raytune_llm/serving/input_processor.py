@@ -8,20 +8,18 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from raytune_llm.config.serve import SpeakingConfig
-from raytune_llm.data.chat.dialect import THINK
+from raytune_llm.config.serve import GeneratorConfig
+from raytune_llm.data.chat.capabilities import THINK, fit_to_template
 from raytune_llm.data.chat.escaping import unescape
-from raytune_llm.data.chat.fitting import fit_to_template
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import ReplyFormat, find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.problems import BadRow
+from raytune_llm.data.rows.content import read_tools
 from raytune_llm.data.rows.shapes import Conversation
-from raytune_llm.data.rows.tools import read_tools
 from raytune_llm.data.rows.turns import TurnReader, check_order
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.generation.protocol import Request, ServedAdapter
 from raytune_llm.generation.sampler import require_room
 from raytune_llm.models.source import ModelSource
@@ -45,7 +43,7 @@ class InputProcessor:
     samples: bool  # where a request does not say
 
     @classmethod
-    def build(cls, name: str, source: ModelSource, config: SpeakingConfig) -> "InputProcessor":
+    def build(cls, name: str, source: ModelSource, config: GeneratorConfig) -> "InputProcessor":
         template, given = load_template(source.tokenizer, config.chat), config.generation
         try:
             own = _generation_config(source)
@@ -111,7 +109,7 @@ class InputProcessor:
     ) -> ProcessedInput:
         """The prompt is rendered just as in training. Raises BadRow if it cannot be."""
         prompt = fit_to_template(
-            replace(conversation, answers=[]), self.template.dialect, {}
+            replace(conversation, answers=[]), self.template.capabilities, {}
         ).prompt
         tools = conversation.tools
         for function in (tool.get("function") for tool in tools):
@@ -136,7 +134,9 @@ class InputProcessor:
 
     def _tools(self, asked: ChatRequest) -> list[Tool]:
         tools = [] if asked.tool_choice == "none" else read_tools(asked.tools, "tools")
-        if tools and not (self.template.dialect.lists_tools or self.template.dialect.calls):
+        if tools and not (
+            self.template.capabilities.lists_tools or self.template.capabilities.calls
+        ):
             raise UserError(f"The chat template of {self.name} has no place for `tools`.")
         return tools
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from raytune_llm.config.option import user_path
+from raytune_llm.config.paths import user_path
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.errors import UserError

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_llm.errors import UserError
-from raytune_llm.storage.location import Location, Stamp
+from raytune_llm.storage.location import FileStat, Location
 
 Call = Callable[..., Any]  # runs a function on its arguments, somewhere
 
@@ -24,7 +24,7 @@ def _call_here(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-class Home:
+class DriverNode:
     """The node whose disk the config's paths refer to. A process on another one sets `call`."""
 
     call: Call | None = None
@@ -32,9 +32,9 @@ class Home:
 
 def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Path:
     """The folder itself, if this node has the very same. A node fetches each file once."""
-    if folder.is_local and not Home.call:
+    if folder.is_local and not DriverNode.call:
         return Path(folder.name)
-    files: dict[str, Stamp] = _caller(folder)(_listed, folder)
+    files: dict[str, FileStat] = _caller(folder)(_listed, folder)
     if folder.is_local and files == _listed(folder):
         return Path(folder.name)
     copy = _cache_for(folder, files, owner)
@@ -51,7 +51,7 @@ def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Pa
 
 
 @contextmanager
-def passing_copy(folder: Location, owner: str) -> Iterator[Path]:
+def temporary_copy(folder: Location, owner: str) -> Iterator[Path]:
     """All of it, until the end. By then every process of that owner must be done with it."""
     copy = local_copy(folder, ["*"], owner)
     yield copy
@@ -60,17 +60,17 @@ def passing_copy(folder: Location, owner: str) -> Iterator[Path]:
 
 
 def _caller(location: Location) -> Call:
-    return Home.call if location.is_local and Home.call else _call_here
+    return DriverNode.call if location.is_local and DriverNode.call else _call_here
 
 
-def _listed(folder: Location) -> dict[str, Stamp]:
+def _listed(folder: Location) -> dict[str, FileStat]:
     files = {n: stamp for n, stamp in folder.files(recursive=False).items() if n[0] != "."}
     for inner in _SUBFOLDERS:
         files |= {f"{inner}/{name}": stamp for name, stamp in (folder / inner).files().items()}
     return files
 
 
-def _cache_for(folder: Location, files: dict[str, Stamp], owner: str) -> Path:
+def _cache_for(folder: Location, files: dict[str, FileStat], owner: str) -> Path:
     """A folder that has changed gets another, so no reader sees a mixture."""
     from huggingface_hub import cached_assets_path
 

@@ -17,19 +17,23 @@ import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSystem, copy_files
 from safetensors import SafetensorError
 
-from raytune_llm.config.option import user_folder, user_path
+from raytune_llm.config.paths import user_folder, user_path
 from raytune_llm.errors import UserError, first_line
 
-DRAFT = ".raytune-llm.partial"  # ends the name of whatever is still being written
+STAGING_SUFFIX = ".raytune-llm.partial"  # ends the name of whatever is still being written
 
 _WITHOUT_FOLDERS = ("s3", "gcs")
 _DRAFT = re.compile(r"\..+\.partial")
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")  # tokenizers raises these as plain Exceptions
 
 
-class Stamp(NamedTuple):
+class FileStat(NamedTuple):
     size: int
     changed_ns: int
+
+    def __repr__(self) -> str:
+        """This text is hashed into the names of cached copies, so it must not change."""
+        return f"Stamp(size={self.size}, changed_ns={self.changed_ns})"
 
 
 def open_filesystem(name: str) -> tuple[FileSystem, str]:
@@ -120,11 +124,11 @@ class Location:
         """Its names, without the drafts that a crash leaves and what a new volume comes with."""
         return [n for n in self.names() if n != "lost+found" and not _DRAFT.fullmatch(n)]
 
-    def files(self, recursive: bool = True) -> dict[str, Stamp]:
+    def files(self, recursive: bool = True) -> dict[str, FileStat]:
         """By their paths inside the folder."""
         root = self._opened()[1]
         return {
-            info.path[len(root) :].lstrip("/"): Stamp(info.size, info.mtime_ns)
+            info.path[len(root) :].lstrip("/"): FileStat(info.size, info.mtime_ns)
             for info in self._listed(recursive)
             if info.is_file
         }
@@ -189,7 +193,7 @@ class Location:
                 Path(self.name).mkdir(parents=True, exist_ok=True)
                 yield Path(self.name)
                 return
-            with self.drafting() as draft:
+            with self.staging() as draft:
                 yield draft
                 self.receive(draft)
 
@@ -205,12 +209,12 @@ class Location:
     @contextmanager
     def creating(self, last: Sequence[str]) -> Iterator[Path]:
         """As `writing`, for a new or empty folder. See `receive`."""
-        with self.drafting() as draft:
+        with self.staging() as draft:
             yield draft
             self.receive(draft, last)
 
     @contextmanager
-    def drafting(self, place: "Location | None" = None) -> Iterator[Path]:
+    def staging(self, place: "Location | None" = None) -> Iterator[Path]:
         """An empty folder on this disk for `receive`, which is gone by the end.
 
         It lies on this folder's own volume: at `place`, or else inside it or beside it.
@@ -220,7 +224,9 @@ class Location:
                 with tempfile.TemporaryDirectory(prefix="raytune-llm-") as scratch:
                     yield Path(scratch)
                 return
-            with _scratch(place or (self / DRAFT if self.is_folder else self.draft)) as draft:
+            with _scratch(
+                place or (self / STAGING_SUFFIX if self.is_folder else self.draft)
+            ) as draft:
                 draft.mkdir(parents=True)
                 yield draft
 
@@ -256,7 +262,7 @@ class Location:
     @property
     def draft(self) -> "Location":
         """Where it is written before it gets its name."""
-        return self.parent / f".{self.last_part}{DRAFT}"
+        return self.parent / f".{self.last_part}{STAGING_SUFFIX}"
 
     def upload(self, file: Path) -> None:
         with self.failing_to("write to"):

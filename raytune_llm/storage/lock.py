@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from raytune_llm.errors import UserError
-from raytune_llm.storage.location import DRAFT, Location
+from raytune_llm.storage.location import STAGING_SUFFIX, Location
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
         if not os.fstat(file.fileno()).st_nlink:  # its holder left after we had opened it
             raise _in_use(lock)
         try:
-            (lock.parent / DRAFT).remove()  # a killed run's may be what fills the disk
+            (lock.parent / STAGING_SUFFIX).remove()  # a killed run's may be what fills the disk
             file.truncate(0)
             lock.append(token.encode())
             yield

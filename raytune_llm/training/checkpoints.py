@@ -15,13 +15,12 @@ from safetensors.torch import save_file
 
 from raytune_llm.engines.base import WEIGHT
 from raytune_llm.engines.optimizers import updates_taken
-from raytune_llm.errors import UserError, some_of
+from raytune_llm.errors import UserError, some_of, without_secrets
 from raytune_llm.models.model import network_weights
 from raytune_llm.models.origin import FORMAT_VERSION, RUN_FILE
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.sharding import shape_of
-from raytune_llm.redaction import without_secrets
-from raytune_llm.storage.copies import passing_copy
+from raytune_llm.storage.copies import temporary_copy
 from raytune_llm.storage.location import Location
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.run_folder import CARD_FILE, STATE_FILE, TRAINER_LOG, RunFolder
@@ -32,7 +31,7 @@ _NOWHERE = nullcontext(Path())  # only the first worker writes
 
 
 def save_model(learner: Learner, saver: Saver, folder: RunFolder) -> None:
-    with _for_first(learner, folder.drafting()) as path:
+    with _for_first(learner, folder.staging()) as path:
         _write_model(learner, saver, path)
 
 
@@ -63,7 +62,7 @@ def load_checkpoint(learner: Learner, location: Location, only_weights: bool = F
     if not learner.is_sound():  # priming would be skipped, and hand the model nothing
         for weight in learner.held():
             weight.data.zero_()
-    with passing_copy(location, learner.comm.broadcast(uuid.uuid4().hex)) as folder:
+    with temporary_copy(location, learner.comm.broadcast(uuid.uuid4().hex)) as folder:
         state = json.loads((folder / STATE_FILE).read_text())
         state["log"] = (folder / TRAINER_LOG).read_bytes()
         _require_same_weights(learner, folder, location)

@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import cast
 
 from raytune_llm.config.model import TUNER_KEYS, LoraInit, ModelSettings, TunerName
-from raytune_llm.config.model_checks import check_quantized, check_training
 from raytune_llm.config.option import changed
 from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.config.train_config import TrainConfig
+from raytune_llm.config.train_config import TrainConfig, check_quantized, check_training
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError, some_of
 from raytune_llm.models.find import (
@@ -129,7 +128,7 @@ def _find_reward(
 
 def find_reference(config: TrainConfig, policy: ModelSource) -> ModelSource | None:
     if not config.reference.is_own_model:
-        is_offline = config.compares_passes and not config.answer_room
+        is_offline = config.compares_log_probs and not config.completion_budget
         if is_offline and not config.evaluation.do_train:
             log.warning("Without `ref_model` the model is its own reference, so every reward is 0.")
         return None

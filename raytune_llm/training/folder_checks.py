@@ -10,7 +10,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.origin import MARKS_OF_A_MODEL, ORIGIN_FILE, RESULTS_FILE, RUN_FILE
 from raytune_llm.storage.location import Location, open_filesystem
 from raytune_llm.storage.lock import LOCK_FILE
-from raytune_llm.storage.written import Written
+from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import (
     CARD_FILE,
@@ -67,7 +67,7 @@ def holds_work(folder: RunFolder) -> bool:
 
 
 def refuse_losing_inputs(
-    job: Job, records: Mapping[str, Written], also: Iterable[str] = ()
+    job: Job, records: Mapping[str, Manifest], also: Iterable[str] = ()
 ) -> None:
     """No model may lie in `output_dir`, and no other input be a file that we would delete.
 

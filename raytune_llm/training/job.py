@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.online_stages import OnlineConfig, PpoConfig
-from raytune_llm.config.option import changed
+from raytune_llm.config.option import changed, warn_of_unused
 from raytune_llm.config.stages import PairConfig
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.chat.load import load_for_text, load_template
@@ -104,13 +103,13 @@ def prepare_job(config: TrainConfig) -> Job:
         warn_of_unused(dict.fromkeys(idle, "`do_train` is false"))
         tuning = TuningSettings(create_new_adapter=config.tuning.create_new_adapter)
         config = replace(config, tuning=tuning)
-    config, model = find_start(config, config.length.cutoff_len + config.answer_room)
+    config, model = find_start(config, config.length.cutoff_len + config.completion_budget)
     rewards = find_rewards(config.rewards, config.model, model)
     is_text = config.row_kind == "text"
     template = (
         load_for_text(model.tokenizer) if is_text else load_template(model.tokenizer, config.chat)
     ).at(datetime.now())  # a run that passes midnight keeps its prompts
-    config = _within_positions(config, model, config.answer_room)
+    config = _within_positions(config, model, config.completion_budget)
     reference, teacher = find_reference(config, model), find_teacher(config)
     job = Job(config, model, template, rewards, reference, teacher, sources, functions)
     for role in ("reference", "teacher", "critic"):
@@ -135,16 +134,18 @@ def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
     return functions
 
 
-def _within_positions(config: TrainConfig, model: ModelSource, answer_room: int) -> TrainConfig:
-    if model.positions is None or config.length.cutoff_len + answer_room <= model.positions:
+def _within_positions(
+    config: TrainConfig, model: ModelSource, completion_budget: int
+) -> TrainConfig:
+    if model.positions is None or config.length.cutoff_len + completion_budget <= model.positions:
         return config
-    limit = model.positions - answer_room
-    if limit <= config.length.reserved_label_len and not answer_room:
+    limit = model.positions - completion_budget
+    if limit <= config.length.reserved_label_len and not completion_budget:
         raise UserError(f"`reserved_label_len` fills the model's {limit} positions. Lower it.")
     if limit < 2:
         raise UserError(
-            f"`max_completion_length` {answer_room} leaves no room for a prompt in the model's "
-            f"{model.positions} positions. Lower it."
+            f"`max_completion_length` {completion_budget} leaves no room for a prompt in the "
+            f"model's {model.positions} positions. Lower it."
         )
     log.warning(
         "`cutoff_len` is lowered to %d: the model has %d positions.", limit, model.positions

@@ -14,7 +14,7 @@ from torch import Tensor
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.engines.base import WEIGHT, Engine
 from raytune_llm.engines.optimizers import set_learning_rate, set_updates_taken
-from raytune_llm.errors import PassTooLarge, UserError, first_line, is_out_of_memory
+from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, is_out_of_memory
 from raytune_llm.losses.terms import Objective, Sum, Terms, Unit, count_units
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
@@ -174,7 +174,7 @@ class Learner:
                 raise
             tokens, (first, *others) = self.model.micro_batcher.cost(batch.groups), batch.groups
             if others or (len(first.completions) > 2 and tokens <= self.micro_batch_tokens):
-                raise PassTooLarge(tokens // self.team.size) from None
+                raise MicroBatchTooLarge(tokens // self.team.size) from None
             raise UserError(
                 f"Out of memory in a pass of {tokens:,} tokens that cannot be divided. Lower "
                 "`cutoff_len`, or try `gradient_checkpointing`, `sequence_parallel_size` or "

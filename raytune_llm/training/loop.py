@@ -15,9 +15,8 @@ from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.data.stream import ExampleStream, StepRows
-from raytune_llm.errors import UserError, some_of
+from raytune_llm.errors import UserError, some_of, without_secrets
 from raytune_llm.models.saving import Saver
-from raytune_llm.redaction import without_secrets
 from raytune_llm.training.checkpoints import State, load_checkpoint, save_checkpoint, save_model
 from raytune_llm.training.evaluation import BestMetricTracker, Evaluator
 from raytune_llm.training.learner import Learner, Metrics

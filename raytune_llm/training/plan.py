@@ -10,9 +10,8 @@ from typing import Any
 from raytune_llm.config.stages import check_step_size
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.groups import Example
-from raytune_llm.data.mixing import HeldOutBy
-from raytune_llm.data.stream import ExampleStream
-from raytune_llm.data.survey import Survey
+from raytune_llm.data.scan import DataScan
+from raytune_llm.data.stream import ExampleStream, HeldOutBy
 from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -51,24 +50,24 @@ class Plan:
         }
 
 
-def make_plan(survey: Survey, workers: int, global_batch_size: int | None = None) -> Plan:
-    config, batch = survey.config, survey.config.batch
+def make_plan(scan: DataScan, workers: int, global_batch_size: int | None = None) -> Plan:
+    config, batch = scan.config, scan.config.batch
     usual = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
     size = global_batch_size or batch.global_batch_size or usual
     check_step_size(config, size)
     rows_per_step = config.rows_per_step(size)
     steps = config.run.max_steps if config.evaluation.do_train else 0
     if steps < 0:
-        stream = ExampleStream(survey.selection, rows_per_step)
+        stream = ExampleStream(scan.mix, rows_per_step)
         steps = stream.count_steps(config.run.num_train_epochs)
-    selection = survey.selection
+    selection = scan.mix
     return Plan(
-        counts=survey.counts,
+        counts=scan.counts,
         global_batch_size=size,
         rows_per_step=rows_per_step,
         total_steps=steps,
         held_out_rows=len(selection.held_out),
-        specimens=list(survey.specimens.values()),
+        specimens=list(scan.probe_rows.values()),
         to_answer={row.identity for row in selection.held_out if config.predicts_text},
         draws=list(selection.draws),
         held_out_by=selection.held_out_by,

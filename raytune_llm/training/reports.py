@@ -5,8 +5,8 @@ from statistics import fmean
 
 from matplotlib.figure import Figure
 
+from raytune_llm.errors import without_secrets
 from raytune_llm.models.origin import RESULTS_FILE, model_card
-from raytune_llm.redaction import without_secrets
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import CARD_FILE, EVAL_FILE, TRAIN_FILE, Record, RunFolder
 
@@ -44,7 +44,7 @@ def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
 
     results = trained | evaluated
     if trained:
-        with folder.drafting() as path:
+        with folder.staging() as path:
             for key in (*_CURVES, *(f"eval_{key}" for key in _CURVES)):
                 if points := _points(records, key):
                     name = f"training_{key.replace('/', '_')}.png"

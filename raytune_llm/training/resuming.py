@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from raytune_llm.config.stages import SftConfig
-from raytune_llm.data.mixing import HeldOutBy
-from raytune_llm.data.rows.weights import WEIGHT_KEYS
+from raytune_llm.data.rows.turns import WEIGHT_KEYS
 from raytune_llm.data.sources.files import format_of
+from raytune_llm.data.stream import HeldOutBy
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint

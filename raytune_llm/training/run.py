@@ -7,8 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from raytune_llm.data.cache import Encode
-from raytune_llm.data.display import BRACKETS, show_example
-from raytune_llm.data.survey import Keep, Survey
+from raytune_llm.data.scan import BRACKETS, DataScan, TableSink, show_example
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
 from raytune_llm.training.job import Job
@@ -38,16 +37,16 @@ class Run:
         self.job = with_recorded_date(job, recorded)
         self._held_out_by = recorded_holding_out(recorded)
 
-    def plan(self, encode: Encode, keep: Keep, workers: int) -> Plan:
+    def plan(self, encode: Encode, keep: TableSink, workers: int) -> Plan:
         """Encodes the data, and hands it to `keep`: all but training rows that are to stream."""
         if self.job.config.data.streaming:
-            survey = self._survey_first_rows(keep)
+            scan = self._scan_first_rows(keep)
         else:
-            survey = self._survey(encode, keep)
-        place, example = next(iter(survey.samples.items()))
+            scan = self._scan(encode, keep)
+        place, example = next(iter(scan.samples.items()))
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
-        plan = self._resumed(self._plan_steps(survey, workers))
+        plan = self._resumed(self._plan_steps(scan, workers))
         preflight(self.job, plan)
         template = self.job.template
         date = template.now if template.printed_dates else None
@@ -70,11 +69,11 @@ class Run:
 
         return write_reports(self.job, self.folder)
 
-    def _plan_steps(self, survey: Survey, workers: int) -> Plan:
+    def _plan_steps(self, scan: DataScan, workers: int) -> Plan:
         """With other data this is another run, which `overwrite_output_dir` lets start anew."""
         run, saved, is_in_place = self._resumption
         # A step keeps its size, whatever the number of workers is now.
-        plan = make_plan(survey, workers, run["global_batch_size"] if run else None)
+        plan = make_plan(scan, workers, run["global_batch_size"] if run else None)
         if not run or is_same_data(run, self.job, plan):
             return plan
         change = f"The data has changed since the run in {(saved or self.folder).location}."
@@ -85,7 +84,7 @@ class Run:
         if self._resumption.run:
             raise UserError(f"{change} Set `resume_only_model` to take its weights.")
         log.info("%s This one replaces it.", change)
-        return make_plan(replace(survey, held_out_by="tokens"), workers)
+        return make_plan(replace(scan, held_out_by="tokens"), workers)
 
     def _resumed(self, plan: Plan) -> Plan:
         run, saved, is_in_place = self._resumption
@@ -107,17 +106,17 @@ class Run:
     def _keeps_length(self, run: Stored) -> bool:
         return all(run["config"][key] == getattr(self.job.config.run, key) for key in LENGTH_KEYS)
 
-    def _survey(self, encode: Encode, keep: Keep) -> Survey:
-        survey = Survey(self.job.config, self.job.sources, self._held_out_by)
-        survey.take(self.job.encoder, encode, keep)
-        log_counts(survey.counts)
-        if mix := survey.describe_mix():
+    def _scan(self, encode: Encode, keep: TableSink) -> DataScan:
+        scan = DataScan(self.job.config, self.job.sources, self._held_out_by)
+        scan.take(self.job.encoder, encode, keep)
+        log_counts(scan.counts)
+        if mix := scan.describe_mix():
             log.info("%s", mix)
-        if shared := survey.count_shared():
+        if shared := scan.count_shared():
             log.warning("%d of the evaluated rows are also trained on.", shared)
-        return survey
+        return scan
 
-    def _survey_first_rows(self, keep: Keep) -> Survey:
+    def _scan_first_rows(self, keep: TableSink) -> DataScan:
         """Enough to find a wrong file or column before weights load, and to fill `val_size`."""
         config = self.job.config
         most = ROWS_PER_TABLE + 4 * int(config.evaluation.val_size)
@@ -127,8 +126,8 @@ class Run:
             if split != "train":
                 keep(split, number, table)
 
-        survey = Survey(config, self.job.sources | {"train": first}, self._held_out_by)
-        survey.take(self.job.encoder, encode_here, keep_eval)
+        scan = DataScan(config, self.job.sources | {"train": first}, self._held_out_by)
+        scan.take(self.job.encoder, encode_here, keep_eval)
         titles = {"train": "train, the first rows", "eval": "eval"}
-        log_counts({titles[split]: counts for split, counts in survey.counts.items()})
-        return survey
+        log_counts({titles[split]: counts for split, counts in scan.counts.items()})
+        return scan

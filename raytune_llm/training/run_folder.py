@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from raytune_llm.data.counts import RowCounts
-from raytune_llm.errors import UserError, some_of
+from raytune_llm.errors import UserError, some_of, without_secrets
 from raytune_llm.models.origin import (
     FORMAT_VERSION,
     MARKS_OF_A_MODEL,
@@ -22,9 +22,8 @@ from raytune_llm.models.origin import (
     RUN_FILE,
     versioned,
 )
-from raytune_llm.redaction import without_secrets
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.written import Written
+from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training.job import Job
 from raytune_llm.training.legacy_files import files_of_run
 from raytune_llm.training.plan import Plan
@@ -100,7 +99,7 @@ def is_complete(location: Location) -> bool:
 class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.written = Written(location, WRITTEN_FILE, earlier=partial(files_of_run, location))
+        self.written = Manifest(location, WRITTEN_FILE, earlier=partial(files_of_run, location))
         # The logs that are begun. An object store cannot append, so there they are sent whole.
         self._logs: dict[str, bytearray] = {}
         self._sent_at = time.monotonic()
@@ -158,15 +157,15 @@ class RunFolder:
         if self.location.names() == [WRITTEN_FILE]:
             self.location.remove()
 
-    def drafting(self) -> AbstractContextManager[Path]:
+    def staging(self) -> AbstractContextManager[Path]:
         """An empty folder on this disk, whose files are in the run folder by the end."""
-        return self.written.drafting(last=_MARKS)
+        return self.written.staging(last=_MARKS)
 
     @contextmanager
     def drafting_checkpoint(self, step: int) -> Iterator[Path]:
         target = self.checkpoint(step)
         self.remove(lambda name: _step_of(name) == step)  # a damaged one may be in the way
-        with self.written.drafting(target.last_part, last=_MARKS) as draft:
+        with self.written.staging(target.last_part, last=_MARKS) as draft:
             yield draft
             if is_complete(target):  # another run's, which must stay whole
                 self.written.set_aside(target.last_part)

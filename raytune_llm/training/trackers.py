@@ -10,10 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from raytune_llm.config.option import is_temporary_copy, user_path
-from raytune_llm.environment import environment
-from raytune_llm.errors import UserError, first_line
-from raytune_llm.redaction import redact, without_secrets
+from raytune_llm.config.paths import is_temporary_copy, user_path
+from raytune_llm.errors import UserError, first_line, redact, without_secrets
+from raytune_llm.process import environment
 from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import TENSORBOARD, Record
 

@@ -10,7 +10,7 @@ import gradio as gr
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
-from raytune_llm.config.ui import UiSettings
+from raytune_llm.config.commands import UiSettings
 from raytune_llm.serving.network import as_in_url, require_free_port, require_secret
 from raytune_llm.ui import markup
 from raytune_llm.ui.chat_tab import ChatTab

@@ -7,12 +7,12 @@ from typing import Any, get_origin
 import gradio as gr
 
 from raytune_llm.config.commands import COMMANDS
+from raytune_llm.config.data import TemplateSettings
 from raytune_llm.config.model import TUNER_KEYS, ModelSettings
 from raytune_llm.config.option import choices_of
 from raytune_llm.config.parse import as_list, as_mapping
-from raytune_llm.config.peers.untyped import names, plain
+from raytune_llm.config.peers.values import names, plain
 from raytune_llm.config.sampling import SamplerSettings
-from raytune_llm.config.settings import TemplateSettings
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.ui.page import option_help

@@ -10,11 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from raytune_llm.config.choices import as_choice
-from raytune_llm.config.load import saves_folder
-from raytune_llm.config.option import user_folder, user_path
-from raytune_llm.config.parse import as_list
-from raytune_llm.config.ui import UiSettings
+from raytune_llm.config.commands import UiSettings
+from raytune_llm.config.parse import as_choice, as_list
+from raytune_llm.config.paths import saves_folder, user_folder, user_path
 from raytune_llm.data.sources.files import format_of
 from raytune_llm.data.sources.registry import REGISTRY_FILE, Registry
 from raytune_llm.errors import UserError

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from raytune_llm.config.choices import as_choice
-from raytune_llm.config.peers.untyped import plain
+from raytune_llm.config.parse import as_choice
+from raytune_llm.config.peers.values import plain
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.titles import TITLES
 from raytune_llm.config.zero import PRESETS
 from raytune_llm.evaluation.benchmark_files import HUB_IDS
-from raytune_llm.hub import catalogue
-from raytune_llm.hub.repo import default_hub
+from raytune_llm.hub.repo import catalogue, default_hub, look_up
 from raytune_llm.ui import markup
 from raytune_llm.ui.fields import COMMON_KEYS, FormField, form_fields
 from raytune_llm.ui.page import Page, Updates, show_errors_in, translate
@@ -195,14 +194,14 @@ class _RenderedForm:
 
     def _model_picker(self) -> Any:
         runs = [(self._page.folders.display_name(name), name) for name in self._trained]
-        known = [(entry.name, entry.name) for entry in catalogue.entries()]
+        known = [(entry.name, entry.name) for entry in catalogue()]
         label = translate("Pick a model or a finished run", self._lang)
         return gr.Dropdown([*runs, *known], value=None, label=label, elem_id="picker", scale=2)
 
     def _picked(self, name: str | None) -> Any:
         if not name:
             return gr.skip()
-        entry = None if name in self._trained else catalogue.look_up(name)
+        entry = None if name in self._trained else look_up(name)
         path = (getattr(entry, default_hub()) or entry.hf) if entry else name
         adapters = gr.update(choices=self._adapters_of(path), value=[])
         return path, entry.template if entry else "", adapters

@@ -15,10 +15,9 @@ import ray
 from ray.job_submission import JobSubmissionClient
 
 from raytune_llm.cluster.connect import connected
-from raytune_llm.config.ui import UiSettings
-from raytune_llm.environment import environment
-from raytune_llm.errors import UserError, first_line
-from raytune_llm.redaction import redact
+from raytune_llm.config.commands import UiSettings
+from raytune_llm.errors import UserError, first_line, redact
+from raytune_llm.process import environment
 from raytune_llm.ui.submission import ENTRYPOINT, Submission
 
 log = logging.getLogger(__name__)

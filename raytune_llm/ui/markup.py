@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
-from raytune_llm.data.display import COLOUR
+from raytune_llm.data.scan import COLOUR
 from raytune_llm.ui.text import as_line
 
 CSS = """

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import gradio as gr
 
+from raytune_llm.config.commands import UiSettings
 from raytune_llm.config.syntax import parse_yaml
-from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
 from raytune_llm.ui.folders import AllowedFolders

@@ -11,12 +11,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raytune_llm.api import read_sweep
+from raytune_llm.config.commands import LAUNCH_VARIABLE
 from raytune_llm.config.inputs import Keys
-from raytune_llm.config.load import load_export_config, load_train_config, merged_keys
-from raytune_llm.config.load_eval import eval_keys, load_eval_configs
-from raytune_llm.config.ui import LAUNCH_VARIABLE
-from raytune_llm.errors import UserError
-from raytune_llm.redaction import without_secrets
+from raytune_llm.config.load import (
+    eval_keys,
+    load_eval_configs,
+    load_export_config,
+    load_train_config,
+    merged_keys,
+)
+from raytune_llm.errors import UserError, without_secrets
 from raytune_llm.ui.text import as_line, as_yaml, write_variables
 
 ENTRYPOINT = ("-m", "raytune_llm.submitted")

@@ -18,7 +18,7 @@ import raytune_llm
 from raytune_llm.cluster.data import Shards
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.tables import encode_here
-from raytune_llm.storage.location import DRAFT, Location
+from raytune_llm.storage.location import STAGING_SUFFIX, Location
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run_folder import RunFolder
 from tests.cluster.test_ray import assert_same_log
@@ -124,9 +124,9 @@ def workers():
 def kill_while_saving(run, folder):
     (worker,) = workers()
     while True:
-        if list(folder.glob(f"{DRAFT}/*")):
+        if list(folder.glob(f"{STAGING_SUFFIX}/*")):
             worker.suspend()
-            if list(folder.glob(f"{DRAFT}/*")):
+            if list(folder.glob(f"{STAGING_SUFFIX}/*")):
                 break
             worker.resume()
         assert run.process.poll() is None

@@ -6,8 +6,7 @@ import pytest
 
 import raytune_llm
 from raytune_llm import UserError
-from raytune_llm.config.load import load_infer_config, load_train_config
-from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.load import load_eval_configs, load_infer_config, load_train_config
 
 MODEL = {"model_name_or_path": "owner/model"}
 ROWS = MODEL | {"dataset": "rows.jsonl"}

@@ -11,7 +11,7 @@ import pytest
 
 from raytune_llm.config import load
 from raytune_llm.config.inputs import read_arguments, read_file
-from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.load import load_eval_configs
 from raytune_llm.errors import UserError
 
 SPEC = Path(__file__).parents[3] / "shared" / "spec" / "options.md"
@@ -52,7 +52,7 @@ def _quiet_surroundings(caplog, monkeypatch, tmp_path):
     caplog.set_level(logging.INFO, "raytune_llm")
     for name in ("USE_MODELSCOPE_HUB", "NPROC_PER_NODE", "NNODES"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: name)
+    monkeypatch.setattr("raytune_llm.config.option.find_spec", lambda name: name)
     monkeypatch.chdir(tmp_path)
 
 
@@ -193,7 +193,7 @@ WORKS = {
     "export hub_model_id=a/b push_to_hub=true": "hub_model_id=c/d",
     "eval": "task=ceval task_dir=x seed=1 lang=zh n_shot=0 save_dir=/x split=validation",
 }
-IDLE = {
+IGNORED = {
     "train": """
         use_fast_tokenizer=false model_type=llama padding_free=true plot_loss=true disable_tqdm=true
         per_device_eval_batch_size=1 ddp_find_unused_parameters=false compute_dtype=float16
@@ -266,7 +266,7 @@ def test_an_option_works(context, key, value, after, caplog):
         assert re.search(rf"-> {ours}\b", caplog.text)
 
 
-@pytest.mark.parametrize(("context", "key", "value", "_"), list(cases(IDLE)))
+@pytest.mark.parametrize(("context", "key", "value", "_"), list(cases(IGNORED)))
 def test_an_option_is_reported_as_idle(context, key, value, _, caplog):
     assert load_in(context, {key: value}) == load_in(context, {})
     assert f"`{key}` has no effect, because" in caplog.text
@@ -297,7 +297,7 @@ def test_the_list_has_every_option_of_the_specification():
                 named |= set(re.findall(r"^[a-z_0-9]+", spelling.strip()))
     named -= {"always", "clashes"}  # remarks in those columns
     assert len(named) > 220
-    listed = {case.values[1] for table in (WORKS, IDLE, REFUSED) for case in cases(table)}
+    listed = {case.values[1] for table in (WORKS, IGNORED, REFUSED) for case in cases(table)}
     assert named - listed == set()
 
 

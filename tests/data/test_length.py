@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import BadRow
 from tests.support import tiny
 from tests.support.chats import encode, encode_row, marked, trained_runs, turns
 

@@ -9,8 +9,7 @@ import pytest
 
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data import tables
-from raytune_llm.data.mixing import Selection
-from raytune_llm.data.stream import ExampleStream
+from raytune_llm.data.stream import DatasetMix, ExampleStream
 from raytune_llm.errors import UserError
 from raytune_llm.training.job import prepare_job
 from tests.support import tiny
@@ -35,7 +34,7 @@ def stream(tmp_path, model_folder):
         sources = job.sources["train"]
         readers = [partial(tables.encode_here, source, job.encoder) for source in sources]
         return ExampleStream(
-            Selection(job.config, {"train": readers}, [s.draw for s in sources]), size
+            DatasetMix(job.config, {"train": readers}, [s.draw for s in sources]), size
         )
 
     return make

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from raytune_llm.data.problems import BadRow
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 from tests.support import tiny
 from tests.support.chats import call, encode, encode_row, marked, text_of, trained_text, turns
 

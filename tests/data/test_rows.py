@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import BadRow
 from tests.support import tiny
 from tests.support.chats import (
     WEATHER,

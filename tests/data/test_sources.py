@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raytune_llm.config.data import SourceSettings
-from raytune_llm.data.problems import MAX_ROW_CHARACTERS
 from raytune_llm.data.sources.find import find_plain_sources
+from raytune_llm.data.sources.source import MAX_ROW_CHARACTERS
 from raytune_llm.errors import UserError
 from tests.support import tiny
 from tests.support.chats import call, sharegpt, text_of, turns

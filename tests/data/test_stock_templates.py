@@ -142,7 +142,7 @@ def test_what_a_template_trains_is_read_back_as_the_same_turn(stock):
         return
     arguments = [{"city": "75001", "days": 3, "at": {"x": [True]}}, {"city": 'Os"lo'}]
     # This one's template leaves out the opening of a second call.
-    arguments = arguments[: 1 + (template.dialect.parallel_calls and not opens)]
+    arguments = arguments[: 1 + (template.capabilities.parallel_calls and not opens)]
     turn = call({}) | {"tool_calls": [call(each)["tool_calls"][0] for each in arguments]}
     found = read_back(template, turn | (thought if opens else {}), [WEATHER])
     assert [json.loads(each["function"]["arguments"]) for each in found.calls] == arguments
@@ -194,8 +194,8 @@ def test_exactly_the_answers_and_their_stop_tokens_are_trained(stock, texts):
 def test_calls_are_trained_and_results_are_not(stock):
     messages = [*turns("Rain?"), call({"city": "Oslo"}), result("Sleet"), *turns("", "Sleet.")[1:]]
     name, _, template = stock
-    assert template.dialect.calls == bool(STOCK[name].call)
-    if template.dialect.calls:
+    assert template.capabilities.calls == bool(STOCK[name].call)
+    if template.capabilities.calls:
         check_turns(stock, messages + turns("Thanks", "Any time."), [WEATHER])
 
 
@@ -251,7 +251,7 @@ def test_no_marker_in_a_message_becomes_a_token(stock):
         )
         messages, tools = turns(asked, said, asked, said, system=said), None
         messages[-1]["reasoning_content"] = text
-        if template.dialect.calls:
+        if template.capabilities.calls:
             tool = WEATHER["function"] | {"name": text, "description": text}
             tools = [WEATHER | {"function": tool}]
             function = {"name": text, "arguments": {text: text}}

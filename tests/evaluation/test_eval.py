@@ -14,7 +14,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from raytune_llm import UserError
-from raytune_llm.config.load_eval import load_eval_configs
+from raytune_llm.config.load import load_eval_configs
 from raytune_llm.evaluation.benchmark import load_benchmark
 from raytune_llm.evaluation.comparison import Comparison
 from raytune_llm.evaluation.generation import overlap

@@ -8,7 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from raytune_llm.config import model_checks
 from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.generation import cuda_graphs as graphs
@@ -286,7 +285,7 @@ def test_what_needs_the_host_is_seen_in_inference_mode(compute, needs_host):
 def test_the_key_is_off_by_default_and_warns_on_a_cpu_or_with_vllm(caplog, monkeypatch):
     assert not tiny.sampler_of(tiny.make_model()).engine.runner.graphs and not complaints(caplog)
     assert not tiny.sampler_of(tiny.make_model(), cuda_graphs=True).engine.runner.graphs
-    monkeypatch.setattr(model_checks, "find_spec", lambda name: True)
+    monkeypatch.setattr("raytune_llm.config.option.find_spec", lambda name: True)
     load_serve_config({"model_name_or_path": "mine", "infer_backend": "vllm", "cuda_graphs": True})
     on_cpu, with_vllm = complaints(caplog)
     assert "needs a GPU" in on_cpu and "vLLM captures its own" in with_vllm

@@ -12,8 +12,7 @@ import torch
 from raytune_llm.config.model import HubSettings
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.errors import UserError
-from raytune_llm.hub.catalogue import entries
-from raytune_llm.hub.repo import find_repo
+from raytune_llm.hub.repo import catalogue, find_repo
 from tests.support import tiny
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.models import logits, reloaded
@@ -127,9 +126,9 @@ def test_an_adapter_on_the_hub_brings_its_base(hub, train, tmp_path):
 
 
 def test_the_catalogue_names_each_model_once_with_a_template_that_exists():
-    assert len({entry.name.lower() for entry in entries()}) == len(entries()) > 150
-    assert {entry.template for entry in entries()} <= {"", *named_formats()}
-    assert all(entry.hf.count("/") == 1 and entry.lora_target for entry in entries())
+    assert len({entry.name.lower() for entry in catalogue()}) == len(catalogue()) > 150
+    assert {entry.template for entry in catalogue()} <= {"", *named_formats()}
+    assert all(entry.hf.count("/") == 1 and entry.lora_target for entry in catalogue())
 
 
 def test_a_name_or_an_id_is_turned_into_the_chosen_hubs_id(monkeypatch):

@@ -200,13 +200,13 @@ def test_check_refuses_what_cannot_work_and_reads_no_weights(stage_keys, tmp_pat
 )
 def test_a_missing_extra_is_named_first(keys, extra, stage_keys, monkeypatch):
     monkeypatch.setenv("USE_MODELSCOPE_HUB", "1")
-    monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
+    monkeypatch.setattr("raytune_llm.config.option.find_spec", lambda name: None)
     with pytest.raises(UserError, match=rf"^.* pip install 'raytune-llm\[{extra}\]'"):
         raytune_llm.check(**stage_keys["sft"] | keys)
 
 
 def test_a_missing_package_is_named_with_its_install_line(stage_keys, tmp_path, monkeypatch):
-    monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
+    monkeypatch.setattr("raytune_llm.config.option.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install 'raytune-llm\[galore\]'"):
         raytune_llm.check(**stage_keys["sft"] | WAYS["galore"][0])
 

@@ -6,7 +6,7 @@ import pytest
 
 from raytune_llm import UserError
 from raytune_llm.storage import copies, lock
-from raytune_llm.storage.copies import Home, local_copy
+from raytune_llm.storage.copies import DriverNode, local_copy
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import holder, locked
 
@@ -68,7 +68,7 @@ def test_a_node_copies_the_drivers_folder_unless_it_has_the_very_same(tmp_path, 
 
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(copies, "_BYTES_AT_ONCE", 5)
-    monkeypatch.setattr(Home, "call", at_home)
+    monkeypatch.setattr(DriverNode, "call", at_home)
     copy = local_copy(Location(str(tmp_path / "here")), ["*.json"])
     assert {f.name: f.read_text() for f in copy.rglob("[!.]*")} == {"config.json": "the driver's"}
     assert local_copy(Location(str(tmp_path / "home")), ["*"]) == Path(tmp_path / "home")

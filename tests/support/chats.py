@@ -3,8 +3,7 @@
 import json
 from itertools import groupby
 
-from raytune_llm.config.data import LengthSettings
-from raytune_llm.config.settings import TemplateSettings
+from raytune_llm.config.data import LengthSettings, TemplateSettings
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.replies import Reply
 from raytune_llm.data.chat.tokenizer import TokenizerSource

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from raytune_llm.config.load import load_train_config
-from raytune_llm.config.model_checks import zero_config
+from raytune_llm.config.train_config import zero_config
 from raytune_llm.engines.zero import DeepSpeed
 from raytune_llm.training.distributed import Communicator
 from raytune_llm.worker import train_locally

@@ -12,7 +12,7 @@ from safetensors.torch import load, load_file
 import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
-from raytune_llm.errors import PassTooLarge
+from raytune_llm.errors import MicroBatchTooLarge
 from raytune_llm.storage.location import Location
 from raytune_llm.training import checkpoints
 from raytune_llm.training.run_folder import RunFolder
@@ -177,7 +177,7 @@ def test_memory_that_runs_out_asks_for_shorter_passes_where_they_can_be(train, t
         "    return -pairs.margin"
     )
     keys = {"pref_loss": f"{own_code(tmp_path, source)}:loss"}
-    with pytest.raises(PassTooLarge):
+    with pytest.raises(MicroBatchTooLarge):
         train("dpo", **keys)
     (tmp_path / "run/run.json").unlink()
     with pytest.raises(UserError, match="tokens that cannot be divided"):

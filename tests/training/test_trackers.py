@@ -148,7 +148,7 @@ def test_a_tracker_that_fails_midway_does_not_stop_the_run(train, monkeypatch, c
 
 
 def test_a_tracker_that_is_not_installed_is_named(train, monkeypatch):
-    monkeypatch.setattr("raytune_llm.config.model_checks.find_spec", lambda name: None)
+    monkeypatch.setattr("raytune_llm.config.option.find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install 'raytune-llm\[wandb\]'"):
         train("sft", report_to="wandb")
 

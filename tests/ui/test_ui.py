@@ -10,12 +10,12 @@ from unittest import mock
 import pytest
 
 from raytune_llm.cli import main
+from raytune_llm.config.commands import UiSettings
 from raytune_llm.config.inputs import read_arguments
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.syntax import parse_yaml
-from raytune_llm.config.ui import UiSettings
 from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
 from raytune_llm.ui import app, markup, page

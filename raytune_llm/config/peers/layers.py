@@ -6,25 +6,26 @@ from typing import Any, NamedTuple
 
 from raytune_llm.config.inputs import merge
 from raytune_llm.config.option import options_of
-from raytune_llm.config.peers import conversions
-from raytune_llm.config.peers.draft import Draft
-from raytune_llm.config.peers.idle import IDLE, IDLE_OUTSIDE_TRAINING
+from raytune_llm.config.peers import values
+from raytune_llm.config.peers.ignored import IGNORED, IGNORED_OUTSIDE_TRAINING
 from raytune_llm.config.peers.refused import REFUSED, by_key
-from raytune_llm.config.peers.spellings import (
+from raytune_llm.config.peers.renames import (
     DTYPE_SWITCHES,
     RENAMES,
     RENAMES_OUTSIDE_TRAINING,
     SWITCHES,
     Rename,
 )
-from raytune_llm.config.peers.untyped import is_null, plain, switch
+from raytune_llm.config.peers.state import Translation
+from raytune_llm.config.peers.values import plain, switch
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.syntax import is_null
 from raytune_llm.errors import UserError
 
 OF_SOME_STAGE = {key for config in STAGES.values() for key in options_of(config)}
 _WITHOUT_A_SECTION = ("stage", "eval_strategy")
 _ONLY_OF_PEERS = (
-    {*RENAMES, *SWITCHES, *IDLE, *by_key(REFUSED, None), "eval_strategy"}
+    {*RENAMES, *SWITCHES, *IGNORED, *by_key(REFUSED, None), "eval_strategy"}
     - OF_SOME_STAGE
     - DTYPE_SWITCHES.keys()
 )
@@ -40,40 +41,40 @@ _PRECEDENCE = (
 class _Given(NamedTuple):
     key: str
     value: Any
-    convert: conversions.Conversion = conversions.unchanged
+    convert: values.Conversion = values.unchanged
 
     @property
     def converted(self) -> Any:
         return self.convert(self.key, self.value)
 
 
-def merge_layers(draft: Draft, layers: Iterable[Mapping[str, Any]]) -> None:
+def merge_layers(state: Translation, layers: Iterable[Mapping[str, Any]]) -> None:
     """Only a value that wins is converted, so a flag can replace one that would be refused."""
     merged: dict[str, _Given] = {}
     for layer in map(merge, layers):
-        is_of_peer = any(key in _ONLY_OF_PEERS and key not in draft.own for key in layer)
-        draft.is_swift |= any(key in layer for key in _ONLY_OF_SWIFT)
-        for ours, given in _under_our_names(draft, layer, merged).items():
+        is_of_peer = any(key in _ONLY_OF_PEERS and key not in state.own for key in layer)
+        state.is_swift |= any(key in layer for key in _ONLY_OF_SWIFT)
+        for ours, given in _under_our_names(state, layer, merged).items():
             if isinstance(given.value, Mapping) and ours in merged:
                 both = merge({ours: merged[ours].value}, {ours: given.value})
                 given = given._replace(value=both[ours])
             merged[ours] = given
-            draft.of_peer.discard(ours)
+            state.of_peer.discard(ours)
             if is_of_peer:
-                draft.of_peer.add(ours)
+                state.of_peer.add(ours)
 
     for ours, given in merged.items():
-        if is_null(given.value) and (ours in draft.of_peer or ours in _WITHOUT_A_SECTION):
+        if is_null(given.value) and (ours in state.of_peer or ours in _WITHOUT_A_SECTION):
             continue  # the peers write null for any key that is unset
-        draft.keys[ours], draft.spelled[ours] = given.converted, given.key
+        state.keys[ours], state.spelled[ours] = given.converted, given.key
 
 
 def _under_our_names(
-    draft: Draft, layer: Mapping[str, Any], earlier: dict[str, _Given]
+    state: Translation, layer: Mapping[str, Any], earlier: dict[str, _Given]
 ) -> dict[str, _Given]:
     found: dict[str, _Given] = {}
     for key, value in layer.items():
-        if key in SWITCHES and key not in draft.own and SWITCHES[key].ours in draft.own:
+        if key in SWITCHES and key not in state.own and SWITCHES[key].ours in state.own:
             ours, meant = SWITCHES[key]
             if is_null(value) or not switch(key, value):
                 if ours in earlier and plain(earlier[ours].value) == plain(meant):
@@ -81,24 +82,24 @@ def _under_our_names(
                 continue
             given = _Given(key, meant)
         else:
-            ours, convert = _rename(draft, key, layer)
+            ours, convert = _rename(state, key, layer)
             given = _Given(key, value, convert)
-        found[ours] = _one_of_two(draft, found[ours], given) if ours in found else given
+        found[ours] = _one_of_two(state, found[ours], given) if ours in found else given
     return found
 
 
-def _rename(draft: Draft, key: str, layer: Mapping[str, Any]) -> Rename:
-    renames = RENAMES if draft.stage else RENAMES | RENAMES_OUTSIDE_TRAINING
-    is_own = key in draft.own and not _lists_adapters(key, layer[key])
+def _rename(state: Translation, key: str, layer: Mapping[str, Any]) -> Rename:
+    renames = RENAMES if state.stage else RENAMES | RENAMES_OUTSIDE_TRAINING
+    is_own = key in state.own and not _lists_adapters(key, layer[key])
     if is_own or key not in renames or _limits_generation(key, layer):
         return Rename(key)
     ours = renames[key].ours
-    if draft.stage:
+    if state.stage:
         # `beta` in ppo stays grpo's key, and `whiten_rewards` in dpo becomes ppo's.
         applies = ours in _WITHOUT_A_SECTION or key not in OF_SOME_STAGE
     else:
-        applies = ours in IDLE_OUTSIDE_TRAINING
-    return renames[key] if applies or ours in draft.own else Rename(key)
+        applies = ours in IGNORED_OUTSIDE_TRAINING
+    return renames[key] if applies or ours in state.own else Rename(key)
 
 
 def _lists_adapters(key: str, value: Any) -> bool:
@@ -113,7 +114,7 @@ def _limits_generation(key: str, layer: Mapping[str, Any]) -> bool:
     return key == "max_length" and is_llama_factory and "rlhf_type" not in layer
 
 
-def _one_of_two(draft: Draft, first: _Given, second: _Given) -> _Given:
+def _one_of_two(state: Translation, first: _Given, second: _Given) -> _Given:
     for one, other in ((first, second), (second, first)):
         if is_null(one.value) or (one.key.startswith("warmup_") and plain(one.value) == "0"):
             return other
@@ -122,5 +123,5 @@ def _one_of_two(draft: Draft, first: _Given, second: _Given) -> _Given:
     if first.key not in _PRECEDENCE:
         raise UserError(f"`{second.key}` contradicts `{first.key}`. Keep one of them.")
     winner, loser = sorted((first, second), key=lambda given: _PRECEDENCE.index(given.key))
-    draft.idle[loser.key] = f"`{winner.key}` is set"
+    state.idle[loser.key] = f"`{winner.key}` is set"
     return winner

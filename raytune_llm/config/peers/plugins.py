@@ -3,16 +3,16 @@
 import ast
 from importlib.util import find_spec
 
-from raytune_llm.config.option import user_path
 from raytune_llm.config.parse import as_list
-from raytune_llm.config.peers.draft import Draft
+from raytune_llm.config.paths import user_path
+from raytune_llm.config.peers.state import Translation
 from raytune_llm.errors import UserError
 
 
-def name_plugin_rewards(draft: Draft) -> None:
-    if "external_plugins" not in draft.keys:
+def name_plugin_rewards(state: Translation) -> None:
+    if "external_plugins" not in state.keys:
         return
-    files, given = as_list(draft.keys.pop("external_plugins")), draft.keys.get("reward_funcs")
+    files, given = as_list(state.keys.pop("external_plugins")), state.keys.get("reward_funcs")
     rewards = as_list(given)
     if not (isinstance(files, list | tuple) and isinstance(rewards, list | tuple)):
         raise UserError("`external_plugins` and `reward_funcs` each need a list of names.")
@@ -21,21 +21,21 @@ def name_plugin_rewards(draft: Draft) -> None:
         statements = _statements(file)
         registered = _registered_rewards(file, statements)
         if not any(str(name) in registered for name in rewards):
-            draft.refuse(
+            state.refuse(
                 "external_plugins",
                 f"Only rewards are taken from a plugin, and {file} registers none of "
                 "`reward_funcs`. Name your code as file.py:function, and your rows in `dataset`.",
             )
         elif any(map(_imports_swift, statements)) and not find_spec("swift"):
             used = [registered[str(name)] for name in rewards if str(name) in registered]
-            draft.refuse(
+            state.refuse(
                 "external_plugins",
                 f"{file} imports ms-swift, which is not installed. Install it, or remove what "
                 f"uses `swift` and `orms`, and give {','.join(used)} in `reward_funcs` instead.",
             )
         found |= registered
     if (named := [found.get(str(name), name) for name in rewards]) != list(rewards):
-        draft.put("reward_funcs", named, "external_plugins")
+        state.put("reward_funcs", named, "external_plugins")
 
 
 def _statements(file: str) -> list[ast.stmt]:

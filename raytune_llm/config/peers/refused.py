@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from raytune_llm.config.peers.untyped import is_null, is_off, names, plain
+from raytune_llm.config.peers.values import is_off, names, plain
+from raytune_llm.config.syntax import is_null
 
 
 class Refusal(NamedTuple):

@@ -4,80 +4,121 @@ import math
 import os
 
 from raytune_llm.config.parse import as_list
-from raytune_llm.config.peers.draft import Draft
-from raytune_llm.config.peers.untyped import plain, switch
+from raytune_llm.config.peers.state import Translation
+from raytune_llm.config.peers.values import names, plain, switch
 from raytune_llm.errors import UserError
 
 _USUAL_INTERVAL = 500  # of transformers, for logging and for saving
 
 
-def count_workers(draft: Draft) -> None:
+# The key, the peer's default, ours, and the stages or tuners that it matters in (default: all).
+_LLAMA_FACTORY = [
+    ("do_train", "false", "true", ""),
+    ("learning_rate", "5e-5", "1e-4 for an adapter, else 1e-5", ""),
+    ("kl_coef", "0.2", "0.05", "ppo"),
+    ("ppo_target", "6", "off", "ppo"),
+    ("temperature", "0.95", "0.9", "ppo"),
+    ("top_p", "0.7", "1", "ppo"),
+    ("top_k", "50", "off", "ppo"),
+]
+_SWIFT = [
+    ("stage", "dpo under `swift rlhf`", "sft", ""),
+    ("lr_scheduler_type", "cosine", "linear", ""),
+    ("weight_decay", "0.1", "0", ""),
+    ("adam_beta2", "0.95", "0.999", ""),
+    ("per_device_train_batch_size", "1", "8", ""),
+    (
+        "gradient_accumulation_steps",
+        "enough for 16 rows",
+        "1",
+        "pt sft rm dpo kto orpo simpo cpo ppo gkd",
+    ),
+    ("cutoff_len", "the model's limit", "2048", ""),
+    ("lora_alpha", "32", "twice the rank", "lora"),
+    ("critic", "reward_model", "head", "ppo"),
+]
+
+
+def count_workers(state: Translation) -> None:
     """A script for ms-swift sizes its batches for the processes that these variables start."""
-    if not draft.is_swift or "num_workers" in draft.keys or not os.environ.get("NPROC_PER_NODE"):
+    if not state.is_swift or "num_workers" in state.keys or not os.environ.get("NPROC_PER_NODE"):
         return
     given = {name: text for name in ("NPROC_PER_NODE", "NNODES") if (text := os.environ.get(name))}
     for name, text in given.items():
         if not (text.isdecimal() and int(text)):
             raise UserError(f"{name} is {text!r}. Make it 1 or more, or set `num_workers`.")
-    draft.put("num_workers", math.prod(map(int, given.values())), " x ".join(given))
+    state.put("num_workers", math.prod(map(int, given.values())), " x ".join(given))
 
 
-def add_swanlab(draft: Draft) -> None:
-    if "use_swanlab" not in draft.keys:
+def add_swanlab(state: Translation) -> None:
+    if "use_swanlab" not in state.keys:
         return
-    if not switch("use_swanlab", draft.keys["use_swanlab"]):
-        draft.skip("use_swanlab")
-    elif isinstance(others := as_list(draft.keys.get("report_to")), list | tuple):
-        del draft.keys["use_swanlab"]
-        draft.put("report_to", [*others, "swanlab"], "use_swanlab")
+    if not switch("use_swanlab", state.keys["use_swanlab"]):
+        state.skip("use_swanlab")
+    elif isinstance(others := as_list(state.keys.get("report_to")), list | tuple):
+        del state.keys["use_swanlab"]
+        state.put("report_to", [*others, "swanlab"], "use_swanlab")
 
 
-def schedule_evaluation(draft: Draft) -> None:
-    keys, name = draft.keys, draft.name("eval_strategy")
-    if draft.name("val_size") == "split_dataset_ratio" and draft.is_on("eval_dataset"):
-        draft.drop("val_size", f"`{draft.name('eval_dataset')}` is set")
+def schedule_evaluation(state: Translation) -> None:
+    keys, name = state.keys, state.name("eval_strategy")
+    if state.name("val_size") == "split_dataset_ratio" and state.is_on("eval_dataset"):
+        state.drop("val_size", f"`{state.name('eval_dataset')}` is set")
     if "eval_strategy" not in keys:
         return
 
     strategy = "no" if plain(keys["eval_strategy"]) == "0" else keys["eval_strategy"]
     if strategy not in ("no", "steps", "epoch"):
-        draft.refuse("eval_strategy", "Choose one of: no, steps, epoch.")
+        state.refuse("eval_strategy", "Choose one of: no, steps, epoch.")
         return
     if strategy != "steps":
-        draft.drop("eval_steps", f"`{name}` is {strategy}")
-    if strategy != "no" and "do_eval" in keys and not draft.is_on("do_eval"):
-        draft.drop("do_eval", f"`{name}` is {strategy}")  # as in transformers
+        state.drop("eval_steps", f"`{name}` is {strategy}")
+    if strategy != "no" and "do_eval" in keys and not state.is_on("do_eval"):
+        state.drop("do_eval", f"`{name}` is {strategy}")  # as in transformers
     if strategy == "no" and "do_eval" not in keys:
         del keys["eval_strategy"]
-        draft.put("do_eval", False, f"{name}: no")
-    elif strategy == "no" and draft.is_on("do_eval"):
-        draft.drop("eval_strategy", "`do_eval` evaluates after each epoch")
+        state.put("do_eval", False, f"{name}: no")
+    elif strategy == "no" and state.is_on("do_eval"):
+        state.drop("eval_strategy", "`do_eval` evaluates after each epoch")
     elif strategy == "steps" and "eval_steps" not in keys:
         del keys["eval_strategy"]
-        like = "save_steps" if draft.is_swift else "logging_steps"
-        draft.put("eval_steps", keys.get(like, _USUAL_INTERVAL), f"{name}: steps")
-        draft.of_peer.add("eval_steps")
+        like = "save_steps" if state.is_swift else "logging_steps"
+        state.put("eval_steps", keys.get(like, _USUAL_INTERVAL), f"{name}: steps")
+        state.of_peer.add("eval_steps")
     else:
-        draft.skip("eval_strategy")
+        state.skip("eval_strategy")
 
 
-def allow_for_no_held_out_rows(draft: Draft) -> None:
-    keys = draft.keys
-    if draft.is_on("val_size") or draft.is_on("eval_dataset"):
+def allow_for_no_held_out_rows(state: Translation) -> None:
+    keys = state.keys
+    if state.is_on("val_size") or state.is_on("eval_dataset"):
         return
     actions = [
-        key for key in ("do_eval", "do_predict") if key in draft.of_peer and draft.is_on(key)
+        key for key in ("do_eval", "do_predict") if key in state.of_peer and state.is_on(key)
     ]
-    if actions and "dataset" in keys and not (draft.is_on("do_train") or draft.is_swift):
+    if actions and "dataset" in keys and not (state.is_on("do_train") or state.is_swift):
         # Early LLaMA-Factory evaluates `dataset` when it does not train.
         for given, ours in (("dataset", "eval_dataset"), ("split", "eval_split")):
             if given in keys:
-                keys[ours], draft.spelled[ours] = keys.pop(given), given
+                keys[ours], state.spelled[ours] = keys.pop(given), given
         return
     reason = "neither `val_size` nor `eval_dataset` is set"
     for key in ("eval_steps", "eval_on_start", "do_eval"):
-        if key in draft.of_peer and draft.is_on(key):
-            draft.drop(key, reason)
-    if (name := draft.name("eval_strategy")) in draft.needless:
-        draft.needless.remove(name)
-        draft.idle[name] = reason
+        if key in state.of_peer and state.is_on(key):
+            state.drop(key, reason)
+    if (name := state.name("eval_strategy")) in state.needless:
+        state.needless.remove(name)
+        state.idle[name] = reason
+
+
+def tell_of_defaults(state: Translation) -> None:
+    if state.is_swift:
+        peer, defaults = "ms-swift", _SWIFT
+    elif "stage" in state.of_peer and "dataset" in state.keys:
+        peer, defaults = "LLaMA-Factory", _LLAMA_FACTORY
+    else:
+        return
+    run = {state.stage, str(state.keys.get("finetuning_type", "lora"))}
+    for key, theirs, ours, where in defaults:
+        if key not in state.keys and (not where or run & set(names(where))):
+            state.changes.append(f"unset: {key} is {ours} here, and {theirs} in {peer}")

@@ -5,13 +5,13 @@ from typing import Any
 
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.option import options_of
-from raytune_llm.config.peers.draft import Draft
 from raytune_llm.config.peers.layers import OF_SOME_STAGE
 from raytune_llm.config.peers.refused import REFUSED_IN_OTHER_STAGES, Refusal, by_key
-from raytune_llm.config.peers.untyped import is_null, number, plain
+from raytune_llm.config.peers.state import Translation
+from raytune_llm.config.peers.values import number, plain
 from raytune_llm.config.preference import DPO_LOSSES
 from raytune_llm.config.stages import STAGES
-from raytune_llm.config.syntax import shown
+from raytune_llm.config.syntax import is_null, shown
 from raytune_llm.errors import UserError
 
 # A stage and a loss that together are another stage here, with that peer's defaults for it.
@@ -36,75 +36,75 @@ def named_stage(layers: Iterable[Mapping[str, Any]]) -> str:
     return stage
 
 
-def turn_loss_into_stage(draft: Draft) -> None:
-    stage = _stage_that_runs(draft)
-    if stage != draft.stage:
-        cause = f"{draft.name('pref_loss')}: {stage}"
-        del draft.keys["pref_loss"]
-        draft.put("stage", stage, cause)
-        for key, value in _STAGES_AS_LOSSES[str(draft.stage), stage].items():
-            if key not in draft.keys:
-                draft.put(key, value, cause)
+def turn_loss_into_stage(state: Translation) -> None:
+    stage = _stage_that_runs(state)
+    if stage != state.stage:
+        cause = f"{state.name('pref_loss')}: {stage}"
+        del state.keys["pref_loss"]
+        state.put("stage", stage, cause)
+        for key, value in _STAGES_AS_LOSSES[str(state.stage), stage].items():
+            if key not in state.keys:
+                state.put(key, value, cause)
 
 
-def _stage_that_runs(draft: Draft) -> str:
-    loss = plain(draft.keys.get("pref_loss"))
-    return loss if (draft.stage, loss) in _STAGES_AS_LOSSES else str(draft.stage)
+def _stage_that_runs(state: Translation) -> str:
+    loss = plain(state.keys.get("pref_loss"))
+    return loss if (state.stage, loss) in _STAGES_AS_LOSSES else str(state.stage)
 
 
-def leave_out_other_stages(draft: Draft) -> None:
+def leave_out_other_stages(state: Translation) -> None:
     """The peers have one set of keys for all stages. Without a named stage, it may be a mistake."""
-    if "stage" not in draft.keys:
+    if "stage" not in state.keys:
         return
-    stage = _stage_that_runs(draft)
-    own = {*options_of(STAGES[stage]), *(["pref_loss"] if stage != draft.stage else [])}
+    stage = _stage_that_runs(state)
+    own = {*options_of(STAGES[stage]), *(["pref_loss"] if stage != state.stage else [])}
     refusals = by_key(REFUSED_IN_OTHER_STAGES, stage)
-    if draft.is_on("multi_turn_scheduler"):
+    if state.is_on("multi_turn_scheduler"):
         refusals["loss_scale"] = _EVERY_TURN
-    for key in [key for key in draft.keys if key in (draft.of_peer & OF_SOME_STAGE) - own]:
+    for key in [key for key in state.keys if key in (state.of_peer & OF_SOME_STAGE) - own]:
         if key in refusals:
-            draft.judge(key, refusals[key])
+            state.judge(key, refusals[key])
         else:
-            draft.drop(key, f"the stage is {stage}")
+            state.drop(key, f"the stage is {stage}")
 
-    is_llama_factorys = "pref_loss" in draft.of_peer and draft.name("pref_loss") == "pref_loss"
-    if stage == "kto" and is_llama_factorys and plain(draft.keys.get("pref_loss")) in DPO_LOSSES:
-        draft.drop("pref_loss", "it names a loss of dpo, and the stage is kto")
-
-
-def ignore_reward_architecture(draft: Draft) -> None:
-    kind = draft.keys.get("reward_model_type", "full")
-    if draft.is_swift and kind not in ("lora", "full", "api"):
-        draft.drop("reward_model_type", "a model's config.json gives its architecture")
+    is_llama_factorys = "pref_loss" in state.of_peer and state.name("pref_loss") == "pref_loss"
+    if stage == "kto" and is_llama_factorys and plain(state.keys.get("pref_loss")) in DPO_LOSSES:
+        state.drop("pref_loss", "it names a loss of dpo, and the stage is kto")
 
 
-def divide_rollout(draft: Draft) -> None:
+def ignore_reward_architecture(state: Translation) -> None:
+    kind = state.keys.get("reward_model_type", "full")
+    if state.is_swift and kind not in ("lora", "full", "api"):
+        state.drop("reward_model_type", "a model's config.json gives its architecture")
+
+
+def divide_rollout(state: Translation) -> None:
     """ms-swift's mini-batches divide a step's rollouts, where `ppo_buffer_size` multiplies them."""
-    keys = draft.keys
+    keys = state.keys
     if "num_mini_batches" not in keys:
         return
-    if draft.stage != "ppo":
-        draft.drop("num_mini_batches", f"the stage is {draft.stage}")
+    if state.stage != "ppo":
+        state.drop("num_mini_batches", f"the stage is {state.stage}")
         return
     if (parts := number("num_mini_batches", keys["num_mini_batches"])) == 1:
-        draft.skip("num_mini_batches")
+        state.skip("num_mini_batches")
         return
-    key = "global_batch_size" if draft.is_on("global_batch_size") else "gradient_accumulation_steps"
+    key = "global_batch_size" if state.is_on("global_batch_size") else "gradient_accumulation_steps"
     whole = number(key, keys.get(key, 1))
     if "ppo_buffer_size" in keys or parts < 1 or parts % 1 or whole % parts:
         advice = f"It must divide `{key}`, and it takes the place of `ppo_buffer_size`."
-        draft.refuse("num_mini_batches", advice)
+        state.refuse("num_mini_batches", advice)
         return
     del keys["num_mini_batches"]
-    draft.put("ppo_buffer_size", int(parts), "num_mini_batches")
-    draft.put(key, int(whole // parts), "num_mini_batches")
+    state.put("ppo_buffer_size", int(parts), "num_mini_batches")
+    state.put(key, int(whole // parts), "num_mini_batches")
 
 
-def sample_without_swifts_server(draft: Draft) -> None:
+def sample_without_swifts_server(state: Translation) -> None:
     """`swift rollout` can be sent whole weights, on several hosts. We send one an adapter."""
-    keys = draft.keys
-    is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in draft.of_peer
-    if not (draft.is_swift and is_server):
+    keys = state.keys
+    is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in state.of_peer
+    if not (state.is_swift and is_server):
         return
     lists = {key: keys[key] for key in _ADDRESS if isinstance(keys.get(key), list)}
     if keys.get("finetuning_type") == "full":
@@ -113,7 +113,7 @@ def sample_without_swifts_server(draft: Draft) -> None:
         reason = "the adapter cannot be sent to several servers"
     else:
         keys.update({key: each[0] for key, each in lists.items() if each})
-        draft.changes.append("vllm_mode: server is `vllm serve` here, and not `swift rollout`")
+        state.changes.append("vllm_mode: server is `vllm serve` here, and not `swift rollout`")
         return
     for key in [k for k in keys if k.startswith(("use_vllm", "vllm_mode", "vllm_server"))]:
-        draft.drop(key, f"{reason}, so Ray Serve samples")
+        state.drop(key, f"{reason}, so Ray Serve samples")

@@ -6,19 +6,19 @@ from typing import Any
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.option import options_of
 from raytune_llm.config.peers import model_rules, row_rules, run_rules, stage_rules
-from raytune_llm.config.peers.defaults import tell_of_defaults
-from raytune_llm.config.peers.draft import Draft, as_written
-from raytune_llm.config.peers.idle import IDLE, IDLE_OUTSIDE_TRAINING
+from raytune_llm.config.peers.ignored import IGNORED, IGNORED_OUTSIDE_TRAINING
 from raytune_llm.config.peers.layers import merge_layers
+from raytune_llm.config.peers.model_rules import use_own_template
 from raytune_llm.config.peers.plugins import name_plugin_rewards
 from raytune_llm.config.peers.refused import REFUSED, by_key
-from raytune_llm.config.peers.spellings import VALUES
-from raytune_llm.config.peers.templates import use_own_template
-from raytune_llm.config.peers.untyped import plain
+from raytune_llm.config.peers.renames import VALUES
+from raytune_llm.config.peers.run_rules import tell_of_defaults
+from raytune_llm.config.peers.state import Translation, as_written
+from raytune_llm.config.peers.values import plain
 from raytune_llm.config.stages import STAGES
 
 Layers = Iterable[Mapping[str, Any]]
-_Rule = Callable[[Draft], None]
+_Rule = Callable[[Translation], None]
 
 _ALWAYS: list[_Rule] = [
     use_own_template,
@@ -56,26 +56,30 @@ def for_training(layers: Layers, *, is_one_run: bool) -> Keys:
     layers = list(layers)
     stage = stage_rules.named_stage(layers)
     rules = _ALWAYS + _IN_TRAINING + (_IN_ONE_RUN if is_one_run else [])
-    return _translate(Draft(options_of(STAGES[stage]), stage), layers, rules, IDLE)
+    return _translate(Translation(options_of(STAGES[stage]), stage), layers, rules, IGNORED)
 
 
 def for_command(config: type, layers: Layers) -> Keys:
-    draft = Draft(options_of(config), None)
-    return _translate(draft, layers, _ALWAYS + _OUTSIDE_TRAINING, IDLE | IDLE_OUTSIDE_TRAINING)
+    state = Translation(options_of(config), None)
+    return _translate(
+        state, layers, _ALWAYS + _OUTSIDE_TRAINING, IGNORED | IGNORED_OUTSIDE_TRAINING
+    )
 
 
-def _translate(draft: Draft, layers: Layers, rules: list[_Rule], idle: dict[str, str]) -> Keys:
-    merge_layers(draft, layers)
+def _translate(
+    state: Translation, layers: Layers, rules: list[_Rule], idle: dict[str, str]
+) -> Keys:
+    merge_layers(state, layers)
     for key, table in VALUES.items():
-        if key in draft.keys and (value := plain(draft.keys[key])) in table:
-            draft.put(key, table[value], as_written(draft.keys[key]))
+        if key in state.keys and (value := plain(state.keys[key])) in table:
+            state.put(key, table[value], as_written(state.keys[key]))
     for rule in rules:
-        rule(draft)
+        rule(state)
 
-    refusals = by_key(REFUSED, draft.stage)
-    for key in [key for key in draft.keys if key not in draft.own]:
+    refusals = by_key(REFUSED, state.stage)
+    for key in [key for key in state.keys if key not in state.own]:
         if key in idle:
-            draft.drop(key, idle[key])
+            state.drop(key, idle[key])
         elif key in refusals:
-            draft.judge(key, refusals[key])
-    return draft.finish()
+            state.judge(key, refusals[key])
+    return state.finish()

@@ -10,18 +10,17 @@ from typing import Any
 
 import transformers
 
-from raytune_llm.config.option import user_path, user_text
-from raytune_llm.config.settings import TemplateSettings
-from raytune_llm.data.chat import preludes, probe
-from raytune_llm.data.chat.answers import NO_REASONING
-from raytune_llm.data.chat.dialect import END_THINK, THINK, Dialect
+from raytune_llm.config.data import TemplateSettings
+from raytune_llm.config.paths import user_path, user_text
+from raytune_llm.data.chat import patches, probe
+from raytune_llm.data.chat.capabilities import END_THINK, THINK, Capabilities
 from raytune_llm.data.chat.markers import find_markers
 from raytune_llm.data.chat.named import named_formats
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.tokenizer import TokenizerSource, own_tokens
+from raytune_llm.data.chat.turns import NO_REASONING
 from raytune_llm.data.counts import RowCounts
-from raytune_llm.data.problems import BadRow
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def load_template(
     try:
         template = _completed(template, tokenizer)
         if settings.default_system is not None:
-            template = _edited(template, preludes.with_default_system, settings.default_system)
+            template = _edited(template, patches.with_default_system, settings.default_system)
         if settings.enable_thinking is not None:
             template = _with_thinking(template, settings.enable_thinking)
         template = probe.probed(template, thinks=settings.enable_thinking is not False)
@@ -58,7 +57,9 @@ def load_unchanged(source: TokenizerSource) -> ChatTemplate:
     """For a model that only reads, and was trained elsewhere on what its own template writes."""
     tokenizer = source.load()
     template = _bare(tokenizer, _choose(tokenizer, source, None)[0])
-    return _with_markers(replace(template, dialect=Dialect(has_reasoning_field=True)), tokenizer)
+    return _with_markers(
+        replace(template, capabilities=Capabilities(has_reasoning_field=True)), tokenizer
+    )
 
 
 def load_for_text(source: TokenizerSource) -> ChatTemplate:
@@ -73,8 +74,10 @@ def as_trained(template: ChatTemplate, counts: RowCounts) -> ChatTemplate:
     """
     if not counts.kept or counts.noted.get(NO_REASONING) != counts.kept:
         return template
-    jinja = preludes.with_optional_opener(template.jinja, template.dialect.opener, by_default=False)
-    return replace(template, jinja=jinja, dialect=replace(template.dialect, opener=""))
+    jinja = patches.with_optional_opener(
+        template.jinja, template.capabilities.opener, by_default=False
+    )
+    return replace(template, jinja=jinja, capabilities=replace(template.capabilities, opener=""))
 
 
 def save_template(
@@ -91,7 +94,7 @@ def save_template(
 def _choose(tokenizer: Any, source: TokenizerSource, name: str | None) -> tuple[str, list[int]]:
     """The Jinja text, and any stop tokens that go with it."""
     if name is None and isinstance(own := tokenizer.chat_template, dict):
-        return preludes.either(own.get("tool_use"), tokenizer.get_chat_template()), []
+        return patches.either(own.get("tool_use"), tokenizer.get_chat_template()), []
     if name is None and tokenizer.chat_template:
         return tokenizer.chat_template, []
     if name is None:
@@ -132,21 +135,21 @@ def _completed(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:
     bos = [tokenizer.bos_token_id]
     first = template.prompt_ids([probe.QUESTION])[:1]
     if tokenizer.encode("a")[:1] == bos and first != bos:
-        template = _edited(template, preludes.with_bos)
+        template = _edited(template, patches.with_bos)
     if not probe.writes_system(template):
         log.info("The template has no system turn, so a system text starts the first user turn.")
-        template = _edited(template, preludes.with_system_in_user_turn)
+        template = _edited(template, patches.with_system_in_user_turn)
     return template
 
 
 def _with_thinking(template: ChatTemplate, enabled: bool) -> ChatTemplate:
-    opener = probe.find_opener(_edited(template, preludes.with_thinking, False))
+    opener = probe.find_opener(_edited(template, patches.with_thinking, False))
     if THINK in opener and END_THINK not in opener:
-        template = _edited(template, preludes.with_optional_opener, opener)
+        template = _edited(template, patches.with_optional_opener, opener)
     elif "enable_thinking" not in template.jinja:
         effect = "has no effect" if enabled else "only removes reasoning from the data"
         log.warning("`enable_thinking` %s, because the template has no such switch.", effect)
-    return _edited(template, preludes.with_thinking, enabled)
+    return _edited(template, patches.with_thinking, enabled)
 
 
 def _configured_stops(source: TokenizerSource) -> list[int]:

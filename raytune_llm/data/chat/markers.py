@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from raytune_llm.data.chat import preludes
+from raytune_llm.data.chat import patches
 from raytune_llm.data.chat.escaping import Markers
 from raytune_llm.data.chat.probe import ANSWER, QUESTION, REASONED
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message
-from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import BadRow
 
 _SYSTEM: Message = {"role": "system", "content": "Skink"}
 _RESULT: Message = {"role": "tool", "content": "Remora"}
@@ -27,7 +27,7 @@ def find_markers(
     template: ChatTemplate, own: Collection[str] = (), listed: Collection[str] = ()
 ) -> Markers:
     """`own` tokens were added for the data's sake. `listed` ones are the tokenizer's markers."""
-    jinja = preludes.edit_default_system(template.jinja, lambda _: "")
+    jinja = patches.edit_default_system(template.jinja, lambda _: "")
     added = template.tokenizer.get_added_tokens_decoder()
     tokens = {t.content: t.special for t in added.values() if t.content.strip()}
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import yaml
 
-from raytune_llm.data.chat.preludes import literal
+from raytune_llm.data.chat.patches import literal
 
 log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
-from raytune_llm.data.chat.dialect import END_THINK, Dialect
+from raytune_llm.data.chat.capabilities import END_THINK, Capabilities
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Call, Message, Tool
-from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import BadRow
 
 # Words that no template has in its own text.
 QUESTION: Message = {"role": "user", "content": "Quokka"}
@@ -47,13 +47,15 @@ def find_opener(template: ChatTemplate) -> str:
 
 
 def probed(template: ChatTemplate, thinks: bool) -> ChatTemplate:
-    """The template with its dialect, its cue and the stop tokens that it writes."""
-    template = replace(template, dialect=_with_tools(template, _with_reasoning(template, thinks)))
-    template = replace(template, dialect=_with_orders(template))
+    """The template with its capabilities, its cue and the stop tokens that it writes."""
+    template = replace(
+        template, capabilities=_with_tools(template, _with_reasoning(template, thinks))
+    )
+    template = replace(template, capabilities=_with_orders(template))
     stop = _stop(template)
     if stop is None:
         stop = template.eos_id
-    call_stop = _call_stop(template, stop) if template.dialect.calls else None
+    call_stop = _call_stop(template, stop) if template.capabilities.calls else None
     cue = template.render([QUESTION], to_answer=True).rpartition(QUESTION["content"])[2]
     return replace(
         template,
@@ -81,31 +83,33 @@ def _try(
     return ""
 
 
-def _with_reasoning(template: ChatTemplate, thinks: bool) -> Dialect:
+def _with_reasoning(template: ChatTemplate, thinks: bool) -> Capabilities:
     opener, prompt = find_opener(template), template.render([QUESTION], to_answer=True)
-    text = _try(replace(template, dialect=Dialect(has_reasoning_field=True)), [QUESTION, REASONED])
+    text = _try(
+        replace(template, capabilities=Capabilities(has_reasoning_field=True)), [QUESTION, REASONED]
+    )
     # A prompt that has already closed the reasoning leaves no place for it.
     is_closed = prompt.rstrip().endswith(END_THINK)
-    return Dialect(
+    return Capabilities(
         opener=opener,
         thinks=thinks and not is_closed,
         has_reasoning_field=REASONED["reasoning_content"] in text,
     )
 
 
-def _with_tools(template: ChatTemplate, dialect: Dialect) -> Dialect:
+def _with_tools(template: ChatTemplate, capabilities: Capabilities) -> Capabilities:
     lists_tools = "egret" in _try(template, [QUESTION], [_TOOL], to_answer=True)
     for short_ids, text_arguments in product((False, True), repeat=2):
-        tried = replace(dialect, short_ids=short_ids, text_arguments=text_arguments)
-        speaker = replace(template, dialect=tried)
+        tried = replace(capabilities, short_ids=short_ids, text_arguments=text_arguments)
+        speaker = replace(template, capabilities=tried)
         text = _try(speaker, [QUESTION, _CALL, _RESULT], [_TOOL], to_answer=True)
         if all(word in text for word in ("civet", "Vole", _RESULT["content"])):
             parallel = "dugong" in _try(speaker, [QUESTION, _CALLS], [_TOOL])
             return replace(tried, lists_tools=lists_tools, calls=True, parallel_calls=parallel)
-    return replace(dialect, lists_tools=lists_tools)
+    return replace(capabilities, lists_tools=lists_tools)
 
 
-def _with_orders(template: ChatTemplate) -> Dialect:
+def _with_orders(template: ChatTemplate) -> Capabilities:
     """A template may refuse turns that do not alternate, leave some out, or mistake their role."""
 
     def written(*messages: Message) -> str:
@@ -121,7 +125,7 @@ def _with_orders(template: ChatTemplate) -> Dialect:
     usual = after(ANSWER, written(QUESTION, ANSWER, _FOLLOW_UP))
     openings = (after(ANSWER, written(*start, ANSWER, _FOLLOW_UP)) for start in ([], [_SYSTEM]))
     return replace(
-        template.dialect,
+        template.capabilities,
         repeats_roles=not after(QUESTION, repeated).startswith(cue) and bool(repeated),
         opens_with_answer=bool(usual) and all(opening == usual for opening in openings),
         later_system=bool(written(_SYSTEM, QUESTION, ANSWER, later_system, _FOLLOW_UP)),

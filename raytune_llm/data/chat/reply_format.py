@@ -8,12 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from raytune_llm.data.chat.answers import TurnEncoder
-from raytune_llm.data.chat.dialect import END_THINK, THINK
+from raytune_llm.data.chat.capabilities import END_THINK, THINK
 from raytune_llm.data.chat.probe import ANSWER, QUESTION, REASONED
 from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.turns import TurnEncoder
 from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.problems import BadRow
+from raytune_llm.errors import BadRow
 
 _CALLS = [("civet", {"gecko": "Vole", "heron": "Wren"}), ("dugong", {"gecko": "Yak"})]
 _EMPTY_THOUGHT = re.compile(rf"^\s*(?:{THINK})?\s*{END_THINK}\s*")
@@ -87,8 +87,8 @@ def find_reply_format(template: ChatTemplate) -> ReplyFormat:
             if has_thought and END_THINK not in rest:
                 found = replace(found, think=think.strip(), end_think=rest.rpartition(before)[0])
             texts += [plain, reasoned]
-        if template.dialect.calls:
-            calls = _CALLS[: 1 + template.dialect.parallel_calls]
+        if template.capabilities.calls:
+            calls = _CALLS[: 1 + template.capabilities.parallel_calls]
             one, several = (_written(template, _calling(some)) for some in (calls[:1], calls))
             found = replace(found, calls=_call_format(one, several, calls))
             texts.append(several)

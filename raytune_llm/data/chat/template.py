@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from raytune_llm.data.chat import preludes
-from raytune_llm.data.chat.dialect import Dialect
+from raytune_llm.data.chat import patches
+from raytune_llm.data.chat.capabilities import Capabilities
 from raytune_llm.data.chat.escaping import Escaper, Markers, unescape
 from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.problems import BadRow
-from raytune_llm.errors import first_line
+from raytune_llm.errors import BadRow, first_line
 
 _LONG = 20_000  # characters
 _DIRECTIVE = re.compile(r"(?<!\{)%[-_0^#]?[A-Za-z]")  # of strftime
@@ -36,7 +35,7 @@ class ChatTemplate:
     stop_ids: tuple[int, ...] = ()  # the first one ends an answer
     call_stop_id: int | None = None  # ends a tool call, if that is another token
     cue_length: int = 0  # the tokens between a user's text and the answer
-    dialect: Dialect = field(default_factory=Dialect)
+    capabilities: Capabilities = field(default_factory=Capabilities)
     markers: Markers = field(default_factory=Markers)
     now: datetime | None = None  # what `strftime_now` prints; unset, the time of each call
 
@@ -59,7 +58,7 @@ class ChatTemplate:
         """A text for `encode`, in which the turn markers that came from a message are escaped."""
         try:
             texts, _ = render_jinja_template(
-                [self.dialect.adapt(list(map(self.escaped, messages)))],
+                [self.capabilities.adapt(list(map(self.escaped, messages)))],
                 tools=self._escaper.escape(list(tools)) or None,
                 chat_template=self._program,
                 add_generation_prompt=to_answer,
@@ -146,8 +145,8 @@ class ChatTemplate:
     @cached_property
     def _program(self) -> str:
         """The Jinja text that is run."""
-        jinja = preludes.edit_default_system(self.jinja, lambda text: self.escape(text, "system"))
-        return preludes.with_given_date(jinja) if self._directives else jinja
+        jinja = patches.edit_default_system(self.jinja, lambda text: self.escape(text, "system"))
+        return patches.with_given_date(jinja) if self._directives else jinja
 
     @cached_property
     def _directives(self) -> list[str]:

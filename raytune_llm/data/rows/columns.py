@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any
 
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.values import structure_of
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 
 # Each field's usual columns, the likeliest first. A column goes to the first field that wants it.
 _USUAL = {

@@ -3,11 +3,11 @@
 import shlex
 from typing import Any
 
-from raytune_llm.data.groups import Message
-from raytune_llm.data.problems import BadRow, Notes
+from raytune_llm.data.groups import Message, Notes
 from raytune_llm.data.rows.columns import Columns, listed, plain_name
 from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.data.rows.values import is_blank, parse_json
+from raytune_llm.errors import BadRow
 
 _ASKING = ("messages", "prompt", "query", "instances", "history", "system", "tools")
 

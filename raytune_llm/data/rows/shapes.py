@@ -6,14 +6,20 @@ from os.path import commonprefix
 from typing import Any
 
 from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.columns import listed, plain_name
-from raytune_llm.data.rows.parts import media_refused
+from raytune_llm.data.rows.content import media_refused, read_tools
 from raytune_llm.data.rows.row import Row
-from raytune_llm.data.rows.tools import read_tools
-from raytune_llm.data.rows.turns import check_order, exchange, said, without_marks
+from raytune_llm.data.rows.turns import (
+    MASK_COLUMNS,
+    check_order,
+    exchange,
+    read_weight,
+    said,
+    weight_of,
+    without_marks,
+)
 from raytune_llm.data.rows.values import is_blank, number_of, structure_of, text_of
-from raytune_llm.data.rows.weights import MASK_COLUMNS, read_weight, weight_of
+from raytune_llm.errors import BadRow
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")  # as HH-RLHF writes a dialogue
 _LABELS: dict[float | None, bool] = {1.0: True, 0.0: False, -1.0: False}

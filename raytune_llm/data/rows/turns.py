@@ -7,19 +7,17 @@ from itertools import pairwise
 from typing import Any
 
 from raytune_llm.data.groups import Message
-from raytune_llm.data.problems import MAX_TURNS, BadRow
 from raytune_llm.data.rows.columns import SPEAKER_TAGS, plain_name
-from raytune_llm.data.rows.parts import (
+from raytune_llm.data.rows.content import (
     REASONING_KEYS,
     are_parts,
     is_result,
     media_refused,
+    read_calls,
     read_content,
 )
-from raytune_llm.data.rows.tools import read_calls
-from raytune_llm.data.rows.values import first_of, is_blank, text_of
-from raytune_llm.data.rows.weights import read_weight, weight_of
-from raytune_llm.errors import some_of
+from raytune_llm.data.rows.values import first_of, is_blank, number_of, text_of
+from raytune_llm.errors import BadRow, some_of
 
 _SPEAKERS = {
     "system": "system developer",
@@ -31,6 +29,15 @@ _SPEAKERS = {
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers.split()}
 _MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+
+MAX_TURNS = 1000
+
+
+# With each of these, 0 or false masks the turn. The first are clear enough to name a column too.
+MASK_COLUMNS = ("loss_mask", "step_loss_mask", "loss_scale", "loss_weight", "trainable")
+WEIGHT_KEYS = (*MASK_COLUMNS, "loss", "weight", "train", "training")
+_KEYS = frozenset((*WEIGHT_KEYS, "mask", "masked"))
+_SPAN_KEYS = ("train_detail", "training_detail")  # Axolotl's masks for stretches of a text
 
 
 @dataclass(frozen=True)
@@ -172,3 +179,47 @@ def _text(content: Any, field: str) -> Any:
     if parts.reasoning or parts.calls:
         raise BadRow("wrong type", f"`{field}` has reasoning or a call; make it an assistant turn")
     return parts.text
+
+
+def read_weight(turn: dict[str, Any], content: Any, field: str) -> dict[str, float]:
+    """The `weight` key of the turn's message, if the turn or its typed parts give one."""
+    if any(not is_blank(turn.get(key)) for key in _SPAN_KEYS):
+        raise _partly_masked(field)
+    of_parts = {_weight(part, field) for part in content} if are_parts(content) else set()
+    own = _weight(turn, field)
+    weights = {own if weight is None else weight for weight in of_parts} or {own}
+    if weights == {None}:
+        return {}
+    first, *others = {1.0 if weight is None else weight for weight in weights}
+    if others:
+        raise _partly_masked(field)
+    return {"weight": first}
+
+
+def weight_of(message: Message) -> float:
+    return message.get("weight", 1.0)
+
+
+def _partly_masked(field: str) -> BadRow:
+    return BadRow("partly trained turn", f"`{field}` masks some of its text; mask all or none")
+
+
+def _weight(turn: dict[str, Any], field: str) -> float | None:
+    """Several keys multiply, so any one of them can mask."""
+    if _KEYS.isdisjoint(turn):
+        return None
+    if number_of(turn.get("mask")) is not None:
+        raise BadRow(
+            "ambiguous mask",
+            f"`{field}.mask` has opposite meanings in different datasets; call it `loss_mask` if 1 "
+            "means trained, or `masked` if it means not trained",
+        )
+    weight = None
+    for key in (*WEIGHT_KEYS, "masked"):
+        if is_blank(turn.get(key)):
+            continue
+        if (number := number_of(turn[key])) is None or number < 0:
+            raise BadRow("wrong type", f"`{field}.{key}` must be true, false or a number from 0")
+        factor = float(not number) if key == "masked" else number  # torchtune's
+        weight = factor if weight is None else weight * factor
+    return weight

@@ -6,7 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from raytune_llm.data.problems import MAX_NESTING, BadRow
+from raytune_llm.errors import BadRow
+
+MAX_NESTING = 64
 
 
 class _Written(float):

@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple, TextIO
 
-from raytune_llm.data.problems import MAX_ROW_CHARACTERS, BadRow
 from raytune_llm.data.rows.columns import Columns, listed, plain_name
 from raytune_llm.data.rows.values import parse_json
-from raytune_llm.data.sources.lines import head_of, lines_of
-from raytune_llm.data.sources.source import RawRow, too_large
-from raytune_llm.errors import UserError
+from raytune_llm.data.sources.source import MAX_ROW_CHARACTERS, RawRow, head_of, lines_of, too_large
+from raytune_llm.errors import BadRow, UserError
 
 _DELIMITERS = (",", ";", "\t")
 _TABLE_SHARE = 0.7  # of the lines; the others may be titles

@@ -17,8 +17,7 @@ from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.sources.columnar import arrow_rows, parquet_rows
 from raytune_llm.data.sources.delimited import delimited_rows, is_table
 from raytune_llm.data.sources.json_files import holds_rows, json_rows
-from raytune_llm.data.sources.lines import head_of, lines_of, text_rows
-from raytune_llm.data.sources.source import RawRow
+from raytune_llm.data.sources.source import RawRow, head_of, lines_of, text_rows
 from raytune_llm.errors import UserError, first_line
 
 FORMATS = {

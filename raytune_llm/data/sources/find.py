@@ -10,19 +10,17 @@ from glob import has_magic
 from itertools import islice
 
 from raytune_llm.config.data import SourceSettings
-from raytune_llm.config.option import user_path
+from raytune_llm.config.paths import user_path
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.data.problems import BadRow
 from raytune_llm.data.rows.columns import Columns, no_such_column, plain_name, read_mapping
 from raytune_llm.data.rows.row import Row
+from raytune_llm.data.sources.columnar import HubDataset
 from raytune_llm.data.sources.files import DataFile, format_of
-from raytune_llm.data.sources.hubs import HubDataset
 from raytune_llm.data.sources.paths import find_files
 from raytune_llm.data.sources.registry import Entry, Registry
 from raytune_llm.data.sources.source import Part, Source
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError, without_secrets
 from raytune_llm.hub.repo import Hub, default_hub
-from raytune_llm.redaction import without_secrets
 
 log = logging.getLogger(__name__)
 

@@ -7,10 +7,9 @@ from contextlib import suppress
 from itertools import chain, count
 from typing import TextIO
 
-from raytune_llm.data.problems import MAX_NESTING, MAX_ROW_CHARACTERS
 from raytune_llm.data.rows.columns import Columns, plain_name
-from raytune_llm.data.sources.lines import lines_of
-from raytune_llm.data.sources.source import RawRow, too_large
+from raytune_llm.data.rows.values import MAX_NESTING
+from raytune_llm.data.sources.source import MAX_ROW_CHARACTERS, RawRow, lines_of, too_large
 from raytune_llm.errors import UserError
 
 _CHUNK = 2**20

@@ -9,16 +9,22 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TextIO
 
-from raytune_llm.data.problems import MAX_ROW_CHARACTERS, BadRow
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.values import structure_of
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 
 _INSTANCES = re.compile(r'(?:nstances|NSTANCES) *"')
+
+
+MAX_ROW_CHARACTERS = 8_000_000
+
+
+_HEAD_LINES = 50
 
 
 class RawRow(NamedTuple):
@@ -69,3 +75,27 @@ def too_large(place: str) -> UserError:
         f"{place} has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit for a row. "
         "Divide it, or remove it."
     )
+
+
+def lines_of(file: TextIO, name: str, first: int = 1) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), first):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_large(f"{name}, line {number}")
+        yield number, line
+
+
+def head_of(lines: Iterator[str]) -> list[str]:
+    """Enough lines to tell a file's layout by."""
+    head, characters = [], 0
+    for line in islice(lines, _HEAD_LINES):
+        head.append(line)
+        if (characters := characters + len(line)) > MAX_ROW_CHARACTERS:
+            break
+    return head
+
+
+def text_rows(file: TextIO, name: str) -> Iterator[RawRow]:
+    for number, line in lines_of(file, name):
+        if line.strip():
+            text = json.dumps({"text": line.removesuffix("\n")}, ensure_ascii=False)
+            yield RawRow(f"{name}, line {number}", text)

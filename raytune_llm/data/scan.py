@@ -5,19 +5,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import pyarrow as pa
 
 from raytune_llm.config.preference import KtoSettings
 from raytune_llm.config.stages import KtoConfig
 from raytune_llm.config.train_config import PROMPTS, TrainConfig
+from raytune_llm.console import printable
 from raytune_llm.data.cache import Cached, Encode
+from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
-from raytune_llm.data.groups import Example
-from raytune_llm.data.mixing import HeldOutBy, Selection
+from raytune_llm.data.groups import Completion, Example
 from raytune_llm.data.rows.columns import no_such_column, plain_name, read_mapping
 from raytune_llm.data.sources.source import Source
+from raytune_llm.data.stream import DatasetMix, HeldOutBy
 from raytune_llm.data.tables import OUTLINE, example_at
 from raytune_llm.errors import UserError
 
@@ -27,21 +31,26 @@ _SAMPLES = 3
 _MOST_SPECIMENS = 256
 
 # Is handed each table, with its split and the number of its dataset in that.
-Keep = Callable[[str, int, pa.Table], None]
+TableSink = Callable[[str, int, pa.Table], None]
+
+
+Marks = tuple[str, str]
+BRACKETS: Marks = ("[[", "]]")
+COLOUR: Marks = ("\x1b[4;32m", "\x1b[0m")  # underlined too, so that a trained space shows
 
 
 @dataclass
-class Survey:
+class DataScan:
     config: TrainConfig
     sources: Mapping[str, Sequence[Source]]
     held_out_by: HeldOutBy = "tokens"
     counts: dict[str, RowCounts] = field(default_factory=dict)
     outlines: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
     samples: dict[str, Example] = field(default_factory=dict)  # by place
-    specimens: dict[tuple[str, ...], Example] = field(default_factory=dict)
+    probe_rows: dict[tuple[str, ...], Example] = field(default_factory=dict)
     _columns: set[str] = field(default_factory=set)
 
-    def take(self, encoder: Encoder, encode: Encode, keep: Keep) -> "Survey":
+    def take(self, encoder: Encoder, encode: Encode, keep: TableSink) -> "DataScan":
         if folder := self.config.data.tokenized_path:
             encode = Cached(encode, folder, self.config.data.overwrite_cache)
         for split, sources in self.sources.items():
@@ -61,16 +70,16 @@ class Survey:
         return "train" if self.sources["train"] else "eval"
 
     @cached_property
-    def selection(self) -> Selection:
+    def mix(self) -> DatasetMix:
         """The run's rows, without their tokens."""
         tables = {split: [each.copy for each in found] for split, found in self.outlines.items()}
         draws = [source.draw for source in self.sources["train"]]
-        return Selection(self.config, tables, draws, self.held_out_by)
+        return DatasetMix(self.config, tables, draws, self.held_out_by)
 
     def describe_mix(self) -> str | None:
         """What drawing and mixing make of the kept rows, if they change anything."""
-        held, times = self.selection.held_out, Counter(r.identity for r in self.selection.train())
-        copies, kept = self.selection.count_held_copies(), self.counts["train"].kept
+        held, times = self.mix.held_out, Counter(r.identity for r in self.mix.train())
+        copies, kept = self.mix.count_held_copies(), self.counts["train"].kept
         changes = {
             "held out": len(held),
             "left out as copies of held-out rows": copies,
@@ -82,13 +91,13 @@ class Survey:
 
     def count_shared(self) -> int:
         """The evaluated rows whose tokens are also trained."""
-        evaluated = [row.fingerprint for row in self.selection.evaluated]
+        evaluated = [row.fingerprint for row in self.mix.evaluated]
         unseen = set(evaluated)
         if unseen:
-            unseen.difference_update(row.fingerprint for row in self.selection.train())
+            unseen.difference_update(row.fingerprint for row in self.mix.train())
         return sum(fingerprint not in unseen for fingerprint in evaluated)
 
-    def _read(self, split: str, number: int, tables: Iterable[pa.Table], keep: Keep) -> None:
+    def _read(self, split: str, number: int, tables: Iterable[pa.Table], keep: TableSink) -> None:
         own, outline, columns = RowCounts(), [], set()
         for table in tables:
             own.add(table)
@@ -119,8 +128,8 @@ class Survey:
         for index in table["sizes"].is_valid().to_numpy().nonzero()[0].tolist():
             tag = example_at(table, index).columns.get(teacher.teacher_tag_key) if is_routed else ""
             kind = dataset, row_layouts[index], str(tag)
-            if kind not in self.specimens and len(self.specimens) < _MOST_SPECIMENS:
-                self.specimens[kind] = example_at(table, index, dataset=dataset)
+            if kind not in self.probe_rows and len(self.probe_rows) < _MOST_SPECIMENS:
+                self.probe_rows[kind] = example_at(table, index, dataset=dataset)
 
     def _sample(self, table: pa.Table) -> None:
         for index in range(len(table)):
@@ -143,3 +152,23 @@ def _warn_of_imbalance(settings: KtoSettings, labels: Mapping[str, int]) -> None
             "between %.3g and %.3g.",
             *(good, bad, even, 1.33 * even),
         )
+
+
+def show_example(example: Example, template: ChatTemplate, marks: Marks, most: int) -> str:
+    """A stretch of more than `most` characters loses its middle."""
+
+    def stretch(ids: list[int]) -> str:
+        text = template.tokenizer.decode(ids, skip_special_tokens=False)
+        if len(text) > most:
+            text = f"{text[: most // 2]} ... {text[-most // 2 :]}"
+        return printable(text)
+
+    def marked(completion: Completion) -> str:
+        tokens = zip(map(bool, completion.weights), completion.ids, strict=True)
+        runs = ((on, stretch([id for _, id in run])) for on, run in groupby(tokens, itemgetter(0)))
+        return "".join(text.join(marks) if is_trained else text for is_trained, text in runs)
+
+    return "\n-- and, as a sequence of its own --\n".join(
+        stretch(group.prompt) + "\n-- or --\n".join(map(marked, group.completions))
+        for group in example.groups
+    )

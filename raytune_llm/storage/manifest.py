@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from raytune_llm.errors import UserError
-from raytune_llm.storage.location import DRAFT, Location
+from raytune_llm.storage.location import STAGING_SUFFIX, Location
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class _Fingerprint(NamedTuple):
 _Record = dict[str, list[_Fingerprint]]
 
 
-class Written:
+class Manifest:
     """Names are paths inside the folder. It may be a link itself, but none inside is followed."""
 
     def __init__(
@@ -84,10 +84,10 @@ class Written:
         return self.folder / name
 
     @contextmanager
-    def drafting(self, inner: str = "", last: Sequence[str] = ()) -> Iterator[Path]:
+    def staging(self, inner: str = "", last: Sequence[str] = ()) -> Iterator[Path]:
         """An empty folder on this disk, whose files go to this one, or to `inner`, by the end."""
         target = self.folder / inner if inner else self.folder
-        with target.drafting(self.folder / DRAFT) as draft:
+        with target.staging(self.folder / STAGING_SUFFIX) as draft:
             yield draft
             record = self._read()
             for drafted in Location(str(draft)).files():

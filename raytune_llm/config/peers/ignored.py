@@ -1,6 +1,6 @@
 """Keys that nothing here needs, with the reason. None of them changes what a run learns."""
 
-from raytune_llm.config.peers.untyped import names
+from raytune_llm.config.peers.values import names
 
 
 def _by_key(reasons: dict[str, str]) -> dict[str, str]:
@@ -147,9 +147,9 @@ _OF_REFUSED_FEATURES = {
         "export_quantization_dataset export_quantization_nsamples export_quantization_maxlen"
     ),
 }
-IDLE = _by_key(_MODEL | _DATA | _RUN | _ONLINE | _OF_REFUSED_FEATURES)
+IGNORED = _by_key(_MODEL | _DATA | _RUN | _ONLINE | _OF_REFUSED_FEATURES)
 
-IDLE_OUTSIDE_TRAINING = _by_key(
+IGNORED_OUTSIDE_TRAINING = _by_key(
     {
         "a model's own files say how it was trained": "finetuning_type stage",
         "it is for training": "use_unsloth enable_liger_kernel shift_attn",

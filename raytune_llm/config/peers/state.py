@@ -5,17 +5,17 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from raytune_llm.config.checks import warn_of_unused
 from raytune_llm.config.inputs import Keys
+from raytune_llm.config.option import warn_of_unused
 from raytune_llm.config.peers.refused import Refusal
-from raytune_llm.config.peers.untyped import is_off
+from raytune_llm.config.peers.values import is_off
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Draft:
+class Translation:
     own: Collection[str]  # the keys of the config that it is to become
     stage: str | None  # none outside training
     keys: Keys = field(default_factory=dict)

@@ -4,18 +4,22 @@ No generation marker is needed. A turn's prompt is what serving would render, an
 what the finished conversation has beyond that.
 """
 
+import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raytune_llm.data.chat.dialect import END_THINK, split_thought
+from raytune_llm.data.chat.capabilities import END_THINK, split_thought
 from raytune_llm.data.chat.template import ChatTemplate, Tokenized
-from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.problems import BadRow, Notes
+from raytune_llm.data.groups import Message, Notes, Tool
+from raytune_llm.errors import BadRow
 
 NO_REASONING = "no reasoning after the template's <think>"
 
 _STAND_IN = [{"role": "user", "content": "?"}]
 _THOUGHT = "Tapir"
+
+
+_MARK = uuid.uuid4().hex  # which no message can hold
 
 
 class Turn(NamedTuple):
@@ -58,7 +62,7 @@ class TurnEncoder:
         return self._known.ids
 
     def _texts(self, history: list[Message], answer: Message) -> tuple[str, str]:
-        opener = self._template.dialect.opener
+        opener = self._template.capabilities.opener
         prompt = self._template.render(history, self._tools, to_answer=True)
         thought, plain = split_thought(answer)
         if not (opener and prompt.endswith(opener)):
@@ -88,7 +92,7 @@ class TurnEncoder:
             # The template moves something, such as the system text, once there is an answer.
             # The answer itself is written just as it would be after any other question.
             prompt = template.render(_STAND_IN, to_answer=True)
-            prompt = prompt.removesuffix(template.dialect.opener)
+            prompt = prompt.removesuffix(template.capabilities.opener)
             text = template.render([*_STAND_IN, answer])
         if not text.startswith(prompt) and not split_thought(answer)[0]:
             # The prompt opens reasoning, and only a turn that has some is written to follow it.
@@ -102,3 +106,26 @@ class TurnEncoder:
                 "for it, so training would not match serving",
             )
         return text[len(prompt) :]
+
+
+def ids_between_turns(
+    template: ChatTemplate, messages: list[Message], replies: list[Message], tools: Sequence[Tool]
+) -> list[int]:
+    """What follows the stop token of the last of `messages`: `replies`, and the cue to answer."""
+    text = template.render([*messages[:-1], _marked(messages[-1]), *replies], tools, to_answer=True)
+    after = text.partition(_MARK)[2]
+    said = (template.escaped(reply)["content"] for reply in replies if reply["role"] != "tool")
+    if not all(content.strip() in after for content in said):
+        raise BadRow("refused by the template", "it leaves out a turn")
+    ids = template.encode_continuation(after)
+    ends = (at for at, id in enumerate(ids, 1) if id in (*template.stop_ids, template.call_stop_id))
+    return ids[next(ends, 0) :]
+
+
+def _marked(answer: Message) -> Message:
+    """The mark is the last thing in it that the model writes."""
+    if "tool_calls" not in answer:
+        return {"role": "assistant", "content": _MARK}
+    *others, last = answer["tool_calls"]
+    function = last["function"] | {"arguments": {"x": _MARK}}
+    return answer | {"tool_calls": [*others, last | {"function": function}]}

@@ -3,17 +3,23 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from raytune_llm.data.groups import Call, Message
+from raytune_llm.data.groups import Call, Message, Notes
+from raytune_llm.data.rows.shapes import Conversation
+from raytune_llm.data.rows.turns import joined_turns
+from raytune_llm.errors import BadRow
 
 THINK, END_THINK = "<think>", "</think>"
 
 _THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*(.*?{END_THINK}\s*)(.*)", re.DOTALL)
 
 
+_OTHER_TEMPLATE = "use a model or a .jinja `template` that has"
+
+
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class Capabilities:
     opener: str = ""  # a `<think>` that ends each prompt, and that finished turns lack
     thinks: bool = True  # an answer may start with reasoning
     has_reasoning_field: bool = False  # without it, reasoning goes into the text
@@ -79,3 +85,70 @@ def _without(message: Message, key: str) -> Message:
 
 def _short(id: str) -> str:
     return id if len(id) == 9 and id.isalnum() else hashlib.sha256(id.encode()).hexdigest()[:9]
+
+
+def fit_to_template(
+    conversation: Conversation, capabilities: Capabilities, notes: Notes
+) -> Conversation:
+    """Left alone, most templates would skip such parts without a word."""
+    _check_tools(conversation, capabilities, notes)
+    if conversation.answers:
+        sides = [
+            fit_order([*conversation.prompt, a], capabilities, notes) for a in conversation.answers
+        ]
+        conversation = replace(conversation, prompt=sides[0][:-1], answers=[s[-1] for s in sides])
+    else:
+        conversation = replace(
+            conversation, prompt=fit_order(conversation.prompt, capabilities, notes)
+        )
+    if capabilities.thinks:
+        return conversation
+    return replace(
+        conversation,
+        prompt=[_without_reasoning(message, notes) for message in conversation.prompt],
+        answers=[_without_reasoning(message, notes) for message in conversation.answers],
+    )
+
+
+def fit_order(messages: list[Message], capabilities: Capabilities, notes: Notes) -> list[Message]:
+    """The same texts, in turns that the template takes."""
+    fitted: list[Message] = []
+    for message in messages:
+        role, earlier = message["role"], fitted[-1]["role"] if fitted else None
+        is_opening = all(each["role"] == "system" for each in fitted)
+        if role == "system" and not (is_opening or capabilities.later_system):
+            notes["system turn given as the user's"] = "the template takes one only at the start"
+            role, message = "user", message | {"role": "user"}
+        may_repeat = capabilities.repeats_roles and (role != "system" or capabilities.later_system)
+        if role == earlier and role != "tool" and not may_repeat:
+            notes["turns joined"] = f"the template cannot write two {role} turns in a row"
+            message = joined_turns(fitted.pop(), message)
+        elif role == "assistant" and is_opening and not capabilities.opens_with_answer:
+            notes["empty user turn added"] = "the template cannot start with the assistant"
+            fitted.append({"role": "user", "content": ""})
+        fitted.append(message)
+    return fitted
+
+
+def _check_tools(conversation: Conversation, capabilities: Capabilities, notes: Notes) -> None:
+    messages = conversation.prompt + conversation.answers
+    most_calls = max(len(message.get("tool_calls", ())) for message in messages)
+    has_results = any(message["role"] == "tool" for message in messages)
+    if (most_calls or has_results) and not capabilities.calls:
+        raise BadRow("tool calls", f"the template cannot write them; {_OTHER_TEMPLATE} them")
+    if most_calls > 1 and not capabilities.parallel_calls:
+        raise BadRow("parallel tool calls", "the template writes one call in a turn; divide them")
+    if conversation.tools and not capabilities.lists_tools:
+        notes["tools not shown"] = (
+            f"the template does not list `tools`; put them in the system text, or "
+            f"{_OTHER_TEMPLATE} a place for them"
+        )
+
+
+def _without_reasoning(message: Message, notes: Notes) -> Message:
+    if message["role"] != "assistant":
+        return message
+    thought, plain = split_thought(message)
+    if thought:
+        notes["reasoning left out"] = "thinking is off; set `enable_thinking` to train it"
+    return plain

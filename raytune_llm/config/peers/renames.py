@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-from raytune_llm.config.peers import conversions
-from raytune_llm.config.peers.conversions import Conversion, inverse, one_of, share
+from raytune_llm.config.peers import values
+from raytune_llm.config.peers.values import Conversion, inverse, one_of, share
 
 
 class Rename(NamedTuple):
     ours: str
-    convert: Conversion = conversions.unchanged
+    convert: Conversion = values.unchanged
 
 
 class Switch(NamedTuple):
@@ -29,7 +29,7 @@ _STOPPING = {"first_exhausted": "interleave_under", "all_exhausted": "interleave
 
 _EARLY_LLAMA_FACTORY = {
     "checkpoint_dir": Rename("adapter_name_or_path"),
-    "system_prompt": Rename("default_system", conversions.one_for_all_datasets),
+    "system_prompt": Rename("default_system", values.one_for_all_datasets),
     "sft_packing": Rename("packing"),
     "cache_path": Rename("tokenized_path"),
     "resume_lora_training": Rename("create_new_adapter", inverse),
@@ -61,9 +61,9 @@ _SWIFT = {
     "attn_impl": Rename("flash_attn", one_of(_ATTENTION)),
     "use_liger_kernel": Rename("enable_liger_kernel"),
     "tuner_backend": Rename("use_unsloth", one_of({"peft": False, "unsloth": True})),
-    "new_special_tokens": Rename("add_tokens", conversions.listed_tokens),
+    "new_special_tokens": Rename("add_tokens", values.listed_tokens),
     # Data
-    "system": Rename("default_system", conversions.text_or_file),
+    "system": Rename("default_system", values.text_or_file),
     "max_length": Rename("cutoff_len"),
     "val_dataset": Rename("eval_dataset"),
     "split_dataset_ratio": Rename("val_size", share),
@@ -106,7 +106,7 @@ RENAMES_OUTSIDE_TRAINING = {
     "val_dataset": Rename("dataset"),
     "result_path": Rename("output_file"),
     "output_dir": Rename("export_dir"),
-    "max_shard_size": Rename("export_size", conversions.gigabytes),
+    "max_shard_size": Rename("export_size", values.gigabytes),
     "export_hub_model_id": Rename("hub_model_id"),
 }
 

@@ -1,0 +1,104 @@
+"""Setting environment variables for a while."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Afterwards all is as it was, and only what has changed is written.
+
+    `mock.patch.dict` empties the environment and fills it again. That can crash a native thread,
+    such as one of Ray's, that is in `getenv` meanwhile.
+    """
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """The garbage collector takes a sixth of the time to import torch and transformers."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@contextmanager
+def never_collected() -> Iterator[None]:
+    """Later collections, of which DeepSpeed asks for many, skip what is imported here.
+
+    They also skip all else that is alive by then, so this is only for the start of our own
+    processes.
+    """
+    modules = len(sys.modules)
+    with without_collection():
+        yield
+        if len(sys.modules) > modules:
+            gc.freeze()
+
+
+@contextmanager
+def hidden(package: str) -> Iterator[None]:
+    """To a library that looks for it, the package seems not to be installed."""
+    imported = sys.modules.pop(package, None)
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+        sys.modules.update({package: imported} if imported else {})
+
+
+class Terminated(SystemExit):
+    """SIGTERM stopped the work."""
+
+    def __init__(self) -> None:
+        super().__init__(128 + signal.SIGTERM)
+
+
+@contextmanager
+def handled(number: int, handler: Any) -> Iterator[None]:
+    """Afterwards the earlier handler is back, whoever has set one meanwhile."""
+    if threading.current_thread() is not threading.main_thread():  # only that one may set them
+        yield
+        return
+    earlier = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, earlier)
+
+
+@contextmanager
+def sigterm_as_ctrl_c() -> Iterator[None]:
+    """SIGTERM does what Ctrl-C would at that moment, and the work ends with `Terminated`."""
+    has_come = False
+
+    def interrupt(_: int, frame: Any) -> None:
+        nonlocal has_come
+        has_come, handler = True, signal.getsignal(signal.SIGINT)
+        (handler if callable(handler) else signal.default_int_handler)(signal.SIGINT, frame)
+
+    try:
+        with handled(signal.SIGTERM, interrupt):
+            yield
+    except KeyboardInterrupt:
+        if has_come:
+            raise Terminated from None
+        raise
