@@ -1,4 +1,4 @@
-"""A benchmark's subjects, each with its questions and its shots."""
+"""Loads a multiple-choice benchmark: its subjects, their questions and their few-shot examples."""
 
 import difflib
 import logging
@@ -28,7 +28,8 @@ from raytune_llm.evaluation.questions import COLUMNS, Question, QuestionRow, rea
 log = logging.getLogger(__name__)
 
 _SPLITS = {"dev": "dev", "train": "dev", "val": "val", "validation": "val", "test": "test"}
-_AS_MMLU = replace(COLUMNS, unwritten=("question", "a", "b", "c", "d", "answer"))
+# MMLU's CSV files have no header line.
+_MMLU_COLUMNS = replace(COLUMNS, unwritten=("question", "a", "b", "c", "d", "answer"))
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,12 @@ class Benchmark:
     has_answers: bool
 
 
-Read = dict[
-    str, tuple[SubjectInfo, list[QuestionRow], list[QuestionRow]]
-]  # questions, and solved ones
+# By subject: its name and category, its questions, and the solved ones that shots are drawn from.
+_SubjectRows = dict[str, tuple[SubjectInfo, list[QuestionRow], list[QuestionRow]]]
 
 
 def name_and_split(task: str) -> tuple[str, str]:
-    """LLaMA-Factory writes mmlu_test. The split is empty unless it is written so."""
+    """Splits LLaMA-Factory's `mmlu_test` form. Without such a suffix, the split is empty."""
     name, _, suffix = task.lower().partition("_")
     return (name, suffix) if name in HUB_IDS and suffix in ("", *_SPLITS) else (task, "")
 
@@ -86,17 +86,17 @@ def _subject(
     solved: list[QuestionRow],
     config: EvalConfig,
 ) -> Subject:
-    """Its shots do not depend on which other subjects are asked."""
+    """Samples the shots with the subject's own seed, so other subjects do not change them."""
     if not rows:
         raise UserError(f"The subject {id} has no questions.")
     if unsolved := [row.place for row in solved if not row.question.answer]:
-        raise UserError(f"{unsolved[0]} is to be a shot, and has no answer.")
+        raise UserError(f"{unsolved[0]} is a few-shot example, and has no answer.")
     count = min(config.benchmark.n_shot, len(solved))
     shots = random.Random(f"{config.replicas.seed} {id}").sample(solved, count)
     return Subject(id, info, [row.question for row in rows], [row.question for row in shots])
 
 
-def _read_file(name: str, config: EvalConfig) -> Read:
+def _read_file(name: str, config: EvalConfig) -> _SubjectRows:
     path = user_path(config.benchmark.task_dir or ".") / Path(name).expanduser()
     by_subject: dict[str, list[QuestionRow]] = defaultdict(list)
     for row in _read(DataFile(LocalFileSystem(), str(path), path.name), COLUMNS):
@@ -106,13 +106,16 @@ def _read_file(name: str, config: EvalConfig) -> Read:
         own.append(row)
     if not by_subject:
         raise UserError(f"{path} has no questions.")
-    chosen = {id: by_subject[id][: config.data.max_samples] for id in _chosen(by_subject, config)}
+    chosen = {
+        id: by_subject[id][: config.data.max_samples]
+        for id in _selected_subjects(by_subject, config)
+    }
     return {
         id: (SubjectInfo(_spaced(id), rows[0].category), rows, []) for id, rows in chosen.items()
     }
 
 
-def _read_benchmark(name: str, split: str, config: EvalConfig) -> Read:
+def _read_benchmark(name: str, split: str, config: EvalConfig) -> _SubjectRows:
     known = known_subjects(name)
     with open_benchmark(name, config) as (parts, listed):
         if split not in parts:
@@ -122,13 +125,13 @@ def _read_benchmark(name: str, split: str, config: EvalConfig) -> Read:
             absent := (listed or known).keys() - parts[split].keys()
         ):
             log.warning("%s lacks %s, so this is not the whole benchmark.", name, some_of(absent))
-        found: Read = {}
-        for id in _chosen(parts[split], config):
+        found: _SubjectRows = {}
+        for id in _selected_subjects(parts[split], config):
             solved = parts.get("dev", {}).get(id) if config.benchmark.n_shot else None
             found[id] = (
                 (known | listed).get(id, SubjectInfo(_spaced(id), "")),
-                _read(parts[split][id], _AS_MMLU, config.data.max_samples),
-                _read(solved, _AS_MMLU) if solved else [],
+                _read(parts[split][id], _MMLU_COLUMNS, config.data.max_samples),
+                _read(solved, _MMLU_COLUMNS) if solved else [],
             )
         return found
 
@@ -137,7 +140,7 @@ def _read(part: Part, columns: Columns, limit: int | None = None) -> list[Questi
     return read_questions(islice(part.rows(columns), limit))
 
 
-def _chosen(subjects: Collection[str], config: EvalConfig) -> list[str]:
+def _selected_subjects(subjects: Collection[str], config: EvalConfig) -> list[str]:
     if unknown := set(config.benchmark.subjects).difference(subjects):
         nearest = difflib.get_close_matches(min(unknown), subjects, n=3, cutoff=0)
         raise UserError(f"There is no subject {min(unknown)}. The nearest: {', '.join(nearest)}.")

@@ -1,4 +1,4 @@
-"""Where a benchmark's files are: in a folder, in a zip or on the hub."""
+"""Finds a benchmark's files: in a folder, in a zip or on the hub."""
 
 import csv
 import logging
@@ -23,19 +23,19 @@ from raytune_llm.errors import UserError, first_line, some_of
 
 log = logging.getLogger(__name__)
 
-HUB_IDS = {"mmlu": "cais/mmlu", "ceval": "ceval/ceval-exam", "cmmlu": "haonan-li/cmmlu"}
-_CMMLU_ZIP = "cmmlu_v1_0_1.zip"  # its repository reads that with a script
+HUB_IDS = {"mmlu": "cais/mmlu", "ceval": "ceval/ceval-task", "cmmlu": "haonan-li/cmmlu"}
+_CMMLU_ZIP = "cmmlu_v1_0_1.zip"  # its repository has only this and a loading script
 _SPLITS = ("dev", "val", "test")
 
 
 class SubjectInfo(NamedTuple):
-    name: str  # as the prompt has it
+    name: str  # as shown in the prompt
     category: str
 
 
 class BenchmarkFiles(NamedTuple):
     parts: dict[str, dict[str, Part]]  # by split, then by subject
-    listed: dict[str, SubjectInfo]  # what its mapping.json says
+    listed: dict[str, SubjectInfo]  # from the benchmark's mapping.json, if it has one
 
 
 def known_subjects(task: str) -> dict[str, SubjectInfo]:
@@ -45,27 +45,27 @@ def known_subjects(task: str) -> dict[str, SubjectInfo]:
 
 @contextmanager
 def open_benchmark(task: str, config: EvalConfig) -> Iterator[BenchmarkFiles]:
-    """Its parts can be read until the end of the block."""
-    place = _on_disk(task, config.benchmark.task_dir)
+    """The files are readable only inside the block: a zip is unpacked to a temporary folder."""
+    place = _find_on_disk(task, config.benchmark.task_dir)
     if place is None:
         log.info("There is no ./evaluation/%s, so it comes from %s.", task, HUB_IDS[task])
         if task != "cmmlu":
-            yield _on_hub(task)
+            yield _files_on_hub(task)
             return
         place = _download_cmmlu(config)
     with tempfile.TemporaryDirectory(prefix="raytune-llm-") as unpacked:
         folders = [place] if place.is_dir() else []
         archives = sorted(place.glob("*.zip")) if folders else [place]
-        if archives and not (folders and _in_folder(place)):
+        if archives and not (folders and _files_in_folder(place)):
             if len(archives) > 1:
                 names = some_of([each.name for each in archives])
                 raise UserError(f"{place} holds several archives: {names}. Give one as `task`.")
             _unpack(archives[0], unpacked)
             folders.insert(0, Path(unpacked))
-        yield BenchmarkFiles(_in_folder(folders[0]), _read_mapping(folders))
+        yield BenchmarkFiles(_files_in_folder(folders[0]), _read_mapping(folders))
 
 
-def _on_disk(task: str, task_dir: str | None) -> Path | None:
+def _find_on_disk(task: str, task_dir: str | None) -> Path | None:
     root = user_path(task_dir or "evaluation")
     places = [root / task, root / f"{task}.zip"]
     if task not in HUB_IDS:
@@ -85,7 +85,7 @@ def _holds_splits(folder: Path) -> bool:
     return any((folder / inner / split).is_dir() for inner in (".", "data") for split in _SPLITS)
 
 
-def _in_folder(folder: Path) -> dict[str, dict[str, Part]]:
+def _files_in_folder(folder: Path) -> dict[str, dict[str, Part]]:
     """A file is <split>/<subject>.csv or <split>/<subject>_<split>.csv, at any depth."""
     parts: dict[str, dict[str, Part]] = defaultdict(dict)
     for path in sorted(folder.rglob("*")):
@@ -119,7 +119,7 @@ def _unpack(archive: Path, folder: str) -> None:
         raise UserError(f"Cannot read {archive}: {first_line(error)}.") from None
 
 
-def _on_hub(task: str) -> BenchmarkFiles:
+def _files_on_hub(task: str) -> BenchmarkFiles:
     names = {"dev": "dev", "val": "validation" if task == "mmlu" else "val", "test": "test"}
     parts: dict[str, dict[str, Part]] = {
         split: {id: HubDataset("hf", HUB_IDS[task], id, (name,)) for id in known_subjects(task)}

@@ -1,4 +1,4 @@
-"""One exam for each of several models, and the report that sets them side by side."""
+"""Runs an eval task on one or more models, and writes the report that compares them."""
 
 import json
 import logging
@@ -20,40 +20,40 @@ log = logging.getLogger(__name__)
 
 EVAL_REPORT = "report.txt"
 
-Summaries = dict[str, dict[str, Summary]]  # by model, then by line of the report
+Summaries = dict[str, dict[str, Summary]]  # by model, then by metric or subject
 
 
 @dataclass(frozen=True)
 class Comparison:
-    exams: dict[str, EvalTask]  # by model, as the user named it; the first is the baseline
+    tasks: dict[str, EvalTask]  # by model, as the user named it; the first is the baseline
     folder: Location
 
     @classmethod
     def prepare(cls, configs: Sequence[EvalConfig]) -> "Comparison":
-        """It finds what is wrong with any of the models before the first one loads."""
+        """Checks the inputs of every model before the first one loads."""
         folder = Location(str(configs[0].output.save_dir))
         if folder.contents() or (folder.is_local and Path(folder.name).is_file()):
             raise UserError(f"{folder} is not an empty folder. Choose another `save_dir`.")
-        task = load_benchmark(configs[0]) if configs[0].benchmark.task else None
-        exams: dict[str, EvalTask] = {
-            each.model.model_name_or_path: MultipleChoiceTask.of(each, task)
-            if task
+        benchmark = load_benchmark(configs[0]) if configs[0].benchmark.task else None
+        tasks: dict[str, EvalTask] = {
+            each.model.model_name_or_path: MultipleChoiceTask.of(each, benchmark)
+            if benchmark
             else GenerationTask.of(each)
             for each in configs
         }
-        with folder.writing():  # so that hours of work do not end at a folder that is read-only
-            return cls(exams, folder)
+        with folder.writing():  # a read-only folder fails now, and not after hours of work
+            return cls(tasks, folder)
 
-    def run(self, spread: BatchRunner) -> Summaries:
+    def run(self, run_batch: BatchRunner) -> Summaries:
         summaries: Summaries = {}
         baseline: Scores = {}
-        for number, (name, exam) in enumerate(self.exams.items(), 1):
+        for number, (name, task) in enumerate(self.tasks.items(), 1):
             log.info("Evaluating %s.", name)
             last_part = re.sub(r"[^\w.-]", "_", name.rstrip("/").rpartition("/")[2])
-            own = self.folder / f"{number}-{last_part}" if len(self.exams) > 1 else self.folder
-            marks = exam.mark(list(spread(exam)), own)
-            summaries[name] = {k: summarise(v, baseline.get(k, ())) for k, v in marks.items()}
-            baseline = marks if number == 1 else baseline
+            own = self.folder / f"{number}-{last_part}" if len(self.tasks) > 1 else self.folder
+            scores = task.score(list(run_batch(task)), own)
+            summaries[name] = {k: summarise(v, baseline.get(k, ())) for k, v in scores.items()}
+            baseline = scores if number == 1 else baseline
         if any(summaries.values()):
             report = _report(summaries)
             (self.folder / EVAL_REPORT).write(report.encode(errors="backslashreplace"))
@@ -82,19 +82,19 @@ def _report(summaries: Summaries) -> str:
 def _mean(summary: Summary | None) -> str:
     if not summary:
         return "-"
-    error = "" if summary["stderr"] is None else f" ± {_figure(summary['stderr']):>5}"
-    return f"{_figure(summary['mean'])}{error} ({summary['count']})"
+    error = "" if summary["stderr"] is None else f" ± {_number(summary['stderr']):>5}"
+    return f"{_number(summary['mean'])}{error} ({summary['count']})"
 
 
 def _difference(summary: Summary | None) -> str:
     if not summary or "difference" not in summary:
         return "-"
-    difference, low, high = _figure(summary["difference"], "+"), summary["low"], summary["high"]
+    difference, low, high = _number(summary["difference"], "+"), summary["low"], summary["high"]
     if low is None or high is None:
         return difference
-    return f"{difference} [{_figure(low, '+')}, {_figure(high, '+')}]" + " *"[low * high > 0]
+    return f"{difference} [{_number(low, '+')}, {_number(high, '+')}]" + " *"[low * high > 0]
 
 
-def _figure(value: float | None, sign: str = "") -> str:
-    """A reward can be far smaller than a percentage."""
+def _number(value: float | None, sign: str = "") -> str:
+    """Two decimals, or three below 1: a reward can be far smaller than a percentage."""
     return format(value, sign + (".3f" if value and abs(value) < 1 else ".2f"))

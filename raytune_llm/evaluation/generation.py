@@ -1,4 +1,4 @@
-"""Having a model answer rows, and scoring its text against the labels and with rewards."""
+"""The generation task: a model completes each row, and BLEU, ROUGE and rewards score the text."""
 
 import json
 import logging
@@ -48,60 +48,68 @@ from raytune_llm.user_code import UserFunction
 log = logging.getLogger(__name__)
 
 
-_ROWS_TO_TRY = 64
+_DRY_RUN_ROWS = 64
 _PREFERRED_SPLITS = ("test", "validation", "train")
+_ROUGES = ("rouge-1", "rouge-2", "rouge-l")
+_OVERLAP_METRICS = ("bleu-4", *_ROUGES)
+
+jieba.setLogLevel(logging.WARNING)
 
 
 @dataclass(frozen=True)
 class GenerationTask:
-    answering: BatchInference
+    """The EvalTask of `eval_dataset`, and of `predict_with_generate` after training."""
+
+    inference: BatchInference
     rewards: RewardSettings = RewardSettings()
     servers: SideServerSettings = SideServerSettings()
     functions: dict[str, UserFunction] = field(default_factory=dict)
     reward_models: list[ModelSource] = field(default_factory=list)
-    specimens: list[Example] = field(default_factory=list)  # a row with each set of columns
+    sample_rows: list[Example] = field(default_factory=list)  # one for each set of columns
 
     @classmethod
     def of(cls, config: EvalConfig) -> "GenerationTask":
-        """The first rows are read, and the reward functions tried on them."""
+        """Checks the first rows, and dry-runs the reward functions on them. Loads no model."""
         sources = find_plain_sources(config.data, _PREFERRED_SPLITS)
-        answering = BatchInference.build(config, sources, config.replicas.seed)
-        specimens: dict[tuple[str, ...], Example] = {}
+        inference = BatchInference.build(config, sources, config.replicas.seed)
+        sample_rows: dict[tuple[str, ...], Example] = {}
         for source in sources:
-            alone = replace(answering, sources=[source])
-            records, asked = alone.prepare(list(islice(alone.items(), _ROWS_TO_TRY)))
-            if not asked:
-                raise UserError("{row} cannot be answered: {error}".format(**records[0]))
-            specimens |= {tuple(each.example.columns): each.example for each in asked}
+            one_source = replace(inference, sources=[source])
+            records, prepared = one_source.prepare(list(islice(one_source.items(), _DRY_RUN_ROWS)))
+            if not prepared:
+                raise UserError("{row} cannot be evaluated: {error}".format(**records[0]))
+            sample_rows |= {tuple(each.example.columns): each.example for each in prepared}
         rewards = config.rewards
         functions = find_functions(rewards.reward_funcs, flat_keys(config))
-        models = find_rewards(rewards, config.model, answering.model)
-        exam = cls(answering, rewards, config.servers, functions, models, list(specimens.values()))
+        models = find_rewards(rewards, config.model, inference.model)
+        task = cls(
+            inference, rewards, config.servers, functions, models, list(sample_rows.values())
+        )
         if rewards.reward_funcs:
-            with closing(exam._pool()) as pool:
-                exam._tried(pool)
-        return exam
+            with closing(task._start_pool()) as pool:
+                task._checked_functions(pool)
+        return task
 
     @property
     def config(self) -> GeneratorConfig:
-        return self.answering.config
+        return self.inference.config
 
     def items(self) -> Iterator[Any]:
-        return self.answering.items()
+        return self.inference.items()
 
     def start(self, hardware: Hardware) -> BatchWorker:
-        """The reward models load first, since the sampler's cache sizes itself by what is left."""
+        """Loads the reward models first: the sampler sizes its KV cache by the memory left."""
         scorers = [load_scorer(model, hardware) for model in self.reward_models]
-        functions = self._tried(self._pool()) if self.rewards.reward_funcs else None
-        template, panel = (
-            self.answering.processor.template,
-            LocalRewardModels(scorers) if scorers else None,
+        functions = (
+            self._checked_functions(self._start_pool()) if self.rewards.reward_funcs else None
         )
-        judge = RewardManager.build(self.rewards, self.servers, template, functions, panel)
-        sampler = load_sampler(self.answering.model, self.config.sampler, hardware)
-        return partial(self._answer, sampler, judge, CompletionDecoder(template))
+        models = LocalRewardModels(scorers) if scorers else None
+        template = self.inference.processor.template
+        manager = RewardManager.build(self.rewards, self.servers, template, functions, models)
+        sampler = load_sampler(self.inference.model, self.config.sampler, hardware)
+        return partial(self._generate_and_score, sampler, manager, CompletionDecoder(template))
 
-    def mark(self, records: list[Record], folder: Location) -> Scores:
+    def score(self, records: list[Record], folder: Location) -> Scores:
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         (folder / PREDICTIONS_FILE).write(lines.encode(errors="backslashreplace"))
         if failed := [record for record in records if "error" in record]:
@@ -109,93 +117,97 @@ class GenerationTask:
             if len(failed) == len(records):
                 raise UserError(f"No row could be scored. {first}")
             log.warning("%d of %d rows lack a score. %s", len(failed), len(records), first)
-        if cut := sum(record.get("finish_reason") == "length" for record in records):
-            log.warning("%d of %d answers were cut by `max_new_tokens`.", cut, len(records))
-        names = [*METRICS, *(f"rewards/{name}" for name in self.rewards.names)]
+        if truncated := sum(record.get("finish_reason") == "length" for record in records):
+            log.warning(
+                "%d of %d completions were truncated by `max_new_tokens`.", truncated, len(records)
+            )
+        names = [*_OVERLAP_METRICS, *(f"rewards/{name}" for name in self.rewards.names)]
         names += ["reward"] * (self.rewards.count > 1)
-        marks = {name: [each.get("scores", {}).get(name) for each in records] for name in names}
-        return {name: own for name, own in marks.items() if any(v is not None for v in own)}
+        scores = {name: [each.get("scores", {}).get(name) for each in records] for name in names}
+        return {name: own for name, own in scores.items() if any(v is not None for v in own)}
 
-    def _pool(self) -> FunctionPool:
+    def _start_pool(self) -> FunctionPool:
         return start_functions(self.rewards, self.functions, self.config.generation.max_new_tokens)
 
-    def _tried(self, pool: FunctionPool) -> RewardFunctions:
+    def _checked_functions(self, pool: FunctionPool) -> RewardFunctions:
         names = self.rewards.names[: len(self.rewards.reward_funcs)]
         width = self.rewards.reward_num_workers
-        functions = RewardFunctions(names, pool, width, self.specimens, total_steps=0, group_size=1)
+        functions = RewardFunctions(
+            names, pool, width, self.sample_rows, total_steps=0, group_size=1
+        )
         functions.dry_run()
         return functions
 
-    def _answer(
+    def _generate_and_score(
         self,
         sampler: LocalSampler,
-        judge: RewardManager,
+        manager: RewardManager,
         decoder: CompletionDecoder,
         items: list[Any],
     ) -> list[Record]:
-        records, answered = self.answering.generate(items, sampler)
-        attempts = [_attempt(decoder, *pair) for pair in answered]
-        judge.score([[attempt] for attempt in attempts], 0)
-        tokenizer = self.answering.processor.template.tokenizer
-        for ((record, _, request, _), _), attempt in zip(answered, attempts, strict=True):
+        records, generated = self.inference.generate(items, sampler)
+        trajectories = [_trajectory(decoder, *pair) for pair in generated]
+        manager.score([[trajectory] for trajectory in trajectories], 0)
+        tokenizer = self.inference.processor.template.tokenizer
+        for ((record, _, request, _), _), trajectory in zip(generated, trajectories, strict=True):
             record["prompt"] = tokenizer.decode(request.prompt, skip_special_tokens=False)
             label = without_reasoning(record.get("label", ""))
-            scores = overlap(without_reasoning(record["predict"]), label) if label else {}
-            record["scores"] = scores | {f"rewards/{k}": v for k, v in attempt.rewards.items()}
-            if attempt.failure:
-                record["error"] = attempt.failure
+            scores = bleu_and_rouge(without_reasoning(record["predict"]), label) if label else {}
+            record["scores"] = scores | {f"rewards/{k}": v for k, v in trajectory.rewards.items()}
+            if trajectory.failure:
+                record["error"] = trajectory.failure
             elif self.rewards.count > 1:
-                record["scores"]["reward"] = attempt.reward
+                record["scores"]["reward"] = trajectory.reward
         return records
 
 
-def _attempt(decoder: CompletionDecoder, asked: RowRequest, sample: Sample) -> Trajectory:
-    text = decoder.text(asked.request.prompt, sample.ids, sample.stopped)
+def _trajectory(decoder: CompletionDecoder, prepared: RowRequest, sample: Sample) -> Trajectory:
+    text = decoder.text(prepared.request.prompt, sample.ids, sample.stopped)
     turns, weights = [{"role": "assistant", "content": text}], [1.0] * len(sample.ids)
-    return Trajectory(asked.example, sample.ids, weights, [], turns, text, not sample.stopped)
+    return Trajectory(prepared.example, sample.ids, weights, [], turns, text, not sample.stopped)
 
 
-_ROUGES = ("rouge-1", "rouge-2", "rouge-l")
-METRICS = ("bleu-4", *_ROUGES)
+def bleu_and_rouge(prediction: str, label: str) -> dict[str, float]:
+    """BLEU-4 and ROUGE from 0 to 100, as LLaMA-Factory defines them.
 
-jieba.setLogLevel(logging.WARNING)
-
-
-def overlap(answer: str, label: str) -> dict[str, float]:
-    """BLEU counts characters and ROUGE words, so that both serve for Chinese."""
+    BLEU counts characters and ROUGE counts jieba's words, so that both work for Chinese.
+    """
     bleu = sentence_bleu(
-        [list(label)], list(answer), smoothing_function=SmoothingFunction().method3
+        [list(label)], list(prediction), smoothing_function=SmoothingFunction().method3
     )
     found = {"bleu-4": bleu} | dict.fromkeys(_ROUGES, 0.0)
-    if answer.strip() and label.strip():
-        usual = sys.getrecursionlimit()
-        sys.setrecursionlimit(usual + len(answer) + len(label))  # it recurses once for each word
+    if prediction.strip() and label.strip():
+        limit = sys.getrecursionlimit()
+        # Rouge recurses once for each word.
+        sys.setrecursionlimit(limit + len(prediction) + len(label))
         try:
-            (scores,) = Rouge().get_scores(" ".join(jieba.cut(answer)), " ".join(jieba.cut(label)))
+            (scores,) = Rouge().get_scores(
+                " ".join(jieba.cut(prediction)), " ".join(jieba.cut(label))
+            )
         finally:
-            sys.setrecursionlimit(usual)
+            sys.setrecursionlimit(limit)
         found |= {name: scores[name]["f"] for name in _ROUGES}
     return {name: 100.0 * value for name, value in found.items()}
 
 
-def predict_after(job: Job, plan: Plan, spread: BatchRunner) -> Record:
-    """Gives the run's final metrics, with the new ones."""
+def predict_after(job: Job, plan: Plan, run_batch: BatchRunner) -> Record:
+    """Runs `predict_with_generate` on a run's saved model. Returns all of its final metrics."""
     config = job.config
     assert isinstance(config, SftConfig)
     model, chat = config.model, config.chat
-    if config.evaluation.do_train:  # the folder knows its base and its template
+    if config.evaluation.do_train:  # the output folder records its base model and template
         model, chat = model.of_another(job.folder.name), TemplateSettings()
-    speaking = GeneratorConfig(
+    generation_config = GeneratorConfig(
         model=model, chat=chat, generation=config.generation, sampler=SamplerSettings()
     )
     sources = job.sources["train" if plan.to_answer else "eval"]
-    answering = BatchInference.build(speaking, sources, config.run.seed)
-    exam = GenerationTask(replace(answering, only=plan.to_answer))
-    folder, records = RunFolder(job.folder), list(spread(exam))
+    inference = BatchInference.build(generation_config, sources, config.run.seed)
+    task = GenerationTask(replace(inference, only=plan.to_answer))
+    folder, records = RunFolder(job.folder), list(run_batch(task))
     with folder.staging() as draft:
-        marks = exam.mark(records, Location(str(draft)))
+        scores = task.score(records, Location(str(draft)))
 
-    found = {f"predict_{name}": summarise(values)["mean"] for name, values in marks.items()}
+    found = {f"predict_{name}": summarise(values)["mean"] for name, values in scores.items()}
     log.info("%s", ", ".join(f"{name} {value:.4g}" for name, value in found.items()))
     results = folder.read_json(RESULTS_FILE) | found
     folder.write_json(PREDICT_FILE, found)

@@ -1,4 +1,4 @@
-"""Asking multiple-choice questions: the model's choice is the likeliest of the options' letters.
+"""The multiple-choice task: the model's choice is the likeliest of the options' letters.
 
 A question is a request for one token. The sampler's prefix cache computes a subject's shots once.
 """
@@ -31,43 +31,45 @@ from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
 
-# Published scores use these very words.
+# Published scores use exactly these prompts.
 _HEADERS: dict[Language, str] = {
     "en": "The following are multiple choice questions (with answers) about {}.\n\n",
     "zh": "以下是中国关于{}考试的单项选择题，请选出其中的正确答案。\n\n",  # noqa: RUF001
 }
 _CUES: dict[Language, str] = {"en": "\nAnswer: ", "zh": "\n答案："}  # noqa: RUF001
-_PLAIN = ("vanilla", "empty", "fewshot")
+_PLAIN_TEMPLATES = ("vanilla", "empty", "fewshot")
 _AVERAGE = "Average"
 _CATEGORIES = ("STEM", "Social Sciences", "Humanities", "Other")
-_BIAS = 100.0  # the most that vLLM takes
+_LOGIT_BIAS = 100.0  # restricts sampling to the letters; the most that vLLM accepts
 
 
 class Prompt(NamedTuple):
     ids: list[int]
-    letters: dict[int, str]  # by the token that would write each
+    letters: dict[int, str]  # the options' letters, by token id
 
 
 @dataclass(frozen=True)
 class MultipleChoiceTask:
+    """The EvalTask of MMLU, C-Eval, CMMLU, or a user's file of questions."""
+
     config: EvalConfig
     model: ModelSource
     template: ChatTemplate
-    is_plain: bool  # one text, where a chat has a turn for each question
+    is_plain: bool  # the shots are one plain text, and not turns of a chat
     benchmark: Benchmark
 
     @classmethod
-    def of(cls, config: EvalConfig, task: Benchmark) -> "MultipleChoiceTask":
+    def of(cls, config: EvalConfig, benchmark: Benchmark) -> "MultipleChoiceTask":
         model, chat = find_generation_model(config), config.chat
         has_template = model.tokenizer.load().chat_template or model.tokenizer.usual_template
-        is_plain = chat.template in _PLAIN if chat.template else not has_template
+        is_plain = chat.template in _PLAIN_TEMPLATES if chat.template else not has_template
         if is_plain:
             log.info("%s is asked in plain text, with no chat template.", model.name)
             chat = replace(chat, template="vanilla")
-        exam = cls(config, model, load_template(model.tokenizer, chat), is_plain, task)
-        first = task.subjects[0]
-        exam.prompt(first, first.questions[0], len(first.shots))  # the template may refuse it
-        return exam
+        task = cls(config, model, load_template(model.tokenizer, chat), is_plain, benchmark)
+        first = benchmark.subjects[0]
+        task.prompt(first, first.questions[0], len(first.shots))  # fails now if the template does
+        return task
 
     def items(self) -> Iterator[Any]:
         for number, subject in enumerate(self.benchmark.subjects):
@@ -77,18 +79,18 @@ class MultipleChoiceTask:
         return partial(self._choose, load_sampler(self.model, self.config.sampler, hardware))
 
     def prompt(self, subject: Subject, question: Question, shots: int) -> Prompt:
-        """Each letter is tokenised where it would stand, so a space may be part of its token."""
+        """Tokenises each letter in context, since its token may include the space before it."""
         try:
-            written = self._written(subject, question, subject.shots[:shots])
+            sequences = self._encode_options(subject, question, subject.shots[:shots])
         except BadRow as error:
             raise UserError(f"The chat template refuses {subject.id}: {error.detail}.") from None
-        ids: Any = commonprefix(written)  # noqa: RUF071 (ids, not paths)
-        tokens = [each[len(ids)] for each in written if len(each) > len(ids)]
-        if len(set(tokens)) < len(written):
+        ids: Any = commonprefix(sequences)  # noqa: RUF071 (ids, not paths)
+        tokens = [each[len(ids)] for each in sequences if len(each) > len(ids)]
+        if len(set(tokens)) < len(sequences):
             raise UserError(f"The tokenizer of {self.model.name} cannot tell the letters apart.")
         return Prompt(ids, dict(zip(tokens, question.letters, strict=True)))
 
-    def mark(self, records: list[Record], folder: Location) -> Scores:
+    def score(self, records: list[Record], folder: Location) -> Scores:
         self._report_shortened(records)
         found, choices = iter(records), {}
         subjects: Scores = {}
@@ -105,15 +107,19 @@ class MultipleChoiceTask:
             return {}
         names = dict.fromkeys([_AVERAGE, *_CATEGORIES, *categories])
         summary = {name: categories[name] for name in names if name in categories}
-        lines = (f"{name:>15}: {fmean(marks):.2f}\n" for name, marks in summary.items())
+        lines = (f"{name:>15}: {fmean(scores):.2f}\n" for name, scores in summary.items())
         (folder / "results.log").write("".join(lines).encode())
         return summary | {
             f"{id} (subject)" if id in summary else id: subjects[id] for id in subjects
         }
 
-    def _written(self, subject: Subject, asked: Question, shots: list[Question]) -> list[list[int]]:
-        """The whole sequence, with each letter as its answer."""
-        items = [_item(each) + _CUES[self.benchmark.language] for each in (*shots, asked)]
+    def _encode_options(
+        self, subject: Subject, asked: Question, shots: list[Question]
+    ) -> list[list[int]]:
+        """For each option, the token ids of the prompt followed by its letter."""
+        items = [
+            _format_question(each) + _CUES[self.benchmark.language] for each in (*shots, asked)
+        ]
         items[0] = _HEADERS[self.benchmark.language].format(subject.info.name) + items[0]
         solved = [(item, str(shot.answer)) for item, shot in zip(items, shots, strict=False)]
         if self.is_plain:
@@ -121,20 +127,21 @@ class MultipleChoiceTask:
             return [self.template.encode(text + each, is_plain=True) for each in asked.letters]
         history: list[Message] = []
         for item, letter in solved:
-            history += [{"role": "user", "content": item}, _answer(letter)]
+            history += [{"role": "user", "content": item}, _assistant_turn(letter)]
         history.append({"role": "user", "content": items[-1].strip()})
         encoder = TurnEncoder(self.template, [], {})
-        turns = (encoder.turn(history, _answer(letter)) for letter in asked.letters)
+        turns = (encoder.turn(history, _assistant_turn(letter)) for letter in asked.letters)
         return [turn.prompt + turn.answer for turn in turns]
 
     def _choose(self, sampler: LocalSampler, items: list[Any]) -> list[Record]:
         limit = sampler.engine.limit - 1
         limit = min(limit, self.config.benchmark.cutoff_len or limit)
         fitted = [
-            self._fitted(self.benchmark.subjects[number], index, limit) for number, index in items
+            self._fit_to_limit(self.benchmark.subjects[number], index, limit)
+            for number, index in items
         ]
         requests = [
-            Request(ids, 1, temperature=0, logit_bias=dict.fromkeys(letters, _BIAS))
+            Request(ids, 1, temperature=0, logit_bias=dict.fromkeys(letters, _LOGIT_BIAS))
             for (ids, letters), _ in fitted
         ]
         for (prompt, record), sample in zip(fitted, sampler.sample(requests), strict=True):
@@ -144,27 +151,27 @@ class MultipleChoiceTask:
             record["computed"] = len(prompt.ids) - sample.cached_tokens
         return [record for _, record in fitted]
 
-    def _fitted(self, subject: Subject, index: int, limit: int) -> tuple[Prompt, Record]:
-        """One that is too long loses its last shots, and only then its start."""
+    def _fit_to_limit(self, subject: Subject, index: int, limit: int) -> tuple[Prompt, Record]:
+        """A prompt that is too long drops its last shots first, and then is left-truncated."""
         for shots in range(len(subject.shots), -1, -1):
             prompt = self.prompt(subject, subject.questions[index], shots)
             if len(prompt.ids) <= limit:
                 break
-        record = {"lost_shots": shots < len(subject.shots), "is_cut": len(prompt.ids) > limit}
+        record = {"lost_shots": shots < len(subject.shots), "is_truncated": len(prompt.ids) > limit}
         return prompt._replace(ids=prompt.ids[-limit:]), record
 
     def _report_shortened(self, records: list[Record]) -> None:
-        for key, loss in {"lost_shots": "shots", "is_cut": "their own start"}.items():
+        for key, loss in {"lost_shots": "shots", "is_truncated": "their own start"}.items():
             if count := sum(record[key] for record in records):
                 log.warning(
                     "%d of %d questions were too long, and lost %s.", count, len(records), loss
                 )
 
 
-def _item(question: Question) -> str:
+def _format_question(question: Question) -> str:
     options = zip(question.letters, question.options, strict=True)
     return question.text + "".join(f"\n{letter}. {option}" for letter, option in options)
 
 
-def _answer(letter: str) -> Message:
+def _assistant_turn(letter: str) -> Message:
     return {"role": "assistant", "content": letter}

@@ -29,6 +29,8 @@ class Question(NamedTuple):
 
 
 class QuestionRow(NamedTuple):
+    """A question, with where it was read from and the subject that its row gives."""
+
     question: Question
     place: str
     subject: str  # empty unless the row names it
@@ -36,20 +38,23 @@ class QuestionRow(NamedTuple):
 
 
 class _Answer(NamedTuple):
-    """The letter that an answer's cell means, read in each way that it can be."""
+    """The letter that a cell of the `answer` column means, under each possible reading."""
 
     text: str
-    by_place: str | None  # as a letter; or, in JSON, as a whole number that counts from 0
+    by_index: str | None  # as a letter; or, in JSON, as a whole number that counts from 0
     by_text: str | None  # as an option's text
-    may_count: bool  # as from 1, which would look the same
+    may_be_one_based: bool  # it could also be an index that counts from 1
 
     @property
     def is_only_text(self) -> bool:
-        return bool(self.by_text and not self.by_place and not self.may_count)
+        return bool(self.by_text and not self.by_index and not self.may_be_one_based)
 
 
 def read_questions(rows: Iterable[RawRow]) -> list[QuestionRow]:
-    """A bad row is refused: to leave it out would change the score."""
+    """Reads one file's questions. A bad row is an error: dropping it would change the score.
+
+    An answer such as "a" or 2 can be an index or an option's text, so the whole file decides.
+    """
     found = []
     for row in rows:
         try:
@@ -59,17 +64,17 @@ def read_questions(rows: Iterable[RawRow]) -> list[QuestionRow]:
     answered = {row.place: answer for row, answer in found if answer.text}
     all_fit_text = all(answer.by_text for answer in answered.values())
     are_texts = all_fit_text and any(answer.is_only_text for answer in answered.values())
-    twofold = [at for at, each in answered.items() if each.by_place not in (None, each.by_text)]
-    if all_fit_text and twofold and not are_texts:
+    ambiguous = [at for at, each in answered.items() if each.by_index not in (None, each.by_text)]
+    if all_fit_text and ambiguous and not are_texts:
         log.warning(
             "%s: its answer is taken as a letter or a number from 0, though it is also an option.",
-            twofold[0],
+            ambiguous[0],
         )
     return [_with_answer(row, answer, are_texts) for row, answer in found]
 
 
 def _with_answer(row: QuestionRow, answer: _Answer, is_text: bool) -> QuestionRow:
-    letter = answer.by_text if is_text or answer.is_only_text else answer.by_place
+    letter = answer.by_text if is_text or answer.is_only_text else answer.by_index
     if answer.text and not letter:
         letters = ", ".join(row.question.letters)
         raise UserError(f"{row.place}: its answer is {answer.text!r:.40}; give one of {letters}.")
@@ -103,7 +108,7 @@ def _options(cells: dict[str, Any]) -> list[str]:
     elif isinstance(listed, str):
         listed = parse_json(listed, "the list of choices")
     options = list(map(_text, listed)) if isinstance(listed, list) else []
-    while options and not options[-1].strip():  # in a table, it has fewer than the others
+    while options and not options[-1].strip():  # a table pads short rows with empty cells
         options.pop()
     if not 2 <= len(options) <= len(LETTERS):
         needs = "2 to 26 options, in the columns A, B, C and so on, or in a list `choices`"
@@ -113,10 +118,10 @@ def _options(cells: dict[str, Any]) -> list[str]:
 
 def _answer(cell: Any, question: Question) -> _Answer:
     letters, text = list(question.letters), _text(cell).strip()
-    by_place = text.upper() if text.upper() in letters else None
+    by_index = text.upper() if text.upper() in letters else None
     if type(cell) is int and 0 <= cell < len(letters):
-        by_place = letters[cell]
+        by_index = letters[cell]
     pairs = zip(letters, question.options, strict=True)
     same = [letter for letter, option in pairs if text and option.strip() == text]
-    may_count = text.isdecimal() and float(text) <= len(letters)
-    return _Answer(text, by_place, same[0] if len(same) == 1 else None, may_count)
+    may_be_one_based = text.isdecimal() and float(text) <= len(letters)
+    return _Answer(text, by_index, same[0] if len(same) == 1 else None, may_be_one_based)

@@ -62,7 +62,7 @@ def _built_in(name: str, keys: dict[str, Any]) -> BuiltIn:
 
 
 def _text(completion: Any) -> str:
-    """Of messages, the last one, with its reasoning."""
+    """A completion as text. Of a list of messages, that is the last one, with its reasoning."""
     match completion:
         case str():
             return completion

@@ -1,4 +1,4 @@
-"""What `eval` needs of each way to test a model."""
+"""The interface of an eval task, and the statistics of the scores that it gives."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -8,40 +8,50 @@ from typing import Protocol
 from raytune_llm.serving.batch import BatchJob, Record
 from raytune_llm.storage.location import Location
 
-BatchRunner = Callable[[BatchJob], Iterable[Record]]  # has the work done, wherever that is
-# For each line of the report, a value for each of its items; None if that item has none.
+# Runs batch inference, on Ray or in this process, and gives a record for each item, in order.
+BatchRunner = Callable[[BatchJob], Iterable[Record]]
+# By metric or subject, a score for each item; None where an item could not be scored.
 Scores = dict[str, list[float | None]]
-
-
-class EvalTask(BatchJob, Protocol):
-    def mark(self, records: list[Record], folder: Location) -> Scores:
-        """It also writes the model's answers. Each model gets the same items, in the same order."""
-
+# `mean`, `stderr` and `count`; against a baseline, also `difference`, `low` and `high`.
+Summary = dict[str, float | None]
 
 _Z = NormalDist().inv_cdf(0.975)
 
-Summary = dict[str, float | None]
+
+class EvalTask(BatchJob, Protocol):
+    """Batch inference that can be scored. Every model gets the same items, in the same order."""
+
+    def score(self, records: list[Record], folder: Location) -> Scores:
+        """Scores a model's records, and writes its predictions to `folder`."""
 
 
-def summarise(marks: Sequence[float | None], baseline: Sequence[float | None] = ()) -> Summary:
-    """A difference is over the items that both have. One item has no error, and no interval."""
-    values = [value for value in marks if value is not None]
-    found: Summary = {"mean": fmean(values), "stderr": _error(values), "count": len(values)}
-    pairs = zip(marks, baseline, strict=False)
+def summarise(scores: Sequence[float | None], baseline: Sequence[float | None] = ()) -> Summary:
+    """The mean with its standard error, and the paired difference from `baseline`.
+
+    The difference is over the items that both have a score for; `low` and `high` bound its 95%
+    confidence interval. With a single item, the standard error and the interval are None.
+    """
+    values = [value for value in scores if value is not None]
+    found: Summary = {
+        "mean": fmean(values),
+        "stderr": _standard_error(values),
+        "count": len(values),
+    }
+    pairs = zip(scores, baseline, strict=False)
     if differences := [a - b for a, b in pairs if a is not None and b is not None]:
-        mean, error = fmean(differences), _error(differences)
+        mean, error = fmean(differences), _standard_error(differences)
         found |= {"difference": mean, "low": None, "high": None}
         if error is not None:
-            margin = _student(len(differences) - 1) * error
+            margin = _student_t(len(differences) - 1) * error
             found |= {"low": mean - margin, "high": mean + margin}
     return found
 
 
-def _error(values: list[float]) -> float | None:
+def _standard_error(values: list[float]) -> float | None:
     return stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
-def _student(degrees: int) -> float:
+def _student_t(degrees: int) -> float:
     """Student's t for 95%, by Cornish and Fisher's series. From 3 degrees it is within 1%."""
     if degrees < 3:
         return (12.706, 4.303)[degrees - 1]

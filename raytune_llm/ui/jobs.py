@@ -18,6 +18,7 @@ from raytune_llm.cluster.connect import connected
 from raytune_llm.config.commands import UiSettings
 from raytune_llm.errors import UserError, first_line, redact
 from raytune_llm.process import environment
+from raytune_llm.ray_compat import dashboard_url
 from raytune_llm.ui.submission import ENTRYPOINT, Submission
 
 log = logging.getLogger(__name__)
@@ -110,8 +111,7 @@ def connect_jobs(settings: UiSettings) -> Iterator[JobClient]:
     else:
         with ExitStack() as stack:
             stack.enter_context(connected(dashboard=True))
-            dashboard = ray._private.worker._global_node.webui_url
-            jobs = JobClient(_client(f"http://{dashboard}"), sys.executable)
+            jobs = JobClient(_client(dashboard_url()), sys.executable)
             stack.enter_context(suppress(UserError))  # the cluster may be gone already
             stack.callback(jobs.stop_all)
             yield jobs

@@ -1,10 +1,8 @@
 """`eval` in this process. The oracle is a plain forward pass on one question at a time."""
 
-import csv
 import json
 import logging
 import math
-import random
 import shutil
 from types import SimpleNamespace
 
@@ -17,38 +15,15 @@ from raytune_llm import UserError
 from raytune_llm.config.load import load_eval_configs
 from raytune_llm.evaluation.benchmark import load_benchmark
 from raytune_llm.evaluation.comparison import Comparison
-from raytune_llm.evaluation.generation import overlap
-from raytune_llm.evaluation.multiple_choice import MultipleChoiceTask
+from raytune_llm.evaluation.generation import bleu_and_rouge
 from raytune_llm.evaluation.task import summarise
 from raytune_llm.models.hardware import Hardware
 from tests.support import tiny
+from tests.support.mmlu import prepared, questions, write_csv, write_mmlu
 from tests.support.online import own_code
 
 CPU = Hardware.detect("float32", gpu=False)
-CATEGORIES = {"anatomy": "Other", "astronomy": "STEM", "college_physics": "STEM"}
 HEADER = "The following are multiple choice questions (with answers) about {}.\n\n"
-
-
-def questions(count, seed):
-    rng = random.Random(seed)
-    return [
-        [f"{tiny.words(rng, 3)} {n}?", *(tiny.words(rng, 1) for _ in "ABCD"), rng.choice("ABCD")]
-        for n in range(count)
-    ]
-
-
-def write_csv(path, rows):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows(rows)
-    return str(path)
-
-
-def write_mmlu(root):
-    for number, subject in enumerate(CATEGORIES):
-        write_csv(root / f"mmlu/data/dev/{subject}_dev.csv", questions(3, 10 + number))
-        write_csv(root / f"mmlu/data/test/{subject}_test.csv", questions(7 + number, number))
-    return root
 
 
 def item(row, cue="\nAnswer: "):
@@ -58,11 +33,6 @@ def item(row, cue="\nAnswer: "):
 def likeliest(model, ids, letters):
     with torch.no_grad():
         return "ABCD"[model(torch.tensor([ids])).logits[0, -1, letters].argmax()]
-
-
-def prepared(**keys):
-    (config,) = load_eval_configs(keys)
-    return MultipleChoiceTask.of(config, load_benchmark(config))
 
 
 @pytest.fixture
@@ -103,7 +73,7 @@ def test_choices_equal_a_plain_forward_pass_and_every_question_counts(
     found = evaluate(**mmlu, template=template, model_name_or_path=model_folder)
     tokenizer, right = tiny.make_tokenizer(), {}
     letters = tokenizer.convert_tokens_to_ids(list("ABCD"))
-    subjects = prepared(**mmlu, model_name_or_path=model_folder).task.subjects
+    subjects = prepared(**mmlu, model_name_or_path=model_folder).benchmark.subjects
     for number, subject in enumerate(subjects):
         shots = [[each.text, *each.options, each.answer] for each in subject.shots]
         assert len(shots) == 2 and all(shot in questions(3, 10 + number) for shot in shots)
@@ -142,9 +112,9 @@ def test_choices_equal_a_plain_forward_pass_and_every_question_counts(
 
 def test_a_subjects_shots_are_computed_once(evaluate, mmlu, model_folder):
     keys = mmlu | {"subjects": "college_physics"}
-    exam = prepared(**keys, model_name_or_path=model_folder)
-    (subject,) = exam.benchmark.subjects
-    lengths = [len(exam.prompt(subject, each, 2).ids) for each in subject.questions]
+    task = prepared(**keys, model_name_or_path=model_folder)
+    (subject,) = task.benchmark.subjects
+    lengths = [len(task.prompt(subject, each, 2).ids) for each in subject.questions]
     computed = [record["computed"] for record in evaluate(**keys).records]
     assert computed[0] == lengths[0] > 250
     assert max(computed[1:]) < 100
@@ -168,9 +138,9 @@ def test_the_scored_token_is_the_one_that_would_follow_the_prompt(tmp_path, mmlu
         ({"template": "vanilla", "lang": "zh"}, "答案\N{FULLWIDTH COLON}", ""),
         ({}, "Answer:<|end|>\n<|start|>assistant\n", ""),
     ]:
-        exam = prepared(**mmlu, **keys, model_name_or_path=folder)
-        subject = exam.benchmark.subjects[0]
-        ids, letters = exam.prompt(subject, subject.questions[0], 2)
+        task = prepared(**mmlu, **keys, model_name_or_path=folder)
+        subject = task.benchmark.subjects[0]
+        ids, letters = task.prompt(subject, subject.questions[0], 2)
         assert tokenizer.decode(ids).endswith(end)
         assert letters == {tokens.index(space + letter): letter for letter in "ABCD"}
 
@@ -195,7 +165,7 @@ def test_options_that_look_like_missing_values_or_numbers_are_text(tmp_path, mod
     write_csv(tmp_path / "mmlu/data/test/anatomy_test.csv", rows)
     (subject,) = prepared(
         task="mmlu", task_dir=tmp_path, model_name_or_path=model_folder
-    ).task.subjects
+    ).benchmark.subjects
     assert [[q.text, *q.options] for q in subject.questions] == [row[:5] for row in rows]
     assert [q.answer for q in subject.questions] == ["B", "D"]
 
@@ -229,7 +199,7 @@ def test_a_long_question_loses_shots_first_and_is_counted(evaluate, mmlu, caplog
     rows[1][0], rows[2][0] = "x" * 300, "y" * 900
     write_csv(mmlu["task_dir"] / "mmlu/data/test/anatomy_test.csv", rows)
     found = evaluate(**mmlu, subjects="anatomy")
-    lost = [(each["lost_shots"], each["is_cut"]) for each in found.records]
+    lost = [(each["lost_shots"], each["is_truncated"]) for each in found.records]
     assert lost == [(False, False), (True, False), (True, True)]
     assert found.scores[0]["Average"]["count"] == 3
     assert "2 of 3 questions were too long" in caplog.text
@@ -267,7 +237,7 @@ def test_the_real_benchmarks_are_read_whole(real_data, model_folder):
         "cmmlu": {"agronomy": 169, "logical": 123},
     }.items():
         keys = {"task": task, "task_dir": real_data / "evaluation"}
-        found = prepared(**keys, model_name_or_path=model_folder).task
+        found = prepared(**keys, model_name_or_path=model_folder).benchmark
         assert {each.id: len(each.questions) for each in found.subjects} == counts
         assert found.has_answers and all(len(each.shots) == 5 for each in found.subjects)
 
@@ -276,11 +246,11 @@ def test_models_are_compared_question_by_question(evaluate, mmlu, model_folder, 
     other = tiny.save_model(tmp_path / "other", tiny.nudged(0.2))
     found = evaluate(**mmlu, model_name_or_path=[model_folder, other])
     answers = [row[5] for number in range(3) for row in questions(7 + number, number)]
-    marks = []
+    scores = []
     for path in sorted(found.folder.glob("*/results.json")):
         chosen = [x for each in json.loads(path.read_text()).values() for x in each.values()]
-        marks.append(100.0 * torch.tensor([a == b for a, b in zip(chosen, answers, strict=True)]))
-    differences = marks[1] - marks[0]
+        scores.append(100.0 * torch.tensor([a == b for a, b in zip(chosen, answers, strict=True)]))
+    differences = scores[1] - scores[0]
     mean, margin = differences.mean().item(), 2.0687 * differences.std().item() / 24**0.5
     second = found.scores[1]["Average"]
     assert margin > 0
@@ -299,13 +269,15 @@ def test_the_interval_has_students_t_from_the_tables(count, t):
 
 
 def test_bleu_and_rouge_on_cases_worked_by_hand():
-    found = overlap("a b c d", "a b x d")
+    found = bleu_and_rouge("a b c d", "a b x d")
     assert [found[f"rouge-{n}"] for n in "12l"] == pytest.approx([75, 100 / 3, 75], abs=1e-4)
     # Of the character n-grams, 6 of 7, 4 of 6, 2 of 5 and 1 of 4 are in the label.
     assert found["bleu-4"] == pytest.approx(100 * (6 / 7 * 4 / 6 * 2 / 5 * 1 / 4) ** 0.25)
-    assert set(overlap("", "a lamp").values()) == {0}
-    assert overlap("今天天气很好", "今天天气很好") == pytest.approx(dict.fromkeys(found, 100))
-    assert overlap(*[" ".join(map(str, range(1100)))] * 2)["rouge-l"] == pytest.approx(100)
+    assert set(bleu_and_rouge("", "a lamp").values()) == {0}
+    assert bleu_and_rouge("今天天气很好", "今天天气很好") == pytest.approx(
+        dict.fromkeys(found, 100)
+    )
+    assert bleu_and_rouge(*[" ".join(map(str, range(1100)))] * 2)["rouge-l"] == pytest.approx(100)
 
 
 def test_answers_are_written_and_scored_by_labels_functions_and_models(

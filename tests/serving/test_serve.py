@@ -22,10 +22,11 @@ from ray import serve
 from ray._private.authentication.http_token_authentication import get_auth_headers_if_auth_enabled
 
 import raytune_llm
-from tests.evaluation.test_eval import CPU, prepared, write_mmlu
+from raytune_llm.models.hardware import Hardware
 from tests.serving.test_api import ASK, expected
 from tests.support import tiny
 from tests.support.chats import turns
+from tests.support.mmlu import prepared, write_mmlu
 from tests.support.models import reloaded
 from tests.support.on_ray import (
     BIN,
@@ -199,7 +200,8 @@ def test_eval_on_two_copies_equals_one_process(cluster, model_folder, tmp_path):
     exam = prepared(**keys)
     chosen = json.loads((tmp_path / "out/results.json").read_text())
     assert [letter for subject in chosen.values() for letter in subject.values()] == [
-        record["choice"] for record in exam.start(CPU)(list(exam.items()))
+        record["choice"]
+        for record in exam.start(Hardware.detect("float32", gpu=False))(list(exam.items()))
     ]
     assert found[model_folder]["Average"]["count"] == 24
 
