@@ -1,1 +1,1 @@
-"""A sweep without Ray: its space, its metric, which point comes next, and what it leaves."""
+"""The parts of a sweep that need no Ray: search space, metric, sampler, state and results."""

@@ -1,4 +1,4 @@
-"""What trials are compared by, and whether the space leaves that comparable."""
+"""The metric that ranks trials, and the check that the search space does not rescale it."""
 
 import logging
 from collections.abc import Collection
@@ -12,21 +12,22 @@ from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_IMPLICIT = ["rewards/margins", "rewards/chosen", "rewards/rejected"]
-_OF_PAIRS = ["accuracy", "loss", "rewards/accuracies", *_IMPLICIT]
-_OF_ANSWERS = ["reward", "loss", "completions/mean_length", "completions/clipped_ratio"]
-# The first is the default.
+_IMPLICIT_REWARDS = ["rewards/margins", "rewards/chosen", "rewards/rejected"]
+_PAIR_METRICS = ["accuracy", "loss", "rewards/accuracies", *_IMPLICIT_REWARDS]
+_ROLLOUT_METRICS = ["reward", "loss", "completions/mean_length", "completions/clipped_ratio"]
+# By stage, without the `eval_` prefix. The first is the default.
 _METRICS = {
     "pt": ["loss", "perplexity"],
     "sft": ["loss"],
-    **dict.fromkeys(("rm", "dpo", "orpo", "cpo", "simpo"), _OF_PAIRS),
-    "kto": ["loss", *_IMPLICIT],
-    "ppo": [*_OF_ANSWERS, "kl"],
-    "grpo": _OF_ANSWERS,
+    **dict.fromkeys(("rm", "dpo", "orpo", "cpo", "simpo"), _PAIR_METRICS),
+    "kto": ["loss", *_IMPLICIT_REWARDS],
+    "ppo": [*_ROLLOUT_METRICS, "kl"],
+    "grpo": _ROLLOUT_METRICS,
     "gkd": ["divergence", "loss"],
 }
 
-_SECTIONS_OF_THE_LOSS = (
+# Config sections whose keys change what the loss measures, except for _TRAINING_ONLY_KEYS.
+_LOSS_SECTIONS = (
     "mask",
     "pair",
     "kto",
@@ -38,17 +39,18 @@ _SECTIONS_OF_THE_LOSS = (
     "ref",
     "guide",
 )
-_ONLY_OF_TRAINING = {"ppo_epochs", "num_iterations", "reward_timeout", "reward_num_workers"}
-_OF_THE_ROWS = {"eval_dataset", "eval_split", "val_size", "template", "cutoff_len"}
-_OF_THE_HELD_OUT_ROWS = {"dataset", "max_samples", "seed"}
+_TRAINING_ONLY_KEYS = {"ppo_epochs", "num_iterations", "reward_timeout", "reward_num_workers"}
+# Keys that change the evaluated tokens: always, and when `val_size` holds rows out.
+_EVAL_DATA_KEYS = {"eval_dataset", "eval_split", "val_size", "template", "cutoff_len"}
+_HELD_OUT_KEYS = {"dataset", "max_samples", "seed"}
 
 
 class Metric(NamedTuple):
-    name: str  # as the log has it
-    mode: str
+    name: str  # as in the training log, such as eval_loss
+    mode: str  # min or max
 
     def cost(self, value: float) -> float:
-        """Less is better."""
+        """The value with its sign set so that lower is better."""
         return value if self.mode == "min" else -value
 
 
@@ -56,7 +58,7 @@ def metrics_of(config: TrainConfig) -> list[str]:
     names = _METRICS[config.stage]
     if "reward" not in names:
         return names
-    if not config.rewards.count:  # it has only a teacher
+    if not config.rewards.count:  # GRPO with a teacher and no reward
         return ["teacher_kl", *names[1:]]
     return [*names, *(f"rewards/{name}/mean" for name in config.rewards.names)]
 
@@ -70,16 +72,18 @@ def choose_metric(settings: SweepSettings, config: TrainConfig, varied: Collecti
             f"Choose from: {', '.join(f'eval_{each}' for each in known)}."
         )
     if rescaling := sorted(varied & _keys_that_rescale(name, config)):
-        fair = [each for each in known if not varied & _keys_that_rescale(each, config)]
-        way_out = (
-            f"Use `sweep.metric: eval_{fair[0]}`" if fair else "Sweep each of its values apart"
+        comparable = [each for each in known if not varied & _keys_that_rescale(each, config)]
+        advice = (
+            f"Use `sweep.metric: eval_{comparable[0]}`"
+            if comparable
+            else "Sweep each of its values apart"
         )
         raise UserError(
             f"`{rescaling[0]}` changes what eval_{name} measures, so its trials cannot be "
-            f"compared by it. {way_out}."
+            f"compared by it. {advice}."
         )
-    of_rows = _OF_THE_ROWS | (_OF_THE_HELD_OUT_ROWS if config.evaluation.val_size else set())
-    for key in sorted(varied & (of_rows | {"model_name_or_path"})):
+    data_keys = _EVAL_DATA_KEYS | (_HELD_OUT_KEYS if config.evaluation.val_size else set())
+    for key in sorted(varied & (data_keys | {"model_name_or_path"})):
         log.warning("`%s` can change the evaluated tokens, and not only how well they fit.", key)
     return Metric(f"eval_{name}", settings.mode or ("min" if is_better_low(name) else "max"))
 
@@ -87,11 +91,13 @@ def choose_metric(settings: SweepSettings, config: TrainConfig, varied: Collecti
 def _keys_that_rescale(name: str, config: TrainConfig) -> set[str]:
     def keys_of(*sections: str) -> set[str]:
         found = (getattr(config, each) for each in sections if hasattr(config, each))
-        return {option.name for section in found for option in fields(section)} - _ONLY_OF_TRAINING
+        return {
+            option.name for section in found for option in fields(section)
+        } - _TRAINING_ONLY_KEYS
 
     if name in ("loss", "perplexity"):
-        return keys_of(*_SECTIONS_OF_THE_LOSS, "reward") | {"temperature"}
-    if name in _IMPLICIT:
+        return keys_of(*_LOSS_SECTIONS, "reward") | {"temperature"}
+    if name in _IMPLICIT_REWARDS:
         return {"pref_beta", "pref_loss", "ld_alpha"} | keys_of("ref")
     if name in ("divergence", "teacher_kl"):
         return keys_of("guide") | {"beta", "temperature", "gkd_logits_topk"}

@@ -1,4 +1,4 @@
-"""report.html: one file with no script and no link. Charts are images, so text in them is inert."""
+"""report.html: self-contained, with no scripts. Charts are images, so their text cannot run."""
 
 import base64
 import io
@@ -24,8 +24,8 @@ def as_html(sweep: Sweep) -> str:
     state, ranked = sweep.state, sweep.state.ranked()
     ordered = [*ranked, *(trial for trial in state.trials if trial not in ranked)]
     with mpl.rc_context(_STYLE):  # type: ignore[arg-type]
-        curves = {state.metric.name: _evaluations(state), "training loss": _losses(state)}
-        settings = {key: _against(state, key, each) for key, each in sweep.space.items()}
+        curves = {state.metric.name: _plot_evaluations(state), "training loss": _plot_losses(state)}
+        settings = {key: _plot_score_against(state, key, each) for key, each in sweep.space.items()}
     template = jinja2.Template(
         Path(__file__).with_suffix(".html").read_text(encoding="utf-8"), autoescape=True
     )
@@ -41,29 +41,29 @@ def as_html(sweep: Sweep) -> str:
     )
 
 
-def _evaluations(state: SweepState) -> str:
+def _plot_evaluations(state: SweepState) -> str:
     axes = _axes("step", state.metric.name)
     for trial in reversed(state.ranked()):
         steps, _, values = zip(*trial.evaluations, strict=True)
-        axes.plot(steps, values, ".-", **_look(trial, state))
+        axes.plot(steps, values, ".-", **_line_style(trial, state))
     return _image(axes)
 
 
-def _losses(state: SweepState) -> str:
+def _plot_losses(state: SweepState) -> str:
     axes = _axes("step", "training loss")
     for trial in reversed(state.ranked()):
         records = [each for each in RunFolder(state.folder_of(trial)).records() if "loss" in each]
         steps, losses = ([each[key] for each in records] for key in ("current_steps", "loss"))
-        axes.plot(steps, losses, linewidth=1, **_look(trial, state))
+        axes.plot(steps, losses, linewidth=1, **_line_style(trial, state))
     return _image(axes)
 
 
-def _against(state: SweepState, key: str, dimension: Dimension) -> str:
+def _plot_score_against(state: SweepState, key: str, dimension: Dimension) -> str:
     axes = _axes(key, state.metric.name)
     for trial in reversed(state.ranked()):
         value = trial.point[key]
         place = dimension.values.index(value) if dimension.is_listed else value
-        axes.plot(place, trial.score, "o", **_look(trial, state))
+        axes.plot(place, trial.score, "o", **_line_style(trial, state))
     if dimension.is_listed:
         labels = [as_text(value)[-24:] for value in without_secrets(dimension.values)]
         axes.set_xticks(range(len(labels)), labels, rotation=20 * (len("".join(labels)) > 40))
@@ -74,16 +74,16 @@ def _against(state: SweepState, key: str, dimension: Dimension) -> str:
     return _image(axes)
 
 
-def _look(trial: Trial, state: SweepState) -> dict[str, Any]:
+def _line_style(trial: Trial, state: SweepState) -> dict[str, Any]:
     kind = (
         "best" if trial is state.best else "finished" if trial.status == "finished" else "stopped"
     )
     return {"color": _COLOURS[kind], "label": kind}
 
 
-def _axes(across: str, up: str) -> Any:
+def _axes(xlabel: str, ylabel: str) -> Any:
     axes = Figure(figsize=(5, 3.2), layout="constrained").subplots()
-    axes.set(xlabel=across, ylabel=up)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
     return axes
 
 

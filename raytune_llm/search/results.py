@@ -1,4 +1,4 @@
-"""What a sweep leaves in its folder."""
+"""Writes a sweep's results (trials.csv, report.html, best.yaml, best/) and prunes its trials."""
 
 import logging
 import shutil
@@ -19,20 +19,20 @@ from raytune_llm.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-_BULKY = ("checkpoint-*", "*.safetensors*", "tokenizer.json", f"{MERGED_ADAPTERS}/*")
+_LARGE_FILES = ("checkpoint-*", "*.safetensors*", "tokenizer.json", f"{MERGED_ADAPTERS}/*")
 
 
 def prune(state: SweepState) -> None:
-    """A trial that has lost keeps its logs, and nothing that could pass for a model."""
+    """Deletes the model files of each ended trial but the best. Their logs stay."""
     best = state.best
     for trial in state.trials:
         if trial.status != "running" and trial is not best and not trial.is_pruned:
-            RunFolder(state.folder_of(trial)).remove(_is_of_a_model)
+            RunFolder(state.folder_of(trial)).remove(_is_model_file)
             trial.is_pruned = True
 
 
-def _is_of_a_model(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in (*MARKS_OF_A_MODEL, *_BULKY))
+def _is_model_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in (*MARKS_OF_A_MODEL, *_LARGE_FILES))
 
 
 def write_results(sweep: Sweep) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     report = state.written.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
     if not (best := state.best):
         first = next((trial for trial in state.trials if trial.status == "failed"), None)
-        if not first:  # one that starts again can be stopped by those that it had stopped
+        if not first:  # ASHA can stop a resumed trial in favour of those it had stopped
             raise UserError(f"No trial finished: all stopped early. See {table}.")
         raise UserError(
             f"No trial finished; {table} has the reasons. The first, in "
@@ -70,8 +70,8 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
 
 
 def _keep_as_best(source: RunFolder, target: RunFolder) -> None:
-    """A copy, without its checkpoints and without what the user has put there."""
-    if _holds_copy(target, source):  # it may have been edited, or be the only one by now
+    """Copies the best trial to `best/`, without its checkpoints or any file of the user's."""
+    if _holds_copy(target, source):  # keep it: it may be edited, or the only copy left
         return
     if not _holds_model(source):
         raise UserError(
@@ -87,7 +87,7 @@ def _keep_as_best(source: RunFolder, target: RunFolder) -> None:
 
 
 def _holds_copy(target: RunFolder, source: RunFolder) -> bool:
-    """The source may be gone, so the copy's run.json says which trial it is."""
+    """Whether `target` is a copy of that trial. Reads only `target`: the trial may be deleted."""
     records = [RUN_FILE, RESULTS_FILE]
     if target.written.ours(records) != records or not _holds_model(target):
         return False

@@ -1,4 +1,4 @@
-"""Which point is tried next. Grid keys are crossed, and Optuna draws the rest."""
+"""Suggests the next point of the search space. Grid keys are crossed; Optuna samples the rest."""
 
 import math
 import random
@@ -19,14 +19,14 @@ from raytune_llm.errors import UserError
 from raytune_llm.search.space import Dimension, Point, Space
 from raytune_llm.search.state import Trial
 
-_USUAL_TRIALS, _MOST_TRIALS = 16, 10_000
-_DRAWS_FOR_A_NEW_POINT = 200
+_DEFAULT_TRIALS, _MAX_TRIALS = 16, 10_000
+_MAX_DRAWS = 200  # to find a point that has not been tried
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class PointSampler:
-    """It keeps no state: a point follows from the seed and from the trials so far."""
+    """Stateless: the next point depends only on the seed and the trials so far, so it resumes."""
 
     def __init__(self, space: Space, settings: SweepSettings) -> None:
         is_grid = all(each.kind == "grid" for each in space.values())
@@ -38,25 +38,26 @@ class PointSampler:
                 raise UserError(
                     f"`search: grid` needs a list of values, and `{ranges[0]}` has none."
                 )
-        else:  # a search that is asked to draw from a grid takes that for a choice
+        else:  # tpe or random on a pure grid treats its keys as `choice`
             self._crossed = [k for k, each in space.items() if each.kind == "grid" and not is_grid]
         cells = math.prod(len(space[key].values) for key in self._crossed)
-        usual = _MOST_TRIALS if settings.time_budget_s else _USUAL_TRIALS
-        draws = settings.num_samples or max(usual // cells, 1)
+        default = _MAX_TRIALS if settings.time_budget_s else _DEFAULT_TRIALS
+        draws = settings.num_samples or max(default // cells, 1)
         self.count = int(min(cells * draws, math.prod(each.size for each in space.values())))
-        if self.count > _MOST_TRIALS:
-            raise UserError(f"That is {self.count:,} trials, and the limit is {_MOST_TRIALS:,}.")
+        if self.count > _MAX_TRIALS:
+            raise UserError(f"That is {self.count:,} trials, and the limit is {_MAX_TRIALS:,}.")
         self._cells = list(product(*(space[key].values for key in self._crossed)))
-        random.Random(self._seed).shuffle(self._cells)  # ASHA should not meet them from bad to good
+        random.Random(self._seed).shuffle(self._cells)  # from worst to best, ASHA would stop none
 
     def suggest(self, trials: Sequence[Trial], ranked: Sequence[Trial]) -> Point | None:
+        """A point that has not been tried, or None at the end. `ranked` is from best to worst."""
         if len(trials) >= self.count:
             return None
         cell = dict(zip(self._crossed, self._cells[len(trials) % len(self._cells)], strict=True))
         drawn = {key: _distribution(each) for key, each in self._space.items() if key not in cell}
-        seed, tried = self._seed + _MOST_TRIALS * len(trials), [trial.point for trial in trials]
+        seed, tried = self._seed + _MAX_TRIALS * len(trials), [trial.point for trial in trials]
         study = self._study(trials, ranked, seed % 2**32)
-        for _ in range(_DRAWS_FOR_A_NEW_POINT):
+        for _ in range(_MAX_DRAWS):
             found = study.ask(drawn).params
             point = {
                 k: cell[k] if k in cell else _value(d, found[k]) for k, d in self._space.items()
@@ -68,7 +69,7 @@ class PointSampler:
         return None
 
     def importances(self, trials: Sequence[Trial], ranked: Sequence[Trial]) -> dict[str, float]:
-        """By PED-ANOVA: how unlike the others the best third of the trials are in each key."""
+        """Each key's importance by PED-ANOVA: how the best third of trials differ from the rest."""
         if len(ranked) < 3:
             return {}
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=1 / 3)
@@ -76,7 +77,7 @@ class PointSampler:
         return optuna.importance.get_param_importances(study, evaluator=evaluator)
 
     def _study(self, trials: Sequence[Trial], ranked: Sequence[Trial], seed: int) -> optuna.Study:
-        """A trial's value is its rank, which sets stopped and failed ones beside finished ones."""
+        """A study of the ended trials. Its objective is the rank: failed trials have no score."""
         sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
         if self.search == "tpe":
             first = min(max(self.count // 3, 3), 10)
@@ -94,7 +95,7 @@ class PointSampler:
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:
-    """A listed value is drawn as its index, since it may be a list itself."""
+    """A listed value is sampled by its index, since it may be a list itself."""
     if dimension.is_listed:
         return CategoricalDistribution(range(len(dimension.values)))
     low, high = dimension.values

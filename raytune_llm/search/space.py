@@ -1,4 +1,4 @@
-"""The keys that a sweep varies."""
+"""The search space: the config keys that a sweep varies, and the values that each may take."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ from raytune_llm.errors import UserError
 
 _LISTS, _RANGES = ("grid", "choice"), ("uniform", "loguniform", "randint")
 _KINDS = (*_LISTS, *_RANGES)
-# All trials have these in common.
+# Keys that cannot vary between trials.
 _FIXED = {
     "output_dir",
     "overwrite_output_dir",
@@ -27,8 +27,10 @@ _FIXED = {
 
 @dataclass(frozen=True)
 class Dimension:
-    kind: str
-    values: list[Any]  # a range's two ends
+    """The values that one key may take."""
+
+    kind: str  # one of _KINDS
+    values: list[Any]  # the listed values, or a range's two ends
 
     @property
     def is_listed(self) -> bool:
@@ -42,7 +44,7 @@ class Dimension:
 
 
 Space = dict[str, Dimension]
-Point = dict[str, Any]
+Point = dict[str, Any]  # a value for each key of the space
 
 
 def read_space(given: Mapping[str, Any]) -> Space:
@@ -60,8 +62,8 @@ def check_keys(space: Space, stage: type[TrainConfig]) -> None:
 def default_space(config: TrainConfig, makes_new_adapter: bool) -> Space:
     if not config.tuning.makes_adapter:
         return {"learning_rate": Dimension("loguniform", [1e-6, 1e-4])}
-    rates = [1e-5, 5e-4] if config.compares_log_probs else [3e-5, 2e-3]
-    space = {"learning_rate": Dimension("loguniform", rates)}
+    bounds = [1e-5, 5e-4] if config.compares_log_probs else [3e-5, 2e-3]
+    space = {"learning_rate": Dimension("loguniform", bounds)}
     if makes_new_adapter and config.tuning.finetuning_type == "lora":
         space["lora_rank"] = Dimension("choice", [4, 8, 16, 32, 64])
         space["lora_alpha"] = Dimension("choice", [8, 16, 32, 64])
@@ -72,7 +74,7 @@ def default_space(config: TrainConfig, makes_new_adapter: bool) -> Space:
 
 
 def _leaves(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """A dotted key, such as `peft_config.init_r`, has become nested mappings on its way here."""
+    """Each (dotted key, spec). The parser has nested a key such as `peft_config.init_r`."""
     for name, value in given.items():
         key = prefix + name
         is_mapping = isinstance(value, Mapping) or str(value).lstrip().startswith("{")

@@ -1,4 +1,4 @@
-"""sweep.json: what a sweep is, and what became of each trial. A resumed one goes on from it."""
+"""sweep.json: a sweep's settings and the state of each trial. A sweep resumes from this file."""
 
 import re
 import time
@@ -22,51 +22,58 @@ from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json, as_stor
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
 BEST_FILE, BEST_FOLDER, _TRIALS = "best.yaml", "best", "trials"
 
-_WRITTEN_FILE = ".written-by-sweep.json"  # a run in this folder must not take these for its own
+# Not a run's manifest file: a run in the same folder must not take the sweep's files for its own.
+_MANIFEST_FILE = ".written-by-sweep.json"
 _RESULTS = (TABLE_FILE, REPORT_FILE, BEST_FILE)
 _TRIAL = re.compile(r"trial-\d{3,}")
 
 
 @dataclass
 class Trial:
+    """One point of the search space, and how it did. The field names are keys in sweep.json."""
+
     number: int
     point: Point
     status: Literal["running", "finished", "stopped", "failed"] = "running"
-    # For each evaluation: the step, the share of all steps, and the metric.
+    # For each evaluation: the step, the fraction of all steps, and the metric.
     evaluations: list[list[float]] = field(default_factory=list)
-    score: float | None = None  # the last of those, or that of the model that was saved
+    score: float | None = None  # the metric at the last evaluation, or of the saved model
     seconds: float = 0.0
-    start_seconds: float | None = None  # from being drawn to its first step's beginning
-    reason: str = ""
-    losses: int = 0  # how often its driver was lost
-    is_pruned: bool = False
-    settled: dict[str, Any] = field(default_factory=dict)  # keys that the sweep chose for it
+    start_seconds: float | None = None  # from being suggested to the start of its first step
+    reason: str = ""  # why it failed
+    losses: int = 0  # how often its driver process died
+    is_pruned: bool = False  # its weights and checkpoints have been deleted
+    settled: dict[str, Any] = field(default_factory=dict)  # config keys that the sweep set for it
 
     @property
     def name(self) -> str:
         return f"trial-{self.number:03d}"
 
     @property
-    def share(self) -> float:
+    def progress(self) -> float:
+        """The fraction of its steps that it had taken at its last evaluation."""
         return self.evaluations[-1][1] if self.evaluations else 0.0
 
-    def see(self, step: int, share: float, score: float) -> None:
+    def see(self, step: int, progress: float, score: float) -> None:
         earlier = [each for each in self.evaluations if each[0] < step]  # a restart repeats steps
-        self.evaluations, self.score = [*earlier, [step, share, score]], score
+        self.evaluations, self.score = [*earlier, [step, progress, score]], score
 
 
 class SweepState:
+    """A sweep's trials and its folder. `open` loads them, and `start` makes the first write."""
+
     def __init__(
         self, folder: Location, metric: Metric, identity: dict[str, Any], space: Space
     ) -> None:
-        """`identity` is all that must be the same for two sets of trials to be one sweep."""
+        """`identity` holds the settings that must be unchanged for a stored sweep to resume."""
         self.folder, self.metric = folder, metric
-        self.written = Manifest(folder, _WRITTEN_FILE, earlier=partial(_files_of_sweep, folder))
+        self.written = Manifest(folder, _MANIFEST_FILE, earlier=partial(_files_of_sweep, folder))
         self.trials: list[Trial] = []
         self.is_finished = False
         self._identity, self._space = identity, space
-        self._overwrites = self._is_to_clear = False
-        self.recorded: dict[str, Any] | None = None  # what its trials take the data to be
+        self._overwrites = self._must_clear = False
+        # The data's digests, the template's date and the held-out split, shared by all trials.
+        self.recorded: dict[str, Any] | None = None
         self._started = time.monotonic()
 
     @property
@@ -78,12 +85,12 @@ class SweepState:
         return next((trial for trial in self.ranked() if trial.status == "finished"), None)
 
     def ranked(self) -> list[Trial]:
-        """Those with a score. One that got further is taken to be better."""
+        """The trials with a score, best first. One that got further outranks a stopped one."""
         scored = [t for t in self.trials if t.score is not None and t.status != "failed"]
         return sorted(
             scored,
             key=lambda t: (
-                -1 if t.status == "finished" else -t.share,
+                -1 if t.status == "finished" else -t.progress,
                 self.metric.cost(t.score or 0),
             ),
         )
@@ -92,7 +99,7 @@ class SweepState:
         return self.folder / _TRIALS / trial.name
 
     def run_folders(self) -> dict[str, RunFolder]:
-        """Those of the trials and of the best, by their paths in the sweep's folder."""
+        """The run folders of the trials and of `best/`, by their paths in the sweep's folder."""
         trials = filter(_TRIAL.fullmatch, (self.folder / _TRIALS).names())
         names = [BEST_FOLDER, *(f"{_TRIALS}/{name}" for name in trials)]
         for name in (_TRIALS, SWEEP_FILE, *names):
@@ -100,9 +107,9 @@ class SweepState:
         return {name: RunFolder(self.folder / name) for name in names}
 
     def open(self, overwrites: bool) -> None:
-        """An unfinished sweep with these settings goes on, even where it may be replaced."""
+        """Loads the stored sweep. An unfinished, unchanged one resumes, even with `overwrites`."""
         self._overwrites = overwrites
-        names = set(self.folder.contents()) - {LOCK_FILE, RAY_LOG, _WRITTEN_FILE}
+        names = set(self.folder.contents()) - {LOCK_FILE, RAY_LOG, _MANIFEST_FILE}
         if SWEEP_FILE not in names:
             if names and (not overwrites or names & {*_RESULTS, BEST_FOLDER, _TRIALS}):
                 raise UserError(f"{self.folder} is not empty. Choose another `output_dir`.")
@@ -110,37 +117,41 @@ class SweepState:
         stored = self._read()
         changes = changed_settings(stored["identity"], self._identity, stored["format_version"])
         if overwrites and (changes or self._has_finished(stored)):
-            self._is_to_clear = True
+            self._must_clear = True
             return
         if changes:
             found = "; ".join(changes.values())
             raise UserError(f"{self.folder} holds another sweep: {found}. {WAYS_OUT}")
         self.trials = [
-            Trial(**each | {"point": self._as_given(each["point"])}) for each in stored["trials"]
+            Trial(**each | {"point": self._with_credentials(each["point"])})
+            for each in stored["trials"]
         ]
         self._started -= stored["seconds"]
         self.recorded = stored if stored.get("data_digests") else None
-        if not self.best:  # the cause may have been mended since
+        if not self.best:  # retry the failed trials: the cause may have been fixed since
             for trial in (each for each in self.trials if each.status == "failed"):
                 self.trials[trial.number - 1] = Trial(trial.number, trial.point)
 
     def start(self, job: Job, plan: Plan) -> None:
-        """Once the data is known to be good: a sweep that cannot start must not delete another."""
+        """Checks the data against the stored sweep's, clears what is replaced, and saves.
+
+        Call it once the data has been read: a sweep that cannot start must not delete another.
+        """
         if self.recorded and not is_same_data(self._row_counts() | self.recorded, job, plan):
             if not self._overwrites:
                 raise UserError(
                     f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}"
                 )
-            self.trials, self._started, self._is_to_clear = [], time.monotonic(), True
+            self.trials, self._started, self._must_clear = [], time.monotonic(), True
             plan = replace(plan, held_out_by="tokens")
         self.recorded = {"format_version": FORMAT_VERSION, **plan.data_record()}
-        self.written.adopt([SWEEP_FILE])  # it says whose it is, even if it was edited
+        self.written.adopt([SWEEP_FILE])  # it is the sweep's own, even if it was edited
         for folder in self.run_folders().values():
-            if self._is_to_clear:
+            if self._must_clear:
                 folder.clear()
             else:
                 folder.remove_secrets()
-        if self._is_to_clear:
+        if self._must_clear:
             self.written.remove([name for name in self.written.names() if name != SWEEP_FILE])
         self.save()
 
@@ -156,7 +167,7 @@ class SweepState:
         self.written.write(SWEEP_FILE, as_json(content))
 
     def _row_counts(self) -> dict[str, Any]:
-        """Format 1 kept them only in the trials."""
+        """Format 1 stored the row counts only in the trials' run.json."""
         runs = (folder.stored_run() for folder in self.run_folders().values())
         return next(({"data": run["data"]} for run in runs if run), {})
 
@@ -166,8 +177,8 @@ class SweepState:
         is_running = any(trial["status"] == "running" for trial in stored["trials"])
         return not is_running and (self.folder / BEST_FOLDER / RESULTS_FILE).exists()
 
-    def _as_given(self, stored: Point) -> Point:
-        """With the credentials that the space's values have today."""
+    def _with_credentials(self, stored: Point) -> Point:
+        """Maps a stored point to the space's current values, which keep their URIs' credentials."""
         point = dict(stored)
         for key in stored.keys() & self._space.keys():
             if self._space[key].is_listed:
@@ -186,8 +197,8 @@ class SweepState:
 
 
 def _files_of_sweep(folder: Location) -> Iterator[str]:
-    """In a folder that has no record of them: format 1 kept none."""
+    """The files that a format 1 sweep wrote. That format had no manifest."""
     if (folder / SWEEP_FILE).exists():
         yield SWEEP_FILE
-        if (folder / TABLE_FILE).read().startswith(b"trial,status,"):  # the first of the results
+        if (folder / TABLE_FILE).read().startswith(b"trial,status,"):  # written before the others
             yield from _RESULTS

@@ -1,4 +1,4 @@
-"""A sweep as its driver sees it: checked keys, and the config of each trial."""
+"""A sweep's checked settings, and the training config of each of its trials."""
 
 import logging
 from dataclasses import asdict, dataclass, fields, replace
@@ -25,25 +25,25 @@ from raytune_llm.training.run_folder import as_stored
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_SHARE, MOST_HELD_OUT = 0.1, 500
-_OF_THE_SEARCH = ("seed", "search", "scheduler", "grace_period", "reduction_factor")
+_HELD_OUT_FRACTION, MOST_HELD_OUT = 0.1, 500
+_SEARCH_KEYS = ("seed", "search", "scheduler", "grace_period", "reduction_factor")
 _FROZEN_ROLES = ("reward", "reference", "teacher")
-# No frozen model depends on these.
-_SECTIONS_OF_THE_TRAINER = ("optimizer", "batch", "run", "order", "forward", "evaluation")
-_SECTIONS_OF_LOSSES = ("pair", "kto", "ppo", "grpo", "groups")
-_KEYS_OF_THE_TRAINER = ("lora_", "use_rslora", "use_dora", "lmbda", "beta", "sft_alpha")
+# Config sections and key prefixes that no frozen model depends on, so trials can share those.
+_TRAINER_SECTIONS = ("optimizer", "batch", "run", "order", "forward", "evaluation")
+_LOSS_SECTIONS = ("pair", "kto", "ppo", "grpo", "groups")
+_TRAINER_KEY_PREFIXES = ("lora_", "use_rslora", "use_dora", "lmbda", "beta", "sft_alpha")
 
 
 @dataclass
 class Sweep:
-    keys: Keys  # as they were given, with what the sweep has settled for all trials
+    keys: Keys  # the user's keys, with the defaults that the sweep sets for all trials
     settings: SweepSettings
     space: Space
-    job: Job  # of a typical trial
+    job: Job  # of the base config, before any point is applied
     sampler: PointSampler
     state: SweepState
-    chose_held_out: bool
-    said: set[str]  # each trial would repeat these warnings
+    chose_held_out: bool  # the user gave no evaluation rows, so the sweep set `val_size`
+    said: set[str]  # already logged; each trial would repeat them
 
     @classmethod
     def prepare(
@@ -52,11 +52,13 @@ class Sweep:
         keys = keys | {"output_dir": keys.get("output_dir") or new_run_folder("sweep")}
         has_rows = any(_is_on(keys.get(k)) or k in space for k in ("val_size", "eval_dataset"))
         if not has_rows:
-            keys["val_size"] = MOST_HELD_OUT if _is_on(keys.get("streaming")) else _HELD_OUT_SHARE
+            keys["val_size"] = (
+                MOST_HELD_OUT if _is_on(keys.get("streaming")) else _HELD_OUT_FRACTION
+            )
         if not _is_on(keys.get("num_workers")):
             keys["num_workers"] = keys.get("sequence_parallel_size", 1)
         with only_new_warnings(said := set[str]()):
-            job = _typical_job(keys, space)
+            job = _base_job(keys, space)
         config = job.config
         _check_config(config)
         is_continued = job.model.continues_adapter(config.tuning)
@@ -71,7 +73,7 @@ class Sweep:
         identity = {k: v for k, v in config.flat().items() if k not in space} | {
             "sweep.space": {key: asdict(each) for key, each in space.items()},
             "sweep.metric": metric,
-            **{f"sweep.{key}": getattr(settings, key) for key in _OF_THE_SEARCH},
+            **{f"sweep.{key}": getattr(settings, key) for key in _SEARCH_KEYS},
             "the workers of a trial": config.cluster.num_workers,  # they set its batch size
             "the models' weights": fingerprints(job),
             "the functions' code": {name: each.digest for name, each in job.functions.items()},
@@ -87,24 +89,22 @@ class Sweep:
 
     @property
     def stops_early(self) -> bool:
-        usual = "none" if self.sampler.search == "grid" else "asha"
-        return (self.settings.scheduler or usual) == "asha"
+        default = "none" if self.sampler.search == "grid" else "asha"
+        return (self.settings.scheduler or default) == "asha"
 
     @property
     def shared_roles(self) -> list[str]:
         """The frozen models that all trials call, unless the space would make them differ."""
         config = self.job.config
-        sections = (
-            getattr(config, n, None) for n in _SECTIONS_OF_THE_TRAINER + _SECTIONS_OF_LOSSES
-        )
-        harmless = {option.name for section in sections if section for option in fields(section)}
+        sections = (getattr(config, n, None) for n in _TRAINER_SECTIONS + _LOSS_SECTIONS)
+        independent = {option.name for section in sections if section for option in fields(section)}
         roots = (key.partition(".")[0] for key in self.space)
-        if all(key in harmless or key.startswith(_KEYS_OF_THE_TRAINER) for key in roots):
+        if all(key in independent or key.startswith(_TRAINER_KEY_PREFIXES) for key in roots):
             return [role for role in config.deployed if role in _FROZEN_ROLES]
         return []
 
     def keys_of(self, trial: Trial) -> Keys:
-        """What `train` needs to do as that trial did. No secret is among them."""
+        """The keys with which `train` reproduces a trial, without secrets: best.yaml."""
         options = options_of(self.job.config)
         keys = merge(self.keys, trial.point, trial.settled)
         left_out = {
@@ -123,35 +123,35 @@ class Sweep:
         return as_stored(plain)
 
     def config_of(self, trial: Trial) -> TrainConfig:
-        # Its folder may hold files of the user's. An interrupted trial resumes all the same.
+        # Overwrite, since its folder may hold the user's files. An interrupted trial still resumes.
         own = {"output_dir": self.state.folder_of(trial).name, "overwrite_output_dir": True}
-        return self._placed(load_train_config(self.keys, trial.point, own))
+        return self._with_local_roles(load_train_config(self.keys, trial.point, own))
 
     def config_of_typical(self) -> TrainConfig:
-        return self._placed(self.job.config)
+        return self._with_local_roles(self.job.config)
 
-    def _placed(self, config: TrainConfig) -> TrainConfig:
-        """Roles that are not shared go inside the workers, which is far sooner than on Serve."""
+    def _with_local_roles(self, config: TrainConfig) -> TrainConfig:
+        """Runs unshared roles inside the workers, which starts far faster than Serve replicas."""
         if not hasattr(config, "serving"):
             return config
-        apart = (role for role in vars(config.deployments) if role not in self.shared_roles)
-        roles = replace(config.deployments, **dict.fromkeys(apart, Deployment(local=True)))
+        unshared = (role for role in vars(config.deployments) if role not in self.shared_roles)
+        roles = replace(config.deployments, **dict.fromkeys(unshared, Deployment(local=True)))
         return replace(config, serving=DeploymentSettings(deployments=roles))  # type: ignore[call-arg]
 
 
 def _is_on(value: object) -> bool:
-    """Of a key that has not been parsed yet, and may be text."""
+    """Whether a key is set. It has not been parsed yet, so it may be text such as "0"."""
     return bool(value) and str(value).lower() not in ("0", "0.0", "~", "null", "false", "no", "off")
 
 
 def _texts(space: Space) -> list[str]:
-    """Its values that may name a model or a file."""
+    """The space's values as text: any of them may name a model or a file."""
     values = (as_list(value) for each in space.values() for value in each.values)
     return [str(item) for value in values if isinstance(value, list) for item in value]
 
 
-def _typical_job(keys: Keys, space: Space) -> Job:
-    """A key that a run needs may be only in the space."""
+def _base_job(keys: Keys, space: Space) -> Job:
+    """If the keys alone are invalid, adds the space's first values: it may hold a required key."""
     try:
         return prepare_job(load_train_config(keys))
     except UserError as error:

@@ -1,4 +1,4 @@
-"""The trials as a table: while they run, and in trials.csv."""
+"""The table of trials: live in the terminal, and in trials.csv."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from raytune_llm.search.state import SweepState, Trial
 
 log = logging.getLogger(__name__)
 
-_STARTS_OF_A_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 _LIVE_ROWS = 20
 
 
@@ -34,14 +34,14 @@ def as_csv(state: SweepState) -> bytes:
     rows = [row_of(trial, state) for trial in state.trials]
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
     writer.writeheader()
-    writer.writerows({name: _inert(value) for name, value in row.items()} for row in rows)
+    writer.writerows({name: _escape_formula(value) for name, value in row.items()} for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run some text as a formula. A number stays one."""
+def _escape_formula(value: Any) -> Any:
+    """Quotes text that a spreadsheet would run as a formula. Negative numbers are left alone."""
     text = as_text(value) if isinstance(value, list | dict) else value
-    if not (isinstance(text, str) and text.lstrip(" ").startswith(_STARTS_OF_A_FORMULA)):
+    if not (isinstance(text, str) and text.lstrip(" ").startswith(_FORMULA_PREFIXES)):
         return text
     try:
         float(text)
@@ -51,7 +51,7 @@ def _inert(value: Any) -> Any:
 
 
 class LiveTable:
-    """A line for each trial that has ended. On a terminal, the running ones are below those."""
+    """Logs a line when a trial ends. On a terminal, running trials are shown live below."""
 
     def __init__(self, state: SweepState, space: Space) -> None:
         self._state = state
