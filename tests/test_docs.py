@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from raytune_llm import reward_function
 from raytune_llm.api import read_sweep
 from raytune_llm.config.commands import UiConfig
 from raytune_llm.config.inputs import parse_yaml, read_arguments, read_file
@@ -18,6 +19,9 @@ from raytune_llm.config.load import (
 )
 from raytune_llm.config.parse import parse
 from raytune_llm.config.stages import STAGES
+from raytune_llm.data.rows.columns import Columns
+from raytune_llm.data.rows.row import Row
+from raytune_llm.data.rows.shapes import read_conversation
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -32,14 +36,19 @@ LOADERS = {
     "chat": load_serve_config,
     "ui": lambda *layers: parse(UiConfig, layers[-1]),
 }
-# It stands for a config that the reader is to write.
-MINE = {"model_name_or_path": "saves/mine", "dataset": "rows.jsonl"}
-# Each page's YAML is part of this command's config, beside these keys.
-AROUND = {
-    "rewards.md": ("train", MINE | {"stage": "grpo"}),
-    "rl.md": ("train", MINE | {"stage": "ppo", "reward_model": "saves/rm"}),
-    "sweeps.md": ("sweep", MINE),
+# Stands for a config that the reader is expected to write.
+USER_CONFIG = {"model_name_or_path": "saves/mine", "dataset": "rows.jsonl"}
+# A YAML example is a fragment. For each page: the command it belongs to, and the keys it omits.
+FRAGMENT_CONTEXT = {
+    "clusters.md": ("train", USER_CONFIG | {"stage": "grpo", "reward_funcs": "accuracy"}),
+    "data.md": ("train", USER_CONFIG),
+    "models.md": ("train", USER_CONFIG),
+    "preferences.md": ("train", USER_CONFIG | {"stage": "dpo"}),
+    "rewards.md": ("train", USER_CONFIG | {"stage": "grpo"}),
+    "rl.md": ("train", USER_CONFIG | {"stage": "ppo", "reward_model": "saves/rm"}),
     "serving.md": ("serve", {}),
+    "sweeps.md": ("sweep", USER_CONFIG),
+    "training.md": ("train", USER_CONFIG),
 }
 
 
@@ -56,7 +65,7 @@ def commands():
 
 def test_the_manual_has_commands_and_configs_to_check():
     assert len(commands()) > 25
-    assert {name for name, _ in blocks("yaml")} == AROUND.keys()
+    assert {name for name, _ in blocks("yaml")} == FRAGMENT_CONTEXT.keys()
 
 
 @pytest.mark.parametrize(("command", "rest"), [each for each in commands() if each[0] != "demo"])
@@ -66,7 +75,7 @@ def test_a_command_of_the_manual_is_accepted(command, rest, monkeypatch):
     start = {}
     if words and words[0].endswith(".yaml"):
         name = words.pop(0)
-        own = {"model_name_or_path": "saves/mine"} if command == "serve" else MINE
+        own = {"model_name_or_path": "saves/mine"} if command == "serve" else USER_CONFIG
         start = read_file(name) if name.startswith("jobs/") else own
     elif command in STAGES:
         start = read_file(f"jobs/configs/{command}.yaml")
@@ -81,8 +90,28 @@ def test_a_command_of_the_manual_is_accepted(command, rest, monkeypatch):
 
 @pytest.mark.parametrize(("page", "text"), blocks("yaml"), ids=[n for n, _ in blocks("yaml")])
 def test_a_config_of_the_manual_is_accepted(page, text):
-    command, around = AROUND[page]
-    assert LOADERS[command](around, parse_yaml(text))
+    command, context = FRAGMENT_CONTEXT[page]
+    fragment = parse_yaml(text)
+    assert LOADERS[command](USER_CONFIG if "stage" in fragment else context, fragment)
+
+
+def test_the_example_rows_can_be_read():
+    rows = [line for _, text in blocks("jsonl") for line in text.splitlines()]
+    assert len(rows) > 10
+    for row in rows:
+        conversation = read_conversation(Row(row, Columns()))
+        assert conversation.text or conversation.prompt, row
+
+
+def test_the_accuracy_examples_have_the_scores_shown():
+    page = (ROOT / "docs/rewards.md").read_text()
+    completions, scores = zip(
+        *re.findall(r"^\| `(.*)` \| ([01]) \|", page, re.MULTILINE), strict=True
+    )
+    found = reward_function("accuracy")(
+        completions=list(completions), solution=["34"] * len(scores)
+    )
+    assert found == list(map(float, scores))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
