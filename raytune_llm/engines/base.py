@@ -1,86 +1,166 @@
-"""What turns losses into updates. Jobs use DeepSpeed; the plain engine needs only torch."""
+"""The engine interface, and the plain torch engine. Ray jobs use DeepSpeed's, in `zero.py`."""
 
 import math
-from collections.abc import Mapping
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NewType
 
 import torch
 from torch import Tensor
 
-from raytune_llm.engines.optimizers import OptimizerFactory
+from raytune_llm.engines.optimizers import OptimizerFactory, clip_and_step
+from raytune_llm.engines.sharding import full_shape, gathered
+from raytune_llm.models.base import WeightAccess
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware, cast
-from raytune_llm.models.loading import Sharding
 from raytune_llm.models.model import Model, Outputs
 
-WEIGHT = "weight"
+WEIGHT = "weight"  # the slot of the fp32 master weights
+
+Snapshot = NewType("Snapshot", list[Tensor])  # only the engine that made it can read it
 
 
-class Engine(Protocol):
-    """It keeps trainable weights and optimiser state in fp32, whatever the arithmetic.
+class Engine(ABC):
+    """Runs a model, accumulates its gradient and updates its weights.
 
-    Every worker makes the same calls in the same order.
+    Master weights and optimiser state are in fp32, whatever dtype the model computes in. A *slot*
+    is one kind of tensor that is kept for each trainable weight: `WEIGHT`, `exp_avg` and so on.
+
+    Any method may be a collective, so every worker makes the same calls in the same order.
     """
 
     optimizers: list[torch.optim.Optimizer]
-    fp32_copies: Mapping[str, Tensor]  # what the model computes with in place of these weights
+    _weights: Mapping[str, Tensor]  # the model's trainable parameters, by name
 
+    @abstractmethod
     def forward(self, batch: Batch) -> Outputs: ...
 
+    @abstractmethod
     def backward(self, loss: Tensor) -> None:
-        """Add to the step's gradient, which is a sum over passes and workers."""
+        """Add to the step's gradient, which is a sum over micro-batches and workers."""
 
-    def step(self) -> float:
-        """Update the weights, and return the gradient's norm before clipping.
+    @abstractmethod
+    def step(self, grad_scale: float = 1.0) -> float:
+        """Multiply the gradient by `grad_scale` (> 0), clip it, and update the weights.
 
-        If that is not finite, nothing changes.
+        Returns the scaled gradient's norm before clipping. If that is not finite, the update is
+        skipped. Either way the gradient is reset.
         """
 
-    def release(self) -> None:
-        """Drop any whole copies of sharded weights, so that the next pass reads the shards."""
+    def close(self) -> None:  # noqa: B027 (most engines have nothing to free)
+        """Free the model, in a process that goes on to another run."""
 
-    def close(self) -> None:
-        """Let go of the model, for a process that goes on."""
+    # The weights that the model computes with.
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Each trainable weight, in the dtype that the model computes with it. Do not change them.
+
+        They are gathered one by one, so even a worker that wants none must exhaust the iterator.
+        """
+        return ((name, weight.detach()) for name, weight in self._weights.items())
+
+    def snapshot(self) -> Snapshot:
+        """A copy of this worker's part of the trainable weights, for `swapped`."""
+        return Snapshot([weight.detach().clone() for weight in self._local_weights()])
+
+    @contextmanager
+    def swapped(self, snapshot: Snapshot) -> Iterator[None]:
+        """Run the model with a snapshot's weights, for forward passes without gradient."""
+
+        def swap() -> None:
+            for weight, other in zip(self._local_weights(), snapshot, strict=True):
+                weight.data, other.data = other.data, weight.data
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+    def zero_weights(self) -> None:
+        """Clear NaNs from the model, so that a step can run and hand it loaded master weights."""
+        for weight in self._local_weights():
+            weight.data.zero_()
+
+    # What a checkpoint holds. It is the same for any worker count and ZeRO stage.
+
+    def shapes(self) -> dict[str, torch.Size]:
+        """The whole shape of each trainable weight."""
+        return {name: full_shape(weight) for name, weight in self._weights.items()}
+
+    def slots(self) -> list[str]:
+        """The slots of the optimisers' state. They exist after the first step."""
+        return sorted({slot for name in self._weights for slot in self._slots_of(name)})
+
+    def state_dict(self, slot: str = WEIGHT, keep: bool = True) -> dict[str, Tensor]:
+        """One slot's whole tensors on the CPU. Without `keep`, a worker only helps to gather."""
+        tensors = {}
+        for name in self._weights:
+            if slot == WEIGHT or slot in self._slots_of(name):
+                whole = self._read(name, slot)
+                if keep:
+                    tensors[name] = whole.cpu()
+        return tensors
+
+    def load_state_dict(self, slot: str, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        """The inverse of `state_dict`. The model gets loaded weights in the next `step`."""
+        for name, value in tensors:
+            self._write(name, slot, value)
+
+    def cpu_copies(self, weights: Mapping[str, Tensor], keep: bool = True) -> dict[str, Tensor]:
+        """Some of the model's frozen parameters, whole and on the CPU. `keep` is as above."""
+        found = {}
+        for name, weight in weights.items():
+            with gathered([weight]):
+                if keep:
+                    found[name] = weight.detach().cpu()
+        return found
 
     def loss_scale(self) -> dict[str, float]:
-        """Where float16's search for one stands."""
+        """The state of float16's dynamic loss scaling. Empty if there is none."""
+        return {}
 
-    def restore_loss_scale(self, state: dict[str, float]) -> None: ...
+    def restore_loss_scale(self, state: dict[str, float]) -> None:  # noqa: B027
+        """The inverse of `loss_scale`."""
 
-    def slots(self, name: str) -> list[str]:
-        """What the optimisers keep for a trainable weight."""
+    def _local_weights(self) -> list[Tensor]:
+        """The tensors on this worker that hold the trainable weights of the next forward pass."""
+        return list(self._weights.values())
 
-    def read(self, name: str, slot: str) -> Tensor:
-        """A whole tensor: a trainable weight in fp32 (`WEIGHT`), or one of its slots."""
+    @abstractmethod
+    def _slots_of(self, name: str) -> list[str]: ...
 
-    def write(self, name: str, slot: str, value: Tensor) -> None:
-        """The inverse of `read`. The model computes with a written weight after the next step."""
+    @abstractmethod
+    def _read(self, name: str, slot: str) -> Tensor: ...
+
+    @abstractmethod
+    def _write(self, name: str, slot: str, value: Tensor) -> None: ...
 
 
 class Backend:
-    """Makes a run's engine. This one needs only torch."""
+    """Makes a run's engine. This one makes a `PlainEngine`."""
 
-    def sharding(self, hardware: Hardware) -> Sharding | None:
-        """How to load the model, if no worker is to hold all of it."""
-        return None
+    def weight_access(self, hardware: Hardware) -> WeightAccess:
+        """The hook with which to load a model for this backend's engine."""
+        return WeightAccess()
 
-    def engine(self, model: Model, recipe: OptimizerFactory, hardware: Hardware) -> Engine:
-        return PlainEngine(model, recipe, hardware)
+    def engine(self, model: Model, optimizer: OptimizerFactory, hardware: Hardware) -> Engine:
+        return PlainEngine(model, optimizer, hardware)
 
 
-class PlainEngine:
-    """Whole weights and whole state, in one process. It does not scale fp16 losses."""
+class PlainEngine(Engine):
+    """Whole weights and whole optimiser state in one process, with no loss scaling for fp16."""
 
-    def __init__(self, model: Model, recipe: OptimizerFactory, hardware: Hardware) -> None:
-        self._working: Mapping[str, Tensor] = model.trainable()
+    def __init__(self, model: Model, optimizer: OptimizerFactory, hardware: Hardware) -> None:
+        self._weights = model.trainable()
         self._masters = {
             name: weight.detach().to(hardware.device, torch.float32)
-            for name, weight in self._working.items()
+            for name, weight in self._weights.items()
         }
         self._model = cast(model, hardware)
-        self.fp32_copies: Mapping[str, Tensor] = {}
-        self._max_norm = recipe.settings.max_grad_norm or torch.inf
-        self.optimizers = recipe(model, self._masters)
+        self._max_norm = optimizer.settings.max_grad_norm
+        self.optimizers = optimizer(model, self._masters)
         self._gradients = [torch.zeros_like(master) for master in self._masters.values()]
         for master, gradient in zip(self._masters.values(), self._gradients, strict=True):
             master.grad = gradient
@@ -90,44 +170,32 @@ class PlainEngine:
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
-        for weight, total in zip(self._working.values(), self._gradients, strict=True):
+        for weight, total in zip(self._weights.values(), self._gradients, strict=True):
             if weight.grad is not None:
                 total += weight.grad
                 weight.grad = None
 
     @torch.no_grad()
-    def step(self) -> float:
+    def step(self, grad_scale: float = 1.0) -> float:
         masters = list(self._masters.values())
-        norm = float(torch.nn.utils.clip_grad_norm_(masters, self._max_norm))
+        if grad_scale != 1:
+            torch._foreach_mul_(self._gradients, grad_scale)
+        norm = clip_and_step(self.optimizers, masters, self._max_norm)
         if math.isfinite(norm):
-            for optimizer in self.optimizers:
-                optimizer.step()
-            torch._foreach_copy_(list(self._working.values()), masters)
+            torch._foreach_copy_(list(self._weights.values()), masters)
         torch._foreach_zero_(self._gradients)
         return norm
 
-    def release(self) -> None:
-        pass
+    def _slots_of(self, name: str) -> list[str]:
+        return [slot for slot in self._state(name) if slot != WEIGHT]
 
-    def close(self) -> None:
-        pass
+    def _read(self, name: str, slot: str) -> Tensor:
+        return self._state(name)[slot].clone(memory_format=torch.contiguous_format)
 
-    def loss_scale(self) -> dict[str, float]:
-        return {}
+    def _write(self, name: str, slot: str, value: Tensor) -> None:
+        self._state(name)[slot].copy_(value)
 
-    def restore_loss_scale(self, state: dict[str, float]) -> None:
-        pass
-
-    def slots(self, name: str) -> list[str]:
-        return [slot for slot in self._kept(name) if slot != WEIGHT]
-
-    def read(self, name: str, slot: str) -> Tensor:
-        return self._kept(name)[slot].clone(memory_format=torch.contiguous_format)
-
-    def write(self, name: str, slot: str, value: Tensor) -> None:
-        self._kept(name)[slot].copy_(value)
-
-    def _kept(self, name: str) -> dict[str, Tensor]:
+    def _state(self, name: str) -> dict[str, Tensor]:
         master = self._masters[name]
         return {WEIGHT: master} | {
             slot: getattr(value, "ortho_matrix", value)  # GaLore keeps its projection in an object

@@ -13,8 +13,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from raytune_llm.engines.sharding import gathered
 from raytune_llm.models.hardware import fp32_weights
-from raytune_llm.models.sharding import gathered
 
 
 class Fp32Copies:

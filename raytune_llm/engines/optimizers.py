@@ -1,5 +1,6 @@
 """The optimisers of a run. Each takes the weights that suit it, and AdamW takes the rest."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -12,9 +13,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from raytune_llm.config.optimizer import OptimizerSettings
+from raytune_llm.engines.sharding import full_shape
 from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.model import Model
-from raytune_llm.models.sharding import shape_of
 
 Named = Mapping[str, Tensor]
 Groups = list[dict[str, Any]]
@@ -73,7 +74,7 @@ class OptimizerFactory:
         members: dict[tuple[str, float, float], list[Tensor]] = {}
         for name, weight in weights.items():
             kind = for_matrices if for_matrices and name in matrices else settings.optim
-            decay = settings.weight_decay if len(shape_of(weight)) > 1 else 0.0
+            decay = settings.weight_decay if len(full_shape(weight)) > 1 else 0.0
             members.setdefault((kind, decay, factors.get(name, 1.0)), []).append(weight)
 
         groups: dict[str, Groups] = {}
@@ -84,6 +85,18 @@ class OptimizerFactory:
         if isinstance(tuner := model.network.base_model, peft.AdaLoraModel):
             optimizers.append(_RankPruner(tuner.rankallocator, weights, self.total_updates))
         return optimizers
+
+
+def clip_and_step(optimizers: list[Optimizer], weights: list[Tensor], max_norm: float) -> float:
+    """Clip the weights' gradient to a global norm of `max_norm` (0: never), and update them.
+
+    Returns the norm before clipping. If that is not finite, the update is skipped.
+    """
+    norm = float(torch.nn.utils.clip_grad_norm_(weights, max_norm or torch.inf))
+    if math.isfinite(norm):
+        for optimizer in optimizers:
+            optimizer.step()
+    return norm
 
 
 def set_learning_rate(optimizers: list[Optimizer], rate: float) -> None:

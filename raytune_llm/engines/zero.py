@@ -1,12 +1,10 @@
-"""The engine of every job: DeepSpeed, at any ZeRO stage."""
+"""The DeepSpeed engines, which Ray jobs use, for ZeRO stages 0 to 3."""
 
 import copy
 import logging
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import deepspeed
@@ -14,17 +12,22 @@ import torch
 import torch.distributed as dist
 from deepspeed import utils as zero
 from torch import Tensor
-from transformers.integrations import deepspeed as integration
 
 from raytune_llm.engines.base import WEIGHT, Backend, Engine, PlainEngine
 from raytune_llm.engines.fp32_copies import Fp32Copies
 from raytune_llm.engines.optimizers import OptimizerFactory
+from raytune_llm.engines.sharding import (
+    Zero3WeightAccess,
+    full_shape,
+    is_leaf_module,
+    is_sharded,
+    local_shard,
+)
 from raytune_llm.errors import UserError
+from raytune_llm.models.base import WeightAccess
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.hardware import Hardware, cast
-from raytune_llm.models.loading import Sharding
 from raytune_llm.models.model import Model, Outputs
-from raytune_llm.models.sharding import is_one_unit, shape_of
 
 log = logging.getLogger(__name__)
 
@@ -48,84 +51,66 @@ _OUR_BATCHES = {
 class DeepSpeed(Backend):
     given: dict[str, Any]  # the user's part of its config
 
-    def sharding(self, hardware: Hardware) -> Sharding | None:
+    def weight_access(self, hardware: Hardware) -> WeightAccess:
         if self.given["zero_optimization"]["stage"] < 3:
-            return None
-        return partial(_loading_sharded, _complete(self.given, hardware))
+            return WeightAccess()
+        return Zero3WeightAccess(_complete(self.given, hardware))
 
-    def engine(self, model: Model, recipe: OptimizerFactory, hardware: Hardware) -> Engine:
+    def engine(self, model: Model, optimizer: OptimizerFactory, hardware: Hardware) -> Engine:
         if self.given["zero_optimization"]["stage"] == 0 and hardware.dtype != torch.float16:
-            return _ReplicatedEngine(model, recipe, hardware, self.given)
-        return _ShardedEngine(model, recipe, hardware, self.given)
-
-
-@contextmanager
-def _loading_sharded(
-    config: dict[str, Any], dtype: torch.dtype, in_fp32: Mapping[str, Tensor]
-) -> Iterator[torch.dtype]:
-    offloads = config["zero_optimization"].get("offload_param", {}).get("device", "none") != "none"
-    if offloads and any(isinstance(each, torch.nn.Parameter) for each in in_fp32.values()):
-        dtype = torch.float32  # offloaded shards all have one dtype
-    names = [f"^{re.escape(name)}$" for name in in_fp32]
-    config = config | {"data_types": config["data_types"] | {"keep_in_fp32_modules": names}}
-    if dtype == torch.float32:
-        config = config | {"bf16": {}, "fp16": {}}
-    notice = integration.HfDeepSpeedConfig(config)  # transformers heeds it for as long as it lives
-    try:
-        yield dtype
-    finally:
-        del notice
-        integration.unset_hf_deepspeed_config()
+            return _ReplicatedEngine(model, optimizer, hardware, self.given)
+        return _ShardedEngine(model, optimizer, hardware, self.given)
 
 
 class _ReplicatedEngine(PlainEngine):
     """ZeRO-0. DeepSpeed only averages the gradients: its own 16-bit steps are wrongly scaled."""
 
     def __init__(
-        self, model: Model, recipe: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
+        self, model: Model, optimizer: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
     ) -> None:
-        super().__init__(model, recipe, hardware)
+        super().__init__(model, optimizer, hardware)
         self._engine, *_ = deepspeed.initialize(model=model, config=given | _OUR_BATCHES)
 
     def backward(self, loss: Tensor) -> None:
         super().backward(_summed_over_workers(loss))
 
-    def step(self) -> float:
+    def step(self, grad_scale: float = 1.0) -> float:
         if dist.get_world_size() > 1:
             self._engine.buffered_allreduce_fallback(self._gradients, _BUCKET_ELEMENTS)
-        return super().step()
+        return super().step(grad_scale)
 
 
-class _ShardedEngine:
+class _ShardedEngine(Engine):
+    """ZeRO-1, 2 and 3. DeepSpeed holds the master weights, and clips as `clip_and_step` does."""
+
     def __init__(
-        self, model: Model, recipe: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
+        self, model: Model, optimizer: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
     ) -> None:
         self._weights: dict[str, Any] = model.trainable()
         self._device = hardware.device
         config = _complete(given, hardware)
-        config["gradient_clipping"] = recipe.settings.max_grad_norm
-        trainable = sum(shape_of(weight).numel() for weight in self._weights.values())
+        config["gradient_clipping"] = optimizer.settings.max_grad_norm
+        trainable = sum(full_shape(weight).numel() for weight in self._weights.values())
         bucket = min(trainable + 1024, _BUCKET_ELEMENTS)
         config["zero_optimization"].setdefault("reduce_bucket_size", bucket)
 
         # The model is rounded to 16 bits first, and DeepSpeed takes its fp32 copy from that.
         wide: dict[str, Any] = {n: w for n, w in self._weights.items() if w.dtype != hardware.dtype}
-        exact = {name: w.data for name, w in wide.items() if not hasattr(w, "ds_id")}
-        exact_parts = {w: w.ds_tensor.data for w in wide.values() if hasattr(w, "ds_id")}
+        exact = {name: w.data for name, w in wide.items() if not is_sharded(w)}
+        exact_parts = {w: w.ds_tensor.data for w in wide.values() if is_sharded(w)}
         self._copies = Fp32Copies(model, hardware.device)
-        self.fp32_copies: Mapping[str, Tensor] = self._copies.trained
         # DeepSpeed rounds nothing if the base is sharded already.
         for name, weight in cast(model, hardware).named_parameters():
-            if name in self.fp32_copies:
+            if name in self._copies.trained:
                 weight.data = weight.data.to(hardware.dtype)
             if (part := getattr(weight, "ds_tensor", None)) is not None:
                 part.data = part.data.to(hardware.dtype)
-        for module in filter(is_one_unit, model.modules()):
+        for module in filter(is_leaf_module, model.modules()):
             zero.set_z3_leaf_module(module, True)
-        (optimizer,) = self.optimizers = recipe(model, self._weights)
-        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        (adamw,) = self.optimizers = optimizer(model, self._weights)
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=adamw, config=config)
         for name, value in exact.items():
-            self.write(name, WEIGHT, value)
+            self._write(name, WEIGHT, value)
         for weight, part in exact_parts.items():
             zero.safe_set_local_fp32_param(weight, part)
 
@@ -137,20 +122,58 @@ class _ShardedEngine:
         with self._copies.in_use():
             self._engine.backward(_summed_over_workers(loss))
 
-    def step(self) -> float:
+    def step(self, grad_scale: float = 1.0) -> float:
         is_first = not self.optimizers[0].state
-        self._engine.step()
-        for name, held in self.fp32_copies.items():
-            held.copy_(self.read(name, WEIGHT))
+        with self._scaling_gradient(grad_scale):
+            self._engine.step()
+        for name, held in self._copies.trained.items():
+            held.copy_(self._read(name, WEIGHT))
         if self._engine.optimizer.overflow:
             return torch.inf
         if is_first:
             _link_optimizer_state(self._engine.optimizer)
-        return float(self._engine.get_global_grad_norm())
+        return float(self._engine.get_global_grad_norm()) * grad_scale
 
-    def release(self) -> None:
+    @contextmanager
+    def _scaling_gradient(self, scale: float) -> Iterator[None]:
+        """Make a step act as if its gradient had been multiplied by `scale` before clipping.
+
+        Each stage keeps the accumulated gradient in private buffers of its own. But clipping
+        `scale * g` at `limit` equals clipping `g` at `limit / scale` and scaling afterwards, when
+        DeepSpeed hands the fp32 gradient to the torch optimiser, one group or sub-group a call.
+        """
+        if scale == 1:
+            yield
+            return
+
+        def multiply(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            for group in optimizer.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        weight.grad.mul_(scale)
+
+        wrapper = self._engine.optimizer
+        limit = wrapper.clip_grad
+        wrapper.clip_grad = limit / scale
+        try:
+            with self.optimizers[0].register_step_pre_hook(multiply):
+                yield
+        finally:
+            wrapper.clip_grad = limit
+
+    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self._weights.items():
+            used = self._copies.trained.get(name, weight)
+            yield (
+                name,
+                self._read(name, WEIGHT).to(used.dtype) if is_sharded(used) else used.detach(),
+            )
+
+    def _local_weights(self) -> list[Tensor]:
         if self._engine.zero_optimization_partition_weights():
+            # ZeRO-3 keeps small weights gathered, and would go on computing with those copies.
             self._engine.optimizer.empty_partition_cache()
+        return [*map(local_shard, self._weights.values()), *self._copies.trained.values()]
 
     def close(self) -> None:
         if dist.get_world_size() == 1:  # a group of several ends with its run
@@ -168,17 +191,17 @@ class _ShardedEngine:
         scaler = getattr(self._engine.optimizer, "loss_scaler", None)  # bfloat16's has none
         return scaler if scaler and scaler.dynamic else None
 
-    def slots(self, name: str) -> list[str]:
+    def _slots_of(self, name: str) -> list[str]:
         return ["exp_avg", "exp_avg_sq"]
 
-    def read(self, name: str, slot: str) -> Tensor:
+    def _read(self, name: str, slot: str) -> Tensor:
         if slot == WEIGHT:
             return zero.safe_get_full_fp32_param(self._weights[name])
         return zero.safe_get_full_optimizer_state(self._weights[name], slot)
 
-    def write(self, name: str, slot: str, value: Tensor) -> None:
+    def _write(self, name: str, slot: str, value: Tensor) -> None:
         weight, value = self._weights[name], value.to(self._device, torch.float32)
-        if hasattr(weight, "ds_id"):
+        if is_sharded(weight):
             _write_zero3(weight, slot, value)
         elif slot == WEIGHT:
             zero.safe_set_full_fp32_param(weight, value)

@@ -12,8 +12,8 @@ from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.head import OutputHead
+from raytune_llm.models.inference import LocalReference, Reference
 from raytune_llm.models.loading import load_frozen
-from raytune_llm.models.reference import LocalReference, Reference
 from raytune_llm.models.source import ModelSource
 
 

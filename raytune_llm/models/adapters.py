@@ -9,8 +9,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from raytune_llm.errors import UserError, first_line, some_of
+from raytune_llm.models.base import DIRECT, WeightAccess
 from raytune_llm.models.lineage import Adapter
-from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.vocabulary import vocabulary_layers
 
 Network = Any  # a transformers model, inside PEFT if it has an adapter
@@ -32,7 +32,7 @@ def keep_activation_dtype(network: Network) -> None:
             layer.register_forward_hook(lambda _, inputs, output: output.to(inputs[0].dtype))
 
 
-def attach(model: Any, adapter: Adapter) -> Network:
+def attach(model: Any, adapter: Adapter, access: WeightAccess = DIRECT) -> Network:
     repo, is_outline = adapter.repo, model.device.type == "meta"
     gains_head = not (model.can_generate() or adapter.scores)
     try:
@@ -65,7 +65,9 @@ def attach(model: Any, adapter: Adapter) -> Network:
             network.changes_base = True
         if key in expected and "trainable_tokens" not in key and "lora_" not in key:
             stored[key] = _with_later_rows(stored[key], expected[key])
-    shapes = [{key: shape_of(value) for key, value in keys.items()} for keys in (expected, stored)]
+    shapes = [
+        {key: access.shape(value) for key, value in keys.items()} for keys in (expected, stored)
+    ]
     if unmatched := {key for key, _ in shapes[0].items() ^ shapes[1].items()}:
         raise UserError(
             f"The adapter {repo} does not fit {model.name_or_path}. These weights are missing, "

@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,8 +24,45 @@ from raytune_llm.models.vocabulary import make_room
 _DIFFERENTIABLE = {"gptq": "torch", "awq": "torch_awq"}
 
 
+class WeightAccess:
+    """The hook that an engine hands to the loader, for all that depends on how it holds weights.
+
+    This default is for weights that stay ordinary tensors.
+    """
+
+    # Whether a weight can be read at any time, and not only while its own module runs.
+    is_direct = True
+
+    def loading(
+        self, dtype: torch.dtype, in_fp32: Mapping[str, Tensor], needs_values_to: str | None
+    ) -> AbstractContextManager[torch.dtype]:
+        """Encloses the loading and tuning of a model, and gives the dtype to load it in.
+
+        `needs_values_to` is a task in there that reads the weights, such as "merge adapters".
+        """
+        return nullcontext(dtype)
+
+    def shape(self, weight: Tensor) -> torch.Size:
+        return weight.shape
+
+    def fill_with_zeros(self, weight: Tensor) -> None:
+        torch.nn.init.zeros_(weight)
+
+    def usable(self, network: Any) -> AbstractContextManager[None]:
+        """Inside, a network that has no engine yet can run, and its embeddings and head be read."""
+        return nullcontext()
+
+
+DIRECT = WeightAccess()
+
+
 def load_base(
-    source: ModelSource, labels: int | None, dtype: Any, device: torch.device, spread: bool = False
+    source: ModelSource,
+    labels: int | None,
+    dtype: Any,
+    device: torch.device,
+    spread: bool = False,
+    access: WeightAccess = DIRECT,
 ) -> Any:
     """Quantised weights go straight to `device`, spread ones to all GPUs, others to the CPU."""
     require_packages(source)
@@ -52,7 +91,7 @@ def load_base(
     missing = set(report["missing_keys"])
     if "score.weight" in missing and source.base_labels is None:
         # A new head starts at zero, so the first scores are not noise. An adapter may replace it.
-        torch.nn.init.zeros_(getattr(model.score.weight, "ds_tensor", model.score.weight))
+        access.fill_with_zeros(model.score.weight)
         missing.remove("score.weight")
     if source.value_head:
         weight, model.score_bias = read_value_head(source)  # a classifier's head has no bias

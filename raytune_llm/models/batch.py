@@ -35,6 +35,11 @@ class Batch:
     weights: Tensor  # [scored]
     scored_lengths: list[int]  # [completions]
 
+    @property
+    def scored_counts(self) -> Tensor:
+        """[completions] `scored_lengths`, on the device."""
+        return to_device(self.scored_lengths, self.ids.device)
+
     def group_column(self, name: str, default: float | None = None) -> Tensor:
         """[groups], or [groups, n]"""
         values = [group.columns.get(name, default) for group in self.groups]

@@ -19,7 +19,6 @@ from raytune_llm.models.batch import Batch, MicroBatcher, Span, make_batch, shor
 from raytune_llm.models.hardware import to_device, tolerance
 from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL
-from raytune_llm.models.sharding import gathered_in_turn
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +36,9 @@ class Hidden(NamedTuple):
 class Decoder:
     def __init__(self, model: Any, settings: ForwardSettings = DEFAULT_FORWARD) -> None:
         self._decoder = model.base_model
-        self.team = NO_SEQUENCE_PARALLEL
+        self.sequence_parallel = NO_SEQUENCE_PARALLEL
         self.rope = RowRope(model)
-        with gathered_in_turn(model):
-            obstacle = _known_obstacle(model) or self._try_flat(model)
+        obstacle = _known_obstacle(model) or self._try_flat(model)
         self.is_packed = obstacle is None
         name = model.config.model_type
         if obstacle:
@@ -71,7 +69,9 @@ class Decoder:
         if not self.rope.are_alike(lengths := [group.length for group in batch.groups]):
             sizes = torch.tensor([group.size for group in batch.groups])
             of_tokens = torch.tensor(self.rope.longest_alike(lengths)).repeat_interleave(sizes)
-            with self.rope.by_length(self.team.own_tokens(of_tokens)[None].clamp(min=1)):
+            with self.rope.by_length(
+                self.sequence_parallel.own_tokens(of_tokens)[None].clamp(min=1)
+            ):
                 return self._of_spans(batch.ids, batch.positions, batch.spans, settings)
         # With these, what a token becomes depends on the row that it is in.
         is_by_row = settings.shift_attn or settings.neftune_noise_alpha
@@ -84,23 +84,28 @@ class Decoder:
     def _of_spans(
         self, ids: Tensor, positions: Tensor, spans: list[Span], settings: ForwardSettings
     ) -> Hidden:
-        layout, team = PackedLayout(spans, ids.device, settings.shift_attn), self.team
+        layout, sequence_parallel = (
+            PackedLayout(spans, ids.device, settings.shift_attn),
+            self.sequence_parallel,
+        )
         lengths = None
         if settings.neftune_noise_alpha:
             lengths = torch.tensor(layout.row_lengths)
             lengths = lengths.repeat_interleave(torch.tensor(layout.query_lengths))
-            lengths = to_device(team.own_tokens(lengths).clamp(min=1)[None], ids.device)
-        own = team.own_tokens(ids)[None]
+            lengths = to_device(
+                sequence_parallel.own_tokens(lengths).clamp(min=1)[None], ids.device
+            )
+        own = sequence_parallel.own_tokens(ids)[None]
         states, balance = self._decode(
             settings,
             lengths,
             input_ids=own,
-            position_ids=team.own_tokens(positions)[None],
+            position_ids=sequence_parallel.own_tokens(positions)[None],
             # Without one, transformers searches the positions for rows, and waits for the GPU.
             attention_mask=torch.ones_like(own, dtype=torch.bool),
-            packed_layout=team.attending(layout, len(ids)),
+            packed_layout=sequence_parallel.attending(layout, len(ids)),
         )
-        return Hidden(team.all_tokens(states[0], len(ids)), balance)
+        return Hidden(sequence_parallel.all_tokens(states[0], len(ids)), balance)
 
     def _plain(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
         rows: list[Tensor] = []

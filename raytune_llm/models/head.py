@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from raytune_llm.errors import UserError
 from raytune_llm.models.budgets import logit_rows
 from raytune_llm.models.hardware import to_device, tolerance
-from raytune_llm.models.sharding import gathered, gathered_in_turn, shape_of
 from raytune_llm.models.vocabulary import is_partly_trained
 
 
@@ -110,22 +109,17 @@ class OutputHead(nn.Module):
         """The factor on the logits. Configs disagree on its name and on whether it divides, so the
         candidates are tried against the model's own forward pass."""
         ids = torch.tensor([[3, 4, 5]], device=model.device)
-        with gathered_in_turn(model):
-            expected = model(input_ids=ids, use_cache=False).logits[0].float()
-            hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
+        expected = model(input_ids=ids, use_cache=False).logits[0].float()
+        hidden = model.base_model(input_ids=ids, use_cache=False).last_hidden_state[0]
 
         config = model.config.get_text_config()
         names = ("logit_scale", "logits_scaling", "lm_head_multiplier")
         factors = [factor for name in names if (factor := getattr(config, name, None))]
-        if shape_of(self.weight) == (expected.shape[-1], hidden.shape[-1]):
-            with gathered(self.parameters()):
-                gap, scale = min(
-                    (
-                        float((self._logits(hidden, scale) - expected).norm() / expected.norm()),
-                        scale,
-                    )
-                    for scale in (1.0, *factors, *(1 / factor for factor in factors))
-                )
+        if self.weight.shape == (expected.shape[-1], hidden.shape[-1]):
+            gap, scale = min(
+                (float((self._logits(hidden, scale) - expected).norm() / expected.norm()), scale)
+                for scale in (1.0, *factors, *(1 / factor for factor in factors))
+            )
             if gap <= tolerance(model.dtype):
                 return scale
         raise UserError(

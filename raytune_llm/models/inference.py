@@ -1,15 +1,16 @@
 """A model's outputs as plain numbers, in the order of the groups that were given."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Group
+from raytune_llm.models.adapters import Network
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.models.model import Model, Outputs
+from raytune_llm.models.model import LanguageModel, Model, Outputs
 
 
 class CompletionOutputs(NamedTuple):
@@ -61,3 +62,19 @@ def infer(
         batch = make_batch([parts[index] for index in indices], hardware.device)
         found.update(zip(indices, split_outputs(model(batch), batch), strict=True))
     return regroup(found, groups)
+
+
+class Reference(Protocol):
+    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
+        """The log-probs of each group's completions."""
+
+
+class LocalReference:
+    def __init__(
+        self, network: Network, hardware: Hardware, temperature: float, states: bool = False
+    ) -> None:
+        self._model = LanguageModel(network, temperature=temperature, states=states)
+        self._hardware = hardware
+
+    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
+        return infer(self._model, groups, self._hardware)

@@ -1,19 +1,19 @@
 """Loading a network, to run or to train: the base, its adapters in order, then the tuner."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError
 from raytune_llm.models.adapters import Network, attach, keep_activation_dtype, unwrap
 from raytune_llm.models.base import (
+    DIRECT,
     BaseModelCache,
+    WeightAccess,
     find_fp32,
     leaves_base_alone,
     load_base,
@@ -27,10 +27,6 @@ from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
 
 log = logging.getLogger(__name__)
-
-# While its context is open, transformers spreads each weight over the workers as it reads it.
-# It takes the dtype that is wanted and what stays in fp32, and gives the dtype to load in.
-Sharding = Callable[[torch.dtype, Mapping[str, Tensor]], AbstractContextManager[torch.dtype]]
 
 
 def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False) -> Network:
@@ -55,17 +51,11 @@ def load_trainable(
     hardware: Hardware,
     *,
     labels: int | None = None,
-    sharding: Sharding | None = None,
-    kept: BaseModelCache | None = None,
+    access: WeightAccess = DIRECT,
+    cache: BaseModelCache | None = None,
 ) -> Network:
     """A model for an engine to place. Its trainable weights may be wider than the arithmetic."""
     dtype = hardware.dtype
-    load = kept.load if kept and not sharding and leaves_base_alone(source, tuning) else load_base
-    if kept and load is load_base:
-        kept.forget()
-    if sharding and (reason := _needs_whole_weights(source, tuning)):
-        log.warning("Each worker loads the whole model before it is sharded, to %s.", reason)
-        sharding = None
     # Weights that are trained themselves keep all the precision that they have.
     if not tuning.makes_adapter and (
         source.adapters or getattr(torch, source.stored_dtype) != dtype
@@ -76,14 +66,21 @@ def load_trainable(
             "The frozen weights are saved as they are computed with, in %s.", hardware.dtype
         )
     in_fp32 = find_fp32(source, labels, hardware.dtype)
-    with sharding(dtype, in_fp32) if sharding else nullcontext(dtype) as dtype:
-        # How much randomness loading takes depends on the sharding. The adapter must not.
+    if cache and not (access.is_direct and leaves_base_alone(source, tuning)):
+        cache.forget()
+        cache = None
+    with access.loading(dtype, in_fp32, _needs_values_to(source, tuning)) as dtype:
+        # How much randomness loading uses depends on the engine. The adapter's start must not.
         with torch.random.fork_rng():
-            model = load(source, labels, dtype, hardware.device)
+            if cache:
+                model = cache.load(source, labels, dtype, hardware.device)
+            else:
+                model = load_base(source, labels, dtype, hardware.device, access=access)
         keep_in_fp32(model, in_fp32)
-        network = _tuned(model, source, tuning)
+        network = _tuned(model, source, tuning, access)
     choose_kernels(unwrap(network), source.settings, hardware)
-    fuse_lora(network)
+    if access.is_direct:  # a fused layer reads its submodules' weights without calling them
+        fuse_lora(network)
     keep_activation_dtype(network)
     return network
 
@@ -97,14 +94,19 @@ def check_on_meta_model(source: ModelSource, tuning: TuningSettings, labels: int
 
 
 def with_adapters(
-    model: Any, adapters: Sequence[Adapter], *, keep_last: bool, unrounded: bool = False
+    model: Any,
+    adapters: Sequence[Adapter],
+    *,
+    keep_last: bool,
+    unrounded: bool = False,
+    access: WeightAccess = DIRECT,
 ) -> Network:
     """Merged in order, but for a last one that is kept.
 
     `unrounded` is for a model that is only run, or given a plain LoRA: see `unload_unrounded`.
     """
     for number, adapter in enumerate(adapters, 1):
-        model = attach(model, adapter)
+        model = attach(model, adapter, access)
         if keep_last and number == len(adapters):
             break
         stays_apart = unrounded and all(map(only_adds, adapters[number:]))
@@ -112,19 +114,23 @@ def with_adapters(
     return model
 
 
-def _tuned(model: Any, source: ModelSource, tuning: TuningSettings) -> Network:
+def _tuned(
+    model: Any, source: ModelSource, tuning: TuningSettings, access: WeightAccess
+) -> Network:
     continues = source.continues_adapter(tuning)
     unrounded = continues or only_adds(tuning)
-    network = with_adapters(model, source.adapters, keep_last=continues, unrounded=unrounded)
+    network = with_adapters(
+        model, source.adapters, keep_last=continues, unrounded=unrounded, access=access
+    )
     if continues and getattr(network, "changes_base", False):
         raise UserError(
             f"{source.name} also holds the base's embeddings or head, which a continued adapter "
             "would lose. Set `create_new_adapter`."
         )
-    return network if continues else tune(network, source, tuning)
+    return network if continues else tune(network, source, tuning, access)
 
 
-def _needs_whole_weights(source: ModelSource, tuning: TuningSettings) -> str | None:
+def _needs_values_to(source: ModelSource, tuning: TuningSettings) -> str | None:
     continues = source.continues_adapter(tuning)
     kept = source.adapters[-1].config if continues else {}
     init = str(kept.get("init_lora_weights", tuning.init_lora_weights))

@@ -20,7 +20,7 @@ from raytune_llm.models.lineage import Adapter
 
 
 def fuse_lora(network: Any) -> None:
-    """Layers that are quantised, sharded or more than a plain LoRA keep PEFT's own code."""
+    """Layers that are quantised or more than a plain LoRA keep PEFT's own code."""
     for layer in network.modules():
         if is_plain_lora(layer):
             (name,) = layer.active_adapters
@@ -47,7 +47,6 @@ def _forward(
         layer.merged
         or layer.disable_adapters
         or (layer.training and isinstance(layer.lora_dropout[name], nn.Dropout))
-        or hasattr(weight, "ds_id")  # ZeRO-3 gathers a weight when its own module is called
         or not x.dtype == weight.dtype == first.dtype
         or any(each is not None and each.requires_grad for each in (weight, bias))
     ):

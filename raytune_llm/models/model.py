@@ -16,7 +16,6 @@ from raytune_llm.models.batch import Batch, MicroBatcher
 from raytune_llm.models.decoder import DEFAULT_FORWARD, Decoder, Hidden
 from raytune_llm.models.head import OutputHead
 from raytune_llm.models.sequence_parallel import SequenceParallelGroup
-from raytune_llm.models.sharding import shape_of
 
 Weights = Mapping[str, Tensor]
 
@@ -60,11 +59,15 @@ class Model(nn.Module):
         enable = getattr(model, "activation_checkpointing_enable", None)
         (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
 
-    def set_sequence_parallel(self, team: SequenceParallelGroup) -> None:
+    def set_sequence_parallel(self, group: SequenceParallelGroup) -> None:
         for part in (each for each in self.modules() if isinstance(each, Model)):
-            if team.size > 1 and not part.decoder.is_packed:
+            if group.size > 1 and not part.decoder.is_packed:
                 raise UserError("`sequence_parallel_size` needs a model that takes flat batches.")
-            part.decoder.team = team
+            part.decoder.sequence_parallel = group
+
+    @property
+    def sequence_parallel(self) -> SequenceParallelGroup:
+        return self.decoder.sequence_parallel
 
     @cached_property
     def micro_batcher(self) -> MicroBatcher:
@@ -120,7 +123,7 @@ class LanguageModel(Model):
         self.decoder = Decoder(unwrap(network), forward)
         self.critic: Critic | None = None  # in place of the value head
         self._gives_states = states
-        self.value_head = nn.Linear(shape_of(self.head.weight)[1], 1) if values else None
+        self.value_head = nn.Linear(self.head.weight.shape[1], 1) if values else None
         if self.value_head:
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
@@ -132,7 +135,9 @@ class LanguageModel(Model):
         values = self.value_head(states)[:, 0].float() if self.value_head else None
         if self.critic:
             values = self.critic(batch).values
-        log_probs, summary = self.decoder.team.map_rows(self.head, states, batch.targets)
+        log_probs, summary = self.decoder.sequence_parallel.map_rows(
+            self.head, states, batch.targets
+        )
         outputs = Outputs(log_probs, values, mean_logits=summary, penalty=self._penalty(hidden))
         if torch.is_grad_enabled():
             return outputs

@@ -19,7 +19,6 @@ from raytune_llm.models.hardware import fp32_weights
 from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter, withhold_config
 from raytune_llm.models.model import Weights
 from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin
-from raytune_llm.models.sharding import gathered
 from raytune_llm.models.source import ModelSource
 
 _SWITCHES = ("do_sample", "num_beams", "return_dict_in_generate")  # other flags depend on these
@@ -34,14 +33,13 @@ class Saver:
     merged: Sequence[Adapter] = ()  # into the base, under the network's own adapter
     saves_template: bool = True  # if not, the model keeps the one that it has, or none
 
-    def frozen_weights(self, keep: bool = True) -> dict[str, torch.Tensor]:
-        """Those that belong in the files. They may be sharded, so every worker calls this."""
-        found: dict[str, torch.Tensor] = {}
-        for name, weight in self.network.named_parameters():
-            if not weight.requires_grad and (".default" in name or not self._is_adapter):
-                with gathered([weight]):
-                    found |= {name: weight.detach().cpu()} if keep else {}
-        return found
+    def frozen_weights(self) -> dict[str, torch.Tensor]:
+        """The frozen parameters that `save` needs beside the trained ones."""
+        return {
+            name: weight
+            for name, weight in self.network.named_parameters()
+            if not weight.requires_grad and (".default" in name or not self._is_adapter)
+        }
 
     def save(self, weights: Weights, folder: Path, **options: Any) -> None:
         """`weights` are whole, and the trained ones in fp32: the network's own may be neither."""

@@ -46,7 +46,7 @@ class Student(Model):
         batch = self.decoder.laid_out(batch)
         hidden = self.decoder(batch, self.training)
         states = hidden.states.index_select(0, batch.sources)
-        head = partial(self.decoder.team.map_rows, self.head, states, batch.targets)
+        head = partial(self.decoder.sequence_parallel.map_rows, self.head, states, batch.targets)
         if batch.has("teacher_states"):
             teacher = [batch.column("teacher_states", states.dtype)]
         elif batch.has("teacher_ids"):

@@ -18,7 +18,7 @@ from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import look_up
 from raytune_llm.models.adapters import Network, task_of
-from raytune_llm.models.sharding import shape_of
+from raytune_llm.models.base import DIRECT, WeightAccess
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.vocabulary import vocabulary_layers
 
@@ -59,20 +59,24 @@ _TUNERS: dict[str, tuple[Any, _Arguments]] = {
 }
 
 
-def tune(model: Any, source: ModelSource, tuning: TuningSettings) -> Network:
+def tune(
+    model: Any, source: ModelSource, tuning: TuningSettings, access: WeightAccess = DIRECT
+) -> Network:
     if tuning.finetuning_type == "full":
         return model.requires_grad_(True)
     if tuning.finetuning_type == "freeze":
         return _freeze(model, tuning)
     try:
-        return peft.get_peft_model(model, adapter_config(model, source, tuning))
+        return peft.get_peft_model(model, adapter_config(model, source, tuning, access))
     except (ValueError, TypeError) as error:
         raise UserError(
             f"PEFT cannot make this {tuning.finetuning_type} adapter: {first_line(error)}"
         ) from None
 
 
-def adapter_config(model: Any, source: ModelSource, tuning: TuningSettings) -> Any:
+def adapter_config(
+    model: Any, source: ModelSource, tuning: TuningSettings, access: WeightAccess = DIRECT
+) -> Any:
     kind, own_arguments = _TUNERS[tuning.finetuning_type]
     known = [each.name for each in fields(kind)]
     refuse_unknown(tuning.peft_config, known, "peft_config.")
@@ -81,7 +85,7 @@ def adapter_config(model: Any, source: ModelSource, tuning: TuningSettings) -> A
             "PiSSA's fast SVD is random, so no one could make this adapter's base again. "
             "Set `init_lora_weights: pissa`."
         )
-    arguments = own_arguments(tuning) | _targets(model, source, tuning)
+    arguments = own_arguments(tuning) | _targets(model, source, tuning, access)
     arguments |= {"task_type": task_of(model), "revision": source.base.revision}
 
     layers = vocabulary_layers(model)
@@ -147,7 +151,9 @@ def target_names(model: Any, source: ModelSource, tuning: TuningSettings) -> lis
     return list(wanted)
 
 
-def _targets(model: Any, source: ModelSource, tuning: TuningSettings) -> dict[str, Any]:
+def _targets(
+    model: Any, source: ModelSource, tuning: TuningSettings, access: WeightAccess
+) -> dict[str, Any]:
     names = target_names(model, source, tuning)
     if tuning.finetuning_type == "ia3":
         # It scales the input of the layers that end an MLP, and the output of the others.
@@ -160,7 +166,7 @@ def _targets(model: Any, source: ModelSource, tuning: TuningSettings) -> dict[st
     if (
         is_all
         and not is_plain
-        and any(len(shape_of(w)) == 3 for n, w in model.named_parameters() if ".experts." in n)
+        and any(len(access.shape(w)) == 3 for n, w in model.named_parameters() if ".experts." in n)
     ):
         log.warning(
             "The experts get no adapter: PEFT gives them only a plain LoRA, with no dropout."

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raytune_llm.models.sharding import gathered
 from raytune_llm.models.source import ModelSource
 
 _ROWS_AT_ONCE = 4096
@@ -47,14 +46,11 @@ def untrained(layers: Iterable[Any], ids: Iterable[int]) -> list[int]:
     """
     found, ids = set(), sorted(set(ids))
     for layer in layers:
-        with gathered(layer.parameters()):
-            rows = layer.weight
-            trained = (
-                layer.token_adapter.token_indices["default"] if is_partly_trained(layer) else ()
-            )
-            if trained or not rows.requires_grad:
-                frozen = (id for id in ids if id < len(rows) and id not in trained)
-                found |= {id for id in frozen if _is_blank(rows, id)}
+        rows = layer.weight
+        trained = layer.token_adapter.token_indices["default"] if is_partly_trained(layer) else ()
+        if trained or not rows.requires_grad:
+            frozen = (id for id in ids if id < len(rows) and id not in trained)
+            found |= {id for id in frozen if _is_blank(rows, id)}
     return sorted(found)
 
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from raytune_llm.data.groups import Group
-from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.models.reference import Reference
+from raytune_llm.models.inference import CompletionOutputs, Reference
 from raytune_llm.training.learner import Learner
 
 _MOST_REMEMBERED = 2_000_000  # some 400 MB; a stream could go on for ever

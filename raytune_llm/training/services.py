@@ -21,9 +21,9 @@ from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.generation.server_sampler import ServerSampler
 from raytune_llm.generation.teacher import LocalTeacher, Teacher
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.inference import LocalReference, Reference
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.lora import only_adds
-from raytune_llm.models.reference import LocalReference, Reference
 from raytune_llm.rewards.manager import LocalRewardModels, RewardModels
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.scorer import load_scorer
