@@ -20,12 +20,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.data.groups import Completion, Group
-from raytune_llm.engines.base import PlainEngine
 from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.losses.terms import sft_loss
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.training.distributed import Communicator
 from raytune_llm.training.learner import Learner
 
 VOCABULARY = 128_256
@@ -71,10 +69,14 @@ def ours(recompute: bool, tokens_per_pass: int | None) -> Update:
     hardware, model = Hardware.detect(), LanguageModel(make_network())
     if recompute:
         model.enable_gradient_checkpointing()
-    engine = PlainEngine(model, OptimizerFactory(OptimizerSettings()), hardware)
-    budget = tokens_per_pass or hardware.micro_batch_tokens
-    learner = Learner(model, engine, sft_loss, Communicator(), hardware, budget)
-    return lambda step: learner.update(step, 1e-4)["loss"]
+    optimizer = OptimizerFactory(OptimizerSettings())
+    learner = Learner(model, optimizer, hardware=hardware, micro_batch_tokens=tokens_per_pass)
+
+    def update(step: list[Group]) -> float:
+        learner.forward_backward(step, sft_loss)
+        return learner.optim_step(1e-4)["loss"]
+
+    return update
 
 
 def plain(recompute: bool) -> Update:

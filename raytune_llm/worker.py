@@ -1,4 +1,8 @@
-"""One worker's part in a run: build the model, run the loop, save the result."""
+"""One worker's part in a run: pick the stage, build the model and the learner, run the loop.
+
+Nothing here needs Ray. A Ray job calls `run_worker` on each of its workers, and `train_locally`
+calls it in this process.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +14,7 @@ import pyarrow as pa
 import torch
 
 from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.stages import RmConfig
 from raytune_llm.config.train_config import ANSWERS, TrainConfig
 from raytune_llm.data.chat.load import as_trained
 from raytune_llm.data.chat.template import ChatTemplate
@@ -19,53 +24,73 @@ from raytune_llm.data.tables import encode_here
 from raytune_llm.engines.base import Backend
 from raytune_llm.engines.optimizers import OptimizerFactory
 from raytune_llm.errors import UserError
+from raytune_llm.losses.preference import rm_loss
+from raytune_llm.losses.terms import sft_loss
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.base import BaseModelCache
+from raytune_llm.models.base import BaseModelCache, WeightAccess
 from raytune_llm.models.budgets import micro_batch_tokens
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.kernels import use_liger
-from raytune_llm.models.loading import Sharding, load_trainable
-from raytune_llm.models.model import Critic, Model
+from raytune_llm.models.loading import load_trainable
+from raytune_llm.models.model import Critic, LanguageModel, Model, RewardModel
 from raytune_llm.models.saving import Saver
 from raytune_llm.models.sequence_parallel import join_sequence_parallel_group
-from raytune_llm.models.sharding import shape_of
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.unsloth import load_with_unsloth
+from raytune_llm.rl.stages import ONLINE_STAGES
 from raytune_llm.storage.location import Location
 from raytune_llm.training.distributed import Communicator
+from raytune_llm.training.evaluation import predict_loss, predict_scores
 from raytune_llm.training.job import Job, prepare_job
-from raytune_llm.training.learner import Learner
-from raytune_llm.training.loop import Loop
+from raytune_llm.training.learner import Learner, Metrics
+from raytune_llm.training.loop import Loop, OfflineTrainer
 from raytune_llm.training.plan import Plan, log_counts
+from raytune_llm.training.preference import PREFERENCE_STAGES
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record, RunFolder
 from raytune_llm.training.services import Services, with_local_services
-from raytune_llm.training.stages import Stage, stage_of
 from raytune_llm.training.stop_token import load_able_to_stop, warn_if_unable_to_stop
 from raytune_llm.training.trackers import tracked
+from raytune_llm.training.trainer import Stage
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerContext:
-    """What a worker is handed. Ray supplies these in a job; the defaults make one plain process."""
+    """What a worker gets from its launcher. The defaults are for one process without Ray."""
 
-    tables: Mapping[str, Sequence[Tables]]  # by split, for each dataset
+    tables: Mapping[str, Sequence[Tables]]  # the encoded rows: by split, for each dataset
     hardware: Hardware
     comm: Communicator = field(default_factory=Communicator)
     backend: Backend = field(default_factory=Backend)
     services: Services = field(default_factory=Services)
     wait_for_services: Callable[[], object] = bool  # they may load while this model does
-    show: Callable[[Record], None] = lambda record: None
+    show: Callable[[Record], None] = lambda record: None  # gets each step's record, on rank 0
     should_pause: Callable[[], bool] = bool  # asked after each step
     kept: BaseModelCache | None = None  # in a process that takes one run after another
 
 
 def run_worker(job: Job, plan: Plan, context: WorkerContext) -> bool:
-    """Whether the run finished, and was not paused."""
+    """Returns whether the run finished; if not, it was paused at a checkpoint."""
     with closing(with_local_services(context.services, job, context.hardware)) as services:
-        return _run_stage(job, stage_of(job, services), plan, context)
+        return _run_stage(job, make_stage(job, services), plan, context)
+
+
+def make_stage(job: Job, services: Services) -> Stage:
+    config = job.config
+    if config.stage == "sft":
+        return Stage(LanguageModel, sft_loss, OfflineTrainer, predict_loss)
+    if config.stage == "pt":
+        return Stage(LanguageModel, sft_loss, OfflineTrainer, predict_loss, _perplexity)
+    if isinstance(config, RmConfig):
+        loss = partial(rm_loss, centering=config.rm.center_rewards_coefficient)
+        return Stage(RewardModel, loss, OfflineTrainer, predict_scores)
+    return (PREFERENCE_STAGES | ONLINE_STAGES)[config.stage](config, job, services)
+
+
+def _perplexity(means: Metrics) -> Metrics:
+    return {"perplexity": float(torch.tensor(means["loss"], dtype=torch.float64).exp())}
 
 
 def _run_stage(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> bool:
@@ -82,8 +107,8 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> bo
     if job.config.data.streaming:
         tables["train"] = [CountingTables(each, streamed) for each in tables["train"]]
     draws = [source.draw for source in job.sources["train"]]
-    selection = DatasetMix(job.config, tables, draws, plan.held_out_by)
-    rows = ExampleStream(selection, plan.rows_per_step)
+    mix = DatasetMix(job.config, tables, draws, plan.held_out_by)
+    rows = ExampleStream(mix, plan.rows_per_step)
     folder = RunFolder(job.folder)
     loop = Loop(job.config, plan, stage, learner, rows, saver, folder, context.show)
     context.wait_for_services()
@@ -111,89 +136,91 @@ def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
 
 def _make_learner(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> Learner:
     config, hardware = job.config, context.hardware
-    sharding = context.backend.sharding(hardware)
-    model = make_trainee(job, stage, hardware, sharding, context.kept, plan.checkpoint)
-    team = join_sequence_parallel_group(config.cluster.sequence_parallel_size)
-    model.set_sequence_parallel(team)
-    budget = micro_batch_tokens(hardware.is_gpu, config) * team.size
-    updates = plan.total_steps * config.updates_per_step(plan.global_batch_size)
-    recipe = OptimizerFactory(config.optimizer, updates)
-    engine = context.backend.engine(model, recipe, hardware)
-    return Learner(model, engine, stage.objective, context.comm, hardware, budget, team)
+    model = _make_model(job, stage, plan.checkpoint, context)
+    model.set_sequence_parallel(join_sequence_parallel_group(config.cluster.sequence_parallel_size))
+    total_updates = plan.total_steps * config.updates_per_step(plan.global_batch_size)
+    return Learner(
+        model,
+        OptimizerFactory(config.optimizer, total_updates),
+        hardware=hardware,
+        backend=context.backend,
+        comm=context.comm,
+        micro_batch_tokens=micro_batch_tokens(hardware.is_gpu, config),
+    )
 
 
-def make_trainee(
-    job: Job,
-    stage: Stage,
-    hardware: Hardware,
-    sharding: Sharding | None,
-    kept: BaseModelCache | None,
-    checkpoint: Location | None,
+def _make_model(
+    job: Job, stage: Stage, checkpoint: Location | None, context: WorkerContext
 ) -> Model:
-    config, forward = job.config, job.config.forward
+    """The model to train, ready for its engine. A checkpoint's weights are loaded later."""
+    config, forward, hardware = job.config, job.config.forward, context.hardware
+    access = context.backend.weight_access(hardware)
 
     def load(tuning: TuningSettings) -> Network:
-        torch.manual_seed(config.run.seed)
+        torch.manual_seed(config.run.seed)  # for each load: a second must start as the first did
         return load_trainable(
-            job.model, tuning, hardware, labels=job.labels, sharding=sharding, kept=kept
+            job.model, tuning, hardware, labels=job.labels, access=access, cache=context.kept
         )
 
-    torch.manual_seed(config.run.seed)
-    theirs = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
-    network = theirs or load_able_to_stop(job, checkpoint, load)
+    unsloth = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
+    network = unsloth or load_able_to_stop(job, checkpoint, load, access)
     if config.evaluation.do_train and (bias := vars(unwrap(network)).pop("score_bias", 0)):
         log.warning("The value head's bias cannot be saved, so all scores move by %.3g.", -bias)
     if not config.uses_dropout:
         forward = replace(forward, neftune_noise_alpha=0.0)
-    model = stage.model(network, forward)
+    with access.usable(network):
+        model = stage.model(network, forward)
+        warn_if_unable_to_stop(job, network)
     for source in job.models["critic"]:
-        model.critic = _make_critic(job, source, hardware, sharding)
+        model.critic = _make_critic(job, source, hardware, access)
     model.uses_dropout = config.uses_dropout
-    recomputes = forward.gradient_checkpointing
-    if not theirs and (hardware.is_gpu if recomputes is None else recomputes):
+
+    checkpointing = forward.gradient_checkpointing
+    if not unsloth and (hardware.is_gpu if checkpointing is None else checkpointing):
         for part in model.modules():
             if isinstance(part, Model):
                 part.enable_gradient_checkpointing()
-    if forward.enable_liger_kernel and theirs:
+    if forward.enable_liger_kernel and unsloth:
         log.warning("`enable_liger_kernel` has no effect, because Unsloth has its own kernels.")
     elif forward.enable_liger_kernel:
         use_liger(unwrap(network), config.model, hardware)
-
-    trained, total = _count(model.trainable().values()), _count(model.parameters())
-    dtype = str(hardware.dtype).removeprefix("torch.")
-    log.info(
-        "Training %s of %s weights (%.3g%%), in %s.",
-        f"{trained:,}",
-        f"{total:,}",
-        100 * trained / total,
-        dtype,
-    )
-    warn_if_unable_to_stop(job, network)
+    _log_size(model, hardware, access)
     return model
 
 
-def _make_critic(
-    job: Job, source: ModelSource, hardware: Hardware, sharding: Sharding | None
-) -> Critic:
-    """It is tuned by a LoRA, or fully if the policy has no adapter."""
+def _make_critic(job: Job, source: ModelSource, hardware: Hardware, access: WeightAccess) -> Critic:
+    """PPO's separate critic. It is tuned by a LoRA, or fully if the policy has no adapter."""
     given = job.config.tuning
     tuning = TuningSettings(lora_rank=given.lora_rank, lora_alpha=given.lora_alpha)
     if not (given.makes_adapter or source.is_quantized):
         tuning = TuningSettings(finetuning_type="full")
     if source.labels != 1:
         raise UserError(f"A critic has one output, and {source.name} has {source.labels}.")
-    return Critic(load_trainable(source, tuning, hardware, labels=1, sharding=sharding))
+    network = load_trainable(source, tuning, hardware, labels=1, access=access)
+    with access.usable(network):
+        return Critic(network)
 
 
-def _count(weights: Iterable[torch.Tensor]) -> int:
-    """A byte of a 4-bit layer holds two."""
-    return sum(shape_of(w).numel() * (2 if hasattr(w, "quant_state") else 1) for w in weights)
+def _log_size(model: Model, hardware: Hardware, access: WeightAccess) -> None:
+    def count(weights: Iterable[torch.Tensor]) -> int:
+        # Each byte of a 4-bit layer holds two weights.
+        return sum(access.shape(w).numel() * (1 + hasattr(w, "quant_state")) for w in weights)
+
+    trained, total = count(model.trainable().values()), count(model.parameters())
+    share, dtype = 100 * trained / total, str(hardware.dtype).removeprefix("torch.")
+    log.info(
+        "Training %s of %s weights (%.3g%%), in %s.", f"{trained:,}", f"{total:,}", share, dtype
+    )
 
 
 def train_locally(
     config: TrainConfig, adjust: Callable[[WorkerContext], WorkerContext] = lambda context: context
 ) -> None:
-    """`adjust` may swap the engine, the services or the comm. Then every worker calls this."""
+    """A whole run in this process, without Ray or DeepSpeed, for tests and benchmarks.
+
+    `adjust` may swap the backend, the services or the communicator. With several workers, each
+    calls this.
+    """
     run = Run(prepare_job(config))
     job = run.job
     kept: dict[str, list[list[pa.Table]]] = {
@@ -210,9 +237,8 @@ def train_locally(
     context = adjust(replace(context, services=services))
 
     plan = run.plan(encode_here, lambda split, n, t: kept[split][n].append(t), context.comm.size)
-    with (
-        tracked(job, plan.run_id) if context.comm.is_rank0 else nullcontext(context.show) as report
-    ):
+    tracking = tracked(job, plan.run_id) if context.comm.is_rank0 else nullcontext(context.show)
+    with tracking as report:
 
         def show(record: Record) -> None:
             report(record)

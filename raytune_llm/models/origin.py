@@ -14,6 +14,7 @@ from raytune_llm.storage.location import Location
 
 RUN_FILE = "run.json"
 RESULTS_FILE = "all_results.json"  # written last, so it marks a finished run
+STATE_FILE = "state.json"  # a checkpoint's; written last, with the size of every other file
 ORIGIN_FILE = "origin.json"
 MERGED_ADAPTERS = "merged_adapters"  # a numbered folder for each
 MARKS_OF_A_MODEL = ("config.json", "adapter_config.json")  # a folder with neither does not load

@@ -116,9 +116,9 @@ class Rollouts:
         assert policy
         with clock.timing("weights"):
             if comm.is_rank0 or not policy.is_shared:
-                self._version = policy.publish(self._learner.buckets(is_wanted=True))
+                self._version = policy.publish(self._learner.weight_buckets())
             else:
-                list(self._learner.buckets(is_wanted=False))
+                list(self._learner.weight_buckets(keep=False))
             self._version = comm.broadcast(self._version)
         self._sent_at = step or None
 

@@ -1,7 +1,8 @@
-"""The workers of a run, and the little that they say to each other beside gradients.
+"""The collectives that workers use beside the engine's gradient reduction.
 
-Every worker knows the whole of every step, and takes its own share. Counts and statistics over a
-step then need no protocol of their own. Token ids are tiny beside the work that they stand for.
+Every worker knows all the groups of every step, and trains on its own share of them. Counts and
+statistics over a step then need no protocol of their own. Sending token ids to everyone is cheap
+beside running them through the model.
 """
 
 from collections.abc import Iterator
@@ -15,12 +16,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Communicator:
+    """Sends Python objects over torch.distributed's default group. One worker needs no group."""
+
     rank: int = 0
     size: int = 1
 
     @property
     def is_rank0(self) -> bool:
         return self.rank == 0
+
+    def barrier(self) -> None:
+        """Wait until every worker has got here."""
+        self.all_gather(None)
 
     def all_gather(self, value: T) -> list[T]:
         """Every worker's value, by rank."""
@@ -31,22 +38,23 @@ class Communicator:
         return values
 
     def broadcast(self, value: T | None) -> T:
-        """The first worker's value."""
+        """Rank 0's value."""
         box: list[Any] = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
-    def shard(self, items: list[T]) -> list[T]:
-        return items[self.rank :: self.size]
-
-    def unshard(self, mine: list[T]) -> list[T]:
-        """The inverse of `shard`: everyone's results, in the order of the items."""
-        shares = self.all_gather(mine)
-        total = sum(map(len, shares))
-        return [shares[index % self.size][index // self.size] for index in range(total)]
-
     def broadcast_stream(self, items: Iterator[T]) -> Iterator[T]:
-        """The first worker's stream, on every worker. The others never read their own."""
+        """Rank 0's stream, on every worker. The others never read their own."""
         while (item := self.broadcast(next(items, None) if self.is_rank0 else None)) is not None:
             yield item
+
+    def shard(self, items: list[T]) -> list[T]:
+        """This worker's share of a list that every worker has, in round-robin order."""
+        return items[self.rank :: self.size]
+
+    def unshard(self, local: list[T]) -> list[T]:
+        """The inverse of `shard`: every worker's results, in the order of the items."""
+        shards = self.all_gather(local)
+        total = sum(map(len, shards))
+        return [shards[index % self.size][index // self.size] for index in range(total)]

@@ -1,26 +1,43 @@
-"""Running a step's groups through the model, on however many workers and passes there are.
+"""The learner: a model and its optimiser, behind five verbs.
 
-Every worker calls each method with all of the groups, and gets the same answer.
+    learner = Learner(model, OptimizerFactory(settings))
+    learner.forward(groups)                     # log-probs, without gradient
+    learner.forward_backward(groups, sft_loss)  # calls add up...
+    learner.optim_step(learning_rate=1e-4)      # ...until this one
+    learner.save(folder)
+    learner.load(folder)
+
+With several workers, each calls every method with all of the groups and gets the same result. The
+learner splits the groups into micro-batches, and each worker runs its share of those.
 """
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from raytune_llm.data.groups import Completion, Group
-from raytune_llm.engines.base import WEIGHT, Engine
-from raytune_llm.engines.optimizers import set_learning_rate, set_updates_taken
-from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, is_out_of_memory
-from raytune_llm.losses.terms import Objective, Sum, Terms, Unit, count_units
+from raytune_llm.engines.base import WEIGHT, Backend
+from raytune_llm.engines.optimizers import (
+    OptimizerFactory,
+    set_learning_rate,
+    set_updates_taken,
+    updates_taken,
+)
+from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, is_out_of_memory, some_of
+from raytune_llm.losses.terms import Objective, Sum, Terms, Unit, count_units, sft_loss
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import CompletionOutputs, regroup, split_outputs
 from raytune_llm.models.model import Model, Outputs, network_weights
-from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL, SequenceParallelGroup
+from raytune_llm.models.origin import STATE_FILE
 from raytune_llm.training.distributed import Communicator
 
 Metrics = dict[str, float]
@@ -28,104 +45,171 @@ Counts = dict[Unit, float]
 
 _BUCKET_BYTES = 2**28
 
-# A worker with no groups for a pass runs this, since ZeRO needs it to take part.
-_FILLER = Group([0], [Completion.trained([0])])
+# A worker with no groups in a micro-batch runs this, since ZeRO needs every worker to take part.
+_DUMMY = Group([0], [Completion.trained([0])])
 
 
-@dataclass(frozen=True)
 class Learner:
-    model: Model
-    engine: Engine
-    objective: Objective
-    comm: Communicator
-    hardware: Hardware
-    micro_batch_tokens: int
-    team: SequenceParallelGroup = NO_SEQUENCE_PARALLEL  # its members run the same passes
-
-    def prime(self, updates_done: int = 0) -> None:
-        """An empty step at rate 0, which changes no weight.
-
-        It makes the optimiser create its state, and hands the fp32 weights to the model.
-        """
-        self.update([], rate=0.0)
-        set_updates_taken(self.engine.optimizers, updates_done)
-
-    def update(self, groups: Sequence[Group], rate: float) -> Metrics:
-        """One optimiser step. With no groups, the gradient is zero.
-
-        No pass waits for the device, so the host prepares the next one while a GPU computes.
-        """
-        self.model.train()
-        counts, tally = count_units(groups), _Tally()
-        for indices, batch in self._passes(groups):
-            with self._minding_memory(batch):
-                outputs = self.engine.forward(batch)
-                every = torch.cat([each.flatten() for each in outputs if each is not None]).sum()
-                loss = self._loss(outputs, batch, counts, tally) if indices else every.new_zeros(())
-                # This adds nothing to a finite loss. Any other it turns into a gradient that is
-                # not finite either, even past a clamp, and every worker's engine skips the step.
-                self.engine.backward(loss / self.team.size + 0 * loss.detach() * every)
-        set_learning_rate(self.engine.optimizers, rate)
-        norm = self.engine.step()
-        return tally.means(counts, self.comm, self.team.size) | {"grad_norm": norm}
-
-    @torch.no_grad()
-    def evaluate(self, chunks: Iterable[Sequence[Group]]) -> Metrics:
-        self.model.eval()
-        counts, tally = count_units([]), _Tally()
-        for groups in chunks:
-            counts = {unit: counts[unit] + more for unit, more in count_units(groups).items()}
-            for indices, batch in self._passes(groups):
-                outputs = self._forward(batch)
-                if indices:
-                    tally.add(self.objective(outputs, batch))
-        return tally.means(counts, self.comm, self.team.size)
+    def __init__(
+        self,
+        model: Model,
+        optimizer: OptimizerFactory,
+        *,
+        hardware: Hardware | None = None,
+        backend: Backend | None = None,
+        comm: Communicator | None = None,
+        micro_batch_tokens: int | None = None,
+    ) -> None:
+        """By default it trains in this process alone, with plain torch."""
+        self.model = model
+        self.hardware = hardware or Hardware.detect()
+        self.comm = comm or Communicator()
+        self.engine = (backend or Backend()).engine(model, optimizer, self.hardware)
+        # The members of a sequence-parallel group run the same micro-batches, a part of each.
+        self._sp_size = model.sequence_parallel.size
+        per_worker = micro_batch_tokens or self.hardware.micro_batch_tokens
+        self.micro_batch_tokens = per_worker * self._sp_size
+        self._pending: _PendingStep | None = None
+        self._has_optimizer_state = False
 
     @torch.no_grad()
     def forward(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
-        """What the model makes of each group's completions now."""
+        """The model's log-probs, values or score for each completion of each group."""
         self.model.eval()
-        mine: dict[int, list[CompletionOutputs]] = {}
-        for indices, batch in self._passes(self.model.micro_batcher.split_unshared(groups)):
-            readings = split_outputs(self._forward(batch), batch)
-            mine.update(zip(indices, readings, strict=False))
-        found = {index: read for part in self.comm.all_gather(mine) for index, read in part.items()}
+        local: dict[int, list[CompletionOutputs]] = {}
+        for indices, batch in self._micro_batches(self.model.micro_batcher.split_unshared(groups)):
+            with self._explaining_oom(batch):
+                outputs = self.engine.forward(batch)
+            local.update(zip(indices, split_outputs(outputs, batch), strict=False))
+        found = {
+            index: each for part in self.comm.all_gather(local) for index, each in part.items()
+        }
         return regroup(found, groups)
 
-    def is_sound(self) -> bool:
-        """Whether the model still gives numbers."""
-        ((reading,),) = self.forward([_FILLER])
-        return all(map(math.isfinite, [*reading.log_probs, reading.score or 0.0]))
+    def forward_backward(self, groups: Sequence[Group], loss: Objective) -> None:
+        """Add the gradient of `loss` on these groups to that of the next `optim_step`.
 
-    def held(self) -> list[Tensor]:
-        """The trainable weights that the model computes with; under ZeRO-3, our shards of them."""
-        self.engine.release()
-        own = [getattr(weight, "ds_tensor", weight) for weight in self.model.trainable().values()]
-        return [*own, *self.engine.fp32_copies.values()]
+        A loss returns sums, which are divided by a count, such as of tokens, over all the calls of
+        a step. A loss whose terms have different denominators takes the whole step in one call.
 
-    def collect(self, slot: str = WEIGHT) -> dict[str, Tensor]:
-        """The trainable weights, or a slot of their state, on the first worker's CPU."""
-        tensors = {}
-        for name in self.model.trainable():
-            if slot == WEIGHT or slot in self.engine.slots(name):
-                whole = self.engine.read(name, slot)
-                if self.comm.is_rank0:
-                    tensors[name] = whole.cpu()
-        return tensors
+        The first call never waits for the device, so the host prepares the next micro-batch while
+        a GPU computes.
+        """
+        if not self._has_optimizer_state:
+            self.init_optimizer_state()
+        self.model.train()
+        counts = count_units(groups)
+        step = self._pending = self._pending or _PendingStep()
+        must_check = bool(groups) and step.has_groups
+        if not step.has_groups:
+            step.divisors = counts
+        for indices, batch in self._micro_batches(groups):
+            with self._explaining_oom(batch):
+                outputs = self.engine.forward(batch)
+                anchor = torch.cat([each.flatten() for each in outputs if each is not None]).sum()
+                terms, parts = _loss_terms(loss, outputs, batch) if indices else (None, [])
+                if must_check:  # before the gradient changes, so that the step can still be taken
+                    self._common_unit(step.units | {part.over for part in parts})
+                    must_check = False
+                value = step.add(terms, parts) if terms else anchor.new_zeros(())
+                # This adds nothing to a finite loss. Any other it turns into a gradient that is
+                # not finite either, even past a clamp, and every worker's engine skips the step.
+                self.engine.backward(value / self._sp_size + 0 * value.detach() * anchor)
+        step.counts = _add_counts(step.counts, counts)
 
-    def buckets(self, is_wanted: bool) -> Iterator[dict[str, Tensor]]:
-        """The network's trainable weights as it computes with them, whole, a few at a time.
+    def optim_step(self, learning_rate: float) -> Metrics:
+        """Divide the accumulated gradient by the step's count, clip it, and update the weights.
 
-        Under ZeRO-3 they are gathered as they are drawn, so a worker that wants none must draw too.
+        Returns the step's mean `loss`, the loss's own metrics, and `grad_norm` before clipping.
+        If that is not finite, the weights and the optimiser state stay as they were.
+        """
+        if not (step := self._pending):
+            raise UserError("There is no gradient to apply. Call `forward_backward` first.")
+        scale = 1.0
+        if step.counts != step.divisors:  # there were several calls
+            unit = self._common_unit(step.units)
+            scale = (step.divisors[unit] or 1) / (step.counts[unit] or 1)
+        self._pending = None
+        set_learning_rate(self.engine.optimizers, learning_rate)
+        norm = self.engine.step(scale)
+        return step.sums.means(step.counts, self.comm, self._sp_size) | {"grad_norm": norm}
+
+    def save(self, folder: Path) -> None:
+        """Write the trainable weights and the optimiser state, from rank 0.
+
+        They are whole fp32 tensors by name, so any worker count and ZeRO stage can load them.
+        """
+        if not self._has_optimizer_state:
+            self.init_optimizer_state()
+        if writes := self.comm.is_rank0:
+            folder.mkdir(parents=True, exist_ok=True)
+        for slot in (WEIGHT, *self.engine.slots()):
+            tensors = self.engine.state_dict(slot, keep=writes)
+            if writes:
+                save_file(tensors, folder / f"{slot}.safetensors")
+        if writes:
+            updates = updates_taken(self.engine.optimizers)
+            state = {"updates": updates, "loss_scale": self.engine.loss_scale()}
+            (folder / STATE_FILE).write_text(json.dumps(state))
+
+    def load(self, folder: Path, *, weights_only: bool = False, shown_as: str = "") -> None:
+        """Restore what `save` wrote. `weights_only` is for a new learner, to start a new run.
+
+        `shown_as` names the folder in errors, if it is a temporary copy.
+        """
+        if self._pending:
+            raise UserError("A gradient is waiting to be applied. Call `optim_step` before `load`.")
+        self.comm.barrier()  # rank 0 may still be writing it
+        self._require_same_weights(folder, shown_as or str(folder))
+        state = json.loads((folder / STATE_FILE).read_text())
+        if not self.is_finite():  # the step that hands over the loaded weights would be skipped
+            self.engine.zero_weights()
+        self.engine.load_state_dict(WEIGHT, _read_slot(folder, WEIGHT))
+        self.init_optimizer_state(0 if weights_only else state["updates"])
+        if not weights_only:
+            self.engine.restore_loss_scale(state["loss_scale"])
+            for slot in self.engine.slots():
+                self.engine.load_state_dict(slot, _read_slot(folder, slot))
+
+    def init_optimizer_state(self, updates_done: int = 0) -> None:
+        """Take an empty step at learning rate 0, which changes no weight.
+
+        It makes the optimiser create its state, and copies the fp32 master weights to the model.
+        The verbs do this when they need to. It draws random numbers, so seed after it.
+        """
+        self._has_optimizer_state = True
+        self.forward_backward([], sft_loss)  # with no groups, no loss is computed
+        self.optim_step(0.0)
+        set_updates_taken(self.engine.optimizers, updates_done)
+
+    @torch.no_grad()
+    def evaluate(self, chunks: Iterable[Sequence[Group]], loss: Objective) -> Metrics:
+        """The mean of the loss and of its metrics over all the chunks, without gradient."""
+        self.model.eval()
+        counts, sums = count_units([]), _MetricSums()
+        for groups in chunks:
+            counts = _add_counts(counts, count_units(groups))
+            for indices, batch in self._micro_batches(groups):
+                with self._explaining_oom(batch):
+                    outputs = self.engine.forward(batch)
+                if indices:
+                    sums.add(loss(outputs, batch))
+        return sums.means(counts, self.comm, self._sp_size)
+
+    def is_finite(self) -> bool:
+        """Whether the model's outputs are still finite."""
+        ((outputs,),) = self.forward([_DUMMY])
+        return all(map(math.isfinite, [*outputs.log_probs, outputs.score or 0.0]))
+
+    def weight_buckets(self, keep: bool = True) -> Iterator[dict[str, Tensor]]:
+        """The network's trainable weights for a sampler: whole, on the CPU, a few at a time.
+
+        Every worker must exhaust this, to help gather them. Without `keep` it yields nothing.
         """
         bucket, size = {}, 0
-        for name, weight in self.model.trainable().items():
-            if not network_weights({name: weight}):
-                continue
-            used = self.engine.fp32_copies.get(name, weight)
-            whole = self.engine.read(name, WEIGHT) if hasattr(used, "ds_id") else used.detach()
-            if is_wanted:
-                bucket[name] = whole.to("cpu", used.dtype, copy=True).contiguous()
+        for name, weight in self.engine.whole_weights():
+            if keep and network_weights({name: weight}):
+                bucket[name] = weight.to("cpu", copy=True).contiguous()
                 size += bucket[name].nbytes
             if size >= _BUCKET_BYTES:
                 yield network_weights(bucket)
@@ -134,39 +218,50 @@ class Learner:
             yield network_weights(bucket)
 
     def split(self, group: Group) -> list[Group]:
-        """Parts that fit a micro-batch, for a loss that does not couple the completions."""
+        """Parts that each fit a micro-batch, for a loss that does not couple the completions."""
         return self.model.micro_batcher.split(group, self.micro_batch_tokens)
 
     def local_indices(self, groups: Sequence[Group]) -> list[int]:
-        """Which of the groups this worker would train on. Only they need their columns."""
-        return [index for indices in self._dealt(groups) for index in indices]
+        """Which of the groups this worker would train on. Only those need their columns here."""
+        return [index for indices in self._assign(groups) for index in indices]
 
-    def _loss(self, outputs: Outputs, batch: Batch, counts: Counts, tally: "_Tally") -> Tensor:
-        """A pass's share of the step's loss."""
-        terms = self.objective(outputs, batch)
-        tally.add(terms)
-        parts = [terms.loss, *terms.more_losses]
-        if outputs.penalty is not None:
-            parts.append(Sum(outputs.penalty * len(batch.ids), "positions"))
-            tally.add_metric("penalty", parts[-1])
-        return torch.stack([value / (counts[over] or 1) for value, over in parts]).sum().float()
-
-    def _passes(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
-        for indices in self._dealt(groups) or [[]]:
-            members = [groups[index] for index in indices] or [_FILLER]
+    def _micro_batches(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
+        """This worker's, each with the indices of its groups. Every worker has equally many."""
+        for indices in self._assign(groups) or [[]]:
+            members = [groups[index] for index in indices] or [_DUMMY]
             yield indices, make_batch(members, self.hardware.device)
 
-    def _dealt(self, groups: Sequence[Group]) -> list[list[int]]:
-        workers = self.comm.size // self.team.size
-        dealt = self.model.micro_batcher.assign(groups, self.micro_batch_tokens, workers)
-        return dealt[self.comm.rank // self.team.size]
+    def _assign(self, groups: Sequence[Group]) -> list[list[int]]:
+        replicas = self.comm.size // self._sp_size
+        by_replica = self.model.micro_batcher.assign(groups, self.micro_batch_tokens, replicas)
+        return by_replica[self.comm.rank // self._sp_size]
 
-    def _forward(self, batch: Batch) -> Outputs:
-        with self._minding_memory(batch):
-            return self.engine.forward(batch)
+    def _common_unit(self, local: set[Unit]) -> Unit:
+        """The one denominator of a step of several calls. Some workers may have seen no loss."""
+        unit, *others = sorted({unit for each in self.comm.all_gather(local) for unit in each})
+        if others:
+            raise UserError(
+                f"The terms of this step's loss have different denominators ({unit}, "
+                f"{', '.join(others)}), so calls of `forward_backward` cannot be added up. Pass "
+                "all of the step's groups in one call, and then call `optim_step`."
+            )
+        return unit
+
+    def _require_same_weights(self, folder: Path, name: str) -> None:
+        if not (folder / STATE_FILE).is_file():
+            raise UserError(f"{name} holds no saved training state: {STATE_FILE} is missing.")
+        with safe_open(folder / f"{WEIGHT}.safetensors", framework="pt") as file:
+            stored = {(n, tuple(file.get_slice(n).get_shape())) for n in file.keys()}  # noqa: SIM118
+        trained = {(n, tuple(shape)) for n, shape in self.engine.shapes().items()}
+        if different := {n for n, _ in stored ^ trained}:
+            raise UserError(
+                f"{name} does not hold the weights that this run trains; see "
+                f"{some_of(different, most=1)}. Tune as it did, or give it as `model_name_or_path`."
+            )
 
     @contextmanager
-    def _minding_memory(self, batch: Batch) -> Iterator[None]:
+    def _explaining_oom(self, batch: Batch) -> Iterator[None]:
+        """Tell a micro-batch that could be smaller from one that cannot be split."""
         try:
             yield
         except RuntimeError as error:
@@ -174,36 +269,76 @@ class Learner:
                 raise
             tokens, (first, *others) = self.model.micro_batcher.cost(batch.groups), batch.groups
             if others or (len(first.completions) > 2 and tokens <= self.micro_batch_tokens):
-                raise MicroBatchTooLarge(tokens // self.team.size) from None
+                raise MicroBatchTooLarge(tokens // self._sp_size) from None
             raise UserError(
-                f"Out of memory in a pass of {tokens:,} tokens that cannot be divided. Lower "
-                "`cutoff_len`, or try `gradient_checkpointing`, `sequence_parallel_size` or "
+                f"Out of memory in a micro-batch of {tokens:,} tokens that cannot be divided. "
+                "Lower `cutoff_len`, or try `gradient_checkpointing`, `sequence_parallel_size` or "
                 f"`deepspeed: zero3`; `raytune-llm check` estimates each.\n  {first_line(error)}"
             ) from None
 
 
-class _Tally:
-    """Sums over passes. They stay on the device until the end, so that no pass waits for it."""
+class _MetricSums:
+    """Sums over micro-batches. They stay on the device until `means`, so nothing waits for it."""
 
     def __init__(self) -> None:
         self._sums: dict[tuple[str, Unit], Tensor] = {}
 
     def add(self, terms: Terms) -> None:
-        for part in (terms.loss, *terms.more_losses):
-            self.add_metric("loss", part)
-        for name, more in terms.metrics.items():
-            self.add_metric(name, more)
-
-    def add_metric(self, name: str, more: Sum) -> None:
-        self._sums[name, more.over] = (
-            self._sums.get((name, more.over), 0) + more.value.detach().double()
-        )
+        losses = [("loss", part) for part in (terms.loss, *terms.more_losses)]
+        for name, (value, unit) in [*losses, *terms.metrics.items()]:
+            self._sums[name, unit] = self._sums.get((name, unit), 0) + value.detach().double()
 
     def means(self, counts: Counts, comm: Communicator, copies: int) -> Metrics:
+        """Over all workers, `copies` of which have computed each sum."""
         means: Metrics = {}
         values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
         for sums in comm.all_gather(dict(zip(self._sums, values, strict=True))):
-            for (name, over), value in sums.items():
-                if counts[over] or name == "loss":
-                    means[name] = means.get(name, 0.0) + value / (counts[over] or 1) / copies
+            for (name, unit), value in sums.items():
+                if counts[unit] or name == "loss":
+                    means[name] = means.get(name, 0.0) + value / (counts[unit] or 1) / copies
         return means
+
+
+@dataclass
+class _PendingStep:
+    """What the calls of `forward_backward` have accumulated since the last `optim_step`.
+
+    The step's count is not known until its last call, and an undivided sum would overflow fp16.
+    So every call divides by the first one's counts, and `optim_step` corrects the gradient.
+    """
+
+    counts: Counts = field(default_factory=lambda: count_units([]))  # over all the calls
+    divisors: Counts = field(default_factory=lambda: count_units([]))  # of the first with groups
+    units: set[Unit] = field(default_factory=set)  # the denominators that this worker has seen
+    sums: _MetricSums = field(default_factory=_MetricSums)
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self.counts["groups"])
+
+    def add(self, terms: Terms, parts: Sequence[Sum]) -> Tensor:
+        """Record a micro-batch's metrics, and return its share of the step's loss."""
+        self.units |= {part.over for part in parts}
+        self.sums.add(terms)
+        shares = [value / (self.divisors[unit] or 1) for value, unit in parts]
+        return torch.stack(shares).sum().float()
+
+
+def _loss_terms(loss: Objective, outputs: Outputs, batch: Batch) -> tuple[Terms, list[Sum]]:
+    """What is logged, and what is minimised: that includes the model's own penalty, as of a MoE."""
+    terms = loss(outputs, batch)
+    parts = [terms.loss, *terms.more_losses]
+    if outputs.penalty is not None:
+        parts.append(Sum(outputs.penalty * len(batch.ids), "positions"))
+        terms = terms._replace(metrics=terms.metrics | {"penalty": parts[-1]})
+    return terms, parts
+
+
+def _add_counts(counts: Counts, more: Counts) -> Counts:
+    return {unit: count + more[unit] for unit, count in counts.items()}
+
+
+def _read_slot(folder: Path, slot: str) -> Iterator[tuple[str, Tensor]]:
+    with safe_open(folder / f"{slot}.safetensors", framework="pt") as tensors:
+        for name in tensors.keys():  # noqa: SIM118 (it is no dict)
+            yield name, tensors.get_tensor(name)

@@ -1,4 +1,4 @@
-"""Turning each step's figures into the lines of trainer_log.jsonl, and into what is shown."""
+"""Turning each step's metrics into the lines of trainer_log.jsonl, and into live progress."""
 
 import math
 import time
@@ -15,15 +15,18 @@ from raytune_llm.training.run_folder import Record, RunFolder
 @dataclass
 class MetricsLogger:
     plan: Plan
-    folder: RunFolder | None  # only the first worker writes
-    show: Callable[[Record], None]
+    folder: RunFolder | None  # only on rank 0, which writes the log
+    show: Callable[[Record], None]  # gets every step's record, logged or not
     started: float = field(default_factory=time.perf_counter)
     unlogged: list[Metrics] = field(default_factory=list)  # of the steps since the last line
 
-    def add(self, step: int, epoch: float, metrics: Metrics, own: Record, logs: bool) -> Record:
-        """`metrics` are averaged over the steps since the last line. `own` belongs to this one."""
+    def add(self, step: int, epoch: float, metrics: Metrics, exact: Record, logs: bool) -> Record:
+        """The step's record, which becomes a line of the log if `logs`.
+
+        `metrics` are averaged over the steps since the last line; `exact` is written as it is.
+        """
         self.unlogged.append(metrics)
-        record = self._position(step, epoch) | mean_of(self.unlogged) | without_nans(own)
+        record = self._progress(step, epoch) | mean_of(self.unlogged) | without_nans(exact)
         if self.folder:
             if logs:
                 self.folder.append(record)
@@ -32,7 +35,7 @@ class MetricsLogger:
             self.unlogged.clear()
         return record
 
-    def _position(self, step: int, epoch: float) -> Record:
+    def _progress(self, step: int, epoch: float) -> Record:
         elapsed, taken = time.perf_counter() - self.started, step - self.plan.steps_done
         remaining = elapsed / taken * (self.plan.total_steps - step) if taken else 0
         return {
@@ -45,7 +48,7 @@ class MetricsLogger:
 
 
 def mean_of(metrics: Sequence[Metrics]) -> Metrics:
-    """Of the values that are finite."""
+    """For each metric, the mean of its finite values."""
     values: dict[str, list[float]] = {}
     for each in metrics:
         for name, value in each.items():
@@ -55,7 +58,7 @@ def mean_of(metrics: Sequence[Metrics]) -> Metrics:
 
 
 def without_nans(record: Record) -> Record:
-    """JSON has no way to write them but null."""
+    """With None for each value that is not finite, since JSON has no NaN or infinity."""
     return {
         k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()
     }

@@ -25,25 +25,14 @@ def reference_reader(learner: Learner, own_model: Reference | None) -> Read:
 
 
 class _AsFound:
-    """The policy, with the weights that it trains put back to where they started.
-
-    Only those are copied: an adapter, some layers, or under ZeRO-3 this worker's shards.
-    """
+    """The policy, with the weights that it trains put back to where they started."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._others = [held.detach().clone() for held in learner.held()]
+        self._learner, self._start = learner, learner.engine.snapshot()
 
     def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
-        self._swap()
-        try:
+        with self._learner.engine.swapped(self._start):
             return self._learner.forward(groups)
-        finally:
-            self._swap()
-
-    def _swap(self) -> None:
-        for held, other in zip(self._learner.held(), self._others, strict=True):
-            held.data, other.data = other.data, held.data
 
 
 @dataclass(frozen=True)

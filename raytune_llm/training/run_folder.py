@@ -20,6 +20,7 @@ from raytune_llm.models.origin import (
     MARKS_OF_A_MODEL,
     RESULTS_FILE,
     RUN_FILE,
+    STATE_FILE,
     versioned,
 )
 from raytune_llm.storage.location import Location
@@ -33,7 +34,6 @@ log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
-STATE_FILE = "state.json"  # written last, with the size of every other file
 RAY_LOG = "ray.log"
 TENSORBOARD = "runs"
 TRAIN_FILE, EVAL_FILE = "train_results.json", "eval_results.json"
@@ -162,7 +162,7 @@ class RunFolder:
         return self.written.staging(last=_MARKS)
 
     @contextmanager
-    def drafting_checkpoint(self, step: int) -> Iterator[Path]:
+    def staging_checkpoint(self, step: int) -> Iterator[Path]:
         target = self.checkpoint(step)
         self.remove(lambda name: _step_of(name) == step)  # a damaged one may be in the way
         with self.written.staging(target.last_part, last=_MARKS) as draft:

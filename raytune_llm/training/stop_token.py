@@ -14,6 +14,7 @@ from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.train_config import ANSWERS
 from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.models.adapters import Network, unwrap
+from raytune_llm.models.base import WeightAccess
 from raytune_llm.models.lineage import ADAPTER_CONFIG, peft_config_in, trained_token_ids
 from raytune_llm.models.vocabulary import untrained, vocabulary_layers
 from raytune_llm.storage.location import Location
@@ -23,7 +24,10 @@ log = logging.getLogger(__name__)
 
 
 def load_able_to_stop(
-    job: Job, checkpoint: Location | None, load: Callable[[TuningSettings], Network]
+    job: Job,
+    checkpoint: Location | None,
+    load: Callable[[TuningSettings], Network],
+    access: WeightAccess,
 ) -> Network:
     """A new LoRA also trains the template's untrained tokens, as if `add_tokens` named them."""
     tuning = job.config.tuning
@@ -33,7 +37,9 @@ def load_able_to_stop(
         stored = json.loads((checkpoint / ADAPTER_CONFIG).read() or "{}")
         return load(_with_tokens(job, trained_token_ids(peft_config_in(stored))))
     network = load(tuning)
-    if not (ids := _untrained_ids(job, network)):
+    with access.usable(network):
+        ids = _untrained_ids(job, network)
+    if not ids:
         return network
     log.info(
         "This model was never trained on the template's %s, so the adapter trains those tokens "

@@ -1,7 +1,6 @@
 """The core on a CUDA device. These need only torch, transformers, PEFT and pyarrow."""
 
 import copy
-from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -123,21 +122,18 @@ def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
 def test_no_pass_waits_for_the_gpu(stage, finetuning_type, recomputes, stage_keys, tmp_path):
     keys = {"torch_dtype": "auto", "finetuning_type": finetuning_type}
     keys |= {"gradient_checkpointing": recomputes}
-    learner, groups = first_update(stage_keys[stage] | keys, tmp_path)
+    learner, groups, loss = first_update(stage_keys[stage] | keys, tmp_path)
     with mock.patch.object(torch.Tensor, "pin_memory", lambda unpinned: unpinned):
-        expected = learner.update(groups, 0.0)
+        learner.forward_backward(groups, loss)
+    expected = learner.optim_step(0.0)
 
-    def step():
-        torch.cuda.set_sync_debug_mode("default")
-        return learner.engine.step()
-
-    engine = mock.Mock(wraps=learner.engine, step=step, optimizers=learner.engine.optimizers)
     torch.cuda._sleep(10**8)  # the copies queue up behind this, while the host goes on
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = replace(learner, engine=engine).update(groups, 0.0)
+        learner.forward_backward(groups, loss)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    found = learner.optim_step(0.0)
     assert found["loss"] == pytest.approx(expected["loss"], abs=1e-3)
     assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-2)
 

@@ -99,13 +99,13 @@ def test_a_groups_prompt_is_computed_once_in_sampling_in_the_reference_and_in_tr
 
 
 def test_a_step_samples_once_for_all_of_its_updates(train, monkeypatch):
-    sizes, update, policy = [], Learner.update, Scripted()
+    sizes, update, policy = [], Learner.forward_backward, Scripted()
 
-    def counted(self, groups, rate):
+    def counted(self, groups, loss):
         sizes.append(sum(len(group.completions) for group in groups))
-        return update(self, groups, rate)
+        return update(self, groups, loss)
 
-    monkeypatch.setattr(Learner, "update", counted)
+    monkeypatch.setattr(Learner, "forward_backward", counted)
     keys = {
         "global_batch_size": 4,
         "generation_batch_size": 12,
@@ -126,7 +126,7 @@ def test_staleness_is_bounded_and_shows_as_a_gap(train, most, expected):
 
 @pytest.mark.parametrize("stage", ["ppo", "grpo", "gkd"])
 def test_the_next_step_is_sampled_while_this_one_trains(train, monkeypatch, stage):
-    both, policy, update = threading.Barrier(2, timeout=60), Scripted(), Learner.update
+    both, policy, update = threading.Barrier(2, timeout=60), Scripted(), Learner.forward_backward
     met = []
 
     def sample(requests, version):
@@ -134,12 +134,12 @@ def test_the_next_step_is_sampled_while_this_one_trains(train, monkeypatch, stag
             met.append(both.wait())
         return policy.sample(requests, version)
 
-    def updating(self, groups, rate):
+    def updating(self, groups, loss):
         if groups and len(met) < 2:
             met.append(both.wait())
-        return update(self, groups, rate)
+        return update(self, groups, loss)
 
-    monkeypatch.setattr(Learner, "update", updating)
+    monkeypatch.setattr(Learner, "forward_backward", updating)
     spy = SimpleNamespace(is_shared=False, publish=policy.publish, sample=sample)
     keys = {"lmbda": 1} if stage == "gkd" else {}
     train(stage, adjust=with_services(policy=spy), async_generate=True, max_steps=2, **keys)
@@ -219,9 +219,9 @@ def broken(episode):
 @pytest.fixture
 def conversed(train, tmp_path, monkeypatch):
     """Gives the run's first log line, the first group that was trained, and the tokenizer."""
-    tokenizer, trained, update = tiny.make_tokenizer(tiny.WITH_TOOLS), [], Learner.update
+    tokenizer, trained, update = tiny.make_tokenizer(tiny.WITH_TOOLS), [], Learner.forward_backward
     monkeypatch.setattr(
-        Learner, "update", lambda s, g, rate: trained.extend(g) or update(s, g, rate)
+        Learner, "forward_backward", lambda s, g, loss: trained.extend(g) or update(s, g, loss)
     )
     row = {"prompt": "Twice 21?", "tools": [{"name": "twice"}], "bonus": 10}
     given = {

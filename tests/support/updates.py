@@ -8,7 +8,7 @@ from raytune_llm.training.learner import Learner
 from raytune_llm.worker import train_locally
 from tests.support import tiny
 
-# A short pass limit, so that a step has several passes, some of them with several groups.
+# A low limit, so that a step has several micro-batches, some of them with several groups.
 _KEYS = {"max_tokens_per_pass": 200, "max_completion_length": 4}
 
 
@@ -17,12 +17,14 @@ class _Reached(Exception):
 
 
 def first_update(keys, folder):
-    """The learner, and the groups with the columns that its feed gave them."""
+    """The learner, the groups with the columns that its trainer gave them, and the loss."""
+    forward_backward = Learner.forward_backward
 
-    def update(learner, groups, rate):
+    def stop(learner, groups, loss):
         if groups:
-            raise _Reached(learner, groups)
+            raise _Reached(learner, groups, loss)
+        forward_backward(learner, groups, loss)
 
-    with mock.patch.object(Learner, "update", update), pytest.raises(_Reached) as reached:
+    with mock.patch.object(Learner, "forward_backward", stop), pytest.raises(_Reached) as reached:
         train_locally(tiny.config_of(keys | _KEYS | {"output_dir": str(folder)}))
     return reached.value.args

@@ -16,5 +16,5 @@ def test_the_best_evaluation_lies_in_its_metrics_own_direction(metric, step):
         EvalSettings(load_best_model_at_end=True, metric_for_best_model=metric)
     )
     for number, value in enumerate([0.5, 0.1, 0.9], 1):
-        best.see({"current_steps": number, f"eval_{metric}": value})
+        best.update({"current_steps": number, f"eval_{metric}": value})
     assert best.step == step

@@ -3,7 +3,7 @@
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.losses.preference import PreferenceObjective
 from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.training.predictions import pair_rewards
+from raytune_llm.training.preference import pair_rewards
 
 
 def test_a_pair_has_no_reward_while_the_model_is_its_reference():

@@ -14,7 +14,7 @@ from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import MicroBatchTooLarge
 from raytune_llm.storage.location import Location
-from raytune_llm.training import checkpoints
+from raytune_llm.training import learner
 from raytune_llm.training.run_folder import RunFolder
 from raytune_llm.worker import train_locally
 from tests.support import tiny
@@ -72,7 +72,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, stopped, unbroken, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match="-5: No space left"):
-        patch.setattr(checkpoints, "save_file", fill)
+        patch.setattr(learner, "save_file", fill)
         train("sft", save_steps=1, save_total_limit=1, **EPOCHS)
     assert [found.name for found in stopped.glob("*checkpoint*")] == ["checkpoint-4"]
     assert_same(train("sft", **EPOCHS), unbroken)

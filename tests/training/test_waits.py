@@ -22,7 +22,6 @@ from raytune_llm.models.batch import make_batch
 from raytune_llm.models.hardware import Hardware, cast, to_device
 from raytune_llm.models.model import Outputs
 from raytune_llm.models.student import Student
-from raytune_llm.training.learner import _Tally
 from tests.support import tiny
 from tests.support.updates import first_update
 
@@ -63,19 +62,19 @@ def keys_of(stage_keys, tmp_path_factory):
     return lambda stage, **keys: stage_keys[stage] | small | keys
 
 
-def update_on_meta(learner, groups):
+def update_on_meta(learner, groups, loss):
     model = cast(learner.model, META)
     if isinstance(model, Student):
         cast(model.head._lesson.teacher_head, META)
-    engine = mock.Mock(forward=model, backward=torch.Tensor.backward, optimizers=[])
+    learner.engine = mock.Mock(forward=model, backward=torch.Tensor.backward)
+    learner.hardware = META
     with (
         # Its own would choose kernels for the device, and knows none for `meta`.
         mock.patch.object(transformers.PreTrainedModel, "train", torch.nn.Module.train),
-        mock.patch.object(_Tally, "means", return_value={}),
         NoTensorsFromLists(),
         NoBlockingCopies(),
     ):
-        replace(learner, engine=engine, hardware=META).update(groups, 0.0)
+        learner.forward_backward(groups, loss)
     assert any(weight.grad is not None for weight in model.parameters())
 
 
@@ -127,18 +126,18 @@ def test_no_pass_waits_with_other_options_and_attention_by_span(keys_of, tmp_pat
 
 def test_no_loss_of_grpo_waits(keys_of, tmp_path):
     keys = keys_of("grpo", importance_sampling_level="sequence", off_policy_sequence_mask_delta=0.1)
-    learner, groups = first_update(keys, tmp_path)
+    _, groups, grpo_loss = first_update(keys, tmp_path)
     with NoTensorsFromLists(), NoBlockingCopies():
         batch = make_batch(groups, META.device)
         for loss in get_args(LossType):
-            settings = replace(learner.objective.settings, loss_type=loss)
-            objective = replace(learner.objective, settings=settings, staleness_cap=2.0)
+            settings = replace(grpo_loss.settings, loss_type=loss)
+            objective = replace(grpo_loss, settings=settings, staleness_cap=2.0)
             outputs = Outputs(torch.ones_like(batch.weights, requires_grad=True))
             objective(outputs, batch).loss.value.backward()
 
 
 def test_a_step_reads_the_norm_and_then_all_its_metrics_at_once(keys_of, tmp_path):
-    learner, groups = first_update(keys_of("dpo"), tmp_path)
+    learner, groups, loss = first_update(keys_of("dpo"), tmp_path)
     reads = []
 
     class Reads(TorchFunctionMode):
@@ -148,7 +147,8 @@ def test_a_step_reads_the_norm_and_then_all_its_metrics_at_once(keys_of, tmp_pat
             return function(*args, **kwargs or {})
 
     with Reads():
-        metrics = learner.update(groups, 0.0)
+        learner.forward_backward(groups, loss)
+        metrics = learner.optim_step(0.0)
     assert len(metrics) > 5 and reads == ["__float__", "tolist"]
 
 
