@@ -1,1 +1,1 @@
-"""Scoring answers: reward models, and functions that run in processes of their own."""
+"""Scoring completions: reward models, and reward functions that run in subprocesses."""

@@ -1,4 +1,7 @@
-"""How users' functions are called. This runs in the process that holds them."""
+"""The calls that a `FunctionPool` worker runs: to a reward function, or to a turn scheduler.
+
+A call is pickled in the trainer, and its `run` executes in the worker that holds the user's code.
+"""
 
 import asyncio
 import inspect
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple, Protocol
 
 from raytune_llm.data.groups import Message, Tool
 
-_OF_THE_ANSWER = {
+_COMPLETION_ARGUMENTS = {
     "completions",
     "completion_ids",
     "response_token_ids",
@@ -23,121 +26,136 @@ _OF_THE_ANSWER = {
 
 
 class InvalidFunction(Exception):
-    """The function can never work as it is. The message goes on from its name."""
+    """The function's signature or return value is wrong, so no retry can help.
+
+    The message continues a sentence that starts with the function's name: "needs `solution`".
+    """
 
 
 class Loadable(Protocol):
+    """A picklable reference to a function: a built-in reward, or a user's `file.py:name`."""
+
     def get(self) -> Callable[..., Any]: ...
 
 
 class CallFailure(NamedTuple):
+    """Returned in place of a result if the function raised, timed out or crashed."""
+
     cause: str
     is_timeout: bool = False
 
 
-class _Text(str):
-    """It notes when it is taken for a list of messages, since the function may hide that error."""
+class _WatchedText(str):
+    """A text that records when a function indexes it like a list of messages.
 
-    was_mistaken = False
+    Functions written for TRL may expect either form, and may catch the error that the wrong one
+    causes. So the misuse itself is the signal to call again with messages.
+    """
+
+    was_used_as_messages = False
 
     def __getitem__(self, key: Any) -> str:
-        _Text.was_mistaken |= isinstance(key, str)
-        found = super().__getitem__(key)
-        return _Text(found) if isinstance(key, int) else found
+        _WatchedText.was_used_as_messages |= isinstance(key, str)
+        result = super().__getitem__(key)
+        return _WatchedText(result) if isinstance(key, int) else result
 
     def __iter__(self) -> Iterator[str]:
-        return map(_Text, super().__iter__())
+        return map(_WatchedText, super().__iter__())
 
     def __getattr__(self, name: str) -> Any:
-        _Text.was_mistaken |= name == "get"
+        _WatchedText.was_used_as_messages |= name == "get"
         raise AttributeError(f"'str' object has no attribute {name!r}")
 
 
 class RewardResult(NamedTuple):
     values: list[float | None]
-    takes_messages: bool
+    takes_messages: bool  # the function expects message lists, not texts
     metrics: dict[str, float]  # from `log_metric`
-    shown: dict[str, list[str]]  # from `log_extra`
+    extras: dict[str, list[str]]  # from `log_extra`
 
 
 @dataclass(frozen=True)
 class RewardCall:
-    """It has the arguments of both TRL and ms-swift, and passes those that the function takes."""
+    """Holds the arguments of both TRL and ms-swift, and passes those that the function takes."""
 
     function: str
     arguments: dict[str, Any]  # with `prompts` and `completions` as texts
-    as_messages: dict[str, Any]  # those two, as TRL gives them for conversations
+    as_messages: dict[str, Any]  # those two as message lists, as TRL passes them for chats
     takes_messages: bool
-    columns: frozenset[str]  # which of the arguments are the rows' own
-    is_whole: bool  # whether it has whole groups, as a function may expect
+    columns: frozenset[str]  # the arguments that are columns of the dataset
+    has_whole_groups: bool  # false when a failed group is retried one completion at a time
 
     def run(self, function: Callable[..., Any]) -> RewardResult:
-        _Text.was_mistaken = False
+        _WatchedText.was_used_as_messages = False
         try:
-            found = self._run(function, self.takes_messages)
+            result = self._run(function, self.takes_messages)
         except Exception as error:
-            if isinstance(error, InvalidFunction) and not self.is_whole:
-                raise ValueError(f"For one answer alone, it {error}.") from None
-            if not _Text.was_mistaken:
+            if isinstance(error, InvalidFunction) and not self.has_whole_groups:
+                raise ValueError(f"For a single completion, it {error}.") from None
+            if not _WatchedText.was_used_as_messages:
                 raise
-        return self._run(function, takes_messages=True) if _Text.was_mistaken else found
+        if _WatchedText.was_used_as_messages:
+            return self._run(function, takes_messages=True)
+        return result
 
     def _run(self, function: Callable[..., Any], takes_messages: bool) -> RewardResult:
         metrics: dict[str, float] = {}
-        shown: dict[str, list[str]] = {}
-        texts = {name: list(map(_Text, self.arguments[name])) for name in self.as_messages}
+        extras: dict[str, list[str]] = {}
+        texts = {name: list(map(_WatchedText, self.arguments[name])) for name in self.as_messages}
         arguments: dict[str, Any] = self.arguments | (self.as_messages if takes_messages else texts)
         arguments |= {
-            "rollout_infos": list(map(_info, arguments["rollout_infos"])),
+            "rollout_infos": list(map(_unpickle_info, arguments["rollout_infos"])),
             "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
-            "log_extra": lambda column, values: shown.update({str(column): list(map(str, values))}),
+            "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
         }
-        found = _call(function, arguments, self.columns)
+        result = _call(function, arguments, self.columns)
         return RewardResult(
-            _numbers(found, len(arguments["completions"])), takes_messages, metrics, shown
+            _as_rewards(result, len(arguments["completions"])), takes_messages, metrics, extras
         )
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: frozenset[str]) -> Any:
+    """Matches the arguments to the function's signature, and awaits the result if it is async."""
     parameters = list(inspect.signature(function).parameters.values())
-    rest = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
+    kwargs_name = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
     named = [
         each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
     ]
-    names, left, first = {each.name for each in named}, dict(arguments), []
-    if named and not names & _OF_THE_ANSWER:
+    names, keywords, positional = {each.name for each in named}, dict(arguments), []
+    if named and not names & _COMPLETION_ARGUMENTS:
         if (name := named[0].name) in columns:
             raise InvalidFunction(
-                f"takes `{name}` first, and that is a column. Call the answers `completions`"
+                f"takes `{name}` first, and that is a column. Take `completions` first"
             )
         if name not in arguments:
-            first, named = [left.pop("completions")], named[1:]  # as ms-swift passes them
+            positional, named = [keywords.pop("completions")], named[1:]  # as ms-swift passes them
     for each in named:
         if each.default is each.empty and each.name not in arguments:
-            raise _lacking(each.name, arguments)
+            raise _missing_argument(each.name, arguments)
+    keywords = {key: value for key, value in keywords.items() if kwargs_name or key in names}
     try:
-        return _awaited(function(*first, **{k: v for k, v in left.items() if rest or k in names}))
-    except KeyError as error:
+        return _awaited(function(*positional, **keywords))
+    except KeyError as error:  # `kwargs["solution"]` also asks for a column
         line = traceback.extract_tb(error.__traceback__)[-1].line or ""
         key = str(error.args[0]) if error.args else ""
-        if key not in arguments and re.search(rf"\b{rest}\[.{re.escape(key)}.\]", line):
-            raise _lacking(key, arguments) from None
+        if key not in arguments and re.search(rf"\b{kwargs_name}\[.{re.escape(key)}.\]", line):
+            raise _missing_argument(key, arguments) from None
         raise
 
 
-def _lacking(name: str, arguments: dict[str, Any]) -> InvalidFunction:
+def _missing_argument(name: str, arguments: dict[str, Any]) -> InvalidFunction:
     return InvalidFunction(
         f"needs `{name}`, which no row has. It can be given: {', '.join(arguments)}"
     )
 
 
-def _numbers(found: Any, count: int) -> list[float | None]:
+def _as_rewards(result: Any, count: int) -> list[float | None]:
     try:
-        if isinstance(found, str | dict):
+        if isinstance(result, str | dict):
             raise TypeError
-        values = [None if value is None else float(value) for value in found]
+        values = [None if value is None else float(value) for value in result]
     except (TypeError, ValueError):
-        raise InvalidFunction(f"must return a list of numbers, and gave {found!r:.200}") from None
+        raise InvalidFunction(f"must return a list of numbers, and gave {result!r:.200}") from None
     if len(values) != count:
         raise InvalidFunction(f"gave {len(values)} rewards for {count} completions")
     return values
@@ -160,18 +178,20 @@ class Episode:
 
 
 class TurnResult(NamedTuple):
-    reply: list[Message] | str | None
-    info: bytes
+    reply: list[Message] | str | None  # as `Episode` describes
+    info: bytes  # `Episode.info`, pickled
 
 
 @dataclass(frozen=True)
 class TurnCall:
+    """Asks the `multi_turn_scheduler` for its reply to the policy's turn."""
+
     function: str
     episode: Episode
-    info: bytes  # pickled, since only these processes know the user's classes
+    info: bytes  # pickled, since only the workers can import the user's classes
 
     def run(self, function: Callable[..., Any]) -> TurnResult:
-        self.episode.info = _info(self.info)
+        self.episode.info = _unpickle_info(self.info)
         reply = _awaited(function(self.episode))
         reply = [reply] if isinstance(reply, dict) else reply
         if not isinstance(reply, list | str | None):
@@ -182,15 +202,15 @@ class TurnCall:
 Call = RewardCall | TurnCall
 
 
-def _info(pickled: bytes) -> dict[str, Any]:
+def _unpickle_info(pickled: bytes) -> dict[str, Any]:
     return pickle.loads(pickled) if pickled else {}
 
 
-def _awaited(found: Any) -> Any:
-    return _loop().run_until_complete(found) if inspect.isawaitable(found) else found
+def _awaited(result: Any) -> Any:
+    return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, because a client that a function keeps is tied to it."""
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop for all calls, because an async client that a function keeps is bound to it."""
     return asyncio.new_event_loop()

@@ -1,4 +1,8 @@
-"""Scoring answers with reward functions, so that one bad answer costs only itself."""
+"""Loading reward functions and scoring trajectories with them.
+
+A function is called on many completions at once. If the call fails, it is repeated on smaller and
+smaller parts, so that only the completions that cause the failure are lost.
+"""
 
 import uuid
 from collections import deque
@@ -16,141 +20,154 @@ from raytune_llm.rewards.pool import FunctionPool, FunctionRunner
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten
 from raytune_llm.user_code import UserFunction
 
-_STAND_IN = "<think>2 + 2 = 4</think> <answer>4</answer>"
-_MOST_HANGS = 8
+_DUMMY_COMPLETION = "<think>2 + 2 = 4</think> <answer>4</answer>"
+_MAX_TIMEOUTS = 8  # before a function that has never returned is given up for the step
 
 
 @dataclass
 class RewardFunctions:
     names: Sequence[str]
     pool: FunctionRunner
-    width: int  # how many calls the pool runs at once
-    specimens: Sequence[Example]  # between them, they have every column
+    num_workers: int  # how many calls the pool runs at once
+    sample_rows: Sequence[Example]  # together they have every column of the dataset
     total_steps: int
     group_size: int
-    _take_messages: set[str] = field(default_factory=set)
+    _take_messages: set[str] = field(default_factory=set)  # found to expect messages, not texts
 
     def dry_run(self) -> None:
-        """Raises if one lacks a column or returns the wrong thing. It may fail on the text."""
-        answer = [{"role": "assistant", "content": _STAND_IN}]
-        # Never just one answer, which would hide a wrong length.
-        rows = [row for row in self.specimens for _ in range(max(self.group_size, 2))]
-        attempts = [Trajectory(row, [0], [1.0], turns=answer, text=_STAND_IN) for row in rows]
-        self._run([(name, attempts) for name in self.names], 0)
+        """Calls each function on a dummy completion, so that mistakes show before step 1.
+
+        Raises if one needs a missing column or returns the wrong type. Any other failure is
+        ignored, since the dummy text may be its cause.
+        """
+        turns = [{"role": "assistant", "content": _DUMMY_COMPLETION}]
+        # At least two completions, or a function that returns one value would pass.
+        rows = [row for row in self.sample_rows for _ in range(max(self.group_size, 2))]
+        trajectories = [
+            Trajectory(row, [0], [1.0], turns=turns, text=_DUMMY_COMPLETION) for row in rows
+        ]
+        self._run([(name, trajectories) for name in self.names], 0)
 
     def score(self, groups: TrajectoryGroups, step: int) -> None:
-        """A call has whole groups."""
-        ends = sorted({len(groups) * part // self.width for part in range(self.width + 1)})
+        """Sets each trajectory's `rewards` or its `failure`. No group is split between calls."""
+        count = self.num_workers
+        ends = sorted({len(groups) * part // count for part in range(count + 1)})
         parts = [groups[start:end] for start, end in pairwise(ends)]
-        asked = list(product(self.names, parts))
-        failures = self._run([(name, flatten(part)) for name, part in asked], step)
-        left: dict[str, TrajectoryGroups] = {name: [] for name in self.names}
-        for (name, part), failure in zip(asked, failures, strict=True):
-            left[name] += part if failure else []
-        for name, suspects in left.items():
-            self._find_faults(name, suspects, step, has_worked=len(suspects) < len(groups))
+        jobs = list(product(self.names, parts))
+        failures = self._run([(name, flatten(part)) for name, part in jobs], step)
+        failed_groups: dict[str, TrajectoryGroups] = {name: [] for name in self.names}
+        for (name, part), failure in zip(jobs, failures, strict=True):
+            failed_groups[name] += part if failure else []
+        for name, failed in failed_groups.items():
+            self._isolate_failures(name, failed, step, has_worked=len(failed) < len(groups))
 
-    def _find_faults(
+    def _isolate_failures(
         self, name: str, groups: TrajectoryGroups, step: int, has_worked: bool
     ) -> None:
-        """Each group alone, and then each answer of those that fail again.
+        """Retries each group alone, and then each trajectory of the groups that fail again.
 
-        A function that has hung on all that it was given is not waited for on the rest.
+        A function that has timed out on everything so far is not waited for on the rest.
         """
-        waiting = deque((group, True) for group in groups)
-        hangs: list[CallFailure] = []
-        while waiting and (has_worked or len(hangs) < max(_MOST_HANGS, self.width + 1)):
-            some = [waiting.popleft() for _ in range(min(self.width, len(waiting)))]
-            calls = [self._call(name, attempts, step, is_whole) for attempts, is_whole in some]
-            for (attempts, _), result in zip(some, self.pool.run(calls), strict=True):
+        pending = deque((group, True) for group in groups)
+        timeouts: list[CallFailure] = []
+        while pending and (has_worked or len(timeouts) < max(_MAX_TIMEOUTS, self.num_workers + 1)):
+            batch = [pending.popleft() for _ in range(min(self.num_workers, len(pending)))]
+            calls = [
+                self._make_call(name, trajectories, step, has_whole_groups)
+                for trajectories, has_whole_groups in batch
+            ]
+            for (trajectories, _), result in zip(batch, self.pool.run(calls), strict=True):
                 if isinstance(result, RewardResult):
-                    self._take(name, attempts, result)
+                    self._record(name, trajectories, result)
                     has_worked = True
                     continue
-                hangs += [result] * result.is_timeout
-                if len(attempts) == 1:
-                    attempts[0].failure = result.cause
+                timeouts += [result] * result.is_timeout
+                if len(trajectories) == 1:
+                    trajectories[0].failure = result.cause
                 else:
-                    waiting += (([attempt], False) for attempt in attempts)
-        for attempt in flatten([attempts for attempts, _ in waiting]):
-            attempt.failure = hangs[-1].cause
+                    pending += (([trajectory], False) for trajectory in trajectories)
+        for trajectory in flatten([trajectories for trajectories, _ in pending]):
+            trajectory.failure = timeouts[-1].cause
 
-    def _run(
-        self, asked: list[tuple[str, list[Trajectory]]], step: int
-    ) -> list[CallFailure | None]:
-        results = self.pool.run([self._call(name, attempts, step) for name, attempts in asked])
-        for (name, attempts), result in zip(asked, results, strict=True):
+    def _run(self, jobs: list[tuple[str, list[Trajectory]]], step: int) -> list[CallFailure | None]:
+        results = self.pool.run(
+            [self._make_call(name, trajectories, step) for name, trajectories in jobs]
+        )
+        for (name, trajectories), result in zip(jobs, results, strict=True):
             if isinstance(result, RewardResult):
-                self._take(name, attempts, result)
+                self._record(name, trajectories, result)
         return [result if isinstance(result, CallFailure) else None for result in results]
 
-    def _take(self, name: str, attempts: list[Trajectory], result: RewardResult) -> None:
+    def _record(self, name: str, trajectories: list[Trajectory], result: RewardResult) -> None:
         if result.takes_messages:
             self._take_messages.add(name)
-        for attempt, value in zip(attempts, result.values, strict=True):
-            attempt.rewards[name] = value
-            attempt.metrics |= result.metrics
-        for column, texts in result.shown.items():
-            for attempt, text in zip(attempts, texts, strict=False):
-                attempt.extras[column] = text
+        for trajectory, value in zip(trajectories, result.values, strict=True):
+            trajectory.rewards[name] = value
+            trajectory.metrics |= result.metrics
+        for column, texts in result.extras.items():
+            for trajectory, text in zip(trajectories, texts, strict=False):
+                trajectory.extras[column] = text
 
-    def _call(
-        self, name: str, attempts: list[Trajectory], step: int, is_whole: bool = True
+    def _make_call(
+        self, name: str, trajectories: list[Trajectory], step: int, has_whole_groups: bool = True
     ) -> RewardCall:
-        rows, ids = [each.example for each in attempts], [each.sampled_ids for each in attempts]
+        """Builds the keyword arguments: the rows' columns, and TRL's and ms-swift's names."""
+        rows = [each.example for each in trajectories]
+        ids = [each.sampled_ids for each in trajectories]
         columns = dict.fromkeys(
-            column for row in (*self.specimens, *rows) for column in row.columns
+            column for row in (*self.sample_rows, *rows) for column in row.columns
         )
-        ids_of = {
+        row_ids = {
             "prompt_id": [row.place for row in rows],
             "request_id": [uuid.uuid4().hex for _ in rows],
         }
-        arguments = ids_of | {
+        arguments = row_ids | {
             column: [row.columns.get(column) for row in rows] for column in columns
         }
-        ours = {
+        provided = {
             "prompts": [row.messages[-1]["content"] for row in rows],
-            "completions": [each.text for each in attempts],
+            "completions": [each.text for each in trajectories],
             "completion_ids": ids,
             "response_token_ids": ids,
-            "messages": [each.messages for each in attempts],
-            "finish_reason": ["length" if each.is_truncated else "stop" for each in attempts],
-            "is_truncated": [each.is_truncated for each in attempts],
-            "rollout_infos": [each.info for each in attempts],
+            "messages": [each.messages for each in trajectories],
+            "finish_reason": ["length" if each.is_truncated else "stop" for each in trajectories],
+            "is_truncated": [each.is_truncated for each in trajectories],
+            "rollout_infos": [each.info for each in trajectories],
             "trainer_state": SimpleNamespace(
                 global_step=max(step - 1, 0), max_steps=self.total_steps
             ),
         }
         as_messages = {
             "prompts": [row.messages for row in rows],
-            "completions": [each.turns for each in attempts],
+            "completions": [each.turns for each in trajectories],
         }
         return RewardCall(
             name,
-            arguments | ours,
+            arguments | provided,
             as_messages,
             name in self._take_messages,
-            frozenset(columns.keys() - ours.keys()),
-            is_whole,
+            frozenset(columns.keys() - provided.keys()),
+            has_whole_groups,
         )
 
 
 def find_functions(names: Iterable[str], settings: dict[str, Any]) -> dict[str, UserFunction]:
-    """The user's own, by the names that the config gives."""
+    """Finds the user's functions: those among `names` that are written `file.py:function`."""
     return {n: replace(UserFunction.find(n), settings=settings) for n in names if ":" in n}
 
 
 def start_functions(
     rewards: RewardSettings,
     found: Mapping[str, UserFunction],
-    most_sampled: int,
+    max_completion_tokens: int,
     scheduler: str | None = None,
 ) -> FunctionPool:
-    own = {name: function.on_this_node() for name, function in found.items()}
+    """Makes the process pool for the reward functions and the multi-turn scheduler."""
+    user_functions = {name: function.on_this_node() for name, function in found.items()}
     functions: dict[str, Loadable] = {
-        name: own.get(given) or BuiltIn(given, rewards, most_sampled)
+        name: user_functions.get(given) or BuiltIn(given, rewards, max_completion_tokens)
         for name, given in zip(rewards.names, rewards.reward_funcs, strict=False)
     }
     if scheduler:
-        functions[SCHEDULER] = own[scheduler]
+        functions[SCHEDULER] = user_functions[scheduler]
     return FunctionPool(functions, rewards.reward_num_workers, rewards.reward_timeout)

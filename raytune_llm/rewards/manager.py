@@ -1,4 +1,15 @@
-"""All of a run's rewards together: functions, reward models and score routes."""
+"""Combining a run's reward functions and reward models into one score for each trajectory.
+
+    reward = sum(weight * value), over the rewards that gave a value
+
+A failed reward never becomes a score:
+
+- A function that returns None abstains, and the other rewards are summed without it.
+- If a function raises, hangs or crashes on a trajectory, if any value is not finite, or if every
+  reward abstains, the trajectory gets a `failure`. The RL step counts it and leaves it out of
+  both the advantages and the loss.
+- An error from a reward model, or a reward server that stays down, is raised to the caller.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,55 +29,63 @@ from raytune_llm.rewards.functions import RewardFunctions
 from raytune_llm.rewards.scorer import Chat, Score, Scorer
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 
-_TEXTS_AT_ONCE = 64
+_TEXTS_PER_REQUEST = 64
 
 
 class RewardModels(Protocol):
-    def score(self, items: Sequence[Chat]) -> list[list[Score]]:
-        """For each item, a score from each of its models."""
-
-
-@dataclass(frozen=True)
-class LocalRewardModels:
-    scorers: Sequence[Scorer]
-
-    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
-        each = (scorer.score(items, max_length) for scorer in self.scorers)
-        return list(map(list, zip(*each, strict=True)))
-
-
-@dataclass(frozen=True)
-class RewardServer:
-    """It is sent each conversation as the policy's template writes it."""
-
-    server: ExternalServer
-    template: ChatTemplate
+    """One or more reward models: in this process, in a Serve deployment, or behind a URL."""
 
     def score(self, items: Sequence[Chat]) -> list[list[Score]]:
-        bos = self.template.special_tokens.get("bos_token") or ""
-        adds_bos = self.template.encode("", is_plain=True)[:1] == [self.template.bos_id]
-        texts = [
-            self.template.render_for_server(*item).removeprefix(bos * adds_bos) for item in items
-        ]
-        parts = (texts[at : at + _TEXTS_AT_ONCE] for at in range(0, len(texts), _TEXTS_AT_ONCE))
-        return [[score] for part in parts for score in self._score(part)]
-
-    def _score(self, texts: list[str]) -> list[Score]:
-        answer = self.server.json("", {"model": "model", "messages": texts})
-        try:
-            values = [math.nan if value is None else float(value) for value in answer["scores"]]
-            cuts = answer.get("truncated") or [False] * len(texts)
-            return [Score(value, cut) for value, cut, _ in zip(values, cuts, texts, strict=True)]
-        except (KeyError, TypeError, ValueError):
-            raise self.server.bad_response(answer) from None
+        """Returns [items][models]."""
 
 
 @dataclass(frozen=True)
 class RewardManager:
     weights: dict[str, float]  # by the name that each reward is logged under
     functions: RewardFunctions | None
-    panels: Sequence[tuple[RewardModels, list[str]]]  # each with the names of its models
-    format: ReplyFormat  # the policy's
+    models: Sequence[tuple[RewardModels, list[str]]]  # each with the names of its models
+    format: ReplyFormat  # how the policy marks its reasoning
+
+    def score(self, groups: TrajectoryGroups, step: int) -> None:
+        """Sets each trajectory's `rewards`, and then either its `reward` or its `failure`."""
+        groups = without_failed(groups)
+        if not (self.weights and (trajectories := flatten(groups))):
+            return
+        chats = list(map(self._as_chat, trajectories))
+        with ThreadPoolExecutor(len(self.models) + 1) as threads:  # models and functions overlap
+            futures = [threads.submit(models.score, chats) for models, _ in self.models]
+            if self.functions:
+                self.functions.score(groups, step)
+        for (_, names), future in zip(self.models, futures, strict=True):
+            for trajectory, scores in zip(trajectories, future.result(), strict=True):
+                trajectory.rewards.update(zip(names, (s.value for s in scores), strict=True))
+                earlier = trajectory.metrics.get("reward_truncated")
+                is_truncated = earlier or any(s.truncated for s in scores)
+                trajectory.metrics["reward_truncated"] = float(is_truncated)
+        for trajectory in trajectories:
+            self._combine(trajectory)
+
+    def _combine(self, trajectory: Trajectory) -> None:
+        values = {n: v for n in self.weights if (v := trajectory.rewards.get(n)) is not None}
+        if not_finite := [name for name, value in values.items() if not math.isfinite(value)]:
+            trajectory.failure = f"The reward {not_finite[0]} gave {values[not_finite[0]]}."
+            trajectory.rewards |= dict.fromkeys(not_finite)
+        elif not values:
+            trajectory.failure = trajectory.failure or "Every reward gave None."
+        if not trajectory.failure:
+            trajectory.reward = sum(self.weights[name] * value for name, value in values.items())
+
+    def _as_chat(self, trajectory: Trajectory) -> Chat:
+        turns = list(map(self._without_channel_markers, trajectory.turns))
+        return Chat(trajectory.example.messages + turns, trajectory.example.tools)
+
+    def _without_channel_markers(self, turn: Message) -> Message:
+        """A reward model would read markers such as gpt-oss's `<|channel|>` as text."""
+        if not self.format.before_content or turn["role"] != "assistant" or "tool_calls" in turn:
+            return turn
+        reply = ReplyReader(self.format, []).read(turn["content"], is_last=True)
+        reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+        return {"role": "assistant", "content": reply.content} | reasoning
 
     @classmethod
     def build(
@@ -77,53 +96,53 @@ class RewardManager:
         functions: RewardFunctions | None,
         loaded: RewardModels | None,
     ) -> "RewardManager":
+        """`loaded` are the entries of `reward_model` that are not URLs, in their order."""
         names = rewards.names
-        models = list(zip(rewards.reward_model, names[len(rewards.reward_funcs) :], strict=True))
-        panels: list[tuple[RewardModels, list[str]]] = []
+        named = list(zip(rewards.reward_model, names[len(rewards.reward_funcs) :], strict=True))
+        models: list[tuple[RewardModels, list[str]]] = []
         if loaded:
-            panels.append((loaded, [name for given, name in models if not is_url(given)]))
-        for url, name in (model for model in models if is_url(model[0])):
+            models.append((loaded, [name for path, name in named if not is_url(path)]))
+        for url, name in (model for model in named if is_url(model[0])):
             server = ExternalServer("reward", url, servers.server_timeout, servers.server_api_key)
-            panels.append((RewardServer(server, template), [name]))
+            models.append((RewardServer(server, template), [name]))
         weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
-        return cls(weights, functions, panels, find_reply_format(template))
+        return cls(weights, functions, models, find_reply_format(template))
 
-    def score(self, groups: TrajectoryGroups, step: int) -> None:
-        """Each attempt gets its rewards, or a failure."""
-        groups = without_failed(groups)
-        if not (self.weights and (attempts := flatten(groups))):
-            return
-        chats = [
-            Chat(each.example.messages + list(map(self._plain, each.turns)), each.example.tools)
-            for each in attempts
+
+@dataclass(frozen=True)
+class LocalRewardModels:
+    """Reward models that are loaded in this process."""
+
+    scorers: Sequence[Scorer]
+
+    def score(self, items: Sequence[Chat], max_length: int | None = None) -> list[list[Score]]:
+        each = (scorer.score(items, max_length) for scorer in self.scorers)
+        return list(map(list, zip(*each, strict=True)))
+
+
+@dataclass(frozen=True)
+class RewardServer:
+    """A reward model behind a URL. It is sent each chat as the policy's template renders it."""
+
+    server: ExternalServer
+    template: ChatTemplate
+
+    def score(self, items: Sequence[Chat]) -> list[list[Score]]:
+        bos = self.template.special_tokens.get("bos_token") or ""
+        adds_bos = self.template.encode("", is_plain=True)[:1] == [self.template.bos_id]
+        texts = [
+            self.template.render_for_server(*item).removeprefix(bos * adds_bos) for item in items
         ]
-        with ThreadPoolExecutor(len(self.panels) + 1) as threads:
-            asked = [threads.submit(panel.score, chats) for panel, _ in self.panels]
-            if self.functions:
-                self.functions.score(groups, step)
-        for (_, names), scoring in zip(self.panels, asked, strict=True):
-            for attempt, scores in zip(attempts, scoring.result(), strict=True):
-                attempt.rewards.update(zip(names, (s.value for s in scores), strict=True))
-                earlier = attempt.metrics.get("reward_truncated")
-                was_cut = earlier or any(s.truncated for s in scores)
-                attempt.metrics["reward_truncated"] = float(was_cut)
-        for attempt in attempts:
-            self._add_up(attempt)
+        batches = (
+            texts[at : at + _TEXTS_PER_REQUEST] for at in range(0, len(texts), _TEXTS_PER_REQUEST)
+        )
+        return [[score] for batch in batches for score in self._score(batch)]
 
-    def _plain(self, turn: Message) -> Message:
-        """Without channel markers such as gpt-oss's, which a reward model would read as text."""
-        if not self.format.before_content or turn["role"] != "assistant" or "tool_calls" in turn:
-            return turn
-        reply = ReplyReader(self.format, []).read(turn["content"], is_last=True)
-        reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        return {"role": "assistant", "content": reply.content} | reasoning
-
-    def _add_up(self, attempt: Trajectory) -> None:
-        given = {name: v for name in self.weights if (v := attempt.rewards.get(name)) is not None}
-        if unsound := [name for name, value in given.items() if not math.isfinite(value)]:
-            attempt.failure = f"The reward {unsound[0]} gave {given[unsound[0]]}."
-            attempt.rewards |= dict.fromkeys(unsound)
-        elif not given:
-            attempt.failure = attempt.failure or "Every reward gave None."
-        if not attempt.failure:
-            attempt.reward = sum(self.weights[name] * value for name, value in given.items())
+    def _score(self, texts: list[str]) -> list[Score]:
+        response = self.server.json("", {"model": "model", "messages": texts})
+        try:
+            values = [math.nan if value is None else float(value) for value in response["scores"]]
+            flags = response.get("truncated") or [False] * len(texts)
+            return [Score(value, flag) for value, flag, _ in zip(values, flags, texts, strict=True)]
+        except (KeyError, TypeError, ValueError):
+            raise self.server.bad_response(response) from None

@@ -1,4 +1,4 @@
-"""Processes that run users' functions, so that one that hangs or crashes takes nothing with it."""
+"""A pool of subprocesses for users' functions, so that a hang or a crash spares the trainer."""
 
 import os
 import signal
@@ -15,45 +15,49 @@ from typing import Any, Protocol
 from raytune_llm.errors import UserError
 from raytune_llm.rewards.calls import Call, CallFailure, Loadable
 
-_SECONDS_TO_LOAD = 600
+_LOAD_TIMEOUT_SECONDS = 600
 
 
 class FunctionRunner(Protocol):
+    """A `FunctionPool`, or the client of a Serve deployment that holds one."""
+
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        """Side by side. Each gives its result, or a CallFailure."""
+        """Runs the calls concurrently. Each gives its result, or a `CallFailure`."""
 
 
 class FunctionPool:
-    """A process starts when it is first needed, and again after it has died."""
+    """A worker starts when it is first needed, and again after it has died."""
 
     def __init__(self, functions: Mapping[str, Loadable], size: int, timeout: float) -> None:
-        self._hosts = [_Host(functions, timeout) for _ in range(size)]
-        self._idle: LifoQueue[_Host] = LifoQueue()
-        for host in self._hosts:
-            self._idle.put(host)
+        self._workers = [_Worker(functions, timeout) for _ in range(size)]
+        self._idle: LifoQueue[_Worker] = LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
         self._threads = ThreadPoolExecutor(size, "functions")
 
     def run(self, calls: Sequence[Call]) -> list[Any]:
         return list(self._threads.map(self._run, calls))
 
     def start(self) -> None:
-        """Raises if the functions cannot be loaded."""
-        self._hosts[-1].start()
+        """Starts one worker now, and raises if the functions cannot be loaded."""
+        self._workers[-1].start()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        for host in self._hosts:
-            host.stop()
+        for worker in self._workers:
+            worker.stop()
 
     def _run(self, call: Call) -> Any:
-        host = self._idle.get()
+        worker = self._idle.get()
         try:
-            return host.run(call)
+            return worker.run(call)
         finally:
-            self._idle.put(host)
+            self._idle.put(worker)
 
 
-class _Host:
+class _Worker:
+    """The pool's handle on one process that runs `rewards/worker.py`."""
+
     def __init__(self, functions: Mapping[str, Loadable], timeout: float) -> None:
         self._functions, self._timeout = functions, timeout
         self._process: subprocess.Popen[bytes] | None = None
@@ -61,11 +65,11 @@ class _Host:
     def run(self, call: Call) -> Any:
         if self._process is None or self._process.poll() is not None:
             self.start()
-        # The host ends itself when its time is up, and says where the function was.
-        return self._ask(call, self._timeout + 5, str(self._functions[call.function]))
+        # The worker exits by itself at the timeout, with a stack trace. The 5 s let it do so.
+        return self._request(call, self._timeout + 5, str(self._functions[call.function]))
 
     def stop(self) -> None:
-        """With any processes that the functions started."""
+        """Kills the worker, and any processes that the functions started."""
         if process := self._process:
             self._process = None
             with suppress(ProcessLookupError):
@@ -74,10 +78,10 @@ class _Host:
 
     def start(self) -> None:
         self.stop()
-        self._line, theirs = Pipe()
-        self._last_words = tempfile.TemporaryFile()  # noqa: SIM115
-        descriptors = theirs.fileno(), self._last_words.fileno()
-        with theirs:
+        self._connection, child_end = Pipe()
+        self._crash_log = tempfile.TemporaryFile()  # noqa: SIM115
+        descriptors = child_end.fileno(), self._crash_log.fileno()
+        with child_end:
             self._process = subprocess.Popen(
                 [sys.executable, "-um", "raytune_llm.rewards.worker", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -85,26 +89,27 @@ class _Host:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-        setting_up = self._functions, self._timeout
-        if failure := self._ask(setting_up, _SECONDS_TO_LOAD, "Loading the functions"):
+        setup = self._functions, self._timeout
+        if failure := self._request(setup, _LOAD_TIMEOUT_SECONDS, "Loading the functions"):
             raise UserError(failure.cause)
 
-    def _ask(self, message: Any, seconds: float, what: str) -> Any:
-        is_late = False
+    def _request(self, message: Any, seconds: float, what: str) -> Any:
+        """Returns the reply, or a `CallFailure` about `what` if the worker hangs or dies."""
+        timed_out = False
         with suppress(EOFError, OSError):
-            self._line.send(message)
-            if not (is_late := not self._line.poll(seconds)):
-                if isinstance(answer := self._line.recv(), UserError):
-                    raise answer
-                return answer
+            self._connection.send(message)
+            if not (timed_out := not self._connection.poll(seconds)):
+                if isinstance(result := self._connection.recv(), UserError):
+                    raise result
+                return result
         self.stop()
-        self._last_words.seek(0)
-        lines = self._last_words.read().decode(errors="replace").strip().splitlines()
-        theirs = "\n".join(line for line in lines if _is_users(line))
-        if is_late or "".join(lines).startswith("Timeout"):
-            return CallFailure(f"{what} took longer than `reward_timeout` allows.\n{theirs}", True)
-        return CallFailure(f"{what} ended its process.\n{theirs}".rstrip())
+        self._crash_log.seek(0)
+        lines = self._crash_log.read().decode(errors="replace").strip().splitlines()
+        frames = "\n".join(line for line in lines if _is_user_frame(line))
+        if timed_out or "".join(lines).startswith("Timeout"):
+            return CallFailure(f"{what} took longer than `reward_timeout` allows.\n{frames}", True)
+        return CallFailure(f"{what} ended its process.\n{frames}".rstrip())
 
 
-def _is_users(line: str) -> bool:
+def _is_user_frame(line: str) -> bool:
     return line.startswith("  File") and not ("raytune_llm/rewards" in line or "runpy" in line)

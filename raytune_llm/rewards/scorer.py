@@ -27,7 +27,7 @@ _UNLIMITED = 2**31
 
 
 class Chat(NamedTuple):
-    messages: list[Message]  # the last is the answer
+    messages: list[Message]  # the last is the completion to score
     tools: Sequence[Tool] = ()
 
 
@@ -36,7 +36,7 @@ Scorable = str | Chat
 
 class Score(NamedTuple):
     value: float
-    truncated: bool  # the input lost its start to the model's length limit
+    truncated: bool  # the input's start was dropped to fit the model's length limit
 
 
 class Scorer(Protocol):
@@ -47,7 +47,7 @@ def load_scorer(source: ModelSource, hardware: Hardware) -> Scorer:
     return (TrainedScorer if source.stage == "rm" else ClassifierScorer)(source, hardware)
 
 
-def _refused(chat: Chat, cause: str) -> UserError:
+def _template_error(chat: Chat, cause: str) -> UserError:
     return UserError(
         f"The reward model's chat template refuses the conversation that starts with "
         f"{chat.messages[0]!r:.200}: {cause}. Change those rows, or the reward model."
@@ -60,7 +60,7 @@ def _scores(model: RewardModel, rows: list[list[int]], hardware: Hardware) -> li
 
 
 class TrainedScorer:
-    """The result of an rm run, read exactly as it was in training."""
+    """A reward model from our own `rm` stage. Chats are encoded exactly as in its training."""
 
     def __init__(self, source: ModelSource, hardware: Hardware) -> None:
         self._template = load_template(source.tokenizer)
@@ -82,40 +82,50 @@ class TrainedScorer:
             messages = fit_order(item.messages, self._template.capabilities, {})
             group = scored_group(turns, messages[:-1], messages[-1:])
         except BadRow as error:
-            raise _refused(item, error.detail) from None
+            raise _template_error(item, error.detail) from None
         return group.prompt + group.completions[0].ids
 
 
 class ClassifierScorer:
-    """Any Hugging Face sequence classifier: a plain decoder in flat batches, the rest as it is."""
+    """Any Hugging Face sequence classifier.
+
+    A standard one-label decoder runs on packed batches. Any other runs its own forward on padded
+    ones.
+    """
 
     def __init__(self, source: ModelSource, hardware: Hardware) -> None:
         self._tokenizer = source.tokenizer.load()
-        self._tokenizer.truncation_side = "left"  # the answer is at the end
+        self._tokenizer.truncation_side = "left"  # the completion is at the end
         self._tokenizer.padding_side = "right"
         self._template = load_unchanged(source.tokenizer) if self._tokenizer.chat_template else None
         self._network = load_frozen(source, hardware)
         self._hardware = hardware
         self._limit = min(self._tokenizer.model_max_length, source.positions or _UNLIMITED)
-        # This class is a decoder and a linear layer, read at the last token that is no padding.
+        # This class is a decoder and a linear head, read at the last token that is not padding.
         forward = type(unwrap(self._network)).forward
         is_plain = forward is GenericForSequenceClassification.forward and source.labels == 1
-        self._flat = RewardModel(self._network) if is_plain else None
+        self._packed = RewardModel(self._network) if is_plain else None
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
         limit = min(self._limit, max_length or _UNLIMITED)
-        whole = [self._ids(item, None) for item in items]
+        untruncated = [self._ids(item, None) for item in items]
         rows = [
             ids if len(ids) <= limit else self._ids(item, limit)
-            for item, ids in zip(items, whole, strict=True)
+            for item, ids in zip(items, untruncated, strict=True)
         ]
-        if self._flat:
-            values = _scores(self._flat, list(map(self._unpadded, rows)), self._hardware)
+        if self._packed:
+            values = _scores(
+                self._packed, list(map(self._without_trailing_padding, rows)), self._hardware
+            )
         else:
-            size = self._rows_per_pass(rows)
-            passes = (rows[start : start + size] for start in range(0, len(rows), size))
-            values = [value for some in passes for value in self._values(some)]
-        return [Score(value, len(ids) > limit) for value, ids in zip(values, whole, strict=True)]
+            size = self._micro_batch_size(rows)
+            micro_batches = (rows[start : start + size] for start in range(0, len(rows), size))
+            values = [
+                value for micro_batch in micro_batches for value in self._score_padded(micro_batch)
+            ]
+        return [
+            Score(value, len(ids) > limit) for value, ids in zip(values, untruncated, strict=True)
+        ]
 
     def _ids(self, item: Scorable, limit: int | None) -> list[int]:
         if isinstance(item, str):
@@ -124,7 +134,7 @@ class ClassifierScorer:
             try:
                 ids = self._template.encode(self._template.render(*item))
             except BadRow as error:
-                raise _refused(item, error.detail) from None
+                raise _template_error(item, error.detail) from None
             return ids[-limit:] if limit else ids
         elif any("tool_calls" in turn for turn in item.messages):
             raise UserError("A reward model with no chat template cannot read tool calls.")
@@ -139,12 +149,15 @@ class ClassifierScorer:
             max_length=limit,
         ).input_ids
 
-    def _unpadded(self, ids: list[int]) -> list[int]:
+    def _without_trailing_padding(self, ids: list[int]) -> list[int]:
         pad = self._network.config.pad_token_id
         return ids[: max((at for at, id in enumerate(ids) if id != pad), default=0) + 1]
 
-    def _rows_per_pass(self, rows: list[list[int]]) -> int:
-        """A decoder finds a row's end by the config's pad id, so that must be the tokenizer's."""
+    def _micro_batch_size(self, rows: list[list[int]]) -> int:
+        """Rows per padded forward pass, or 1 where padding would change the scores.
+
+        A decoder finds a row's end by the config's pad id, so that must be the tokenizer's.
+        """
         if not RowRope(unwrap(self._network)).are_alike(map(len, rows)):
             return 1
         pad = self._tokenizer.pad_token_id
@@ -153,7 +166,8 @@ class ClassifierScorer:
         return max(self._hardware.micro_batch_tokens // max(map(len, rows), default=1), 1)
 
     @torch.no_grad()
-    def _values(self, rows: list[list[int]]) -> list[float]:
+    def _score_padded(self, rows: list[list[int]]) -> list[float]:
+        """The logit of a one-label model. With two labels, the second minus the first."""
         inputs = self._tokenizer.pad(
             {"input_ids": rows}, padding=len(rows) > 1, return_tensors="pt"
         )

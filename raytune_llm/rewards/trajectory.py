@@ -1,4 +1,4 @@
-"""One sampled answer, and what is learned about it on its way to the loss."""
+"""A trajectory: one sampled completion, as tokens and as text, with its rewards."""
 
 from dataclasses import dataclass, field
 
@@ -10,21 +10,23 @@ from raytune_llm.rewards.extraction import DELIMITERS, opened_by
 
 @dataclass
 class Trajectory:
-    example: Example
-    ids: list[int] = field(default_factory=list)  # all that follows the prompt
-    weights: list[float] = field(default_factory=list)  # 0 for what the model did not write
-    log_probs: list[float] = field(default_factory=list)  # the sampler's, of what it did
-    turns: list[Message] = field(default_factory=list)  # all that follows the prompt, as messages
-    text: str = ""  # of the model's last turn
-    is_truncated: bool = False  # by a limit on its length
-    info: bytes = b""  # a scheduler's, pickled
+    """A rollout fills in the first block of fields, and scoring the second."""
 
-    rewards: dict[str, float | None] = field(default_factory=dict)
-    reward: float = 0.0  # their weighted sum
-    failure: str | None = None  # why it is left out
-    metrics: dict[str, float] = field(default_factory=dict)  # logged as means
-    extras: dict[str, float | str] = field(default_factory=dict)  # beside it in completions.jsonl
-    reference: list[float] | None = None  # that model's log-probs
+    example: Example  # the row that the prompt came from
+    ids: list[int] = field(default_factory=list)  # every token after the prompt
+    weights: list[float] = field(default_factory=list)  # 1 if the policy sampled it, else 0
+    log_probs: list[float] = field(default_factory=list)  # the sampler's, for the sampled tokens
+    turns: list[Message] = field(default_factory=list)  # `ids` as messages
+    text: str = ""  # of the policy's last turn
+    is_truncated: bool = False  # by a length limit
+    info: bytes = b""  # the multi-turn scheduler's `Episode.info`, pickled
+
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by name; None if it gave none
+    reward: float = 0.0  # their weighted sum; meaningless if `failure` is set
+    failure: str | None = None  # why the trajectory is left out of training
+    metrics: dict[str, float] = field(default_factory=dict)  # logged as means over the step
+    extras: dict[str, float | str] = field(default_factory=dict)  # columns of completions.jsonl
+    reference: list[float] | None = None  # the reference model's log-probs
 
     @property
     def messages(self) -> list[Message]:
@@ -44,27 +46,33 @@ class Trajectory:
         return Completion(self.ids, self.weights, columns)
 
 
-TrajectoryGroups = list[list[Trajectory]]  # for each prompt
+TrajectoryGroups = list[list[Trajectory]]  # a group holds the trajectories of one prompt
 
 
 def flatten(groups: TrajectoryGroups) -> list[Trajectory]:
-    return [attempt for group in groups for attempt in group]
+    return [trajectory for group in groups for trajectory in group]
 
 
 def without_failed(groups: TrajectoryGroups) -> TrajectoryGroups:
-    """Without those that failed, and without a group that has no other."""
+    """Drops the trajectories that have a `failure`, and any group that this leaves empty."""
     return [kept for group in groups if (kept := [each for each in group if not each.failure])]
 
 
-def as_group(attempts: list[Trajectory]) -> Group:
-    return Group(attempts[0].example.groups[0].prompt, [each.completion for each in attempts])
+def as_group(trajectories: list[Trajectory]) -> Group:
+    """One prompt's trajectories as the `Group` that the learner takes."""
+    return Group(
+        trajectories[0].example.groups[0].prompt, [each.completion for each in trajectories]
+    )
 
 
-_CUE_TOKENS = 48  # enough for any delimiter, at a token for each byte
+_PROMPT_END_TOKENS = 48  # enough for any delimiter, at a token for each byte
 
 
 class CompletionDecoder:
-    """Of the special tokens, it keeps those that mark reasoning and tool calls."""
+    """Turns sampled ids into the text that rewards read, in training and in `eval` alike.
+
+    Special tokens are dropped, except those that mark reasoning and tool calls.
+    """
 
     def __init__(self, template: ChatTemplate) -> None:
         self.format = find_reply_format(template)
@@ -77,10 +85,11 @@ class CompletionDecoder:
         } - self.format.special_ids
 
     def text(self, prompt: list[int], ids: list[int], stopped: bool) -> str:
-        """A whole turn. It starts with `<think>` also where the prompt has written that."""
-        cue = self._tokenizer.decode(prompt[-_CUE_TOKENS:], skip_special_tokens=False)
-        return opened_by(cue) + self.continuation(ids, stopped)
+        """A whole turn. It starts with `<think>` even if the prompt wrote that tag."""
+        prompt_end = self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+        return opened_by(prompt_end) + self.continuation(ids, stopped)
 
     def continuation(self, ids: list[int], stopped: bool) -> str:
-        shown = [id for id in ids[: -1 if stopped else None] if id not in self._hidden]
-        return self._tokenizer.decode(shown, skip_special_tokens=False)
+        """The text of `ids` alone. If sampling `stopped`, the last id is the stop token."""
+        visible = [id for id in ids[: -1 if stopped else None] if id not in self._hidden]
+        return self._tokenizer.decode(visible, skip_special_tokens=False)

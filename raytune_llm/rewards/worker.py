@@ -1,4 +1,14 @@
-"""One process of a `FunctionPool`. It imports little, so that it starts at once."""
+"""A worker process of `FunctionPool`. It imports little, so that it starts quickly.
+
+    pool                             worker
+    (functions, timeout)    -->      loads them
+                            <--      None, or a UserError
+    a Call                  -->      runs it
+                            <--      its result, a CallFailure or a UserError
+
+After a timeout or a crash the worker exits, and leaves its stack trace in a file that the pool
+reads.
+"""
 
 import faulthandler
 import os
@@ -14,27 +24,28 @@ from raytune_llm.rewards.calls import Call, CallFailure, InvalidFunction, Loadab
 from raytune_llm.user_code import users_traceback
 
 
-def answer_calls(descriptor: int, last_words: int) -> None:
-    """Until the other end closes."""
+def run_calls(descriptor: int, crash_log: int) -> None:
+    """Serves calls until the pool closes the pipe. Both arguments are file descriptors."""
     os.set_inheritable(descriptor, False)
-    faulthandler.enable(last_words)
-    with suppress(EOFError, ConnectionError), Connection(descriptor) as line:
-        given: Mapping[str, Loadable]
-        given, timeout = line.recv()
+    faulthandler.enable(crash_log)
+    with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
+        loadables: Mapping[str, Loadable]
+        loadables, timeout = connection.recv()
         try:
-            functions = {name: each.get() for name, each in given.items()}
+            functions = {name: each.get() for name, each in loadables.items()}
         except UserError as error:
-            return line.send(error)
-        line.send(None)
-        while call := line.recv():
-            # This works even while a function holds the interpreter, and after its parent has died.
-            faulthandler.dump_traceback_later(timeout, exit=True, file=last_words)
-            answer = _answer(call, functions[call.function], str(given[call.function]))
+            return connection.send(error)
+        connection.send(None)
+        while call := connection.recv():
+            # This timer fires even while a function holds the GIL, or after the pool has died.
+            faulthandler.dump_traceback_later(timeout, exit=True, file=crash_log)
+            result = _run(call, functions[call.function], str(loadables[call.function]))
             faulthandler.cancel_dump_traceback_later()
-            line.send(answer)
+            connection.send(result)
 
 
-def _answer(call: Call, function: Callable[..., Any], name: str) -> Any:
+def _run(call: Call, function: Callable[..., Any], name: str) -> Any:
+    """Returns errors instead of raising them: a UserError ends the run, a CallFailure does not."""
     try:
         return call.run(function)
     except InvalidFunction as error:
@@ -44,5 +55,5 @@ def _answer(call: Call, function: Callable[..., Any], name: str) -> Any:
 
 
 if __name__ == "__main__":
-    answer_calls(*map(int, sys.argv[1:]))
-    os.killpg(os.getpid(), signal.SIGKILL)  # with whatever the functions have started
+    run_calls(*map(int, sys.argv[1:]))
+    os.killpg(os.getpid(), signal.SIGKILL)  # including any children of the functions
