@@ -1,1 +1,8 @@
-"""Sampling from a model."""
+"""Sampling from a model: our own continuous-batching engine, vLLM, or an external server.
+
+sampler.py             requests from any thread, weight versions, text (detokenizer.py)
+  engine.py            one step: schedule, run, sample (or vllm_engine.py)
+    scheduler.py       which tokens to compute, and their KV slots (slot_manager.py)
+    model_runner.py    the forward pass (kv_cache, cuda_graphs, fused_layers, lora)
+    sampling.py        from logits to the next token
+"""

@@ -1,4 +1,4 @@
-"""A model behind `/v1/completions`, as vLLM serves it and as we do. It is given token ids."""
+"""A client of `/v1/completions`, as vLLM serves it and as we do. Prompts are token ids."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,41 +15,45 @@ from raytune_llm.models.inference import CompletionOutputs
 
 T = TypeVar("T")
 
-_CALLS_AT_ONCE = 32
-_MOST_CHOICES = 128
+_MAX_CONCURRENT_CALLS = 32
+_MAX_CHOICES = 128
 _PROBE = "Unbelievable: 12345.67 tokenizers\n\tdef na\u00efve(x): \u4f60\u597d \U0001f600"
 
 
 class CompletionsClient:
     def __init__(self, server: ExternalServer, template: ChatTemplate) -> None:
-        """Refuses a server whose token ids are not the template's."""
+        """Raises if the server tokenizes a probe text differently from the template."""
         self.server = server
         cards = server.json("/v1/models")
-        with self._reading(cards):
+        with self._parsing(cards):
             self.model: str = cards["data"][0]["id"]
         probe = _PROBE + template.spelling(template.stop_ids[0]) + "."
         (choice,) = self._complete(prompt=probe, max_tokens=1)
-        with self._reading(choice):
-            theirs = [str(id) for id in choice["prompt_token_ids"]]
-        if f" {' '.join(map(str, template.encode(probe)))} " not in f" {' '.join(theirs)} ":
+        with self._parsing(choice):
+            server_ids = [str(id) for id in choice["prompt_token_ids"]]
+        if f" {' '.join(map(str, template.encode(probe)))} " not in f" {' '.join(server_ids)} ":
             raise UserError(f"{server} has another vocabulary than the model that is trained.")
 
     def sample(self, requests: Sequence[Request], model: str | None = None) -> list[Sample]:
-        """A prompt's requests are one call, so that the server computes it once."""
-        size = _MOST_CHOICES
+        """A prompt's requests go in one call with `n`, so that the server prefills it once."""
+        size = _MAX_CHOICES
         runs = [
             run[at : at + size] for run in by_prompt(requests) for at in range(0, len(run), size)
         ]
-        return [each for some in _side_by_side(partial(self._sample, model), runs) for each in some]
+        return [
+            each
+            for samples in _map_concurrently(partial(self._sample, model), runs)
+            for each in samples
+        ]
 
-    def read(self, groups: Sequence[Group], rivals: int) -> list[list[CompletionOutputs]]:
-        """At temperature 1, with that many of the likeliest tokens at each position."""
+    def read(self, groups: Sequence[Group], top_n: int) -> list[list[CompletionOutputs]]:
+        """The completions' log-probs at temperature 1, with `top_n` top log-probs per token."""
         rows = [(group.prompt, each) for group in groups for each in group.completions]
-        readings = iter(_side_by_side(lambda row: self._read(row[0], row[1], rivals), rows))
-        return [[next(readings) for _ in group.completions] for group in groups]
+        outputs = iter(_map_concurrently(lambda row: self._read(row[0], row[1], top_n), rows))
+        return [[next(outputs) for _ in group.completions] for group in groups]
 
     def tempers_log_probs(self) -> bool:
-        """Whether its log-probs come after sampling's settings. Then a lone candidate has 0."""
+        """Whether its log-probs come after temperature and top-k. Then top-k 1 gives only 0."""
         (sample,) = self.sample([Request(list(range(10, 18)), 8, top_k=1, seed=0)])
         return not any(sample.log_probs)
 
@@ -69,7 +73,7 @@ class CompletionsClient:
             stop_token_ids=list(request.stop_ids),
             logprobs=0,
         )
-        with self._reading(choices):
+        with self._parsing(choices):
             samples = [
                 Sample(c["token_ids"], c["logprobs"]["token_logprobs"], finish=c["finish_reason"])
                 for c, _ in zip(choices, run, strict=True)
@@ -80,40 +84,42 @@ class CompletionsClient:
                     raise ValueError
         return samples
 
-    def _read(self, prompt: list[int], completion: Completion, rivals: int) -> CompletionOutputs:
+    def _read(self, prompt: list[int], completion: Completion, top_n: int) -> CompletionOutputs:
         ids = prompt + completion.ids
         (choice,) = self._complete(
-            prompt=[ids], max_tokens=1, temperature=1.0, prompt_logprobs=rivals
+            prompt=[ids], max_tokens=1, temperature=1.0, prompt_logprobs=top_n
         )
-        with self._reading(choice):
-            standings = choice["prompt_logprobs"][len(prompt) :]
+        with self._parsing(choice):
+            tables = choice["prompt_logprobs"][len(prompt) :]
             scored = [
                 (id, {int(token): float(entry["logprob"]) for token, entry in table.items()})
                 for id, weight, table in zip(
-                    completion.ids, completion.weights, standings, strict=True
+                    completion.ids, completion.weights, tables, strict=True
                 )
                 if weight
             ]
-            best = [dict(sorted(t.items(), key=lambda item: -item[1])[:rivals]) for _, t in scored]
+            top_log_probs = [
+                dict(sorted(t.items(), key=lambda item: -item[1])[:top_n]) for _, t in scored
+            ]
             return CompletionOutputs(
-                [table[id] for id, table in scored], [], None, top_log_probs=best
+                [table[id] for id, table in scored], [], None, top_log_probs=top_log_probs
             )
 
     def _complete(self, **body: Any) -> list[Any]:
-        answer = self.server.json(
+        response = self.server.json(
             "/v1/completions", {"model": self.model, "return_token_ids": True} | body
         )
-        with self._reading(answer):
-            return sorted(answer["choices"], key=lambda choice: choice["index"])
+        with self._parsing(response):
+            return sorted(response["choices"], key=lambda choice: choice["index"])
 
     @contextmanager
-    def _reading(self, answer: Any) -> Iterator[None]:
+    def _parsing(self, response: Any) -> Iterator[None]:
         try:
             yield
         except (LookupError, TypeError, ValueError, AttributeError):
-            raise self.server.bad_response(answer) from None
+            raise self.server.bad_response(response) from None
 
 
-def _side_by_side(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+def _map_concurrently(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+    with ThreadPoolExecutor(_MAX_CONCURRENT_CALLS) as threads:
         return list(threads.map(call, items))

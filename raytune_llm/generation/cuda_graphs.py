@@ -1,8 +1,8 @@
-"""Decoding through CUDA graphs, which spare the host from launching each kernel of each pass.
+"""Decoding through CUDA graphs, which spare the host from launching each kernel of each step.
 
-A graph repeats fixed operations on fixed memory. So a pass of single tokens is padded to a bucket,
-by its number of sequences and its longest history, and is copied into that bucket's tensors. The
-weights and the cache are read where they lie, so new values in them need no new graph.
+A graph repeats fixed operations on fixed memory. So a decode step is padded to a bucket, by its
+batch size and its longest context, and is copied into that bucket's tensors. The weights and the KV
+cache are read in place, so new values in them need no new graph.
 """
 
 import logging
@@ -17,23 +17,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raytune_llm.errors import first_line
 from raytune_llm.generation import scheduler
-from raytune_llm.generation.kv_cache import MOST_GATHERED, FixedLayout, KvCache
-from raytune_llm.generation.scheduler import Piece
+from raytune_llm.generation.kv_cache import MAX_GATHERED_SLOTS, KvCache, StaticLayout
+from raytune_llm.generation.scheduler import Chunk
 from raytune_llm.models.hardware import tolerance
 
 Compute = Callable[[], Tensor]
 
 aten = torch.ops.aten
 
-# torch allows a process one capture, and it may have two samplers.
-_ONE_AT_A_TIME = threading.Lock()
-_FROM_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+# torch allows one capture at a time in a process, which may have two samplers.
+_CAPTURE_LOCK = threading.Lock()
+_DATA_DEPENDENT_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 # No tag says so, but these read their inputs on the host, at least on some GPUs or in some dtypes.
-_READ_INSIDE = ("grouped_mm", "bitsandbytes::int8")
+_SYNCING_OPS = ("grouped_mm", "bitsandbytes::int8")
 
 
 class Capturer:
-    """Its graphs share their memory, so a replay's result lasts only until the next of any."""
+    """Records functions as graphs. They share memory, so any replay overwrites earlier results."""
 
     device_type = "cuda"
 
@@ -43,16 +43,16 @@ class Capturer:
 
     def __call__(self, compute: Compute) -> Compute:
         graph, side = torch.cuda.CUDAGraph(), self._stream
-        usual = torch.cuda.current_stream(side.device)
-        side.wait_stream(usual)
+        current = torch.cuda.current_stream(side.device)
+        side.wait_stream(current)
         # `torch.cuda.graph` would leave this thread on the side stream if the capture failed.
-        with _ONE_AT_A_TIME, torch.cuda.stream(side):
+        with _CAPTURE_LOCK, torch.cuda.stream(side):
             try:
-                compute()  # libraries set themselves up for a stream when they first meet it
+                compute()  # warm-up: libraries initialise themselves per stream
                 with torch.cuda.graph(graph, self._pool, side, capture_error_mode="thread_local"):
                     result = compute()
             finally:
-                usual.wait_stream(side)
+                current.wait_stream(side)
 
         def replay() -> Tensor:
             graph.replay()
@@ -62,20 +62,21 @@ class Capturer:
 
 
 def host_operation(compute: Compute) -> str | None:
-    """Runs it, and names its first operation that moves a value to or from the host.
+    """Runs `compute`, and names its first operation that syncs with the host, if any.
 
-    Unlike `torch.cuda.set_sync_debug_mode`, this leaves other threads alone.
+    A graph cannot hold one. Unlike `torch.cuda.set_sync_debug_mode`, this leaves other threads
+    alone.
     """
-    with _Watch() as watch:
+    with _HostSyncDetector() as detector:
         compute()
-    return watch.found
+    return detector.found
 
 
-class _Watch(TorchDispatchMode):
+class _HostSyncDetector(TorchDispatchMode):
     found: str | None = None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with self:  # in inference mode, an operation that is made of others arrives whole
+        with self:  # in inference mode, composite operations arrive undecomposed
             result = op.decompose(*args, **(kwargs or {}))
         if result is NotImplemented:
             result = op(*args, **(kwargs or {}))
@@ -92,21 +93,23 @@ def _needs_host(op: Any, args: Any, result: Any) -> bool:
         return any(each.device != result.device for each in args if isinstance(each, Tensor))
     if op is aten.lift_fresh.default:  # `torch.tensor`
         return not result.is_cpu
-    return bool(_FROM_VALUES & set(op.tags)) or any(name in op.name() for name in _READ_INSIDE)
+    return bool(_DATA_DEPENDENT_TAGS & set(op.tags)) or any(
+        name in op.name() for name in _SYNCING_OPS
+    )
 
 
 log = logging.getLogger(__name__)
 
-_SHORTEST = 256  # of the buckets' histories. With `MOST_GATHERED`, that allows at most 55 graphs.
+_MIN_CONTEXT = 256  # of a bucket. With `MAX_GATHERED_SLOTS`, that allows at most 55 graphs.
 
 
-def can_use_graphs(model: Any, is_flat: bool) -> bool:
+def can_use_graphs(model: Any, is_packed: bool) -> bool:
     if model.device.type != Capturer.device_type:
         _warn("it needs a GPU")
     elif len({weight.device for weight in model.parameters()}) > 1:
         _warn("the model is spread over several devices")
-    elif not is_flat:
-        _warn("the model runs on plain rows")
+    elif not is_packed:
+        _warn("the model does not support packed batches")
     else:
         return True
     return False
@@ -114,74 +117,79 @@ def can_use_graphs(model: Any, is_flat: bool) -> bool:
 
 class Bucket(NamedTuple):
     rows: int
-    history: int
+    context_length: int
 
 
 class DecodeGraphs:
-    """They belong to one cache, which a pass has already gone through."""
+    """The graphs of one KV cache, which must have been through a forward pass.
+
+    A bucket is captured on first use, and checked against the eager result.
+    """
 
     def __init__(self, model: Any, cache: KvCache) -> None:
         self._model, self._cache = model, cache
         self._capture = Capturer(model.device)
         self._is_on = True
-        self.captured: dict[Bucket, tuple[_FixedPass, Compute]] = {}
+        self.captured: dict[Bucket, tuple[_StaticBatch, Compute]] = {}
 
-    def run(self, pieces: Sequence[Piece], eager: Compute) -> Tensor:
-        """The logits of pieces of one token each. `eager` gives them without a graph."""
-        bucket = self._bucket(pieces)
-        if not self._is_on or bucket.rows * bucket.history > MOST_GATHERED:
+    def run(self, chunks: Sequence[Chunk], eager: Compute) -> Tensor:
+        """The logits for chunks of one token each. `eager` computes them without a graph."""
+        bucket = self._bucket(chunks)
+        if not self._is_on or bucket.rows * bucket.context_length > MAX_GATHERED_SLOTS:
             return eager()
         if bucket in self.captured:
-            return self._replay(bucket, pieces)
+            return self._replay(bucket, chunks)
         try:
-            self._add(bucket)
-            found = self._replay(bucket, pieces)
+            self._capture_bucket(bucket)
+            found = self._replay(bucket, chunks)
         except Exception as error:  # if the graph was not the cause, `eager` fails too
-            self._stop(f"a pass cannot be captured ({first_line(error)})")
+            self._disable(f"a decode step cannot be captured ({first_line(error)})")
             return eager()
         expected = eager()  # second, so that its keys and values are the ones that stay
         if not _agree(found, expected, tolerance(self._model.dtype)):
-            self._stop("a graph's logits differ from the model's own")
+            self._disable("a graph's logits differ from the model's own")
         return expected
 
-    def _bucket(self, pieces: Sequence[Piece]) -> Bucket:
-        history = _power_of_two(max(_SHORTEST, *(piece.stop for piece in pieces)))
-        widest = max(min(window or history, history) for window in self._cache.windows)
-        return Bucket(_power_of_two(len(pieces)), max(widest, _SHORTEST))
+    def _bucket(self, chunks: Sequence[Chunk]) -> Bucket:
+        context_length = _power_of_two(max(_MIN_CONTEXT, *(chunk.stop for chunk in chunks)))
+        widest = max(
+            min(window or context_length, context_length) for window in self._cache.windows
+        )
+        return Bucket(_power_of_two(len(chunks)), max(widest, _MIN_CONTEXT))
 
-    def _add(self, bucket: Bucket) -> None:
-        """It is captured on padding alone, so the first replay shows if it ignores an input."""
-        fixed = _FixedPass(self._model, self._cache, bucket)
-        if operation := host_operation(fixed.logits):
+    def _capture_bucket(self, bucket: Bucket) -> None:
+        """Captures on padding alone, so the first replay shows if the graph ignores an input."""
+        static = _StaticBatch(self._model, self._cache, bucket)
+        if operation := host_operation(static.logits):
             raise RuntimeError(f"the model needs the host for {operation}")
-        self.captured[bucket] = fixed, self._capture(fixed.logits)
+        self.captured[bucket] = static, self._capture(static.logits)
 
-    def _replay(self, bucket: Bucket, pieces: Sequence[Piece]) -> Tensor:
-        fixed, replay = self.captured[bucket]
-        fixed.fill(pieces)
-        return replay()[: len(pieces)].clone()
+    def _replay(self, bucket: Bucket, chunks: Sequence[Chunk]) -> Tensor:
+        static, replay = self.captured[bucket]
+        static.fill(chunks)
+        return replay()[: len(chunks)].clone()
 
-    def _stop(self, reason: str) -> None:
+    def _disable(self, reason: str) -> None:
         _warn(reason)
         self._is_on = False
         self.captured.clear()
 
 
-class _FixedPass:
-    """A bucket's inputs, and the forward pass over them."""
+class _StaticBatch:
+    """A bucket's input tensors, and the forward pass over them."""
 
     def __init__(self, model: Any, cache: KvCache, bucket: Bucket) -> None:
         self._model = model
-        idle = scheduler.Sequence(-1, [0], "", slots=np.array([cache.spare_slot], np.int64))
-        self._padding = [Piece(idle, 0, 1)] * bucket.rows
+        idle = scheduler.Sequence(-1, [0], "", slots=np.array([cache.padding_slot], np.int64))
+        self._padding = [Chunk(idle, 0, 1)] * bucket.rows
         self._tokens = torch.zeros(2, 1, bucket.rows, dtype=torch.long, device=model.device)
-        self._layout = FixedLayout(cache, self._padding, bucket.history, model.device)
+        self._layout = StaticLayout(cache, self._padding, bucket.context_length, model.device)
 
-    def fill(self, pieces: Sequence[Piece]) -> None:
-        pieces = [*pieces, *self._padding[len(pieces) :]]
-        ids, positions = [p.sequence.tokens[p.start] for p in pieces], [p.start for p in pieces]
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        chunks = [*chunks, *self._padding[len(chunks) :]]
+        ids, positions = [c.sequence.tokens[c.start] for c in chunks], [c.start for c in chunks]
         self._tokens.copy_(torch.tensor([[ids], [positions]]))
-        self._layout.fill(pieces)
+        self._layout.fill(chunks)
 
     def logits(self) -> Tensor:
         ids, positions = self._tokens
@@ -196,13 +204,13 @@ class _FixedPass:
 
 
 def _agree(found: Tensor, expected: Tensor, gap: float) -> bool:
-    """A row that is NaN both ways is its request's trouble, and not the graph's."""
+    """A row that is NaN in both is the fault of its request, not of the graph."""
     found, expected = found.float().nan_to_num(), expected.float().nan_to_num()
     return bool(((found - expected).norm(dim=-1) <= gap * expected.norm(dim=-1)).all())
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def _power_of_two(min_length: int) -> int:
+    return 1 << (min_length - 1).bit_length()
 
 
 def _warn(reason: str) -> None:

@@ -1,4 +1,4 @@
-"""An answer as it grows: its text, and where it ends."""
+"""Incremental detokenization of a completion, and its stop conditions."""
 
 from dataclasses import replace
 
@@ -6,77 +6,78 @@ from tokenizers import Tokenizer
 
 from raytune_llm.generation.protocol import Request, Sample
 
-_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-_CONTEXT = 4  # tokens, which is enough for the longest character
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT_TOKENS = 4  # enough for the longest character
 
 
 class Detokenizer:
-    """Text is given out only once it is certain: whole characters that start no stop string."""
+    """Emits text only once it is final: whole characters that cannot begin a stop string."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, special: frozenset[int]) -> None:
         self._request = request
         self._tokenizer = tokenizer
-        self._silent = special - request.kept_special_ids
-        self._room = request.max_new_tokens
-        # A token's text can depend on the one before it, so those last read stay in the window.
+        self._skipped = special - request.kept_special_ids
+        self._tokens_left = request.max_new_tokens
+        # A token's text can depend on the one before it, so the last decoded stay in the window.
         self._window = _context(request.prompt, tokenizer) if request.continues_text else []
-        self._read = len(self._window)
-        self._held = ""
+        self._decoded = len(self._window)
+        self._pending = ""
 
-    def take(self, new: Sample) -> Sample:
-        """Gives the engine's tokens their text, and drops any that come after the end."""
-        if not self._room and new.ids:  # only the prompt was of interest
-            return replace(new, ids=[], log_probs=[], best=[], finish="length")
+    def update(self, new: Sample) -> Sample:
+        """Adds text and `finish` to the engine's new tokens, and drops any after the end."""
+        if not self._tokens_left and new.ids:  # only the prompt was to be scored
+            return replace(new, ids=[], log_probs=[], top_log_probs=[], finish="length")
         for count, id in enumerate(new.ids, 1):
-            self._room -= 1
+            self._tokens_left -= 1
             if id in self._request.stop_ids:
                 new.finish = "stop"
-            elif id not in self._silent:
+            elif id not in self._skipped:
                 self._window.append(id)
-            if self._room <= 0:
+            if self._tokens_left <= 0:
                 new.finish = new.finish or "length"
-            self._held += (text := self._decode(is_last=bool(new.finish)))
+            self._pending += (text := self._decode(is_last=bool(new.finish)))
             new.text_lengths.append(len(text))
-            self._give(new)
+            self._emit(new)
             if new.finish:
-                del new.ids[count:], new.log_probs[count:], new.best[count:]
+                del new.ids[count:], new.log_probs[count:], new.top_log_probs[count:]
                 break
         return new
 
     def _decode(self, is_last: bool) -> str:
         known, text = (
             self._tokenizer.decode(ids, skip_special_tokens=False)
-            for ids in (self._window[: self._read], self._window)
+            for ids in (self._window[: self._decoded], self._window)
         )
-        if len(text) <= len(known) or (text.endswith(_UNFINISHED) and not is_last):
+        if len(text) <= len(known) or (text.endswith(_INCOMPLETE) and not is_last):
             return ""
-        del self._window[: self._read]
-        self._read = len(self._window)
+        del self._window[: self._decoded]
+        self._decoded = len(self._window)
         return text[len(known) :]
 
-    def _give(self, piece: Sample) -> None:
-        held, stops = self._held, self._request.stop
-        if found := [held.index(stop) for stop in stops if stop in held]:
-            certain, piece.finish = min(found), "stop"
-        elif piece.finish:
-            certain = len(held)
+    def _emit(self, delta: Sample) -> None:
+        """Moves pending text into the delta, up to a stop string or the possible start of one."""
+        pending, stops = self._pending, self._request.stop
+        if found := [pending.index(stop) for stop in stops if stop in pending]:
+            safe, delta.finish = min(found), "stop"
+        elif delta.finish:
+            safe = len(pending)
         else:
-            starts = (at for at in range(len(held)) for s in stops if s.startswith(held[at:]))
-            certain = next(starts, len(held))
-        piece.text += held[:certain]
-        self._held = held[certain:]
+            starts = (at for at in range(len(pending)) for s in stops if s.startswith(pending[at:]))
+            safe = next(starts, len(pending))
+        delta.text += pending[:safe]
+        self._pending = pending[safe:]
 
 
 def text_lengths_of(ids: list[int], tokenizer: Tokenizer) -> list[int]:
-    """As `Sample.widths`, for any tokens."""
+    """Like `Sample.text_lengths`, for any tokens."""
     return (
         Detokenizer(Request([], len(ids)), tokenizer, frozenset())
-        .take(Sample(list(ids)))
+        .update(Sample(list(ids)))
         .text_lengths
     )
 
 
 def _context(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
-    """Its last whole character. Some decoders let a broken one spoil those that follow."""
-    ends = (prompt[-count:] for count in range(1, _CONTEXT + 1))
-    return next((ids for ids in ends if _UNFINISHED not in tokenizer.decode(ids, False)), [])
+    """The tokens of the prompt's last whole character. In some decoders a part spoils the rest."""
+    ends = (prompt[-count:] for count in range(1, _CONTEXT_TOKENS + 1))
+    return next((ids for ids in ends if _INCOMPLETE not in tokenizer.decode(ids, False)), [])

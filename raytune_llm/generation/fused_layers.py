@@ -1,8 +1,8 @@
-"""The Llama-style layer in a third of the operations, for a pass of few tokens on a CPU.
+"""Llama-style decoder layers in a third of the operations, for steps of few tokens on a CPU.
 
 There the weights stream through the processor's caches, so each small operation starts cold, and
-together they cost as much as the products. Here q, k and v are one product, gate and up another,
-and RoPE a third. Their LoRAs are joined likewise. Every other layer and pass keeps the model's own
+together they cost as much as the matmuls. Here q, k and v are one matmul, gate and up another, and
+RoPE a third. Their LoRAs are merged likewise. Other layers and larger steps run the model's own
 code.
 """
 
@@ -26,22 +26,24 @@ _FAMILIES = {
 
 _PARTS = ("weight", "bias")
 
-Step = Callable[[Tensor], Tensor]
+Norm = Callable[[Tensor], Tensor]
 
 
-class LeanLayers:
+class FusedLayers:
+    """Gives each layer that can be fused a second forward, which runs inside `enabled(True)`."""
+
     def __init__(self, model: Any) -> None:
         self._is_on = False
         self._cosines, self._rotation = torch.empty(0), torch.empty(0)
-        self.layers = [layer for layer in model.modules() if _is_plain(layer)]
-        self.joined: list[Joined] = []
+        self.layers = [layer for layer in model.modules() if _can_fuse(layer)]
+        self.merged: list[MergedLinear] = []
         for layer in self.layers:
-            lean = _LeanLayer(layer)
-            layer.forward = partial(self._forward, lean, layer.forward)
-            self.joined += [each for each in vars(lean).values() if isinstance(each, Joined)]
+            fused = _FusedLayer(layer)
+            layer.forward = partial(self._forward, fused, layer.forward)
+            self.merged += [each for each in vars(fused).values() if isinstance(each, MergedLinear)]
 
     @contextmanager
-    def used(self, is_on: bool) -> Iterator[None]:
+    def enabled(self, is_on: bool) -> Iterator[None]:
         self._is_on = is_on
         try:
             yield
@@ -49,48 +51,53 @@ class LeanLayers:
             self._is_on = False
 
     def _forward(
-        self, lean: "_LeanLayer", own: Any, states: Tensor, *rest: Any, **more: Any
+        self, fused: "_FusedLayer", original: Any, states: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         if not self._is_on:
-            return own(states, *rest, **more)
-        cosines, sines = more["position_embeddings"]
+            return original(states, *args, **kwargs)
+        cosines, sines = kwargs["position_embeddings"]
         if cosines is not self._cosines:
             self._cosines, self._rotation = cosines, _rotation(cosines[0], sines[0])
-        return lean(states[0], self._rotation, more["packed_layout"], more["attention_mask"])[None]
+        return fused(states[0], self._rotation, kwargs["packed_layout"], kwargs["attention_mask"])[
+            None
+        ]
 
 
-class _LeanLayer:
+class _FusedLayer:
     def __init__(self, layer: Any) -> None:
         attention, mlp = layer.self_attn, layer.mlp
-        self._first_norm = _norm(layer.input_layernorm)
-        self._second_norm = _norm(layer.post_attention_layernorm)
-        self._into_attention = Joined([attention.q_proj, attention.k_proj, attention.v_proj])
-        self._into_mlp = Joined([mlp.gate_proj, mlp.up_proj])
-        self._from_attention, self._from_mlp = Joined([attention.o_proj]), Joined([mlp.down_proj])
-        self._size, self._scale = attention.head_dim, attention.scaling
+        self._input_norm = _norm(layer.input_layernorm)
+        self._post_attention_norm = _norm(layer.post_attention_layernorm)
+        self._qkv_proj = MergedLinear([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._gate_up_proj = MergedLinear([mlp.gate_proj, mlp.up_proj])
+        self._o_proj, self._down_proj = (
+            MergedLinear([attention.o_proj]),
+            MergedLinear([mlp.down_proj]),
+        )
+        self._head_dim, self._scale = attention.head_dim, attention.scaling
         self._heads = [
-            each.out_features // self._size for each in (attention.q_proj, attention.k_proj)
+            each.out_features // self._head_dim for each in (attention.q_proj, attention.k_proj)
         ]
         self._head_norms = [
             _norm(getattr(attention, n)) for n in ("q_norm", "k_norm") if hasattr(attention, n)
         ]
 
     def __call__(self, x: Tensor, rotation: Tensor, layout: CachedLayout, window: Any) -> Tensor:
-        heads = self._into_attention(self._first_norm(x)).view(len(x), -1, self._size)
+        heads = self._qkv_proj(self._input_norm(x)).view(len(x), -1, self._head_dim)
         rotated, values = heads.split_with_sizes([sum(self._heads), self._heads[1]], 1)
         if self._head_norms:
             parts = zip(self._head_norms, rotated.split_with_sizes(self._heads, 1), strict=True)
             rotated = torch.cat([norm(part) for norm, part in parts], 1)
         queries, keys = rotated.bmm(rotation).split_with_sizes(self._heads, 1)
-        scores = AttentionParams(self._scale, window, 0.0, None, None)
-        attended = layout.attend_rows(queries, keys, values, scores).flatten(1)
-        x = self._from_attention(attended).add_(x)
-        gate, up = self._into_mlp(self._second_norm(x)).chunk(2, 1)
-        return self._from_mlp(F.silu(gate).mul_(up)).add_(x)
+        params = AttentionParams(self._scale, window, 0.0, None, None)
+        attended = layout.attend_rows(queries, keys, values, params).flatten(1)
+        x = self._o_proj(attended).add_(x)
+        gate, up = self._gate_up_proj(self._post_attention_norm(x)).chunk(2, 1)
+        return self._down_proj(F.silu(gate).mul_(up)).add_(x)
 
 
-def _is_plain(layer: Any) -> bool:
-    """No adapter but a plain LoRA, no quantisation, and no other code in the place of a norm's."""
+def _can_fuse(layer: Any) -> bool:
+    """A known family, with no adapter but a plain LoRA, no quantisation and no patched norm."""
     is_known = type(layer).__module__ in _FAMILIES and hasattr(layer, "self_attn")
     if not is_known or layer.self_attn.config.hidden_act != "silu":
         return False
@@ -102,21 +109,23 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _norm(norm: Any) -> Step:
+def _norm(norm: Any) -> Norm:
     shape, weight, epsilon = norm.weight.shape, norm.weight, norm.variance_epsilon
     return lambda x: torch.rms_norm(x, shape, weight, epsilon)
 
 
-class Joined:
-    """Linear layers that have one input, as one layer."""
+class MergedLinear:
+    """Linear layers that share an input, as one matmul."""
 
     def __init__(self, linears: Sequence[Any]) -> None:
         self._linears = linears
         bases = list(map(_base_of, linears))
-        self.base = PrepackedLinear(*(_shared([getattr(b, n) for b in bases]) for n in _PARTS))
-        self.read_adapter()
+        self.base = PrepackedLinear(
+            *(_merge_in_place([getattr(b, n) for b in bases]) for n in _PARTS)
+        )
+        self.refresh_lora()
 
-    def read_adapter(self) -> None:
+    def refresh_lora(self) -> None:
         self._factors = None
         if any(map(is_plain_lora, self._linears)):
             downs, ups = zip(*map(_factors_of, self._linears), strict=True)
@@ -134,24 +143,24 @@ def _base_of(layer: Any) -> Any:
 
 
 def _factors_of(layer: Any) -> tuple[Tensor, Tensor]:
-    """A, and B with the scale in it. A layer with no adapter has rank 0."""
+    """LoRA's A, and B times the scale. A layer with no adapter has rank 0."""
     if not is_plain_lora(layer):
         return layer.weight[:0], layer.weight[:, :0]
     (name,) = layer.active_adapters
     return layer.lora_A[name].weight, layer.lora_B[name].weight * layer.scaling[name]
 
 
-def _shared(parts: list[Any]) -> Any:
-    """The layers' own weights become views of the joined one, so new values reach it too."""
+def _merge_in_place(parts: list[Any]) -> Any:
+    """Concatenates the weights. The originals become views of the result, so updates reach it."""
     if len(parts) == 1 or parts[0] is None:
         return parts[0]
-    joined = torch.cat([part.data for part in parts])
-    for part, view in zip(parts, joined.split(list(map(len, parts))), strict=True):
+    merged = torch.cat([part.data for part in parts])
+    for part, view in zip(parts, merged.split(list(map(len, parts))), strict=True):
         part.data = view
-    return joined
+    return merged
 
 
 def _rotation(cosines: Tensor, sines: Tensor) -> Tensor:
-    """[tokens, head size] each, to a matrix for each token."""
+    """RoPE as one matrix per token. Both arguments are [tokens, head size]."""
     first, second = torch.eye(cosines.shape[1], dtype=cosines.dtype).chunk(2, 1)
     return cosines.diag_embed() + torch.cat([-second, first], 1) * sines[:, None]

@@ -10,19 +10,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from raytune_llm.generation.scheduler import Piece
+from raytune_llm.generation.scheduler import Chunk
 from raytune_llm.generation.slot_manager import Slots
 from raytune_llm.models.attention import AttentionParams, attend, attend_from_last
 
-MOST_GATHERED = 2**17  # slots in one call; a prefix that is stored once is read for each sequence
+MAX_GATHERED_SLOTS = 2**17  # per call; a shared prefix is gathered once per sequence
 
 
 class KvCache:
-    """It learns its layers' shapes, devices and windows from the first pass."""
+    """It learns its layers' shapes, devices and sliding windows from the first forward pass."""
 
     def __init__(self, capacity: int) -> None:
         self._size = capacity + 1
-        self.spare_slot = capacity  # no sequence is given it, so padding may write there
+        self.padding_slot = capacity  # no sequence is given it, so padding may write there
         self.windows: set[int | None] = set()
         self._layers: list[list[Tensor]] = []  # keys and values, each [slots, heads, head size]
 
@@ -37,124 +37,133 @@ class KvCache:
         return sum(table.nbytes for layer in self._layers for table in layer) // self._size
 
 
-class _Bundle(NamedTuple):
-    """Pieces that one call serves: a long piece, or single tokens with histories of like length."""
+class _AttentionGroup(NamedTuple):
+    """The chunks of one attention call: one prefill, or decodes of similar context length."""
 
-    rows: Tensor | slice  # where their tokens are in the pass
-    slots: Tensor  # [pieces x history]
-    is_single: bool
-    is_real: Tensor | None = None  # [pieces, 1, 1, history], if some histories are padded
+    rows: Tensor | slice  # where their tokens are in the packed row
+    slots: Tensor  # [chunks x context]
+    is_decode: bool
+    mask: Tensor | None = None  # [chunks, 1, 1, context], false at padding; None if there is none
 
 
 class CachedLayout:
-    def __init__(self, cache: KvCache, pieces: Sequence[Piece]) -> None:
-        self._cache = cache
-        self._pieces = pieces
-        self._layers = count()
-        self._indices: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Bundle]]] = {}
+    """One step's attention: it writes the new keys and values, and gathers each context."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
+    def __init__(self, cache: KvCache, chunks: Sequence[Chunk]) -> None:
+        self._cache = cache
+        self._pieces = chunks
+        self._layers = count()
+        self._indices: dict[
+            tuple[int | None, torch.device], tuple[Tensor, list[_AttentionGroup]]
+        ] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-        return self.attend_rows(query, key, value, scores)[None]
+        return self.attend_rows(query, key, value, params)[None]
 
     def attend_rows(
-        self, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         """All are [tokens, heads, head size]."""
-        kind = scores.window, query.device
+        kind = params.window, query.device
         if kind not in self._indices:
-            self._cache.windows.add(scores.window)
+            self._cache.windows.add(params.window)
             self._indices[kind] = self._index(*kind)
-        new, bundles = self._indices[kind]
+        new_slots, groups = self._indices[kind]
         tables = self._cache.layer(next(self._layers), key, value)
         for table, states in zip(tables, (key, value), strict=True):
-            table.index_copy_(0, new, states)
-        if len(bundles) == 1:
-            return _attend(query, tables, bundles[0], scores)
+            table.index_copy_(0, new_slots, states)
+        if len(groups) == 1:
+            return _attend(query, tables, groups[0], params)
         output = query.new_empty(*query.shape[:2], value.shape[-1])
-        for bundle in bundles:
-            output[bundle.rows] = _attend(query[bundle.rows], tables, bundle, scores)
+        for group in groups:
+            output[group.rows] = _attend(query[group.rows], tables, group, params)
         return output
 
-    def _index(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Bundle]]:
-        bundles = []
-        singles: dict[int, dict[int, Slots]] = defaultdict(dict)
-        ends = accumulate(piece.stop - piece.start for piece in self._pieces)
-        for piece, end in zip(self._pieces, ends, strict=True):
-            seen, length = _seen_by(piece, window), piece.stop - piece.start
-            if length == 1:  # padding at most doubles a history that is long
-                singles[max(len(seen), 255).bit_length()][end - 1] = seen
+    def _index(
+        self, window: int | None, device: torch.device
+    ) -> tuple[Tensor, list[_AttentionGroup]]:
+        groups = []
+        decodes: dict[int, dict[int, Slots]] = defaultdict(dict)
+        ends = accumulate(chunk.stop - chunk.start for chunk in self._pieces)
+        for chunk, end in zip(self._pieces, ends, strict=True):
+            context, length = _context_slots(chunk, window), chunk.stop - chunk.start
+            if length == 1:  # by powers of two, so padding at most doubles a long context
+                decodes[max(len(context), 255).bit_length()][end - 1] = context
             else:
                 rows = slice(end - length, end)
-                bundles.append(_Bundle(rows, torch.tensor(seen, device=device), False))
-        for bits, histories in singles.items():
-            items, size = list(histories.items()), max(MOST_GATHERED >> bits, 1)
-            bundles += [
-                _padded(dict(items[at : at + size]), device) for at in range(0, len(items), size)
+                groups.append(_AttentionGroup(rows, torch.tensor(context, device=device), False))
+        for bits, contexts in decodes.items():
+            items, size = list(contexts.items()), max(MAX_GATHERED_SLOTS >> bits, 1)
+            groups += [
+                _decode_group(dict(items[at : at + size]), device)
+                for at in range(0, len(items), size)
             ]
-        new = np.concatenate([p.sequence.slots[p.start : p.stop] for p in self._pieces])
-        return torch.tensor(new, device=device), bundles
+        new_slots = np.concatenate([c.sequence.slots[c.start : c.stop] for c in self._pieces])
+        return torch.tensor(new_slots, device=device), groups
 
 
-class FixedLayout(CachedLayout):
-    """For a set number of single tokens. Its tensors stay where they are from pass to pass."""
+class StaticLayout(CachedLayout):
+    """For a CUDA graph: a fixed number of decode tokens, in tensors that never move."""
 
     def __init__(
-        self, cache: KvCache, pieces: Sequence[Piece], history: int, device: torch.device
+        self, cache: KvCache, chunks: Sequence[Chunk], context_length: int, device: torch.device
     ) -> None:
-        super().__init__(cache, pieces)
-        rows = len(pieces)
-        self._new = torch.empty(rows, dtype=torch.long, device=device)
-        self._histories: dict[int | None, tuple[Tensor, Tensor]] = {}
+        super().__init__(cache, chunks)
+        rows = len(chunks)
+        self._new_slots = torch.empty(rows, dtype=torch.long, device=device)
+        self._contexts: dict[int | None, tuple[Tensor, Tensor]] = {}
         for window in cache.windows:
-            slots = self._new.new_empty(rows, min(window or history, history))
-            is_real = torch.empty_like(slots, dtype=torch.bool)
-            self._histories[window] = slots, is_real
-            bundle = _Bundle(slice(rows), slots.view(-1), True, is_real[:, None, None])
-            self._indices[window, device] = self._new, [bundle]
-        self.fill(pieces)
+            slots = self._new_slots.new_empty(rows, min(window or context_length, context_length))
+            mask = torch.empty_like(slots, dtype=torch.bool)
+            self._contexts[window] = slots, mask
+            group = _AttentionGroup(slice(rows), slots.view(-1), True, mask[:, None, None])
+            self._indices[window, device] = self._new_slots, [group]
+        self.fill(chunks)
 
-    def fill(self, pieces: Sequence[Piece]) -> None:
-        self._new.copy_(torch.tensor([piece.sequence.slots[piece.start] for piece in pieces]))
-        for window, tensors in self._histories.items():
-            arrays = _table([_seen_by(piece, window) for piece in pieces], tensors[0].shape[1])
+    def fill(self, chunks: Sequence[Chunk]) -> None:
+        self._new_slots.copy_(torch.tensor([chunk.sequence.slots[chunk.start] for chunk in chunks]))
+        for window, tensors in self._contexts.items():
+            arrays = _slot_table(
+                [_context_slots(chunk, window) for chunk in chunks], tensors[0].shape[1]
+            )
             for tensor, array in zip(tensors, arrays, strict=True):
                 tensor.copy_(torch.from_numpy(array))
 
     def rewind(self) -> None:
-        """The next call is the first layer's."""
+        """Starts a new forward pass: the next call is the first layer's."""
         self._layers = count()
 
 
-def _seen_by(piece: Piece, window: int | None) -> Slots:
-    return piece.sequence.slots[max(piece.start - window + 1, 0) if window else 0 : piece.stop]
+def _context_slots(chunk: Chunk, window: int | None) -> Slots:
+    return chunk.sequence.slots[max(chunk.start - window + 1, 0) if window else 0 : chunk.stop]
 
 
-def _table(histories: list[Slots], width: int) -> tuple[Slots, NDArray[np.bool_]]:
-    """A row of slots for each history, and which of them are not padding."""
-    lengths, columns = np.array(list(map(len, histories))), np.arange(width)
+def _slot_table(contexts: list[Slots], width: int) -> tuple[Slots, NDArray[np.bool_]]:
+    """A padded row of slots for each context, and the mask that is false at the padding."""
+    lengths, columns = np.array(list(map(len, contexts))), np.arange(width)
     # A row repeats its own last slot. Any other might hold NaN, which a mask does not hide.
-    slots = np.stack([each.take(columns, mode="clip") for each in histories])
+    slots = np.stack([each.take(columns, mode="clip") for each in contexts])
     return slots, columns < lengths[:, None]
 
 
-def _padded(histories: dict[int, Slots], device: torch.device) -> _Bundle:
-    slots, is_real = _table(list(histories.values()), max(map(len, histories.values())))
-    return _Bundle(
-        rows=torch.tensor(list(histories), device=device),
+def _decode_group(contexts: dict[int, Slots], device: torch.device) -> _AttentionGroup:
+    slots, mask = _slot_table(list(contexts.values()), max(map(len, contexts.values())))
+    return _AttentionGroup(
+        rows=torch.tensor(list(contexts), device=device),
         slots=torch.tensor(slots.ravel(), device=device),
-        is_single=True,
-        is_real=None if is_real.all() else torch.tensor(is_real, device=device)[:, None, None],
+        is_decode=True,
+        mask=None if mask.all() else torch.tensor(mask, device=device)[:, None, None],
     )
 
 
 def _attend(
-    queries: Tensor, tables: list[Tensor], bundle: _Bundle, scores: AttentionParams
+    queries: Tensor, tables: list[Tensor], group: _AttentionGroup, params: AttentionParams
 ) -> Tensor:
-    shape = len(queries) if bundle.is_single else 1, -1, tables[0].shape[1]
+    shape = len(queries) if group.is_decode else 1, -1, tables[0].shape[1]
     key, value = [
-        t.index_select(0, bundle.slots).view(*shape, t.shape[2]).transpose(1, 2) for t in tables
+        t.index_select(0, group.slots).view(*shape, t.shape[2]).transpose(1, 2) for t in tables
     ]
-    if bundle.is_single:
-        return attend_from_last(queries, key, value, scores, bundle.is_real)
-    return attend(queries.transpose(0, 1)[None], key, value, scores)[0].transpose(0, 1)
+    if group.is_decode:
+        return attend_from_last(queries, key, value, params, group.mask)
+    return attend(queries.transpose(0, 1)[None], key, value, params)[0].transpose(0, 1)

@@ -1,4 +1,8 @@
-"""Many LoRAs on one base, each applied to its own tokens of a pass."""
+"""LoRA adapters for sampling: in a portable form, and many of them on one base model.
+
+An adapter is reduced to its factors and packed into safetensors bytes. Our engine applies those
+with `MultiLora`. For vLLM they are written to a PEFT folder.
+"""
 
 import json
 from collections import OrderedDict, defaultdict
@@ -26,10 +30,10 @@ from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
 
-Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A, and B with the scale in it
+Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: LoRA's A, and B times the scale
 
 _PREFIX = "base_model.model."  # what PEFT puts before a layer's path
-_MOST_IDLE = 8  # adapters that stay on the device with no request
+_MAX_IDLE_ADAPTERS = 8  # adapters that stay on the device with no request
 
 
 def read_factors(source: ModelSource, adapter: Adapter) -> Factors:
@@ -37,26 +41,26 @@ def read_factors(source: ModelSource, adapter: Adapter) -> Factors:
     repo = adapter.repo
     stored = peft.load_peft_weights(repo.location(weights=True), device="cpu", **repo.options)
     if str(adapter.config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loft")):
-        raise _not_plain(str(repo), "it changes the base's weights")
+        raise _cannot_share_base(str(repo), "it changes the base's weights")
     return factors_of(network, stored, str(repo))
 
 
 def factors_of(network: Network, weights: Mapping[str, Tensor], name: str) -> Factors:
-    """`network` may be an outline, and `weights` are named as PEFT stores or holds them."""
-    left = {key.replace(".default.", "."): weight.float() for key, weight in weights.items()}
+    """`network` may be a meta model. `weights` are named as PEFT stores or holds them."""
+    unused = {key.replace(".default.", "."): weight.float() for key, weight in weights.items()}
     model, factors = unwrap(network), {}
     for path, layer in model.named_modules():
         is_plain = type(layer) is lora.Linear and not layer.lora_variant
-        # These two do not see a pass's tokens in order.
+        # The output head and the experts do not see all of a step's tokens in order.
         if is_plain and layer is not model.get_output_embeddings() and ".experts." not in path:
-            down, up = (left.pop(f"{_PREFIX}{path}.lora_{x}.weight") for x in "AB")
+            down, up = (unused.pop(f"{_PREFIX}{path}.lora_{x}.weight") for x in "AB")
             factors[path] = down, up * layer.scaling["default"]
-    if left:
-        raise _not_plain(name, f"it has {min(left).removeprefix(_PREFIX)}")
+    if unused:
+        raise _cannot_share_base(name, f"it has {min(unused).removeprefix(_PREFIX)}")
     return factors
 
 
-def _not_plain(name: str, cause: str) -> UserError:
+def _cannot_share_base(name: str, cause: str) -> UserError:
     return UserError(
         f"{name} cannot share a base, because {cause}. Only plain LoRAs of the linear layers can. "
         "Serve it by itself, or merge it with `raytune-llm export`."
@@ -64,7 +68,7 @@ def _not_plain(name: str, cause: str) -> UserError:
 
 
 def pack(stack: Iterable[Factors]) -> bytes:
-    """Adapters that were trained on top of each other add up to one of a higher rank."""
+    """Serialises a stack of adapters, each trained on top of the last, as one of a higher rank."""
     layers = defaultdict(list)
     for factors in stack:
         for path, pair in factors.items():
@@ -89,7 +93,9 @@ def unpack(packed: bytes) -> Factors:
     }
 
 
-class MixedLora:
+class MultiLora:
+    """Applies each request's adapter to its own tokens of a packed row, through forward hooks."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._loaded: OrderedDict[str, Factors] = OrderedDict()  # the least recently used first
@@ -112,17 +118,17 @@ class MixedLora:
         return self._loaded[adapter.id]
 
     @contextmanager
-    def applied(self, runs: Sequence[tuple[ServedAdapter | None, int | None]]) -> Iterator[None]:
-        """Each adapter with its number of tokens (None for all), in the pass's order."""
+    def applied(self, spans: Sequence[tuple[ServedAdapter | None, int | None]]) -> Iterator[None]:
+        """`spans` gives each sequence's adapter and token count (None for all), in row order."""
         start = 0
         try:
-            for _, group in groupby(runs, lambda run: run[0] and run[0].id):
+            for _, group in groupby(spans, lambda span: span[0] and span[0].id):
                 together = list(group)
                 stop = start + sum(length or 0 for _, length in together)
                 if adapter := together[0][0]:
                     self._active.append((self.load(adapter), slice(start, stop or None)))
                 start = stop
-            while len(self._loaded) > len(self._active) + _MOST_IDLE:
+            while len(self._loaded) > len(self._active) + _MAX_IDLE_ADAPTERS:
                 self._loaded.popitem(last=False)
             yield
         finally:
@@ -132,31 +138,31 @@ class MixedLora:
         for factors, rows in self._active:
             if path in factors:
                 down, up = factors[path]
-                own = inputs[0][..., rows, :].to(down.dtype)  # the layer may be kept in fp32
-                output[..., rows, :] += F.linear(F.linear(own, down), up)
+                x = inputs[0][..., rows, :].to(down.dtype)  # the layer may be kept in fp32
+                output[..., rows, :] += F.linear(F.linear(x, down), up)
 
 
 _WEIGHTS = "adapter_model.safetensors"
 
 
 class TrainedLora:
-    """With the adapters that it was started on top of, since the engine has only the base."""
+    """Packs the adapter in training with the frozen ones below it, since vLLM has only the base."""
 
     def __init__(self, source: ModelSource, tuning: TuningSettings) -> None:
-        under, outline = source.adapters, load_meta_model(source, None)
+        frozen, meta_model = source.adapters, load_meta_model(source, None)
         if source.continues_adapter(tuning):
-            under, self._outline = under[:-1], attach(outline, under[-1])
+            frozen, self._meta_model = frozen[:-1], attach(meta_model, frozen[-1])
         else:
-            self._outline = tune(outline, source, tuning)
-        self._under = [read_factors(source, adapter) for adapter in under]
+            self._meta_model = tune(meta_model, source, tuning)
+        self._frozen = [read_factors(source, adapter) for adapter in frozen]
 
     def pack(self, buckets: Iterable[Weights]) -> bytes:
         weights = {name: weight for bucket in buckets for name, weight in bucket.items()}
-        return pack([*self._under, factors_of(self._outline, weights, "The trained adapter")])
+        return pack([*self._frozen, factors_of(self._meta_model, weights, "The trained adapter")])
 
 
 def write_adapter(packed: bytes, folder: Path, base: str) -> int:
-    """As PEFT would save it. Gives its rank."""
+    """Writes the folder that PEFT would save, and returns the adapter's rank."""
     factors = unpack(packed)
     rank = max(len(down) for down, _ in factors.values())
     config = {
@@ -173,7 +179,7 @@ def write_adapter(packed: bytes, folder: Path, base: str) -> int:
 
 
 def remove_adapter(folder: Path) -> None:
-    """What `write_adapter` wrote, and nothing that has joined it or been linked in its place."""
+    """Removes only the files that `write_adapter` wrote, and follows no link."""
     if not (folder.is_symlink() or folder.parent.is_symlink()):
         with suppress(OSError):
             for name in (_WEIGHTS, ADAPTER_CONFIG):

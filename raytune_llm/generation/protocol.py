@@ -1,4 +1,4 @@
-"""What is asked of a sampler, wherever it runs, and of the engine inside one."""
+"""Requests and samples, and the interfaces of a sampler and of the engine inside one."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,23 +12,25 @@ INITIAL_VERSION = 0  # the version of the weights that a sampler starts with
 
 
 class ServedAdapter(NamedTuple):
-    """A LoRA that a request brings along, so that no sampler needs to be told of it beforehand."""
+    """A LoRA that travels with a request, so that no sampler needs to be told of it beforehand."""
 
-    id: str  # never given to other weights
-    fetch: Callable[[], bytes]  # what `mixed_lora.pack` made
+    id: str  # unique to these weights, since cached prefixes go by it
+    fetch: Callable[[], bytes]  # returns the output of `lora.pack`
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt with its sampling parameters. It yields one completion."""
+
     prompt: list[int]
     max_new_tokens: int
-    temperature: float = 1.0  # 0 takes the likeliest token
+    temperature: float = 1.0  # 0 is greedy decoding
     top_p: float = 1.0
     top_k: int = 0
     seed: int | None = None
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # over the prompt and the answer, as in transformers
-    presence_penalty: float = 0.0  # these two over the answer, as in OpenAI's API
+    repetition_penalty: float = 1.0  # over the prompt and the completion, as in transformers
+    presence_penalty: float = 0.0  # these two over the completion, as in OpenAI's API
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     num_beams: int = 1
@@ -37,11 +39,12 @@ class Request:
     stop: tuple[str, ...] = ()
     adapter: ServedAdapter | None = None
 
-    # Log-probs come before penalties, top-k and top-p. The trainer scores them at the temperature.
+    # Log-probs are always taken before penalties, top-k and top-p. If `tempered`, they are taken
+    # after the temperature, as the trainer computes them.
     tempered: bool = True
-    top_log_probs: int = 0
-    prompt_log_probs: int | None = None  # score the prompt, with this many rivals for each token
-    continues_text: bool = False  # the answer's text keeps a space that joins it to the prompt's
+    top_log_probs: int = 0  # how many of the likeliest tokens to report at each position
+    prompt_log_probs: int | None = None  # also score the prompt, with this many top log-probs
+    continues_text: bool = False  # keep a leading space that joins the text to the prompt's
     kept_special_ids: frozenset[int] = frozenset()  # the special tokens that the text keeps
 
     @property
@@ -50,26 +53,24 @@ class Request:
 
 
 class PromptLogProb(NamedTuple):
-    """How a token stood among all that could have come."""
+    """The log-prob of one prompt token, and its rank in the vocabulary."""
 
     log_prob: float
     rank: int  # 1 for the likeliest
-    best: dict[int, float]  # the likeliest ids, in order, with their log-probs
+    top_log_probs: dict[int, float]  # by token id, the likeliest first
 
 
 @dataclass
 class Sample:
-    """An answer, or the next piece of one."""
+    """A whole completion or, in a stream, a delta: the tokens and text since the last one."""
 
     ids: list[int] = field(default_factory=list)  # with the stop token, if one came
     log_probs: list[float] = field(default_factory=list)
-    best: list[dict[int, float]] = field(default_factory=list)  # if `top_log_probs` asks for them
+    top_log_probs: list[dict[int, float]] = field(default_factory=list)  # if requested
     text: str = ""  # without the stop token or the stop string
-    text_lengths: list[int] = field(
-        default_factory=list
-    )  # the characters that each token completed
-    prompt_log_probs: list[PromptLogProb] = field(default_factory=list)  # from the second token on
-    cached_tokens: int = 0  # tokens of the prompt that came from the cache
+    text_lengths: list[int] = field(default_factory=list)  # characters that each token added
+    prompt_log_probs: list[PromptLogProb] = field(default_factory=list)  # from token 2 on
+    cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish: Literal["stop", "length", "error"] | None = None
     error: Exception | None = None  # a UserError if the request is to blame
 
@@ -81,27 +82,27 @@ class Sample:
     def stopped(self) -> bool:
         return self.finish == "stop"
 
-    def extend(self, piece: "Sample") -> None:
-        self.ids += piece.ids
-        self.log_probs += piece.log_probs
-        self.best += piece.best
-        self.text += piece.text
-        self.text_lengths += piece.text_lengths
-        self.prompt_log_probs += piece.prompt_log_probs
-        self.cached_tokens += piece.cached_tokens
-        self.finish, self.error = piece.finish, piece.error
+    def extend(self, delta: "Sample") -> None:
+        self.ids += delta.ids
+        self.log_probs += delta.log_probs
+        self.top_log_probs += delta.top_log_probs
+        self.text += delta.text
+        self.text_lengths += delta.text_lengths
+        self.prompt_log_probs += delta.prompt_log_probs
+        self.cached_tokens += delta.cached_tokens
+        self.finish, self.error = delta.finish, delta.error
 
 
-def join_deltas(pieces: Iterable[tuple[int, Sample]]) -> dict[int, Sample]:
-    """Each request's pieces as one, in the order of the requests."""
+def join_deltas(deltas: Iterable[tuple[int, Sample]]) -> dict[int, Sample]:
+    """Joins a stream of (request index, delta) into one sample per index, sorted by index."""
     samples: dict[int, Sample] = {}
-    for index, piece in pieces:
-        samples.setdefault(index, Sample()).extend(piece)
+    for index, delta in deltas:
+        samples.setdefault(index, Sample()).extend(delta)
     return dict(sorted(samples.items()))
 
 
 def raise_errors(samples: list[Sample]) -> list[Sample]:
-    """Raises the first error among them."""
+    """Returns the samples, unless one has an error: then it raises the first."""
     for sample in samples:
         if sample.error:
             raise sample.error
@@ -109,40 +110,42 @@ def raise_errors(samples: list[Sample]) -> list[Sample]:
 
 
 def by_prompt(requests: Iterable[Request]) -> list[list[Request]]:
-    """The runs of requests that differ only in their seeds."""
+    """Groups consecutive requests that differ only in their seeds."""
     return [list(run) for _, run in groupby(requests, lambda each: replace(each, seed=None))]
 
 
 class Sampler(Protocol):
-    is_shared: bool  # by all workers, so that only the first need publish
+    """What a rollout samples from: in this process, in a deployment, or on an external server."""
+
+    is_shared: bool  # by all workers, so only rank 0 needs to publish
 
     def publish(self, buckets: Iterable["Weights"]) -> int:
-        """Take new values for some of the weights, a few at a time, and return their version.
+        """Loads new values for some of the weights, a bucket at a time, and returns their version.
 
         No one may be sampling meanwhile.
         """
 
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
-        """Answer every request from exactly that version of the weights."""
+        """Completes every request with exactly that version of the weights."""
 
 
 class Engine(Protocol):
-    """It writes tokens for a request until that is removed. Only one thread calls it at a time."""
+    """Generates tokens for a request until it is removed. Only one thread calls it at a time."""
 
-    limit: int  # the most tokens in a prompt with its answer
-    vocabulary: int
+    limit: int  # the maximum length of a prompt and its completion together
+    vocab_size: int
 
     @property
     def waiting(self) -> int:
-        """How many requests it has not yet taken into its batch."""
+        """The number of requests that are not yet in the running batch."""
 
-    def add(self, key: int, request: Request, turn: int) -> None:
-        """Of those that wait, the lowest `turn` should come first."""
+    def add(self, key: int, request: Request, priority: int) -> None:
+        """Among waiting requests, the lowest `priority` should start first."""
 
     def remove(self, key: int) -> None: ...
 
     def step(self) -> dict[int, Sample]:
-        """New tokens by key, without text. Only an error sets `finish`."""
+        """One forward pass. Returns new tokens by key, with no text. Only errors set `finish`."""
 
     def load(self, buckets: Iterable["Weights"]) -> None:
-        """Called only while it has no request."""
+        """Loads new weights. It is called only while the engine has no request."""

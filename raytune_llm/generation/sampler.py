@@ -1,4 +1,13 @@
-"""The in-process sampler. Any thread or task may ask it, and all that do share one batch."""
+"""The in-process sampler: it completes requests with a given version of the weights.
+
+    callers (any thread or task) --requests--> one engine thread: add, step, step, ... remove
+                                 <--deltas----
+
+All callers share one batch, and a completion does not depend on the rest of it beyond rounding:
+each request has its own seed and sampling parameters (`sampling.py`). It ends at a stop token,
+which is kept in its ids, at a stop string, at `max_new_tokens`, or at the model's length limit. Its
+log-probs are taken before top-k, top-p and penalties. No completion spans two weight versions.
+"""
 
 import asyncio
 import logging
@@ -39,60 +48,65 @@ log = logging.getLogger(__name__)
 Deliver = Callable[[tuple[int, Sample]], object]
 
 
-class TooLong(UserError):
-    """A prompt that leaves no room for an answer."""
+class PromptTooLong(UserError):
+    """A prompt that leaves no room for a completion."""
 
 
-class _Live(NamedTuple):
-    place: int  # among the requests of its call
-    answer: Detokenizer
+class _Running(NamedTuple):
+    index: int  # among the requests of its call
+    detokenizer: Detokenizer
     deliver: Deliver
 
 
 class LocalSampler:
-    """Everything that touches the engine is a task for one thread, so nothing needs a lock."""
+    """Every use of the engine is a task on one thread, so nothing needs a lock."""
 
     is_shared = False
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer) -> None:
         self.engine = engine
         self.version = INITIAL_VERSION
-        self.fetch: Callable[[int], Iterable[Weights]] | None = None  # another version
-        self.failure: Exception | None = None  # after which the engine is not to be trusted
+        self.fetch: Callable[[int], Iterable[Weights]] | None = None  # gets a version that it lacks
+        self.failure: Exception | None = None  # once set, the engine is not to be trusted
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self._special = frozenset(id for id, token in added.items() if token.special)
         self._thread = ThreadPoolExecutor(1, "sampler")
         self._keys = count()
         self._calls = 0
-        self._live: dict[int, _Live] = {}
+        self._running: dict[int, _Running] = {}
         self._is_stepping = False
 
     @property
     def unfinished(self) -> int:
-        return len(self._live)
+        return len(self._running)
 
     def publish(self, buckets: Iterable[Weights]) -> int:
-        """The buckets are drawn on the caller's thread, since a worker gathers them as they go."""
+        """Finishes the running requests, loads new weights, and returns their version.
+
+        `buckets` is consumed on the caller's thread, since a sharded trainer gathers each on
+        demand.
+        """
         self._thread.submit(self._finish_all).result()
         self.engine.load(buckets)
         self.version += 1
         return self.version
 
     def sample(self, requests: Sequence[Request], version: int = INITIAL_VERSION) -> list[Sample]:
+        """One completion for each request, in order. Raises if any request failed."""
         return raise_errors(list(join_deltas(self.stream(requests, version)).values()))
 
     def stream(
         self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> Generator[tuple[int, Sample], None, None]:
-        """Pieces, each with its request's index. Closing the iterator ends the work."""
-        pieces: SimpleQueue[tuple[int, Sample]] = SimpleQueue()
-        cancel, left = self._submit(requests, version, pieces.put), len(requests)
+        """Yields (request index, delta). Closing the iterator aborts the requests."""
+        deltas: SimpleQueue[tuple[int, Sample]] = SimpleQueue()
+        cancel, unfinished = self._submit(requests, version, deltas.put), len(requests)
         try:
-            while left:
-                index, piece = pieces.get()
-                left -= bool(piece.finish)
-                yield index, piece
+            while unfinished:
+                index, delta = deltas.get()
+                unfinished -= bool(delta.finish)
+                yield index, delta
         finally:
             cancel()
 
@@ -102,95 +116,103 @@ class LocalSampler:
         version: int = INITIAL_VERSION,
         pause: Callable[[], float] = lambda: 0.0,
     ) -> AsyncGenerator[dict[int, Sample], None]:
-        """As `stream`, with pieces joined: `pause()` seconds apart, or sooner if an answer ends."""
-        pieces: asyncio.Queue[tuple[int, Sample]] = asyncio.Queue()
+        """Like `stream`, but yields joined deltas every `pause()` seconds, or when one ends."""
+        deltas: asyncio.Queue[tuple[int, Sample]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
-        def deliver(piece: tuple[int, Sample]) -> None:
+        def deliver(delta: tuple[int, Sample]) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(pieces.put_nowait, piece)
+                loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
-        cancel, left = self._submit(requests, version, deliver), len(requests)
-        held: list[tuple[int, Sample]] = []
+        cancel, unfinished = self._submit(requests, version, deliver), len(requests)
+        buffered: list[tuple[int, Sample]] = []
         due = 0.0
         try:
-            while left:
-                held += [await pieces.get(), *(pieces.get_nowait() for _ in range(pieces.qsize()))]
-                if held[-1][1].finish or loop.time() >= due:
-                    left -= sum(bool(piece.finish) for _, piece in held)
-                    yield join_deltas(held)
-                    held, due = [], loop.time() + pause()
+            while unfinished:
+                buffered += [
+                    await deltas.get(),
+                    *(deltas.get_nowait() for _ in range(deltas.qsize())),
+                ]
+                if buffered[-1][1].finish or loop.time() >= due:
+                    unfinished -= sum(bool(delta.finish) for _, delta in buffered)
+                    yield join_deltas(buffered)
+                    buffered, due = [], loop.time() + pause()
         finally:
             cancel()
 
     def _submit(
         self, requests: Sequence[Request], version: int, deliver: Deliver
     ) -> Callable[[], None]:
-        keyed = {next(self._keys): request for request in requests}
-        self._thread.submit(self._add, keyed, version, deliver)
+        """Queues the requests, and returns a function that aborts them."""
+        by_key = {next(self._keys): request for request in requests}
+        self._thread.submit(self._add, by_key, version, deliver)
 
         def cancel() -> None:
             with suppress(RuntimeError):  # the interpreter is closing
-                self._thread.submit(self._remove, *keyed)
+                self._thread.submit(self._remove, *by_key)
 
         return cancel
 
-    def _add(self, keyed: dict[int, Request], version: int, deliver: Deliver) -> None:
-        # Later calls may pass the later requests of this one, so a large call holds no one up.
+    def _add(self, by_key: dict[int, Request], version: int, deliver: Deliver) -> None:
+        # Priority is the call's number plus the request's index. So a later call overtakes the
+        # tail of a large one, instead of waiting for all of it.
         self._calls += 1
-        for index, (key, given) in enumerate(keyed.items()):
+        for index, (key, given) in enumerate(by_key.items()):
             try:
-                self._catch_up(version)
-                request = _within_limits(given, self.engine.limit, self.engine.vocabulary)
+                self._ensure_version(version)
+                request = _fit_to_limits(given, self.engine.limit, self.engine.vocab_size)
                 self.engine.add(key, request, self._calls + index)
-            except Exception as error:  # it fails this request, and no other
+            except Exception as error:  # fails only this request
                 deliver((index, Sample.failed(error)))
             else:
-                answer = Detokenizer(request, self._tokenizer, self._special)
-                self._live[key] = _Live(index, answer, deliver)
+                detokenizer = Detokenizer(request, self._tokenizer, self._special)
+                self._running[key] = _Running(index, detokenizer, deliver)
         if not self._is_stepping:
-            self._keep_stepping()
+            self._step_loop()
 
     def _remove(self, *keys: int) -> None:
         for key in keys:
-            if self._live.pop(key, None):
+            if self._running.pop(key, None):
                 self.engine.remove(key)
 
-    def _keep_stepping(self) -> None:
-        """A step at a time, so that the tasks that came meanwhile get their turn."""
+    def _step_loop(self) -> None:
+        """Runs one step and queues itself again, so that other tasks run between steps."""
         if self._is_stepping:
             self._step()
-        self._is_stepping = bool(self._live)
+        self._is_stepping = bool(self._running)
         if self._is_stepping:
             with suppress(RuntimeError):  # the interpreter is closing
-                self._thread.submit(self._keep_stepping)
+                self._thread.submit(self._step_loop)
 
     def _step(self) -> None:
         try:
-            stepped = self.engine.step() if self._live else {}
-            pieces = {key: self._live[key].answer.take(new) for key, new in stepped.items()}
-        except Exception as error:  # no one may be left waiting
+            outputs = self.engine.step() if self._running else {}
+            deltas = {
+                key: self._running[key].detokenizer.update(new) for key, new in outputs.items()
+            }
+        except Exception as error:  # every caller must get a result
             log.exception("The sampler failed.")
             self.failure = RuntimeError(f"The sampler failed: {first_line(error)}")
-            pieces = {key: Sample.failed(self.failure) for key in self._live}
-        for key, piece in pieces.items():
-            index, _, deliver = self._live[key]
-            deliver((index, piece))
-            if piece.finish:
+            deltas = {key: Sample.failed(self.failure) for key in self._running}
+        for key, delta in deltas.items():
+            index, _, deliver = self._running[key]
+            deliver((index, delta))
+            if delta.finish:
                 self._remove(key)
 
-    def _catch_up(self, version: int) -> None:
+    def _ensure_version(self, version: int) -> None:
+        """A replica that is asked for a version that it does not hold fetches it."""
         if version == self.version:
             return
         if self.fetch is None:
             raise RuntimeError(f"Asked for weights {version}, and holding {self.version}.")
         self._finish_all()
-        self.version = -1  # if a bucket cannot be fetched, it holds parts of two
+        self.version = -1  # if the fetch fails midway, the weights are of no version
         self.engine.load(self.fetch(version))
         self.version = version
 
     def _finish_all(self) -> None:
-        while self._live:  # no request spans two versions
+        while self._running:  # no request spans two versions
             self._step()
 
 
@@ -198,14 +220,17 @@ def require_room(prompt: list[int], limit: int | None) -> None:
     if not prompt:
         raise UserError("The prompt is empty.")
     if limit and len(prompt) >= limit:
-        raise TooLong(f"The prompt has {len(prompt)} tokens, and the model takes {limit} in all.")
+        raise PromptTooLong(
+            f"The prompt has {len(prompt)} tokens, and the model takes {limit} in all."
+        )
 
 
-def _within_limits(request: Request, limit: int, vocabulary: int) -> Request:
+def _fit_to_limits(request: Request, limit: int, vocab_size: int) -> Request:
+    """Validates the prompt, and lowers `max_new_tokens` to what the length limit leaves."""
     require_room(request.prompt, limit)
     ids = [*request.prompt, *request.logit_bias]
-    if min(ids) < 0 or max(ids) >= vocabulary:
-        raise UserError(f"Token ids go from 0 to {vocabulary - 1}.")
+    if min(ids) < 0 or max(ids) >= vocab_size:
+        raise UserError(f"Token ids go from 0 to {vocab_size - 1}.")
     return replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))
 
 
@@ -214,35 +239,36 @@ def load_sampler(
     settings: SamplerSettings,
     hardware: Hardware,
     tuning: TuningSettings | None = None,
-    at_least: int = 0,
+    min_length: int = 0,
 ) -> LocalSampler:
-    """With `tuning` it is built as the trainer's network is, so that it can be sent its weights.
+    """Loads the model into the engine that `infer_backend` names.
 
-    `at_least` is the longest sequence that it must be able to hold.
+    With `tuning`, the network is built like the trainer's, so that it can receive its weights.
+    `min_length` is the length of the longest sequence that the KV cache must hold.
     """
     is_export = source.holds_fine_update and not (tuning or source.adapters)
     if is_export and source.settings.torch_dtype == "auto":
         log.info("%s runs in float32, since 16 bits would lose part of its update.", source.name)
         hardware = replace(hardware, dtype=torch.float32)
-    load = VllmEngine if settings.infer_backend == "vllm" else _load_own
-    # OpenMP keeps a team for each thread that has computed. Beside a second one, the sampler's
-    # would sleep between operations.
-    with ThreadPoolExecutor(1) as brief:
-        engine = brief.submit(load, source, settings, hardware, tuning, at_least).result()
+    load = VllmEngine if settings.infer_backend == "vllm" else _load_batching_engine
+    # Load on a thread that then ends. OpenMP keeps a thread pool for each thread that has computed,
+    # and with a second pool alive, the sampler's would sleep between operations.
+    with ThreadPoolExecutor(1) as loader:
+        engine = loader.submit(load, source, settings, hardware, tuning, min_length).result()
     return LocalSampler(engine, source.tokenizer.load().backend_tokenizer)
 
 
-def _load_own(
+def _load_batching_engine(
     source: ModelSource,
     settings: SamplerSettings,
     hardware: Hardware,
     tuning: TuningSettings | None,
-    at_least: int,
+    min_length: int,
 ) -> Engine:
     if tuning:
         network = cast(load_trainable(source, tuning, hardware).requires_grad_(False), hardware)
     else:
         network = load_frozen(source, hardware)
-    engine = BatchingEngine(network, settings, source.positions, at_least, hardware.gpus or 1)
-    use_flash_for_sampling(engine.runner.model, source.settings, hardware, engine.runner.is_flat)
+    engine = BatchingEngine(network, settings, source.positions, min_length, hardware.gpus or 1)
+    use_flash_for_sampling(engine.runner.model, source.settings, hardware, engine.runner.is_packed)
     return engine

@@ -1,7 +1,8 @@
 """Deciding which tokens of which sequences the next forward pass computes. It has no tensors.
 
-Sequences are served in the order of their turns. If the cache runs out, the newest gives up its
-slots and waits, and is later computed again from its tokens.
+Sequences start in order of priority. A prompt is prefilled in chunks, within a token budget that it
+shares with the decoding sequences. If the KV cache runs out, the newest sequence is preempted: it
+frees its slots, waits, and is later recomputed from its tokens.
 """
 
 from bisect import insort
@@ -11,23 +12,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raytune_llm.generation.slot_manager import NO_SLOTS, SlotPool, Slots
+from raytune_llm.generation.slot_manager import NO_SLOTS, SlotManager, Slots
 
 
 @dataclass(eq=False)
 class Sequence:
     key: int
-    tokens: list[int]  # the prompt, then the answer so far
-    scope: str  # only sequences of one scope have the same keys and values
-    is_flat: bool = True  # otherwise the model keeps its state, which cannot be shared or cut
-    reuses: bool = True
-    turn: int = 0
+    tokens: list[int]  # the prompt, then the completion so far
+    scope: str  # the adapter's id; prefixes are shared only within one scope
+    is_packed: bool = True  # else it uses the model's own cache: no sharing, no chunked prefill
+    uses_prefix_cache: bool = True
+    priority: int = 0  # the lowest starts first
     slots: Slots = field(default_factory=NO_SLOTS.copy)
-    computed: int = 0
-    cached_tokens: int = 0
+    computed: int = 0  # tokens whose keys and values are in the cache
+    cached_tokens: int = 0  # of those, how many came from the prefix cache
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
+    """The tokens of a sequence that one step computes: part of a prefill, or one decode token."""
+
     sequence: Sequence
     start: int
     stop: int
@@ -38,77 +41,78 @@ class Piece(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, capacity: int, most_running: int, tokens_per_pass: int) -> None:
-        self.pool = SlotPool(capacity)
+    def __init__(self, capacity: int, max_running: int, token_budget: int) -> None:
+        self.slot_manager = SlotManager(capacity)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self._most_running = most_running
-        self._tokens_per_pass = tokens_per_pass
+        self._max_running = max_running
+        self._token_budget = token_budget
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda each: each.turn)
+        insort(self.waiting, sequence, key=lambda each: each.priority)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
-        self._release(sequence)
+        self._free(sequence)
 
-    def next_pass(self) -> list[Piece]:
-        """The pieces count as computed from now on. If the pass fails, call `abandon`."""
-        pieces: list[Piece] = []
-        room = self._tokens_per_pass
-        while len(pieces) < len(self.running) or (room > 0 and self._admit()):
-            sequence = self.running[len(pieces)]
-            if self._grow(sequence):
-                pieces.append(self._piece(sequence, max(room, 1)))
-                room -= pieces[-1].stop - pieces[-1].start
-            else:
+    def schedule(self) -> list[Chunk]:
+        """The next step's chunks. They count as computed; if the step fails, call `invalidate`."""
+        chunks: list[Chunk] = []
+        budget = self._token_budget
+        while len(chunks) < len(self.running) or (budget > 0 and self._admit()):
+            sequence = self.running[len(chunks)]
+            if self._allocate(sequence):
+                chunks.append(self._next_chunk(sequence, max(budget, 1)))
+                budget -= chunks[-1].stop - chunks[-1].start
+            else:  # preempt the newest
                 self.waiting.appendleft(self.running.pop())
-                self.waiting[0].turn = -1
-                self._release(self.waiting[0])
-                room = min(room, 0)  # nothing may enter while sequences are being pushed out
-        return pieces
+                self.waiting[0].priority = -1
+                self._free(self.waiting[0])
+                budget = min(budget, 0)  # admit nothing in a step that preempts
+        return chunks
 
-    def abandon(self) -> None:
-        """The running sequences' slots hold nothing sound, so no one else may find them."""
+    def invalidate(self) -> None:
+        """After a failed step the running sequences' slots hold garbage, which no one may reuse."""
         for sequence in self.running:
             sequence.computed = 0
-        self.pool.forget()
+        self.slot_manager.reset_prefix_cache()
 
     def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._most_running:
+        if not self.waiting or len(self.running) >= self._max_running:
             return False
         sequence = self.waiting[0]
-        if sequence.is_flat and sequence.reuses:  # its last token must run, to give logits
-            sequence.slots = self.pool.take_prefix(sequence.scope, sequence.tokens[:-1])
-        known = len(sequence.slots)
-        if not self._grow(sequence):
-            self._release(sequence)
+        if sequence.is_packed and sequence.uses_prefix_cache:
+            # Without the last token, which must run to give logits.
+            sequence.slots = self.slot_manager.match_prefix(sequence.scope, sequence.tokens[:-1])
+        cached = len(sequence.slots)
+        if not self._allocate(sequence):
+            self._free(sequence)
             return False
-        sequence.computed = sequence.cached_tokens = known
+        sequence.computed = sequence.cached_tokens = cached
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _allocate(self, sequence: Sequence) -> bool:
         missing = len(sequence.tokens) - len(sequence.slots)
-        if missing > self.pool.available:
+        if missing > self.slot_manager.available:
             return False
-        sequence.slots = np.concatenate([sequence.slots, self.pool.take(missing)])
+        sequence.slots = np.concatenate([sequence.slots, self.slot_manager.allocate(missing)])
         return True
 
-    def _piece(self, sequence: Sequence, room: int) -> Piece:
+    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk:
         start, end = sequence.computed, len(sequence.tokens)
-        sequence.computed = min(start + room, end) if sequence.is_flat else end
+        sequence.computed = min(start + budget, end) if sequence.is_packed else end
         if end - start > 1:
-            # Each layer stores a pass's keys before it reads any. So another sample of this prompt
-            # can use them in this very pass.
-            self._keep(sequence, min(sequence.computed, end - 1))
-        return Piece(sequence, start, sequence.computed)
+            # Each layer writes all of a step's keys before it reads any. So another sample of this
+            # prompt can share them within the same step.
+            self._cache_prefix(sequence, min(sequence.computed, end - 1))
+        return Chunk(sequence, start, sequence.computed)
 
-    def _keep(self, sequence: Sequence, count: int) -> None:
-        if sequence.is_flat:
-            self.pool.keep(sequence.scope, sequence.tokens[:count], sequence.slots)
+    def _cache_prefix(self, sequence: Sequence, count: int) -> None:
+        if sequence.is_packed:
+            self.slot_manager.cache_prefix(sequence.scope, sequence.tokens[:count], sequence.slots)
 
-    def _release(self, sequence: Sequence) -> None:
-        self._keep(sequence, sequence.computed)
-        self.pool.release(sequence.slots)
+    def _free(self, sequence: Sequence) -> None:
+        self._cache_prefix(sequence, sequence.computed)
+        self.slot_manager.free(sequence.slots)
         sequence.slots, sequence.computed = NO_SLOTS, 0

@@ -1,6 +1,6 @@
 """Sampling from a stock vLLM server, which reads each version of the adapter from a shared folder.
 
-Every version has a name of its own, because the server keeps cached prefixes by that.
+Each version has its own adapter name, because the server's prefix cache is keyed by that name.
 """
 
 import time
@@ -37,13 +37,13 @@ class ServerSampler:
         self._published: int | None = None
 
     def publish(self, buckets: Iterable[Weights]) -> int:
-        if self._folder.is_symlink():
-            raise UserError(f"{self._folder} is a link, and this run writes there. Remove it.")
+        location = Location(str(self._folder))
+        location.refuse_link()
         version = time.time_ns()  # other runs may share the server
         packed = self._lora.pack(buckets)
-        with Location(str(self._folder)).failing_to("write to"):
+        with location.failing_to("write to"):
             write_adapter(packed, self._folder / _name(version), self._base)
-        self._drop()
+        self._unload()
         self._published = version
         self._load(version)
         return version
@@ -51,15 +51,15 @@ class ServerSampler:
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
         try:
             return self._client.sample(requests, _name(version))
-        except RequestRejected as refusal:
-            if refusal.status != 404:
+        except RequestRejected as error:
+            if error.status != 404:
                 raise
         self._load(version)  # the server has been restarted
         return self._client.sample(requests, _name(version))
 
     def close(self) -> None:
         if self._published:
-            self._drop()
+            self._unload()
             with suppress(OSError):  # it stays if it holds anything else
                 self._folder.rmdir()
 
@@ -67,15 +67,15 @@ class ServerSampler:
         name = _name(version)
         body = {"lora_name": name, "lora_path": str(self._folder / name), "load_inplace": True}
         try:  # vLLM refuses an adapter with status 500
-            self._client.server.call("/v1/load_lora_adapter", body, final=500)
-        except RequestRejected as refusal:
-            raise UserError(f"{refusal}\n{_ADVICE}") from None
+            self._client.server.call("/v1/load_lora_adapter", body, no_retry_status=500)
+        except RequestRejected as error:
+            raise UserError(f"{error}\n{_ADVICE}") from None
 
-    def _drop(self) -> None:
+    def _unload(self) -> None:
         if self._published:
-            name, impatient = _name(self._published), replace(self._client.server, patience=0)
-            with suppress(UserError):  # then it has lost the adapter anyway
-                impatient.call("/v1/unload_lora_adapter", {"lora_name": name})
+            name, no_retries = _name(self._published), replace(self._client.server, retry_seconds=0)
+            with suppress(UserError):  # a server that is down has lost the adapter anyway
+                no_retries.call("/v1/unload_lora_adapter", {"lora_name": name})
             remove_adapter(self._folder / name)
             self._published = None
 

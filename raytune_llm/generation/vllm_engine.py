@@ -1,5 +1,7 @@
-"""vLLM as the sampler's engine. It is given token ids and gives ids, so templates, stop strings and
-text are the same as on our own."""
+"""vLLM as the sampler's engine.
+
+It takes and returns token ids only, so templates, stop strings and text match our own engine's.
+"""
 
 import os
 import shutil
@@ -21,8 +23,8 @@ from raytune_llm.models.model import Weights
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import typed
 
-_MOST_IDLE = 8  # adapters that vLLM keeps with no request
-_AS_THEY_ARE = (
+_MAX_IDLE_ADAPTERS = 8  # adapters that vLLM keeps with no request
+_SHARED_PARAMETERS = (
     *("temperature", "top_p", "top_k", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
@@ -35,7 +37,7 @@ class VllmEngine:
         settings: SamplerSettings,
         hardware: Hardware,
         tuning: TuningSettings | None,
-        at_least: int,
+        min_length: int,
     ) -> None:
         if source.quantization or source.dequantized:
             raise UserError(
@@ -50,33 +52,33 @@ class VllmEngine:
         import vllm.sampling_params
 
         self._vllm, self._folder, self._numbers = vllm, tempfile.TemporaryDirectory(), count(1)
-        arguments = _arguments(source, settings, hardware, tuning, at_least)
+        arguments = _arguments(source, settings, hardware, tuning, min_length)
         self._engine = vllm.LLMEngine.from_engine_args(vllm.EngineArgs(**arguments))
-        self._most_rank = arguments["max_lora_rank"]
+        self._max_rank = arguments["max_lora_rank"]
         self.limit = self._engine.model_config.max_model_len
-        self.vocabulary = self._engine.model_config.get_vocab_size()
+        self.vocab_size = self._engine.model_config.get_vocab_size()
         self._requests: dict[int, Request] = {}
         self._unstarted: set[int] = set()
         self._loras: dict[str, Any] = {}
 
         self._base = source.base.name
         self._trained = TrainedLora(source, tuning) if tuning and tuning.makes_adapter else None
-        # In training it is sent its adapters before the first request, or weights that have them.
+        # In training, the adapters (or weights with them merged) arrive before the first request.
         fixed = [] if tuning else [read_factors(source, adapter) for adapter in source.adapters]
-        self._own = self._lora(pack(fixed)) if fixed else None
+        self._default_lora = self._add_lora(pack(fixed)) if fixed else None
 
     @property
     def waiting(self) -> int:
         return len(self._unstarted)
 
-    def add(self, key: int, request: Request, turn: int) -> None:
+    def add(self, key: int, request: Request, priority: int) -> None:
         if (adapter := request.adapter) and adapter.id not in self._loras:
             used = {each.adapter.id for each in self._requests.values() if each.adapter}
-            for id in [id for id in self._loras if id not in used][:-_MOST_IDLE]:
-                self._drop(self._loras.pop(id))
-            self._loras[adapter.id] = self._lora(adapter.fetch())
+            for id in [id for id in self._loras if id not in used][:-_MAX_IDLE_ADAPTERS]:
+                self._remove_lora(self._loras.pop(id))
+            self._loras[adapter.id] = self._add_lora(adapter.fetch())
         parameters = self._vllm.SamplingParams(
-            **{name: getattr(request, name) for name in _AS_THEY_ARE},
+            **{name: getattr(request, name) for name in _SHARED_PARAMETERS},
             max_tokens=max(request.max_new_tokens, 1),
             logit_bias=dict(request.logit_bias) or None,
             stop_token_ids=list(request.stop_ids),
@@ -86,7 +88,7 @@ class VllmEngine:
             detokenize=False,
             output_kind=self._vllm.sampling_params.RequestOutputKind.DELTA,
         )
-        lora = self._loras[adapter.id] if adapter else self._own
+        lora = self._loras[adapter.id] if adapter else self._default_lora
         prompt = {"prompt_token_ids": request.prompt}
         self._engine.add_request(str(key), prompt, parameters, lora_request=lora)
         self._requests[key] = request
@@ -100,14 +102,14 @@ class VllmEngine:
     def step(self) -> dict[int, Sample]:
         outputs = {int(output.request_id): output for output in self._engine.step()}
         return {
-            key: self._piece(key, each) for key, each in outputs.items() if key in self._requests
+            key: self._to_delta(key, each) for key, each in outputs.items() if key in self._requests
         }
 
     def load(self, buckets: Iterable[Weights]) -> None:
         if self._trained:
-            if self._own:
-                self._drop(self._own)
-            self._own = self._lora(self._trained.pack(buckets))
+            if self._default_lora:
+                self._remove_lora(self._default_lora)
+            self._default_lora = self._add_lora(self._trained.pack(buckets))
             return
         for number, bucket in enumerate(buckets):
             weights = {name: weight.cpu() for name, weight in bucket.items()}
@@ -115,42 +117,44 @@ class VllmEngine:
         self._engine.collective_rpc("reload_weights", kwargs={"weights_path": self._folder.name})
         self._engine.reset_prefix_cache()
 
-    def _lora(self, packed: bytes) -> Any:
-        """vLLM reads an adapter from a folder, and keeps cached prefixes by its name."""
+    def _add_lora(self, packed: bytes) -> Any:
+        """vLLM reads an adapter from a folder, and keys its prefix cache by the adapter's name."""
         folder = Path(self._folder.name, str(number := next(self._numbers)))
-        if (rank := write_adapter(packed, folder, self._base)) > self._most_rank:
+        if (rank := write_adapter(packed, folder, self._base)) > self._max_rank:
             shutil.rmtree(folder)
             raise UserError(f"An adapter has rank {rank}. Raise `vllm_config.max_lora_rank`.")
         lora = self._vllm.lora.request.LoRARequest(str(number), number, str(folder))
-        self._engine.add_lora(lora)  # a failure now costs one request, and in a step all of them
+        self._engine.add_lora(lora)  # a failure here costs one request; in a step, all of them
         return lora
 
-    def _drop(self, lora: Any) -> None:
+    def _remove_lora(self, lora: Any) -> None:
         self._engine.remove_lora(lora.lora_int_id)
         shutil.rmtree(lora.lora_path)
 
-    def _piece(self, key: int, output: Any) -> Sample:
+    def _to_delta(self, key: int, output: Any) -> Sample:
         request, (new,) = self._requests[key], output.outputs
         if new.finish_reason not in (None, "stop", "length"):
-            return Sample.failed(RuntimeError(f"vLLM ended the answer: {new.finish_reason}."))
+            return Sample.failed(RuntimeError(f"vLLM ended the completion: {new.finish_reason}."))
         ids, tables = list(new.token_ids), new.logprobs or []
-        piece = Sample(ids, [table[id].logprob for id, table in zip(ids, tables, strict=True)])
+        delta = Sample(ids, [table[id].logprob for id, table in zip(ids, tables, strict=True)])
         if request.top_log_probs:
-            piece.best = [_best(table, request.top_log_probs) for table in tables]
+            delta.top_log_probs = [_top_log_probs(table, request.top_log_probs) for table in tables]
         if key in self._unstarted:
             self._unstarted.remove(key)
-            piece.cached_tokens = output.num_cached_tokens or 0
+            delta.cached_tokens = output.num_cached_tokens or 0
         if output.prompt_logprobs:
-            piece.prompt_log_probs = [
+            delta.prompt_log_probs = [
                 PromptLogProb(
-                    table[id].logprob, table[id].rank, _best(table, request.prompt_log_probs)
+                    table[id].logprob,
+                    table[id].rank,
+                    _top_log_probs(table, request.prompt_log_probs),
                 )
                 for id, table in zip(request.prompt[1:], output.prompt_logprobs[1:], strict=True)
             ]
-        return piece
+        return delta
 
 
-def _best(table: dict[int, Any], count: int | None) -> dict[int, float]:
+def _top_log_probs(table: dict[int, Any], count: int | None) -> dict[int, float]:
     ranked = sorted(table, key=lambda id: table[id].rank)[:count]
     return {id: table[id].logprob for id in ranked}
 
@@ -160,7 +164,7 @@ def _arguments(
     settings: SamplerSettings,
     hardware: Hardware,
     tuning: TuningSettings | None,
-    at_least: int,
+    min_length: int,
 ) -> dict[str, Any]:
     rank = sum(each.config.get("r", 0) for each in source.adapters) + (tuning.rank if tuning else 0)
     arguments = {
@@ -173,7 +177,7 @@ def _arguments(
         "dtype": str(hardware.dtype).removeprefix("torch."),
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # each request has all of its settings
-        "max_model_len": at_least or source.positions,
+        "max_model_len": min_length or source.positions,
         "max_num_seqs": settings.max_num_seqs,
         "max_num_batched_tokens": settings.prefill_chunk_size,
         "max_logprobs": 128,

@@ -51,7 +51,7 @@ class BuiltIn:
         return getattr(self, self.name)
 
     def accuracy(self, completions: list[str], **columns: Any) -> list[float | None]:
-        """1 if the completion states the gold answer, else 0. None if the row has no gold answer."""
+        """1 if the completion states the gold answer, else 0. None if the row has none."""
         pairs = zip(completions, _gold_answers(columns, len(completions)), strict=True)
         grades = (None if gold is None else grade(text, gold) for text, gold in pairs)
         return [None if is_correct is None else float(is_correct) for is_correct in grades]

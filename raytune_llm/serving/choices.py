@@ -34,7 +34,7 @@ class _Token(NamedTuple):
 
 
 def _tokens_of(piece: Sample) -> list[_Token]:
-    best = piece.best or [{}] * len(piece.ids)
+    best = piece.top_log_probs or [{}] * len(piece.ids)
     return list(map(_Token, piece.ids, piece.log_probs, best, piece.text_lengths))
 
 
@@ -140,7 +140,7 @@ class TextChoice:
         if not self.prompt_text.startswith(self._text(prompt[0]).strip()):
             text_lengths[0] = 0  # the tokenizer's own BOS
         log_probs = [None, *(each.log_prob for each in piece.prompt_log_probs)]
-        best = [{}, *(each.best for each in piece.prompt_log_probs)]
+        best = [{}, *(each.top_log_probs for each in piece.prompt_log_probs)]
         return list(map(_Token, prompt, log_probs, best, text_lengths))
 
     def _log_probs(self, tokens: list[_Token], rivals: int) -> Json:
@@ -159,7 +159,7 @@ class TextChoice:
 
     def _standing(self, id: int, ranked: PromptLogProb) -> Json:
         """As vLLM has it: the likeliest tokens, and the one that is there."""
-        best = list(ranked.best.items())[: self.asked.prompt_logprobs]
+        best = list(ranked.top_log_probs.items())[: self.asked.prompt_logprobs]
         found = {rival: (log_prob, rank) for rank, (rival, log_prob) in enumerate(best, 1)}
         return {
             str(id): {"logprob": max(own, _NEVER), "rank": rank, "decoded_token": self._text(id)}

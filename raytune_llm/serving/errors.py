@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.generation.sampler import TooLong
+from raytune_llm.generation.sampler import PromptTooLong
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class ApiError(HTTPException):
             case RequestValidationError() as invalid:
                 where, message = describe(invalid.errors())
                 return cls(400, message, param=where)
-            case TooLong() as mistake:
+            case PromptTooLong() as mistake:
                 return cls(400, str(mistake), code="context_length_exceeded")
             case UserError() as mistake:
                 return cls(400, str(mistake))

@@ -150,7 +150,7 @@ def test_a_history_outgrows_its_bucket(graphed, architecture, changes, histories
 
 
 def test_a_pass_that_fits_no_bucket_runs_without_a_graph(graphed, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GATHERED", 512)
+    monkeypatch.setattr(graphs, "MAX_GATHERED_SLOTS", 512)
     sampler = graphed(tiny.make_model())
     requests = [Request(ids(4, count), count, seed=0) for count in (3, 6, 6)]
     assert_own(tiny.make_model(), requests, sampler.sample(requests))
@@ -203,7 +203,7 @@ def test_logits_outlast_later_replays_and_graphs_end_with_their_cache(graphed):
     scheduler.add(sequence := Sequence(0, [], ""))
     for id in ids(4):
         sequence.tokens.append(id)
-        found.append(runner.run([ModelInput(piece, None, 1) for piece in scheduler.next_pass()])[0])
+        found.append(runner.run([ModelInput(chunk, None, 1) for chunk in scheduler.schedule()])[0])
     expected = tiny.make_model()(torch.tensor([ids(4)])).logits[0]
     assert torch.allclose(torch.cat(found), expected, atol=1e-4) and replays(sampler) == 4
     runner.allocate(700)
@@ -236,10 +236,10 @@ def with_list():
             lambda: tiny.make_model(rope_parameters={"rope_type": "dynamic", "factor": 4.0}),
             "needs the host for aten::_local_scalar_dense",
         ),
-        (lambda: tiny.make_model("bloom"), "plain rows"),
+        (lambda: tiny.make_model("bloom"), "does not support packed batches"),
         (with_list, "logits differ"),
     ],
-    ids=["grouped experts", "looped experts", "dynamic rope", "plain rows", "unseen read"],
+    ids=["grouped experts", "looped experts", "dynamic rope", "padded", "unseen read"],
 )
 def test_a_model_that_no_graph_can_hold_runs_as_usual_and_says_why_once(
     graphed, caplog, make, cause
@@ -261,7 +261,7 @@ def test_a_capture_that_fails_fails_no_request(graphed, caplog, monkeypatch):
 def test_a_model_on_several_devices_gets_no_graphs(graphed, caplog):
     model = tiny.make_model()
     model.model.layers[1].to("meta")
-    assert not graphs.can_use_graphs(model, is_flat=True)
+    assert not graphs.can_use_graphs(model, is_packed=True)
     assert "several devices" in complaints(caplog)[0]
 
 

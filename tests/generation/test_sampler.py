@@ -16,7 +16,7 @@ from raytune_llm.generation.sampling import SamplingState, sample_tokens
 from tests.support import tiny
 
 PROMPTS = [[9, 8, 7, 6, 5, 20, 21], [30], [40, 41, 42]]
-LEAN = ["llama", "mistral", "qwen2", "qwen3"]
+FUSED = ["llama", "mistral", "qwen2", "qwen3"]
 
 
 def ids(length, seed=0):
@@ -36,8 +36,8 @@ def test_log_probs_are_the_models_own_after_temperature_and_before_truncation(ar
     model, served = tiny.make_model(architecture), tiny.make_model(architecture)
     served.generation_config.repetition_penalty = 2.0  # it must not reach the rollouts
     sampler = tiny.sampler_of(served, prefill_chunk_size=90)
-    assert sampler.engine.runner.is_flat == (architecture in tiny.FLAT_ARCHITECTURES)
-    assert bool(sampler.engine.runner.lean.layers) == (architecture in LEAN)
+    assert sampler.engine.runner.is_packed == (architecture in tiny.FLAT_ARCHITECTURES)
+    assert bool(sampler.engine.runner.fused.layers) == (architecture in FUSED)
     settings = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "seed": 1}
     requests = [Request(prompt, 9, **settings) for prompt in [*PROMPTS, ids(270), ids(270)]]
     for request, sample in zip(requests, sampler.sample(requests), strict=True):
@@ -119,10 +119,10 @@ def test_requests_join_a_running_batch_and_a_closed_stream_leaves_it():
     endless.close()
     while sampler.unfinished:
         time.sleep(0.01)
-    assert sampler.engine.scheduler.pool.available == 10**6 and len(sizes) < 10**4
+    assert sampler.engine.scheduler.slot_manager.available == 10**6 and len(sizes) < 10**4
 
 
-@pytest.mark.parametrize("architecture", LEAN)
+@pytest.mark.parametrize("architecture", FUSED)
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
 def test_lean_layers_follow_new_weights_norms_and_biases(architecture, dtype, gap):
     changes = {"architecture": architecture, "attention_bias": True, "mlp_bias": True}
@@ -147,7 +147,7 @@ def test_lean_layers_follow_a_lora(targets, dtype, gap):
         return peft.get_peft_model(model, config)
 
     sampler, other = tiny.sampler_of(adapted(1).to(dtype)), adapted(2)
-    assert sampler.engine.runner.lean.layers
+    assert sampler.engine.runner.fused.layers
     sampler.sample([Request(ids(20), 2)])
     version = sampler.publish([{n: w for n, w in other.named_parameters() if "lora_" in n}])
     (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
@@ -232,7 +232,7 @@ def test_a_prompt_is_scored_across_chunks_even_if_it_is_cached(architecture):
     assert sample.ids == []
     for row, id, ranked in zip(rows[:-1], prompt[1:], sample.prompt_log_probs, strict=True):
         order = row.argsort(descending=True).tolist()
-        assert (ranked.rank, list(ranked.best)) == (order.index(id) + 1, order[:2])
+        assert (ranked.rank, list(ranked.top_log_probs)) == (order.index(id) + 1, order[:2])
         assert ranked.log_prob == pytest.approx(row[id].item(), abs=1e-4)
 
 
@@ -253,11 +253,11 @@ def test_a_prompt_is_scored_across_chunks_even_if_it_is_cached(architecture):
     ],
 )
 def test_tokens_are_drawn_at_the_right_rates(settings, expected):
-    drafts = [
+    states = [
         SamplingState(Request([0], 9, seed=seed, **settings), [0, 1, 1, 3]) for seed in range(4000)
     ]
     logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log().repeat(4000, 1)
-    tokens = torch.tensor([sample.ids[0] for sample in sample_tokens(logits, drafts)])
+    tokens = torch.tensor([sample.ids[0] for sample in sample_tokens(logits, states)])
     rates = (tokens.bincount(minlength=4) / 4000).tolist()
     assert rates == pytest.approx(expected, abs=0.025)
     assert [rate > 0 for rate in rates] == [share > 0 for share in expected]
@@ -267,10 +267,10 @@ def test_top_k_and_top_p_keep_what_transformers_keeps_in_a_large_vocabulary():
     torch.manual_seed(0)
     cases = [(k, p) for k in (0, 3, 700) for p in (0.05, 0.6, 0.97, 1.0)] * 8
     logits = torch.randn(len(cases), 6000) * 2
-    drafts = [
+    states = [
         SamplingState(Request([0], 1, 1.0, p, k, seed), [0]) for seed, (k, p) in enumerate(cases)
     ]
-    together = sample_tokens(logits.clone(), drafts)
+    together = sample_tokens(logits.clone(), states)
     for seed, ((k, p), row) in enumerate(zip(cases, logits[:, None], strict=True)):
         row = transformers.TopKLogitsWarper(k or 6000)(None, row)
         row = transformers.TopPLogitsWarper(p)(None, row)
@@ -280,13 +280,13 @@ def test_top_k_and_top_p_keep_what_transformers_keeps_in_a_large_vocabulary():
         )
 
 
-def pieces_of(text_ids, tokenizer, prompt=(0,), **settings):
+def deltas_of(text_ids, tokenizer, prompt=(0,), **settings):
     answer = Detokenizer(
         Request(list(prompt), len(text_ids), **settings), tokenizer, frozenset(range(5))
     )
     for id in text_ids:
-        yield (piece := answer.take(Sample([id], [0.0])))
-        if piece.finish:
+        yield (delta := answer.update(Sample([id], [0.0])))
+        if delta.finish:
             return
 
 
@@ -295,11 +295,11 @@ def test_pieces_never_split_a_character_or_leak_a_stop_string():
     for _ in range(300):
         text = "".join(rng.choices("ab\né你🙂", k=rng.randint(1, 12)))
         stops = tuple("".join(rng.choices("ab你", k=rng.randint(1, 3))) for _ in range(2))
-        pieces = list(pieces_of(tokenizer.encode(text).ids, tokenizer, stop=stops))
+        deltas = list(deltas_of(tokenizer.encode(text).ids, tokenizer, stop=stops))
         # The stop string that is complete first decides.
         found = [(text.index(s) + len(s), text.index(s)) for s in stops if s in text]
-        assert "".join(each.text for each in pieces) == (text[: min(found)[1]] if found else text)
-        assert pieces[-1].finish == ("stop" if found else "length")
+        assert "".join(each.text for each in deltas) == (text[: min(found)[1]] if found else text)
+        assert deltas[-1].finish == ("stop" if found else "length")
 
 
 def test_only_a_continuation_keeps_its_leading_space():
@@ -307,8 +307,8 @@ def test_only_a_continuation_keeps_its_leading_space():
     tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>"))
     tokenizer.decoder = decoders.Metaspace()
     for continues, expected in [(False, ["lamp", "", " red"]), (True, [" lamp", "", " red"])]:
-        pieces = pieces_of([6, tiny.START, 5], tokenizer, [5], continues_text=continues)
-        assert [piece.text for piece in pieces] == expected
+        deltas = deltas_of([6, tiny.START, 5], tokenizer, [5], continues_text=continues)
+        assert [delta.text for delta in deltas] == expected
 
 
 def test_a_continuation_is_not_spoilt_by_the_bytes_that_end_its_prompt():
@@ -317,5 +317,5 @@ def test_a_continuation_is_not_spoilt_by_the_bytes_that_end_its_prompt():
     tokenizer.decoder = decoders.ByteFallback()
     for prompt, answer in [("🙂\n", "\n"), ("你好", "你好")]:
         before, after = ([5 + byte for byte in text.encode()] for text in (prompt, answer))
-        pieces = pieces_of(after, tokenizer, before, continues_text=True)
-        assert "".join(piece.text for piece in pieces) == answer
+        deltas = deltas_of(after, tokenizer, before, continues_text=True)
+        assert "".join(delta.text for delta in deltas) == answer

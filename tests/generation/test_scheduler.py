@@ -22,17 +22,17 @@ def test_every_sequence_sees_its_own_prefix_and_ends_whatever_comes_and_goes(see
         if ends and rng.random() < 0.03:
             scheduler.remove(gone := rng.choice(list(ends)))
             del ends[gone]
-        pieces = scheduler.next_pass()
-        assert bool(pieces) == bool(ends) and len(pieces) <= most
-        assert sum(piece.stop - piece.start - 1 for piece in pieces) <= budget
-        for sequence, start, stop in pieces:
+        chunks = scheduler.schedule()
+        assert bool(chunks) == bool(ends) and len(chunks) <= most
+        assert sum(chunk.stop - chunk.start - 1 for chunk in chunks) <= budget
+        for sequence, start, stop in chunks:
             for at in range(start, stop):
                 cache[sequence.slots[at]] = sequence.scope, sequence.tokens[: at + 1]
-        for piece in pieces:
-            sequence = piece.sequence
-            for at in range(piece.stop):
+        for chunk in chunks:
+            sequence = chunk.sequence
+            for at in range(chunk.stop):
                 assert cache[sequence.slots[at]] == (sequence.scope, sequence.tokens[: at + 1])
-            if piece.is_last:
+            if chunk.is_last:
                 sequence.tokens.append(rng.randrange(3))
             if len(sequence.tokens) == ends[sequence]:
                 scheduler.remove(sequence)
@@ -41,4 +41,4 @@ def test_every_sequence_sees_its_own_prefix_and_ends_whatever_comes_and_goes(see
             break
 
     assert not ends and max(cache) < capacity
-    assert sorted(scheduler.pool.take(capacity)) == list(range(capacity))
+    assert sorted(scheduler.slot_manager.allocate(capacity)) == list(range(capacity))

@@ -89,7 +89,7 @@ def test_a_groups_prompt_is_computed_once_in_sampling_in_the_reference_and_in_tr
         runner = context.services.policy.engine.runner
         run = runner.run
         runner.run = lambda works: (
-            computed.extend(w.piece.stop - w.piece.start for w in works) or run(works)
+            computed.extend(w.chunk.stop - w.chunk.start for w in works) or run(works)
         )
         return context
 

@@ -117,7 +117,7 @@ def read_back(template, answer, tools=()):
     text = Detokenizer(request, template.tokenizer, frozenset(added))
     reader, whole = make_reader(), Reply()
     for id in ids:
-        piece = text.take(Sample([id], [0.0]))
-        for name, part in vars(reader.read(piece.text, bool(piece.finish))).items():
+        delta = text.update(Sample([id], [0.0]))
+        for name, part in vars(reader.read(delta.text, bool(delta.finish))).items():
             setattr(whole, name, getattr(whole, name) + part)
     return whole
