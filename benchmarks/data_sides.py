@@ -41,11 +41,11 @@ def in_process(data: str, cores: int, scratch: str) -> Work:
 @contextmanager
 def on_ray(data: str, cores: int, scratch: str) -> Work:
     from raytune_llm.cluster.connect import connected
-    from raytune_llm.cluster.data import Shards
+    from raytune_llm.cluster.data import EncodedRows
 
     job = make_job(data)
     with connected(dashboard=False):
-        shards = Shards(job)
+        shards = EncodedRows(job)
         yield partial(surveyed, job, shards.encode, shards.keep)
 
 

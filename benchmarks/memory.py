@@ -21,7 +21,7 @@ from typing import Any
 
 import raytune_llm
 from benchmarks.measure import describe_machine
-from raytune_llm.serving.process import MODEL_PROCESS_ENV
+from raytune_llm.nodes import MODEL_PROCESS_ENV
 
 WAYS = {"LoRA": {}, "QLoRA": {"quantization_bit": 4}, "full": {"finetuning_type": "full"}}
 

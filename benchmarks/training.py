@@ -20,7 +20,7 @@ import transformers
 from benchmarks.environments import python_of, versions_in
 from benchmarks.measure import KEEP_MEMORY, MODEL, OURS, Figures, Side, flags, run_for_peak_gib
 from benchmarks.workloads import LIMIT, ROWS_PER_STEP, read_rows, save_copy, save_reward_model
-from raytune_llm.serving.process import MODEL_PROCESS_ENV
+from raytune_llm.nodes import MODEL_PROCESS_ENV
 
 SIDES = Path(__file__).with_name("sides")
 LOG = "trainer_log.jsonl"

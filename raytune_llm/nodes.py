@@ -1,5 +1,6 @@
-"""The nodes that a Ray cluster has or can add, and reaching one of them."""
+"""The nodes that a Ray cluster has or can add, and running a process on one of them."""
 
+import ipaddress
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,25 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raytune_llm.ray_compat import is_embedded
+from raytune_llm.ray_compat import bind_replica_to_loopback, is_embedded
 from raytune_llm.storage.copies import DriverNode
 
 Resources = Mapping[str, float]
 
 _HEAD = "node:__internal_head__"
 ON_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": {_HEAD: 0.001}}
+
+# By default glibc returns large blocks to the kernel, and each step then faults them in again.
+MODEL_PROCESS_ENV = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**34),
+    # Its caches of small blocks would pin the scraps between freed tensors, so none could join up.
+    # Huge pages spare the address translations of streaming through the weights.
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 @dataclass(frozen=True)
@@ -82,3 +95,30 @@ def _call_on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
 @ray.remote
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
+
+
+def is_loopback_cluster() -> bool:
+    return ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+
+
+def keep_replica_on_loopback() -> None:
+    """For a Serve deployment's constructor."""
+    if is_loopback_cluster():
+        bind_replica_to_loopback()
+
+
+def use_cores(reserved: float, sharers: int = 1) -> None:
+    """Use the reserved CPUs or, if none were asked for, an equal part of the node's.
+
+    Ray would leave the process one thread.
+    """
+    import torch
+
+    here = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == here)
+    cores = min(
+        node["Resources"].get("CPU", 1),
+        len(os.sched_getaffinity(0)),
+        torch.cpu.get_capabilities()["num_physical_cores"],
+    )
+    torch.set_num_threads(max(int(reserved or cores // sharers), 1))

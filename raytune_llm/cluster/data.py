@@ -39,7 +39,7 @@ class _Tables(ray.data.Datasource):
         ]  # Ray needs a function with a name
 
 
-class Shards:
+class EncodedRows:
     """The rows that the workers read.
 
     Rows are encoded into the object store, which spills to disk when it is full, before any
@@ -57,7 +57,7 @@ class Shards:
     def keep(self, split: str, number: int, table: pa.Table) -> None:
         self._kept[split, number].append(ray.put(table))
 
-    def again(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
+    def reuse(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
         """An `Encode` for another run of the same rows and tokens."""
         split = next(split for split, found in self.job.sources.items() if source in found)
         return self.tables(split, self.job.sources[split].index(source))

@@ -1,71 +1,124 @@
-"""Telling a user's mistake from a fault, under whatever Ray has wrapped it in."""
+"""The restart policy: which failures are worth a restart, under whatever Ray has wrapped them in.
+
+A fault (a lost worker, node or connection) may not happen again. A user's mistake or a bug would.
+"""
 
 import errno
+import logging
+import math
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
-from ray.exceptions import RayError, RayTaskError
-from ray.train.v2._internal.exceptions import RayTrainError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.cluster.events import RunCancelled
+from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, redact
+from raytune_llm.ray_compat import is_train_error, startup_timeout_error
+
+log = logging.getLogger(__name__)
 
 E = TypeVar("E", bound=BaseException)
 
 # torch raises plain RuntimeErrors for a peer that has gone and for a failing device.
-_OF_A_MACHINE = re.compile(r"gloo|NCCL|CUDA error|Connection (reset|closed|refused)")
-_OF_A_PEER = re.compile(r"Connection (reset|closed) by peer")
-_OF_A_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO
+_HARDWARE_FAULT = re.compile(r"gloo|NCCL|CUDA error|Connection (reset|closed|refused)")
+_LOST_PEER = re.compile(r"Connection (reset|closed) by peer")
+_DISK_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO
+
+
+@dataclass
+class RestartPolicy:
+    max_failures: int  # negative for no limit
+    micro_batch_tokens: int  # for the next workers
+    advice: str = ""  # ends the message when the faults are too many
+    failures: int = 0
+
+    def on_failure(self, error: Exception, stall: str | None = None) -> None:
+        """Return if new workers should start, and raise if the run must end.
+
+        `stall` is the monitor's message, if it killed a worker.
+        """
+        if too_large := find_cause(error, MicroBatchTooLarge):
+            self._halve_micro_batches(too_large.args[0])
+            return
+        if find_cause(error, startup_timeout_error()):  # another job took the resources first
+            return
+        if find_cause(error, RunCancelled) or not (fault := stall or describe_fault(error)):
+            raise error
+
+        trace = redact("".join(traceback.format_exception(error)))
+        logging.getLogger("ray").warning("The workers failed.\n%s", trace)
+        self.failures += 1
+        if 0 <= self.max_failures < self.failures:
+            raise UserError(
+                f"{fault}\nThat is fault {self.failures}, and `max_failures` is "
+                f"{self.max_failures}. {self.advice}"
+            ) from None
+        log.warning("%s Restarting (fault %d).", fault, self.failures)
+        if find_cause(error, OutOfMemoryError):  # Ray killed the worker, to save its node
+            self._halve_micro_batches(math.inf)
+
+    def _halve_micro_batches(self, failed_tokens: float) -> None:
+        half = max(int(min(failed_tokens, self.micro_batch_tokens)) // 2, 1)
+        if half == self.micro_batch_tokens:
+            raise UserError(
+                "Out of memory, even in the smallest micro-batches. See `raytune-llm check`."
+            )
+        log.warning("Out of memory, so `max_tokens_per_pass` is now %d.", half)
+        self.micro_batch_tokens = half
+
+
+def describe_fault(error: BaseException) -> str | None:
+    """A sentence for the user, or None if a restart would only repeat the error."""
+    if find_cause(error, UserError):
+        return None
+    for rank, failure in getattr(error, "worker_failures", {}).items():
+        if is_train_error(failure):  # the other workers' errors only follow from this one
+            return f"Worker {rank} was lost."
+    fault = next((each for each in _chain(error) if _is_fault(each)), None)
+    if fault and _LOST_PEER.search(str(fault)):
+        return "A worker was lost; the others cannot reach it."
+    return f"The workers failed: {first_line(fault)}" if fault else None
 
 
 @contextmanager
 def user_errors_unwrapped() -> Iterator[None]:
+    """Raise a user's mistake or a disk error as itself, whichever process met it."""
     try:
         yield
     except Exception as error:
         if mistake := find_cause(error, UserError):
             raise UserError(*mistake.args) from None
-        if (cause := find_cause(error, OSError)) and cause.errno in _OF_A_DISK:
+        if (cause := find_cause(error, OSError)) and cause.errno in _DISK_ERRNOS:
             raise cause from None
         raise
 
 
 def find_cause(error: BaseException, kind: type[E]) -> E | None:
+    """The first error of that class, among this one and those that it wraps."""
     found = (each for each in _chain(error) if not isinstance(each, RayTaskError))
     return next((each for each in found if isinstance(each, kind)), None)
 
 
-def describe_fault(error: BaseException) -> str | None:
-    """None if to run it again would only repeat it."""
-    if find_cause(error, UserError):
-        return None
-    workers = getattr(error, "worker_failures", {})
-    for rank, failure in workers.items():
-        if isinstance(failure, RayTrainError):  # the others' errors only follow from this
-            return f"Worker {rank} was lost."
-    fault = next((each for each in _chain(error) if _is_fault(each)), None)
-    if fault and _OF_A_PEER.search(str(fault)):
-        return "A worker was lost; the others cannot reach it."
-    return f"The workers failed: {first_line(fault)}" if fault else None
-
-
 def _is_fault(error: BaseException) -> bool:
-    if isinstance(error, RayTaskError) or _inner(error):
+    if isinstance(error, RayTaskError) or _causes(error):
         return isinstance(error, RayError) and not isinstance(error, RayTaskError)
-    if isinstance(error, RayError | RayTrainError | ConnectionError):
+    if isinstance(error, RayError | ConnectionError) or is_train_error(error):
         return True
-    return isinstance(error, RuntimeError) and bool(_OF_A_MACHINE.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_HARDWARE_FAULT.search(str(error)))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
     yield error
-    for inner in _inner(error):
-        yield from _chain(inner)
+    for cause in _causes(error):
+        yield from _chain(cause)
 
 
-def _inner(error: BaseException) -> list[BaseException]:
+def _causes(error: BaseException) -> list[BaseException]:
     names = ("cause", "__cause__", "controller_failure", "health_check_failure")
-    inner = [getattr(error, name, None) for name in names]
-    inner += getattr(error, "worker_failures", {}).values()
-    return [each for each in inner if isinstance(each, BaseException)]
+    causes = [getattr(error, name, None) for name in names]
+    causes += getattr(error, "worker_failures", {}).values()
+    return [each for each in causes if isinstance(each, BaseException)]

@@ -20,10 +20,9 @@ from raytune_llm.cluster.placement import replica_bundles, require_room_for, tot
 from raytune_llm.config.cluster import ClusterSettings, Deployment
 from raytune_llm.console import Counted
 from raytune_llm.evaluation.comparison import Comparison, Summaries
-from raytune_llm.nodes import find_capacity
+from raytune_llm.nodes import MODEL_PROCESS_ENV, find_capacity
 from raytune_llm.serving.batch import BatchInference, BatchJob, BatchWorker, Record
 from raytune_llm.serving.deployments import ReplicaSpec
-from raytune_llm.serving.process import MODEL_PROCESS_ENV
 
 log = logging.getLogger(__name__)
 

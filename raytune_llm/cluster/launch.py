@@ -1,23 +1,25 @@
 """A training job from start to end, on the driver.
 
-driver    deploy | start workers | read the data | wait for the replicas | supervise
-replicas         | import .......................| load                  |
-workers                          | import .......| load .................| train
+Processes take seconds to import, so they start before the data is read. They load no weights until
+the driver publishes, on the event queue, that the data is valid.
+
+    driver    deploy | start workers | read the data | wait for the replicas | monitor, restart
+    replicas         | import .......................| load                  |
+    workers                          | import .......| load .................| train
 """
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import partial
 
-from raytune_llm.cluster.attempts import Attempts
 from raytune_llm.cluster.connect import connected
-from raytune_llm.cluster.data import Shards
-from raytune_llm.cluster.desk import Promise, new_desk
+from raytune_llm.cluster.data import EncodedRows
+from raytune_llm.cluster.events import EventQueue
 from raytune_llm.cluster.failures import user_errors_unwrapped
+from raytune_llm.cluster.monitor import OnRecord
 from raytune_llm.cluster.placement import can_start_while_encoding, place, wait_until_free
-from raytune_llm.cluster.supervisor import Show
-from raytune_llm.cluster.worker import Assignment, Course
+from raytune_llm.cluster.restarts import RestartLoop
+from raytune_llm.cluster.worker import TrainingData, WorkerSpec
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.train_config import zero_config
 from raytune_llm.console import Progress
@@ -34,70 +36,66 @@ log = logging.getLogger(__name__)
 
 def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
     job, config = run.job, run.job.config
-    with ExitStack() as stack:
-        stack.enter_context(user_errors_unwrapped())
-        stack.enter_context(connected(dashboard=False))
-
+    with user_errors_unwrapped(), connected(dashboard=False), ExitStack() as stack:
         placement = place(config, find_capacity())
         log.info("Running %s with %s.", config.stage, placement.describe())
         if placement.workers > 1 and (key := config.needs_whole_state):
             log.info("With `%s`, each worker keeps the optimiser's whole state (ZeRO-0).", key)
-        desk = stack.enter_context(new_desk())
-        data_is_sound, all_is_loaded = Promise(desk), Promise(desk)
-        viewers: list[Show] = [stack.enter_context(closing(Progress(config.stage))).show]
+        queue = stack.enter_context(closing(EventQueue()))
+        listeners: list[OnRecord] = [stack.enter_context(closing(Progress(config.stage))).show]
 
-        @cache
-        def read_data() -> Course:
-            wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)  # for Ray Data
-            shards = Shards(job)
-            plan = run.plan(shards.encode, shards.keep, placement.workers)
-            viewers.append(stack.enter_context(tracked(job, plan.run_id)))
-            data_is_sound.keep()
-            return Course(plan, shards)
+        def on_record(record: Record) -> None:
+            for listener in listeners:
+                listener(record)
 
-        if not can_start_while_encoding(
-            placement, free_resources_by_node(), is_shared=not is_embedded()
-        ):
-            read_data()
+        def read_data() -> TrainingData:
+            """Encode the rows with Ray Data, plan the steps, and start the trackers."""
+            wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)
+            rows = EncodedRows(job)
+            plan = run.plan(rows.encode, rows.keep, placement.workers)
+            listeners.append(stack.enter_context(tracked(job, plan.run_id)))
+            return TrainingData(plan, rows)
+
+        # The data comes first if the other processes would leave it too few CPUs.
+        overlap = can_start_while_encoding(placement, free_resources_by_node(), not is_embedded())
+        data = None if overlap else read_data()
+
         deployments = None
         if placement.roles:
             from raytune_llm.cluster.deploy import deployed  # slow, and most runs need none
 
-            deployments = stack.enter_context(deployed(job, placement, data_is_sound.wait))
+            before_loading = partial(queue.wait_for, "data_checked")
+            deployments = stack.enter_context(deployed(job, placement, before_loading))
 
-        def prepare(hand_over: Callable[[Course], None]) -> Course:
-            course = read_data()
-            if deployments and _sizes_cache_by_free_memory(job):
-                deployments.wait_until_running()
-            hand_over(course)
-            if deployments:
-                deployments.wait_until_running()
-            all_is_loaded.keep()
-            return course
-
-        def show(record: Record) -> None:
-            for viewer in viewers:
-                viewer(record)
-
-        assignment = Assignment(
+        spec = WorkerSpec(
             job=job,
             uses_gpu="GPU" in placement.per_worker,
             zero_config=zero_config(config),
             deployments=deployments.address if deployments else None,
             lock=(job.folder, lock_token),
-            home=this_node(),
-            wait_for_deployments=all_is_loaded.wait,
+            driver_node=this_node(),
         )
-        Attempts(run, assignment, placement, desk, show, prepare=prepare).until_finished()
+        with closing(RestartLoop(run, spec, placement, queue, on_record)) as loop:
+            loop.start()
+            data = data or read_data()
+            queue.publish("data_checked")  # the replicas load
+            if deployments and _uses_vllm(job):
+                # It sizes its cache by the GPU's free memory, so no worker may load meanwhile.
+                deployments.wait_until_running()
+            queue.publish("data", data)  # the workers load
+            if deployments:
+                deployments.wait_until_running()
+            queue.publish("deployments_running")  # the workers train
+            loop.run_until_finished(data)
+
         results = run.finish()
         if config.predicts_text:
-            results = _predict(job, read_data().plan)
+            results = _predict(job, data.plan)
     log.info("Saved to %s.", job.folder)
     return results
 
 
-def _sizes_cache_by_free_memory(job: Job) -> bool:
-    """vLLM would count a trainer that loads on its GPU meanwhile against its own share."""
+def _uses_vllm(job: Job) -> bool:
     return isinstance(job.config, OnlineConfig) and job.config.sampler.infer_backend == "vllm"
 
 

@@ -225,7 +225,7 @@ def wait_until_free(bundles: Sequence[Resources], timeout: float) -> None:
         pass
 
 
-class Spares:
+class ScaleUpRequest:
     """Standing requests for more workers, each granted by itself."""
 
     def __init__(self, bundles: Sequence[Resources], count: int) -> None:

@@ -14,11 +14,11 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 
 from raytune_llm.cluster.connect import connected
-from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import Placement, count_side_by_side, place, wait_until_free
 from raytune_llm.cluster.trial import SCORE, SHARE, TrialSpec, TrialTrainable
-from raytune_llm.cluster.worker import Assignment, Course
+from raytune_llm.cluster.worker import TrainingData, WorkerSpec
 from raytune_llm.config.train_config import zero_config
 from raytune_llm.console import only_new_warnings
 from raytune_llm.data.tables import encode_here
@@ -247,7 +247,7 @@ class TrialPlanner:
     def __init__(self, sweep: Sweep, placement: Placement, lock_token: str, at_once: int) -> None:
         self._sweep, self._placement, self._at_once = sweep, placement, at_once
         self._lock = sweep.folder, lock_token
-        self._shards: dict[str, Shards] = {}
+        self._shards: dict[str, EncodedRows] = {}
         self.deployments: tuple[str, Any] | None = None
 
     def look_at_data(self) -> Plan:
@@ -255,7 +255,7 @@ class TrialPlanner:
         sweep = self._sweep
         job = replace(sweep.job, config=self._elsewhere(sweep.job))
         run = Run(job, like=sweep.state.recorded)
-        shards = self._shards[_tokens_key(job)] = Shards(run.job)
+        shards = self._shards[_tokens_key(job)] = EncodedRows(run.job)
         plan = run.plan(shards.encode, shards.keep, self._placement.workers)
         if sweep.chose_held_out and plan.held_out_rows > MOST_HELD_OUT:
             sweep.keys["val_size"] = MOST_HELD_OUT
@@ -274,24 +274,24 @@ class TrialPlanner:
             trial.settled["eval_steps"] = evaluation.eval_steps
         for role in sweep.job.config.deployed.keys() - sweep.shared_roles:
             trial.settled[f"deployments.{role}.local"] = True
-        assignment = Assignment(
+        worker = WorkerSpec(
             job=run.job,
             uses_gpu="GPU" in self._placement.per_worker,
             zero_config=zero_config(config),
             deployments=self.deployments,
             lock=self._lock,
-            home=this_node(),
-            neighbours=1 if "GPU" in self._placement.per_worker else self._at_once,
+            driver_node=this_node(),
+            concurrent_runs=1 if "GPU" in self._placement.per_worker else self._at_once,
         )
-        course, metric = Course(plan, shards), sweep.state.metric.name
-        return TrialSpec(run, assignment, self._placement, course, metric, TrackerEnvironment())
+        data, metric = TrainingData(plan, shards), sweep.state.metric.name
+        return TrialSpec(run, worker, self._placement, data, metric, TrackerEnvironment())
 
-    def _plan(self, run: Run) -> tuple[Shards, Plan]:
+    def _plan(self, run: Run) -> tuple[EncodedRows, Plan]:
         key, workers = _tokens_key(run.job), self._placement.workers
         if shards := self._shards.get(key):
             run.job = replace(run.job, template=shards.job.template)  # one tokenizer to pickle
-            return shards, run.plan(shards.again, lambda *_: None, workers)
-        shards = Shards(run.job)
+            return shards, run.plan(shards.reuse, lambda *_: None, workers)
+        shards = EncodedRows(run.job)
         plan = run.plan(encode_here, shards.keep, workers)  # the trials may hold every CPU
         if len(self._shards) < _MOST_TOKENISATIONS:
             self._shards[key] = shards

@@ -1,81 +1,40 @@
-"""Running one group of workers with Ray Train."""
+"""Running one group of workers with Ray Train's `TorchTrainer`."""
 
+import os
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import ray.train
-from ray.exceptions import GetTimeoutError, RayActorError
-from ray.train.torch import TorchTrainer
-from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.constants import get_env_vars_to_propagate
-from ray.train.v2._internal.execution.controller import TrainController
+import torch.distributed as dist
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from raytune_llm.cluster.placement import Placement
-from raytune_llm.cluster.process_group import torch_config
-from raytune_llm.nodes import on_node, this_node
-from raytune_llm.serving.process import MODEL_PROCESS_ENV
+from raytune_llm import ray_compat
+from raytune_llm.nodes import MODEL_PROCESS_ENV, ON_LOOPBACK, Resources, is_loopback_cluster
 
-_SECONDS_TO_ABORT = 60
+# Ray Train passes these on from the driver's environment to its controller.
 _CONTROLLER_ENV = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # at the default, the end is noticed 2 s late
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # one more process to start, which nothing uses
-    "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC": "0",  # as Ray Train sets it
 }
-# Each starts a process. The cleaner needs the dashboard, and the supervisor does its job. Datasets
-# would have to exist before any worker does, and the workers are handed theirs later.
-_NOT_NEEDED = PlacementGroupCleanerCallback, DatasetsCallback
-
-
-class _Trainer(TorchTrainer):
-    """The driver does `meanwhile` as the workers start.
-
-    An error there, Ctrl-C and SIGTERM stop the workers, and then go on up as the exceptions that
-    they are. Ray Train's own handler would hide the cause, and stay installed after the run.
-    """
-
-    meanwhile: Callable[[], None]
-
-    def _create_default_callbacks(self) -> list[Any]:
-        callbacks = super()._create_default_callbacks()
-        return [each for each in callbacks if not isinstance(each, _NOT_NEEDED)]
-
-    def _initialize_and_run_controller(self, **arguments: Any) -> ray.train.Result:
-        env = {"env_vars": get_env_vars_to_propagate() | _CONTROLLER_ENV}
-        kind = ray.remote(TrainController).options(**on_node(this_node()), runtime_env=env)
-        controller: Any = kind.remote(**arguments)
-        try:
-            running = controller.run.remote()
-            self.meanwhile()
-            ray.get(running)
-            return ray.get(controller.get_result.remote())
-        except BaseException:
-            with suppress(RayActorError, GetTimeoutError):  # it exits as it aborts
-                ray.get(controller.abort.remote(), timeout=_SECONDS_TO_ABORT)
-            raise
-        finally:
-            ray.kill(controller)  # or it would live as long as a traceback that has its handle
 
 
 def fit(
-    work: Callable[[], bool],
-    meanwhile: Callable[[], None],
-    workers: int,
-    placement: Placement,
-    stall_timeout: float,
+    train: Callable[[], bool], workers: int, per_worker: Resources, stall_timeout: float
 ) -> bool:
-    """What the first worker's `work` returns."""
-    with tempfile.TemporaryDirectory() as scratch:
-        trainer = _Trainer(
-            work,
+    """Call `train` on each worker, and return rank 0's result. Ray Train retries nothing."""
+    with tempfile.TemporaryDirectory() as scratch, _controller_defaults():
+        trainer = TorchTrainer(
+            train,
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers,
-                use_gpu="GPU" in placement.per_worker,
-                resources_per_worker=placement.per_worker,
+                use_gpu="GPU" in per_worker,
+                resources_per_worker=dict(per_worker),
             ),
-            torch_config=torch_config(scratch, stall_timeout),
+            torch_config=_torch_config(scratch, stall_timeout),
             run_config=ray.train.RunConfig(
                 storage_path=scratch,
                 worker_runtime_env={"env_vars": MODEL_PROCESS_ENV},
@@ -84,5 +43,65 @@ def fit(
                 ),
             ),
         )
-        trainer.meanwhile = meanwhile
+        ray_compat.drop_unused_train_actors(trainer)
         return bool(trainer.fit().return_value)
+
+
+@contextmanager
+def _controller_defaults() -> Iterator[None]:
+    """Unlike `environment`, this undoes nothing that the main thread sets meanwhile."""
+    added = {name: value for name, value in _CONTROLLER_ENV.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _torch_config(scratch: str, stall_timeout: float) -> TorchConfig:
+    # The monitor must name a stalled worker before the collective that waits for it times out.
+    timeout = max(int(2 * stall_timeout), TorchConfig.timeout_s)
+    if is_loopback_cluster():
+        return _LoopbackConfig(rendezvous_file=f"{scratch}/process_group", timeout_s=timeout)
+    return TorchConfig(timeout_s=timeout)
+
+
+@dataclass
+class _LoopbackConfig(TorchConfig):
+    """torch's usual rendezvous is a port on every interface.
+
+    Where Ray is on 127.0.0.1, all workers are on this machine. So they rendezvous in a file, and
+    communicate over the loopback interface.
+    """
+
+    rendezvous_file: str = ""
+
+    @property
+    def backend_cls(self) -> type:
+        return _LoopbackBackend
+
+
+class _LoopbackBackend(TorchConfig().backend_cls):  # type: ignore[misc]
+    def on_start(self, worker_group: Any, backend_config: _LoopbackConfig) -> None:
+        worker_group.execute(_init_process_group, backend_config)
+
+
+def _init_process_group(config: _LoopbackConfig) -> None:
+    context = ray.train.get_context()
+    os.environ.update(  # what torchrun and Ray's own backend set
+        ON_LOOPBACK,
+        RANK=str(context.get_world_rank()),
+        WORLD_SIZE=str(context.get_world_size()),
+        LOCAL_RANK=str(context.get_local_rank()),
+        LOCAL_WORLD_SIZE=str(context.get_local_world_size()),
+        NODE_RANK=str(context.get_node_rank()),
+        ACCELERATE_TORCH_DEVICE=str(get_device()),
+    )
+    dist.init_process_group(
+        config.backend,  # TorchTrainer has chosen nccl or gloo
+        f"file://{config.rendezvous_file}",
+        timedelta(seconds=config.timeout_s),
+        world_size=context.get_world_size(),
+        rank=context.get_world_rank(),
+    )

@@ -7,7 +7,7 @@ The run waits at each evaluation for Tune's verdict, so a stopped trial takes no
 
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import ray
 from ray import tune
 
-from raytune_llm.cluster.attempts import Attempts
-from raytune_llm.cluster.desk import GivenUp, new_desk
+from raytune_llm.cluster.events import EventQueue, RunCancelled
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import NoRoom, Placement
+from raytune_llm.cluster.restarts import RestartLoop
 from raytune_llm.cluster.warm_worker import WarmRestartLoop, WarmWorkerHandle
-from raytune_llm.cluster.worker import Assignment, Course
+from raytune_llm.cluster.worker import TrainingData, WorkerSpec
 from raytune_llm.errors import UserError, first_line, redact
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record
@@ -33,19 +33,19 @@ _SECONDS_TO_GIVE_UP = 30
 
 class TrialSpec(NamedTuple):
     run: Run
-    assignment: Assignment
+    worker: WorkerSpec
     placement: Placement
-    course: Course
+    data: TrainingData
     metric: str
     trackers: TrackerEnvironment
 
 
 class TrialTrainable(tune.Trainable):
-    """Tune reuses its process, and so its desk and its one worker."""
+    """Tune reuses its process, and so its event queue and its one worker."""
 
     def setup(self, config: dict[str, Any]) -> None:
         self._stack = ExitStack()
-        self._desk = self._stack.enter_context(new_desk())
+        self._queue = self._stack.enter_context(closing(EventQueue()))
         self._worker: WarmWorkerHandle | None = None
         self._thread: threading.Thread | None = None
 
@@ -87,14 +87,14 @@ class TrialTrainable(tune.Trainable):
         try:
             if spec.run.job.config.reports.trackers:
                 spec.trackers.adopt()
-            is_stop = partial(find_cause, kind=GivenUp)
-            with tracked(spec.run.job, spec.course.plan.run_id, is_stop) as report:
+            is_stop = partial(find_cause, kind=RunCancelled)
+            with tracked(spec.run.job, spec.data.plan.run_id, is_stop) as report:
 
                 def show(record: Record) -> None:
                     report(record)
                     last.update(self._see(record, spec.metric))
 
-                self._attempts(spec, show).until_finished()
+                self._restart_loop(spec, show).run_until_finished(spec.data)
             score = spec.run.finish().get(spec.metric)
             if score is None:
                 raise UserError(f"Its {spec.metric} is not finite, or was not reported.")
@@ -107,31 +107,31 @@ class TrialTrainable(tune.Trainable):
                 {"reason": reason, "no_room": isinstance(error, NoRoom), "done": True}
             )
 
-    def _attempts(self, spec: TrialSpec, show: Any) -> Attempts:
-        parts = spec.run, spec.assignment, spec.placement, self._desk, show, spec.course
+    def _restart_loop(self, spec: TrialSpec, show: Any) -> RestartLoop:
+        parts = spec.run, spec.worker, spec.placement, self._queue, show
         if spec.placement.workers > 1:
-            return Attempts(*parts)
+            return RestartLoop(*parts)
         timeout = spec.run.job.config.cluster.resource_timeout
         self._worker = self._worker or WarmWorkerHandle(spec.placement.per_worker, timeout)
         return WarmRestartLoop(*parts, worker=self._worker)
 
     def _see(self, record: Record, metric: str) -> dict[str, Any]:
-        """Raises GivenUp. The last evaluation is reported once the model is saved."""
+        """Raises RunCancelled. The last evaluation is reported once the model is saved."""
         step, total = record["current_steps"], record["total_steps"]
         if self._began is None:
             self._began = time.time() - record["loop_seconds"]
         if not self._is_wanted:
-            raise GivenUp
+            raise RunCancelled
         if metric not in record or not step:
             return {}
         if record[metric] is None:
             self._reports.put(
                 {"reason": f"Its {metric} is not finite at step {step}.", "done": True}
             )
-            raise GivenUp
+            raise RunCancelled
         found = {"step": step, SHARE: step / total, SCORE: record[metric]}
         if step < total:
             self._reports.put(found)
             if not self._verdicts.get():
-                raise GivenUp
+                raise RunCancelled
         return found

@@ -7,14 +7,13 @@ from typing import Any
 
 import ray
 
-from raytune_llm.cluster.attempts import Attempts
-from raytune_llm.cluster.desk import GivenUp
+from raytune_llm.cluster.events import EventQueue, RunCancelled
 from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.placement import wait_until_free
-from raytune_llm.cluster.worker import Assignment, Course, Seat, work
-from raytune_llm.nodes import Resources
+from raytune_llm.cluster.restarts import RestartLoop
+from raytune_llm.cluster.worker import Ranks, WorkerSpec, train_worker
+from raytune_llm.nodes import MODEL_PROCESS_ENV, ON_LOOPBACK, Resources
 from raytune_llm.process import never_collected
-from raytune_llm.serving.process import MODEL_PROCESS_ENV, ON_LOOPBACK
 
 _ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
@@ -33,10 +32,9 @@ class WarmWorker:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         self._kept = BaseModelCache()
 
-    def train(self, given: tuple[Assignment, Course], desk: Any) -> bool:
-        assignment, course = given  # pickled together, they share one tokenizer
+    def train(self, spec: WorkerSpec, queue: EventQueue) -> bool:
         gc.collect()  # the last run's model
-        return work(assignment, lambda: course, desk, Seat(0, 1, 1, self._kept))
+        return train_worker(spec, queue, Ranks(), self._kept)
 
 
 class WarmWorkerHandle:
@@ -63,18 +61,17 @@ class WarmWorkerHandle:
 
 
 @dataclass(kw_only=True)
-class WarmRestartLoop(Attempts):
+class WarmRestartLoop(RestartLoop):
     worker: WarmWorkerHandle
 
-    def _count_workers(self) -> int:
+    def count_workers(self) -> int:
         self.worker.actor()
         return 1
 
-    def _fit(self, workers: int) -> bool:
-        given = self.assignment, self.course
+    def fit(self, spec: WorkerSpec, workers: int) -> bool:
         try:
-            return ray.get(self.worker.actor().train.remote(given, self.desk))
+            return ray.get(self.worker.actor().train.remote(spec, self.queue))
         except Exception as error:
-            if not find_cause(error, GivenUp):  # it may have left anything behind
+            if not find_cause(error, RunCancelled):  # it may have left anything behind
                 self.worker.close()
             raise

@@ -1,73 +1,76 @@
-"""What a worker runs: it hands Ray's parts to the core.
+"""What a Ray worker runs: it gathers what Ray provides, and calls `raytune_llm.worker`.
 
-Ray Train's controller unpickles it too, so what is slow to import is imported inside it.
+Ray Train's controller unpickles this module too, so slow imports are inside the functions.
 """
 
 import os
 import socket
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray.train
 
-from raytune_llm.cluster.desk import Line
+from raytune_llm.cluster.events import EventQueue, Reporter
 from raytune_llm.errors import UserError
-from raytune_llm.nodes import read_paths_from
+from raytune_llm.nodes import read_paths_from, use_cores
 from raytune_llm.process import hidden, never_collected
-from raytune_llm.serving.process import use_cores
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import holder
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 
 if TYPE_CHECKING:
-    from raytune_llm.cluster.data import Shards
+    from raytune_llm.cluster.data import EncodedRows
+    from raytune_llm.models.base import BaseModelCache
+
+
+class TrainingData(NamedTuple):
+    plan: Plan
+    rows: "EncodedRows"
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """What is known before the data is read."""
+class WorkerSpec:
+    """All that a worker is told."""
 
     job: Job
     uses_gpu: bool
     zero_config: dict[str, Any]
     deployments: tuple[str, Any] | None
     lock: tuple[Location, str]  # the folder that the driver has locked, and its token
-    home: str | None  # the driver's node
-    wait_for_deployments: Callable[[], object] = bool
-    neighbours: int = 1  # the runs that share a node's cores
+    driver_node: str | None
+    concurrent_runs: int = 1  # that share a node's cores, in a sweep
+    # None for workers that start while the driver reads the data. They wait on the event queue for
+    # it, and for the deployments.
+    data: TrainingData | None = None
 
 
-class Course(NamedTuple):
-    plan: Plan
-    shards: "Shards"
+class Ranks(NamedTuple):
+    rank: int = 0
+    world_size: int = 1
+    local_world_size: int = 1
 
 
-class Seat(NamedTuple):
-    rank: int
-    workers: int
-    workers_here: int
-    kept: Any = None  # a BaseModelCache
-
-
-def train_on_worker(assignment: Assignment, course: Callable[[], Course], desk: Any) -> bool:
+def train_fn(spec: WorkerSpec, queue: EventQueue) -> bool:
+    """The function that `TorchTrainer` calls on each worker."""
     context = ray.train.get_context()
-    seat = Seat(context.get_world_rank(), context.get_world_size(), context.get_local_world_size())
-    return work(assignment, course, desk, seat)
+    ranks = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
+    return train_worker(spec, queue, Ranks(*ranks))
 
 
-def work(assignment: Assignment, course: Callable[[], Course], desk: Any, seat: Seat) -> bool:
-    """Whether the run finished. `course` may wait for the driver, so it is called after imports."""
-    line = Line(desk, seat.rank)
-    with line.open(assignment.job.config.cluster.stall_timeout):
-        _require_folder(*assignment.lock)
-        read_paths_from(assignment.home)
-        return _train(assignment, course, line, seat)
+def train_worker(
+    spec: WorkerSpec, queue: EventQueue, ranks: Ranks, base_cache: "BaseModelCache | None" = None
+) -> bool:
+    """True if the run finished, and False if it paused. The process group must exist."""
+    reporter = Reporter(queue, ranks.rank)
+    with reporter.reporting(spec.job.config.cluster.stall_timeout):
+        _require_shared_folder(*spec.lock)
+        read_paths_from(spec.driver_node)
+        return _train(spec, queue, reporter, ranks, base_cache)
 
 
-def _require_folder(folder: Location, token: str) -> None:
+def _require_shared_folder(folder: Location, token: str) -> None:
     if holder(folder) != token:
         raise UserError(
             f"The node {socket.gethostname()} does not share {folder} with the driver. On several "
@@ -75,9 +78,15 @@ def _require_folder(folder: Location, token: str) -> None:
         )
 
 
-def _train(assignment: Assignment, course: Callable[[], Course], line: Line, seat: Seat) -> bool:
+def _train(
+    spec: WorkerSpec,
+    queue: EventQueue,
+    reporter: Reporter,
+    ranks: Ranks,
+    base_cache: "BaseModelCache | None",
+) -> bool:
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
-    os.environ["DS_ACCELERATOR"] = "cuda" if assignment.uses_gpu else "cpu"
+    os.environ["DS_ACCELERATOR"] = "cuda" if spec.uses_gpu else "cpu"
 
     # DeepSpeed would import MLflow, for its autotuner. Only the driver reports to trackers.
     with never_collected(), hidden("mlflow"):
@@ -87,34 +96,34 @@ def _train(assignment: Assignment, course: Callable[[], Course], line: Line, sea
         from raytune_llm.training.services import Services
         from raytune_llm.worker import WorkerContext, run_worker
 
-    job, config = assignment.job, assignment.job.config
-    sharers = seat.workers_here * assignment.neighbours * (1 + config.overlaps)
+    job, config = spec.job, spec.job.config
+    sharers = ranks.local_world_size * spec.concurrent_runs * (1 + config.overlaps)
     use_cores(config.cluster.resources_per_worker.get("CPU", 0), sharers)
-    hardware = Hardware.detect(config.model.torch_dtype, gpu=assignment.uses_gpu)
+    hardware = Hardware.detect(config.model.torch_dtype, gpu=spec.uses_gpu)
     if hardware.is_gpu:  # DeepSpeed takes this for the device's index
         os.environ["LOCAL_RANK"] = str(hardware.device.index)
 
     services = Services()
-    if assignment.deployments:
+    if spec.deployments:
         from raytune_llm.serving.clients import connect_services
 
-        services = connect_services(config.deployed, seat.workers, *assignment.deployments)
-        judges = [config.deployed.get(role) for role in ("reward", "reference")]
-        is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in judges)
+        services = connect_services(config.deployed, ranks.world_size, *spec.deployments)
+        scorers = [config.deployed.get(role) for role in ("reward", "reference")]
+        is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in scorers)
         services = replace(services, share_cores=is_unreserved and not hardware.is_gpu)
-    plan, shards = course()
+    plan, rows = spec.data or queue.wait_for("data")
     context = WorkerContext(
         tables={
-            split: [partial(shards.tables, split, number) for number in range(len(sources))]
+            split: [partial(rows.tables, split, number) for number in range(len(sources))]
             for split, sources in job.sources.items()
         },
         hardware=hardware,
-        comm=Communicator(seat.rank, seat.workers),
-        backend=DeepSpeed(assignment.zero_config),
+        comm=Communicator(ranks.rank, ranks.world_size),
+        backend=DeepSpeed(spec.zero_config),
         services=services,
-        wait_for_services=assignment.wait_for_deployments,
-        show=line.show,
-        should_pause=line.should_pause,
-        kept=seat.kept,
+        wait_for_services=bool if spec.data else partial(queue.wait_for, "deployments_running"),
+        show=reporter.report,
+        should_pause=reporter.should_pause,
+        kept=base_cache,
     )
     return run_worker(job, plan, context)

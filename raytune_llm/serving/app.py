@@ -23,7 +23,13 @@ from raytune_llm.config.serve import ApiSettings, ServeConfig
 from raytune_llm.errors import UserError
 from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
-from raytune_llm.nodes import ON_HEAD, find_capacity, read_paths_from, this_node
+from raytune_llm.nodes import (
+    ON_HEAD,
+    find_capacity,
+    keep_replica_on_loopback,
+    read_paths_from,
+    this_node,
+)
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.clients import RemoteBackend
 from raytune_llm.serving.deployments import (
@@ -35,7 +41,6 @@ from raytune_llm.serving.deployments import (
 )
 from raytune_llm.serving.http import make_routes
 from raytune_llm.serving.network import require_api_key, with_api_key
-from raytune_llm.serving.process import keep_replica_on_loopback
 from raytune_llm.serving.registry import Backend, ModelRegistry, ModelSources
 
 

@@ -23,13 +23,14 @@ from raytune_llm.config.cluster import Deployment
 from raytune_llm.config.model import DtypeName
 from raytune_llm.data.groups import Group
 from raytune_llm.generation.protocol import INITIAL_VERSION, Request, Sample, join_deltas
-from raytune_llm.nodes import read_paths_from, this_node
-from raytune_llm.process import never_collected
-from raytune_llm.serving.process import (
+from raytune_llm.nodes import (
     MODEL_PROCESS_ENV,
     keep_replica_on_loopback,
+    read_paths_from,
+    this_node,
     use_cores,
 )
+from raytune_llm.process import never_collected
 
 if TYPE_CHECKING:
     from raytune_llm.generation.sampler import LocalSampler

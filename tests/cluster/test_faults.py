@@ -15,7 +15,7 @@ from ray import serve
 from safetensors.torch import load
 
 import raytune_llm
-from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.tables import encode_here
 from raytune_llm.storage.location import STAGING_SUFFIX, Location
@@ -162,7 +162,7 @@ def test_an_offline_run_outlives_all_of_this_and_ends_as_an_unbroken_one(
             workers()[0].kill()
             run.until("Restarting (fault 1)", "on 2 worker(s)", *three_steps)
             (frozen := workers()[1]).suspend()
-            run.until(f"(pid {frozen.pid} on", "no sign of life", "fault 2", *three_steps)
+            run.until(f"(pid {frozen.pid} on", "no heartbeat", "fault 2", *three_steps)
             assert not is_alive(frozen)
         run.until("Restarting (fault 3)", "on 1 worker(s)", *three_steps)
         kill_while_saving(run, folder)
@@ -208,7 +208,7 @@ def test_a_data_task_that_is_killed_loses_no_row(cluster, stage_keys, tmp_path):
 
     with ThreadPoolExecutor() as threads:
         killing = threads.submit(kill_a_task)
-        for table in Shards(job).encode(source, job.encoder):
+        for table in EncodedRows(job).encode(source, job.encoder):
             found += table["fingerprint"].to_pylist()
     killed = killing.result()
     expected = (table["fingerprint"].to_pylist() for table in encode_here(source, job.encoder))

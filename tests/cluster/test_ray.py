@@ -17,7 +17,7 @@ import yaml
 import raytune_llm
 import raytune_llm.cluster.launch  # now, so that Ray's loggers do not keep one test's stderr
 from raytune_llm import UserError
-from raytune_llm.cluster.data import Shards
+from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.config.load import load_train_config
 from raytune_llm.console import Progress
 from raytune_llm.data.cache import Cached
@@ -107,7 +107,7 @@ def test_streamed_and_mixed_rows_give_the_steps_of_one_plain_process(
 def test_ray_data_fills_the_cache_that_check_reads(cluster, check, stage_keys, tmp_path, caplog):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))
-    cached = Cached(Shards(job).encode, str(tmp_path / "cache"), overwrites=False)
+    cached = Cached(EncodedRows(job).encode, str(tmp_path / "cache"), overwrites=False)
     assert len(list(cached(job.sources["train"][0], job.encoder))) > 1
     reused = check(many, tokenized_path=tmp_path / "cache")
     assert "Reusing the tokens" in caplog.text and reused == check(many)

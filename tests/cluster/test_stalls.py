@@ -4,28 +4,31 @@ from ray.train import WorkerGroupError
 from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 
 from raytune_llm import UserError
+from raytune_llm.cluster.events import Heartbeat
 from raytune_llm.cluster.failures import describe_fault
-from raytune_llm.cluster.stalls import Sign, Stalls
+from raytune_llm.cluster.monitor import StallDetector
 
 
 @pytest.mark.parametrize(
     ("states", "named"),
     [
-        (["waiting", "stuck"], "Worker 1 (pid 1) has stood still at stuck"),
-        (["waiting", "silent", "waiting"], "Worker 1 (pid 1) has given no sign of life"),
-        (["stuck", "silent"], "Worker 1 (pid 1) has given no sign of life"),
-        (["waiting", "waiting"], "Worker 0 (pid 0) has stood still at waiting"),
+        (["waiting", "stuck"], "Worker 1 (pid 1) has been stuck at stuck"),
+        (["waiting", "silent", "waiting"], "Worker 1 (pid 1) has sent no heartbeat"),
+        (["stuck", "silent"], "Worker 1 (pid 1) has sent no heartbeat"),
+        (["waiting", "waiting"], "Worker 0 (pid 0) has been stuck at waiting"),
         (["moving", "waiting"], None),
     ],
 )
 def test_the_worker_that_the_others_wait_for_is_named(states, named):
-    stalls, found = Stalls(timeout=10), []
+    stalls, found = StallDetector(timeout=10), []
     for now in range(14):
         for rank, state in enumerate(states):
             if state != "silent" or now < 3:
                 stack = now if state in ("moving", "silent") else 0
-                stalls.see(Sign(rank, f"pid {rank}", state, stack, state == "waiting"), now)
-        found.append(stalls.culprit(now))
+                stalls.on_heartbeat(
+                    Heartbeat(rank, f"pid {rank}", state, stack, state == "waiting"), now
+                )
+        found.append(stalls.find_stalled(now))
     first = next(filter(None, found), None)
     assert not any(found[:11]) and (first and first[1][: len(named)]) == named
 

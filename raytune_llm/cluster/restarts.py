@@ -1,0 +1,160 @@
+"""The restart loop: it starts one group of workers after another until the run is finished.
+
+    count workers --> TorchTrainer.fit(), on a thread --> finished: return
+          ^                 | events    ^ commands    --> paused, to add workers --+
+          |                 v           |             --> failed: RestartPolicy ---+--> raise
+          |              Monitor, on this thread                                   |
+          +-------------------------- rewind to the last checkpoint <--------------+
+
+When a worker dies, Ray Train stops the others and `fit()` raises. `RestartPolicy` takes that for a
+fault and counts it against `max_failures`. The loop then waits for resources and starts new
+workers, which load the last checkpoint and repeat the steps since. A worker that stalls is killed
+by the monitor, and goes the same way. The encoded data and the deployments are kept throughout.
+
+Ray Train's own `FailureConfig` would also repeat a user's mistake, wait for ever for nodes, lose
+the steps since the last checkpoint when it resizes, and not survive its own controller.
+"""
+
+import logging
+import threading
+from concurrent.futures import Future
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+
+from raytune_llm.cluster import trainer
+from raytune_llm.cluster.events import EventQueue
+from raytune_llm.cluster.failures import RestartPolicy
+from raytune_llm.cluster.monitor import Monitor, OnRecord
+from raytune_llm.cluster.placement import Placement, ScaleUpRequest, reserved
+from raytune_llm.cluster.worker import TrainingData, WorkerSpec, train_fn
+from raytune_llm.models.budgets import micro_batch_tokens
+from raytune_llm.training.plan import Plan
+from raytune_llm.training.run import Run
+from raytune_llm.training.run_folder import RAY_LOG
+
+log = logging.getLogger(__name__)
+
+_SECONDS_TO_GRANT = 5  # a busy cluster takes over a second to grant resources that are free
+
+
+@dataclass
+class RestartLoop:
+    """A subclass may run its workers another way, by overriding `count_workers` and `fit`."""
+
+    run: Run
+    spec: WorkerSpec
+    placement: Placement
+    queue: EventQueue
+    on_record: OnRecord
+
+    def __post_init__(self) -> None:
+        config = self.spec.job.config
+        self._settings = config.cluster
+        self._policy = RestartPolicy(
+            max_failures=self._settings.max_failures,
+            micro_batch_tokens=micro_batch_tokens(self.spec.uses_gpu, config),
+            advice=f"See {self.run.folder.location / RAY_LOG}. {self.run.way_back}",
+        )
+        self._group: tuple[Future[bool], Monitor] | None = None
+
+    def start(self) -> None:
+        """Start the first workers now, so that they import while the caller reads the data."""
+        workers = self.count_workers()
+        if self.placement.fewest < self.placement.workers:
+            log.info("Starting on %d worker(s).", workers)
+        self._start_group(workers)
+
+    def run_until_finished(self, data: TrainingData) -> None:
+        self.spec = replace(self.spec, data=data)
+        if not self._group:
+            self.start()
+        while not self._wait_for_group():
+            plan, workers = self._rewind(), self.count_workers()
+            log.info("Continuing from step %d, on %d worker(s).", plan.steps_done, workers)
+            self._start_group(workers)
+
+    def close(self) -> None:
+        """Stop the workers, if any are running."""
+        if self._group:
+            (fit, monitor), self._group = self._group, None
+            monitor.close(fit)
+
+    def count_workers(self) -> int:
+        """Wait until the fewest that will do have resources, and add all others that fit now."""
+        placement, group_size = self.placement, self._settings.sequence_parallel_size
+        if self._policy.failures and not self._settings.num_workers:
+            placement = replace(placement, fewest=group_size)  # the default is all that there is
+        with reserved(placement.worker_bundles, self._settings.resource_timeout):
+            if placement.fewest == placement.workers:
+                return placement.workers
+            with closing(self._request_more_workers(placement.fewest)) as more:
+                more.wait(_SECONDS_TO_GRANT)
+                return placement.fewest + more.granted() * group_size
+
+    def fit(self, spec: WorkerSpec, workers: int) -> bool:
+        """Run one group of workers to its end. True if the run finished, False if it paused."""
+        train = partial(train_fn, spec, self.queue)
+        return trainer.fit(train, workers, self.placement.per_worker, self._settings.stall_timeout)
+
+    def _start_group(self, workers: int) -> None:
+        fit: Future[bool] = Future()
+
+        def run_fit(spec: WorkerSpec) -> None:
+            try:
+                fit.set_result(self.fit(spec, workers))
+            except BaseException as error:
+                fit.set_exception(error)
+            self.queue.put_async(None)  # wakes the monitor
+
+        more = partial(self._request_more_workers, workers)
+        self._group = fit, Monitor(self.queue, self.on_record, self._settings.stall_timeout, more)
+        # Off the main thread, `fit()` also leaves the handling of Ctrl-C to us.
+        threading.Thread(target=run_fit, args=[self.spec], daemon=True).start()
+
+    def _wait_for_group(self) -> bool:
+        """True if the run is finished, and False if it needs new workers. Raises if it must end."""
+        assert self._group
+        fit, monitor = self._group
+        try:
+            with closing(self):
+                monitor.watch(fit)
+            is_finished = fit.result()
+        except Exception as error:
+            if monitor.is_interrupted:  # the signal may have reached the workers too
+                raise KeyboardInterrupt from None
+            if monitor.error:
+                raise monitor.error from None
+            if not (fit.done() and fit.exception() is error):  # the event queue's, not theirs
+                raise
+            self._on_failure(error, monitor.stall)
+            return False
+        if not is_finished and (monitor.is_interrupted or monitor.error):
+            log.info("Saved %s. %s", self._rewind().checkpoint, self.run.way_back)
+            raise monitor.error or KeyboardInterrupt
+        if monitor.error:
+            raise monitor.error
+        return is_finished
+
+    def _on_failure(self, error: Exception, stall: str | None) -> None:
+        tokens = self._policy.micro_batch_tokens
+        self._policy.on_failure(error, stall)
+        if self._policy.micro_batch_tokens < tokens:
+            job = self.spec.job
+            batch = replace(job.config.batch, max_tokens_per_pass=self._policy.micro_batch_tokens)
+            self.spec = replace(
+                self.spec, job=replace(job, config=replace(job.config, batch=batch))
+            )
+
+    def _rewind(self) -> Plan:
+        """Make the next workers start from the last checkpoint."""
+        assert self.spec.data
+        plan = self.run.after_restart(self.spec.data.plan)
+        self.spec = replace(self.spec, data=self.spec.data._replace(plan=plan))
+        return plan
+
+    def _request_more_workers(self, workers: int) -> ScaleUpRequest:
+        """Up to the most of the `num_workers` range, in whole sequence-parallel groups."""
+        size = self._settings.sequence_parallel_size
+        groups = (self.placement.workers - workers) // size
+        return ScaleUpRequest([self.placement.per_worker] * size, groups)
