@@ -29,7 +29,7 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
+_MODULES = {
     "ChatModel": "chat",
     "Episode": "rewards.calls",
     "Pairs": "losses.pairs",
@@ -40,6 +40,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     # Every Ray worker imports this package, so it loads nothing until it is asked to.
     if name in __all__:
-        home = _HOMES.get(name, "api")
-        return getattr(import_module(f"{__name__}.{home}"), name)
+        module = _MODULES.get(name, "api")
+        return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -49,7 +49,7 @@ def check(
     dump: str | PathLike[str] | None = None,
     **keys: Any,
 ) -> dict[str, Any]:
-    """Show what `train` would train on, and return the figures. It needs no Ray and no weights.
+    """Show what `train` would train on, and return the statistics. It needs no Ray and no weights.
 
     `dump` names a file for the token ids, with a JSON line for each group.
     """
@@ -67,7 +67,7 @@ def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
 
 
 def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
-    """Score a model, or a list of them, on a `task` or on its answers to `eval_dataset`.
+    """Score a model, or a list of them, on a `task` or on its responses to `eval_dataset`.
 
     Returns, by model and then by subject or metric, the `mean`, its `stderr` and its `count`. From
     the second model on, the `difference` from the first comes with a 95% interval, `low` to `high`.
@@ -86,7 +86,7 @@ def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[st
 
 
 def infer(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, int]:
-    """Answer each row of `dataset`, and write a JSON line for each to `output_file`, in order.
+    """Generate a response to each row of `dataset`, as JSON lines in `output_file`, in order.
 
     Returns the number of `rows`, and of those that `failed`.
     """

@@ -1,6 +1,5 @@
 """The `raytune-llm` command, and the scripts in jobs/."""
 
-import errno
 import gc
 import logging
 import os
@@ -43,7 +42,7 @@ from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.syntax import shown
 from raytune_llm.console import closable_output, show_messages
-from raytune_llm.errors import UserError, first_line, redact
+from raytune_llm.errors import UserError, first_line, redact, with_disk_advice
 from raytune_llm.process import Terminated, handled, sigterm_as_ctrl_c
 from raytune_llm.serving.network import require_api_key, with_api_key
 
@@ -54,10 +53,10 @@ usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
 
   chat    talk to a model in the terminal, without Ray
   check   show what `train` would train on, without Ray or weights
-  demo    SFT, a reward model and PPO on a small model, with answers before and after
-  eval    score models on a benchmark, or on their answers to a dataset
+  demo    SFT, a reward model and PPO on a small model, with responses before and after
+  eval    score models on a benchmark, or on their responses to a dataset
   export  merge a run's adapters into one model folder
-  infer   answer each row of a dataset
+  infer   generate a response to each row of a dataset
   serve   an OpenAI-compatible API
   sweep   search for good settings, with Ray Tune
   train   run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo, ppo, grpo or gkd
@@ -132,7 +131,7 @@ def _check(arguments: Sequence[str]) -> None:
 
 
 def _shorten_imports() -> None:
-    """Imports are most of a small check. transformers imports torch if it can."""
+    """Speeds up `check`, which is mostly imports, by hiding torch from transformers."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     gc.set_threshold(100_000)
@@ -201,7 +200,7 @@ def _demo(arguments: Sequence[str]) -> None:
 
     from raytune_llm.demo import run_demo
 
-    run_demo((read_file(path)) | flags)
+    run_demo(read_file(path) | flags)
 
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
@@ -244,7 +243,7 @@ def _indented(text: str) -> str:
 @contextmanager
 def _signals_for(command: str) -> Iterator[None]:
     with ExitStack() as stack:
-        if command != "chat":  # where Ctrl-C only cuts an answer short
+        if command != "chat":  # there, Ctrl-C only interrupts a response
             stack.enter_context(sigterm_as_ctrl_c())
         if command not in ("chat", "check", "serve"):  # which have no work to lose
             stack.enter_context(handled(signal.SIGHUP, signal.SIG_IGN))  # its terminal may close
@@ -253,6 +252,7 @@ def _signals_for(command: str) -> Iterator[None]:
 
 @contextmanager
 def _exit_statuses() -> Iterator[None]:
+    """Turns an exception into a message and an exit status: 2 for a user's mistake."""
     show_messages()
     with closable_output():
         try:
@@ -266,16 +266,13 @@ def _exit_statuses() -> Iterator[None]:
             _exit(130, "Stopped.")
         except Terminated as stop:
             _exit(stop.code, "Stopped.")
-        except Exception:  # Python would show it as it is, with any credentials
+        except Exception:  # Python's own traceback would show any credentials
             _exit(1, traceback.format_exc().rstrip())
 
 
 def _described(error: OSError) -> str:
     place = f": {error.filename}" if error.filename else ""
-    cause = f"{error.strerror or first_line(error)}{place}"
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"{cause}. Free some space, and give the same command again."
-    return cause
+    return with_disk_advice(f"{error.strerror or first_line(error)}{place}", error.errno)
 
 
 def _exit(status: Any, message: str) -> NoReturn:

@@ -32,7 +32,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class _Closable:
-    """A stream whose reader may leave, as `head` or a closed terminal does. The work goes on."""
+    """A stream that discards writes once its reader is gone, as after `| head`, so work goes on."""
 
     stream: TextIO
 
@@ -55,7 +55,7 @@ class _Closable:
         except OSError as error:
             if not (isinstance(error, ConnectionError) or error.errno == errno.EIO):
                 raise
-            # Or what is left in its buffer would fail again, as it is closed or as Python exits.
+            # Otherwise its buffer would fail again, when it is closed or when Python exits.
             with suppress(OSError), Path(os.devnull).open("w") as nowhere:
                 os.dup2(nowhere.fileno(), self.stream.fileno())
 
@@ -66,7 +66,7 @@ def _closable(stream: TextIO) -> TextIO:
 
 @contextmanager
 def closable_output() -> Iterator[None]:
-    """Lets the readers of standard output and error leave, whoever prints."""
+    """Keeps the program running if the reader of standard output or error goes away."""
     out, err = _closable(sys.stdout), _closable(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):
         try:
@@ -113,6 +113,8 @@ def show_messages() -> None:
 
 @contextmanager
 def only_new_warnings(said: set[str]) -> Iterator[None]:
+    """Shows only warnings, and only those that are not yet in `said`."""
+
     def is_new(record: logging.LogRecord) -> bool:
         if record.levelno < logging.WARNING or record.getMessage() in said:
             return False
@@ -143,7 +145,7 @@ def divert_output(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _diverted(descriptor: int, stream: TextIO, file: TextIO) -> Iterator[TextIO]:
-    """Gives a stream that still reaches the user: in a notebook, the notebook's own."""
+    """Diverts one descriptor. Yields a stream that still reaches the user, even in a notebook."""
     native = sys.__stdout__ if descriptor == 1 else sys.__stderr__
     assert native is not None
     _closable(native).flush()
@@ -158,7 +160,7 @@ def _diverted(descriptor: int, stream: TextIO, file: TextIO) -> Iterator[TextIO]
 
 
 class Progress:
-    """A bar on a terminal. In a file or a job's log, a line for each logged step."""
+    """Training progress: a bar on a terminal, or else a line for each logged step."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
@@ -170,7 +172,7 @@ class Progress:
         if step:
             self._show_training(step, total, record)
         names = (f"eval_{key}" for key in _SHOWN)
-        if found := [f"{name} {_figure(record[name])}" for name in names if name in record]:
+        if found := [f"{name} {_formatted(record[name])}" for name in names if name in record]:
             self._write(f"{self._stage} {step}/{total}: {', '.join(found)}")
 
     def close(self) -> None:
@@ -201,7 +203,7 @@ class Progress:
 
 
 class Counted(AbstractContextManager["Counted"]):
-    """A running count of work that has no known end."""
+    """A progress counter for work whose total is unknown."""
 
     def __init__(self, unit: str) -> None:
         out = _Terminal.streams()[0]
@@ -214,7 +216,7 @@ class Counted(AbstractContextManager["Counted"]):
 
 @contextmanager
 def live_table() -> Iterator[Callable[[list[str]], None]]:
-    """Lines that are replaced as they change. They show only on a terminal."""
+    """Yields a function that redraws some lines in place. They show only on a terminal."""
     out, bars = _Terminal.streams()[0], list[tqdm]()
 
     def show(lines: list[str]) -> None:
@@ -230,9 +232,10 @@ def live_table() -> Iterator[Callable[[list[str]], None]]:
             bar.close()
 
 
-def _figure(value: float | None) -> str:
+def _formatted(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4g}"
 
 
 def printable(text: str) -> str:
+    """The text with its control characters escaped."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

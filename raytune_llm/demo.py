@@ -1,7 +1,7 @@
-"""`raytune-llm demo`: the three stages in a row, with the model's answers along the way.
+"""`raytune-llm demo`: the three stages in a row, with the model's responses along the way.
 
-SFT teaches a one-line format, from reviews that are half glad and half sour. The reward model
-learns to prefer the glad ones, and PPO makes the model write those.
+SFT teaches a one-line format, from reviews that are half positive and half negative. The reward
+model learns to prefer the positive ones, and PPO makes the model write those.
 """
 
 import logging
@@ -48,15 +48,18 @@ def run_demo(flags: Keys) -> None:
     from raytune_llm.training.run_folder import RAY_LOG
 
     with (root / RAY_LOG).as_log() as file, divert_output(file), connected(dashboard=True):
-        answers = {"before": _answers(sft.model.model_name_or_path, sft)}
+        responses = {"before": _responses(sft.model.model_name_or_path, sft)}
         for number, config in enumerate((sft, rm, ppo), 1):
             log.info("\n== %d of 3: %s", number, config.stage)
             run_config(config)
-        answers |= {"after SFT": _answers(sft_folder, sft), "after PPO": _answers(ppo_folder, sft)}
+        responses |= {
+            "after SFT": _responses(sft_folder, sft),
+            "after PPO": _responses(ppo_folder, sft),
+        }
 
     for index, question in enumerate(_QUESTIONS):
         log.info("\n%s", question)
-        for moment, texts in answers.items():
+        for moment, texts in responses.items():
             log.info(
                 "  %-10s %s", f"{moment}:", textwrap.shorten(texts[index], 110, placeholder="...")
             )
@@ -71,7 +74,7 @@ def _stage(name: str, flags: Keys, **fixed: str) -> TrainConfig:
     return load_train_config(examples.read_example(f"demo_{name}"), flags, fixed, {"stage": name})
 
 
-def _answers(name: str, config: TrainConfig) -> list[str]:
+def _responses(name: str, config: TrainConfig) -> list[str]:
     from raytune_llm.chat import ChatModel
 
     keys = vars(config.model) | vars(config.chat) | {"model_name_or_path": name}

@@ -1,5 +1,7 @@
-"""The errors that every package shares, and helpers for their messages."""
+"""The errors that every package shares, and the helpers that word them and redact credentials."""
 
+import errno
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -28,18 +30,28 @@ _MASKED_PARAMETER = re.compile(r"([?&])[\w.-]+=\*\*\*(?:&[\w.-]+=\*\*\*)*(&?)")
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the cause and the fix."""
+    """A mistake that the user can fix. The message names the cause and the fix."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(redact(message))
 
 
+class BadRow(Exception):
+    """A row that cannot be used. Rows are counted by `reason`; `detail` names field and fix."""
+
+    def __init__(self, reason: str, detail: str, length: int | None = None) -> None:
+        super().__init__(reason, detail)
+        self.reason = reason
+        self.detail = detail
+        self.length = length  # in tokens, if the row was tokenised
+
+
 class MicroBatchTooLarge(Exception):
-    """A pass ran out of memory, and can be divided. Its argument is the tokens that it had."""
+    """A micro-batch that could be split ran out of memory. The argument is its token count."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for that on a GPU, and only a text on a CPU."""
+    """torch raises a class of its own for this on a GPU, and only a message on a CPU."""
     return type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
 
 
@@ -48,22 +60,30 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def with_disk_advice(cause: str, code: int | None = None) -> str:
+    """Adds the fix if the errno `code`, or else the text, says that a disk or a quota is full."""
+    if any(code == full or os.strerror(full) in cause for full in (errno.ENOSPC, errno.EDQUOT)):
+        return f"{cause}. Free some space, and give the same command again."
+    return cause
+
+
 def some_of(names: Iterable[str], separator: str = ", ", most: int = 3) -> str:
+    """The first few names in sorted order, and how many more there are."""
     ordered = sorted(names)
     rest = f" and {len(ordered) - most} more" if len(ordered) > most else ""
     return separator.join(ordered[:most]) + rest
 
 
 def redact(text: str) -> str:
-    """For a message: each URI in the text has a mask in place of its credentials."""
+    """The text with the credentials in each URI masked, for a message."""
     return _QUERY_VALUE.sub(rf"\1{_MASK}", _USER_INFO.sub(_MASK, text))
 
 
 def without_secrets(value: Any) -> Any:
-    """For a file: a copy of JSON-like settings, whose URIs have no credentials.
+    """A copy of JSON-like settings whose URIs have no credentials, for a saved file.
 
-    They still name the same place, so they work with credentials from the environment, and they
-    are equal after a key is rotated.
+    They still name the same place, so they work with credentials from the environment, and they are
+    equal after a key is rotated.
     """
     if isinstance(value, str):
         if (masked := redact(value)) == value:
@@ -77,13 +97,3 @@ def without_secrets(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(without_secrets, value))
     return value
-
-
-class BadRow(Exception):
-    """A row that cannot be used. Rows are counted by `reason`; `detail` names field and fix."""
-
-    def __init__(self, reason: str, detail: str, length: int | None = None) -> None:
-        super().__init__(reason, detail)
-        self.reason = reason
-        self.detail = detail
-        self.length = length  # in tokens, if it got that far

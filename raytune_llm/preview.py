@@ -27,16 +27,16 @@ from raytune_llm.training.preflight import preflight
 
 log = logging.getLogger(__name__)
 
-_BAR = 40
-_DUMP = re.compile(rb'\{"row": \d+, "prompt": \[')  # how one starts
+_BAR_WIDTH = 40
+_DUMP_START = re.compile(rb'\{"row": \d+, "prompt": \[')
 
 
 def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str, Any]:
     job = prepare_job(config)
     config = job.config
     scan = DataScan(config, job.sources)
-    with _dumped(dump, scan) as keep:
-        scan.take(job.encoder, encode_here, keep)
+    with _dumped(dump, scan) as sink:
+        scan.take(job.encoder, encode_here, sink)
     plan = make_plan(scan, config.cluster.most_workers or config.cluster.sequence_parallel_size)
     preflight(job, plan)
     fingerprints = _column(scan, "fingerprint")
@@ -48,7 +48,7 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
         "global_batch_size": plan.global_batch_size,
         "total_steps": plan.total_steps,
     }
-    found["memory"], memory = estimate_memory(config, job.models, *_load(scan, plan))
+    found["memory"], memory = estimate_memory(config, job.models, *_token_load(scan, plan))
     # The findings come last, where a terminal leaves them in view.
     for section in (
         _samples(scan, job, colour),
@@ -60,23 +60,23 @@ def check_data(config: TrainConfig, dump: Path | None, colour: bool) -> dict[str
     return found
 
 
-def _outline(scan: DataScan) -> pa.Table:
-    return pa.concat_tables(table for each in scan.outlines[scan.main_split] for table in each)
+def _metadata(scan: DataScan) -> pa.Table:
+    return pa.concat_tables(table for each in scan.metadata[scan.main_split] for table in each)
 
 
 def _column(scan: DataScan, name: str) -> np.ndarray:
-    return _outline(scan)[name].drop_null().to_numpy()
+    return _metadata(scan)[name].drop_null().to_numpy()
 
 
-def _load(scan: DataScan, plan: Plan) -> tuple[int, int]:
-    """The tokens of the largest group, and of a usual step."""
+def _token_load(scan: DataScan, plan: Plan) -> tuple[int, int]:
+    """The tokens of the largest group and of a typical step, for the memory estimate."""
     config = scan.config
-    answers = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
-    sizes = pc.list_flatten(_outline(scan)["sizes"]).to_numpy() + config.completion_budget
+    completions = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
+    sizes = pc.list_flatten(_metadata(scan)["sizes"]).to_numpy() + config.completion_budget
     row = config.length.cutoff_len if config.order.packing else sizes.mean()
     # A row of several turns can be several groups, and only a pair's is longer than the limit.
     most = config.length.cutoff_len if config.row_kind in ("text", "supervised") else sizes.max()
-    step = (row + (answers - 1) * config.completion_budget) * plan.rows_per_step
+    step = (row + (completions - 1) * config.completion_budget) * plan.rows_per_step
     return int(min(sizes.max(), most)), int(step)
 
 
@@ -93,17 +93,17 @@ def _samples(scan: DataScan, job: Job, colour: bool) -> str:
 
 
 def _histogram(lengths: np.ndarray, limit: int) -> str:
-    """Each band is twice as wide as the last, and one of them ends at the limit."""
+    """Each bin is twice as wide as the last, and one of them ends at the limit."""
     ends = {limit, *(2**power for power in range(4, int(lengths.max()).bit_length() + 1))}
     edges = [0, *sorted(ends | {16})]
     rows, _ = np.histogram(lengths - 1, edges)
     first, *_, last = [*np.flatnonzero(rows)] * 2
-    lines = [f"Tokens in a row, before any cut (median {int(np.median(lengths)):,}):"]
-    for band in range(first, last + 1):
-        span = f"{edges[band] + 1:,} to {edges[band + 1]:,}"
-        bar = "#" * int(np.ceil(_BAR * rows[band] / rows.max()))
-        over = " over `cutoff_len`" * bool(edges[band] >= limit and rows[band])
-        lines.append(f"{span:>18} {rows[band]:>9,} {bar}{over}".rstrip())
+    lines = [f"Tokens in a row, before truncation (median {int(np.median(lengths)):,}):"]
+    for index in range(first, last + 1):
+        span = f"{edges[index] + 1:,} to {edges[index + 1]:,}"
+        bar = "#" * int(np.ceil(_BAR_WIDTH * rows[index] / rows.max()))
+        over = " over `cutoff_len`" * bool(edges[index] >= limit and rows[index])
+        lines.append(f"{span:>18} {rows[index]:>9,} {bar}{over}".rstrip())
     return "\n".join(lines)
 
 
@@ -121,9 +121,12 @@ def _summary(scan: DataScan, found: dict[str, Any]) -> Iterator[str]:
     size = found["global_batch_size"]
     unit = f"{size * config.length.cutoff_len:,} tokens" if config.order.packing else f"{size} rows"
     if isinstance(config, GrpoConfig):
-        unit = f"{config.rows_per_step(size)} rows x {config.groups.num_generations} answers"
-    is_open = not (config.batch.global_batch_size or config.cluster.num_workers)
-    yield f"Steps: {found['total_steps']:,}, in batches of {unit}" + " on one worker" * is_open
+        unit = f"{config.rows_per_step(size)} rows x {config.groups.num_generations} completions"
+    assumes_one_worker = not (config.batch.global_batch_size or config.cluster.num_workers)
+    yield (
+        f"Steps: {found['total_steps']:,}, in batches of {unit}"
+        + " on one worker" * assumes_one_worker
+    )
 
 
 @dataclass
@@ -154,7 +157,11 @@ def _dumped(path: Path | None, scan: DataScan) -> Iterator[TableSink]:
     parts = (part for split in scan.sources.values() for each in split for part in each.parts)
     if any(path.resolve() == Path(getattr(part, "path", "")).resolve() for part in parts):
         raise UserError(f"`dump` would overwrite the data in {path}. Choose another file.")
-    if path.is_file() and (start := Location(str(path)).read(0, 64)) and not _DUMP.match(start):
+    if (
+        path.is_file()
+        and (start := Location(str(path)).read(0, 64))
+        and not _DUMP_START.match(start)
+    ):
         raise UserError(f"{path} exists, and is not an earlier dump. Choose another file.")
     try:
         with path.open("w") as file:

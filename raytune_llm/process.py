@@ -1,4 +1,4 @@
-"""Setting environment variables for a while."""
+"""Temporary changes to process-wide state: environment, garbage collector, modules and signals."""
 
 import gc
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 @contextmanager
 def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Afterwards all is as it was, and only what has changed is written.
+    """Sets environment variables for a block, and then restores only what has changed.
 
     `mock.patch.dict` empties the environment and fills it again. That can crash a native thread,
     such as one of Ray's, that is in `getenv` meanwhile.
@@ -29,7 +29,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """The garbage collector takes a sixth of the time to import torch and transformers."""
+    """Pauses the garbage collector, which takes a sixth of the time to import transformers."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -41,9 +41,9 @@ def without_collection() -> Iterator[None]:
 
 @contextmanager
 def never_collected() -> Iterator[None]:
-    """Later collections, of which DeepSpeed asks for many, skip what is imported here.
+    """Freezes what the block imports, so that DeepSpeed's many garbage collections skip it.
 
-    They also skip all else that is alive by then, so this is only for the start of our own
+    They also skip everything else that is alive by then, so use this only at the start of our own
     processes.
     """
     modules = len(sys.modules)
@@ -55,7 +55,7 @@ def never_collected() -> Iterator[None]:
 
 @contextmanager
 def hidden(package: str) -> Iterator[None]:
-    """To a library that looks for it, the package seems not to be installed."""
+    """Makes a package look uninstalled to libraries that probe for it during the block."""
     imported = sys.modules.pop(package, None)
     sys.modules[package] = None  # type: ignore[assignment]
     try:
@@ -74,8 +74,8 @@ class Terminated(SystemExit):
 
 @contextmanager
 def handled(number: int, handler: Any) -> Iterator[None]:
-    """Afterwards the earlier handler is back, whoever has set one meanwhile."""
-    if threading.current_thread() is not threading.main_thread():  # only that one may set them
+    """Sets a signal handler for a block, then restores the earlier one whatever was set since."""
+    if threading.current_thread() is not threading.main_thread():  # only it may set handlers
         yield
         return
     earlier = signal.signal(number, handler)
@@ -87,7 +87,7 @@ def handled(number: int, handler: Any) -> Iterator[None]:
 
 @contextmanager
 def sigterm_as_ctrl_c() -> Iterator[None]:
-    """SIGTERM does what Ctrl-C would at that moment, and the work ends with `Terminated`."""
+    """Makes SIGTERM act as Ctrl-C would at that moment, and then raises `Terminated`."""
     has_come = False
 
     def interrupt(_: int, frame: Any) -> None:

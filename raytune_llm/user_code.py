@@ -21,7 +21,7 @@ from raytune_llm.errors import UserError, is_out_of_memory
 
 @dataclass(frozen=True)
 class UserFunction:
-    """It carries its file's text, so a worker on any node can load it."""
+    """A reference to a user's function. It carries its file's source, so any node can load it."""
 
     origin: str  # a path, or a module's name
     name: str
@@ -48,6 +48,7 @@ class UserFunction:
         return f"{self.origin}:{self.name}"
 
     def on_this_node(self) -> "UserFunction":
+        """With the Python files beside it copied to this node, so that its imports work."""
         if self.source is None or self.neighbours:
             return self
         from raytune_llm.storage.copies import local_copy  # pyarrow is slow to import
@@ -56,11 +57,11 @@ class UserFunction:
         return replace(self, neighbours=str(local_copy(Location(self.origin).parent, ["*.py"])))
 
     def load(self) -> Callable[..., Any]:
-        """What the function raises is shown as the user's own mistake, with their traceback."""
+        """The function, wrapped so that what it raises becomes a UserError with its traceback."""
         return self.blamed()(self.get())
 
     def get(self) -> Callable[..., Any]:
-        """The function itself. A class gives an instance."""
+        """The unwrapped function. A class is instantiated."""
         if (folder := self.on_this_node().neighbours) and folder not in sys.path:
             sys.path.append(folder)
         with self.blamed():
@@ -78,16 +79,17 @@ class UserFunction:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
+        """Turns an exception in the block into a UserError that names this function."""
         try:
             yield
         except Exception as error:
-            if is_out_of_memory(error):  # a shorter pass may mend that
+            if is_out_of_memory(error):  # a smaller micro-batch may fix that
                 raise
             raise UserError(f"{self} failed.\n{users_traceback(error)}") from None
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frames that lead to their code."""
+    """The error's traceback without our frames, so that only the user's code shows."""
     shown = traceback.TracebackException.from_exception(error)
     ours = tuple(str(Path(file).parent) for file in (__file__, importlib.__file__))
     plumbing = (*ours, contextlib.__file__, str(Path(contextlib.__file__).with_name("asyncio")))
@@ -97,7 +99,7 @@ def users_traceback(error: BaseException) -> str:
 
 @cache
 def _run(origin: str, source: str) -> ModuleType:
-    """Once, so that a file's functions share its globals, and its objects can be pickled."""
+    """Executes a file once, so that its functions share globals and its objects can be pickled."""
     name = f"raytune_llm_user_{hashlib.sha256(ascii(origin).encode()).hexdigest()[:8]}"
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = origin

@@ -1,4 +1,4 @@
-"""The config of `raytune-llm eval`: a benchmark, or answers to a dataset."""
+"""Config of `raytune-llm eval`: a multiple-choice benchmark, or generation on a dataset."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -18,25 +18,30 @@ Language = Literal["en", "zh"]
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings:
     task: str | None = option(
-        None, help="mmlu, ceval, cmmlu, or a multiple-choice file or folder of yours.", min_length=1
+        None,
+        help="Multiple-choice benchmark: mmlu, ceval, cmmlu, or a file or folder of your own.",
+        min_length=1,
     )
     task_dir: str | None = option(
-        None, help="The folder or zip that holds it (default: ./evaluation, else the hub)."
+        None,
+        help="Folder or zip file that holds the benchmark (default: ./evaluation, else the hub).",
     )
-    subjects: tuple[str, ...] = option((), help="Only these (default: all).")
+    subjects: tuple[str, ...] = option(
+        (), help="Subjects of the benchmark to evaluate (default: all)."
+    )
     lang: Language | None = option(
-        None, help="The language of the prompt (default: zh for ceval and cmmlu, else en)."
+        None, help="Language of the benchmark's prompt (default: zh for ceval and cmmlu, else en)."
     )
-    n_shot: int = option(5, help="Solved questions that come before each one.", ge=0)
+    n_shot: int = option(5, help="Number of solved examples (shots) before each question.", ge=0)
     cutoff_len: int | None = option(
-        None, help="The most tokens in a prompt (default: what the model takes).", ge=2
+        None, help="Maximum tokens in a prompt (default: the model's context length).", ge=2
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OutputSettings:
     save_dir: str | None = option(
-        None, help="A new folder for the results (default: saves/eval-<date>-<time>).", min_length=1
+        None, help="New folder for the results (default: saves/eval-<date>-<time>).", min_length=1
     )
 
 
@@ -60,9 +65,9 @@ def check_eval(config: EvalConfig) -> None:
         )
     if config.benchmark.task:
         sections = config.generation, config.prediction, config.rewards, config.servers
-        idle = [key for section in (*sections, config.data) for key in changed(section)]
-        idle = [key for key in idle if key not in ("split", "max_samples")]
-        warn_of_unused(dict.fromkeys(idle, "`task` compares the options' letters"))
+        keys = [key for section in (*sections, config.data) for key in changed(section)]
+        keys = [key for key in keys if key not in ("split", "max_samples")]
+        warn_of_unused(dict.fromkeys(keys, "`task` compares the options' letters"))
         return
     for url in filter(is_url, config.rewards.reward_model):
         refuse_password(url)

@@ -1,8 +1,9 @@
-"""The sections of settings that every stage has. Their keys share one flat namespace."""
+"""Settings of the training workers, and of the models deployed on Ray Serve."""
 
 from dataclasses import dataclass
 
 from raytune_llm.config.option import option
+from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
 
 
@@ -10,25 +11,34 @@ from raytune_llm.errors import UserError
 class ClusterSettings:
     num_workers: int | tuple[int, int] | None = option(
         None,
-        help="Training processes, or a range such as 2-8 that follows the cluster (default: one "
-        "per GPU, or one on all the cores).",
+        help="Number of training processes, or an elastic range such as 2-8 that follows the "
+        "cluster's size (default: one per GPU, or one on all the cores).",
     )
-    sequence_parallel_size: int = option(1, help="Workers that share each sequence.", ge=1)
+    sequence_parallel_size: int = option(
+        1, help="Number of workers that each sequence is split across.", ge=1
+    )
     resources_per_worker: dict[str, float] = option(
         {}, help="Ray resources of each worker, such as {GPU: 1} or {CPU: 4}."
     )
     deepspeed: str = option(
-        "zero1", help="zero0 to zero3, zero2_offload, zero3_offload, or a DeepSpeed JSON file."
+        "zero1",
+        help="DeepSpeed config: a preset (zero0 to zero3, zero2_offload, zero3_offload) or a JSON "
+        "file.",
     )
     device_memory: float | None = option(
-        None, help="GiB that the memory estimate must fit in (default: this machine's).", gt=0
+        None,
+        help="Device memory, in GiB, that the memory estimate must fit in (default: this "
+        "machine's).",
+        gt=0,
     )
     resource_timeout: float = option(
         900.0, help="Seconds to wait for new nodes, or for resources that other jobs hold.", gt=0
     )
-    max_failures: int = option(3, help="Restarts after a fault; -1 is no limit.", ge=-1)
+    max_failures: int = option(
+        3, help="Maximum number of restarts after a fault; -1 is no limit.", ge=-1
+    )
     stall_timeout: float = option(
-        1800.0, help="Seconds that a worker may stand still before it is replaced.", gt=0
+        1800.0, help="Seconds that a worker may make no progress before it is replaced.", gt=0
     )
 
     @property
@@ -43,15 +53,21 @@ class ClusterSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Deployment:
+    """The replicas and resources of one role, such as the policy or the reward model."""
+
     num_replicas: int | tuple[int, int] = option(
-        1, help="Copies of the model, or a range such as 1-4 that follows the load."
+        1, help="Number of replicas, or a range such as 1-4 that autoscales with the load."
     )
-    target_requests: int = option(16, help="The load for each replica that a range aims at.", ge=1)
+    target_requests: int = option(
+        16, help="Ongoing requests per replica that autoscaling aims at.", ge=1
+    )
     num_gpus: float | None = option(
-        None, help="GPUs for each replica (default: a share of one, if there is any).", ge=0
+        None, help="GPUs for each replica (default: a fraction of one, if there is any).", ge=0
     )
     num_cpus: float = option(0.0, help="CPUs reserved for each replica.", ge=0)
-    local: bool | None = option(None, help="Run it inside each worker, and not on Ray Serve.")
+    local: bool | None = option(
+        None, help="Run it inside each training worker, instead of on Ray Serve."
+    )
 
     def __post_init__(self) -> None:
         if not 1 <= self.fewest <= self.most:
@@ -70,17 +86,43 @@ class Deployment:
 
 @dataclass(frozen=True, kw_only=True)
 class Deployments:
-    policy: Deployment = option(Deployment(), help="Samples answers.")
-    reward: Deployment = option(Deployment(), help="Scores them.")
-    reference: Deployment = option(Deployment(), help="The policy as the run found it.")
-    teacher: Deployment = option(Deployment(), help="The model that is distilled.")
-    functions: Deployment = option(Deployment(), help="Runs reward functions and the scheduler.")
+    policy: Deployment = option(
+        Deployment(), help="Deployment of the policy, which samples completions."
+    )
+    reward: Deployment = option(
+        Deployment(), help="Deployment of the reward models, which score completions."
+    )
+    reference: Deployment = option(
+        Deployment(),
+        help="Deployment of the reference model: by default the policy as it was before training.",
+    )
+    teacher: Deployment = option(
+        Deployment(), help="Deployment of the teacher model in distillation."
+    )
+    functions: Deployment = option(
+        Deployment(), help="Deployment that runs reward functions and the multi-turn scheduler."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeploymentSettings:
     deployments: Deployments = option(
         Deployments(),
-        help="`num_replicas`, `target_requests`, `num_gpus`, `num_cpus` or `local` of `policy`, "
-        "`reward`, `reference`, `teacher` and `functions`.",
+        help="Ray Serve settings (`num_replicas`, `target_requests`, `num_gpus`, `num_cpus`, "
+        "`local`) for each role: `policy`, `reward`, `reference`, `teacher` and `functions`.",
     )
+
+
+def check_cluster(cluster: ClusterSettings) -> None:
+    read_zero_config(cluster.deepspeed)
+    for name, amount in cluster.resources_per_worker.items():
+        if amount < 0:
+            raise UserError(f"`resources_per_worker.{name}` cannot be negative.")
+    if cluster.resources_per_worker.get("GPU", 0) > 1:
+        raise UserError("A worker trains on one GPU. Raise `num_workers` to use more of them.")
+    size = cluster.sequence_parallel_size
+    fewest, most = cluster.worker_range or (size, size)
+    if not 1 <= fewest <= most:
+        raise UserError("`num_workers` must be at least 1, or a rising range such as 2-8.")
+    if fewest % size or most % size:
+        raise UserError(f"`num_workers` must be a multiple of `sequence_parallel_size` {size}.")

@@ -1,26 +1,33 @@
-"""The config of each command that does not train."""
+"""The table of commands that do not train, and the configs of `export` and `ui`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from raytune_llm.config.benchmark import EvalConfig, Language
 from raytune_llm.config.data import TemplateSettings
-from raytune_llm.config.model import ModelSettings
-from raytune_llm.config.option import option
+from raytune_llm.config.model import ModelSettings, check_bits, unused_in_model
+from raytune_llm.config.option import changed, option, warn_of_unused
+from raytune_llm.config.paths import output_path, user_folder
 from raytune_llm.config.serve import InferConfig, ServeConfig
+from raytune_llm.errors import UserError
 
-LAUNCH_VARIABLE = "RAYTUNE_LLM_LAUNCH"  # how a process that the UI starts gets its keys
+LAUNCH_VARIABLE = "RAYTUNE_LLM_LAUNCH"  # passes the config to a job that the UI starts
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     export_dir: str = option(
-        help="The folder to write, as a path or a URI. It must be new or empty.", min_length=1
+        help="Folder to write the merged model to, as a path or a URI. It must be new or empty.",
+        min_length=1,
     )
-    export_size: float = option(5.0, help="The largest shard, in GB.", ge=1e-6)
-    push_to_hub: bool = option(False, help="Upload the folder to `hub_model_id`.")
-    hub_model_id: str | None = option(None, help="The repository, as owner/name.")
-    hub_private_repo: bool = option(True, help="Whether a new repository is private.")
+    export_size: float = option(5.0, help="Maximum size of a weight shard, in GB.", ge=1e-6)
+    push_to_hub: bool = option(
+        False, help="Upload the exported folder to `hub_model_id` on Hugging Face."
+    )
+    hub_model_id: str | None = option(
+        None, help="Hugging Face repository to upload to, as owner/name."
+    )
+    hub_private_repo: bool = option(True, help="Whether a newly created repository is private.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,30 +37,48 @@ class ExportConfig:
     export: ExportSettings
 
 
+def check_export(config: ExportConfig) -> None:
+    check_bits(config)
+    export, unused = config.export, unused_in_model(config.model)
+    if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
+        raise UserError("`push_to_hub` needs `hub_model_id`, written as owner/name.")
+    if export.push_to_hub and "://" in user_folder(export.export_dir):
+        raise UserError("`push_to_hub` uploads from a disk, and `export_dir` is a URI.")
+    if not export.push_to_hub:
+        output_path("export_dir", export.export_dir)
+        unused |= dict.fromkeys(changed(export, "hub_"), "`push_to_hub` is off")
+    keys = changed(config.model, "flash_attn", "upcast_layernorm")
+    unused |= dict.fromkeys(keys, "an export holds only weights")
+    warn_of_unused(unused)
+
+
 @dataclass(frozen=True, kw_only=True)
 class UiSettings:
-    host: str = option("127.0.0.1", help="The address to listen on.", min_length=1)
-    port: int = option(7860, help="Its port.", ge=1, le=65535)
-    username: str = option("admin", help="The name to log in with.", min_length=1)
+    host: str = option("127.0.0.1", help="Address that the UI listens on.", min_length=1)
+    port: int = option(7860, help="Port that the UI listens on.", ge=1, le=65535)
+    username: str = option("admin", help="User name for logging in to the UI.", min_length=1)
     password: str | None = option(
         None,
-        help="Needed on any address but loopback (default: RAYTUNE_LLM_UI_PASSWORD).",
+        help="Password for logging in to the UI. Required on any address but loopback (default: "
+        "RAYTUNE_LLM_UI_PASSWORD).",
         secret=True,
     )
-    lang: Language = option("en", help="The language that a page starts in.")
+    lang: Language = option("en", help="Language that the UI starts in.")
     address: str | None = option(
         None,
-        help="The dashboard of the Ray cluster that runs the jobs, such as http://127.0.0.1:8265 "
+        help="Dashboard URL of the Ray cluster that runs the jobs, such as http://127.0.0.1:8265 "
         "(default: RAY_API_SERVER_ADDRESS or RAY_ADDRESS, else a cluster of its own).",
     )
     saves_dir: str | None = option(
         None,
-        help="The folder or URI that holds the runs (default: RAYTUNE_LLM_SAVES, else saves).",
+        help="Folder or URI that holds the runs (default: RAYTUNE_LLM_SAVES, else saves).",
         min_length=1,
     )
-    data_dir: str = option("data", help="The folder whose files may be read as data.", min_length=1)
-    demo_mode: bool = option(False, help="Read-only: nothing can be started, stopped or loaded.")
-    demo_model: str | None = option(None, help="The model that the chat has in `demo_mode`.")
+    data_dir: str = option("data", help="Folder whose files the UI may read as data.", min_length=1)
+    demo_mode: bool = option(
+        False, help="Make the UI read-only: nothing can be started, stopped or loaded."
+    )
+    demo_model: str | None = option(None, help="Model to chat with in `demo_mode`.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,14 @@
-"""The settings that say which rows are read, and what becomes of them."""
+"""Settings of the data: sources, chat template, length, order and loss masking."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import (
+    Unused,
+    changed,
+    option,
+)
+from raytune_llm.errors import UserError
 
 Truncation = Literal["delete", "left", "right", "split"]
 MixStrategy = Literal["concat", "interleave_under", "interleave_over", "interleave_once"]
@@ -11,66 +16,110 @@ LossScale = Literal["default", "last_round", "all"]
 
 
 @dataclass(frozen=True, kw_only=True)
+class TemplateSettings:
+    template: str | None = option(
+        None, help="Chat template: a name or a .jinja file (default: the model's own)."
+    )
+    default_system: str | None = option(
+        None, help="System prompt for conversations that have none."
+    )
+    enable_thinking: bool | None = option(
+        None, help="Whether responses start with reasoning (default: as the chat template has it)."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SourceSettings:
     dataset: tuple[str, ...] = option(
-        (), help="The rows: files, folders, globs, URIs, hub ids or registry names."
+        (),
+        help="Datasets to read: files, folders, globs, URIs, hub ids or names in "
+        "dataset_info.json.",
     )
-    dataset_dir: str = option("data", help="The folder that holds dataset_info.json.", min_length=1)
-    subset: str | None = option(None, help="The subset of hub datasets; or write `id:subset`.")
-    split: str | None = option(None, help="The split of hub datasets and folders (default: train).")
+    dataset_dir: str = option("data", help="Folder that holds dataset_info.json.", min_length=1)
+    subset: str | None = option(
+        None, help="Subset (configuration) of hub datasets; or write `id:subset`."
+    )
+    split: str | None = option(
+        None, help="Split to read from hub datasets and folders (default: train)."
+    )
     columns: dict[str, str] = option(
-        {}, help="The column that holds each field, such as {prompt: ask, response: reply}."
+        {}, help="Dataset column that holds each field, such as {prompt: ask, response: reply}."
     )
-    max_samples: int | None = option(None, help="Read only this many rows of each dataset.", ge=1)
+    max_samples: int | None = option(
+        None, help="Read only the first this many rows of each dataset.", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSettings(SourceSettings):
-    streaming: bool = option(False, help="Read and tokenise while training. It needs `max_steps`.")
-    tokenized_path: str | None = option(None, help="A folder that keeps tokenised data for reuse.")
-    overwrite_cache: bool = option(False, help="Tokenise again, and replace what was kept.")
+    streaming: bool = option(
+        False, help="Read and tokenise the data while training. Requires `max_steps`."
+    )
+    tokenized_path: str | None = option(
+        None, help="Folder that caches tokenised data for later runs."
+    )
+    overwrite_cache: bool = option(
+        False, help="Tokenise again, and replace the cache in `tokenized_path`."
+    )
     preprocessing_num_workers: int | None = option(
-        None, help="Processes that tokenise at once (default: one per free core).", ge=1
+        None, help="Number of processes that tokenise (default: one per free core).", ge=1
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class LengthSettings:
-    cutoff_len: int = option(2048, help="The most tokens in a sequence.", ge=2)
+    cutoff_len: int = option(2048, help="Maximum length of a sequence, in tokens.", ge=2)
     truncation_strategy: Truncation | None = option(
-        None, help="What becomes of a longer row (default: split plain text, delete the rest)."
+        None,
+        help="What to do with a row longer than `cutoff_len` (default: split plain text, delete "
+        "any other row).",
     )
-    reserved_label_len: int = option(1, help="The least room that a cut leaves an answer.", ge=1)
+    reserved_label_len: int = option(
+        1, help="Minimum number of tokens that truncation leaves for the response.", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class OrderSettings:
-    mix_strategy: MixStrategy = option("concat", help="How several datasets become one.")
+    mix_strategy: MixStrategy = option(
+        "concat", help="How several datasets are combined: concatenated or interleaved."
+    )
     interleave_probs: tuple[float, ...] = option(
-        (), help="A weight for each dataset when interleaving (default: in rotation)."
+        (), help="Sampling weight of each dataset when interleaving (default: round robin)."
     )
     num_samples: int | None = option(
-        None, help="Draw this many rows of each dataset, repeating rows if it has fewer.", ge=1
+        None, help="Sample this many rows from each dataset, repeating rows if it has fewer.", ge=1
     )
-    disable_shuffling: bool = option(False, help="Train in file order.")
-    buffer_size: int = option(16384, help="Rows shuffled together under `streaming`.", ge=1)
+    disable_shuffling: bool = option(
+        False, help="Train on the rows in file order, without shuffling."
+    )
+    buffer_size: int = option(
+        16384, help="Size of the shuffle buffer under `streaming`, in rows.", ge=1
+    )
     packing: bool = option(
         False,
-        help="Fill each step with global_batch_size x cutoff_len tokens of whole rows. On in pt.",
+        help="Fill each step with whole rows, up to global_batch_size x cutoff_len tokens. On by "
+        "default in pt.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class MaskSettings:
     loss_scale: LossScale = option(
-        "default", help="What is trained: every answer, the last answer, or all the tokens."
+        "default",
+        help="Tokens that the loss covers: every assistant turn, the last assistant turn, or all "
+        "tokens.",
     )
-    mask_history: bool = option(False, help="The same as `loss_scale: last_round`.")
-    train_on_prompt: bool = option(False, help="The same as `loss_scale: all`.")
+    mask_history: bool = option(
+        False, help="Train only on the last assistant turn, as `loss_scale: last_round` does."
+    )
+    train_on_prompt: bool = option(
+        False, help="Train on the prompt's tokens too, as `loss_scale: all` does."
+    )
 
     @property
     def asked(self) -> set[LossScale]:
-        """What the three keys ask for. More than one is a contradiction."""
+        """The loss scales that the three options ask for. More than one is a contradiction."""
         scales: dict[LossScale, bool] = {
             "last_round": self.mask_history,
             "all": self.train_on_prompt,
@@ -82,14 +131,34 @@ class MaskSettings:
         return next(iter(self.asked), "default")
 
 
-@dataclass(frozen=True, kw_only=True)
-class TemplateSettings:
-    template: str | None = option(
-        None, help="A template's name or a .jinja file (default: the model's own chat template)."
-    )
-    default_system: str | None = option(
-        None, help="The system prompt of conversations that have none."
-    )
-    enable_thinking: bool | None = option(
-        None, help="Whether answers start with reasoning (default: as the template has it)."
-    )
+def check_data(data: DataSettings, length: LengthSettings, order: OrderSettings) -> Unused:
+    if length.reserved_label_len >= length.cutoff_len:
+        raise UserError("`reserved_label_len` leaves no room for a prompt. Raise `cutoff_len`.")
+    weights, datasets = order.interleave_probs, len(data.dataset)
+    if weights and order.mix_strategy == "concat":
+        raise UserError("`interleave_probs` needs a `mix_strategy` such as interleave_over.")
+    if weights and (len(weights) != datasets or min(weights) <= 0):
+        raise UserError(f"`interleave_probs` needs {datasets} weights above 0, one per dataset.")
+
+    truncates = length.truncation_strategy in ("left", "right")
+    # Each option's section, whether it takes effect, and the reason if it does not.
+    conditions = {
+        "overwrite_cache": (data, data.tokenized_path, "`tokenized_path` is not set"),
+        "preprocessing_num_workers": (data, not data.streaming, "`streaming` is on"),
+        "reserved_label_len": (length, truncates, "`truncation_strategy` is not left or right"),
+        "mix_strategy": (order, datasets > 1, "there is one dataset"),
+        "buffer_size": (order, data.streaming, "without `streaming` all rows are shuffled"),
+    }
+    return {
+        key: reason
+        for key, (section, is_met, reason) in conditions.items()
+        if changed(section, key) and not is_met
+    }
+
+
+def check_masking(masking: MaskSettings) -> None:
+    if len(masking.asked) > 1:
+        raise UserError(
+            "`mask_history`, `train_on_prompt` and `loss_scale` ask for different tokens to be "
+            "trained. Keep one of them."
+        )

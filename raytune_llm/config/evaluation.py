@@ -1,12 +1,20 @@
-"""The settings that say what is evaluated, what follows from it, and who is told."""
+"""Settings of evaluation during training, of best-model selection and of experiment trackers."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import (
+    Unused,
+    changed,
+    option,
+    require_count_or_share,
+    require_package,
+)
+from raytune_llm.errors import UserError
 
 Tracker = Literal["none", "tensorboard", "wandb", "mlflow", "swanlab"]
 
+_BEST_MODEL_KEYS = ("load_best_model_at_end", "early_stopping_steps")
 TRACKER_PACKAGES = {
     "tensorboard": "tensorboardX",
     "wandb": "wandb",
@@ -17,33 +25,51 @@ TRACKER_PACKAGES = {
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSettings:
-    eval_dataset: tuple[str, ...] = option((), help="What to evaluate on, named as `dataset` is.")
+    eval_dataset: tuple[str, ...] = option(
+        (), help="Datasets to evaluate on, named as in `dataset`."
+    )
     eval_split: str | None = option(
-        None, help="Its split (default: the first of validation, test and train that it has)."
+        None,
+        help="Split of `eval_dataset` (default: the first of validation, test and train that it "
+        "has).",
     )
     val_size: float = option(
-        0.0, help="Rows of `dataset` to hold out instead: a count, or below 1 a share.", ge=0
+        0.0,
+        help="Rows of `dataset` to hold out for evaluation, instead of `eval_dataset`: a count, "
+        "or below 1 a fraction.",
+        ge=0,
     )
     eval_steps: int | float | None = option(
         None,
-        help="Steps between evaluations, or below 1 a share of all steps (default: an epoch).",
+        help="Steps between evaluations, or below 1 a fraction of all steps (default: one epoch).",
         gt=0,
     )
-    eval_on_start: bool = option(False, help="Evaluate before the first step too.")
-    do_train: bool = option(True, help="If false, only evaluate or predict, and save no model.")
+    eval_on_start: bool = option(False, help="Also evaluate before the first step.")
+    do_train: bool = option(
+        True, help="Whether to train. If false, only evaluate or predict, and save no model."
+    )
     do_eval: bool | None = option(
-        None, help="Evaluate after each epoch and at the end (default: if there are rows for it)."
+        None,
+        help="Evaluate after each epoch and at the end (default: on if there is evaluation data).",
     )
-    do_predict: bool = option(False, help="Write the final model's figures for each evaluated row.")
-    load_best_model_at_end: bool = option(False, help="Save the model of the best evaluation.")
+    do_predict: bool = option(
+        False, help="Write the final model's metrics for each evaluation row."
+    )
+    load_best_model_at_end: bool = option(
+        False, help="Save the model from the best evaluation, instead of the last one."
+    )
     early_stopping_steps: int | None = option(
-        None, help="Stop after this many evaluations with no new best.", ge=1
+        None, help="Stop after this many evaluations without improvement.", ge=1
     )
-    metric_for_best_model: str = option("loss", help="What those two go by.", min_length=1)
+    metric_for_best_model: str = option(
+        "loss",
+        help="Metric that `load_best_model_at_end` and `early_stopping_steps` compare.",
+        min_length=1,
+    )
     greater_is_better: bool | None = option(
         None,
-        help="Its direction (default: down for a loss, a perplexity, a divergence, a length or the "
-        "rejected answers' reward, else up).",
+        help="Whether a higher `metric_for_best_model` is better (default: false for a loss, a "
+        "perplexity, a divergence, a length or the rejected responses' reward, else true).",
     )
 
     @property
@@ -58,16 +84,20 @@ class EvalSettings:
 @dataclass(frozen=True, kw_only=True)
 class PredictSettings:
     predict_with_generate: bool = option(
-        False, help="Have the final model answer the evaluated rows, and score BLEU and ROUGE."
+        False,
+        help="Generate a response to each evaluation row with the final model, and score BLEU and "
+        "ROUGE.",
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings:
     report_to: tuple[Tracker, ...] = option(
-        (), help="Any of tensorboard, wandb, mlflow and swanlab."
+        (), help="Experiment trackers to log to: any of tensorboard, wandb, mlflow and swanlab."
     )
-    run_name: str | None = option(None, help="The run's name there (default: its folder's).")
+    run_name: str | None = option(
+        None, help="Name of the run in experiment trackers (default: its folder's name)."
+    )
 
     @property
     def trackers(self) -> list[str]:
@@ -75,5 +105,48 @@ class ReportSettings:
 
 
 def is_better_low(metric: str) -> bool:
+    """Whether a lower value of this metric is better, when `greater_is_better` is unset."""
     endings = ("loss", "perplexity", "divergence", "kl", "rewards/rejected")
     return metric.endswith(endings) or metric.startswith(("loss/", "completions/"))
+
+
+def check_evaluation(evaluation: EvalSettings, has_dataset: bool) -> Unused:
+    require_count_or_share("eval_steps", evaluation.eval_steps or 0)
+    if evaluation.eval_dataset and evaluation.val_size:
+        raise UserError("`eval_dataset` and `val_size` exclude each other. Keep one of them.")
+    if not has_dataset and (evaluation.do_train or not evaluation.eval_dataset):
+        raise UserError(
+            "`dataset` is required: files, folders, globs, URIs, hub ids or registry names."
+        )
+    if not evaluation.has_rows:
+        needing = ("eval_steps", "eval_on_start", "do_eval", "do_predict", *_BEST_MODEL_KEYS)
+        asked = [key for key in needing if getattr(evaluation, key)]
+        asked += changed(evaluation, "do_train")
+        if asked:
+            raise UserError(
+                f"`{asked[0]}` needs rows to evaluate. Set `val_size` or `eval_dataset`."
+            )
+    if evaluation.seeks_best and evaluation.do_eval is False and not evaluation.eval_steps:
+        raise UserError(
+            "There is no best model without evaluations. Set `do_eval` or `eval_steps`."
+        )
+    require_count_or_share("val_size", evaluation.val_size)
+
+    unused: Unused = {}
+    if not evaluation.seeks_best:
+        keys = changed(evaluation, "metric_", "greater_")
+        unused |= dict.fromkeys(keys, f"neither `{'` nor `'.join(_BEST_MODEL_KEYS)}` is set")
+    if not evaluation.do_train:
+        keys = changed(evaluation, *_BEST_MODEL_KEYS)
+        keys += ["dataset"] * bool(has_dataset and evaluation.eval_dataset)
+        unused |= dict.fromkeys(keys, "`do_train` is false")
+    if not evaluation.eval_dataset:
+        unused |= dict.fromkeys(changed(evaluation, "eval_split"), "`eval_dataset` is not set")
+    return unused
+
+
+def check_reports(reports: ReportSettings) -> Unused:
+    for name in reports.trackers:
+        require_package(TRACKER_PACKAGES[name], f"`report_to: {name}`", name)
+    keys = [] if reports.trackers else changed(reports, "run_name")
+    return dict.fromkeys(keys, "`report_to` is not set")

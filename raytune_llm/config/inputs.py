@@ -22,12 +22,12 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_][\w.-]*=")
 _OPTIONS = [each for config in (STAGES | COMMANDS).values() for each in options_of(config).values()]
 _SWITCHES = {"bf16", "fp16", "flash_attn"}
 _SWITCHES |= {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
-# Nothing reads the value of an idle key, so an assignment that it took would be lost unseen.
+# An ignored key counts as a switch, or it would silently swallow a `key=value` that follows it.
 _SWITCHES |= IGNORED.keys() - {option.name for option in _OPTIONS}
 
 
 def read_file(name: str | PathLike[str] | None) -> Keys:
-    """No file gives no keys."""
+    """The keys of a YAML or JSON config file. Empty if no file is named."""
     if not name:
         return {}
     path = user_path(fspath(name))

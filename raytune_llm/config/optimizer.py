@@ -1,4 +1,4 @@
-"""The settings of the optimiser and of the learning rate."""
+"""Settings of the optimiser and of the learning-rate schedule."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,7 +6,13 @@ from typing import Literal
 from raytune_llm.config.model import (
     TuningSettings,
 )
-from raytune_llm.config.option import option, require_package
+from raytune_llm.config.option import (
+    Unused,
+    changed,
+    option,
+    require_count_or_share,
+    require_package,
+)
 from raytune_llm.errors import UserError
 
 ScheduleName = Literal[
@@ -35,52 +41,69 @@ SCHEDULE_KEYS: dict[ScheduleName, set[str]] = {
 @dataclass(frozen=True, kw_only=True)
 class OptimizerSettings:
     learning_rate: float | None = option(
-        None, help="The peak rate (default: 1e-4 for an adapter, 1e-5 otherwise).", ge=0
+        None, help="Peak learning rate (default: 1e-4 for an adapter, 1e-5 otherwise).", ge=0
     )
-    lr_scheduler_type: ScheduleName = option("linear", help="How the rate changes over the run.")
+    lr_scheduler_type: ScheduleName = option("linear", help="Learning-rate schedule.")
     lr_scheduler_kwargs: dict[str, float] = option(
-        {}, help="That schedule's own arguments, such as {min_lr_rate: 0.1}."
+        {}, help="Arguments of the learning-rate schedule, such as {min_lr_rate: 0.1}."
     )
-    warmup_steps: float = option(0.0, help="Steps of warm-up, or below 1 a share of the run.", ge=0)
-    weight_decay: float = option(0.0, help="Decoupled decay; biases and norms have none.", ge=0)
-    max_grad_norm: float = option(1.0, help="Clip the gradient to this norm; 0 does not.", ge=0)
+    warmup_steps: float = option(
+        0.0, help="Steps of learning-rate warm-up, or below 1 a fraction of all steps.", ge=0
+    )
+    weight_decay: float = option(
+        0.0, help="Decoupled weight decay. Biases and norm weights are exempt.", ge=0
+    )
+    max_grad_norm: float = option(
+        1.0, help="Clip the gradient to this norm; 0 disables clipping.", ge=0
+    )
     optim: Literal["adamw_torch", "adamw_8bit"] = option(
         "adamw_torch",
-        help="AdamW with its state in 32 or 8 bits.",
+        help="Optimiser: AdamW with 32-bit or 8-bit state.",
         aliases={
             "adamw": "adamw_torch",
             "adamw_torch_fused": "adamw_torch",
             "adamw_bnb_8bit": "adamw_8bit",
         },
     )
-    adam_beta1: float = option(0.9, help="AdamW's memory of the gradient.", ge=0, lt=1)
-    adam_beta2: float = option(0.999, help="AdamW's memory of its square.", ge=0, lt=1)
-    adam_epsilon: float = option(1e-8, help="Added to AdamW's denominator.", gt=0)
+    adam_beta1: float = option(0.9, help="Decay rate of AdamW's first moment.", ge=0, lt=1)
+    adam_beta2: float = option(0.999, help="Decay rate of AdamW's second moment.", ge=0, lt=1)
+    adam_epsilon: float = option(1e-8, help="Constant added to AdamW's denominator.", gt=0)
     loraplus_lr_ratio: float | None = option(
-        None, help="LoRA+: the rate of the B matrices, as a multiple of the others'.", gt=0
+        None, help="LoRA+: learning rate of the B matrices, as a multiple of `learning_rate`.", gt=0
     )
-    use_muon: bool = option(False, help="Update the layers' matrices with Muon.")
-    use_galore: bool = option(False, help="Keep AdamW's state for those matrices at a low rank.")
-    galore_rank: int = option(16, help="That rank.", ge=1)
-    galore_update_interval: int = option(200, help="Updates between new projections.", ge=1)
-    galore_scale: float = option(2.0, help="Multiplies the projected update.", gt=0)
+    use_muon: bool = option(
+        False, help="Update the layers' weight matrices with the Muon optimiser."
+    )
+    use_galore: bool = option(
+        False, help="GaLore: keep AdamW's state for the layers' weight matrices at a low rank."
+    )
+    galore_rank: int = option(16, help="Rank of GaLore's gradient projection.", ge=1)
+    galore_update_interval: int = option(
+        200, help="Optimiser steps between updates of GaLore's projection.", ge=1
+    )
+    galore_scale: float = option(
+        2.0, help="Factor that multiplies GaLore's projected update.", gt=0
+    )
 
 
-def check_optimizer(optimizer: OptimizerSettings, tuning: TuningSettings) -> None:
+def check_optimizer(optimizer: OptimizerSettings, tuning: TuningSettings) -> Unused:
+    require_count_or_share("warmup_steps", optimizer.warmup_steps)
+    _check_schedule(optimizer)
     if optimizer.loraplus_lr_ratio and tuning.finetuning_type != "lora":
         raise UserError("`loraplus_lr_ratio` needs `finetuning_type: lora`.")
     if optimizer.optim == "adamw_8bit":
         require_package("bitsandbytes", "`optim: adamw_8bit`", "bitsandbytes")
     if not optimizer.use_galore:
-        return
+        return dict.fromkeys(changed(optimizer, "galore_"), "`use_galore` is off")
     if tuning.makes_adapter:
         raise UserError("`use_galore` replaces an adapter. Set `finetuning_type: full`, or freeze.")
     if optimizer.use_muon:
         raise UserError("`use_galore` and `use_muon` exclude each other. Keep one of them.")
     require_package("galore_torch", "`use_galore`", "galore")
+    return {}
 
 
-def check_schedule(optimizer: OptimizerSettings) -> None:
+def _check_schedule(optimizer: OptimizerSettings) -> None:
     name, given = optimizer.lr_scheduler_type, optimizer.lr_scheduler_kwargs
     known = SCHEDULE_KEYS.get(name, set())
     if unknown := given.keys() - known:

@@ -1,7 +1,11 @@
-"""Declaring a setting, and small helpers for reading settings.
+"""Declaring an option, and the helpers that the settings' checks share.
 
-Settings are plain dataclasses, so the numerical core needs no validation library. `parse` reads
+A settings class (a "section") is a plain dataclass, so the numerical core needs no validation
+library. A config is a dataclass of sections, whose options share one flat namespace. `parse` reads
 the help text and the bounds that `option` attaches to each field.
+
+A `check_*` function raises UserError for options that contradict each other, and returns those that
+are set to no effect.
 """
 
 import logging
@@ -12,10 +16,9 @@ from typing import Any, Literal, get_args, get_origin
 
 from raytune_llm.errors import UserError
 
-Unused = dict[str, str]  # the keys that have no effect, each with the reason
-
-
 log = logging.getLogger(__name__)
+
+Unused = dict[str, str]  # the options that have no effect, each with the reason
 
 
 def option(
@@ -39,13 +42,13 @@ def option(
 
 
 def options_of(config: Any) -> dict[str, Field[Any]]:
-    """Every key of a config class, whose own fields are its sections."""
+    """Every option of a config class, from all its sections, by name."""
     sections: list[Any] = [section.type for section in fields(config)]
     return {option.name: option for section in sections for option in fields(section)}
 
 
 def choices_of(option: Field[Any]) -> tuple[Any, ...]:
-    """The values that it, or each item of its list, can have. None are named if it is free."""
+    """The valid values of an option, or of each item of a list. Empty if any value will do."""
     if choices := option.metadata["choices"]:
         return tuple(choices)
     kinds = (option.type, *get_args(option.type))
@@ -53,7 +56,7 @@ def choices_of(option: Field[Any]) -> tuple[Any, ...]:
 
 
 def flat_keys(config: Any) -> dict[str, Any]:
-    """Its values as a user would write them, without the secret ones."""
+    """A config's values as a user would write them, without the secret ones."""
     values: dict[str, Any] = {}
     for section in fields(config):
         values |= asdict(getattr(config, section.name))
@@ -61,7 +64,7 @@ def flat_keys(config: Any) -> dict[str, Any]:
 
 
 def changed(section: Any, *prefixes: str) -> list[str]:
-    """The keys of a section that are not at their default; with `prefixes`, those that start so."""
+    """The options of a section that differ from their default, limited to any `prefixes`."""
     return [
         f.name
         for f in fields(section)
@@ -75,6 +78,7 @@ def warn_of_unused(reasons: Unused) -> None:
 
 
 def require_count_or_share(key: str, value: float) -> None:
+    """For an option that is a whole count, or below 1 a fraction of a total."""
     if value > 1 and value != int(value):
         raise UserError(f"`{key}` cannot be {value}. Give a whole number, or a share below 1.")
 
@@ -84,6 +88,7 @@ def is_installed(module: str) -> bool:
 
 
 def require_package(module: str, needed_by: str, extra: str) -> None:
+    """Raises UserError, naming the pip `extra`, if an optional dependency is missing."""
     if not is_installed(module):
         raise UserError(
             f"{needed_by} needs the package {module}. Run: pip install 'raytune-llm[{extra}]'"

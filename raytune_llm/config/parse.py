@@ -23,13 +23,14 @@ from raytune_llm.errors import UserError
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-_CLOSED = {"stage", "eval_strategy", "save_strategy"} | {
+# Options whose value is one of a fixed set, and so may be written in any case.
+_ENUM_KEYS = {"stage", "eval_strategy", "save_strategy"} | {
     name
     for config in (STAGES | COMMANDS).values()
     for name, option in options_of(config).items()
     if choices_of(option)
 }
-# These also take names whose case matters: files, functions and modules.
+# These have choices, but also take names whose case matters: files, functions and modules.
 _IS_CHOICE: dict[str, Callable[[str], bool]] = {
     "deepspeed": lambda name: name in PRESETS,
     "lora_target": lambda name: name in ("all", "default", *VALUES["lora_target"]),
@@ -37,10 +38,10 @@ _IS_CHOICE: dict[str, Callable[[str], bool]] = {
     "reward_funcs": lambda name: name in BUILT_IN_REWARDS,
     "template": lambda name: not name.endswith((".jinja", ".jinja2", ".j2")),
 }
-_OURS = {key: rename.ours for key, rename in (RENAMES | RENAMES_OUTSIDE_TRAINING).items()}
+_OUR_NAME = {key: rename.ours for key, rename in (RENAMES | RENAMES_OUTSIDE_TRAINING).items()}
 
 
-_MOST_NAMED = 20
+_MAX_REPORTED = 20
 
 
 def parse(config: Any, keys: Mapping[str, Any]) -> Any:
@@ -97,6 +98,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
+    """A list from a list or from comma-separated text. Any other value is left for validation."""
     if is_null(value):
         return ()
     if isinstance(value, str):
@@ -105,6 +107,7 @@ def as_list(value: Any) -> Any:
 
 
 def as_mapping(value: Any, name: str) -> Mapping[str, Any]:
+    """A mapping from a mapping or from YAML text such as `{a: 1}`."""
     advice = f"Give a mapping, or --{name}.KEY VALUE."
     try:
         keys = parse_yaml(value) if isinstance(value, str) else value
@@ -116,7 +119,7 @@ def as_mapping(value: Any, name: str) -> Mapping[str, Any]:
 
 
 def in_lower_case(value: Any, is_choice: Callable[[str], bool] = lambda name: True) -> Any:
-    """A text, or each item of a list, if it is a choice."""
+    """A text or each item of a list in lower case, where `is_choice` accepts it."""
     if isinstance(value, list | tuple):
         return type(value)(in_lower_case(item, is_choice) for item in value)
     if not isinstance(value, str):
@@ -126,26 +129,27 @@ def in_lower_case(value: Any, is_choice: Callable[[str], bool] = lambda name: Tr
 
 
 def as_choice(key: str, value: Any) -> Any:
-    """The value of one of our keys or a peer's, with any choice spelled as we list it."""
-    ours = _OURS.get(key, key)
+    """The value of a key, ours or a peer's, with any choice in lower case: `SFT` becomes `sft`."""
+    ours = _OUR_NAME.get(key, key)
     if ours in _IS_CHOICE:
         return in_lower_case(value, _IS_CHOICE[ours])
-    return in_lower_case(value) if ours in _CLOSED else value
+    return in_lower_case(value) if ours in _ENUM_KEYS else value
 
 
 def with_choices(layers: Iterable[Mapping[str, Any]]) -> list[Keys]:
-    """The rules for peers' keys compare values, so this comes before them."""
+    """Applies `as_choice` to the layers. It precedes the peers' rules, which compare values."""
     return [{key: as_choice(key, value) for key, value in merge(each).items()} for each in layers]
 
 
 def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
+    """Raises UserError for keys that do not exist, suggesting the nearest valid one for each."""
     unknown = [shown_key(key) for key in given if key not in valid]
     lines = [
         f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
-        for key in unknown[:_MOST_NAMED]
+        for key in unknown[:_MAX_REPORTED]
     ]
-    if len(unknown) > _MOST_NAMED:
-        lines.append(f"And {len(unknown) - _MOST_NAMED} more are unknown.")
+    if len(unknown) > _MAX_REPORTED:
+        lines.append(f"And {len(unknown) - _MAX_REPORTED} more are unknown.")
     if lines:
         raise UserError("\n".join(lines))
 

@@ -1,8 +1,4 @@
-"""Declaring a setting, and small helpers for reading settings.
-
-Settings are plain dataclasses, so the numerical core needs no validation library. `parse` reads
-the help text and the bounds that `option` attaches to each field.
-"""
+"""Resolving and checking the paths and URLs that a user gives."""
 
 import os
 from datetime import datetime
@@ -18,6 +14,7 @@ def user_path(name: str | Path) -> Path:
 
 
 def user_text(path: Path, kind: str) -> str:
+    """The text of a file that the user named. `kind` is what errors call it."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -28,7 +25,7 @@ def user_text(path: Path, kind: str) -> str:
 
 
 def user_folder(name: str) -> str:
-    """A URI as it is, or an absolute path."""
+    """A URI unchanged, or an absolute path. A URI with credentials is refused."""
     if "://" not in name:
         return str(user_path(name))
     uri = urlsplit(name)
@@ -48,7 +45,7 @@ def is_temporary_copy(name: str) -> bool:
 
 
 def output_path(key: str, name: str) -> str:
-    """As `user_folder`, for the place that a result goes to."""
+    """`user_folder` for an output, refusing a place that Ray deletes when the job ends."""
     if is_temporary_copy(path := user_folder(name)):
         raise UserError(
             f"`{key}` ({name}) is in Ray's temporary copy of --working-dir, where the result "
@@ -62,7 +59,7 @@ def is_url(name: str) -> bool:
 
 
 def saves_folder() -> str:
-    """A Ray job under `--working-dir` runs in a copy that Ray deletes."""
+    """The default parent of run folders. It avoids a Ray job's temporary `--working-dir`."""
     usual = "~/raytune-llm/saves" if is_temporary_copy("saves") else "saves"
     return os.environ.get("RAYTUNE_LLM_SAVES") or usual
 
@@ -73,6 +70,7 @@ def new_run_folder(name: str) -> str:
 
 
 def refuse_password(url: str) -> None:
+    """Refuses a server URL with credentials, since the URL is saved with the run."""
     try:
         has_password = "@" in urlsplit(url).netloc
     except ValueError as error:

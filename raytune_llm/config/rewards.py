@@ -1,4 +1,4 @@
-"""The settings that say how an answer is scored."""
+"""Settings of the reward functions and reward models that score completions."""
 
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -9,7 +9,7 @@ from raytune_llm.config.option import Unused, changed, option
 from raytune_llm.config.paths import is_url
 from raytune_llm.errors import UserError
 
-# Each built-in reward, and how the keys that only it reads start.
+# Each built-in reward, and the prefix of the options that only it reads.
 BUILT_IN_REWARDS = {
     "accuracy": None,
     "format": None,
@@ -18,18 +18,35 @@ BUILT_IN_REWARDS = {
     "soft_overlong": "soft_",
     "environment": None,
 }
+_BUILT_IN_NAMES = ", ".join(BUILT_IN_REWARDS)
 SCHEDULER = "multi_turn_scheduler"
-# A reward's name is also a column beside these.
-_TAKEN = (SCHEDULER, "step", "row", "prompt", "completion", "total_reward", "advantages", "failure")
+# A reward's name becomes a column of completions.jsonl, which already has these.
+_RESERVED_NAMES = (
+    SCHEDULER,
+    "step",
+    "row",
+    "prompt",
+    "completion",
+    "total_reward",
+    "advantages",
+    "failure",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _RewardModelDetails:
-    reward_model_adapters: tuple[str, ...] = option((), help="Its adapters, in order.")
-    reward_model_revision: str | None = option(None, help="Its branch, tag or commit.")
-    reward_model_quantization_bit: int | None = option(None, help="As `quantization_bit`, for it.")
+    reward_model_adapters: tuple[str, ...] = option(
+        (), help="Adapters of the reward model, applied in order."
+    )
+    reward_model_revision: str | None = option(
+        None, help="Branch, tag or commit of the reward model."
+    )
+    reward_model_quantization_bit: int | None = option(
+        None, help="Quantise the reward model, as `quantization_bit` does the policy."
+    )
 
     def model_beside(self, policy: ModelSettings, name: str) -> ModelSettings:
+        """Settings for loading the reward model `name` next to that policy."""
         return policy.of_another(
             name,
             self.reward_model_adapters,
@@ -41,7 +58,9 @@ class _RewardModelDetails:
 @dataclass(frozen=True, kw_only=True)
 class RewardModelSettings(_RewardModelDetails):
     reward_model: str | None = option(
-        None, help="An rm run folder, or any Hugging Face sequence classifier.", min_length=1
+        None,
+        help="Reward model to serve: an rm run folder, or any Hugging Face sequence classifier.",
+        min_length=1,
     )
 
 
@@ -49,40 +68,66 @@ class RewardModelSettings(_RewardModelDetails):
 class RewardSettings(_RewardModelDetails):
     reward_model: tuple[str, ...] = option(
         (),
-        help="Any of: an rm run folder, a Hugging Face sequence classifier, a score route's URL.",
+        help="Reward models, each an rm run folder, a Hugging Face sequence classifier or the URL "
+        "of a scoring endpoint.",
     )
     reward_model_type: Literal["lora", "full", "api"] | None = option(
-        None, help="`lora` puts it on the policy's base (default: as its name and files say)."
+        None,
+        help="Kind of reward model. `lora` loads it as an adapter on the policy's base model "
+        "(default: as its name and files say).",
     )
     reward_funcs: tuple[str, ...] = option(
-        (), help=f"Any of {', '.join(BUILT_IN_REWARDS)}, and your own as file.py:function."
+        (), help=f"Reward functions: your own as file.py:function, and any of {_BUILT_IN_NAMES}."
     )
     reward_weights: tuple[float, ...] = option(
-        (), help="A weight for each function, then for each model (default: all 1)."
+        (), help="Weight of each reward function, then of each reward model (default: all 1)."
     )
     reward_timeout: float = option(
-        60.0, help="Seconds that a call of a reward function or a scheduler may take.", gt=0
+        60.0,
+        help="Seconds that one call of a reward function or the multi-turn scheduler may take.",
+        gt=0,
     )
     reward_num_workers: int = option(
-        4, help="The processes that run them, for each worker or replica.", ge=1
+        4,
+        help="Processes that run reward functions and the multi-turn scheduler, for each worker "
+        "or replica.",
+        ge=1,
     )
 
     cosine_max_len: int | None = option(
-        None, help="The length at which `cosine` ends (default: max_completion_length).", ge=1
+        None,
+        help="Completion length at which the `cosine` reward reaches its long-completion value "
+        "(default: max_completion_length).",
+        ge=1,
     )
-    cosine_min_len_value_correct: float = option(1.0, help="Its value for a short, right answer.")
-    cosine_max_len_value_correct: float = option(0.5, help="For a long, right one.")
-    cosine_min_len_value_wrong: float = option(-0.5, help="For a short, wrong one.")
-    cosine_max_len_value_wrong: float = option(0.0, help="For a long, wrong one.")
-    repetition_n_grams: int = option(3, help="The words in a run that `repetition` counts.", ge=1)
-    repetition_max_penalty: float = option(-1.0, help="Its value if all runs repeat.", le=0)
+    cosine_min_len_value_correct: float = option(
+        1.0, help="`cosine` reward of a short, correct completion."
+    )
+    cosine_max_len_value_correct: float = option(
+        0.5, help="`cosine` reward of a long, correct completion."
+    )
+    cosine_min_len_value_wrong: float = option(
+        -0.5, help="`cosine` reward of a short, wrong completion."
+    )
+    cosine_max_len_value_wrong: float = option(
+        0.0, help="`cosine` reward of a long, wrong completion."
+    )
+    repetition_n_grams: int = option(
+        3, help="Size, in words, of the n-grams that the `repetition` reward counts.", ge=1
+    )
+    repetition_max_penalty: float = option(
+        -1.0, help="`repetition` reward of a completion whose n-grams all repeat.", le=0
+    )
     soft_max_length: int | None = option(
         None,
-        help="The length at which `soft_overlong` is -1 (default: max_completion_length).",
+        help="Completion length at which the `soft_overlong` reward is -1 (default: "
+        "max_completion_length).",
         ge=1,
     )
     soft_cache_length: int | None = option(
-        None, help="How many tokens before that it starts to fall.", ge=1
+        None,
+        help="Tokens before `soft_max_length` at which the `soft_overlong` reward starts to fall.",
+        ge=1,
     )
 
     @property
@@ -95,24 +140,24 @@ class RewardSettings(_RewardModelDetails):
 
     @property
     def names(self) -> list[str]:
-        """Those of the functions, then of the models, as they are logged."""
+        """The names under which the rewards are logged: functions first, then models."""
         given = [name.rpartition(":")[2] for name in self.reward_funcs]
         given += ["api" if is_url(name) else PurePosixPath(name).name for name in self.reward_model]
         names: list[str] = []
         for number, name in enumerate(given, 1):
-            names.append(f"{name}_{number}" if name in (*names, *_TAKEN) else name)
+            names.append(f"{name}_{number}" if name in (*names, *_RESERVED_NAMES) else name)
         return names
 
 
 def check_rewards(
-    rewards: RewardSettings, most_sampled: int, has_scheduler: bool = False
+    rewards: RewardSettings, max_completion_length: int, has_scheduler: bool = False
 ) -> Unused:
     if "environment" in rewards.reward_funcs and not has_scheduler:
         raise UserError("The reward `environment` needs a `multi_turn_scheduler`.")
-    return _models(rewards) | _functions(rewards, most_sampled, has_scheduler)
+    return _check_models(rewards) | _check_functions(rewards, max_completion_length, has_scheduler)
 
 
-def _models(rewards: RewardSettings) -> Unused:
+def _check_models(rewards: RewardSettings) -> Unused:
     kind, loaded = rewards.reward_model_type, rewards.loaded_models
     if kind == "api" and loaded:
         raise UserError(f"`reward_model_type: api` needs an http(s) URL, and not {loaded[0]}.")
@@ -121,17 +166,19 @@ def _models(rewards: RewardSettings) -> Unused:
     details = changed(rewards, "reward_model_adapters", "reward_model_revision")
     if details and len(loaded) > 1:
         raise UserError(f"`{details[0]}` is for one reward model, and there are {len(loaded)}.")
-    idle = [] if loaded else [*details, *changed(rewards, "reward_model_quant")]
-    idle += [] if rewards.reward_model else changed(rewards, "reward_model_type")
-    return dict.fromkeys(idle, "no reward model is loaded")
+    keys = [] if loaded else [*details, *changed(rewards, "reward_model_quant")]
+    keys += [] if rewards.reward_model else changed(rewards, "reward_model_type")
+    return dict.fromkeys(keys, "no reward model is loaded")
 
 
-def _functions(rewards: RewardSettings, most_sampled: int, has_scheduler: bool) -> Unused:
+def _check_functions(
+    rewards: RewardSettings, max_completion_length: int, has_scheduler: bool
+) -> Unused:
     unused: Unused = {}
     for name in rewards.reward_funcs:
         if name not in BUILT_IN_REWARDS and ":" not in name:
             raise UserError(
-                f"There is no reward `{name}`. Choose from {', '.join(BUILT_IN_REWARDS)}, or give "
+                f"There is no reward `{name}`. Choose from {_BUILT_IN_NAMES}, or give "
                 "your own as file.py:function."
             )
     if rewards.reward_weights and len(rewards.reward_weights) != rewards.count:
@@ -139,7 +186,7 @@ def _functions(rewards: RewardSettings, most_sampled: int, has_scheduler: bool) 
             f"`reward_weights` needs {rewards.count} weight(s): one for each of `reward_funcs`, "
             "then for each `reward_model`."
         )
-    longest = rewards.soft_max_length or most_sampled
+    longest = rewards.soft_max_length or max_completion_length
     if (
         "soft_overlong" in rewards.reward_funcs
         and (rewards.soft_cache_length or longest) >= longest

@@ -1,9 +1,15 @@
-"""The sections of settings that every stage has. Their keys share one flat namespace."""
+"""Settings of the batch size, and of a run's length, seed, logs and checkpoints."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import (
+    Unused,
+    changed,
+    option,
+    require_count_or_share,
+)
+from raytune_llm.errors import UserError
 
 _OFF = {"false": "no"}  # what most YAML readers make of a bare `no`
 
@@ -12,16 +18,22 @@ _OFF = {"false": "no"}  # what most YAML readers make of a bare `no`
 class BatchSettings:
     global_batch_size: int | None = option(
         None,
-        help="Rows in a step (default: per_device_train_batch_size x gradient_accumulation_steps "
-        "x num_workers).",
+        help="Rows in one optimiser step, over all workers (default: per_device_train_batch_size "
+        "x gradient_accumulation_steps x num_workers).",
         ge=1,
     )
-    per_device_train_batch_size: int = option(8, help="See `global_batch_size`.", ge=1)
-    gradient_accumulation_steps: int = option(1, help="See `global_batch_size`.", ge=1)
+    per_device_train_batch_size: int = option(
+        8,
+        help="Rows per worker and accumulation step: a factor of the default `global_batch_size`.",
+        ge=1,
+    )
+    gradient_accumulation_steps: int = option(
+        1, help="Accumulation steps: a factor of the default `global_batch_size`.", ge=1
+    )
     max_tokens_per_pass: int | None = option(
         None,
-        help="Tokens in a forward pass. It sets memory and speed, never the result (default: what "
-        "suits the device, at most per_device_train_batch_size x cutoff_len).",
+        help="Maximum tokens in a micro-batch. It affects memory and speed, never the result "
+        "(default: what suits the device, at most per_device_train_batch_size x cutoff_len).",
         ge=1,
     )
 
@@ -30,36 +42,65 @@ class BatchSettings:
 class RunSettings:
     output_dir: str | None = option(
         None,
-        help="The run folder: a path or a URI (default: saves/<stage>-<date>-<time>).",
+        help="Run folder, for checkpoints, logs and the model: a path or a URI (default: "
+        "saves/<stage>-<date>-<time>).",
         min_length=1,
     )
     overwrite_output_dir: bool = option(
-        False, help="Replace the folder's run, unless it is unfinished and has these settings."
+        False,
+        help="Replace the run in `output_dir`, unless it is unfinished and has the same settings.",
     )
     resume_from_checkpoint: str | bool | None = option(
-        None, help="A checkpoint to go on from, or a run folder for its last one."
+        None, help="Checkpoint to resume from, or a run folder for its last checkpoint."
     )
-    resume_only_model: bool = option(False, help="Take only its weights, and start at step 0.")
-    num_train_epochs: float = option(3.0, help="Passes over the data.", gt=0)
-    max_steps: int = option(-1, help="Steps to take, in place of epochs; -1 is unset.", ge=-1)
-    seed: int = option(42, help="Seeds weights, data order, dropout and sampling.", ge=0, lt=2**32)
+    resume_only_model: bool = option(
+        False, help="Take only the weights of `resume_from_checkpoint`, and start at step 0."
+    )
+    num_train_epochs: float = option(3.0, help="Number of epochs to train.", gt=0)
+    max_steps: int = option(
+        -1, help="Number of steps to train, instead of `num_train_epochs`; -1 is unset.", ge=-1
+    )
+    seed: int = option(
+        42,
+        help="Random seed of weight initialisation, data order, dropout and sampling.",
+        ge=0,
+        lt=2**32,
+    )
     logging_strategy: Literal["steps", "epoch", "no"] = option(
         "steps",
-        help="When trainer_log.jsonl gets a line, besides at evaluations and at the end.",
+        help="When metrics are written to trainer_log.jsonl, besides at evaluations and at the "
+        "end.",
         aliases=_OFF,
     )
     logging_steps: int | float = option(
-        1, help="Steps between those lines, or below 1 a share of all steps.", gt=0
+        1, help="Steps between log lines, or below 1 a fraction of all steps.", gt=0
     )
     save_strategy: Literal["steps", "epoch", "best", "no"] = option(
         "steps",
         help="When a checkpoint is saved: every `save_steps`, after each epoch, or at each new "
-        "best evaluation. A run that is stopped saves one in any case.",
+        "best evaluation. A run that is stopped always saves one.",
         aliases=_OFF,
     )
     save_steps: int | float = option(
-        500, help="Steps between checkpoints, or below 1 a share of all steps.", gt=0
+        500, help="Steps between checkpoints, or below 1 a fraction of all steps.", gt=0
     )
     save_total_limit: int | None = option(
-        None, help="Keep only this many of the last checkpoints, and the best one.", ge=1
+        None, help="Keep only this many of the latest checkpoints, and the best one.", ge=1
     )
+
+
+def check_run(run: RunSettings) -> Unused:
+    require_count_or_share("logging_steps", run.logging_steps)
+    require_count_or_share("save_steps", run.save_steps)
+    if run.max_steps == 0:
+        raise UserError("`max_steps` cannot be 0. Give a positive number, or -1 to count epochs.")
+    if run.resume_only_model and not run.resume_from_checkpoint:
+        raise UserError("`resume_only_model` needs `resume_from_checkpoint`.")
+    unused: Unused = {}
+    for kind in ("logging", "save"):
+        if (strategy := getattr(run, f"{kind}_strategy")) != "steps":
+            reason = f"`{kind}_strategy` is {strategy}"
+            unused |= dict.fromkeys(changed(run, f"{kind}_steps"), reason)
+    if run.max_steps > 0:
+        unused |= dict.fromkeys(changed(run, "num_train_epochs"), "`max_steps` is set")
+    return unused

@@ -1,4 +1,4 @@
-"""The settings of the sampler, and of answers that are written outside training."""
+"""Settings of the generation engine, and of sampling outside training."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,24 +11,29 @@ from raytune_llm.errors import UserError
 class SamplerSettings:
     infer_backend: Literal["huggingface", "vllm"] = option(
         "huggingface",
-        help="The engine: our own, on transformers' models, or vLLM.",
+        help="Generation engine: the built-in one, on transformers' models, or vLLM.",
         aliases=dict.fromkeys(("hf", "pt", "transformers"), "huggingface"),
     )
     max_num_seqs: int | None = option(
-        None, help="Answers that a replica writes at once (default: 64, on a GPU 256).", ge=1
+        None,
+        help="Maximum sequences that a replica generates at once (default: 64, on a GPU 256).",
+        ge=1,
     )
     prefill_chunk_size: int | None = option(
-        None, help="Tokens in a sampler's forward pass (default: 512, on a GPU 4,096).", ge=1
+        None,
+        help="Maximum tokens in one forward pass of the sampler (default: 512, on a GPU 4,096).",
+        ge=1,
     )
     kv_cache_tokens: int | None = option(
         None,
-        help="The size of a replica's KV cache (default: 2 GiB, or half of its free GPU memory).",
+        help="Size of a replica's KV cache, in tokens (default: what fits in 2 GiB, or in half of "
+        "its free GPU memory).",
         ge=2,
     )
     cuda_graphs: bool = option(
-        False, help="Decode through CUDA graphs in our own engine. Not yet run on a GPU."
+        False, help="Decode with CUDA graphs in the built-in engine. Not yet run on a GPU."
     )
-    vllm_config: dict[str, Any] = option({}, help="More of vLLM's engine arguments.")
+    vllm_config: dict[str, Any] = option({}, help="Extra arguments of the vLLM engine.")
 
     def sequences(self, is_gpu: bool) -> int:
         return self.max_num_seqs or (256 if is_gpu else 64)
@@ -39,20 +44,34 @@ class SamplerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
-    """What a request leaves unsaid comes from these, else from the model's generation config."""
+    """Defaults for a request. What is unset here comes from the model's generation config."""
 
-    max_new_tokens: int = option(1024, help="The most tokens in an answer.", ge=1)
-    do_sample: bool | None = option(None, help="If false, take the likeliest token.")
-    temperature: float | None = option(None, help="Divides the logits; 0 is greedy.", ge=0)
-    top_p: float | None = option(None, help="Sample from this much probability.", gt=0, le=1)
-    top_k: int | None = option(None, help="Sample from this many tokens; 0 is all.", ge=0)
+    max_new_tokens: int = option(1024, help="Maximum tokens in a completion.", ge=1)
+    do_sample: bool | None = option(None, help="Whether to sample. If false, decode greedily.")
+    temperature: float | None = option(
+        None, help="Sampling temperature, which divides the logits; 0 is greedy.", ge=0
+    )
+    top_p: float | None = option(
+        None,
+        help="Nucleus sampling: keep the likeliest tokens up to this total probability.",
+        gt=0,
+        le=1,
+    )
+    top_k: int | None = option(
+        None, help="Sample from only this many of the likeliest tokens; 0 keeps all.", ge=0
+    )
     repetition_penalty: float | None = option(
-        None, help="Above 1, makes the tokens so far less likely.", gt=0
+        None,
+        help="Repetition penalty. Above 1, tokens that have appeared become less likely.",
+        gt=0,
     )
     num_beams: int = option(
-        1, help="Above 1, greedy answers come from a beam search, one at a time.", ge=1, le=64
+        1,
+        help="Beam width. Above 1, greedy decoding becomes beam search, one request at a time.",
+        ge=1,
+        le=64,
     )
-    length_penalty: float = option(1.0, help="The power of a beam's length in its score.")
+    length_penalty: float = option(1.0, help="Exponent of the sequence length in a beam's score.")
 
 
 def check_sampler(sampler: SamplerSettings) -> Unused:

@@ -1,4 +1,4 @@
-"""The configs of the commands that use a model: `serve`, `chat` and `infer`."""
+"""Configs of the commands that generate with a model: `serve`, `chat` and `infer`."""
 
 from dataclasses import dataclass
 
@@ -23,47 +23,55 @@ API_KEY_VARIABLE = "RAYTUNE_LLM_API_KEY"
 @dataclass(frozen=True, kw_only=True)
 class AdapterSettings:
     served_model_name: str | None = option(
-        None, help="The model's name in requests (default: its id, or its folder's name)."
+        None, help="Name of the model in API requests (default: its id, or its folder's name)."
     )
-    adapters: dict[str, str] = option({}, help="More LoRAs on the same base, as name: folder.")
+    adapters: dict[str, str] = option(
+        {}, help="Further LoRA adapters to serve on the same base model, as name: folder."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings:
-    host: str = option("127.0.0.1", help="The address to listen on.", min_length=1)
-    port: int = option(8000, help="Its port.", ge=1, le=65535)
+    host: str = option("127.0.0.1", help="Address that the API listens on.", min_length=1)
+    port: int = option(8000, help="Port that the API listens on.", ge=1, le=65535)
     api_key: str | None = option(
         None,
-        help="The bearer token for every route but /health. Needed on any address but loopback "
+        help="Bearer token for every route but /health. Required on any address but loopback "
         f"(default: {API_KEY_VARIABLE}).",
         secret=True,
     )
-    allowed_origins: tuple[str, ...] = option((), help="Web origins that may call the API.")
+    allowed_origins: tuple[str, ...] = option((), help="Web origins that may call the API (CORS).")
     adapter_dir: str | None = option(
-        None, help="The folder from which adapters may be loaded while serving."
+        None, help="Folder from which adapters may be loaded while serving."
     )
     max_queued_requests: int = option(
-        256, help="Requests that may be running or waiting; more get status 429.", ge=1
+        256, help="Maximum requests running or waiting; further ones get status 429.", ge=1
     )
-    max_body_bytes: int = option(2**22, help="A larger request gets status 413.", ge=1)
+    max_body_bytes: int = option(
+        2**22, help="Maximum size of a request's body; a larger one gets status 413.", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaSettings:
-    seed: int = option(42, help="Seeds the sampling, and a benchmark's shots.", ge=0, lt=2**32)
+    seed: int = option(
+        42, help="Random seed of sampling, and of a benchmark's few-shot examples.", ge=0, lt=2**32
+    )
     num_workers: int | None = option(
-        None, help="Copies of the model (default: one per GPU, or one on all the cores).", ge=1
+        None, help="Number of model replicas (default: one per GPU, or one on all the cores).", ge=1
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferSettings(ReplicaSettings):
-    output_file: str = option(help="The JSONL file to write.", min_length=1)
-    overwrite_output_file: bool = option(False, help="Replace it if it exists.")
+    output_file: str = option(help="JSONL file that the completions are written to.", min_length=1)
+    overwrite_output_file: bool = option(False, help="Replace `output_file` if it exists.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratorConfig:
+    """The sections needed to load a model and generate with it."""
+
     model: ModelSettings
     chat: TemplateSettings
     generation: GenerationSettings
@@ -108,11 +116,11 @@ def check_serving(config: ServeConfig) -> None:
         raise UserError(f"`adapter_dir` {user_path(folder)} is not a folder.")
     unused: Unused = {}
     if not config.reward.reward_model:
-        idle = changed(config.reward) + changed(config.serving.deployments, "reward")
-        unused |= dict.fromkeys(idle, "`reward_model` is not set")
+        keys = changed(config.reward) + changed(config.serving.deployments, "reward")
+        unused |= dict.fromkeys(keys, "`reward_model` is not set")
     if not config.ref.is_own_model:
-        idle = changed(config.ref) + changed(config.serving.deployments, "reference")
-        unused |= dict.fromkeys(idle, "`ref_model` is not set")
+        keys = changed(config.ref) + changed(config.serving.deployments, "reference")
+        unused |= dict.fromkeys(keys, "`ref_model` is not set")
     for name, role in vars(config.serving.deployments).items():
         if name in ("teacher", "functions") and changed(role):
             raise UserError(f"`deployments.{name}` is for training.")

@@ -1,6 +1,6 @@
-"""Reading the YAML and JSON that users write, within bounds and without quoting it in errors.
+"""Safe parsing of users' YAML and JSON: bounded in size and depth, and never quoted in errors.
 
-Any line may hold a token, so an error gives a line's number and never its text.
+Any line may hold an access token, so an error gives a line's number and never its text.
 """
 
 import json
@@ -12,9 +12,9 @@ import yaml
 
 from raytune_llm.errors import redact
 
-_MOST_LEVELS = 32
-_MOST_GROWTH = 100_000  # the characters that aliases may add to a text
-_MOST_SHOWN = 60
+_MAX_DEPTH = 32
+_MAX_ALIAS_GROWTH = 100_000  # the characters that aliases may add to a text
+_MAX_SHOWN = 60
 _TOO_DEEP = "its lists and mappings are nested too deeply"
 _QUOTED_WORD = re.compile(r""" (?:'(?!<[a-z ]+>')[^']{3,}'|"[^"]{3,}")""")
 
@@ -23,7 +23,7 @@ class _TextLoader(yaml.BaseLoader):
     """Scalars stay text, so `007` and `no` mean whatever the setting's type says."""
 
     def compose_scalar_node(self, anchor: Any) -> Any:
-        """YAML reads a password such as `!abc` or `&abc` as an empty text."""
+        """Refuses an unquoted password such as `!abc` or `&abc`, which YAML would read as empty."""
         event = self.peek_event()
         if (anchor or (event.tag or "").startswith("!")) and not (event.value or event.style):
             line = event.start_mark.line + 1
@@ -43,7 +43,7 @@ class _TextLoader(yaml.BaseLoader):
 def parse_yaml(text: str, loader: Any = _TextLoader) -> Any:
     """Raises ValueError, whose message is safe to show."""
     try:
-        check_size(yaml.compose(text, yaml.BaseLoader), 2 * len(text) + _MOST_GROWTH)
+        check_size(yaml.compose(text, yaml.BaseLoader), 2 * len(text) + _MAX_ALIAS_GROWTH)
         return yaml.load(text, loader)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
@@ -67,6 +67,7 @@ def parse_json(text: str) -> Any:
 
 
 def without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """A dict from key-value pairs. Raises ValueError if a key is repeated or is not text."""
     keys: dict[str, Any] = {}
     for key, value in pairs:
         if not isinstance(key, str):
@@ -78,12 +79,15 @@ def without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def check_size(value: Any, most: float = float("inf")) -> None:
-    """Of a value or a YAML node. What is referred to twice counts twice, as it will when copied."""
+    """Raises ValueError if a value or a YAML node is too deep, or larger than `most`.
+
+    An aliased part counts each time it is referred to, as it will once it is copied.
+    """
     size, waiting = 0, [(value, 0)]
     while waiting:
         item, level = waiting.pop()
         size += 1 + (len(item.value) if isinstance(item, yaml.ScalarNode) else 0)
-        if level > _MOST_LEVELS:
+        if level > _MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if size > most:
             raise ValueError("its aliases (*name) make it too large; write the values out")
@@ -94,18 +98,18 @@ def check_size(value: Any, most: float = float("inf")) -> None:
 
 
 def shown(value: Any) -> str:
-    """A value for an error. A slip can run other keys into it, so only its first word is given."""
+    """A value for an error message: only its first word, as a typo can run other keys into it."""
     if isinstance(value, Mapping | list | tuple):
         return "a mapping" if isinstance(value, Mapping) else "that list"
     if not isinstance(value, str):
-        return f"{value!r:.{_MOST_SHOWN}}"
-    start = re.split(r"(?<=\S)(?:\s|=|:(?!//))", redact(value[:1000]), maxsplit=1)[0][:_MOST_SHOWN]
+        return f"{value!r:.{_MAX_SHOWN}}"
+    start = re.split(r"(?<=\S)(?:\s|=|:(?!//))", redact(value[:1000]), maxsplit=1)[0][:_MAX_SHOWN]
     return repr(start if start == value else f"{start}...")
 
 
 def shown_key(key: str) -> str:
-    """Without a value that has run into it, as in `api_key:abc`."""
-    start = re.split(r"[\s:=]", key, maxsplit=1)[0][:_MOST_SHOWN]
+    """A key for an error message, without a value that has run into it, as in `api_key:abc`."""
+    start = re.split(r"[\s:=]", key, maxsplit=1)[0][:_MAX_SHOWN]
     return start if start == key else f"{start}..."
 
 
@@ -118,7 +122,10 @@ def _parts(item: Any) -> Iterable[Any]:
 
 
 def _described(error: yaml.MarkedYAMLError) -> str:
-    """PyYAML quotes aliases and tags, and a password that starts with * or ! is taken for one."""
+    """A YAML error without the aliases and tags that PyYAML quotes, which may be passwords.
+
+    A password that starts with * or ! is taken for an alias or a tag.
+    """
     parts = [(error.context, error.context_mark), (error.problem, error.problem_mark)]
     return ", ".join(
         _QUOTED_WORD.sub("", text)

@@ -1,4 +1,4 @@
-"""What the manual and the UI call each section of settings."""
+"""The title of each section of settings, for docs/options.md and the UI."""
 
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ TITLES: dict[Any, Words] = {
     model.ModelSettings: Words("Model", "模型"),
     data.TemplateSettings: Words("Template", "对话模板"),
     data.DataSettings: Words("Data", "数据"),
-    data.SourceSettings: Words("Rows to answer", "待回答的数据"),
+    data.SourceSettings: Words("Input data", "待回答的数据"),
     data.LengthSettings: Words("Length", "长度"),
     data.OrderSettings: Words("Order", "顺序与混合"),
     data.MaskSettings: Words("Trained tokens", "参与训练的词元"),
@@ -45,7 +45,7 @@ TITLES: dict[Any, Words] = {
     evaluation.ReportSettings: Words("Reports", "实验记录"),
     evaluation.EvalSettings: Words("Evaluation", "验证"),
     evaluation.PredictSettings: Words("Predictions", "预测"),
-    sampling.GenerationSettings: Words("Answers", "生成"),
+    sampling.GenerationSettings: Words("Generation", "生成"),
     sampling.SamplerSettings: Words("The sampler", "采样引擎"),
     preference.RmSettings: Words("Reward modelling", "奖励建模"),
     preference.DpoSettings: Words("DPO", "DPO"),
@@ -67,10 +67,10 @@ TITLES: dict[Any, Words] = {
     teacher.GkdSettings: Words("GKD", "GKD"),
     benchmark.TaskSettings: Words("Benchmark", "基准测试"),
     benchmark.OutputSettings: Words("Results", "结果"),
-    serve.ReplicaSettings: Words("Copies of the model", "模型副本"),
+    serve.ReplicaSettings: Words("Model replicas", "模型副本"),
     serve.AdapterSettings: Words("Served models", "服务的模型"),
     serve.ApiSettings: Words("The API", "接口"),
-    serve.InferSettings: Words("A whole file", "批量推理"),
+    serve.InferSettings: Words("Batch inference", "批量推理"),
     commands.ExportSettings: Words("Export", "导出"),
     sweep.SweepSettings: Words("Sweeps", "超参数搜索"),
     commands.UiSettings: Words("The UI", "界面"),

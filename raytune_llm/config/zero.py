@@ -1,4 +1,4 @@
-"""The `deepspeed` setting: a preset or a JSON file."""
+"""Reading the `deepspeed` option: a ZeRO preset or a DeepSpeed JSON file."""
 
 from typing import Any
 
@@ -17,7 +17,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "zero3_offload": {"stage": 3, "offload_optimizer": _TO_CPU, "offload_param": _TO_CPU},
 }
 
-# What our own settings decide. A file may leave these on "auto", as files for transformers do.
+# DeepSpeed's keys that one of our options decides. A file may leave them on "auto", as files
+# written for transformers do.
 _DECIDED_BY = {
     "train_batch_size": "global_batch_size",
     "train_micro_batch_size_per_gpu": "max_tokens_per_pass",

@@ -1,7 +1,7 @@
-"""A folder of model files: on a disk, behind a URI, on Hugging Face or on ModelScope.
+"""Finding, downloading and uploading models: in a folder, at a URI, on Hugging Face or ModelScope.
 
-Each process fetches what it needs. Both hubs' clients lock a file while they download it, so a
-node downloads it once.
+Each process fetches what it needs. Both hubs' clients lock a file while they download it, so a node
+downloads it once.
 """
 
 import csv
@@ -26,7 +26,7 @@ from raytune_llm.storage.location import Location
 Hub = Literal["hf", "ms"]
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_WEIGHTS = (["*model*.safetensors", "value_head.*"], ["*model*.bin"])  # the first kind that it has
+_WEIGHTS = (["*model*.safetensors", "value_head.*"], ["*model*.bin"])  # in order of preference
 
 
 _WEIGHT_FILES = [
@@ -36,12 +36,37 @@ _WEIGHT_FILES = [
 ]
 
 
+class CatalogueEntry(NamedTuple):
+    """A row of catalogue.csv: a model known by a short name, with its id on each hub."""
+
+    name: str
+    hf: str
+    ms: str  # empty if ModelScope lacks it
+    template: str  # for a chat model whose tokenizer may have none
+    lora_target: str  # separated by spaces
+
+
+@cache
+def catalogue() -> list[CatalogueEntry]:
+    with Path(__file__).with_name("catalogue.csv").open(newline="") as file:
+        return [CatalogueEntry(**row) for row in csv.DictReader(file)]
+
+
+def look_up(name: str) -> CatalogueEntry | None:
+    """The catalogue entry with that name or hub id, ignoring case."""
+    return next(
+        (e for e in catalogue() if name.lower() in map(str.lower, (e.name, e.hf, e.ms))), None
+    )
+
+
 def default_hub() -> Hub:
     return "ms" if uses_modelscope() else "hf"
 
 
 @dataclass(frozen=True)
 class Repo:
+    """Where one model's files are. It is picklable, and downloads nothing until it is asked to."""
+
     name: str  # an absolute path, a URI, or an id on the hub
     hub: Hub | Literal["uri"] | None = None
     revision: str | None = None
@@ -53,14 +78,14 @@ class Repo:
 
     @property
     def options(self) -> dict[str, Any]:
-        """What `from_pretrained` takes beside the `location`."""
+        """The keyword arguments for `from_pretrained`."""
         if self.hub != "hf":
             return {}
         given = {"revision": self.revision, "cache_dir": self.cache_dir, "token": self.token}
         return {name: value for name, value in given.items() if value}
 
     def location(self, *, weights: bool = False) -> str:
-        """What `from_pretrained` takes. It fetches from Hugging Face by itself."""
+        """The first argument for `from_pretrained`, which itself downloads from Hugging Face."""
         if self.hub == "hf":
             return self.name
         if self.hub == "ms":
@@ -68,7 +93,7 @@ class Repo:
         return _fetched(lambda patterns: str(local_copy(Location(self.name), patterns)), weights)
 
     def file(self, name: str) -> Path | None:
-        """None if it has none of that name."""
+        """The local path of one file, or None if the repository lacks it."""
         if self.hub != "hf":
             path = Path(self.location(weights=name.endswith((".safetensors", ".bin"))), name)
             return path if path.exists() else None
@@ -79,7 +104,7 @@ class Repo:
 
 
 def find_repo(name: str, settings: HubSettings, hub: Hub | None = None) -> Repo:
-    """A folder, a URI, a catalogue name or an id. The token is looked up here, for every node."""
+    """Resolves a folder, URI, catalogue name or hub id. The token is read here, for all nodes."""
     folder = Location.of(name)
     if not folder.is_local:
         if not folder.names():
@@ -137,38 +162,19 @@ def _fetched(download: Callable[[list[str]], str], weights: bool) -> str:
     return folder
 
 
-class Entry(NamedTuple):
-    name: str
-    hf: str
-    ms: str  # empty if ModelScope lacks it
-    template: str  # for a chat model whose tokenizer may have none
-    lora_target: str  # separated by spaces
-
-
-@cache
-def catalogue() -> list[Entry]:
-    with Path(__file__).with_name("catalogue.csv").open(newline="") as file:
-        return [Entry(**row) for row in csv.DictReader(file)]
-
-
-def look_up(name: str) -> Entry | None:
-    """By its name or by either id, in any case."""
-    return next(
-        (e for e in catalogue() if name.lower() in map(str.lower, (e.name, e.hf, e.ms))), None
-    )
-
-
 class Upload:
-    """The repository is made at once, so that a wrong name or token shows before any work."""
+    """An upload to Hugging Face. The repository is created first, so a bad token shows early."""
 
     def __init__(self, id: str, private: bool, token: str | None) -> None:
         self._api, self._id = huggingface_hub.HfApi(token=token), id
-        with _refusal(f"Cannot create {id} on Hugging Face. It needs a token that may write"):
+        with _as_user_error(f"Cannot create {id} on Hugging Face. It needs a token that may write"):
             self.url = str(self._api.create_repo(id, private=private, exist_ok=True))
 
     def send(self, folder: Path) -> None:
         retry = f"hf upload {self._id} {folder}"
-        with _refusal(f"The export is complete, and its upload failed. Try again with `{retry}`"):
+        with _as_user_error(
+            f"The export is complete, and its upload failed. Try again with `{retry}`"
+        ):
             self._api.upload_folder(
                 repo_id=self._id,
                 folder_path=folder,
@@ -178,7 +184,7 @@ class Upload:
 
 
 @contextmanager
-def _refusal(message: str) -> Iterator[None]:
+def _as_user_error(message: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the client raises many kinds, with no common base

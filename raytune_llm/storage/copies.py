@@ -1,4 +1,4 @@
-"""A folder's files on this node, whether they are behind a URI or on the driver's disk alone."""
+"""Copying a folder's files to this node, from a URI or from the driver's disk."""
 
 import fcntl
 import hashlib
@@ -25,13 +25,19 @@ def _call_here(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class DriverNode:
-    """The node whose disk the config's paths refer to. A process on another one sets `call`."""
+    """The node whose disk the config's paths refer to.
+
+    On any other node, `call` is set to something that runs a function on the driver's node.
+    """
 
     call: Call | None = None
 
 
 def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Path:
-    """The folder itself, if this node has the very same. A node fetches each file once."""
+    """A local folder with the files that match `patterns`. A node fetches each file once.
+
+    If this node has the very same folder, nothing is copied.
+    """
     if folder.is_local and not DriverNode.call:
         return Path(folder.name)
     files: dict[str, FileStat] = _caller(folder)(_listed, folder)
@@ -52,7 +58,7 @@ def local_copy(folder: Location, patterns: Sequence[str], owner: str = "") -> Pa
 
 @contextmanager
 def temporary_copy(folder: Location, owner: str) -> Iterator[Path]:
-    """All of it, until the end. By then every process of that owner must be done with it."""
+    """A whole copy, deleted after the block, when all of `owner`'s processes must be done."""
     copy = local_copy(folder, ["*"], owner)
     yield copy
     if str(copy) != folder.name:
@@ -64,14 +70,14 @@ def _caller(location: Location) -> Call:
 
 
 def _listed(folder: Location) -> dict[str, FileStat]:
-    files = {n: stamp for n, stamp in folder.files(recursive=False).items() if n[0] != "."}
+    files = {n: stat for n, stat in folder.files(recursive=False).items() if n[0] != "."}
     for inner in _SUBFOLDERS:
-        files |= {f"{inner}/{name}": stamp for name, stamp in (folder / inner).files().items()}
+        files |= {f"{inner}/{name}": stat for name, stat in (folder / inner).files().items()}
     return files
 
 
 def _cache_for(folder: Location, files: dict[str, FileStat], owner: str) -> Path:
-    """A folder that has changed gets another, so no reader sees a mixture."""
+    """The copy's folder. A changed source gets a new one, so no reader sees a mixture."""
     from huggingface_hub import cached_assets_path
 
     key = hashlib.sha256(ascii((folder.name, owner, sorted(files.items()))).encode()).hexdigest()
@@ -80,13 +86,13 @@ def _cache_for(folder: Location, files: dict[str, FileStat], owner: str) -> Path
 
 def _fetch(file: Location, size: int, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.partial")
-    with draft.open("wb") as copy:
+    partial = target.with_name(f".{target.name}.partial")
+    with partial.open("wb") as copy:
         for start in range(0, size, _BYTES_AT_ONCE):
             try:
                 copy.write(_caller(file)(Location.read, file, start, _BYTES_AT_ONCE))
             except UserError as error:  # it has just been listed, so another try may do
                 raise ConnectionError(str(error)) from None
-    if draft.stat().st_size != size:
+    if partial.stat().st_size != size:
         raise ConnectionError(f"{file} changed while it was being copied.")
-    draft.rename(target)
+    partial.rename(target)

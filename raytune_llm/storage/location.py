@@ -1,6 +1,5 @@
 """A file or a folder, on a disk or behind any URI that pyarrow opens."""
 
-import errno
 import os
 import posixpath
 import re
@@ -18,12 +17,12 @@ from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, LocalFileSy
 from safetensors import SafetensorError
 
 from raytune_llm.config.paths import user_folder, user_path
-from raytune_llm.errors import UserError, first_line
+from raytune_llm.errors import UserError, first_line, with_disk_advice
 
 STAGING_SUFFIX = ".raytune-llm.partial"  # ends the name of whatever is still being written
 
 _WITHOUT_FOLDERS = ("s3", "gcs")
-_DRAFT = re.compile(r"\..+\.partial")
+_PARTIAL_NAME = re.compile(r"\..+\.partial")
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")  # tokenizers raises these as plain Exceptions
 
 
@@ -75,14 +74,14 @@ class Location:
         return posixpath.basename(self._path)
 
     def holds(self, other: "Location") -> bool:
-        """Whether the other is this one, or lies in it."""
+        """Whether `other` is this location or lies inside it."""
         if self.is_local and other.is_local:
             return Path(other.name).resolve().is_relative_to(Path(self.name).resolve())
         in_one_bucket = urlsplit(self.name)[:2] == urlsplit(other.name)[:2]
         return in_one_bucket and f"{other._path}/".startswith(f"{self._path}/")
 
     def name_of(self, filesystem: FileSystem, path: str) -> str | None:
-        """Its path inside this folder, once links are followed. None if it lies elsewhere."""
+        """A file's path relative to this folder, with links resolved. None if it lies elsewhere."""
         own, root = self._opened()
         if own.type_name != filesystem.type_name:
             return None
@@ -110,22 +109,22 @@ class Location:
 
     @property
     def size(self) -> int | None:
-        """None if it is no file."""
+        """The file's size in bytes. None if this is not a file."""
         return self._info().size
 
     def names(self) -> list[str]:
-        """Of what a folder holds directly."""
+        """The names of the folder's direct entries, sorted."""
         if self.is_local and self.is_folder:  # pyarrow leaves out a link that leads nowhere
             with self.failing_to("read"):
                 return sorted(each.name for each in Path(self.name).iterdir())
         return sorted(info.base_name for info in self._listed(recursive=False))
 
     def contents(self) -> list[str]:
-        """Its names, without the drafts that a crash leaves and what a new volume comes with."""
-        return [n for n in self.names() if n != "lost+found" and not _DRAFT.fullmatch(n)]
+        """`names`, without a crash's partial files and a new volume's lost+found."""
+        return [n for n in self.names() if n != "lost+found" and not _PARTIAL_NAME.fullmatch(n)]
 
     def files(self, recursive: bool = True) -> dict[str, FileStat]:
-        """By their paths inside the folder."""
+        """The folder's files, by relative path."""
         root = self._opened()[1]
         return {
             info.path[len(root) :].lstrip("/"): FileStat(info.size, info.mtime_ns)
@@ -134,7 +133,7 @@ class Location:
         }
 
     def read(self, start: int = 0, size: int | None = None) -> bytes:
-        """A file that is not there is empty."""
+        """The file's bytes. A missing file reads as empty."""
         filesystem, path = self._opened()
         if self._kind() != FileType.File:
             return b""
@@ -143,21 +142,21 @@ class Location:
             return file.read(size)
 
     def write(self, content: bytes) -> None:
-        """The file is replaced at once. So is a link, and never what it leads to."""
+        """Replaces the file atomically. A link is replaced itself, and its target is untouched."""
         with self.failing_to("write to"):
             filesystem, path = self._with_parent()
             if not self.is_local:
                 with filesystem.open_output_stream(path, compression=None) as stream:
                     stream.write(content)
                 return
-            with _scratch(self.draft) as draft, draft.open("xb") as file:
+            with _scratch(self.staging_path) as staged, staged.open("xb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-                draft.replace(path)
+                staged.replace(path)
 
     def append(self, content: bytes) -> None:
-        """Only on a disk."""
+        """Appends to a local file."""
         self.refuse_link()
         if self.is_hard_link:  # its other names keep what they had
             self.write(self.read())
@@ -169,7 +168,7 @@ class Location:
             raise UserError(f"{self} is a link, and nothing is written through one. Move it away.")
 
     def remove(self) -> None:
-        """With all that it holds. Of a link, only the link goes."""
+        """Removes a file, or a folder recursively. Of a link, only the link is removed."""
         filesystem, path = self._opened()
         with self.failing_to("remove"):
             if self.is_link:
@@ -180,26 +179,26 @@ class Location:
                 filesystem.delete_file(path)
 
     def move(self, target: "Location") -> None:
-        """Within one file system."""
+        """Renames within one file system."""
         filesystem, path = self._opened()
         with self.failing_to("move"):
             filesystem.move(path, target._opened()[1])
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
-        """A folder on this disk, whose files are in this one by the end."""
+        """Yields a local folder to write to. For a URI, its files are uploaded after the block."""
         with self.failing_to("write to"):
             if self.is_local:
                 Path(self.name).mkdir(parents=True, exist_ok=True)
                 yield Path(self.name)
                 return
-            with self.staging() as draft:
-                yield draft
-                self.receive(draft)
+            with self.staging() as staged:
+                yield staged
+                self.receive(staged)
 
     @contextmanager
     def logging(self) -> Iterator[Path]:
-        """As `writing`, for files that are wanted even if the work fails."""
+        """Like `writing`, but the files are uploaded even if the block fails."""
         with ExitStack() as stack:
             try:
                 yield stack.enter_context(self.writing())
@@ -208,16 +207,16 @@ class Location:
 
     @contextmanager
     def creating(self, last: Sequence[str]) -> Iterator[Path]:
-        """As `writing`, for a new or empty folder. See `receive`."""
-        with self.staging() as draft:
-            yield draft
-            self.receive(draft, last)
+        """Like `writing`, but staged, for a new or empty folder. See `receive` for `last`."""
+        with self.staging() as staged:
+            yield staged
+            self.receive(staged, last)
 
     @contextmanager
     def staging(self, place: "Location | None" = None) -> Iterator[Path]:
-        """An empty folder on this disk for `receive`, which is gone by the end.
+        """Yields an empty local folder to fill and pass to `receive`. It is removed afterwards.
 
-        It lies on this folder's own volume: at `place`, or else inside it or beside it.
+        It lies on this folder's own volume: at `place`, or else inside this folder or beside it.
         """
         with self.failing_to("write to"):
             if not self.is_local:
@@ -225,14 +224,14 @@ class Location:
                     yield Path(scratch)
                 return
             with _scratch(
-                place or (self / STAGING_SUFFIX if self.is_folder else self.draft)
-            ) as draft:
-                draft.mkdir(parents=True)
-                yield draft
+                place or (self / STAGING_SUFFIX if self.is_folder else self.staging_path)
+            ) as staged:
+                staged.mkdir(parents=True)
+                yield staged
 
     @contextmanager
     def as_log(self) -> Iterator[Path]:
-        """A file on this disk to append to, which is this one by the end."""
+        """Yields a local file to append to. For a URI, it is uploaded after the block."""
         with self.parent.logging() as folder:
             if self.is_local:
                 self.append(b"")
@@ -240,28 +239,28 @@ class Location:
                 (folder / self.last_part).write_bytes(self.read())
             yield folder / self.last_part
 
-    def receive(self, draft: Path, last: Sequence[str] = ()) -> None:
-        """Takes the draft's files. On a disk, a new folder appears whole or not at all.
+    def receive(self, staged: Path, last: Sequence[str] = ()) -> None:
+        """Moves a staging folder's files here. On a disk, a new folder appears atomically.
 
-        An object store cannot rename, and nothing can be renamed to a folder that is there. Then
-        the `last` files, which come in that order, show that the rest have arrived.
+        An object store cannot rename, and nothing can be renamed onto an existing folder. There,
+        the `last` files arrive last and in that order, which shows that the rest are complete.
         """
         with self.failing_to("write to"):
             if self.is_local:
-                _sync(draft)
+                _sync(staged)
                 if not self.exists():
-                    draft.rename(self._with_parent()[1])
+                    staged.rename(self._with_parent()[1])
                     return
-            names = Location(str(draft)).files()
+            names = Location(str(staged)).files()
             for name in [*sorted(names.keys() - last), *(n for n in last if n in names)]:
                 if self.is_local:
-                    (draft / name).replace((self / name)._with_parent()[1])
+                    (staged / name).replace((self / name)._with_parent()[1])
                 else:
-                    (self / name).upload(draft / name)
+                    (self / name).upload(staged / name)
 
     @property
-    def draft(self) -> "Location":
-        """Where it is written before it gets its name."""
+    def staging_path(self) -> "Location":
+        """The temporary name that this is written under, before it is renamed."""
         return self.parent / f".{self.last_part}{STAGING_SUFFIX}"
 
     def upload(self, file: Path) -> None:
@@ -312,7 +311,7 @@ class Location:
         """Turns a fault of the disk or the store into a `UserError` that names this location."""
         try:
             yield
-        except (ConnectionError, UserError):  # the caller's own: pyarrow raises plain OSErrors
+        except (ConnectionError, UserError):  # the caller's own; pyarrow's are plain OSErrors
             raise
         except Exception as error:
             if code := _RUST_ERROR.search(str(error)):
@@ -321,24 +320,22 @@ class Location:
                 cause = getattr(error, "strerror", None) or first_line(error)
             else:
                 raise
-            is_full = any(os.strerror(each) in cause for each in (errno.ENOSPC, errno.EDQUOT))
-            advice = ". Free some space, and give the same command again." * is_full
-            raise UserError(f"Cannot {verb} {self}: {cause}{advice}") from None
+            raise UserError(f"Cannot {verb} {self}: {with_disk_advice(cause)}") from None
 
 
 @contextmanager
-def _scratch(draft: Location) -> Iterator[Path]:
-    """Nothing has that name before or after: not a crashed writer's draft, and not a link."""
-    draft.remove()
+def _scratch(staged: Location) -> Iterator[Path]:
+    """Removes whatever has that name, before and after: a crashed writer's file, or a link."""
+    staged.remove()
     try:
-        yield Path(draft.name)
+        yield Path(staged.name)
     finally:
         with suppress(UserError):
-            draft.remove()
+            staged.remove()
 
 
 def _sync(folder: Path) -> None:
-    """Otherwise a loss of power could keep the folder's new name and not its contents."""
+    """Flushes a folder's files, or a power loss could keep its new name without its contents."""
     for path in folder.rglob("*"):
         with suppress(IsADirectoryError), path.open("rb") as file:
             os.fsync(file.fileno())

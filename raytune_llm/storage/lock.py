@@ -1,4 +1,7 @@
-"""Keeping a second writer out of a folder, in a way that a killed first one cannot block."""
+"""A lock that keeps a second writer out of a folder, and that a killed holder cannot leave stuck.
+
+On a disk it is an `flock`. In an object store it is a lease that the holder keeps renewing.
+"""
 
 import fcntl
 import logging
@@ -26,7 +29,7 @@ _MISSED_RENEWALS = 5
 
 @contextmanager
 def locked(folder: Location) -> Iterator[str]:
-    """Gives the token that the lock bears."""
+    """Holds the folder's lock for the block. Yields the token that is written in the lock file."""
     token, lock = uuid.uuid4().hex, folder / LOCK_FILE
     _refuse_foreign(lock)
     with (_held_by_kernel if folder.is_local else _leased)(lock, token):
@@ -34,7 +37,7 @@ def locked(folder: Location) -> Iterator[str]:
 
 
 def holder(folder: Location) -> str:
-    """The token, as this node sees it."""
+    """The token in the folder's lock file, as this node sees it."""
     return (folder / LOCK_FILE).read().decode().partition(" ")[0]
 
 
@@ -72,7 +75,7 @@ def _held_by_kernel(lock: Location, token: str) -> Iterator[None]:
 
 @contextmanager
 def _leased(lock: Location, token: str) -> Iterator[None]:
-    """Its holder keeps rewriting it. One that stays as it is was left behind; no clock is read."""
+    """The holder keeps rewriting the file, so an unchanged one is stale. No clock is read."""
     if found := lock.read():
         log.info("%s is locked. Watching whether that run still lives.", lock.parent)
         for _ in range(_MISSED_RENEWALS):

@@ -1,13 +1,16 @@
-"""The record of the files that we wrote in a folder. Only those are deleted or replaced.
+"""The manifest of the files that we wrote in a folder. Only those are deleted or replaced.
 
-A file is recorded before it gets its name, so a crash leaves none unrecorded. It is recorded by
-its contents: one that the user has replaced is theirs, and a copied folder is still ours.
+A file is recorded before it gets its name, so a crash leaves none unrecorded. It is recorded by its
+contents: one that the user has replaced is theirs, and a copied folder is still ours.
+
+Several processes of a run write to one folder in turn, so the manifest is read anew for each
+operation.
 """
 
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import count
@@ -34,6 +37,11 @@ class _Fingerprint(NamedTuple):
         size = file.size or 0
         return cls(size, _digest(file.read, size))
 
+    @classmethod
+    def of_bytes(cls, content: bytes, grows: bool) -> "_Fingerprint":
+        digest = _digest(lambda start, size: content[start : start + size], len(content))
+        return cls(len(content), digest, grows)
+
     def matches(self, file: Location) -> bool:
         size = file.size
         has_size = size is not None and (size >= self.size if self.grows else size == self.size)
@@ -45,24 +53,25 @@ _Record = dict[str, list[_Fingerprint]]
 
 
 class Manifest:
-    """Names are paths inside the folder. It may be a link itself, but none inside is followed."""
+    """Names are relative paths. The folder may be a link, but no link inside it is followed."""
 
     def __init__(
         self, folder: Location, record: str, earlier: Callable[[], Iterable[str]] = tuple
     ) -> None:
-        """`record` is the file's name. `earlier` names our files in a folder that lacks it."""
+        """`record` names the manifest's file. `earlier` lists our files in a folder without one."""
         self.folder, self._file, self._earlier = folder, folder / record, earlier
 
     def names(self) -> list[str]:
-        """All that are recorded. Some may be gone, or the user's by now."""
+        """Every recorded name. Some files may since have been removed, or replaced by the user."""
         return list(self._read())
 
     def ours(self, names: Iterable[str]) -> list[str]:
+        """Those of `names` whose files still have the contents that we wrote."""
         record = self._read()
         return [name for name in names if self._matching(record, name)]
 
     def foreign(self, names: Iterable[str]) -> list[str]:
-        """Those that someone else's file, folder or link has."""
+        """Those of `names` that someone else's file, folder or link occupies."""
         record = self._read()
         return [name for name in names if self._is_foreign(record, name)]
 
@@ -74,41 +83,46 @@ class Manifest:
             self._save(record | found)
 
     def write(self, name: str, content: bytes, grows: bool = False) -> Location:
-        """Gives where it went. One that `grows` stays ours when it is appended to."""
+        """Writes a file and returns where it went. One that `grows` stays ours when appended to."""
+        return self.write_all({name: content}, grows)[0]
+
+    def write_all(self, files: Mapping[str, bytes], grows: bool = False) -> list[Location]:
+        """Like `write` for each file, in order, with one update of the manifest for them all."""
         record = self._read()
-        name = self._make_room(record, name)
-        digest = _digest(lambda start, size: content[start : start + size], len(content))
-        record[name] = [*self._matching(record, name), _Fingerprint(len(content), digest, grows)]
+        placed = {self._make_room(record, name): content for name, content in files.items()}
+        for name, content in placed.items():
+            record[name] = [*self._matching(record, name), _Fingerprint.of_bytes(content, grows)]
         self._save(record)
-        (self.folder / name).write(content)
-        return self.folder / name
+        for name, content in placed.items():
+            (self.folder / name).write(content)
+        return [self.folder / name for name in placed]
 
     @contextmanager
     def staging(self, inner: str = "", last: Sequence[str] = ()) -> Iterator[Path]:
-        """An empty folder on this disk, whose files go to this one, or to `inner`, by the end."""
+        """Yields an empty folder, whose files are then recorded and moved here or to `inner`."""
         target = self.folder / inner if inner else self.folder
-        with target.staging(self.folder / STAGING_SUFFIX) as draft:
-            yield draft
+        with target.staging(self.folder / STAGING_SUFFIX) as staged:
+            yield staged
             record = self._read()
-            for drafted in Location(str(draft)).files():
-                name = self._make_room(record, str(PurePosixPath(inner, drafted)))
-                file = (draft / drafted).rename(draft / PurePosixPath(name).relative_to(inner))
+            for relative in Location(str(staged)).files():
+                name = self._make_room(record, str(PurePosixPath(inner, relative)))
+                file = (staged / relative).rename(staged / PurePosixPath(name).relative_to(inner))
                 record[name] = [*self._matching(record, name), _Fingerprint.of(Location(str(file)))]
             self._save(record)
-            target.receive(draft, last)
+            target.receive(staged, last)
 
     def remove(self, names: Sequence[str]) -> None:
-        """Those that are still ours, in this order, and the folders that they leave empty."""
+        """Removes those files that are still ours, in order, and the folders left empty."""
         if not names:
             return
         record = self._read()
-        if not self._file.exists():  # what told of them may go first
+        if not self._file.exists():  # the files that `earlier` reads may be removed first
             self._save(record)
         for name in (name for name in names if name in record):
             if self._matching(record, name):
                 (self.folder / name).remove()
             if self.folder.is_local and not self._obstacle(name):
-                (self.folder / name).draft.remove()
+                (self.folder / name).staging_path.remove()
             del record[name]
         for inner in sorted({each for name in names for each in _folders(name)}, reverse=True):
             folder = self.folder / inner
@@ -117,7 +131,7 @@ class Manifest:
         self._save(record)
 
     def set_aside(self, name: str) -> None:
-        """Gives another name to something of the user's."""
+        """Renames a user's file or folder to `name`.bak."""
         spares = (f"{name}.bak{number or ''}" for number in count())
         source, spare = self.folder / name, next(n for n in spares if not self._is_taken(n))
         if source.is_folder and not source.is_local:  # an object store moves only files
@@ -129,7 +143,7 @@ class Manifest:
         log.warning("%s is in the way, and is not ours to replace, so it is now %s.", source, spare)
 
     def _make_room(self, record: _Record, name: str) -> str:
-        """Gives the name to write to."""
+        """Returns the name to write to, after moving aside or avoiding what is not ours."""
         if obstacle := self._obstacle(name):
             self.set_aside(obstacle)
         if not self._is_foreign(record, name):
@@ -158,7 +172,7 @@ class Manifest:
         return not (self._obstacle(name) or file.is_link or file.size is None)
 
     def _obstacle(self, name: str) -> str | None:
-        """A link or a file, where that name needs a folder."""
+        """A link or a file that stands where `name` needs a parent folder."""
         places = ((each, self.folder / each) for each in _folders(name))
         return next((each for each, at in places if at.is_link or at.size is not None), None)
 
@@ -189,13 +203,13 @@ def _is_inside(name: str) -> bool:
 
 
 def _folders(name: str) -> list[str]:
-    """Those on the way to it, the outermost first."""
+    """The parent folders of a relative path, the outermost first."""
     parts = name.split("/")
     return ["/".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
 def _digest(read: Callable[[int, int], bytes], size: int) -> str:
-    """Of all the bytes of a small file, and of evenly spaced parts of a large one."""
+    """A hash of all the bytes of a small file, or of evenly spaced samples of a large one."""
     if size <= _SAMPLES * _SAMPLE_BYTES:
         parts = [read(0, size)]
     else:

@@ -91,7 +91,7 @@ options:
   peft_config: "PEFT 配置的其他参数，如 {n_frequency: 500}。"
   create_new_adapter: 合并已有适配器并新建一个，而不是继续训练。
   freeze_trainable_layers: 训练最后 n 层；负数为最前面的层。
-  freeze_trainable_modules: 这些层中参与训练的部分，如 mlp。
+  freeze_trainable_modules: freeze 所训练的层中参与训练的部分，如 mlp。
   add_tokens: 要添加（若不存在）并训练的词元。
   gradient_checkpointing: 重算激活值以节省内存（默认 GPU 开，CPU 关）。
   shift_attn: 用移位稀疏注意力（S2-Attn）训练。
@@ -112,14 +112,14 @@ options:
   adam_epsilon: 加在 AdamW 分母上的常数。
   loraplus_lr_ratio: LoRA+：B 矩阵的学习率倍数。
   use_muon: 用 Muon 更新各层的矩阵。
-  use_galore: 以低秩形式保存这些矩阵的 AdamW 状态。
+  use_galore: 以低秩形式保存各层矩阵的 AdamW 状态。
   galore_rank: GaLore 的秩。
   galore_update_interval: 每隔多少次更新重新投影。
   galore_scale: 投影后更新量的倍数。
   global_batch_size: 每步的样本数（默认单设备批大小 × 梯度累积步数 × 进程数）。
-  per_device_train_batch_size: 见 global_batch_size。
-  gradient_accumulation_steps: 见 global_batch_size。
-  max_tokens_per_pass: 一次前向计算的词元数。只影响内存和速度，不影响结果。
+  per_device_train_batch_size: 每个进程每个累积步的样本数；是 global_batch_size 默认值的一个因子。
+  gradient_accumulation_steps: 梯度累积步数；是 global_batch_size 默认值的一个因子。
+  max_tokens_per_pass: 一个微批次的词元数。只影响内存和速度，不影响结果。
   # The run
   output_dir: 运行目录：路径或 URI（默认 saves/阶段-日期-时间）。
   overwrite_output_dir: 替换目录中已有的运行；设置相同且未完成的运行会继续。
@@ -134,7 +134,7 @@ options:
   save_steps: 每隔多少步保存检查点；小于 1 时为总步数的比例。
   save_total_limit: 只保留最近这么多个检查点，以及最好的一个。
   report_to: tensorboard、wandb、mlflow、swanlab 中的任意几个。
-  run_name: 在这些平台上的名称（默认目录名）。
+  run_name: 在 report_to 各平台上的名称（默认目录名）。
   num_workers: 训练进程数，或随集群伸缩的范围如 2-8（默认每个 GPU 一个，或一个占用全部核心）。
   sequence_parallel_size: 分担同一条序列的进程数。
   resources_per_worker: "每个进程的 Ray 资源，如 {GPU: 1} 或 {CPU: 4}。"
@@ -146,7 +146,7 @@ options:
   deployments: policy、reward、reference、teacher、functions 各自的 num_replicas、target_requests、num_gpus、num_cpus 或 local。
   # Evaluation in a run
   eval_dataset: 验证数据，写法同 dataset。
-  eval_split: 其划分（默认依次取 validation、test、train）。
+  eval_split: eval_dataset 的划分（默认依次取 validation、test、train）。
   val_size: 改为从 dataset 留出：行数，小于 1 为比例。
   eval_steps: 每隔多少步验证；小于 1 时为总步数的比例（默认每轮）。
   eval_on_start: 第一步之前也验证。
@@ -155,7 +155,7 @@ options:
   do_predict: 写出最终模型在每条验证样本上的结果。
   load_best_model_at_end: 保存验证结果最好的模型。
   early_stopping_steps: 连续这么多次验证没有提升即停止。
-  metric_for_best_model: 上面两项依据的指标。
+  metric_for_best_model: load_best_model_at_end 和 early_stopping_steps 依据的指标。
   greater_is_better: 指标是否越大越好（默认是，损失、困惑度、散度、长度和被拒回答的奖励除外）。
   predict_with_generate: 让最终模型回答验证样本，并计算 BLEU 和 ROUGE。
   # Generation
@@ -229,14 +229,14 @@ options:
   missing_eos_penalty: 回答未结束时扣除的得分。
   # Rewards
   reward_model: rm 运行目录、Hugging Face 序列分类模型或打分接口的 URL，可多个。
-  reward_model_adapters: 其适配器，按顺序。
-  reward_model_revision: 其分支、标签或提交。
+  reward_model_adapters: 奖励模型的适配器，按顺序。
+  reward_model_revision: 奖励模型的分支、标签或提交。
   reward_model_quantization_bit: 奖励模型的量化位数。
   reward_model_type: lora 表示加在策略的基座上（默认由名称和文件判断）。
   reward_funcs: accuracy、format、cosine、repetition、soft_overlong、environment，或自定义的 file.py:function。
   reward_weights: 先各函数、后各模型的权重（默认均为 1）。
   reward_timeout: 奖励函数或调度函数一次调用的秒数上限。
-  reward_num_workers: 每个训练进程或副本运行它们的进程数。
+  reward_num_workers: 每个训练进程或副本运行奖励函数和调度函数的进程数。
   cosine_max_len: cosine 奖励终止的长度（默认 max_completion_length）。
   cosine_min_len_value_correct: 短而正确的回答的奖励。
   cosine_max_len_value_correct: 长而正确的回答的奖励。
@@ -245,7 +245,7 @@ options:
   repetition_n_grams: repetition 统计的连续词数。
   repetition_max_penalty: 全部重复时的奖励。
   soft_max_length: soft_overlong 降到 -1 的长度（默认 max_completion_length）。
-  soft_cache_length: 在此之前多少个词元开始下降。
+  soft_cache_length: soft_overlong 在 soft_max_length 之前多少个词元开始下降。
   # GRPO
   num_generations: 每个提示的回答数。
   num_generations_eval: 验证时每个提示的回答数。
@@ -292,14 +292,14 @@ options:
   gkd_logits_topk: 只比较教师概率最大的这么多个词元。
   # eval
   task: mmlu、ceval、cmmlu，或自己的选择题文件或目录。
-  task_dir: 其所在的目录或 zip（默认 ./evaluation，否则从仓库下载）。
+  task_dir: 基准数据所在的目录或 zip（默认 ./evaluation，否则从仓库下载）。
   subjects: 只评估这些科目（默认全部）。
   lang: 提示词的语言（默认 ceval 和 cmmlu 为 zh，其余为 en）。
   n_shot: 每题之前的示例数。
   TaskSettings.cutoff_len: 提示词最多的词元数（默认模型的上限）。
   save_dir: 保存结果的新目录（默认 saves/eval-日期-时间）。
-  CopySettings.seed: 采样和抽取示例的随机种子。
-  CopySettings.num_workers: 模型副本数（默认每个 GPU 一个，或一个占用全部核心）。
+  ReplicaSettings.seed: 采样和抽取示例的随机种子。
+  ReplicaSettings.num_workers: 模型副本数（默认每个 GPU 一个，或一个占用全部核心）。
   # export
   export_dir: 写入的目录，路径或 URI；必须不存在或为空。
   export_size: 单个分片的上限，单位 GB。

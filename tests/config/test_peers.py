@@ -439,7 +439,7 @@ def test_a_rule(given, expected):
         ("stage=sft pref_beta=0.2", "`pref_beta` is an option of dpo"),
         ("dpo_beta=0.2", "and the stage is sft"),
         ("eval_steps=5", "`eval_steps` needs rows"),
-        ("stage=gkd teacher_model=t packing=true", "`packing` needs to know the answers"),
+        ("stage=gkd teacher_model=t packing=true", "`packing` needs to know the completions"),
     ],
 )
 def test_what_cannot_be_translated_is_named(given, message):

@@ -214,7 +214,12 @@ def test_a_link_where_a_run_writes_is_refused(train, stopped, tmp_path, name):
 def test_no_lock_log_or_draft_is_written_through_a_link(tmp_path, link):
     plant(tmp_path, ["theirs", "run/other"])
     folder = Location(str(tmp_path / "run"))
-    for name in (".lock", "ray.log", ".run.json.partial", (folder / "run.json").draft.last_part):
+    for name in (
+        ".lock",
+        "ray.log",
+        ".run.json.partial",
+        (folder / "run.json").staging_path.last_part,
+    ):
         link(tmp_path / "theirs", tmp_path / "run" / name)
     with pytest.raises(UserError, match=r"\.lock is a .*link"), locked(folder):
         pass

@@ -1,1 +1,1 @@
-"""The keys of LLaMA-Factory and ms-swift: each is translated, reported as idle, or refused."""
+"""Configs of LLaMA-Factory and ms-swift: each key is translated, ignored or refused."""

@@ -1,4 +1,4 @@
-"""Keys that nothing here needs, with the reason. None of them changes what a run learns."""
+"""Peers' keys that are ignored with a warning, and why. None of them changes what a run learns."""
 
 from raytune_llm.config.peers.values import names
 
@@ -14,7 +14,7 @@ _MODEL = {
     "a reward model has its own template": "reward_template",
     "the fast tokenizer is always used": "use_fast_tokenizer",
     "`add_tokens` grows the embeddings where it must": "resize_vocab",
-    "`torch_dtype` sets the arithmetic": (
+    "`torch_dtype` sets the precision": (
         "compute_dtype infer_dtype lora_dtype tf32 bf16_full_eval fp16_full_eval "
         "bnb_4bit_compute_dtype bnb_4bit_quant_storage upcast_lmhead_output"
     ),
@@ -40,7 +40,7 @@ _DATA = {
         "dataloader_prefetch_factor preprocessing_batch_size packing_num_proc lazy_tokenize "
         "data_shared_file_system dataloader_multiprocessing_context"
     ),
-    "rows are laid end to end wherever the model allows it": (
+    "batches are padding-free wherever the model allows it": (
         "padding_free padding_side group_by_length packing_strategy block_diag_attn"
     ),
     "the columns that a stage can use are always kept": (
@@ -49,11 +49,11 @@ _DATA = {
     "`seed` also sets the order of the rows": "data_seed",
     "`cutoff_len` limits a row": "model_max_length",
     "it limits generation in LLaMA-Factory; here `cutoff_len` limits a row, and "
-    "`max_new_tokens` an answer": "max_length",
+    "`max_new_tokens` a completion": "max_length",
     "the hubs' own caches decide what is downloaded": "download_mode",
 }
 _RUN = {
-    "`max_tokens_per_pass` cuts the passes": (
+    "`max_tokens_per_pass` sizes the micro-batches": (
         "per_device_eval_batch_size local_rollout_forward_batch_size eval_accumulation_steps "
         "auto_find_batch_size"
     ),
@@ -71,7 +71,7 @@ _RUN = {
     "a checkpoint always holds what an exact resume needs": "save_only_model",
     "only training saves and logs": "save_strategy logging_strategy",
     "the curves are always drawn": "plot_loss",
-    "the logged figures are fixed, and `logging_steps` says how often they are written": (
+    "the logged metrics are fixed, and `logging_steps` says how often they are written": (
         "logging_first_step log_level disable_tqdm include_num_input_tokens_seen "
         "include_tokens_per_second include_effective_tokens_per_second compute_accuracy "
         "acc_strategy print_param_status skip_memory_metrics eval_on_each_dataset "

@@ -1,4 +1,4 @@
-"""Merging layers under our names, so that a later one wins however either is spelled."""
+"""Merging layers under our option names, so that a later one wins however either is spelled."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -22,15 +22,15 @@ from raytune_llm.config.stages import STAGES
 from raytune_llm.config.syntax import is_null
 from raytune_llm.errors import UserError
 
-OF_SOME_STAGE = {key for config in STAGES.values() for key in options_of(config)}
+TRAINING_KEYS = {key for config in STAGES.values() for key in options_of(config)}
 _WITHOUT_A_SECTION = ("stage", "eval_strategy")
-_ONLY_OF_PEERS = (
+_PEER_ONLY_KEYS = (
     {*RENAMES, *SWITCHES, *IGNORED, *by_key(REFUSED, None), "eval_strategy"}
-    - OF_SOME_STAGE
+    - TRAINING_KEYS
     - DTYPE_SWITCHES.keys()
 )
 _NAMES = re.compile(r"^\s*\{|:\s")
-_ONLY_OF_SWIFT = ("rlhf_type", "tuner_type", "train_type")
+_SWIFT_ONLY_KEYS = ("rlhf_type", "tuner_type", "train_type")
 # Where one layer has two of these for a key of ours, its peer takes the earlier in this list.
 _PRECEDENCE = (
     *("response_length", "max_new_tokens", "max_completion_length"),
@@ -52,21 +52,21 @@ def merge_layers(state: Translation, layers: Iterable[Mapping[str, Any]]) -> Non
     """Only a value that wins is converted, so a flag can replace one that would be refused."""
     merged: dict[str, _Given] = {}
     for layer in map(merge, layers):
-        is_of_peer = any(key in _ONLY_OF_PEERS and key not in state.own for key in layer)
-        state.is_swift |= any(key in layer for key in _ONLY_OF_SWIFT)
+        is_from_peer = any(key in _PEER_ONLY_KEYS and key not in state.own for key in layer)
+        state.is_swift |= any(key in layer for key in _SWIFT_ONLY_KEYS)
         for ours, given in _under_our_names(state, layer, merged).items():
             if isinstance(given.value, Mapping) and ours in merged:
                 both = merge({ours: merged[ours].value}, {ours: given.value})
                 given = given._replace(value=both[ours])
             merged[ours] = given
-            state.of_peer.discard(ours)
-            if is_of_peer:
-                state.of_peer.add(ours)
+            state.from_peer.discard(ours)
+            if is_from_peer:
+                state.from_peer.add(ours)
 
     for ours, given in merged.items():
-        if is_null(given.value) and (ours in state.of_peer or ours in _WITHOUT_A_SECTION):
+        if is_null(given.value) and (ours in state.from_peer or ours in _WITHOUT_A_SECTION):
             continue  # the peers write null for any key that is unset
-        state.keys[ours], state.spelled[ours] = given.converted, given.key
+        state.keys[ours], state.original_names[ours] = given.converted, given.key
 
 
 def _under_our_names(
@@ -84,7 +84,7 @@ def _under_our_names(
         else:
             ours, convert = _rename(state, key, layer)
             given = _Given(key, value, convert)
-        found[ours] = _one_of_two(state, found[ours], given) if ours in found else given
+        found[ours] = _resolve_duplicate(state, found[ours], given) if ours in found else given
     return found
 
 
@@ -96,7 +96,7 @@ def _rename(state: Translation, key: str, layer: Mapping[str, Any]) -> Rename:
     ours = renames[key].ours
     if state.stage:
         # `beta` in ppo stays grpo's key, and `whiten_rewards` in dpo becomes ppo's.
-        applies = ours in _WITHOUT_A_SECTION or key not in OF_SOME_STAGE
+        applies = ours in _WITHOUT_A_SECTION or key not in TRAINING_KEYS
     else:
         applies = ours in IGNORED_OUTSIDE_TRAINING
     return renames[key] if applies or ours in state.own else Rename(key)
@@ -114,7 +114,8 @@ def _limits_generation(key: str, layer: Mapping[str, Any]) -> bool:
     return key == "max_length" and is_llama_factory and "rlhf_type" not in layer
 
 
-def _one_of_two(state: Translation, first: _Given, second: _Given) -> _Given:
+def _resolve_duplicate(state: Translation, first: _Given, second: _Given) -> _Given:
+    """Chooses between two keys of one layer that set the same option of ours."""
     for one, other in ((first, second), (second, first)):
         if is_null(one.value) or (one.key.startswith("warmup_") and plain(one.value) == "0"):
             return other
@@ -123,5 +124,5 @@ def _one_of_two(state: Translation, first: _Given, second: _Given) -> _Given:
     if first.key not in _PRECEDENCE:
         raise UserError(f"`{second.key}` contradicts `{first.key}`. Keep one of them.")
     winner, loser = sorted((first, second), key=lambda given: _PRECEDENCE.index(given.key))
-    state.idle[loser.key] = f"`{winner.key}` is set"
+    state.ignored[loser.key] = f"`{winner.key}` is set"
     return winner

@@ -1,4 +1,4 @@
-"""Keys about the model and its tuning whose meaning depends on other keys."""
+"""Rules for peers' keys about the model, its chat template and its fine-tuning."""
 
 import re
 
@@ -45,7 +45,7 @@ def choose_hub(state: Translation) -> None:
         if ours in state.keys:
             state.drop("hub_token", f"`{ours}` is set")
         else:
-            state.keys[ours], state.spelled[ours] = state.keys.pop("hub_token"), "hub_token"
+            state.keys[ours], state.original_names[ours] = state.keys.pop("hub_token"), "hub_token"
     if use_hf is None:
         return
     if wants_hf != uses_modelscope():
@@ -103,6 +103,7 @@ def refuse_scoring_stage(state: Translation) -> None:
 
 
 def use_own_template(state: Translation) -> None:
+    """Drops a peer's template name for a model that ships its own chat template."""
     name = str(state.keys.get("template"))
     if _MULTIMODAL.fullmatch(name):
         state.refuse("template", f"{name} is a multimodal format. {TEXT_ONLY}")

@@ -1,4 +1,4 @@
-"""Keys that would change the result, and that nothing here can honour."""
+"""Peers' keys that are refused, because they would change the result and are not implemented."""
 
 from typing import Any, NamedTuple
 
@@ -9,14 +9,14 @@ from raytune_llm.config.syntax import is_null
 class Refusal(NamedTuple):
     keys: str
     advice: str
-    # The values that ask for what happens here anyway. With none, that is to be switched off.
-    usual: tuple[Any, ...] = ()
-    stages: str = ""  # if it is refused only in some
+    # Accepted values, which ask for what happens here anyway. If empty, only "off" is accepted.
+    accepted: tuple[Any, ...] = ()
+    stages: str = ""  # the stages that refuse it (default: all)
 
     def allows(self, value: Any) -> bool:
-        if not self.usual:
+        if not self.accepted:
             return is_off(value)
-        return is_null(value) or plain(value).lower() in map(plain, self.usual)
+        return is_null(value) or plain(value).lower() in map(plain, self.accepted)
 
 
 TEXT_ONLY = "Only text is supported. Use a text model, and leave it out."
@@ -59,7 +59,7 @@ _MODEL = [
     Refusal("mixture_of_depths", "A model keeps its architecture. Leave it out."),
     Refusal("model_kwargs", "Edit the model's config.json."),
     Refusal("max_model_len", "`rope_scaling` stretches the positions to `cutoff_len`."),
-    Refusal("fp8", "The narrowest arithmetic is `torch_dtype: bfloat16`."),
+    Refusal("fp8", "The narrowest precision is `torch_dtype: bfloat16`."),
     Refusal("new_special_tokens_config", "List the tokens in `add_tokens`."),
     Refusal("init_special_tokens", "`add_tokens` has one way to start them.", ("noise_init",)),
     Refusal("task_type", "Only `stage: rm` trains a classifier.", ("causal_lm",)),
@@ -81,7 +81,7 @@ _DATA = [
     Refusal("dataloader_drop_last", "Every row is trained. `max_samples` can round their number."),
     Refusal("tool_format agent_template response_prefix preserve_thinking", _OWN_TEMPLATE),
     Refusal("use_chat_template", "`stage: pt` trains on plain text.", (True,)),
-    Refusal("skip_special_tokens", "Answers are decoded without them. Leave it out.", (True,)),
+    Refusal("skip_special_tokens", "Completions are decoded without them. Leave it out.", (True,)),
 ]
 _TUNING = [
     Refusal("lisa_activated_layers lisa_step_interval", _LISA),
@@ -152,7 +152,7 @@ _V1 = [
         "train_dataset": "Name the rows in `dataset`.",
         "model_class": "Set `stage` and `finetuning_type`, and `lora_rank` and its like.",
         "micro_batch_size": "Use `per_device_train_batch_size`.",
-        "batching_strategy": "`max_tokens_per_pass` cuts the passes.",
+        "batching_strategy": "`max_tokens_per_pass` sizes the micro-batches.",
         "dist_config": "Use `deepspeed: zero3` for FSDP too, and `sequence_parallel_size`.",
         "quant_config": "Use `quantization_bit`.",
         "kernel_config": "The nearest is `enable_liger_kernel`.",
@@ -193,7 +193,7 @@ REFUSED_IN_OTHER_STAGES = [
 
 
 def by_key(refusals: list[Refusal], stage: str | None) -> dict[str, Refusal]:
-    """Of two refusals of one key, the later wins."""
+    """The refusals that apply in a stage, by key. Of two for one key, the later wins."""
     return {
         key: refusal
         for refusal in refusals

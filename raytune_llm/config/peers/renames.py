@@ -1,4 +1,4 @@
-"""Other names for our keys, and for their values."""
+"""Tables of the peers' names for our options, and for their values."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ class Rename(NamedTuple):
 
 
 class Switch(NamedTuple):
-    """On, it sets our key to a value. Off, it only takes that value back from an earlier layer."""
+    """A peer's boolean. True sets our option to `value`; false only undoes an earlier layer's."""
 
     ours: str
     value: Any

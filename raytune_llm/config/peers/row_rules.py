@@ -1,4 +1,4 @@
-"""Keys about the rows whose meaning depends on other keys."""
+"""Rules for peers' keys about the datasets, whose meaning depends on other keys."""
 
 import re
 
@@ -19,11 +19,11 @@ def refuse_remote_registry(state: Translation) -> None:
         state.refuse("dataset_dir", "Download that repository, and give its folder.")
 
 
-def draw_samples(state: Translation) -> None:
+def translate_sample_counts(state: Translation) -> None:
     """ms-swift writes `name#N` for N rows of a dataset. Here one number is for all of them."""
-    if any(count for _, count in _counted(state, "eval_dataset")):
+    if any(count for _, count in _with_counts(state, "eval_dataset")):
         state.refuse("eval_dataset", "Leave out #N. `max_samples` limits every dataset.")
-    datasets = _counted(state, "dataset")
+    datasets = _with_counts(state, "dataset")
     counts = {count for _, count in datasets}
     if not any(counts):
         return
@@ -34,12 +34,12 @@ def draw_samples(state: Translation) -> None:
         return
     state.keys["dataset"], cause = [name for name, _ in datasets], f"#{datasets[0][1]}"
     if key in state.keys:
-        state.idle[cause] = f"`{key}` is set"
+        state.ignored[cause] = f"`{key}` is set"
     else:
         state.put(key, datasets[0][1], cause)
 
 
-def _counted(state: Translation, key: str) -> list[tuple[str, str]]:
+def _with_counts(state: Translation, key: str) -> list[tuple[str, str]]:
     """Each name, and its N if it has one."""
     given, found = as_list(state.keys.get(key)), []
     for name in map(str, given if isinstance(given, list) else ()):
@@ -48,15 +48,15 @@ def _counted(state: Translation, key: str) -> list[tuple[str, str]]:
     return found
 
 
-def turn_columns_round(state: Translation) -> None:
-    """ms-swift's go from a column to its new name, and ours from a field to its column."""
-    if not (state.is_swift and "columns" in state.of_peer and state.is_on("columns")):
+def invert_columns(state: Translation) -> None:
+    """ms-swift's `columns` maps a column to its new name; ours maps a field to its column."""
+    if not (state.is_swift and "columns" in state.from_peer and state.is_on("columns")):
         return
     given = {old: str(new) for old, new in as_mapping(state.keys["columns"], "columns").items()}
     if given.get("answer") == "solution":
         del given["answer"]
         state.keys["columns"] = given
-        state.idle["columns.answer"] = (
+        state.ignored["columns.answer"] = (
             "the built-in rewards read `answer` too, and your own must take it by that name"
         )
     if given and set(given.values()) <= _SWIFT_FIELDS.keys():
@@ -72,7 +72,7 @@ def mix_datasets(state: Translation) -> None:
         state.put("mix_strategy", "interleave_under", "interleave_prob")
 
 
-def pack_neatly(state: Translation) -> None:
+def translate_neat_packing(state: Translation) -> None:
     if "neat_packing" not in state.keys:
         return
     if switch("neat_packing", state.keys["neat_packing"]):
@@ -83,6 +83,6 @@ def pack_neatly(state: Translation) -> None:
 
 
 def leave_prompts_unpacked(state: Translation) -> None:
-    if state.stage in ("ppo", "grpo", "gkd") and "packing" in state.of_peer:
+    if state.stage in ("ppo", "grpo", "gkd") and "packing" in state.from_peer:
         reason = f"a step of {state.stage} is a number of rows, and not of packed sequences"
         state.drop("packing", reason)

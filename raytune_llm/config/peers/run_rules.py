@@ -1,4 +1,4 @@
-"""Keys about workers, evaluation and trackers whose meaning depends on other keys."""
+"""Rules for peers' keys about workers, evaluation and trackers, and for their defaults."""
 
 import math
 import os
@@ -8,11 +8,11 @@ from raytune_llm.config.peers.state import Translation
 from raytune_llm.config.peers.values import names, plain, switch
 from raytune_llm.errors import UserError
 
-_USUAL_INTERVAL = 500  # of transformers, for logging and for saving
+_TRANSFORMERS_INTERVAL = 500  # its default steps between logs and between saves
 
 
 # The key, the peer's default, ours, and the stages or tuners that it matters in (default: all).
-_LLAMA_FACTORY = [
+_LLAMA_FACTORY_DEFAULTS = [
     ("do_train", "false", "true", ""),
     ("learning_rate", "5e-5", "1e-4 for an adapter, else 1e-5", ""),
     ("kl_coef", "0.2", "0.05", "ppo"),
@@ -21,7 +21,7 @@ _LLAMA_FACTORY = [
     ("top_p", "0.7", "1", "ppo"),
     ("top_k", "50", "off", "ppo"),
 ]
-_SWIFT = [
+_SWIFT_DEFAULTS = [
     ("stage", "dpo under `swift rlhf`", "sft", ""),
     ("lr_scheduler_type", "cosine", "linear", ""),
     ("weight_decay", "0.1", "0", ""),
@@ -83,8 +83,8 @@ def schedule_evaluation(state: Translation) -> None:
     elif strategy == "steps" and "eval_steps" not in keys:
         del keys["eval_strategy"]
         like = "save_steps" if state.is_swift else "logging_steps"
-        state.put("eval_steps", keys.get(like, _USUAL_INTERVAL), f"{name}: steps")
-        state.of_peer.add("eval_steps")
+        state.put("eval_steps", keys.get(like, _TRANSFORMERS_INTERVAL), f"{name}: steps")
+        state.from_peer.add("eval_steps")
     else:
         state.skip("eval_strategy")
 
@@ -94,28 +94,29 @@ def allow_for_no_held_out_rows(state: Translation) -> None:
     if state.is_on("val_size") or state.is_on("eval_dataset"):
         return
     actions = [
-        key for key in ("do_eval", "do_predict") if key in state.of_peer and state.is_on(key)
+        key for key in ("do_eval", "do_predict") if key in state.from_peer and state.is_on(key)
     ]
     if actions and "dataset" in keys and not (state.is_on("do_train") or state.is_swift):
         # Early LLaMA-Factory evaluates `dataset` when it does not train.
         for given, ours in (("dataset", "eval_dataset"), ("split", "eval_split")):
             if given in keys:
-                keys[ours], state.spelled[ours] = keys.pop(given), given
+                keys[ours], state.original_names[ours] = keys.pop(given), given
         return
     reason = "neither `val_size` nor `eval_dataset` is set"
     for key in ("eval_steps", "eval_on_start", "do_eval"):
-        if key in state.of_peer and state.is_on(key):
+        if key in state.from_peer and state.is_on(key):
             state.drop(key, reason)
-    if (name := state.name("eval_strategy")) in state.needless:
-        state.needless.remove(name)
-        state.idle[name] = reason
+    if (name := state.name("eval_strategy")) in state.redundant:
+        state.redundant.remove(name)
+        state.ignored[name] = reason
 
 
-def tell_of_defaults(state: Translation) -> None:
+def report_differing_defaults(state: Translation) -> None:
+    """A key that a peer's config leaves unset gets our default. Reports where the two differ."""
     if state.is_swift:
-        peer, defaults = "ms-swift", _SWIFT
-    elif "stage" in state.of_peer and "dataset" in state.keys:
-        peer, defaults = "LLaMA-Factory", _LLAMA_FACTORY
+        peer, defaults = "ms-swift", _SWIFT_DEFAULTS
+    elif "stage" in state.from_peer and "dataset" in state.keys:
+        peer, defaults = "LLaMA-Factory", _LLAMA_FACTORY_DEFAULTS
     else:
         return
     run = {state.stage, str(state.keys.get("finetuning_type", "lora"))}

@@ -1,11 +1,11 @@
-"""Which stage the keys ask for, and the keys whose meaning depends on it."""
+"""Rules for which stage a peer's keys ask for, and for keys whose meaning depends on the stage."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.option import options_of
-from raytune_llm.config.peers.layers import OF_SOME_STAGE
+from raytune_llm.config.peers.layers import TRAINING_KEYS
 from raytune_llm.config.peers.refused import REFUSED_IN_OTHER_STAGES, Refusal, by_key
 from raytune_llm.config.peers.state import Translation
 from raytune_llm.config.peers.values import number, plain
@@ -25,7 +25,7 @@ _EVERY_TURN = Refusal("loss_scale", "Each of the model's turns is trained.", ("d
 
 
 def named_stage(layers: Iterable[Mapping[str, Any]]) -> str:
-    """The last one that a layer names, in either spelling."""
+    """The last stage that a layer names, as `stage` or as `rlhf_type`."""
     key, stage = "stage", "sft"
     for layer in layers:
         if spellings := [each for each in ("stage", "rlhf_type") if each in layer]:
@@ -53,7 +53,10 @@ def _stage_that_runs(state: Translation) -> str:
 
 
 def leave_out_other_stages(state: Translation) -> None:
-    """The peers have one set of keys for all stages. Without a named stage, it may be a mistake."""
+    """Drops or refuses other stages' keys, since the peers have one set of keys for all stages.
+
+    If no stage is named, such a key may be a mistake, so it is left to fail later.
+    """
     if "stage" not in state.keys:
         return
     stage = _stage_that_runs(state)
@@ -61,13 +64,13 @@ def leave_out_other_stages(state: Translation) -> None:
     refusals = by_key(REFUSED_IN_OTHER_STAGES, stage)
     if state.is_on("multi_turn_scheduler"):
         refusals["loss_scale"] = _EVERY_TURN
-    for key in [key for key in state.keys if key in (state.of_peer & OF_SOME_STAGE) - own]:
+    for key in [key for key in state.keys if key in (state.from_peer & TRAINING_KEYS) - own]:
         if key in refusals:
-            state.judge(key, refusals[key])
+            state.apply_refusal(key, refusals[key])
         else:
             state.drop(key, f"the stage is {stage}")
 
-    is_llama_factorys = "pref_loss" in state.of_peer and state.name("pref_loss") == "pref_loss"
+    is_llama_factorys = "pref_loss" in state.from_peer and state.name("pref_loss") == "pref_loss"
     if stage == "kto" and is_llama_factorys and plain(state.keys.get("pref_loss")) in DPO_LOSSES:
         state.drop("pref_loss", "it names a loss of dpo, and the stage is kto")
 
@@ -103,7 +106,7 @@ def divide_rollout(state: Translation) -> None:
 def sample_without_swifts_server(state: Translation) -> None:
     """`swift rollout` can be sent whole weights, on several hosts. We send one an adapter."""
     keys = state.keys
-    is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in state.of_peer
+    is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in state.from_peer
     if not (state.is_swift and is_server):
         return
     lists = {key: keys[key] for key in _ADDRESS if isinstance(keys.get(key), list)}

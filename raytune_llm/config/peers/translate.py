@@ -1,4 +1,8 @@
-"""From layers in any spelling to one set of our keys. What was done to them is logged."""
+"""Translating layers of keys, ours or a peer's, into one set of our keys. Each change is logged.
+
+The layers are merged under our names (`layers`, `renames`), the rules below run in order, and any
+key that is left over is ignored (`ignored`) or refused (`refused`).
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,7 +16,7 @@ from raytune_llm.config.peers.model_rules import use_own_template
 from raytune_llm.config.peers.plugins import name_plugin_rewards
 from raytune_llm.config.peers.refused import REFUSED, by_key
 from raytune_llm.config.peers.renames import VALUES
-from raytune_llm.config.peers.run_rules import tell_of_defaults
+from raytune_llm.config.peers.run_rules import report_differing_defaults
 from raytune_llm.config.peers.state import Translation, as_written
 from raytune_llm.config.peers.values import plain
 from raytune_llm.config.stages import STAGES
@@ -25,8 +29,8 @@ _ALWAYS: list[_Rule] = [
     model_rules.choose_hub,
     model_rules.load_full_checkpoint,
     row_rules.refuse_remote_registry,
-    row_rules.draw_samples,
-    row_rules.turn_columns_round,
+    row_rules.translate_sample_counts,
+    row_rules.invert_columns,
 ]
 _IN_TRAINING: list[_Rule] = [
     stage_rules.leave_out_other_stages,
@@ -37,7 +41,7 @@ _IN_TRAINING: list[_Rule] = [
     model_rules.choose_tuner,
     model_rules.replace_example_zero_file,
     row_rules.mix_datasets,
-    row_rules.pack_neatly,
+    row_rules.translate_neat_packing,
     row_rules.leave_prompts_unpacked,
     run_rules.add_swanlab,
     run_rules.schedule_evaluation,
@@ -47,12 +51,13 @@ _IN_ONE_RUN: list[_Rule] = [
     run_rules.count_workers,
     run_rules.allow_for_no_held_out_rows,
     stage_rules.turn_loss_into_stage,
-    tell_of_defaults,
+    report_differing_defaults,
 ]
 _OUTSIDE_TRAINING: list[_Rule] = [model_rules.upload_export, model_rules.refuse_scoring_stage]
 
 
 def for_training(layers: Layers, *, is_one_run: bool) -> Keys:
+    """`is_one_run` is false for the base config of a sweep."""
     layers = list(layers)
     stage = stage_rules.named_stage(layers)
     rules = _ALWAYS + _IN_TRAINING + (_IN_ONE_RUN if is_one_run else [])
@@ -67,7 +72,7 @@ def for_command(config: type, layers: Layers) -> Keys:
 
 
 def _translate(
-    state: Translation, layers: Layers, rules: list[_Rule], idle: dict[str, str]
+    state: Translation, layers: Layers, rules: list[_Rule], ignored: dict[str, str]
 ) -> Keys:
     merge_layers(state, layers)
     for key, table in VALUES.items():
@@ -78,8 +83,8 @@ def _translate(
 
     refusals = by_key(REFUSED, state.stage)
     for key in [key for key in state.keys if key not in state.own]:
-        if key in idle:
-            state.drop(key, idle[key])
+        if key in ignored:
+            state.drop(key, ignored[key])
         elif key in refusals:
-            state.judge(key, refusals[key])
+            state.apply_refusal(key, refusals[key])
     return state.finish()

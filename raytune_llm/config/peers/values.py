@@ -1,4 +1,8 @@
-"""Reading values before they are parsed, when a number or a switch may still be text."""
+"""Reading and converting raw values, in which a number or a boolean may still be text.
+
+A `Conversion` turns the value of a peer's key into the value of ours. It takes the key's name for
+its errors.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,12 +22,12 @@ _GIGABYTES = {"KB": 1e-6, "MB": 1e-3, "GB": 1.0, "MIB": 2**20 / 1e9, "GIB": 2**3
 
 
 def names(text: str) -> tuple[str, ...]:
-    """It keeps a table of many names short."""
+    """Splits names at white space, which keeps long tables short."""
     return tuple(text.split())
 
 
 def plain(value: Any) -> str:
-    """One text for all the ways to write a value: 0.10 and "1e-1", or ["a", "b"] and "a, b"."""
+    """A canonical text for a value: the same for 0.10 and "1e-1", or for ["a", "b"] and "a, b"."""
     if isinstance(value, list | tuple):
         return ",".join(map(plain, value))
     text = str(value).strip()
@@ -44,6 +48,7 @@ def is_off(value: Any) -> bool:
 
 
 def switch(key: str, value: Any) -> bool:
+    """The value as a boolean."""
     if plain(value) not in ("0", "1"):
         raise UserError(f"`{key}` must be true or false.")
     return plain(value) == "1"
@@ -65,7 +70,7 @@ def inverse(key: str, value: Any) -> bool:
 
 
 def share(key: str, value: Any) -> Any:
-    """Our key would take 1 or more as a count."""
+    """Accepts only a fraction, because our option would take 1 or more as a count."""
     if not 0 <= number(key, value) < 1:
         raise UserError(f"`{key}` must be at least 0, and below 1.")
     return value
