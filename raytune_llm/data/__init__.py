@@ -1,1 +1,1 @@
-"""Rows, to conversations, to groups of token ids."""
+"""Sources give rows, rows become conversations, and those become token groups."""

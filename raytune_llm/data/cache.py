@@ -1,4 +1,4 @@
-"""`tokenized_path`: a Parquet file for each dataset, named by all that decides its tokens."""
+"""The `tokenized_path` cache: a Parquet file for each dataset, named by a hash of its inputs."""
 
 import hashlib
 import logging
@@ -24,8 +24,8 @@ Encode = Callable[[Source, Encoder], Iterable[pa.Table]]
 
 
 @dataclass(frozen=True)
-class Cached:
-    """An `Encode` that keeps what another gives."""
+class TokenCache:
+    """Wraps an `Encode`: reads its tables from the cache, or else writes them there."""
 
     encode: Encode
     folder: str
@@ -51,7 +51,7 @@ class Cached:
 def _written(
     tables: Iterable[pa.Table], filesystem: pa.fs.FileSystem, path: str
 ) -> Iterator[pa.Table]:
-    """The file appears whole or not at all, even if several runs write it at once."""
+    """Passes the tables on and saves them. The file appears atomically, even if runs race."""
     partial = f"{path}.{uuid.uuid4().hex}.partial"
     try:
         with pq.ParquetWriter(partial, ENCODED, filesystem, write_page_checksum=True) as writer:

@@ -1,4 +1,4 @@
-"""What became of the rows: kept, cut or dropped, and why."""
+"""Counting the rows that were kept, truncated or dropped, by reason."""
 
 import json
 import zlib
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _NAMED_PER_REASON = 2
-_MOST_COLUMNS = 20
+_MAX_COLUMNS = 20
 _CUTS = {"left": "cut at the start", "right": "cut at the end", "split": "split into blocks"}
 
 Tables = Callable[[], Iterable[pa.Table]]  # gives one source's encoded rows, each time it is called
@@ -18,16 +18,18 @@ Tables = Callable[[], Iterable[pa.Table]]  # gives one source's encoded rows, ea
 
 @dataclass
 class RowCounts:
+    """Statistics of one split. `record` is stored in run.json, so the fields' names are fixed."""
+
     kept: int = 0
     tokens: int = 0
     trained_tokens: int = 0
     labels: dict[str, int] = field(default_factory=dict)  # KTO's
     formats: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
-    cut: dict[str, int] = field(default_factory=dict)
-    noted: dict[str, int] = field(default_factory=dict)  # kept, with something to be said
+    cut: dict[str, int] = field(default_factory=dict)  # truncated or split
+    noted: dict[str, int] = field(default_factory=dict)  # kept, with a remark
     unused_columns: dict[str, int] = field(default_factory=dict)
-    first_rows: list[str] = field(default_factory=list)  # of each reason, with the fix
+    first_rows: list[str] = field(default_factory=list)  # of each reason, with its fix
     digest: int = 0  # of the kept rows, in order
     token_digest: int = 0  # of their tokens alone, which is what format 1 stored
 
@@ -51,7 +53,7 @@ class RowCounts:
             if shape:
                 _tally(self.formats, shape, rows)
             for name in unused:
-                if name in self.unused_columns or len(self.unused_columns) < _MOST_COLUMNS:
+                if name in self.unused_columns or len(self.unused_columns) < _MAX_COLUMNS:
                     _tally(self.unused_columns, name, rows)
         self._add_remarks(table)
 
@@ -79,20 +81,20 @@ class RowCounts:
         dropped, cut, noted = (pc.field(name).is_valid() for name in ("dropped", "cut", "notes"))
         for row in remarks.filter(dropped | cut | noted).to_pylist():
             if row["dropped"]:
-                self._remark(self.dropped, row["dropped"], row["place"], row["detail"])
+                self._note_row(self.dropped, row["dropped"], row["place"], row["detail"])
             if row["cut"]:
                 detail = f"it has {row['length']:,} tokens"
-                self._remark(self.cut, _CUTS[row["cut"]], row["place"], detail)
+                self._note_row(self.cut, _CUTS[row["cut"]], row["place"], detail)
             for reason, detail in json.loads(row["notes"] or "{}").items():
-                self._remark(self.noted, reason, row["place"], detail)
+                self._note_row(self.noted, reason, row["place"], detail)
 
-    def _remark(self, reasons: dict[str, int], reason: str, place: str, detail: str) -> None:
+    def _note_row(self, reasons: dict[str, int], reason: str, place: str, detail: str) -> None:
         if _tally(reasons, reason, 1) <= _NAMED_PER_REASON:
             self.first_rows.append(f"{place}: {reason}: {detail}")
 
 
 class CountingTables:
-    """Tables whose rows are counted as they stream by, in whichever pass first reaches them."""
+    """Counts streamed rows as they go by. Later epochs do not count them again."""
 
     def __init__(self, tables: Tables, counts: RowCounts) -> None:
         self._tables = tables
@@ -110,6 +112,7 @@ class CountingTables:
 
 
 def layouts(table: pa.Table) -> Iterator[tuple[tuple[str, list[str], list[str]], int]]:
+    """Each distinct (format, columns, unread columns) in the table, with its number of rows."""
     for found in pc.value_counts(table["layout"].drop_null()).to_pylist():
         yield json.loads(found["values"]), found["counts"]
 

@@ -1,4 +1,17 @@
-"""From a row to the groups that a stage trains on."""
+"""From a row to token ids and loss weights.
+
+A row is read as a conversation (`rows`), rendered with the chat template (`chat`), and becomes
+groups: a prompt and its completions, with a loss weight for each completion token.
+
+  plain text      every token after the first has weight 1, including an appended EOS
+  supervised      each assistant turn has its weight (default 1), up to and including its stop
+                  token; system, user and tool turns and the template's own text have weight 0
+  pair, labelled  only the last assistant turn is a completion, with weight 1
+  prompt          no completion; the stage samples it
+
+`loss_scale` narrows supervised rows to the last turn or widens them to all tokens. A row longer
+than `cutoff_len` is dropped, split or truncated.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,19 +40,19 @@ from raytune_llm.errors import BadRow
 _READERS = {"text": read_text} | dict.fromkeys(
     ("supervised", "labelled", "answered prompt"), read_single_answer
 )
-
-
 _NOTHING = Completion([], [])
 
 
 class Encoded(NamedTuple):
     examples: list[Example]  # several only if the row was split
-    length: int  # of its longest sequence, before any cut
-    cut: str | None  # the strategy that shortened it
+    length: int  # of its longest sequence, before truncation
+    cut: str | None  # the `truncation_strategy` that shortened it
 
 
 @dataclass(frozen=True)
 class Encoder:
+    """Encodes rows for one stage. `kind` says what that stage reads from a row."""
+
     template: ChatTemplate
     kind: RowKind
     length: LengthSettings
@@ -47,7 +60,7 @@ class Encoder:
     reads_teacher_prompt: bool = False
 
     def __call__(self, row: Row) -> Encoded:
-        """Raises BadRow if the row cannot be used. What else should be said goes to its notes."""
+        """Raises BadRow if the row cannot be used. Lesser remarks go to `row.notes`."""
         if self.kind == "prompt" and isinstance(row.peek("response"), list | dict):
             row.ignore("response")  # only rewards read it, and it can be anything
         conversation = _READERS.get(self.kind, read_conversation)(row)
@@ -58,7 +71,7 @@ class Encoder:
             conversation = fit_to_template(conversation, self.template.capabilities, row.notes)
             groups = self._chat(conversation, row.notes)
 
-        encoded = self._within_limit(groups, is_text=conversation.text is not None)
+        encoded = self._truncated(groups, is_text=conversation.text is not None)
         groups = encoded.examples[0].groups
         if self.kind in PROMPTS:
             messages = without_marks(conversation.prompt)
@@ -73,7 +86,7 @@ class Encoder:
         return encoded
 
     def _columns(self, row: Row, conversation: Conversation) -> dict[str, Any]:
-        """What the stage reads beside the tokens. A row of another kind is refused."""
+        """The stage's group columns, such as KTO's label. Refuses a row of the wrong kind."""
         answers, label = len(conversation.answers), conversation.is_desirable
         if self.kind == "text" and conversation.text is None:
             raise _wrong_kind("not plain text", '{"text": "..."}' + row.suggest("text"))
@@ -106,7 +119,7 @@ class Encoder:
         return {}
 
     def _teacher_prompt(self, row: Row, conversation: Conversation) -> list[int] | None:
-        """The prompt, with that column in place of the last user's turn."""
+        """The prompt's ids with the `teacher_prompt` column in place of the last user turn."""
         if is_blank(given := row.extras.get("teacher_prompt")):
             return None
         text, messages = text_of(given, "teacher_prompt"), list(conversation.prompt)
@@ -147,50 +160,57 @@ class Encoder:
             return _supervised(turns, conversation, "last_round", notes)
         return _supervised(turns, conversation, self.scale, notes)
 
-    def _within_limit(self, groups: list[Group], is_text: bool) -> Encoded:
+    def _truncated(self, groups: list[Group], is_text: bool) -> Encoded:
+        """Applies `truncation_strategy` if a sequence is over `cutoff_len`, and `loss_scale`."""
         length = max(group.length for group in groups)
         if length <= self.length.cutoff_len:
-            return Encoded([Example(self._scaled(groups))], length, None)
+            return Encoded([Example(self._with_loss_scale(groups))], length, None)
 
         splits_by_default = is_text and self.kind in ("text", "supervised")
         strategy = self.length.truncation_strategy or ("split" if splits_by_default else "delete")
         if strategy == "delete":
-            raise self._limit.too_long(length)
+            raise self._truncator.too_long(length)
         if strategy == "split":
-            blocks = (block for group in self._scaled(groups) for block in self._limit.split(group))
+            blocks = (
+                block
+                for group in self._with_loss_scale(groups)
+                for block in self._truncator.split(group)
+            )
             return Encoded([Example([block]) for block in blocks], length, strategy)
         if strategy == "right":
-            groups = self._limit.keep_start(groups)
+            groups = self._truncator.keep_start(groups)
         else:
-            groups = [self._limit.keep_end(group, is_text) for group in groups]
+            groups = [self._truncator.keep_end(group, is_text) for group in groups]
         if self._is_pair and groups[0].completions[0] == groups[0].completions[1]:
             raise BadRow(
                 "equal sides after the cut",
                 "they differ only past the limit; raise `cutoff_len` or `reserved_label_len`",
                 length,
             )
-        return Encoded([Example(self._scaled(groups))], length, strategy)
+        return Encoded([Example(self._with_loss_scale(groups))], length, strategy)
 
-    def _scaled(self, groups: list[Group]) -> list[Group]:
+    def _with_loss_scale(self, groups: list[Group]) -> list[Group]:
+        """Under `loss_scale: all`, gives weight 1 to every token after the first."""
         if self.scale != "all":
             return groups
         sequences = (group.prompt + group.completions[0].ids for group in groups)
         return [Group(ids[:1], [Completion.trained(ids[1:])]) for ids in sequences]
 
     @cached_property
-    def _limit(self) -> "Limit":
+    def _truncator(self) -> "Truncator":
         template = self.template
         tokens, reserved = self.length.cutoff_len, self.length.reserved_label_len
-        return Limit(tokens, reserved, template.cue_length, template.bos_id)
+        return Truncator(tokens, reserved, template.generation_prompt_length, template.bos_id)
 
 
 def scored_group(
     turns: TurnEncoder, prompt: list[Message], answers: list[Message], closes: bool = True
 ) -> Group:
-    """What a reward model reads, in training and in use: each answer to the template's very end.
+    """The group that a reward model reads, in training and in use.
 
-    Plain transformers scores the last token of `apply_chat_template`, and so gets the same score.
-    Without `closes`, each answer ends at its stop token, as a model would write it.
+    Each answer runs to the template's very end, because plain transformers scores the last token of
+    `apply_chat_template` and must get the same score. Without `closes`, each answer ends at its
+    stop token, as a model would generate it.
     """
     sides = [turns.turn(prompt, answer) for answer in answers]
     # Only a side with reasoning has the template's <think>, which then belongs to that side.
@@ -202,6 +222,7 @@ def scored_group(
 def _supervised(
     turns: TurnEncoder, conversation: Conversation, scale: LossScale, notes: Notes
 ) -> list[Group]:
+    """Encodes the trained turns: one group, unless the template rewrites earlier turns."""
     messages = conversation.prompt + conversation.answers
     groups: list[Group] = []
     for index in _trained_turns(messages, scale, notes):
@@ -225,6 +246,7 @@ def _supervised(
 
 
 def _trained_turns(messages: list[Message], scale: LossScale, notes: Notes) -> list[int]:
+    """The indices of the assistant turns that the loss covers."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     if scale == "all":
         if any(weight_of(message) != 1 for message in messages):
@@ -240,7 +262,11 @@ def _trained_turns(messages: list[Message], scale: LossScale, notes: Notes) -> l
 
 
 def _add_turn(groups: list[Group], prompt: list[int], answer: list[int], weight: float) -> None:
-    """Extend the last group, unless the template has rewritten what that group holds."""
+    """Appends a turn to the last group, with weight 0 on the tokens between the two answers.
+
+    If the template has rewritten what that group holds, for instance by removing earlier reasoning,
+    the turn starts a new group.
+    """
     if groups:
         last = groups[-1].completions[0]
         seen = groups[-1].prompt + last.ids
@@ -271,7 +297,7 @@ def _require_text(answer: Message) -> None:
 
 
 def _require_earlier_answer(row: Row, conversation: Conversation) -> None:
-    """Turns may end with the user's. A prompt with no response more likely has a misnamed one."""
+    """`messages` may end with a user turn. A lone prompt more likely has a misnamed response."""
     hint = "" if row.has("messages") else row.suggest("response")
     is_apart = hint and not isinstance(row.peek("prompt"), list)
     if is_apart or all(turn["role"] != "assistant" for turn in conversation.prompt):
@@ -281,7 +307,7 @@ def _require_earlier_answer(row: Row, conversation: Conversation) -> None:
 
 
 def _require_whole_weight(answers: list[Message]) -> None:
-    """These stages compare or score whole answers, so a weight for tokens has no meaning."""
+    """Only sft weights turns. The other stages compare or score whole answers."""
     if not all(map(weight_of, answers)):
         raise BadRow("nothing to train", "its answer is masked")
     if any(weight_of(answer) != 1 for answer in answers):
@@ -289,26 +315,33 @@ def _require_whole_weight(answers: list[Message]) -> None:
 
 
 @dataclass(frozen=True)
-class Limit:
-    tokens: int
-    reserved: int  # the least room for an answer
-    cue: int  # the tokens at a prompt's end that ask for the answer
+class Truncator:
+    """Brings a group within `cutoff_len`.
+
+    Truncation only removes tokens, so an unfinished answer never gets a stop token. Each side of a
+    pair keeps at least what it would keep beside a shorter one.
+    """
+
+    tokens: int  # `cutoff_len`
+    reserved: int  # the minimum tokens left for an answer
+    suffix: int  # the length of the generation prompt, which is kept at a prompt's end
     bos_id: int | None
 
     def too_long(self, length: int) -> BadRow:
         return BadRow(
             "too long",
             f"it has {length:,} tokens and the limit is {self.tokens:,}; raise `cutoff_len`, or "
-            "set `truncation_strategy` to cut it",
+            "set `truncation_strategy` to truncate it",
             length,
         )
 
     def keep_start(self, groups: list[Group]) -> list[Group]:
-        """A later turn whose prompt leaves it no room is left out."""
+        """`right` truncation. A later turn whose prompt leaves it no room is left out."""
         later = [group for group in groups[1:] if len(group.prompt) <= self._prompt_room(group)]
         return list(map(self._start_of, [groups[0], *later]))
 
     def keep_end(self, group: Group, is_text: bool) -> Group:
+        """`left` truncation. It keeps the BOS, and as much of the last answer as it can."""
         if group.length <= self.tokens:
             return group
         context, answers = _at_last_answer(group)
@@ -321,7 +354,7 @@ class Limit:
         return _group(context, [_part(answer, 0, room) for answer in answers])
 
     def split(self, group: Group) -> Iterator[Group]:
-        """Blocks overlap by one token, so that each token is predicted once."""
+        """`split`: blocks that overlap by one token, so that each token is predicted once."""
         whole = _sequence(group)
         for start in range(0, len(whole.ids) - 1, self.tokens - 1):
             block = _trimmed(_part(whole, start, start + self.tokens))
@@ -334,21 +367,21 @@ class Limit:
     def _start_of(self, group: Group) -> Group:
         prompt, kept = group.prompt, self._prompt_room(group)
         if len(prompt) > kept:
-            cue = min(self.cue, kept - 1)
-            prompt = prompt[: kept - cue] + prompt[len(prompt) - cue :]
+            suffix = min(self.suffix, kept - 1)
+            prompt = prompt[: kept - suffix] + prompt[len(prompt) - suffix :]
         room = self.tokens - len(prompt)
         return Group(prompt, [_trimmed(_part(each, 0, room)) for each in group.completions])
 
     def _answer_room(self, context: Completion, answer: Completion) -> int:
-        """The whole answer, if some of the question fits beside it. If not, they share."""
+        """The answer's token budget: all of it if some prompt fits too, or else a share."""
         length = len(answer.ids)
-        if length + self.cue + 2 <= self.tokens:
+        if length + self.suffix + 2 <= self.tokens:
             return length
         return min(length, max(self.tokens // 2, self.reserved, self.tokens - len(context.ids)))
 
 
 def _at_last_answer(group: Group) -> tuple[Completion, list[Completion]]:
-    """All that precedes the last answer, with its weights, and that answer or its sides."""
+    """Splits a group into the context, with its weights, and the last answer or pair."""
     if len(group.completions) != 1:
         return _untrained(group.prompt), group.completions
     whole = _sequence(group)
@@ -357,7 +390,7 @@ def _at_last_answer(group: Group) -> tuple[Completion, list[Completion]]:
 
 
 def _group(context: Completion, answers: list[Completion]) -> Group:
-    """The prompt reaches to the first trained token that has anything before it."""
+    """A group whose prompt is the context up to its first trained token after position 0."""
     trained = (index for index, weight in enumerate(context.weights) if index and weight)
     start = next(trained, len(context.ids))
     rest = _part(context, start, None)
@@ -381,6 +414,6 @@ def _part(tokens: Completion, start: int, end: int | None) -> Completion:
 
 
 def _trimmed(tokens: Completion) -> Completion:
-    """Nothing is learned from what follows the last trained token."""
+    """Drops what follows the last trained token, since it cannot affect the loss."""
     end = max((index + 1 for index, weight in enumerate(tokens.weights) if weight), default=0)
     return _part(tokens, 0, end)

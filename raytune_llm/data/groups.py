@@ -1,4 +1,4 @@
-"""The unit of training: a prompt and its completions."""
+"""The unit of training: a group, which is one prompt and its completions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,16 +10,16 @@ Call = dict[str, Any]
 Tool = dict[str, Any]
 
 
-# What the user should know of a row that is kept: a detail for each reason.
+# Remarks on a row that is kept: the detail of each, by reason.
 Notes = dict[str, str]
 
 
 @dataclass(frozen=True)
 class Completion:
     ids: list[int]
-    # One per id. A token whose weight is 0 is context only; the others are "scored".
+    # The loss weight of each id. A token with weight 0 is only context; the others are "scored".
     weights: list[float]
-    # What an objective needs beside the tokens, such as advantages: a row for each scored token.
+    # What a loss needs besides the tokens, such as advantages: a row for each scored token.
     columns: Mapping[str, Any] = field(default_factory=dict)
 
     def with_columns(self, **columns: Any) -> "Completion":
@@ -34,21 +34,22 @@ class Completion:
 class Group:
     prompt: list[int]
     completions: list[Completion]
-    # What an objective needs of the whole group, such as a label: a number, or a few.
+    # What a loss needs of the whole group, such as a label: one number or a few.
     columns: Mapping[str, Any] = field(default_factory=dict)
 
     def with_columns(self, **columns: Any) -> "Group":
         return replace(self, columns={**self.columns, **columns})
 
     def with_token_column(self, name: str, values: Iterable[Any]) -> "Group":
-        """`values` has a column for each completion."""
+        """Adds a column to each completion. `values` has one entry for each of them."""
         pairs = zip(self.completions, values, strict=True)
         return replace(self, completions=[each.with_columns(**{name: v}) for each, v in pairs])
 
     def split_completions(self, tokens: int) -> list["Group"]:
-        """Groups of about that size, for a loss that does not couple the completions.
+        """Splits into groups of about `tokens` each, for a loss that treats completions separately.
 
-        Each repeats the prompt, so it may always have as many tokens again.
+        Each part repeats the prompt, so its completions may always have as many tokens as the
+        prompt has.
         """
         left = room = max(tokens - len(self.prompt), len(self.prompt))
         parts = [replace(self, completions=[])]
@@ -73,10 +74,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Example:
-    """One usable row. It has several groups where the template rewrites earlier turns."""
+    """One usable row. It has several groups if the template rewrites earlier turns."""
 
     groups: list[Group]
-    # For stages that sample the answer and have it scored: the prompt as text, and the row's
+    # For stages that sample and score completions: the prompt's messages, and the row's
     # other columns.
     messages: list[Message] = field(default_factory=list)
     tools: list[Tool] = field(default_factory=list)

@@ -1,4 +1,7 @@
-"""The pass over the data that comes before any weights load, in `check` and in training."""
+"""The scan of the data that precedes loading any weights, in `check` and in training.
+
+It encodes every row, counts them, checks the named columns, and picks a few rows to show.
+"""
 
 import logging
 from collections import Counter
@@ -14,7 +17,7 @@ from raytune_llm.config.preference import KtoSettings
 from raytune_llm.config.stages import KtoConfig
 from raytune_llm.config.train_config import PROMPTS, TrainConfig
 from raytune_llm.console import printable
-from raytune_llm.data.cache import Cached, Encode
+from raytune_llm.data.cache import Encode, TokenCache
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
@@ -22,15 +25,15 @@ from raytune_llm.data.groups import Completion, Example
 from raytune_llm.data.rows.columns import no_such_column, plain_name, read_mapping
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.stream import DatasetMix, HeldOutBy
-from raytune_llm.data.tables import OUTLINE, example_at
+from raytune_llm.data.tables import METADATA, example_at
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_SAMPLES = 3
-_MOST_SPECIMENS = 256
+_SAMPLE_ROWS = 3
+_MAX_PROBE_ROWS = 256
 
-# Is handed each table, with its split and the number of its dataset in that.
+# Receives each encoded table, with its split and the index of its dataset in that split.
 TableSink = Callable[[str, int, pa.Table], None]
 
 
@@ -45,18 +48,19 @@ class DataScan:
     sources: Mapping[str, Sequence[Source]]
     held_out_by: HeldOutBy = "tokens"
     counts: dict[str, RowCounts] = field(default_factory=dict)
-    outlines: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
-    samples: dict[str, Example] = field(default_factory=dict)  # by place
+    metadata: dict[str, list[list[pa.Table]]] = field(default_factory=dict)
+    samples: dict[str, Example] = field(default_factory=dict)  # the first rows, by file and line
     probe_rows: dict[tuple[str, ...], Example] = field(default_factory=dict)
     _columns: set[str] = field(default_factory=set)
 
-    def take(self, encoder: Encoder, encode: Encode, keep: TableSink) -> "DataScan":
+    def take(self, encoder: Encoder, encode: Encode, sink: TableSink) -> "DataScan":
+        """Runs the scan, and hands each encoded table to `sink`."""
         if folder := self.config.data.tokenized_path:
-            encode = Cached(encode, folder, self.config.data.overwrite_cache)
+            encode = TokenCache(encode, folder, self.config.data.overwrite_cache)
         for split, sources in self.sources.items():
-            self.counts[split], self.outlines[split] = RowCounts(), []
+            self.counts[split], self.metadata[split] = RowCounts(), []
             for number, source in enumerate(sources):
-                self._read(split, number, encode(source, encoder), keep)
+                self._read(split, number, encode(source, encoder), sink)
         for name, column in read_mapping(self.config.data.columns).items():
             if column and column not in self._columns:
                 raise no_such_column(f"`columns.{name}`", column, self._columns)
@@ -66,18 +70,18 @@ class DataScan:
 
     @property
     def main_split(self) -> str:
-        """A run that only evaluates has no training rows."""
+        """`train`, or `eval` in a run that only evaluates."""
         return "train" if self.sources["train"] else "eval"
 
     @cached_property
     def mix(self) -> DatasetMix:
-        """The run's rows, without their tokens."""
-        tables = {split: [each.copy for each in found] for split, found in self.outlines.items()}
+        """The run's mix of rows, without their tokens. It is enough for counting steps."""
+        tables = {split: [each.copy for each in found] for split, found in self.metadata.items()}
         draws = [source.draw for source in self.sources["train"]]
         return DatasetMix(self.config, tables, draws, self.held_out_by)
 
     def describe_mix(self) -> str | None:
-        """What drawing and mixing make of the kept rows, if they change anything."""
+        """How sampling, mixing and holding out change the kept rows. None if they do not."""
         held, times = self.mix.held_out, Counter(r.identity for r in self.mix.train())
         copies, kept = self.mix.count_held_copies(), self.counts["train"].kept
         changes = {
@@ -90,26 +94,26 @@ class DataScan:
         return f"An epoch has {times.total():,} rows: {found}." if found else None
 
     def count_shared(self) -> int:
-        """The evaluated rows whose tokens are also trained."""
+        """The number of evaluation rows whose tokens are also in a training row."""
         evaluated = [row.fingerprint for row in self.mix.evaluated]
         unseen = set(evaluated)
         if unseen:
             unseen.difference_update(row.fingerprint for row in self.mix.train())
         return sum(fingerprint not in unseen for fingerprint in evaluated)
 
-    def _read(self, split: str, number: int, tables: Iterable[pa.Table], keep: TableSink) -> None:
-        own, outline, columns = RowCounts(), [], set()
+    def _read(self, split: str, number: int, tables: Iterable[pa.Table], sink: TableSink) -> None:
+        own, metadata, columns = RowCounts(), [], set()
         for table in tables:
             own.add(table)
             self.counts[split].add(table)
-            outline.append(table.select(OUTLINE))
+            metadata.append(table.select(METADATA))
             columns |= {plain_name(name) for (_, names, _), _ in layouts(table) for name in names}
             if split == self.main_split:
                 self._sample(table)
             if self.config.row_kind in PROMPTS:
-                self._find_specimens(table, self.sources[split][number].name)
-            keep(split, number, table)
-        self.outlines[split].append(outline)
+                self._find_probe_rows(table, self.sources[split][number].name)
+            sink(split, number, table)
+        self.metadata[split].append(metadata)
         self._columns |= columns
 
         source, given = self.sources[split][number], read_mapping(self.config.data.columns)
@@ -121,19 +125,19 @@ class DataScan:
         if not own.kept:
             raise UserError(f"{source.name} has no usable row: {own.describe()}")
 
-    def _find_specimens(self, table: pa.Table, dataset: str) -> None:
-        """A row for each set of columns in each dataset, and for each tag of a teacher server."""
+    def _find_probe_rows(self, table: pa.Table, dataset: str) -> None:
+        """Keeps a row for each dataset, set of columns and teacher tag, to try the rewards on."""
         teacher, row_layouts = self.config.teacher, table["layout"].to_pylist()
         is_routed = len(teacher.routes) > 1
         for index in table["sizes"].is_valid().to_numpy().nonzero()[0].tolist():
             tag = example_at(table, index).columns.get(teacher.teacher_tag_key) if is_routed else ""
             kind = dataset, row_layouts[index], str(tag)
-            if kind not in self.probe_rows and len(self.probe_rows) < _MOST_SPECIMENS:
+            if kind not in self.probe_rows and len(self.probe_rows) < _MAX_PROBE_ROWS:
                 self.probe_rows[kind] = example_at(table, index, dataset=dataset)
 
     def _sample(self, table: pa.Table) -> None:
         for index in range(len(table)):
-            if len(self.samples) == _SAMPLES:
+            if len(self.samples) == _SAMPLE_ROWS:
                 return
             if table["sizes"][index].is_valid:
                 self.samples[table["place"][index].as_py()] = example_at(table, index)
@@ -155,9 +159,12 @@ def _warn_of_imbalance(settings: KtoSettings, labels: Mapping[str, int]) -> None
 
 
 def show_example(example: Example, template: ChatTemplate, marks: Marks, most: int) -> str:
-    """A stretch of more than `most` characters loses its middle."""
+    """An example as text, with its trained tokens marked.
 
-    def stretch(ids: list[int]) -> str:
+    A span of more than `most` characters loses its middle.
+    """
+
+    def span(ids: list[int]) -> str:
         text = template.tokenizer.decode(ids, skip_special_tokens=False)
         if len(text) > most:
             text = f"{text[: most // 2]} ... {text[-most // 2 :]}"
@@ -165,10 +172,10 @@ def show_example(example: Example, template: ChatTemplate, marks: Marks, most: i
 
     def marked(completion: Completion) -> str:
         tokens = zip(map(bool, completion.weights), completion.ids, strict=True)
-        runs = ((on, stretch([id for _, id in run])) for on, run in groupby(tokens, itemgetter(0)))
+        runs = ((on, span([id for _, id in run])) for on, run in groupby(tokens, itemgetter(0)))
         return "".join(text.join(marks) if is_trained else text for is_trained, text in runs)
 
     return "\n-- and, as a sequence of its own --\n".join(
-        stretch(group.prompt) + "\n-- or --\n".join(map(marked, group.completions))
+        span(group.prompt) + "\n-- or --\n".join(map(marked, group.completions))
         for group in example.groups
     )

@@ -1,4 +1,15 @@
-"""The steps in which examples are trained. They depend only on the data and the seed."""
+"""Which rows make each training step, and in what order. Only the data and the seed decide that.
+
+`DatasetMix` fixes the rows of an epoch, and `ExampleStream` orders them:
+
+  1. sample `num_samples` rows of each dataset
+  2. concatenate or interleave the datasets
+  3. hold out `val_size` rows for evaluation, with every duplicate of them
+  4. shuffle, anew in each epoch
+  5. divide into steps: a number of examples, or under `packing` a number of tokens
+
+The number of workers plays no part. Each takes its share of a step afterwards.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -19,23 +30,22 @@ from raytune_llm.errors import UserError
 
 T = TypeVar("T")
 
+# Each use of the seed has its own random stream.
+_SAMPLING, _MIXING, _HOLDING_OUT, _SHUFFLING = range(4)
 
-# Each use of the seed has its own stream of numbers.
-_DRAWING, _MIXING, _HOLDING_OUT, SHUFFLING = range(4)
-
-# What makes two rows the same for `val_size`. Runs that began in format 1 go by position, and
-# keep to it: another split would evaluate them on rows that they have trained on.
+# How `val_size` tells duplicate rows. A run that began in format 1 keeps going by position, since
+# another split would evaluate it on rows that it has trained on.
 HeldOutBy = Literal["tokens", "position"]
 
 
 class RowRef(NamedTuple):
-    """A usable row. Its tokens stay in the table until a step needs them."""
+    """A reference to a usable row. Its tokens stay in the Arrow table until a step needs them."""
 
-    identity: tuple[int, int]  # its dataset, and its place in that
+    identity: tuple[int, int]  # the index of its dataset, and its index in that
     table: pa.Table
-    at: int
-    sizes: list[int]
-    fingerprint: int
+    at: int  # its index in the table
+    sizes: list[int]  # the tokens of each of its examples; a row that was split has several
+    fingerprint: int  # a hash of its tokens
 
 
 Rows = Callable[[], Iterable[RowRef]]
@@ -43,36 +53,41 @@ Rows = Callable[[], Iterable[RowRef]]
 
 @dataclass(frozen=True)
 class DatasetMix:
+    """The training and evaluation rows of a run, before shuffling."""
+
     config: TrainConfig
     tables: Mapping[str, Sequence[Tables]]  # by split, for each dataset
-    draws: Sequence[int | None]  # for each training dataset
+    draws: Sequence[int | None]  # `num_samples` of each training dataset
     held_out_by: HeldOutBy = "tokens"
 
     def train(self) -> Iterator[RowRef]:
-        """The same rows in the same order, each time."""
+        """One epoch's training rows, in the same order on every call."""
         held = set(map(self._key, self.held_out))
         return (row for row in self._rows() if self._key(row) not in held)
 
     def count_held_copies(self) -> int:
-        """The rows that are left out because another, with the same tokens, is evaluated."""
+        """The number of rows left out of training because they duplicate a held-out row."""
         held = set(map(self._key, self.held_out))
         return len({row.identity for row in self._rows() if self._key(row) in held}) - len(held)
 
     @cached_property
     def evaluated(self) -> list[RowRef]:
+        """The held-out rows, or else those of `eval_dataset`."""
         sources = enumerate(self.tables.get("eval", ()))
-        return self.held_out or [row for number, each in sources for row in _kept(number, each)]
+        return self.held_out or [
+            row for number, each in sources for row in _usable_rows(number, each)
+        ]
 
     @cached_property
     def held_out(self) -> list[RowRef]:
-        """One of each set of equal rows, whether the files or the mixing repeat it."""
+        """The `val_size` rows. They are distinct, even if the files or the mixing repeat rows."""
         if not (size := self.config.evaluation.val_size):
             return []
         if self.config.data.streaming:
             rows = list(islice(self._distinct(self._mixed()), int(size) + 1))
-            return rows[: _count_to_hold(size, len(rows))]
+            return rows[: _held_out_count(size, len(rows))]
         rows = list(self._distinct(self._all))
-        count = _count_to_hold(size, len(rows))
+        count = _held_out_count(size, len(rows))
         return [rows[i] for i in sorted(self._random(_HOLDING_OUT).choice(len(rows), count, False))]
 
     @cached_property
@@ -101,12 +116,13 @@ class DatasetMix:
         return _interleaved(sources, order.mix_strategy, weights, self._random(_MIXING))
 
     def _source(self, number: int, tables: Tables) -> Rows:
+        """One dataset's rows, sampled to `num_samples`: whole repeats, and a random remainder."""
         if self.config.data.streaming:
-            return partial(_kept, number, tables)
-        rows = list(_kept(number, tables))
+            return partial(_usable_rows, number, tables)
+        rows = list(_usable_rows(number, tables))
         if draw := self.draws[number]:
             rounds, rest = divmod(draw, len(rows))
-            chosen = sorted(self._random(_DRAWING, number).choice(len(rows), rest, False))
+            chosen = sorted(self._random(_SAMPLING, number).choice(len(rows), rest, False))
             rows = rows * rounds + [rows[index] for index in chosen]
         return lambda: rows
 
@@ -114,7 +130,7 @@ class DatasetMix:
         return np.random.default_rng([self.config.run.seed, *use])
 
 
-def _kept(number: int, tables: Tables) -> Iterator[RowRef]:
+def _usable_rows(number: int, tables: Tables) -> Iterator[RowRef]:
     start = 0
     for table in tables():
         rows = zip(table["sizes"].to_pylist(), table["fingerprint"].to_pylist(), strict=True)
@@ -124,7 +140,7 @@ def _kept(number: int, tables: Tables) -> Iterator[RowRef]:
         start += len(table)
 
 
-def _count_to_hold(size: float, rows: int) -> int:
+def _held_out_count(size: float, rows: int) -> int:
     count = math.ceil(round(size * rows, 6)) if size < 1 else int(size)
     if count >= rows:
         raise UserError(
@@ -134,7 +150,7 @@ def _count_to_hold(size: float, rows: int) -> int:
 
 
 class _Cursor:
-    """Reads one row ahead, to know when a dataset has given its last."""
+    """Cycles through a dataset. It reads one row ahead, to know when it has given the last."""
 
     def __init__(self, rows: Rows) -> None:
         self._open = rows
@@ -154,6 +170,11 @@ class _Cursor:
 def _interleaved(
     sources: list[Rows], strategy: MixStrategy, weights: np.ndarray, random: np.random.Generator
 ) -> Iterator[RowRef]:
+    """Takes rows round robin, or at random by `weights`, until `strategy` says to stop.
+
+    `interleave_under` stops when any dataset ends, and the others when all have. Only
+    `interleave_over` repeats a dataset that has ended.
+    """
     cursors = list(map(_Cursor, sources))
     is_over = any if strategy == "interleave_under" else all
     repeats = strategy == "interleave_over"
@@ -164,27 +185,32 @@ def _interleaved(
         yield from (cursors[number].take() for number in turns)
 
 
-_Piece = tuple[RowRef, int]  # a row, and which of its examples
+_Piece = tuple[RowRef, int]  # a row, and the index of one of its examples
 
 
 class StepRows(NamedTuple):
+    """The examples of one step, over all workers."""
+
     examples: list[Example]
-    epoch: float  # passes made by the end of this step; under `streaming`, whole passes
+    epoch: float  # epochs done by the end of this step; under `streaming`, only whole ones
     ends_epoch: bool
 
 
 @dataclass(frozen=True)
 class ExampleStream:
+    """Shuffles the mix and divides it into steps."""
+
     mix: DatasetMix
     rows_per_step: int
 
     def steps(self, skip: int = 0) -> Iterator[StepRows]:
-        """Epoch after epoch. No step spans two of them."""
+        """The steps, epoch after epoch without end, from step `skip`. No step spans two epochs."""
         steps = chain.from_iterable(map(self._numbered_steps, count()))
         for pieces, epoch, is_last in islice(steps, skip, None):
             yield StepRows(_examples(self.mix.config.data.dataset, pieces), epoch, is_last)
 
     def evaluation(self, size: int) -> Iterator[list[Example]]:
+        """The evaluation examples, unshuffled, in batches of `size`."""
         config = self.mix.config
         named = partial(_examples, config.evaluation.eval_dataset or config.data.dataset)
         return map(named, _chunks(_pieces(self.mix.evaluated), size))
@@ -192,7 +218,7 @@ class ExampleStream:
     def count_steps(self, epochs: float) -> int:
         if not self.mix.config.order.packing:
             return math.ceil(round(epochs * self._count(0), 6))
-        # How the rows fill the steps depends on their order, which each epoch has anew.
+        # How the rows fill the steps depends on their order, which differs in each epoch.
         shares = (min(epochs - epoch, 1) for epoch in range(math.ceil(epochs)))
         return sum(math.ceil(round(share * self._count(e), 6)) for e, share in enumerate(shares))
 
@@ -210,7 +236,7 @@ class ExampleStream:
         pieces = _pieces(self.mix.train())
         if not config.order.disable_shuffling:
             window = config.order.buffer_size if config.data.streaming else None
-            random = np.random.default_rng([config.run.seed, SHUFFLING, epoch])
+            random = np.random.default_rng([config.run.seed, _SHUFFLING, epoch])
             pieces = _shuffled(pieces, window, random)
         if config.order.packing:
             return _packed(pieces, self.rows_per_step * config.length.cutoff_len)
@@ -222,13 +248,17 @@ def _pieces(rows: Iterable[RowRef]) -> Iterator[_Piece]:
 
 
 def _shuffled(items: Iterator[T], window: int | None, random: np.random.Generator) -> Iterator[T]:
-    """A window at a time. A rolling buffer would keep a few rows of every table, and so all."""
+    """Shuffles `window` items at a time, or all of them if it is None.
+
+    A rolling buffer would hold a few rows of every table, and so keep all the tables in memory.
+    """
     while chunk := list(islice(items, window)):
         yield from (chunk[index] for index in random.permutation(len(chunk)))
         chunk.clear()
 
 
 def _packed(pieces: Iterator[_Piece], budget: int) -> Iterator[list[_Piece]]:
+    """Fills each step with whole examples, in order, up to `budget` tokens."""
     step: list[_Piece] = []
     tokens = 0
     for row, piece in pieces:

@@ -29,9 +29,9 @@ _COMPLETION = pa.struct({"ids": _IDS, "weights": pa.large_list(pa.float32())})
 _GROUP = pa.struct({"prompt": _IDS, "completions": pa.list_(_COMPLETION), "columns": pa.string()})
 ENCODED = pa.schema(
     {
-        "place": pa.string(),
+        "place": pa.string(),  # the file and line
         "layout": pa.string(),  # JSON: the row's shape, its columns, and those that nothing reads
-        "length": pa.int64(),  # before any cut
+        "length": pa.int64(),  # before truncation
         "examples": pa.list_(pa.list_(_GROUP)),
         "sizes": pa.list_(pa.int64()),  # the tokens of each example; null if the row is dropped
         "trained": pa.int64(),
@@ -39,14 +39,14 @@ ENCODED = pa.schema(
         "fingerprint": pa.int64(),  # of the tokens
         "checksum": pa.int64(),  # of all that a run reads of the row
         "context": pa.large_string(),  # JSON: the rest of an Example
-        "cut": pa.string(),
+        "cut": pa.string(),  # the truncation strategy, if one was applied
         "notes": pa.string(),  # JSON
         "dropped": pa.string(),
         "detail": pa.string(),
     }
 )
-# Enough to mix, order and count the steps.
-OUTLINE = ["length", "sizes", "fingerprint"]
+# The columns that are enough to mix and order the rows, and to count the steps.
+METADATA = ["length", "sizes", "fingerprint"]
 
 
 def read_tables(source: Source) -> Iterator[pa.Table]:
@@ -68,6 +68,7 @@ def encode_table(table: pa.Table, encoder: Encoder, columns: Columns) -> pa.Tabl
 
 
 def encode_here(source: Source, encoder: Encoder) -> Iterator[pa.Table]:
+    """Reads and encodes a dataset in this process, without Ray."""
     return (encode_table(table, encoder, source.columns) for table in read_tables(source))
 
 
@@ -145,7 +146,7 @@ def _fingerprint(groups: list[Group]) -> int:
 
 
 def _checksum(fingerprint: int, weights: list[list[float]], context: list[Any]) -> int:
-    """Equal tokens still train otherwise under another mask, or another answer for the rewards."""
+    """Hashes the weights and the other columns too, since they also change what is learnt."""
     text = json.dumps([fingerprint, context], sort_keys=True)
     digest = hashlib.blake2b(text.encode(), digest_size=8)
     for each in weights:

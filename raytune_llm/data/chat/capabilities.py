@@ -1,4 +1,4 @@
-"""How one template wants reasoning and tool calls to be written, and what it cannot write."""
+"""What a chat template can render, and adapting a conversation to that."""
 
 import hashlib
 import json
@@ -20,7 +20,9 @@ _OTHER_TEMPLATE = "use a model or a .jinja `template` that has"
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    opener: str = ""  # a `<think>` that ends each prompt, and that finished turns lack
+    """How one template wants reasoning, tool calls and turn order. `probe` finds these."""
+
+    think_prefix: str = ""  # a `<think>` that ends each prompt, and that finished turns lack
     thinks: bool = True  # an answer may start with reasoning
     has_reasoning_field: bool = False  # without it, reasoning goes into the text
     lists_tools: bool = False
@@ -29,10 +31,11 @@ class Capabilities:
     text_arguments: bool = False
     short_ids: bool = False  # each call needs an id of nine letters and digits
     repeats_roles: bool = False  # two turns in a row may have one role
-    opens_with_answer: bool = False  # the assistant may speak before the user
+    assistant_first: bool = False  # the assistant may speak before the user
     later_system: bool = False  # a system turn may come after the first turn
 
     def adapt(self, messages: list[Message]) -> list[Message]:
+        """The messages with their reasoning and tool calls in the form that the template reads."""
         adapted, unanswered = [], []
         for index, message in enumerate(messages):
             if "reasoning_content" in message:
@@ -48,7 +51,8 @@ class Capabilities:
 
     def _with_reasoning(self, message: Message) -> Message:
         reasoning = message["reasoning_content"]
-        if self.has_reasoning_field or self.opener:  # then it follows the opener, or is forgotten
+        if self.has_reasoning_field or self.think_prefix:
+            # With only a `<think>` prefix, the reasoning follows that or is left out.
             return message | {"thinking": reasoning}  # gpt-oss's name for it
         text = f"{THINK}\n{reasoning.strip()}\n{END_THINK}\n\n{message['content']}"
         return _without(message, "reasoning_content") | {"content": text}
@@ -60,7 +64,7 @@ class Capabilities:
         return call | {"id": _short(call.get("id", place))} if self.short_ids else call
 
     def _result(self, message: Message, call: Call) -> Message:
-        """A result that names no call answers the first that is still open."""
+        """Links a tool result to its call: if it names none, to the first that is still open."""
         if "tool_call_id" not in message:
             link = {"tool_call_id": call["id"]} if "id" in call else {}
             return {"name": call["function"]["name"]} | link | message
@@ -69,7 +73,7 @@ class Capabilities:
         return message
 
 
-def split_thought(answer: Message) -> tuple[str, Message]:
+def split_reasoning(answer: Message) -> tuple[str, Message]:
     """An answer's reasoning as it would follow `<think>`, and the answer without it."""
     if "reasoning_content" in answer:
         thought = f"{answer['reasoning_content'].strip()}\n{END_THINK}\n\n"
@@ -90,7 +94,7 @@ def _short(id: str) -> str:
 def fit_to_template(
     conversation: Conversation, capabilities: Capabilities, notes: Notes
 ) -> Conversation:
-    """Left alone, most templates would skip such parts without a word."""
+    """Adapts or refuses what the template cannot render, which most would skip silently."""
     _check_tools(conversation, capabilities, notes)
     if conversation.answers:
         sides = [
@@ -111,7 +115,7 @@ def fit_to_template(
 
 
 def fit_order(messages: list[Message], capabilities: Capabilities, notes: Notes) -> list[Message]:
-    """The same texts, in turns that the template takes."""
+    """The same texts, with roles merged or changed into an order that the template accepts."""
     fitted: list[Message] = []
     for message in messages:
         role, earlier = message["role"], fitted[-1]["role"] if fitted else None
@@ -123,7 +127,7 @@ def fit_order(messages: list[Message], capabilities: Capabilities, notes: Notes)
         if role == earlier and role != "tool" and not may_repeat:
             notes["turns joined"] = f"the template cannot write two {role} turns in a row"
             message = joined_turns(fitted.pop(), message)
-        elif role == "assistant" and is_opening and not capabilities.opens_with_answer:
+        elif role == "assistant" and is_opening and not capabilities.assistant_first:
             notes["empty user turn added"] = "the template cannot start with the assistant"
             fitted.append({"role": "user", "content": ""})
         fitted.append(message)
@@ -148,7 +152,7 @@ def _check_tools(conversation: Conversation, capabilities: Capabilities, notes: 
 def _without_reasoning(message: Message, notes: Notes) -> Message:
     if message["role"] != "assistant":
         return message
-    thought, plain = split_thought(message)
+    thought, plain = split_reasoning(message)
     if thought:
         notes["reasoning left out"] = "thinking is off; set `enable_thinking` to train it"
     return plain

@@ -1,4 +1,4 @@
-"""Keeping the turn markers that a message spells as text.
+"""Escaping turn markers that appear in a message, so that they are tokenised as plain text.
 
 A template's output does not tell its own `<|im_end|>` from one that a user typed. So `escape` puts
 a BREAK into each marker of a message before the template sees it, and `encode` tokenises the text
@@ -28,8 +28,10 @@ BREAK = str(uuid.uuid4().int)
 
 @dataclass(frozen=True)
 class Markers:
+    """The control tokens of a template, such as `<|im_end|>`, which a message must not inject."""
+
     all: tuple[str, ...] = ()
-    kept: dict[str, tuple[str, ...]] = field(default_factory=dict)  # tokens in a role's content
+    kept: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by role, those allowed in it
     stops: tuple[str, ...] = ()  # those that end an answer
     removed: tuple[str, ...] = ()  # what the template may cut out of a text, joining its sides
 

@@ -31,7 +31,7 @@ _OLD_NAMES = {"chatml": "qwen", "empty": "vanilla"}
 def load_template(
     source: TokenizerSource, settings: TemplateSettings = _AS_SAVED, now: datetime | None = None
 ) -> ChatTemplate:
-    """`now` pins the date, for a template that prints it."""
+    """The model's chat template, patched and probed. `now` pins the date that it may print."""
     tokenizer = source.load()
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {source.repo} needs an end-of-sequence token.")
@@ -44,7 +44,7 @@ def load_template(
             template = _edited(template, patches.with_default_system, settings.default_system)
         if settings.enable_thinking is not None:
             template = _with_thinking(template, settings.enable_thinking)
-        template = probe.probed(template, thinks=settings.enable_thinking is not False)
+        template = probe.with_capabilities(template, thinks=settings.enable_thinking is not False)
     except BadRow as error:
         name = settings.template or f"of {source.repo}"
         raise UserError(f"The chat template {name} fails: {error.detail}") from None
@@ -54,7 +54,7 @@ def load_template(
 
 
 def load_unchanged(source: TokenizerSource) -> ChatTemplate:
-    """For a model that only reads, and was trained elsewhere on what its own template writes."""
+    """The template without patches, for a reward model that was trained elsewhere with it."""
     tokenizer = source.load()
     template = _bare(tokenizer, _choose(tokenizer, source, None)[0])
     return _with_markers(
@@ -63,21 +63,23 @@ def load_unchanged(source: TokenizerSource) -> ChatTemplate:
 
 
 def load_for_text(source: TokenizerSource) -> ChatTemplate:
-    """For a stage that renders no conversation, whatever template the model has or lacks."""
+    """A template for a stage that renders no conversation, whatever the model has or lacks."""
     return load_template(source, TemplateSettings(template="default"))
 
 
 def as_trained(template: ChatTemplate, counts: RowCounts) -> ChatTemplate:
-    """The template for a model that learnt those rows' answers.
+    """The template to save with a model that was trained on the rows that `counts` describes.
 
-    If none had reasoning, it never saw the `<think>` that ends a prompt, so it is not given one.
+    If none had reasoning, the model never saw the `<think>` that ends a prompt, so it is left out.
     """
     if not counts.kept or counts.noted.get(NO_REASONING) != counts.kept:
         return template
-    jinja = patches.with_optional_opener(
-        template.jinja, template.capabilities.opener, by_default=False
+    jinja = patches.with_optional_think_prefix(
+        template.jinja, template.capabilities.think_prefix, by_default=False
     )
-    return replace(template, jinja=jinja, capabilities=replace(template.capabilities, opener=""))
+    return replace(
+        template, jinja=jinja, capabilities=replace(template.capabilities, think_prefix="")
+    )
 
 
 def save_template(
@@ -131,7 +133,7 @@ def _edited(template: ChatTemplate, edit: Any, *arguments: Any) -> ChatTemplate:
 
 
 def _completed(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:
-    """Add the BOS that the tokenizer would start a text with, and a place for the system text."""
+    """Patches in the BOS that the tokenizer would add, and a place for the system prompt."""
     bos = [tokenizer.bos_token_id]
     first = template.prompt_ids([probe.QUESTION])[:1]
     if tokenizer.encode("a")[:1] == bos and first != bos:
@@ -143,9 +145,9 @@ def _completed(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:
 
 
 def _with_thinking(template: ChatTemplate, enabled: bool) -> ChatTemplate:
-    opener = probe.find_opener(_edited(template, patches.with_thinking, False))
-    if THINK in opener and END_THINK not in opener:
-        template = _edited(template, patches.with_optional_opener, opener)
+    think_prefix = probe.find_think_prefix(_edited(template, patches.with_thinking, False))
+    if THINK in think_prefix and END_THINK not in think_prefix:
+        template = _edited(template, patches.with_optional_think_prefix, think_prefix)
     elif "enable_thinking" not in template.jinja:
         effect = "has no effect" if enabled else "only removes reasoning from the data"
         log.warning("`enable_thinking` %s, because the template has no such switch.", effect)

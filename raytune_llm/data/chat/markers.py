@@ -1,4 +1,4 @@
-"""Which tokens are turn markers under a template, and which are the tags inside an answer."""
+"""Finding which tokens are turn markers under a template, and which are tags inside an answer."""
 
 import codecs
 import re
@@ -26,7 +26,7 @@ _REMOVAL = re.compile(r"""(?:replace|split)\(\s*(["'])(.+?)\1""")
 def find_markers(
     template: ChatTemplate, own: Collection[str] = (), listed: Collection[str] = ()
 ) -> Markers:
-    """`own` tokens were added for the data's sake. `listed` ones are the tokenizer's markers."""
+    """`own` are tokens from `add_tokens`. `listed` are the tokenizer's own markers."""
     jinja = patches.edit_default_system(template.jinja, lambda _: "")
     added = template.tokenizer.get_added_tokens_decoder()
     tokens = {t.content: t.special for t in added.values() if t.content.strip()}

@@ -1,7 +1,7 @@
-"""Changes to a chat template, written into its Jinja text.
+"""Patches to a chat template, written into its Jinja text.
 
-The saved template then gives plain transformers the ids that were trained. A later change is put
-in front of an earlier one, and wins over it.
+The saved template then gives plain transformers the ids that were trained. A later patch goes in
+front of an earlier one, and wins over it.
 """
 
 import json
@@ -13,7 +13,7 @@ _DEFAULT_SYSTEM = re.compile(r'(?<=\[\{"role": "system", "content": )"(?:[^"\\]|
 
 
 def literal(value: Any) -> str:
-    """JSON is also a Jinja expression, so a user's text cannot become template code."""
+    """A value as a Jinja expression. It is JSON, so a user's text cannot become template code."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -51,19 +51,19 @@ def with_thinking(jinja: str, enabled: bool) -> str:
     )
 
 
-def with_optional_opener(jinja: str, opener: str, by_default: bool = True) -> str:
+def with_optional_think_prefix(jinja: str, think_prefix: str, by_default: bool = True) -> str:
     """Let `enable_thinking` remove the `<think>` that a template puts at the end of each prompt."""
     is_off = "enable_thinking is false" if by_default else "enable_thinking is not true"
     return (
         f"{{% set whole +%}}{_inner(jinja)}{{%+ endset %}}"
-        f"{{{{ whole.removesuffix({literal(opener)}) if {is_off} else whole }}}}"
+        f"{{{{ whole.removesuffix({literal(think_prefix)}) if {is_off} else whole }}}}"
     )
 
 
 def with_given_date(jinja: str) -> str:
-    """`strftime_now` reads `printed_dates`, since transformers hands a template no functions.
+    """Makes `strftime_now` read `printed_dates`, as transformers passes a template no functions.
 
-    This change is never saved.
+    This patch is never saved.
     """
     return (
         "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}"

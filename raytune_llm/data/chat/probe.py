@@ -1,4 +1,4 @@
-"""Learning a template's habits by rendering a few made-up conversations."""
+"""Finding a chat template's capabilities by rendering a few made-up conversations."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -39,15 +39,15 @@ def writes_system(template: ChatTemplate) -> bool:
     return _SYSTEM["content"] in _try(template, [_SYSTEM, QUESTION], to_answer=True)
 
 
-def find_opener(template: ChatTemplate) -> str:
-    """What a prompt ends with, and a finished turn lacks."""
+def find_think_prefix(template: ChatTemplate) -> str:
+    """What ends a generation prompt and is missing from a finished turn, such as `<think>`."""
     prompt, finished = template.render([QUESTION], to_answer=True), _finished(template)
     before = finished.rpartition(ANSWER["content"])[0]
     return prompt[len(before) :] if prompt.startswith(before) else ""
 
 
-def probed(template: ChatTemplate, thinks: bool) -> ChatTemplate:
-    """The template with its capabilities, its cue and the stop tokens that it writes."""
+def with_capabilities(template: ChatTemplate, thinks: bool) -> ChatTemplate:
+    """The template with its capabilities, generation prompt length and stop tokens filled in."""
     template = replace(
         template, capabilities=_with_tools(template, _with_reasoning(template, thinks))
     )
@@ -56,12 +56,12 @@ def probed(template: ChatTemplate, thinks: bool) -> ChatTemplate:
     if stop is None:
         stop = template.eos_id
     call_stop = _call_stop(template, stop) if template.capabilities.calls else None
-    cue = template.render([QUESTION], to_answer=True).rpartition(QUESTION["content"])[2]
+    suffix = template.render([QUESTION], to_answer=True).rpartition(QUESTION["content"])[2]
     return replace(
         template,
         stop_ids=(stop,) if call_stop is None else (stop, call_stop),
         call_stop_id=call_stop,
-        cue_length=len(template.encode(cue)),
+        generation_prompt_length=len(template.encode(suffix)),
     )
 
 
@@ -84,14 +84,14 @@ def _try(
 
 
 def _with_reasoning(template: ChatTemplate, thinks: bool) -> Capabilities:
-    opener, prompt = find_opener(template), template.render([QUESTION], to_answer=True)
+    think_prefix, prompt = find_think_prefix(template), template.render([QUESTION], to_answer=True)
     text = _try(
         replace(template, capabilities=Capabilities(has_reasoning_field=True)), [QUESTION, REASONED]
     )
     # A prompt that has already closed the reasoning leaves no place for it.
     is_closed = prompt.rstrip().endswith(END_THINK)
     return Capabilities(
-        opener=opener,
+        think_prefix=think_prefix,
         thinks=thinks and not is_closed,
         has_reasoning_field=REASONED["reasoning_content"] in text,
     )
@@ -101,10 +101,10 @@ def _with_tools(template: ChatTemplate, capabilities: Capabilities) -> Capabilit
     lists_tools = "egret" in _try(template, [QUESTION], [_TOOL], to_answer=True)
     for short_ids, text_arguments in product((False, True), repeat=2):
         tried = replace(capabilities, short_ids=short_ids, text_arguments=text_arguments)
-        speaker = replace(template, capabilities=tried)
-        text = _try(speaker, [QUESTION, _CALL, _RESULT], [_TOOL], to_answer=True)
+        candidate = replace(template, capabilities=tried)
+        text = _try(candidate, [QUESTION, _CALL, _RESULT], [_TOOL], to_answer=True)
         if all(word in text for word in ("civet", "Vole", _RESULT["content"])):
-            parallel = "dugong" in _try(speaker, [QUESTION, _CALLS], [_TOOL])
+            parallel = "dugong" in _try(candidate, [QUESTION, _CALLS], [_TOOL])
             return replace(tried, lists_tools=lists_tools, calls=True, parallel_calls=parallel)
     return replace(capabilities, lists_tools=lists_tools)
 
@@ -121,13 +121,13 @@ def _with_orders(template: ChatTemplate) -> Capabilities:
 
     repeated = written(QUESTION, _FOLLOW_UP, ANSWER, ANSWER | {"content": "Okapi"}, QUESTION)
     later_system = _SYSTEM | {"content": "Gecko"}
-    cue = after(QUESTION, written(QUESTION))  # some formats have it inside each user turn
+    suffix = after(QUESTION, written(QUESTION))  # some formats have it inside each user turn
     usual = after(ANSWER, written(QUESTION, ANSWER, _FOLLOW_UP))
     openings = (after(ANSWER, written(*start, ANSWER, _FOLLOW_UP)) for start in ([], [_SYSTEM]))
     return replace(
         template.capabilities,
-        repeats_roles=not after(QUESTION, repeated).startswith(cue) and bool(repeated),
-        opens_with_answer=bool(usual) and all(opening == usual for opening in openings),
+        repeats_roles=not after(QUESTION, repeated).startswith(suffix) and bool(repeated),
+        assistant_first=bool(usual) and all(opening == usual for opening in openings),
         later_system=bool(written(_SYSTEM, QUESTION, ANSWER, later_system, _FOLLOW_UP)),
     )
 

@@ -1,4 +1,4 @@
-"""Dividing an answer's text, as it arrives, into reasoning, content and tool calls."""
+"""Parsing a streamed completion into reasoning, content and tool calls."""
 
 import json
 import uuid
@@ -19,7 +19,7 @@ class Reply:
 
 
 class ReplyReader:
-    """However the text is cut into pieces, their replies add up to the same."""
+    """An incremental parser. However the text is divided, the pieces add up to the same reply."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class ReplyReader:
         return has_ended
 
     def _calls(self) -> bool:
-        """They are read at the end, and stay text if they are not sound."""
+        """Calls are parsed at the end of the text, and stay content if they are malformed."""
         if self._is_last and self._format.calls:
             calls, rest = self._format.calls.parse(self._text, self._tools) or ([], self._text)
             self._reply.content += rest
@@ -85,14 +85,14 @@ class ReplyReader:
         return False
 
     def _skip(self, marker: str) -> bool | None:
-        """Whether the text started with the marker, or None while that is open."""
+        """Consumes a leading marker. Returns whether there was one, or None if undecided."""
         found = regex.match(rf"\s*{loosely(marker)}", self._text, partial=not self._is_last)
         if found and not found.partial:
             self._text = self._text[found.end() :]
         return None if found and found.partial else bool(found)
 
     def _until(self, marker: str) -> tuple[str, bool]:
-        """Takes the text that is surely before the marker and its spaces. Says if that has come."""
+        """Consumes the text that is surely before the marker. Also returns whether that came."""
         pattern = rf"(?<!\s)\s*+{loosely(marker)}"
         found = regex.search(pattern, self._text, partial=not self._is_last)
         end = found.start() if found else len(self._text)

@@ -1,4 +1,4 @@
-"""How a model marks its reasoning and its tool calls, learnt from what its template would train."""
+"""How a model marks its reasoning and its tool calls, inferred from its chat template."""
 
 import json
 import os.path
@@ -20,7 +20,7 @@ _EMPTY_THOUGHT = re.compile(rf"^\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
 class Tags(NamedTuple):
-    """Around an argument, where they are not written as one JSON object."""
+    """The tags around an argument, where the arguments are not written as one JSON object."""
 
     before_key: str
     before_value: str
@@ -36,7 +36,7 @@ class CallFormat:
     tags: Tags | None
 
     def parse(self, text: str, tools: Sequence[Tool]) -> tuple[list[tuple[str, Any]], str] | None:
-        """Each call's name and arguments, and any text after them. None if one is not sound."""
+        """Each call's name and arguments, and any text after them. None if a call is malformed."""
         schemas = {tool["function"].get("name"): tool["function"] for tool in tools}
         start, calls, at = re.compile(loosely(self.before_name) + r"\s*([\w.-]+)"), [], 0
         try:
@@ -72,7 +72,7 @@ class ReplyFormat:
 
 
 def loosely(marker: str) -> str:
-    """A pattern in which spaces are optional."""
+    """A regular expression for the marker, in which white space is optional."""
     return r"\s*".join(map(re.escape, marker.split()))
 
 
@@ -107,7 +107,7 @@ def _calling(calls: Sequence[tuple[str, Any]]) -> Message:
 
 
 def _call_format(one: str, several: str, calls: list[tuple[str, Any]]) -> CallFormat | None:
-    """None unless it reads those very calls back."""
+    """Infers the format from rendered calls. None unless it parses those calls back."""
     parts = re.split("civet|gecko|Vole|heron|Wren", one)
     if len(parts) != 6:
         return None

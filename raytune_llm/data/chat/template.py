@@ -34,7 +34,7 @@ class ChatTemplate:
     special_tokens: dict[str, str]
     stop_ids: tuple[int, ...] = ()  # the first one ends an answer
     call_stop_id: int | None = None  # ends a tool call, if that is another token
-    cue_length: int = 0  # the tokens between a user's text and the answer
+    generation_prompt_length: int = 0  # the tokens between a user's text and the answer
     capabilities: Capabilities = field(default_factory=Capabilities)
     markers: Markers = field(default_factory=Markers)
     now: datetime | None = None  # what `strftime_now` prints; unset, the time of each call
@@ -70,29 +70,30 @@ class ChatTemplate:
         return texts[0]
 
     def render_for_server(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
-        """A text for another's tokenizer: a marker from a message has a zero-width space in it."""
+        """Text for a server's tokenizer, with a zero-width space in each marker from a message."""
         text = self.render(messages, tools)
         return unescape(text, "\N{ZERO WIDTH SPACE}" * self._escaper.has_escapes(text))
 
     def escaped(self, message: Message) -> Message:
-        """The message as the template gets it, and so as its text stands in a rendering."""
+        """The message with its turn markers escaped, as its text appears in a rendering."""
         return self._escaper.escape_message(message)
 
     def escape(self, text: str, role: str = "") -> str:
-        """Prepares for `encode` a text that passes through no template."""
+        """Escapes the turn markers in a text that goes to `encode` without a template."""
         return self._escaper.escape(text, self.markers.kept.get(role, ()))
 
     def encode(self, text: str, is_plain: bool = False) -> list[int]:
-        """A template writes every special token. Only plain text gets the tokenizer's own.
+        """Tokenises a rendered text, which already has its special tokens.
 
-        Plain text has no messages, so each marker that it spells is a token.
+        With `is_plain`, the tokenizer adds its own special tokens, and nothing is escaped: plain
+        text has no messages, so each marker in it is a token.
         """
         if is_plain:
             return self._tokenize(text, add_special_tokens=True)
         return self._escaper.encode(text, self._tokenize)
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Some tokenizers put a space before a whole text, but not after a special token."""
+        """Tokenises text that follows a special token, without a tokenizer's leading space."""
         return self.encode(self.spelling(self.stop_ids[0]) + text)[1:]
 
     def encode_after(self, known: Tokenized, text: str) -> list[int]:
@@ -106,7 +107,7 @@ class ChatTemplate:
         return self.encode(text)
 
     def decode(self, ids: list[int]) -> str:
-        """The text of a sampled answer, without its stop token."""
+        """The text of a completion, without its stop token."""
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
         return self.tokenizer.decode(ids, skip_special_tokens=True)
@@ -154,7 +155,7 @@ class ChatTemplate:
 
     @cached_property
     def _boundaries(self) -> dict[int, str]:
-        """Tokens that the tokenizer cuts a text at before all else, so that nothing spans them."""
+        """Tokens at which the tokenizer splits a text first, so that no other token spans them."""
         return {
             id: token.content
             for id, token in self.tokenizer.get_added_tokens_decoder().items()

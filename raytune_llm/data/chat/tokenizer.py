@@ -60,7 +60,7 @@ def own_tokens(tokenizer: Any) -> list[str]:
 
 
 def cause_of(error: Exception) -> str:
-    """Why transformers could not load something."""
+    """Why transformers could not load something, as advice for the user."""
     if "trust_remote_code" in str(error):
         return "It comes with Python code. If you trust its authors, set `trust_remote_code`."
     return first_line(error)

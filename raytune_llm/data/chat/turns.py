@@ -1,21 +1,21 @@
-"""Finding, in any template, the tokens that are an assistant's turn.
+"""Tokenising single turns of a conversation, under any chat template.
 
-No generation marker is needed. A turn's prompt is what serving would render, and its answer is
-what the finished conversation has beyond that.
+No `{% generation %}` marker is needed. An assistant turn's prompt is what serving would render, and
+its answer is what the finished conversation has beyond that.
 """
 
 import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raytune_llm.data.chat.capabilities import END_THINK, split_thought
+from raytune_llm.data.chat.capabilities import END_THINK, split_reasoning
 from raytune_llm.data.chat.template import ChatTemplate, Tokenized
 from raytune_llm.data.groups import Message, Notes, Tool
 from raytune_llm.errors import BadRow
 
 NO_REASONING = "no reasoning after the template's <think>"
 
-_STAND_IN = [{"role": "user", "content": "?"}]
+_DUMMY_HISTORY = [{"role": "user", "content": "?"}]
 _THOUGHT = "Tapir"
 
 
@@ -62,15 +62,15 @@ class TurnEncoder:
         return self._known.ids
 
     def _texts(self, history: list[Message], answer: Message) -> tuple[str, str]:
-        opener = self._template.capabilities.opener
+        think_prefix = self._template.capabilities.think_prefix
         prompt = self._template.render(history, self._tools, to_answer=True)
-        thought, plain = split_thought(answer)
-        if not (opener and prompt.endswith(opener)):
+        thought, plain = split_reasoning(answer)
+        if not (think_prefix and prompt.endswith(think_prefix)):
             text = self._beyond(prompt, history, answer)
         else:
-            text = thought + self._beyond(prompt.removesuffix(opener), history, plain)
-            if not thought and END_THINK not in opener and opener.strip():
-                prompt = prompt.removesuffix(opener)
+            text = thought + self._beyond(prompt.removesuffix(think_prefix), history, plain)
+            if not thought and END_THINK not in think_prefix and think_prefix.strip():
+                prompt = prompt.removesuffix(think_prefix)
                 self._notes[NO_REASONING] = (
                     "it is trained as with `enable_thinking: false`, which becomes the result's "
                     "default if no row has reasoning"
@@ -86,19 +86,20 @@ class TurnEncoder:
         return prompt, text
 
     def _beyond(self, prompt: str, history: list[Message], answer: Message) -> str:
+        """The text that the template writes for `answer` after `prompt`."""
         template = self._template
         text = template.render([*history, answer], self._tools)
         if not text.startswith(prompt):
             # The template moves something, such as the system text, once there is an answer.
             # The answer itself is written just as it would be after any other question.
-            prompt = template.render(_STAND_IN, to_answer=True)
-            prompt = prompt.removesuffix(template.capabilities.opener)
-            text = template.render([*_STAND_IN, answer])
-        if not text.startswith(prompt) and not split_thought(answer)[0]:
+            prompt = template.render(_DUMMY_HISTORY, to_answer=True)
+            prompt = prompt.removesuffix(template.capabilities.think_prefix)
+            text = template.render([*_DUMMY_HISTORY, answer])
+        if not text.startswith(prompt) and not split_reasoning(answer)[0]:
             # The prompt opens reasoning, and only a turn that has some is written to follow it.
             # So this one has an empty reasoning, as the model would have to write it.
             reasoned = answer | {"reasoning_content": _THOUGHT}
-            text = template.render([*_STAND_IN, reasoned]).replace(_THOUGHT, "", 1)
+            text = template.render([*_DUMMY_HISTORY, reasoned]).replace(_THOUGHT, "", 1)
         if not text.startswith(prompt):
             raise BadRow(
                 "refused by the template",
@@ -111,7 +112,12 @@ class TurnEncoder:
 def ids_between_turns(
     template: ChatTemplate, messages: list[Message], replies: list[Message], tools: Sequence[Tool]
 ) -> list[int]:
-    """What follows the stop token of the last of `messages`: `replies`, and the cue to answer."""
+    """The tokens from the stop token of the last of `messages` to the model's next turn.
+
+    They are `replies` and the generation prompt. The conversation is never tokenised again as a
+    whole: a template may rewrite earlier turns, and training must see the very ids that were
+    sampled.
+    """
     text = template.render([*messages[:-1], _marked(messages[-1]), *replies], tools, to_answer=True)
     after = text.partition(_MARK)[2]
     said = (template.escaped(reply)["content"] for reply in replies if reply["role"] != "tool")
@@ -123,7 +129,7 @@ def ids_between_turns(
 
 
 def _marked(answer: Message) -> Message:
-    """The mark is the last thing in it that the model writes."""
+    """The answer, with a unique mark as the last thing that the model writes in it."""
     if "tool_calls" not in answer:
         return {"role": "assistant", "content": _MARK}
     *others, last = answer["tool_calls"]

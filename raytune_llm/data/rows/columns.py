@@ -10,8 +10,8 @@ from typing import Any
 from raytune_llm.data.rows.values import structure_of
 from raytune_llm.errors import BadRow, UserError
 
-# Each field's usual columns, the likeliest first. A column goes to the first field that wants it.
-_USUAL = {
+# Each field's default columns, the likeliest first. A column goes to the first field that wants it.
+_DEFAULT_COLUMNS = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt", "query", "question", "problem", "input"),
     "query": ("input",),
@@ -51,9 +51,9 @@ _USUAL = {
     "videos": ("videos", "video"),
     "audios": ("audios", "audio"),
 }
-_USUAL_NAMES = frozenset(name for names in _USUAL.values() for name in names)
+_DEFAULT_NAMES = frozenset(name for names in _DEFAULT_COLUMNS.values() for name in names)
 # What `columns` may call a field.
-_FIELDS = {field: field for field in _USUAL} | {
+_FIELDS = {field: field for field in _DEFAULT_COLUMNS} | {
     "instruction": "prompt",
     "input": "query",
     "output": "response",
@@ -80,7 +80,9 @@ def plain_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Columns:
-    names: tuple[tuple[str, str], ...] = ()  # field and column, if not a usual one; "" is none
+    """The user's mapping of fields to columns, on top of the default column names."""
+
+    names: tuple[tuple[str, str], ...] = ()  # field and column, if not a default; "" is none
     tags: tuple[tuple[str, str], ...] = ()
     unwritten: tuple[str, ...] = ()  # the header of a CSV file that is written without one
 
@@ -92,7 +94,7 @@ class Columns:
 
     def knows(self, column: str) -> bool:
         named = (column in (name, name.partition(".")[0]) for _, name in self.names if name)
-        return column in _USUAL_NAMES or any(named)
+        return column in _DEFAULT_NAMES or any(named)
 
     def nested(self, cells: dict[str, Any]) -> dict[str, Any]:
         """The value of each dotted name, such as `reward_model.ground_truth`, that a row has."""
@@ -109,7 +111,7 @@ class Columns:
 
 
 def read_mapping(given: Mapping[str, str]) -> dict[str, str]:
-    """From field to column. ms-swift writes it the other way round, which is taken if clear."""
+    """`columns` as field: column. ms-swift's reverse order is accepted if unambiguous."""
     pairs = [(plain_name(key), plain_name(value)) for key, value in given.items()]
     if any(key not in _FIELDS for key, _ in pairs) and all(value in _FIELDS for _, value in pairs):
         pairs = [(value, key) for key, value in pairs]
@@ -117,13 +119,13 @@ def read_mapping(given: Mapping[str, str]) -> dict[str, str]:
         if field not in _FIELDS:
             raise UserError(
                 f"`columns` cannot hold `{field}`. Write `field: column`, where a field is one of "
-                f"{', '.join(_USUAL)}."
+                f"{', '.join(_DEFAULT_COLUMNS)}."
             )
     return {_FIELDS[field]: column for field, column in pairs}
 
 
 def no_such_column(key: str, column: str, found: Iterable[str]) -> UserError:
-    """`found` are the columns that the rows do have."""
+    """The error for a misnamed column. `found` are the columns that the rows do have."""
     names = sorted(found)
     close = difflib.get_close_matches(column, names, n=1)
     return UserError(
@@ -152,8 +154,12 @@ def _find(names: tuple[tuple[str, str], ...], columns: tuple[str, ...]) -> dict[
     taken = {column for field, column in found.items() if field != "solution"}
     free = {name: column for name, column in free.items() if column not in taken}
     if "prompt" in found or "text" in found:  # it was named, so it wins over a list of turns
-        free = {name: column for name, column in free.items() if name not in _USUAL["messages"]}
-    for field, usual in _USUAL.items():
+        free = {
+            name: column
+            for name, column in free.items()
+            if name not in _DEFAULT_COLUMNS["messages"]
+        }
+    for field, usual in _DEFAULT_COLUMNS.items():
         is_open = field not in found and (field, "") not in names
         if is_open and (column := next((c for c in usual if c in free), None)):
             found[field] = free.pop(column)

@@ -1,4 +1,8 @@
-"""A turn's content as a list of typed parts, as OpenAI, Anthropic and LLaMA-Factory write it."""
+"""A turn's typed content parts, tool calls and tool schemas, converted to OpenAI's form.
+
+Parts are read as OpenAI, Anthropic and LLaMA-Factory write them. The contents of calls and schemas
+are left untouched.
+"""
 
 from typing import Any, NamedTuple
 
@@ -47,7 +51,7 @@ def read_content(content: Any, field: str) -> Content:
 
 
 def are_parts(value: Any) -> bool:
-    """Other lists of objects are data, such as a tool's output."""
+    """Whether it is a list of typed parts. Other lists of objects are data, such as tool output."""
     return isinstance(value, list) and bool(value) and all(map(_is_part, value))
 
 
@@ -68,7 +72,7 @@ def _is_part(item: Any) -> bool:
 
 
 def read_tools(value: Any, field: str) -> list[Tool]:
-    """A bare schema is wrapped as a client would send it."""
+    """Tool schemas. A bare one is wrapped as a client would send it."""
     tools = []
     for tool in _objects(value, field):
         is_bare = "function" not in tool and tool.get("type", "function") == "function"

@@ -9,7 +9,7 @@ from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.data.rows.values import is_blank, parse_json
 from raytune_llm.errors import BadRow
 
-_ASKING = ("messages", "prompt", "query", "instances", "history", "system", "tools")
+_PROMPT_FIELDS = ("messages", "prompt", "query", "instances", "history", "system", "tools")
 
 
 class Row:
@@ -35,12 +35,14 @@ class Row:
         return self._columns.get(field, field)
 
     def peek(self, field: str) -> Any:
+        """A field's value, without marking it as read."""
         return self._values[self._columns[field]] if field in self._columns else None
 
     def has(self, field: str) -> bool:
         return not is_blank(self.peek(field))
 
     def take(self, field: str) -> Any:
+        """A field's value, which is marked as read."""
         if field in self._columns:
             self._read.add(field)
         return self.peek(field)
@@ -52,7 +54,7 @@ class Row:
         return self.turns.read(self.take(field), self.column(field), role)
 
     def take_column(self, name: str) -> Any:
-        """For a column that is no field."""
+        """Like `take`, for a column that is not one of the known fields."""
         self._columns[name] = name
         return self.take(name)
 
@@ -66,14 +68,14 @@ class Row:
         return " ".join(f"--columns.{field} {shlex.quote(name[:40])}" for field, name in pairs)
 
     def suggest(self, *fields: str) -> str:
-        """The end of a message about missing fields. It is empty if no column could hold them."""
+        """The end of an error, suggesting columns for missing fields. Empty if none fits."""
         flags = self.flags_for(*fields)
         return flags and f"; or, if it is in {listed(self._unknown)}, name it, as in {flags}"
 
     @property
     def _unknown(self) -> list[str]:
-        idle = {"context", "question"} - self._read  # alone, they make no prompt
-        known = {name for field, name in self._columns.items() if field not in idle}
+        unread = {"context", "question"} - self._read  # alone, they make no prompt
+        known = {name for field, name in self._columns.items() if field not in unread}
         return [name for name in self.cells if name not in known]
 
     @property
@@ -89,7 +91,7 @@ class Row:
     @property
     def extras(self) -> dict[str, Any]:
         """Every column that is not part of the prompt, a reference answer included."""
-        asking = {self.column(field) for field in self._read.intersection(_ASKING)}
+        asking = {self.column(field) for field in self._read.intersection(_PROMPT_FIELDS)}
         extras = {name.strip(): cell for name, cell in self._values.items() if name not in asking}
         if "solution" in self._columns:  # under both of the names that rewards take it by
             extras |= dict.fromkeys(("solution", "ground_truth"), self.peek("solution"))

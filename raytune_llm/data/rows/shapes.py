@@ -1,4 +1,4 @@
-"""Recognising a row's shape, and reading it as a conversation."""
+"""Recognising a row's format (Alpaca, ShareGPT, messages, ...) and reading it as a conversation."""
 
 import re
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from raytune_llm.data.rows.turns import (
     check_order,
     exchange,
     read_weight,
-    said,
+    text_message,
     weight_of,
     without_marks,
 )
@@ -52,7 +52,9 @@ def read_conversation(row: Row) -> Conversation:
     if row.has("chosen") or row.has("rejected"):
         turns, answers = _pair(row, turns)
     elif _lists_two_answers(row):
-        answers = [said("assistant", side, row.column("response")) for side in row.take("response")]
+        answers = [
+            text_message("assistant", side, row.column("response")) for side in row.take("response")
+        ]
     else:
         answers = [turns.pop()] if turns and turns[-1]["role"] == "assistant" else []
 
@@ -67,7 +69,7 @@ def read_conversation(row: Row) -> Conversation:
 
 
 def read_single_answer(row: Row) -> Conversation:
-    """For a stage that trains one answer. UltraFeedback has that beside its pair."""
+    """For a stage that trains one answer. Prefers a row's own to its pair, as in UltraFeedback."""
     if row.has("rejected") and _has_own_answer(row):
         row.ignore("chosen")
         row.ignore("rejected")
@@ -75,7 +77,7 @@ def read_single_answer(row: Row) -> Conversation:
 
 
 def read_text(row: Row) -> Conversation:
-    """For pre-training, which a registry also gives as a prompt with no response."""
+    """For pre-training. dataset_info.json may give its text as a prompt with no response."""
     conversation = read_conversation(row)
     if conversation.text is None and row.is_named("prompt") and not conversation.answers:
         row.shape = "text"
@@ -170,7 +172,7 @@ def _question_and_answer(row: Row) -> list[Message]:
     if isinstance(row.peek("prompt"), list | dict):
         turns = row.take_turns("prompt", "user")
     else:
-        turns = [said("user", _question(row), row.column("prompt"))]
+        turns = [text_message("user", _question(row), row.column("prompt"))]
     if row.peek("response") is None or row.has("chosen") or _lists_two_answers(row):
         return turns
     # A row that sets its prompt apart does not have the answers in it trained.
@@ -198,7 +200,7 @@ def _text_beside(row: Row, field: str) -> str:
 
 
 def _instance(row: Row) -> list[Message]:
-    """Self-Instruct has a list of them, which the source has divided into rows of one."""
+    """A Self-Instruct row. `Source` has already divided it into rows of one instance."""
     column = row.column("instances")
     instances = structure_of(row.take("instances"), column)
     if not (isinstance(instances, list) and instances and isinstance(instances[0], dict)):
@@ -269,11 +271,15 @@ def _with_system(row: Row, turns: list[Message]) -> list[Message]:
     if turns and turns[0]["role"] == "system":
         return turns
     system = row.take("system")
-    return turns if is_blank(system) else [said("system", system, row.column("system")), *turns]
+    return (
+        turns
+        if is_blank(system)
+        else [text_message("system", system, row.column("system")), *turns]
+    )
 
 
 def read_label(row: Row, has_answer: bool = False) -> bool | None:
-    """Beside plain text, 0 and 1 in a column that is only called `label` are classes."""
+    """KTO's label. Beside plain text, 0 and 1 in a column named only `label` are classes."""
     value = row.peek("kto_tag")
     word = plain_name(str(value))
     is_explicit = row.is_named("kto_tag") or plain_name(row.column("kto_tag")) != "label"

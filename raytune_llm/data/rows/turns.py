@@ -1,4 +1,4 @@
-"""Lists of turns, in any tool's spelling, as OpenAI-style messages."""
+"""Reading turns in any dataset's format as OpenAI-style messages, with their loss weights."""
 
 import json
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class TurnReader:
     def read(self, value: Any, column: str, role: str) -> list[Message]:
         """A list of turns, one turn, or the text of one turn in the given role."""
         if not isinstance(value, list | dict):
-            return [said(role, value, column)]
+            return [text_message(role, value, column)]
         messages: list[Message] = []
         for index, turn in enumerate(value if isinstance(value, list) else [value]):
             field = f"{column}[{index}]"
@@ -62,7 +62,7 @@ class TurnReader:
                 raise media_refused(f"{field}.{media[0]}")
             if "human" in turn:  # ms-swift's pair of turns
                 if not is_blank(turn.get("system")):
-                    messages.append(said("system", turn["system"], field))
+                    messages.append(text_message("system", turn["system"], field))
                 question, answer = exchange(turn.get("human"), turn.get("assistant"), field)
                 messages += [question, answer | read_weight(turn, None, field)]
             else:
@@ -85,11 +85,11 @@ class TurnReader:
                 link = {"tool_call_id": part.get("tool_use_id")}
                 messages.append(_result(link | part, first_of(part, "content", "value"), field))
             if others := [part for part in content if not is_result(part)]:
-                messages.append(said(role, _text(others, field), field) | weight)
+                messages.append(text_message(role, _text(others, field), field) | weight)
         elif role == "tool":
             messages.append(_result(turn, content, field) | weight)
         else:
-            messages.append(said(role, _text(content, field), field) | weight)
+            messages.append(text_message(role, _text(content, field), field) | weight)
 
     def _role(self, turn: dict[str, Any], field: str) -> str:
         speaker = first_of(turn, self.tags.get("role_tag"), "role", "from", "speaker")
@@ -104,7 +104,7 @@ class TurnReader:
         return self._roles[plain_name(speaker)]
 
 
-def said(role: str, value: Any, field: str) -> Message:
+def text_message(role: str, value: Any, field: str) -> Message:
     text = text_of(value, field)
     if role == "user" and not text.strip():
         raise BadRow("empty prompt", f"`{field}` is empty; write the user's turn")
@@ -112,11 +112,11 @@ def said(role: str, value: Any, field: str) -> Message:
 
 
 def exchange(question: Any, answer: Any, field: str) -> list[Message]:
-    return [said("user", question, field), said("assistant", answer, field)]
+    return [text_message("user", question, field), text_message("assistant", answer, field)]
 
 
 def joined_turns(earlier: Message, later: Message) -> Message:
-    """Two turns of one role as one."""
+    """Merges two consecutive turns of one role."""
     if "tool_calls" in earlier and later["content"]:
         raise BadRow("wrong turn order", "an answer follows a tool call; add the tool's result")
     marks = {(weight_of(turn), turn.get("is_context")) for turn in (earlier, later)}
@@ -136,13 +136,13 @@ def joined_turns(earlier: Message, later: Message) -> Message:
 
 
 def without_marks(messages: list[Message]) -> list[Message]:
-    """The turns without what says how they are trained."""
+    """The messages without their training annotations, `weight` and `is_context`."""
     marks = ("weight", "is_context")
     return [{key: value for key, value in each.items() if key not in marks} for each in messages]
 
 
 def check_order(prompt: list[Message]) -> None:
-    """Any order will do, but a tool's result needs a turn that could have asked for it."""
+    """Allows any order of roles, except a tool result that follows no possible call."""
     if len(prompt) >= MAX_TURNS:
         raise BadRow("too many turns", f"it has more than {MAX_TURNS:,} turns; divide it")
     roles = ["the start", *(message["role"] for message in prompt)]
@@ -157,7 +157,7 @@ def check_order(prompt: list[Message]) -> None:
 def _answer(turn: dict[str, Any], content: Any, field: str) -> Message:
     calls = read_calls(first_of(turn, "tool_calls", "function_call"), f"{field}.tool_calls")
     parts = read_content("" if calls and content is None else content, field)
-    message = said("assistant", parts.text, field)
+    message = text_message("assistant", parts.text, field)
     if not is_blank(reasoning := parts.reasoning or first_of(turn, *REASONING_KEYS)):
         message["reasoning_content"] = text_of(reasoning, f"{field}.reasoning_content")
     if calls := calls + [call for call in parts.calls if call not in calls]:
@@ -171,7 +171,7 @@ def _result(turn: dict[str, Any], content: Any, field: str) -> Message:
     elif isinstance(content, list | dict):
         content = json.dumps(content, ensure_ascii=False)
     links = {key: text_of(turn[key], field) for key in ("name", "tool_call_id") if turn.get(key)}
-    return said("tool", content, field) | links
+    return text_message("tool", content, field) | links
 
 
 def _text(content: Any, field: str) -> Any:
@@ -205,7 +205,7 @@ def _partly_masked(field: str) -> BadRow:
 
 
 def _weight(turn: dict[str, Any], field: str) -> float | None:
-    """Several keys multiply, so any one of them can mask."""
+    """The product of the turn's weight keys, so any of them can mask it. None if it has none."""
     if _KEYS.isdisjoint(turn):
         return None
     if number_of(turn.get("mask")) is not None:

@@ -11,19 +11,21 @@ from raytune_llm.errors import BadRow
 MAX_NESTING = 64
 
 
-class _Written(float):
+class _VerbatimFloat(float):
     """A number that is trained as it was written: 1.50 does not become 1.5."""
 
     text: str
 
-    def __new__(cls, text: str) -> "_Written":
+    def __new__(cls, text: str) -> "_VerbatimFloat":
         number = super().__new__(cls, text)
         number.text = text
         return number
 
 
 # pandas writes an empty cell as NaN.
-_DECODER = json.JSONDecoder(strict=False, parse_float=_Written, parse_constant=lambda name: None)
+_DECODER = json.JSONDecoder(
+    strict=False, parse_float=_VerbatimFloat, parse_constant=lambda name: None
+)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -43,7 +45,7 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def structure_of(value: Any, field: str) -> Any:
-    """A list or an object, which a table's cell can only hold as JSON text."""
+    """A list or an object, parsed first if a table's cell holds it as JSON text."""
     return parse_json(value, f"`{field}`") if isinstance(value, str) else value
 
 
@@ -55,7 +57,7 @@ def text_of(value: Any, field: str) -> str:
     if isinstance(value, list | dict):
         kind = "a list" if isinstance(value, list) else "an object"
         raise BadRow("wrong type", f"`{field}` is {kind}; write it as text")
-    return value.text if isinstance(value, _Written) else json.dumps(value)
+    return value.text if isinstance(value, _VerbatimFloat) else json.dumps(value)
 
 
 def number_of(value: Any) -> float | None:

@@ -1,4 +1,4 @@
-"""Parquet and Arrow files, and anything else whose rows come out of Arrow.
+"""Rows that come out of Arrow: Parquet and Arrow files, and datasets on the hubs.
 
 Arrow's encodings keep a repeated value once, so a few bytes can stand for gigabytes. Rows are
 therefore decoded one at a time, and no further than the limit for a row.
@@ -141,6 +141,8 @@ def _from_json(text: str, is_content: bool) -> Any:
 
 @dataclass(frozen=True)
 class HubDataset:
+    """A split of a dataset on Hugging Face or ModelScope."""
+
     hub: Hub
     id: str
     subset: str | None

@@ -22,28 +22,28 @@ csv.field_size_limit(2 * MAX_ROW_CHARACTERS)
 
 
 class _Header(NamedTuple):
-    """A line as one delimiter divides it. The greatest of these is taken for the header."""
+    """A candidate header: one line under one delimiter. The greatest of these is chosen."""
 
     known: int  # its cells that name a column which can be read; two are enough
-    fitting: int  # the records below it that are just as wide
+    same_width: int  # the records below it that are just as wide
     width: int
 
 
-def delimited_rows(file: TextIO, name: str, columns: Columns, usual: str) -> Iterator[RawRow]:
+def delimited_rows(file: TextIO, name: str, columns: Columns, default: str) -> Iterator[RawRow]:
     lines: Iterator[str] = (line for _, line in lines_of(file, name))
     head = head_of(lines)
     if not any(map(str.strip, head)):
         return
-    if unheaded := _delimiter_without_header(head, columns.unwritten, usual):
-        lines, head = chain(head, lines), [unheaded.join(columns.unwritten)]
-    delimiter, skipped = (unheaded, 0) if unheaded else _find_header(head, columns, usual)
-    # Who types a space after each comma of the header types one in the rows too.
+    if headerless := _delimiter_without_header(head, columns.unwritten, default):
+        lines, head = chain(head, lines), [headerless.join(columns.unwritten)]
+    delimiter, skipped = (headerless, 0) if headerless else _find_header(head, columns, default)
+    # If the header has a space after each delimiter, the rows have one too.
     is_spaced = (
         delimiter != "\t"
         and head[skipped].count(delimiter) == head[skipped].count(f"{delimiter} ") > 0
     )
     records = _records(
-        chain(head[skipped:], lines), name, skipped - bool(unheaded), delimiter, is_spaced
+        chain(head[skipped:], lines), name, skipped - bool(headerless), delimiter, is_spaced
     )
     _, header = next(records, (0, []))
     names = list(map(plain_name, header))
@@ -68,10 +68,10 @@ def is_table(head: list[str], name: str, columns: Columns) -> bool:
     delimiter, skipped = _find_header(head, columns, "\t")
     header, *rows = _filled(head[skipped:], delimiter) or [[]]
     known = sum(map(columns.knows, set(map(plain_name, header))))
-    fitting = sum(len(cells) == len(header) for cells in rows)
+    same_width = sum(len(cells) == len(header) for cells in rows)
     if delimiter == "\t" and (known > 1 or (known and len(header) > 1 and not skipped)):
         return True
-    if known > 1 and 2 * fitting > len(rows):
+    if known > 1 and 2 * same_width > len(rows):
         return True
     # Indented lines have tabs too, but only before their text.
     rows = _filled(head, "\t")
@@ -101,28 +101,28 @@ def _with_turns_read(place: str, row: dict[str, Any], columns: Columns) -> RawRo
     return RawRow(place, json.dumps(row, ensure_ascii=False))
 
 
-def _delimiter_without_header(head: list[str], names: tuple[str, ...], usual: str) -> str | None:
+def _delimiter_without_header(head: list[str], names: tuple[str, ...], default: str) -> str | None:
     if not names:
         return None
-    read = {each: list(csv.reader(head, delimiter=each)) for each in (usual, *_DELIMITERS)}
+    read = {each: list(csv.reader(head, delimiter=each)) for each in (default, *_DELIMITERS)}
     if any(names[0] in map(plain_name, next(filter(any, rows), [])) for rows in read.values()):
         return None
     return max(read, key=lambda each: sum(len(cells) == len(names) for cells in read[each]))
 
 
-def _find_header(head: list[str], columns: Columns, usual: str) -> tuple[str, int]:
+def _find_header(head: list[str], columns: Columns, default: str) -> tuple[str, int]:
     """The delimiter, and how many lines stand above the header."""
     headers = {}
-    for delimiter in dict.fromkeys([usual, *_DELIMITERS]):
+    for delimiter in dict.fromkeys([default, *_DELIMITERS]):
         reader = csv.reader(head, delimiter=delimiter)
         records = [(cells, reader.line_num) for cells in reader]
         for number, (cells, _) in enumerate(records):
             index = records[number - 1][1] if number else 0
             known = min(sum(map(columns.knows, set(map(plain_name, cells)))), 2)
-            fitting = sum(len(below) == len(cells) for below, _ in records[number + 1 :])
+            same_width = sum(len(below) == len(cells) for below, _ in records[number + 1 :])
             width = sum(bool(cell.strip()) for cell in cells)
             # Where no name is known, the widest line makes the most useful error.
-            headers[delimiter, index] = _Header(known, fitting if known else 0, width)
+            headers[delimiter, index] = _Header(known, same_width if known else 0, width)
     return max(headers, key=headers.__getitem__)
 
 

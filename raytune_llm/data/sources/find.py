@@ -1,4 +1,4 @@
-"""What each name in `dataset` and `eval_dataset` stands for."""
+"""Resolving each name in `dataset` and `eval_dataset` to files or a hub dataset."""
 
 import difflib
 import hashlib
@@ -30,7 +30,7 @@ _ROWS_TO_SEARCH = 1000
 
 
 def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
-    """By split. There is always `train`, which is empty if the run reads none of `dataset`."""
+    """The run's datasets, by split. `train` is always there, and empty if `dataset` is not read."""
     data, evaluation = config.data, config.evaluation
     registry = Registry(user_path(data.dataset_dir))
     train = _Finder(
@@ -46,7 +46,7 @@ def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
 
 
 def find_plain_sources(data: SourceSettings, splits: tuple[str, ...] = ("train",)) -> list[Source]:
-    """For a command that only reads the rows."""
+    """The datasets of a command that does not train, such as `infer`."""
     finder = _Finder(data, False, Registry(user_path(data.dataset_dir)), data.split, splits)
     sources = list(map(finder.source, data.dataset))
     _require_columns(data, sources)
@@ -54,7 +54,7 @@ def find_plain_sources(data: SourceSettings, splits: tuple[str, ...] = ("train",
 
 
 def _require_columns(data: SourceSettings, sources: list[Source]) -> None:
-    """Otherwise a usual column would stand in for one that is misspelt."""
+    """Checks the names in `columns`, or a default column would stand in for a misspelt one."""
     if not (missing := {f: column for f, column in read_mapping(data.columns).items() if column}):
         return
     found: set[str] = set()
@@ -75,7 +75,7 @@ class _Finder:
     streams: bool
     registry: Registry
     split: str | None
-    usual_splits: tuple[str, ...]
+    default_splits: tuple[str, ...]
     draw: int | None = None
 
     def source(self, name: str) -> Source:
@@ -93,7 +93,7 @@ class _Finder:
         return replace(source, columns=columns, limit=self.data.max_samples, draw=draw)
 
     def _unregistered(self, name: str) -> tuple[Part, ...]:
-        splits = (self.split,) if self.split else self.usual_splits
+        splits = (self.split,) if self.split else self.default_splits
         places = [name] if "://" in name else [name, str(self.registry.folder / name)]
         for place in places:
             if files := find_files(place, splits):
@@ -138,7 +138,7 @@ class _Finder:
                 "It needs `file_name`, `cloud_file_name`, `hf_hub_url` or `ms_hub_url`."
             )
         place = entry.cloud_file_name or str(self.registry.folder / entry.file_name)
-        if not (files := find_files(place, (split,) if split else self.usual_splits)):
+        if not (files := find_files(place, (split,) if split else self.default_splits)):
             raise UserError(f"There is no data file {place}.")
         if entry.file_sha1 and len(files) == 1 and _sha1(files[0]) != entry.file_sha1.lower():
             log.warning("%s is not the file that its `file_sha1` was made from.", files[0].path)

@@ -33,7 +33,7 @@ _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*\.parquet")  # as `push_to_hub` name
 
 
 def find_files(name: str, splits: Sequence[str]) -> tuple[DataFile, ...]:
-    """Nothing if there is no such path. A folder gives the first of `splits` that it has."""
+    """The data files at a path, if any. A folder gives the first of `splits` that it has."""
     filesystem, path = open_filesystem(name)
     try:
         kind = filesystem.get_file_info(path).type
@@ -107,7 +107,7 @@ def _listed(filesystem: FileSystem, path: str, key: str) -> list[Any] | None:
 
 
 def _of_one_split(names: list[str], splits: Sequence[str], is_saved: bool) -> list[str]:
-    """`train_sft` and `train_prefs` may hold the same rows, and are not both `train`."""
+    """Narrows to one split: `train_sft` and `train_prefs` may overlap, and are not both `train`."""
     files = defaultdict(list)
     for name in names:
         shard = _SHARD.fullmatch(posixpath.basename(name))
@@ -128,7 +128,7 @@ def _is_data(name: str) -> bool:
 
 
 def _of_split(names: list[str], splits: Sequence[str]) -> list[str]:
-    """A test file that lies beside the training file is never trained on by accident."""
+    """A split's files, by the words in their names. A test file is never taken for training."""
     words = {name: _words(name) for name in names}
     held_out = {"test", "validation"} - set.intersection(*words.values())
     words = {name: own - {"train"} if own & held_out else own for name, own in words.items()}

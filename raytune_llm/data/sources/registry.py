@@ -12,7 +12,7 @@ REGISTRY_FILE = "dataset_info.json"
 
 _OLD_TAGS = {"role": "role_tag", "content": "content_tag"}  # once kept among the columns
 _OPTIONAL = ("query", "response", "history", "system")  # null says that rows have none
-# Each row's format is recognised, so these say nothing new.
+# Accepted and not read, since each row's format is detected.
 _RECOGNISED = ("formatting", "ranking")
 _KINDS = {str: "a text", int: "a whole number above 0", dict: "an object of texts"}
 

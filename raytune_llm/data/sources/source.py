@@ -1,7 +1,7 @@
-"""A dataset, and the form in which every reader gives its rows.
+"""A dataset, the form in which every reader gives its rows, and the limit on a row's size.
 
-A row stays JSON text until it is encoded. Fields may then differ in type from row to row, which
-a table with one schema would refuse or fill with nulls.
+A row stays JSON text until it is encoded. Fields may then differ in type from row to row, which a
+table with one schema would refuse or fill with nulls.
 """
 
 import json
@@ -55,7 +55,7 @@ class Source:
             yield from self._each_instance(row)
 
     def _each_instance(self, raw: RawRow) -> Iterator[RawRow]:
-        """Self-Instruct keeps several examples of a task in one row."""
+        """Splits a Self-Instruct row, which holds several examples of one task."""
         instances = None
         if _INSTANCES.search(raw.text) or self.columns.is_named("instances"):
             with suppress(BadRow):
@@ -78,6 +78,7 @@ def too_large(place: str) -> UserError:
 
 
 def lines_of(file: TextIO, name: str, first: int = 1) -> Iterator[tuple[int, str]]:
+    """The file's lines with their numbers. An overlong line fails before it can fill the memory."""
     for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), first):
         if len(line) > MAX_ROW_CHARACTERS:
             raise too_large(f"{name}, line {number}")
@@ -85,7 +86,7 @@ def lines_of(file: TextIO, name: str, first: int = 1) -> Iterator[tuple[int, str
 
 
 def head_of(lines: Iterator[str]) -> list[str]:
-    """Enough lines to tell a file's layout by."""
+    """The first lines, enough to detect a file's layout."""
     head, characters = [], 0
     for line in islice(lines, _HEAD_LINES):
         head.append(line)
