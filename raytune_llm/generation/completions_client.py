@@ -27,7 +27,7 @@ class CompletionsClient:
         cards = server.json("/v1/models")
         with self._parsing(cards):
             self.model: str = cards["data"][0]["id"]
-        probe = _PROBE + template.spelling(template.stop_ids[0]) + "."
+        probe = _PROBE + template.id_to_token(template.stop_ids[0]) + "."
         (choice,) = self._complete(prompt=probe, max_tokens=1)
         with self._parsing(choice):
             server_ids = [str(id) for id in choice["prompt_token_ids"]]

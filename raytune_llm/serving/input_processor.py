@@ -115,7 +115,7 @@ class InputProcessor:
         for function in (tool.get("function") for tool in tools):
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
                 raise UserError("Each of `tools` must be a function with a name.")
-        text = self.template.render(prompt, tools, to_answer=True)
+        text = self.template.render(prompt, tools, add_generation_prompt=True)
         is_thinking = text.rstrip().endswith(THINK)
         start = self._forced_start(tool_choice, tools, is_thinking)
         kept_special_ids = self.format.special_ids if tools else self._of_reasoning

@@ -44,7 +44,7 @@ def load_able_to_stop(
     log.info(
         "This model was never trained on the template's %s, so the adapter trains those tokens "
         "too. Loading it again for that.",
-        ", ".join(map(job.template.spelling, ids)),
+        ", ".join(map(job.template.id_to_token, ids)),
     )
     del network
     gc.collect()
@@ -55,7 +55,7 @@ def warn_if_unable_to_stop(job: Job, network: Network) -> None:
     if job.labels or job.config.row_kind == "text" or not job.config.evaluation.do_train:
         return
     if ids := _untrained_ids(job, network):
-        tokens = ",".join(map(job.template.spelling, ids))
+        tokens = ",".join(map(job.template.id_to_token, ids))
         log.warning(
             "The template uses %s, which this model seems never to have been trained on, so it may "
             "not learn to stop. To train those rows, set `add_tokens: '%s'`.",
@@ -87,4 +87,4 @@ def _untrained_ids(job: Job, network: Network) -> list[int]:
 
 def _with_tokens(job: Job, ids: Iterable[int]) -> TuningSettings:
     tuning = job.config.tuning
-    return replace(tuning, add_tokens=(*tuning.add_tokens, *map(job.template.spelling, ids)))
+    return replace(tuning, add_tokens=(*tuning.add_tokens, *map(job.template.id_to_token, ids)))

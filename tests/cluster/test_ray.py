@@ -20,7 +20,7 @@ from raytune_llm import UserError
 from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.config.load import load_train_config
 from raytune_llm.console import Progress
-from raytune_llm.data.cache import Cached
+from raytune_llm.data.cache import TokenCache
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run import Run
 from tests.support import tiny
@@ -107,7 +107,7 @@ def test_streamed_and_mixed_rows_give_the_steps_of_one_plain_process(
 def test_ray_data_fills_the_cache_that_check_reads(cluster, check, stage_keys, tmp_path, caplog):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))
-    cached = Cached(EncodedRows(job).encode, str(tmp_path / "cache"), overwrites=False)
+    cached = TokenCache(EncodedRows(job).encode, str(tmp_path / "cache"), overwrites=False)
     assert len(list(cached(job.sources["train"][0], job.encoder))) > 1
     reused = check(many, tokenized_path=tmp_path / "cache")
     assert "Reusing the tokens" in caplog.text and reused == check(many)

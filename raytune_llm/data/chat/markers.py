@@ -75,7 +75,9 @@ def find_markers(
 
 def _render(template: ChatTemplate, messages: Sequence[Message]) -> str:
     with suppress(BadRow):
-        return template.render(list(messages), to_answer=messages[-1]["role"] != "assistant")
+        return template.render(
+            list(messages), add_generation_prompt=messages[-1]["role"] != "assistant"
+        )
     return ""
 
 

@@ -36,12 +36,12 @@ _TOOL: Tool = {
 
 
 def writes_system(template: ChatTemplate) -> bool:
-    return _SYSTEM["content"] in _try(template, [_SYSTEM, QUESTION], to_answer=True)
+    return _SYSTEM["content"] in _try(template, [_SYSTEM, QUESTION], add_generation_prompt=True)
 
 
 def find_think_prefix(template: ChatTemplate) -> str:
     """What ends a generation prompt and is missing from a finished turn, such as `<think>`."""
-    prompt, finished = template.render([QUESTION], to_answer=True), _finished(template)
+    prompt, finished = template.render([QUESTION], add_generation_prompt=True), _finished(template)
     before = finished.rpartition(ANSWER["content"])[0]
     return prompt[len(before) :] if prompt.startswith(before) else ""
 
@@ -56,7 +56,9 @@ def with_capabilities(template: ChatTemplate, thinks: bool) -> ChatTemplate:
     if stop is None:
         stop = template.eos_id
     call_stop = _call_stop(template, stop) if template.capabilities.calls else None
-    suffix = template.render([QUESTION], to_answer=True).rpartition(QUESTION["content"])[2]
+    suffix = template.render([QUESTION], add_generation_prompt=True).rpartition(
+        QUESTION["content"]
+    )[2]
     return replace(
         template,
         stop_ids=(stop,) if call_stop is None else (stop, call_stop),
@@ -76,15 +78,18 @@ def _try(
     template: ChatTemplate,
     messages: list[Message],
     tools: Sequence[Tool] = (),
-    to_answer: bool = False,
+    add_generation_prompt: bool = False,
 ) -> str:
     with suppress(BadRow):
-        return template.render(messages, tools, to_answer=to_answer)
+        return template.render(messages, tools, add_generation_prompt=add_generation_prompt)
     return ""
 
 
 def _with_reasoning(template: ChatTemplate, thinks: bool) -> Capabilities:
-    think_prefix, prompt = find_think_prefix(template), template.render([QUESTION], to_answer=True)
+    think_prefix, prompt = (
+        find_think_prefix(template),
+        template.render([QUESTION], add_generation_prompt=True),
+    )
     text = _try(
         replace(template, capabilities=Capabilities(has_reasoning_field=True)), [QUESTION, REASONED]
     )
@@ -98,11 +103,11 @@ def _with_reasoning(template: ChatTemplate, thinks: bool) -> Capabilities:
 
 
 def _with_tools(template: ChatTemplate, capabilities: Capabilities) -> Capabilities:
-    lists_tools = "egret" in _try(template, [QUESTION], [_TOOL], to_answer=True)
+    lists_tools = "egret" in _try(template, [QUESTION], [_TOOL], add_generation_prompt=True)
     for short_ids, text_arguments in product((False, True), repeat=2):
         tried = replace(capabilities, short_ids=short_ids, text_arguments=text_arguments)
         candidate = replace(template, capabilities=tried)
-        text = _try(candidate, [QUESTION, _CALL, _RESULT], [_TOOL], to_answer=True)
+        text = _try(candidate, [QUESTION, _CALL, _RESULT], [_TOOL], add_generation_prompt=True)
         if all(word in text for word in ("civet", "Vole", _RESULT["content"])):
             parallel = "dugong" in _try(candidate, [QUESTION, _CALLS], [_TOOL])
             return replace(tried, lists_tools=lists_tools, calls=True, parallel_calls=parallel)
@@ -113,7 +118,7 @@ def _with_orders(template: ChatTemplate) -> Capabilities:
     """A template may refuse turns that do not alternate, leave some out, or mistake their role."""
 
     def written(*messages: Message) -> str:
-        text = _try(template, list(messages), to_answer=True)
+        text = _try(template, list(messages), add_generation_prompt=True)
         return text if all(message["content"] in text for message in messages) else ""
 
     def after(message: Message, text: str) -> str:
@@ -150,10 +155,10 @@ def _stop(template: ChatTemplate) -> int | None:
 def _next_turn(template: ChatTemplate, answer: Message, word: str, then: Message) -> int | None:
     """The added token that directly follows an answer whose last word is given."""
     end = template.render([QUESTION, answer]).rpartition(word)[2]
-    longer = _try(template, [QUESTION, answer, then], to_answer=True)
+    longer = _try(template, [QUESTION, answer, then], add_generation_prompt=True)
     follows = longer.rpartition(word)[2].removeprefix(end)
     first = _added_tokens(template, follows)[:1]
-    is_next = first and follows.startswith(template.spelling(first[0]))
+    is_next = first and follows.startswith(template.id_to_token(first[0]))
     return first[0] if is_next else None
 
 

@@ -53,7 +53,11 @@ class ChatTemplate:
         return {directive: now.strftime(directive) for directive in self._directives}
 
     def render(
-        self, messages: list[Message], tools: Sequence[Tool] = (), *, to_answer: bool = False
+        self,
+        messages: list[Message],
+        tools: Sequence[Tool] = (),
+        *,
+        add_generation_prompt: bool = False,
     ) -> str:
         """A text for `encode`, in which the turn markers that came from a message are escaped."""
         try:
@@ -61,7 +65,7 @@ class ChatTemplate:
                 [self.capabilities.adapt(list(map(self.escaped, messages)))],
                 tools=self._escaper.escape(list(tools)) or None,
                 chat_template=self._program,
-                add_generation_prompt=to_answer,
+                add_generation_prompt=add_generation_prompt,
                 printed_dates=self.printed_dates,
                 **self.special_tokens,
             )
@@ -94,7 +98,7 @@ class ChatTemplate:
 
     def encode_continuation(self, text: str) -> list[int]:
         """Tokenises text that follows a special token, without a tokenizer's leading space."""
-        return self.encode(self.spelling(self.stop_ids[0]) + text)[1:]
+        return self.encode(self.id_to_token(self.stop_ids[0]) + text)[1:]
 
     def encode_after(self, known: Tokenized, text: str) -> list[int]:
         """The same as `encode`. What `text` shares with a known text is not tokenised again."""
@@ -113,9 +117,9 @@ class ChatTemplate:
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
     def prompt_ids(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        return self.encode(self.render(messages, tools, to_answer=True))
+        return self.encode(self.render(messages, tools, add_generation_prompt=True))
 
-    def spelling(self, id: int) -> str:
+    def id_to_token(self, id: int) -> str:
         return self.tokenizer.id_to_token(id) or ""
 
     def special_token_in(self, text: str) -> str | None:

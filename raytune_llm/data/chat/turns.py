@@ -63,7 +63,7 @@ class TurnEncoder:
 
     def _texts(self, history: list[Message], answer: Message) -> tuple[str, str]:
         think_prefix = self._template.capabilities.think_prefix
-        prompt = self._template.render(history, self._tools, to_answer=True)
+        prompt = self._template.render(history, self._tools, add_generation_prompt=True)
         thought, plain = split_reasoning(answer)
         if not (think_prefix and prompt.endswith(think_prefix)):
             text = self._beyond(prompt, history, answer)
@@ -92,7 +92,7 @@ class TurnEncoder:
         if not text.startswith(prompt):
             # The template moves something, such as the system text, once there is an answer.
             # The answer itself is written just as it would be after any other question.
-            prompt = template.render(_DUMMY_HISTORY, to_answer=True)
+            prompt = template.render(_DUMMY_HISTORY, add_generation_prompt=True)
             prompt = prompt.removesuffix(template.capabilities.think_prefix)
             text = template.render([*_DUMMY_HISTORY, answer])
         if not text.startswith(prompt) and not split_reasoning(answer)[0]:
@@ -118,7 +118,9 @@ def ids_between_turns(
     whole: a template may rewrite earlier turns, and training must see the very ids that were
     sampled.
     """
-    text = template.render([*messages[:-1], _marked(messages[-1]), *replies], tools, to_answer=True)
+    text = template.render(
+        [*messages[:-1], _marked(messages[-1]), *replies], tools, add_generation_prompt=True
+    )
     after = text.partition(_MARK)[2]
     said = (template.escaped(reply)["content"] for reply in replies if reply["role"] != "tool")
     if not all(content.strip() in after for content in said):
