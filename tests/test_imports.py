@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from raytune_llm.process import hidden
-
 
 @pytest.mark.parametrize(
     ("module", "spared"),
@@ -22,11 +20,3 @@ def test_a_module_does_without_a_slow_library(module, spared):
     script = f"import sys, {module}; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert module in imported and spared not in imported
-
-
-def test_a_hidden_package_comes_back():
-    import yaml
-
-    with hidden("yaml"), pytest.raises(ImportError):
-        __import__("yaml")
-    assert __import__("yaml") is yaml

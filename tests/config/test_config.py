@@ -9,22 +9,16 @@ import pytest
 from docs import options
 from raytune_llm import cli, examples
 from raytune_llm.config.commands import COMMANDS
-from raytune_llm.config.inputs import read_arguments, read_file
+from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.zero import read_zero_config
 from raytune_llm.errors import UserError
+from tests.support.configs import PPO, REQUIRED, from_flags
 
 ROOT = Path(__file__).parents[2]
-REQUIRED = {"model_name_or_path": "m", "dataset": __file__, "output_dir": "/out"}
-PPO = {"stage": "ppo", "reward_model": "r"}
-
-
-def from_flags(*arguments):
-    path, flags = read_arguments(arguments)
-    return load_train_config(REQUIRED, read_file(path) if path else {}, flags)
 
 
 def test_yaml_json_flags_and_python_give_the_same_config(tmp_path):

@@ -11,7 +11,7 @@ from raytune_llm.config.parse import parse
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.sweep import SweepConfig
 from raytune_llm.errors import UserError
-from tests.config.test_config import PPO, REQUIRED, from_flags
+from tests.support.configs import PPO, REQUIRED, from_flags
 
 SECRET = "hf_Zebra123"
 BRACKETS = "[" * 1000 + "]" * 1000

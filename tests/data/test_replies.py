@@ -8,15 +8,8 @@ import pytest
 from raytune_llm.data.chat.replies import Reply, ReplyReader
 from raytune_llm.data.chat.reply_format import find_reply_format
 from tests.support import tiny
-from tests.support.chats import WEATHER, call, read_back
+from tests.support.chats import AS_JSON, WEATHER, call, read_back, with_calls
 
-
-def with_calls(written):
-    calls = "{% for c in m.tool_calls %}" + written + "{% endfor %}"
-    return "{{ tools | tojson if tools }}" + tiny.CHATML.replace("<|end|>", calls + "<|end|>")
-
-
-AS_JSON = with_calls("\n<call>\n{{ c.function | tojson }}\n</call>")
 AS_TAGS = with_calls(
     "<call>\n<function={{ c.function.name }}>\n{% for k, v in c.function.arguments.items() %}"
     "<parameter={{ k }}>\n{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}"

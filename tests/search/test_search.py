@@ -27,8 +27,8 @@ from raytune_llm.search.table import as_csv
 from raytune_llm.storage.location import Location
 from raytune_llm.training.run import Run
 from raytune_llm.worker import train_locally
-from tests.storage.test_written import lost, plant, snapshot
 from tests.support import tiny
+from tests.support.folders import lost, plant, snapshot
 from tests.support.runs import curve, weights_of
 
 

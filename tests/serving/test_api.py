@@ -19,9 +19,8 @@ from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.serving.http import make_routes
 from raytune_llm.serving.registry import ModelRegistry, ModelSources, in_memory
-from tests.data.test_replies import AS_JSON
 from tests.support import tiny
-from tests.support.chats import WEATHER, call, result, turns
+from tests.support.chats import AS_JSON, WEATHER, call, result, turns
 from tests.support.models import merged_in_order, reloaded
 
 CPU = Hardware.detect("float32", gpu=False)

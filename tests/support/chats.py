@@ -15,6 +15,7 @@ from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.hub.repo import Repo
 from raytune_llm.serving.input_processor import InputProcessor
 from raytune_llm.serving.schema import ChatRequest
+from tests.support import tiny
 
 WEATHER = {
     "type": "function",
@@ -121,3 +122,11 @@ def read_back(template, answer, tools=()):
         for name, part in vars(reader.read(delta.text, bool(delta.finish))).items():
             setattr(whole, name, getattr(whole, name) + part)
     return whole
+
+
+def with_calls(written):
+    calls = "{% for c in m.tool_calls %}" + written + "{% endfor %}"
+    return "{{ tools | tojson if tools }}" + tiny.CHATML.replace("<|end|>", calls + "<|end|>")
+
+
+AS_JSON = with_calls("\n<call>\n{{ c.function | tojson }}\n</call>")

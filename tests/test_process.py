@@ -1,10 +1,10 @@
-"""Writing to the environment can crash a thread that reads it, so little is written."""
+"""Temporary process state. Little is written to the environment, since that can crash a thread."""
 
 import os
 
 import pytest
 
-from raytune_llm.process import environment
+from raytune_llm.process import environment, hidden
 from tests.support.models import ours
 
 
@@ -31,3 +31,11 @@ def test_to_load_another_model_writes_nothing(model_folder, written):
     written.clear()
     ours(model_folder)
     assert written == []
+
+
+def test_a_hidden_package_comes_back():
+    import yaml
+
+    with hidden("yaml"), pytest.raises(ImportError):
+        __import__("yaml")
+    assert __import__("yaml") is yaml

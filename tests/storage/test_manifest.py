@@ -17,8 +17,10 @@ from raytune_llm import UserError
 from raytune_llm.config.load import load_train_config
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import locked
+from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training.run_folder import is_complete
 from raytune_llm.worker import train_locally
+from tests.support.folders import lost, plant, snapshot
 from tests.support.runs import EPOCHS, STORED, assert_same, curve, stop_after
 
 LOOKALIKES = [
@@ -26,19 +28,6 @@ LOOKALIKES = [
     *("completions.jsonl", "config.json", ".notes.partial", "merged_adapters/notes.txt"),
     *("checkpoint-2/notes.txt", "checkpoint-6/notes.txt", "checkpoint-9/model.safetensors"),
 ]
-
-
-def plant(folder, names):
-    for name in names:
-        (Location(str(folder)) / name).write(b"mine")
-
-
-def lost(folder, names):
-    return [name for name in names if (Location(str(folder)) / name).read() != b"mine"]
-
-
-def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def steps_taken(train, **keys):
@@ -329,3 +318,19 @@ def test_a_dump_replaces_only_an_earlier_dump(stage_keys, tmp_path):
     for rows in (3, 2):
         raytune_llm.check(config, dump=dump, max_samples=rows)
         assert len(dump.read_text().splitlines()) == rows
+
+
+def test_several_files_are_recorded_in_one_update_before_any_is_written(tmp_path, monkeypatch):
+    plant(tmp_path, ["table.csv"])
+    manifest, order, write = Manifest(Location(str(tmp_path)), ".ours.json"), [], Location.write
+
+    def recording(location, content):
+        order.append(location.last_part)
+        write(location, content)
+
+    monkeypatch.setattr(Location, "write", recording)
+    table, report = manifest.write_all({"table.csv": b"1", "report.html": b"2"})
+    assert order == [".ours.json", "table.raytune-llm.csv", "report.html"]
+    assert (table.read(), report.read()) == (b"1", b"2")
+    assert manifest.ours(["table.csv", *order[1:]]) == order[1:]
+    assert not lost(tmp_path, ["table.csv"])
