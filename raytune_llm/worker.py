@@ -37,7 +37,9 @@ from raytune_llm.models.saving import Saver
 from raytune_llm.models.sequence_parallel import join_sequence_parallel_group
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.unsloth import load_with_unsloth
-from raytune_llm.rl.stages import ONLINE_STAGES
+from raytune_llm.rl.distill import distill_stage
+from raytune_llm.rl.grpo import grpo_stage
+from raytune_llm.rl.ppo import ppo_stage
 from raytune_llm.storage.location import Location
 from raytune_llm.training.distributed import Communicator
 from raytune_llm.training.evaluation import predict_loss, predict_scores
@@ -86,7 +88,9 @@ def make_stage(job: Job, services: Services) -> Stage:
     if isinstance(config, RmConfig):
         loss = partial(rm_loss, centering=config.rm.center_rewards_coefficient)
         return Stage(RewardModel, loss, OfflineTrainer, predict_scores)
-    return (PREFERENCE_STAGES | ONLINE_STAGES)[config.stage](config, job, services)
+    stages = PREFERENCE_STAGES.copy()
+    stages |= {"ppo": ppo_stage, "grpo": grpo_stage, "gkd": distill_stage}
+    return stages[config.stage](config, job, services)
 
 
 def _perplexity(means: Metrics) -> Metrics:

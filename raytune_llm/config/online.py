@@ -1,36 +1,53 @@
-"""The settings of the stages that sample their own answers."""
+"""The settings of the online stages: rollouts, turns, external servers and PPO."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import Unused, changed, option
+from raytune_llm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
-    max_completion_length: int = option(512, help="The most tokens in a sampled answer.", ge=1)
-    temperature: float = option(0.9, help="Divides the logits, in sampling and training.", gt=0)
-    top_p: float = option(1.0, help="Sample from this much of the probability.", gt=0, le=1)
-    top_k: int = option(0, help="Sample from this many tokens; 0 is all.", ge=0)
-    async_generate: bool = option(False, help="Sample the next step while this one trains.")
+    max_completion_length: int = option(512, help="The most tokens in a sampled completion.", ge=1)
+    temperature: float = option(
+        0.9, help="Temperature of the policy, in sampling and in the loss.", gt=0
+    )
+    top_p: float = option(
+        1.0, help="Sample only from the likeliest tokens that sum to this probability.", gt=0, le=1
+    )
+    top_k: int = option(
+        0, help="Sample only from this many of the likeliest tokens; 0 is all.", ge=0
+    )
+    async_generate: bool = option(
+        False, help="Sample the next step's rollouts while this step trains."
+    )
     max_staleness: int = option(
-        1, help="The most steps by which the sampler's weights may then lag.", ge=1
+        1,
+        help="The most steps by which the sampler's weights may lag, under `async_generate`.",
+        ge=1,
     )
     staleness_weight_cap: float = option(
-        2.0, help="The most weight that the correction for that gives a token.", ge=1
+        2.0, help="Cap on the importance weight that corrects a token for stale weights.", ge=1
     )
     log_completions: bool = option(
-        False, help="Write completions.jsonl, and print a few answers with their rewards."
+        False, help="Write completions.jsonl, and print a few completions with their rewards."
     )
-    num_sample_generations: int = option(10, help="How often in a run they are printed.", ge=0)
+    num_sample_generations: int = option(
+        10, help="How many times in a run `log_completions` prints completions.", ge=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class TurnSettings:
     multi_turn_scheduler: str | None = option(
-        None, help="What replies to the model between its turns, as file.py:function.", min_length=1
+        None,
+        help="A function that replies to the model between its turns, as file.py:function.",
+        min_length=1,
     )
-    max_turns: int | None = option(None, help="The most turns that the model takes.", ge=1)
+    max_turns: int | None = option(
+        None, help="The most turns that the model takes in an episode.", ge=1
+    )
     completion_length_limit_scope: Literal["per_round", "total"] = option(
         "per_round", help="Whether `max_completion_length` is for each turn, or for all together."
     )
@@ -48,14 +65,22 @@ class SideServerSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(SideServerSettings):
-    use_vllm: bool = option(False, help="Sample as `vllm_mode` says, and not on Ray Serve.")
-    vllm_mode: Literal["server", "colocate"] | None = option(
-        None, help="From a running vLLM server, or inside the workers."
+    use_vllm: bool = option(
+        False, help="Sample with vLLM as `vllm_mode` says, in place of a Ray Serve deployment."
     )
-    vllm_server_base_url: str | None = option(None, help="That server's address.")
-    vllm_server_host: str | None = option(None, help="Or its host.", min_length=1)
-    vllm_server_port: int = option(8000, help="And its port.", ge=1, le=65535)
-    vllm_server_timeout: float = option(240.0, help="Seconds to wait while it is down.", gt=0)
+    vllm_mode: Literal["server", "colocate"] | None = option(
+        None, help="Where vLLM samples: on a running server, or inside the training workers."
+    )
+    vllm_server_base_url: str | None = option(None, help="URL of the vLLM server.")
+    vllm_server_host: str | None = option(
+        None, help="Host of the vLLM server, in place of `vllm_server_base_url`.", min_length=1
+    )
+    vllm_server_port: int = option(
+        8000, help="Port of the vLLM server at `vllm_server_host`.", ge=1, le=65535
+    )
+    vllm_server_timeout: float = option(
+        240.0, help="Seconds to wait while the vLLM server is down.", gt=0
+    )
 
     @property
     def rollout_url(self) -> str | None:
@@ -69,26 +94,40 @@ class ServerSettings(SideServerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class PpoSettings:
-    ppo_epochs: int = option(4, help="Passes over each step's rollouts.", ge=1)
+    ppo_epochs: int = option(4, help="How often each step's rollouts are trained on (PPO).", ge=1)
     ppo_buffer_size: int = option(
-        1, help="Updates in each pass. A step samples this many global batches.", ge=1
+        1, help="Global batches that a step samples, and so updates in each PPO epoch.", ge=1
     )
-    kl_coef: float = option(0.05, help="The weight of the KL penalty.", ge=0)
+    kl_coef: float = option(0.05, help="Weight of the KL penalty in the reward (PPO).", ge=0)
     ppo_target: float | None = option(
         None,
-        help="The KL of an answer that `kl_coef` is steered towards (default: it stays).",
+        help="Target KL of a completion, which `kl_coef` adapts to (default: it is fixed).",
         gt=0,
     )
-    ppo_score_norm: bool = option(False, help="Standardise scores, over the whole run so far.")
-    ppo_whiten_rewards: bool = option(False, help="Scale a step's token rewards to variance 1.")
+    ppo_score_norm: bool = option(
+        False, help="Standardise scores by their running mean and deviation (PPO)."
+    )
+    ppo_whiten_rewards: bool = option(
+        False, help="Scale each step's token rewards to variance 1 (PPO)."
+    )
     critic: Literal["head", "reward_model"] = option(
-        "head", help="A head on the policy, or a model of its own that starts as the reward model."
+        "head", help="The value model: a head on the policy, or a trained copy of the reward model."
     )
-    cliprange: float = option(0.2, help="How far the probability ratio may leave 1.", gt=0)
-    cliprange_value: float = option(0.2, help="How far a value may move in a step.", gt=0)
-    vf_coef: float = option(0.1, help="The weight of the value loss.", ge=0)
-    gamma: float = option(1.0, help="The discount.", ge=0, le=1)
-    lam: float = option(0.95, help="GAE's lambda.", ge=0, le=1)
+    cliprange: float = option(0.2, help="Clip range of the policy loss (PPO).", gt=0)
+    cliprange_value: float = option(0.2, help="Clip range of the value loss (PPO).", gt=0)
+    vf_coef: float = option(0.1, help="Weight of the value loss (PPO).", ge=0)
+    gamma: float = option(1.0, help="Discount factor (PPO).", ge=0, le=1)
+    lam: float = option(0.95, help="Lambda of generalised advantage estimation (PPO).", ge=0, le=1)
     missing_eos_penalty: float = option(
-        0.0, help="Taken from the score of an answer that did not stop.", ge=0
+        0.0, help="Subtracted from the score of a truncated completion (PPO).", ge=0
     )
+
+
+def check_turns(turns: TurnSettings) -> Unused:
+    if not turns.multi_turn_scheduler:
+        return dict.fromkeys(changed(turns), "`multi_turn_scheduler` is not set")
+    if ":" not in turns.multi_turn_scheduler:
+        raise UserError("Give `multi_turn_scheduler` as file.py:function, or module:function.")
+    if not turns.max_turns:
+        raise UserError("`multi_turn_scheduler` needs `max_turns`.")
+    return {}

@@ -1,25 +1,28 @@
-"""The configs of the stages that sample their own answers."""
+"""What the online stages' configs share, the configs of ppo and gkd, and their checks."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from raytune_llm.config.cluster import Deployment, DeploymentSettings
-from raytune_llm.config.online import PpoSettings, RolloutSettings, ServerSettings, TurnSettings
+from raytune_llm.config.online import (
+    PpoSettings,
+    RolloutSettings,
+    ServerSettings,
+    TurnSettings,
+    check_turns,
+)
 from raytune_llm.config.option import Unused, changed
 from raytune_llm.config.paths import is_url, refuse_password
-from raytune_llm.config.preference import (
-    ReferenceSettings,
-)
+from raytune_llm.config.preference import ReferenceSettings
 from raytune_llm.config.rewards import RewardSettings, check_rewards
 from raytune_llm.config.sampling import SamplerSettings, check_sampler
-from raytune_llm.config.teacher import GkdSettings, TeacherSettings
+from raytune_llm.config.teacher import GkdSettings, TeacherSettings, check_teacher
 from raytune_llm.config.train_config import RowKind, TrainConfig
 from raytune_llm.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
 class OnlineConfig(TrainConfig):
-    """A stage that samples its own answers."""
+    """A stage that samples its own completions."""
 
     row_kind = "prompt"
     compares_log_probs = True
@@ -31,7 +34,13 @@ class OnlineConfig(TrainConfig):
 
     @property
     def samples(self) -> bool:
+        """Whether any step samples from the policy."""
         return True
+
+    @property
+    def discards_rollouts(self) -> bool:
+        """Whether a step may sample more than it trains on."""
+        return False
 
     @property
     def has_reference(self) -> bool:
@@ -39,6 +48,7 @@ class OnlineConfig(TrainConfig):
 
     @property
     def staleness_cap(self) -> float | None:
+        """The cap of the importance weights for stale rollouts; None if none can be stale."""
         return self.rollout.staleness_weight_cap if self.overlaps else None
 
     @property
@@ -47,12 +57,12 @@ class OnlineConfig(TrainConfig):
 
     @property
     def roles(self) -> list[str]:
-        """Inside the workers, the policy as the run found it needs no model of its own."""
-        is_apart = self.reference.is_own_model or not self.deployments.reference.local
+        """A `local` reference that is the initial policy needs no model of its own."""
+        is_separate = self.reference.is_own_model or not self.deployments.reference.local
         needed = {
             "policy": self.samples and not self.servers.rollout_url,
             "reward": self.rewards.loaded_models,
-            "reference": self.has_reference and is_apart,
+            "reference": self.has_reference and is_separate,
             "teacher": self.teacher.teacher_model and not self.teacher_is_start,
             "functions": self.rewards.reward_funcs or self.turns.multi_turn_scheduler,
         }
@@ -60,7 +70,7 @@ class OnlineConfig(TrainConfig):
 
     @property
     def deployed(self) -> dict[str, Deployment]:
-        """Every model, unless it is `local`. The functions only if `deployments` describes them."""
+        """On Ray Serve: each model that is not `local`, and the functions if they are described."""
         found = {r: d for r in self.roles if not (d := getattr(self.deployments, r)).local}
         if self.servers.vllm_mode == "colocate":
             found.pop("policy", None)
@@ -87,17 +97,22 @@ class OnlineConfig(TrainConfig):
 
     @property
     def most_sampled(self) -> int:
-        """The most tokens that the model writes for a prompt, over all of its turns."""
+        """The most tokens that the model samples for a prompt, over all of its turns."""
         is_each = self.turns.completion_length_limit_scope == "per_round"
         takes_turns = is_each and self.turns.multi_turn_scheduler
         return self.completion_budget * ((takes_turns and self.turns.max_turns) or 1)
 
     def check(self) -> Unused:
         """Raises on keys that contradict each other, and returns those that have no effect."""
-        unused = check_sampler(self.sampler)
-        for check in (_sampling, _servers, _turns, _rewards, _teacher):
-            unused |= check(self)
-        return unused
+        has_scheduler = bool(self.turns.multi_turn_scheduler)
+        return (
+            check_sampler(self.sampler)
+            | _check_rollout(self)
+            | _check_servers(self)
+            | check_turns(self.turns)
+            | check_rewards(self.rewards, self.most_sampled, has_scheduler)
+            | check_teacher(self.teacher)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,10 +164,10 @@ class GkdConfig(OnlineConfig):
         return super().teacher_is_start and not self.gkd.seq_kd
 
     def check(self) -> Unused:
-        return super().check() | _gkd(self)
+        return super().check() | _check_gkd(self)
 
 
-def _sampling(config: OnlineConfig) -> Unused:
+def _check_rollout(config: OnlineConfig) -> Unused:
     rollout = config.rollout
     unused: Unused = {}
     if not rollout.async_generate:
@@ -168,7 +183,7 @@ def _sampling(config: OnlineConfig) -> Unused:
     return unused
 
 
-def _servers(config: OnlineConfig) -> Unused:
+def _check_servers(config: OnlineConfig) -> Unused:
     servers, url = config.servers, config.servers.rollout_url
     if servers.use_vllm != bool(servers.vllm_mode):
         raise UserError("`use_vllm` and `vllm_mode` (server or colocate) go together. Set both.")
@@ -192,44 +207,10 @@ def _servers(config: OnlineConfig) -> Unused:
         or tuning.init_lora_weights in ("pissa", "olora")
     ):
         raise UserError(
-            "A stock server can only be sent a plain LoRA that leaves the base as it is. For other "
+            "A vLLM server can only be sent a plain LoRA that leaves the base as it is. For other "
             "tuning, leave `use_vllm` out; `infer_backend: vllm` still samples with vLLM."
         )
     return unused | dict.fromkeys(changed(config.sampler), "the server samples")
-
-
-def _turns(config: OnlineConfig) -> Unused:
-    turns = config.turns
-    if not turns.multi_turn_scheduler:
-        return dict.fromkeys(changed(turns), "`multi_turn_scheduler` is not set")
-    if ":" not in turns.multi_turn_scheduler:
-        raise UserError("Give `multi_turn_scheduler` as file.py:function, or module:function.")
-    if not turns.max_turns:
-        raise UserError("`multi_turn_scheduler` needs `max_turns`.")
-    return {}
-
-
-def _rewards(config: OnlineConfig) -> Unused:
-    has_scheduler = bool(config.turns.multi_turn_scheduler)
-    return check_rewards(config.rewards, config.most_sampled, has_scheduler)
-
-
-def _teacher(config: OnlineConfig) -> Unused:
-    teacher, routes = config.teacher, config.teacher.routes
-    if teacher.teacher_model and routes:
-        raise UserError("`teacher_model` and `teacher_model_server` exclude each other. Keep one.")
-    unused: Unused = {}
-    if len(routes) > 1:
-        tags = Counter(tag for route in routes for tag in set(route.tags))
-        if not all(route.tags for route in routes) or max(tags.values()) > 1:
-            raise UserError("Each of several teacher servers needs `tags` that no other has.")
-    else:
-        unused |= dict.fromkeys(changed(teacher, "teacher_tag"), "one teacher takes all rows")
-    if teacher.teacher_adapters and not teacher.teacher_model:
-        raise UserError("`teacher_adapters` needs `teacher_model`, the model that they go on.")
-    if not teacher.teacher_model:
-        unused |= dict.fromkeys(changed(teacher, "teacher_model_rev"), "`teacher_model` is not set")
-    return unused
 
 
 def _check_ppo(config: PpoConfig) -> None:
@@ -241,17 +222,19 @@ def _check_ppo(config: PpoConfig) -> None:
         raise UserError("`ppo_target` scales `kl_coef`, which must then start above 0.")
 
 
-def _gkd(config: GkdConfig) -> Unused:
+def _check_gkd(config: GkdConfig) -> Unused:
     settings = config.gkd
     if config.teacher.routes and not settings.gkd_logits_topk:
-        raise UserError("A teacher server gives only its likeliest tokens. Set `gkd_logits_topk`.")
+        raise UserError("A teacher server gives only its top log-probs. Set `gkd_logits_topk`.")
     if settings.gkd_logits_topk == 1:
         raise UserError("Over one token the divergence is always 0. Raise `gkd_logits_topk`.")
     if settings.seq_kd and not config.teacher.is_given:
         raise UserError("`seq_kd` needs `teacher_model` or `teacher_model_server`.")
     unused = dict.fromkeys(changed(config.rollout, "staleness_"), "gkd needs no correction")
     if not settings.reads_answers:
-        unused |= dict.fromkeys(changed(settings, "sft_"), "no step trains on the rows' answers")
+        unused |= dict.fromkeys(
+            changed(settings, "sft_"), "no step trains on the dataset's completions"
+        )
     if settings.lmbda == 1:
         unused |= dict.fromkeys(changed(settings, "seq_kd"), "`lmbda` is 1")
     if not config.samples:

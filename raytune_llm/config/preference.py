@@ -7,7 +7,7 @@ from raytune_llm.config.option import Unused, changed, option
 from raytune_llm.config.syntax import shown_key
 from raytune_llm.errors import UserError
 
-# Each loss of dpo, and which of the keys that only some losses have it reads.
+# Each loss of dpo, with the optional keys that it reads.
 _SMOOTHED = frozenset({"dpo_label_smoothing"})
 DPO_LOSSES: dict[str, frozenset[str]] = {
     **dict.fromkeys(("sigmoid", "robust", "exo_pair", "aot", "aot_unpaired", "udpo"), _SMOOTHED),
@@ -21,81 +21,104 @@ CPO_LOSSES = ("sigmoid", "hinge", "ipo")
 @dataclass(frozen=True, kw_only=True)
 class RmSettings:
     center_rewards_coefficient: float = option(
-        0.0, help="The weight of a pull of each pair's scores towards a sum of 0.", ge=0
+        0.0, help="Weight of a penalty that centres each pair's scores on 0.", ge=0
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairSettings:
-    pref_beta: float = option(0.1, help="Scales the margin; in orpo, the odds' term.", gt=0)
+    pref_beta: float = option(
+        0.1, help="Beta of the preference loss. In orpo, the weight of the odds-ratio term.", gt=0
+    )
     pref_ftx: float = option(
-        0.0, help="Adds this much of each chosen answer's mean cross-entropy.", ge=0
+        0.0, help="Weight of an added mean cross-entropy of each chosen completion.", ge=0
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Smoothed(PairSettings):
     dpo_label_smoothing: float = option(
-        0.0, help="The chance that a pair is labelled the wrong way round.", ge=0, lt=0.5
+        0.0, help="Assumed probability that a pair's labels are swapped.", ge=0, lt=0.5
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class DpoSettings(_Smoothed):
     pref_loss: tuple[str, ...] = option(
-        ("sigmoid",), help="Losses by name, or your own as file.py:function.", min_length=1
+        ("sigmoid",),
+        help="Preference losses by name, or your own as file.py:function.",
+        min_length=1,
     )
-    loss_weights: tuple[float, ...] = option((), help="A weight for each loss (default: all 1).")
+    loss_weights: tuple[float, ...] = option(
+        (), help="A weight for each `pref_loss` (default: all 1)."
+    )
     rpo_alpha: float = option(
-        0.0, help="Adds this much of the cross-entropy over all chosen tokens.", ge=0
+        0.0, help="Weight of an added cross-entropy over all chosen tokens (RPO).", ge=0
     )
     ld_alpha: float = option(
-        1.0, help="The weight of the tokens by which one answer is the longer.", ge=0, le=1
+        1.0,
+        help="Weight of the tokens by which one completion of a pair is the longer (LD-DPO).",
+        ge=0,
+        le=1,
     )
-    discopop_tau: float = option(0.05, help="The temperature of discopop's gate.", gt=0)
+    discopop_tau: float = option(0.05, help="Temperature of the gate in the discopop loss.", gt=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Imitating(_Smoothed):
+class _WithCrossEntropy(_Smoothed):
     cpo_alpha: float = option(
-        1.0, help="The weight of the cross-entropy over all chosen tokens.", ge=0
+        1.0, help="Weight of the cross-entropy over all chosen tokens (CPO, SimPO).", ge=0
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class CpoSettings(_Imitating):
+class CpoSettings(_WithCrossEntropy):
     pref_loss: tuple[str, ...] = option(
         ("sigmoid",),
-        help="sigmoid, hinge, ipo, or your own as file.py:function.",
+        help="The preference loss: sigmoid, hinge, ipo, or your own as file.py:function.",
         min_length=1,
         max_length=1,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimpoSettings(_Imitating):
-    pref_beta: float = option(2.0, help="Scales the margin of the mean log-probs.", gt=0)
-    simpo_gamma: float = option(1.0, help="The margin to reach.", ge=0)
+class SimpoSettings(_WithCrossEntropy):
+    pref_beta: float = option(
+        2.0, help="Scale of the gap between the mean log-probs (SimPO).", gt=0
+    )
+    simpo_gamma: float = option(
+        1.0, help="Target margin between chosen and rejected (SimPO).", ge=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class KtoSettings:
-    pref_beta: float = option(0.1, help="Scales the log-ratio.", gt=0)
-    pref_loss: Literal["kto", "apo_zero_unpaired"] = option("kto", help="The loss.")
-    kto_chosen_weight: float = option(1.0, help="The weight of desirable rows.", gt=0)
-    kto_rejected_weight: float = option(1.0, help="The weight of undesirable rows.", gt=0)
+    pref_beta: float = option(
+        0.1, help="Scale of the log-ratio to the reference model (KTO).", gt=0
+    )
+    pref_loss: Literal["kto", "apo_zero_unpaired"] = option(
+        "kto", help="The loss on labelled completions."
+    )
+    kto_chosen_weight: float = option(1.0, help="Weight of desirable rows (KTO).", gt=0)
+    kto_rejected_weight: float = option(1.0, help="Weight of undesirable rows (KTO).", gt=0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReferenceSettings:
     ref_model: str | None = option(
-        None, help="The reference (default: the policy as the run found it).", min_length=1
+        None,
+        help="The reference model (default: the policy as it was when the run began).",
+        min_length=1,
     )
     ref_model_adapters: tuple[str, ...] = option(
-        (), help="Its adapters; without `ref_model`, on the policy's base."
+        (), help="Adapters of the reference model; without `ref_model`, on the policy's base."
     )
-    ref_model_revision: str | None = option(None, help="Its branch, tag or commit.")
-    ref_model_quantization_bit: int | None = option(None, help="As `quantization_bit`, for it.")
+    ref_model_revision: str | None = option(
+        None, help="Branch, tag or commit of the reference model."
+    )
+    ref_model_quantization_bit: int | None = option(
+        None, help="Quantise the reference model, as `quantization_bit` does the policy."
+    )
 
     @property
     def is_own_model(self) -> bool:

@@ -1,15 +1,18 @@
 """The settings of a teacher, and of distillation from one."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from raytune_llm.config.option import option
+from raytune_llm.config.option import Unused, changed, option
 from raytune_llm.config.paths import is_url
 from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError
 
 
 class Route(NamedTuple):
+    """A teacher server, and the tags of the rows that go to it."""
+
     url: str
     tags: tuple[str, ...]
 
@@ -17,14 +20,22 @@ class Route(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class TeacherSettings:
     teacher_model: str | None = option(
-        None, help="A model with the same vocabulary (gkd's default: the student).", min_length=1
+        None,
+        help="A teacher model with the same vocabulary (gkd's default: the student itself).",
+        min_length=1,
     )
-    teacher_adapters: tuple[str, ...] = option((), help="Its adapters, in order.")
-    teacher_model_revision: str | None = option(None, help="Its branch, tag or commit.")
+    teacher_adapters: tuple[str, ...] = option(
+        (), help="Adapters to put on the teacher model, in order."
+    )
+    teacher_model_revision: str | None = option(
+        None, help="Branch, tag or commit of the teacher model."
+    )
     teacher_model_server: str | list[dict[str, Any]] | None = option(
-        None, help='In its place, a server\'s URL, or several as [{"url": ..., "tags": [...]}].'
+        None, help='URL of a teacher server, or several as [{"url": ..., "tags": [...]}].'
     )
-    teacher_tag_key: str = option("dataset", help="The column that those tags are looked up in.")
+    teacher_tag_key: str = option(
+        "dataset", help="The column whose value picks a row's teacher server by its tags."
+    )
 
     @property
     def is_given(self) -> bool:
@@ -56,17 +67,48 @@ def _route(url: str, tags: Any = ()) -> Route:
 @dataclass(frozen=True, kw_only=True)
 class GkdSettings:
     lmbda: float = option(
-        0.5, help="The chance that a step trains on the student's own answers.", ge=0, le=1
+        0.5,
+        help="Probability that a step trains on the student's own completions (GKD).",
+        ge=0,
+        le=1,
     )
     beta: float = option(
-        0.5, help="From 0, KL(teacher || student), to 1, KL(student || teacher).", ge=0, le=1
+        0.5,
+        help="GKD's divergence: from 0, KL(teacher || student), to 1, KL(student || teacher).",
+        ge=0,
+        le=1,
     )
-    sft_alpha: float = option(0.0, help="Adds this much cross-entropy on the rows' answers.", ge=0)
-    seq_kd: bool = option(False, help="The other steps train on the teacher's answers.")
+    sft_alpha: float = option(
+        0.0, help="Weight of an added cross-entropy on the dataset's completions (GKD).", ge=0
+    )
+    seq_kd: bool = option(
+        False, help="Steps that are not on-policy train on the teacher's completions (GKD)."
+    )
     gkd_logits_topk: int | None = option(
-        None, help="Compare only this many of the teacher's likeliest tokens.", ge=1
+        None,
+        help="Take the divergence over only this many of the teacher's likeliest tokens.",
+        ge=1,
     )
 
     @property
     def reads_answers(self) -> bool:
+        """Whether some steps train on the dataset's own completions."""
         return self.lmbda < 1 and not self.seq_kd
+
+
+def check_teacher(teacher: TeacherSettings) -> Unused:
+    routes = teacher.routes
+    if teacher.teacher_model and routes:
+        raise UserError("`teacher_model` and `teacher_model_server` exclude each other. Keep one.")
+    unused: Unused = {}
+    if len(routes) > 1:
+        tags = Counter(tag for route in routes for tag in set(route.tags))
+        if not all(route.tags for route in routes) or max(tags.values()) > 1:
+            raise UserError("Each of several teacher servers needs `tags` that no other has.")
+    else:
+        unused |= dict.fromkeys(changed(teacher, "teacher_tag"), "one teacher takes all rows")
+    if teacher.teacher_adapters and not teacher.teacher_model:
+        raise UserError("`teacher_adapters` needs `teacher_model`, the model that they go on.")
+    if not teacher.teacher_model:
+        unused |= dict.fromkeys(changed(teacher, "teacher_model_rev"), "`teacher_model` is not set")
+    return unused

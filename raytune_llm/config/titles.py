@@ -20,6 +20,7 @@ from raytune_llm.config import (
     sweep,
     teacher,
 )
+from raytune_llm.losses.grpo import GrpoSettings
 
 
 class Words(NamedTuple):
@@ -62,7 +63,7 @@ TITLES: dict[Any, Words] = {
     rewards.RewardSettings: Words("Rewards", "奖励"),
     rewards.RewardModelSettings: Words("Served reward model", "奖励模型"),
     grpo.GroupSettings: Words("Groups", "分组"),
-    grpo.GrpoSettings: Words("GRPO", "GRPO"),
+    GrpoSettings: Words("GRPO", "GRPO"),
     teacher.TeacherSettings: Words("Teacher", "教师模型"),
     teacher.GkdSettings: Words("GKD", "GKD"),
     benchmark.TaskSettings: Words("Benchmark", "基准测试"),

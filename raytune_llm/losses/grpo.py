@@ -1,186 +1,465 @@
-"""GRPO and its relatives. They differ in the policy term, and in what it is averaged over."""
+"""GRPO and its variants: the table of losses, the table of advantage estimators, their settings.
+
+To add a loss, write its policy term and list it in `GRPO_LOSSES`. The choices of `loss_type`, its
+checks and its help come from that table. An option of its own is a field of `GrpoSettings`.
+
+Loading a config imports this module, and must not wait for torch or numpy. So the code here uses
+methods only: `a.where(condition, b)` in place of `torch.where(condition, a, b)`.
+"""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-from torch import Tensor
-
-from raytune_llm.config.grpo import GrpoSettings
+from raytune_llm.config.option import option
 from raytune_llm.losses.terms import (
+    PolicyLogProbs,
     Sum,
     Terms,
-    old_log_probs,
-    sampler_gap,
-    staleness_weights,
+    clipped_surrogate,
+    optional_column,
     token_sum,
 )
-from raytune_llm.models.batch import Batch
-from raytune_llm.models.hardware import to_device
-from raytune_llm.models.model import Outputs
 
-_LARGEST_EXPONENT = 20
+if TYPE_CHECKING:
+    from numpy import ndarray as Array
+    from torch import Tensor
 
-PerToken = dict[str, Tensor]
+    from raytune_llm.models.batch import Batch
+    from raytune_llm.models.model import Outputs
+else:  # the settings' own annotations are read at run time, so none can be postponed
+    Array = Tensor = Batch = Outputs = Any
 
+_MAX_EXPONENT = 20
 
-class _Answers:
-    """Sums over the tokens of each answer in a batch."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.lengths = to_device(batch.scored_lengths, batch.ids.device)
-        self.of_token = torch.repeat_interleave(self.lengths, output_size=len(batch.targets))
-
-    def sums(self, values: Tensor) -> Tensor:
-        return values.new_zeros(len(self.lengths)).index_add(0, self.of_token, values)
-
-    def means(self, values: Tensor) -> Tensor:
-        return self.sums(values) / self.lengths.clamp(min=1)
-
-    def mean_at_each(self, values: Tensor) -> Tensor:
-        return self.means(values)[self.of_token]
-
-    def discounted(self, values: Tensor, decay: float, longest: int) -> Tensor:
-        """At each token, the sum of its answer's values from there on. The reach doubles."""
-        for reach in (2**power for power in range(longest.bit_length())):
-            is_own = self.of_token[:-reach] == self.of_token[reach:]
-            values = torch.cat(
-                [values[:-reach] + decay**reach * is_own * values[reach:], values[-reach:]]
-            )
-        return values
+Scaling = Literal["group", "batch", "none", "gdpo"]
+PolicyTerm = tuple[Tensor, dict[str, Tensor]]  # the losses, and metrics for each token
 
 
 @dataclass(frozen=True)
-class GrpoObjective:
-    settings: GrpoSettings
-    longest: int  # the most tokens in an answer
-    staleness_cap: float | None = None  # None if the sampler has the trainer's weights
+class Tokens:
+    """What a policy term is given: a micro-batch's sampled tokens, one completion after another.
 
-    def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        settings, now, answers = self.settings, outputs.log_probs, _Answers(batch)
-        assert now is not None
-        old, advantages = old_log_probs(outputs, batch), batch.column("advantages")
-        metrics: PerToken = {}
-        penalty = torch.zeros_like(now)
-        if batch.has("reference_log_probs"):
-            metrics["kl"] = _kl_estimate(batch.column("reference_log_probs") - now)
-            penalty = penalty if settings.has_kl_in_reward else settings.beta * metrics["kl"]
-        if batch.has("teacher_log_probs"):
-            lead = batch.column("teacher_log_probs") - old
-            advantages = advantages + settings.teacher_kl_coef * lead
-            metrics["teacher_kl"] = _kl_estimate(lead)
+    Tensors are [tokens] unless they say otherwise.
+    """
 
-        if settings.loss_type == "real":
-            start = batch.column("sampler_log_probs") if self.staleness_cap else old
-            loss = self._real(now - start, advantages, answers, batch)
-            more = [token_sum(penalty, batch)]
-        else:
-            policy = self._policy_term(now, old, advantages, answers, batch, metrics)
-            kept = self._kept(now, advantages, answers, batch)
-            loss, more = self._reduced(policy * kept + penalty, answers), []
-        sums = {name: token_sum(values, batch) for name, values in metrics.items()}
-        return Terms(loss, sums | sampler_gap(outputs, batch), more)
+    log_probs: Tensor  # with gradient
+    old_log_probs: Tensor  # before the step's first update
+    stale_log_probs: Tensor | None  # the sampler's, if its weights may be older still
+    staleness_weights: Tensor  # importance weights that correct for that; else 1
+    advantages: Tensor
+    completion_index: Tensor  # which completion each token belongs to
+    lengths: Tensor  # [completions]
+    group_sizes: list[int]  # completions in each group
+    max_length: int  # the most tokens that a completion may have
 
-    def _policy_term(
-        self,
-        now: Tensor,
-        old: Tensor,
-        advantages: Tensor,
-        answers: _Answers,
-        batch: Batch,
-        metrics: PerToken,
-    ) -> Tensor:
-        settings, loss = self.settings, self.settings.loss_type
-        ratio = self._ratio(now - old, answers)
-        correction = staleness_weights(old, batch, self.staleness_cap)
-        if loss == "vespo":
-            shift = (now - old).detach().clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
-            log_ratio = answers.sums(shift + correction.log())[answers.of_token]
-            return -self._vespo_weight(log_ratio, advantages) * advantages * now
-        if loss == "cispo":
-            metrics["cispo_clip_ratio"] = (ratio > settings.upper_epsilon) & (advantages > 0)
-            return -correction * ratio.detach().clamp(max=settings.upper_epsilon) * advantages * now
-        if loss == "sapo":
-            tau = torch.where(advantages > 0, settings.tau_pos, settings.tau_neg)
-            return -correction * advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
+    def sums(self, values: Tensor) -> Tensor:
+        """[tokens] to [completions]"""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.completion_index, values)
 
-        low, high = 1 - settings.epsilon, 1 + settings.upper_epsilon
-        metrics["clip_ratio/low_mean"] = is_low = (ratio < low) & (advantages < 0)
-        metrics["clip_ratio/high_mean"] = is_high = (ratio > high) & (advantages > 0)
-        metrics["clip_ratio/region_mean"] = is_low | is_high
-        capped = ratio.clamp(max=settings.delta or math.inf)
-        if loss == "fipo":
-            with torch.no_grad():
-                future = (now - old) * (ratio <= (settings.delta or math.inf))
-                future = answers.discounted(future, 2 ** (-1 / settings.fipo_decay_rate), len(now))
-                correction = correction * self._fipo_weight(future, ratio, advantages, metrics)
-        return -correction * torch.minimum(capped * advantages, ratio.clamp(low, high) * advantages)
+    def means(self, values: Tensor) -> Tensor:
+        """[tokens] to [completions]"""
+        return self.sums(values) / self.lengths.clamp(min=1)
 
-    def _ratio(self, log_ratio: Tensor, answers: _Answers) -> Tensor:
-        level = self.settings.importance_sampling_level
+    def ratio(self, level: str) -> Tensor:
+        """The importance ratio to the old policy, at an `importance_sampling_level`."""
+        log_ratio = self.log_probs - self.old_log_probs
         if level == "token":
             return log_ratio.exp()
-        mean = answers.mean_at_each(log_ratio)
+        mean = self.means(log_ratio)[self.completion_index]
         if level == "sequence":
             return mean.exp()
         return (mean.detach() + log_ratio - log_ratio.detach()).exp()
 
-    def _vespo_weight(self, log_ratio: Tensor, advantages: Tensor) -> Tensor:
-        settings, is_good = self.settings, advantages >= 0
-        power = torch.where(is_good, settings.vespo_k_pos, settings.vespo_k_neg)
-        decay = torch.where(is_good, settings.vespo_lambda_pos, settings.vespo_lambda_neg)
-        log_ratio = log_ratio.clamp(math.log(1e-8), _LARGEST_EXPONENT)
-        return (power * log_ratio + decay * (1 - log_ratio.exp())).exp()
 
-    def _fipo_weight(
-        self, future: Tensor, ratio: Tensor, advantages: Tensor, metrics: PerToken
-    ) -> Tensor:
-        settings, weight = self.settings, future.clamp(max=_LARGEST_EXPONENT).exp()
-        if reach := settings.fipo_clip_range:
-            weight = weight.clamp(1 if settings.fipo_clip_high_only else 1 - reach, 1 + reach)
-        is_unsafe = (advantages < 0) & (ratio > settings.fipo_safety_threshold)
-        weight = torch.where(is_unsafe, weight.clamp(0.8, 1), weight)
-        metrics["fipo/future_kl_mean"] = future
-        metrics["fipo/influence_weight_mean"] = weight
-        metrics["fipo/safety_keep_ratio"] = ~is_unsafe
-        return weight
-
-    def _kept(self, now: Tensor, advantages: Tensor, answers: _Answers, batch: Batch) -> Tensor:
-        """The masks. They leave the KL term, and what the loss is divided by, as they are."""
-        kept = batch.column("is_uncertain") if batch.has("is_uncertain") else torch.ones_like(now)
-        if (most := self.settings.off_policy_sequence_mask_delta) is None:
-            return kept
-        fall = answers.mean_at_each(batch.column("sampler_log_probs") - now.detach())
-        return kept * ((advantages >= 0) | (fall <= most))
-
-    def _reduced(self, losses: Tensor, answers: _Answers) -> Sum:
-        loss = self.settings.loss_type
-        if loss in ("grpo", "sapo"):
-            return Sum(answers.means(losses).sum(), "completions")
-        if loss in ("dr_grpo", "luspo"):
-            return Sum(losses.sum() / (self.longest if loss == "dr_grpo" else 1), "completions")
-        return Sum(losses.sum(), "tokens")
-
-    def _real(self, log_ratio: Tensor, advantages: Tensor, answers: _Answers, batch: Batch) -> Sum:
-        """In each group, the good answers are to be told from the others."""
-        scores = answers.means(log_ratio) / self.settings.real_tau
-        is_good = answers.sums(advantages) > 0
-        is_bad = ~is_good & (answers.lengths > 0)
-        sizes = [len(group.completions) for group in batch.groups]
-        groups = zip(scores.split(sizes), is_good.split(sizes), is_bad.split(sizes), strict=True)
-        losses = [
-            (_log1p_sum_exp(-own, good) + _log1p_sum_exp(own, bad)) * (good.any() & bad.any())
-            for own, good, bad in groups
-        ]
-        return Sum(torch.stack(losses).sum(), "groups")
+# Policy terms
 
 
-def _log1p_sum_exp(scores: Tensor, counts: Tensor) -> Tensor:
-    """log(1 + the sum of e to the power of each score that counts)"""
-    return torch.cat([scores.new_zeros(1), scores.masked_fill(~counts, -math.inf)]).logsumexp(0)
+def clipped(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """PPO's clipped surrogate."""
+    ratio = t.ratio(s.importance_sampling_level)
+    losses, metrics = _clip(ratio, t.advantages, s)
+    return t.staleness_weights * losses, metrics
 
 
-def _kl_estimate(lead: Tensor) -> Tensor:
-    """Of KL(ours || theirs), from their log-prob less ours. It is never negative."""
-    lead = lead.clamp(max=_LARGEST_EXPONENT)
-    return lead.expm1() - lead
+def _clip(ratio: Tensor, advantages: Tensor, s: "GrpoSettings") -> PolicyTerm:
+    low, high = 1 - s.epsilon, 1 + s.upper_epsilon
+    is_low, is_high = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
+    return clipped_surrogate(ratio, advantages, low, high, s.delta or math.inf), {
+        "clip_ratio/low_mean": is_low,
+        "clip_ratio/high_mean": is_high,
+        "clip_ratio/region_mean": is_low | is_high,
+    }
+
+
+def cispo(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """-min(r, cap) A log p, with no gradient through the ratio r."""
+    ratio, cap = t.ratio(s.importance_sampling_level), s.upper_epsilon
+    losses = -t.staleness_weights * ratio.detach().clamp(max=cap) * t.advantages * t.log_probs
+    return losses, {"cispo_clip_ratio": (ratio > cap) & (t.advantages > 0)}
+
+
+def sapo(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """-A (4 / tau) sigmoid(tau (r - 1)): a soft gate in place of the clip."""
+    ratio = t.ratio(s.importance_sampling_level)
+    tau = _select(t.advantages > 0, s.tau_pos, s.tau_neg)
+    return -t.staleness_weights * t.advantages * 4 / tau * (tau * (ratio - 1)).sigmoid(), {}
+
+
+def fipo(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """The clipped surrogate, weighted by the discounted log-ratios of the tokens that follow."""
+    ratio = t.ratio(s.importance_sampling_level)
+    losses, metrics = _clip(ratio, t.advantages, s)
+
+    future_kl = (t.log_probs - t.old_log_probs).detach() * (ratio <= (s.delta or math.inf))
+    decay, index = 2 ** (-1 / s.fipo_decay_rate), t.completion_index
+    for reach in (2**power for power in range(len(index).bit_length())):  # a scan by doubling
+        future_kl[:-reach] += decay**reach * (index[:-reach] == index[reach:]) * future_kl[reach:]
+
+    weight = future_kl.clamp(max=_MAX_EXPONENT).exp()
+    if clip := s.fipo_clip_range:
+        weight = weight.clamp(1 if s.fipo_clip_high_only else 1 - clip, 1 + clip)
+    is_unsafe = (t.advantages < 0) & (ratio > s.fipo_safety_threshold)
+    weight = weight.clamp(0.8, 1).where(is_unsafe, weight)
+    return t.staleness_weights * weight * losses, metrics | {
+        "fipo/future_kl_mean": future_kl,
+        "fipo/influence_weight_mean": weight,
+        "fipo/safety_keep_ratio": ~is_unsafe,
+    }
+
+
+def real(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """For each group, a classifier's loss that tells positive completions from the others."""
+    start = t.old_log_probs if t.stale_log_probs is None else t.stale_log_probs
+    scores = t.means(t.log_probs - start) / s.real_tau
+    is_positive = t.sums(t.advantages) > 0
+    is_negative = ~is_positive & (t.lengths > 0)
+    losses = scores.new_zeros(len(t.group_sizes))
+    for number, group in enumerate(_slices(t.group_sizes)):
+        own, positive, negative = scores[group], is_positive[group], is_negative[group]
+        loss = _log1p_sum_exp(-own, positive) + _log1p_sum_exp(own, negative)
+        losses[number] = loss * (positive.any() & negative.any())
+    return losses, {}
+
+
+def vespo(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """-A log p, weighted by w^k exp(lambda (1 - w)), where w is the whole completion's ratio."""
+    per_token = (t.log_probs - t.old_log_probs).detach().clamp(-_MAX_EXPONENT, _MAX_EXPONENT)
+    log_w = t.sums(per_token + t.staleness_weights.log())[t.completion_index]
+    log_w = log_w.clamp(math.log(1e-8), _MAX_EXPONENT)
+    k = _select(t.advantages >= 0, s.vespo_k_pos, s.vespo_k_neg)
+    decay = _select(t.advantages >= 0, s.vespo_lambda_pos, s.vespo_lambda_neg)
+    return -(k * log_w + decay * (1 - log_w.exp())).exp() * t.advantages * t.log_probs, {}
+
+
+def _select(condition: Tensor, if_true: float, if_false: float) -> Tensor:
+    return condition.float().fill_(if_false).masked_fill(condition, if_true)
+
+
+def _log1p_sum_exp(scores: Tensor, mask: Tensor) -> Tensor:
+    """log(1 + sum(exp(scores[mask])))"""
+    with_zero = scores.new_zeros(len(scores) + 1)
+    with_zero[1:] = scores.masked_fill(~mask, -math.inf)
+    return with_zero.logsumexp(0)
+
+
+# Reductions: what a loss is averaged over
+
+
+def token_mean(losses: Tensor, t: Tokens) -> Sum:
+    return Sum(losses.sum(), "tokens")
+
+
+def seq_mean_token_mean(losses: Tensor, t: Tokens) -> Sum:
+    return Sum(t.means(losses).sum(), "completions")
+
+
+def seq_mean_token_sum(losses: Tensor, t: Tokens) -> Sum:
+    return Sum(losses.sum(), "completions")
+
+
+def seq_mean_over_max_length(losses: Tensor, t: Tokens) -> Sum:
+    return Sum(losses.sum() / t.max_length, "completions")
+
+
+def group_mean(losses: Tensor, t: Tokens) -> Sum:
+    return Sum(losses.sum(), "groups")
+
+
+@dataclass(frozen=True)
+class LossType:
+    """An entry of `GRPO_LOSSES`: all that the step and the config need to know of a loss."""
+
+    policy_term: Callable[[Tokens, "GrpoSettings"], PolicyTerm]
+    reduction: Callable[[Tensor, Tokens], Sum]
+    # The settings that the policy term reads. Under a loss that does not list one, it is unused.
+    options: tuple[str, ...] = ()
+    # If the loss takes `epsilon_high` as a cap on the ratio itself: that cap's default.
+    ratio_cap: float | None = None
+    # The term gives one loss for each group, and not each token. Groups are then never divided.
+    couples_group: bool = False
+    # It reads only the advantages' signs, so `scale_rewards` does not apply.
+    uses_signs_only: bool = False
+    # Advantages may differ between a completion's tokens, as they do with a teacher.
+    takes_token_advantages: bool = True
+
+
+_LEVEL = "importance_sampling_level"
+_CLIP = ("epsilon", "epsilon_high", "delta", _LEVEL)
+_FIPO = ("fipo_decay_rate", "fipo_clip_range", "fipo_clip_high_only", "fipo_safety_threshold")
+_VESPO = ("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg")
+
+GRPO_LOSSES: dict[str, LossType] = {
+    "grpo": LossType(clipped, seq_mean_token_mean, _CLIP),
+    "bnpo": LossType(clipped, token_mean, _CLIP),
+    "dr_grpo": LossType(clipped, seq_mean_over_max_length, _CLIP),
+    "dapo": LossType(clipped, token_mean, _CLIP),
+    "cispo": LossType(cispo, token_mean, ("epsilon_high", _LEVEL), ratio_cap=5.0),
+    "sapo": LossType(sapo, seq_mean_token_mean, ("tau_pos", "tau_neg", _LEVEL)),
+    "fipo": LossType(fipo, token_mean, _CLIP + _FIPO, takes_token_advantages=False),
+    "real": LossType(
+        real,
+        group_mean,
+        ("real_tau",),
+        couples_group=True,
+        uses_signs_only=True,
+        takes_token_advantages=False,
+    ),
+    "luspo": LossType(clipped, seq_mean_token_sum, _CLIP),
+    "vespo": LossType(vespo, token_mean, _VESPO),
+}
+
+
+@dataclass(frozen=True)
+class GrpoLoss:
+    """What every entry shares: its inputs from the batch, the teacher, the masks, the KL term."""
+
+    settings: "GrpoSettings"
+    max_length: int  # the most tokens that a completion may have
+    staleness_cap: float | None = None  # None if the sampler has the trainer's weights
+
+    def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
+        s, entry, log_probs = self.settings, self.settings.loss, PolicyLogProbs.of(outputs, batch)
+        advantages, metrics = batch.column("advantages"), {}
+        kl_penalty = log_probs.old.new_zeros(len(advantages))
+        if (reference := optional_column(batch, "reference_log_probs")) is not None:
+            metrics["kl"] = _kl_estimate(reference - log_probs.current)
+            kl_penalty = kl_penalty if s.has_kl_in_reward else s.beta * metrics["kl"]
+        if (teacher := optional_column(batch, "teacher_log_probs")) is not None:
+            advantages = advantages + s.teacher_kl_coef * (teacher - log_probs.old)
+            metrics["teacher_kl"] = _kl_estimate(teacher - log_probs.old)
+
+        tokens = self._tokens(log_probs, advantages, batch)
+        losses, own_metrics = entry.policy_term(tokens, s)
+        sums = {name: token_sum(m, batch.weights) for name, m in (metrics | own_metrics).items()}
+        sums |= log_probs.sampler_gap(batch.weights)
+        if entry.couples_group:
+            kl_term = token_sum(kl_penalty, batch.weights)
+            return Terms(entry.reduction(losses, tokens), sums, [kl_term])
+        masked = self._masked(losses, tokens, batch)
+        return Terms(entry.reduction(masked + kl_penalty, tokens), sums)
+
+    def _tokens(self, log_probs: PolicyLogProbs, advantages: Tensor, batch: Batch) -> Tokens:
+        lengths = batch.scored_counts
+        return Tokens(
+            log_probs=log_probs.current,
+            old_log_probs=log_probs.old,
+            stale_log_probs=log_probs.sampler if self.staleness_cap else None,
+            staleness_weights=log_probs.staleness_weights(self.staleness_cap),
+            advantages=advantages,
+            completion_index=(lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(
+                lengths, output_size=len(advantages)
+            ),
+            lengths=lengths,
+            group_sizes=[len(group.completions) for group in batch.groups],
+            max_length=self.max_length,
+        )
+
+    def _masked(self, losses: Tensor, t: Tokens, batch: Batch) -> Tensor:
+        """The masks leave the KL term and the denominator as they are."""
+        if (entropy_mask := optional_column(batch, "entropy_mask")) is not None:
+            losses = losses * entropy_mask
+        if (limit := self.settings.off_policy_sequence_mask_delta) is not None:
+            drop = t.means(batch.column("sampler_log_probs") - t.log_probs.detach())
+            losses = losses * ((t.advantages >= 0) | (drop[t.completion_index] <= limit))
+        return losses
+
+
+def _kl_estimate(log_ratio: Tensor) -> Tensor:
+    """The k3 estimate of KL(ours || theirs), from log(theirs / ours). It is never negative."""
+    log_ratio = log_ratio.clamp(max=_MAX_EXPONENT)
+    return log_ratio.expm1() - log_ratio
+
+
+# Advantages
+
+
+def std(values: Array) -> float:
+    """The sample standard deviation: exactly 0 for equal values, and for a single one."""
+    return float(minus_mean(values).std(ddof=1)) if len(values) > 1 else 0.0
+
+
+def minus_mean(rewards: Array) -> Array:
+    shifted = rewards - rewards[:1]  # the mean of equal values can differ from them by rounding
+    return shifted - shifted.mean()
+
+
+def minus_mean_of_others(rewards: Array) -> Array:
+    return minus_mean(rewards) * len(rewards) / max(len(rewards) - 1, 1)
+
+
+@dataclass(frozen=True)
+class AdvantageEstimator:
+    subtract_baseline: Callable[[Array], Array]  # from one group's rewards
+    scale_rewards: Scaling  # the default of that option
+    kl_in_reward: bool  # the default of that option
+    scales_by_advantages: bool = False  # it divides by their deviation, and not by the rewards'
+
+
+ADVANTAGE_ESTIMATORS: dict[str, AdvantageEstimator] = {
+    "grpo": AdvantageEstimator(minus_mean, "group", kl_in_reward=False),
+    "rloo": AdvantageEstimator(minus_mean_of_others, "none", kl_in_reward=True),
+    "reinforce_plus_plus": AdvantageEstimator(
+        minus_mean, "batch", kl_in_reward=True, scales_by_advantages=True
+    ),
+}
+
+
+def group_advantages(rewards: Array, sizes: Sequence[int], settings: "GrpoSettings") -> Array:
+    """From a whole step's rewards, [completions], in groups of the given sizes."""
+    estimator, advantages, groups = settings.estimator, rewards.copy(), _slices(sizes)
+    for group in groups:
+        advantages[group] = estimator.subtract_baseline(rewards[group])
+    if settings.scaling != "none":
+        spread = advantages if estimator.scales_by_advantages else rewards
+        for part in groups if settings.scaling == "group" else [slice(None)]:
+            advantages[part] /= std(spread[part]) + 1e-4
+    return advantages
+
+
+def gdpo_advantages(rewards: Array, sizes: Sequence[int], weights: Sequence[float]) -> Array:
+    """Each reward is standardised in its group, and their weighted sum over the step.
+
+    `rewards` is [completions, reward functions], with NaN where a function does not apply.
+    """
+    sums = rewards[:, 0].copy()
+    for group in _slices(sizes):
+        table = rewards[group].copy()
+        for column in table.T:
+            column[:] = _standardised(column)
+        sums[group] = table @ weights
+    return _standardised(sums)
+
+
+def _standardised(values: Array) -> Array:
+    result, applies = values.copy(), values == values  # false for NaN
+    result[~applies] = 0
+    if applies.any():
+        result[applies] = minus_mean(values[applies]) / (std(values[applies]) + 1e-8)
+    return result
+
+
+def _slices(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoSettings:
+    loss_type: str = option(
+        "grpo", help="The GRPO loss: its policy term and its averaging.", choices=GRPO_LOSSES
+    )
+    beta: float = option(0.04, help="Weight of the KL penalty to the reference model.", ge=0)
+    advantage_estimator: str = option(
+        "grpo", help="How rewards become advantages.", choices=ADVANTAGE_ESTIMATORS
+    )
+    scale_rewards: Scaling | None = option(
+        None,
+        help="Which standard deviation divides the advantages (default: set by the estimator).",
+        aliases={"true": "group", "false": "none"},
+    )
+    kl_in_reward: bool | None = option(
+        None,
+        help="Subtract the KL penalty from the reward, in place of adding it to the loss "
+        "(default: set by the estimator).",
+    )
+    epsilon: float = option(0.2, help="Clip range of the importance ratio, below 1.", gt=0)
+    epsilon_high: float | None = option(
+        None,
+        help="Clip range of the importance ratio, above 1 (default: epsilon). In cispo, the cap on "
+        "the ratio itself (default: 5).",
+        gt=0,
+    )
+    delta: float | None = option(
+        None, help="Cap on the importance ratio where the advantage is negative.", gt=1
+    )
+    importance_sampling_level: Literal["token", "sequence", "sequence_token"] = option(
+        "token", help="Whether the importance ratio is of each token or of the whole completion."
+    )
+    top_entropy_quantile: float = option(
+        1.0, help="Train only this share of the tokens, those of the highest entropy.", gt=0, le=1
+    )
+    log_entropy: bool = option(False, help="Log the entropy, which takes one more forward pass.")
+    overlong_filter: bool = option(False, help="Do not train on truncated completions.")
+    off_policy_sequence_mask_delta: float | None = option(
+        None,
+        help="Mask a completion of negative advantage whose mean log-prob has fallen by more than "
+        "this since it was sampled.",
+        ge=0,
+    )
+    teacher_kl_coef: float = option(
+        1.0, help="Weight of the teacher's log-ratio in each token's advantage.", gt=0
+    )
+
+    tau_pos: float = option(1.0, help="Steepness of the gate for positive advantages (sapo).", gt=0)
+    tau_neg: float = option(1.05, help="Steepness of the gate for other advantages (sapo).", gt=0)
+    fipo_decay_rate: float = option(
+        32.0, help="Half-life of the future KL's discount, in tokens (fipo).", gt=0
+    )
+    fipo_clip_range: float = option(
+        0.2, help="Clip range of the influence weight around 1; 0 does not clip (fipo).", ge=0
+    )
+    fipo_clip_high_only: bool = option(True, help="Keep the influence weight at 1 or more (fipo).")
+    fipo_safety_threshold: float = option(
+        4.0,
+        help="Importance ratio above which a token of negative advantage has its influence weight "
+        "clipped to between 0.8 and 1 (fipo).",
+        gt=0,
+    )
+    real_tau: float = option(0.5, help="Temperature of the completions' scores (real).", gt=0)
+    vespo_k_pos: float = option(2.0, help="Kernel's power for advantages from 0 up (vespo).", ge=0)
+    vespo_lambda_pos: float = option(
+        3.0, help="Kernel's decay for advantages from 0 up (vespo).", gt=0
+    )
+    vespo_k_neg: float = option(3.0, help="Kernel's power for negative advantages (vespo).", ge=0)
+    vespo_lambda_neg: float = option(
+        2.0, help="Kernel's decay for negative advantages (vespo).", gt=0
+    )
+
+    @property
+    def loss(self) -> LossType:
+        return GRPO_LOSSES[self.loss_type]
+
+    @property
+    def estimator(self) -> AdvantageEstimator:
+        return ADVANTAGE_ESTIMATORS[self.advantage_estimator]
+
+    @property
+    def scaling(self) -> Scaling:
+        if self.loss.uses_signs_only:
+            return "none"
+        return self.scale_rewards or self.estimator.scale_rewards
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        given = self.kl_in_reward
+        return self.beta > 0 and (self.estimator.kl_in_reward if given is None else given)
+
+    @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon_high or self.loss.ratio_cap or self.epsilon
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.log_entropy or self.top_entropy_quantile < 1

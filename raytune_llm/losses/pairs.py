@@ -1,4 +1,4 @@
-"""The losses of a preferred and a rejected answer: each is one number for each pair."""
+"""Pair losses: functions of a chosen and a rejected completion, with one value for each pair."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from raytune_llm.user_code import UserFunction
 class Pairs:
     """What a pair loss is given. Each tensor has a value for each pair.
 
-    Log-probs are sums over an answer. A stage without a reference has 0 for the reference's.
+    Log-probs are sums over a completion. A stage without a reference has 0 for the reference's.
     """
 
     chosen: Tensor
@@ -87,7 +87,7 @@ def _udpo(p: Pairs) -> Tensor:
     return -(1 + odds.sqrt()) / (1 - odds.sqrt()) * either
 
 
-# The other three of dpo are not functions of one pair: `sft` is a token mean, and `aot.py` has two.
+# dpo's other three are not functions of one pair: `sft` is a token mean, and see SORTED_LOSSES.
 PAIR_LOSSES: dict[str, PairLoss] = {
     "sigmoid": lambda p: logistic(p.margin, p.label_smoothing),
     "hinge": lambda p: (1 - p.margin).relu(),
@@ -112,14 +112,19 @@ def simpo(p: Pairs, gamma: float) -> Tensor:
 
 
 def log_odds_gap(p: Pairs) -> Tensor:
-    """ORPO's. An answer that the model is sure of would have infinite odds."""
+    """ORPO's log odds ratio. The clamp keeps a certain completion's odds finite."""
     means = torch.stack([p.chosen / p.chosen_length, p.rejected / p.rejected_length])
     chosen, rejected = means - (-means.clamp(max=-1e-7).expm1()).log()
     return chosen - rejected
 
 
-def rivals(step: Pairs) -> Tensor:
-    """[pairs, 3] for a whole step: what has the same rank as a pair's gap, chosen and rejected."""
+def sorted_partners(step: Pairs) -> Tensor:
+    """[pairs, 3]: the values that AOT's sort sets against each pair's gap, chosen and rejected.
+
+    AOT compares sorted lists, and so couples the pairs of a step. A forward pass without gradient
+    over the whole step finds these partners. Each pair then takes its own part of the loss and of
+    the gradient, in whichever micro-batch it lands.
+    """
 
     def at_rank_of(own: Tensor, others: Tensor) -> Tensor:
         return others.sort().values[own.argsort(stable=True).argsort()]
@@ -129,23 +134,24 @@ def rivals(step: Pairs) -> Tensor:
     return torch.stack([at_rank_of(*gaps), at_rank_of(*ratios), at_rank_of(*ratios[::-1])], 1)
 
 
-def _aot(p: Pairs, rivals: Tensor) -> Tensor:
-    return logistic(p.beta * (p.chosen - p.rejected - rivals[:, 0]), p.label_smoothing)
+def _aot(p: Pairs, partners: Tensor) -> Tensor:
+    return logistic(p.beta * (p.chosen - p.rejected - partners[:, 0]), p.label_smoothing)
 
 
-def _aot_unpaired(p: Pairs, rivals: Tensor) -> Tensor:
-    as_chosen = logistic(p.beta * (p.chosen_ratio - rivals[:, 1]), p.label_smoothing)
-    as_rejected = logistic(p.beta * (rivals[:, 2] - p.rejected_ratio), p.label_smoothing)
-    return as_chosen + (as_rejected - as_rejected.detach())  # its rival counts that term's value
+def _aot_unpaired(p: Pairs, partners: Tensor) -> Tensor:
+    as_chosen = logistic(p.beta * (p.chosen_ratio - partners[:, 1]), p.label_smoothing)
+    as_rejected = logistic(p.beta * (partners[:, 2] - p.rejected_ratio), p.label_smoothing)
+    return as_chosen + (as_rejected - as_rejected.detach())  # its partner counts that term's value
 
 
 SORTED_LOSSES = {"aot": _aot, "aot_unpaired": _aot_unpaired}
 
 
-_ROWS = [[-9.0, -12.0, -10.0, -11.0, 5.0, 7.0], [-31.0, -20.0, -30.0, -22.0, 9.0, 4.0]]
+_TRIAL_PAIRS = [[-9.0, -12.0, -10.0, -11.0, 5.0, 7.0], [-31.0, -20.0, -30.0, -22.0, 9.0, 4.0]]
 
 
 def try_pair_loss(function: UserFunction, settings: PairSettings) -> None:
+    """Runs a user's loss on made-up pairs, so that a mistake shows before any weights load."""
     loss = function.load()
     names = {"label_smoothing": "dpo_label_smoothing", "tau": "discopop_tau", "beta": "pref_beta"}
     scalars = {
@@ -167,8 +173,10 @@ def try_pair_loss(function: UserFunction, settings: PairSettings) -> None:
             found.sum().backward()
         return found.detach()
 
-    if not torch.allclose(on(_ROWS), torch.cat([on([row]) for row in _ROWS]), equal_nan=True):
+    if not torch.allclose(
+        on(_TRIAL_PAIRS), torch.cat([on([row]) for row in _TRIAL_PAIRS]), equal_nan=True
+    ):
         raise UserError(
             f"{function} gives a pair a loss that depends on the other pairs. It is given one "
-            "pass at a time, so the result would depend on how a step is split."
+            "micro-batch at a time, so the result would depend on how a step is split."
         )

@@ -1,23 +1,23 @@
-"""PPO: advantages by GAE, and the clipped policy and value losses."""
+"""PPO: advantages by GAE, the clipped policy and value losses, and the running statistics."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from raytune_llm.config.online import PpoSettings
-from raytune_llm.losses.terms import Terms, sampler_gap, staleness_weights, token_sum
+from raytune_llm.losses.terms import PolicyLogProbs, Terms, clipped_surrogate, token_sum
 from raytune_llm.models.batch import Batch
 from raytune_llm.models.model import Outputs
 
 PerToken = NDArray[np.float64]
 
 
-class Rollout(NamedTuple):
-    """One sampled answer, as it stood before the step's first update."""
+class Experience(NamedTuple):
+    """One sampled completion, as the models saw it before the step's first update."""
 
     log_probs: PerToken
     reference_log_probs: PerToken
@@ -25,93 +25,103 @@ class Rollout(NamedTuple):
     score: float
 
 
-def ppo_columns(rollouts: Sequence[Rollout], settings: PpoSettings) -> list[dict[str, list[float]]]:
+def ppo_columns(
+    experiences: Sequence[Experience], settings: PpoSettings
+) -> list[dict[str, list[float]]]:
     """The columns that `ppo_loss` reads. Give it a whole step: advantages are whitened over it."""
-    rewards = [_token_rewards(rollout, settings.kl_coef) for rollout in rollouts]
+    rewards = [_token_rewards(each, settings.kl_coef) for each in experiences]
     if settings.ppo_whiten_rewards:
-        mean, spread = _moments(rewards)
-        rewards = [(each - mean) / spread + mean for each in rewards]
-    advantages = list(map(partial(_advantages, settings), rollouts, rewards))
-    mean, spread = _moments(advantages)
+        mean, std = _mean_and_std(rewards)
+        rewards = [(each - mean) / std + mean for each in rewards]
+    advantages = [
+        gae(reward, each.values, settings.gamma, settings.lam)
+        for reward, each in zip(rewards, experiences, strict=True)
+    ]
+    mean, std = _mean_and_std(advantages)
     return [
         {
-            "old_log_probs": rollout.log_probs.tolist(),
-            "old_values": rollout.values.tolist(),
-            "returns": (advantage + rollout.values).tolist(),
-            "advantages": ((advantage - mean) / spread).tolist(),
+            "old_log_probs": each.log_probs.tolist(),
+            "old_values": each.values.tolist(),
+            "returns": (advantage + each.values).tolist(),
+            "advantages": ((advantage - mean) / std).tolist(),
         }
-        for rollout, advantage in zip(rollouts, advantages, strict=True)
+        for each, advantage in zip(experiences, advantages, strict=True)
     ]
 
 
-def _moments(parts: Sequence[PerToken]) -> tuple[float, float]:
-    every = np.concatenate(parts)
-    return every.mean(), np.sqrt((every.var(ddof=1) if len(every) > 1 else 0.0) + 1e-8)
-
-
-def _token_rewards(rollout: Rollout, kl_coef: float) -> PerToken:
-    rewards = -kl_coef * (rollout.log_probs - rollout.reference_log_probs)
-    rewards[-1] += rollout.score
+def _token_rewards(experience: Experience, kl_coef: float) -> PerToken:
+    """The KL penalty at every token, and the score at the last."""
+    rewards = -kl_coef * (experience.log_probs - experience.reference_log_probs)
+    rewards[-1] += experience.score
     return rewards
 
 
-def _advantages(settings: PpoSettings, rollout: Rollout, rewards: PerToken) -> PerToken:
-    advantages = rewards + settings.gamma * np.append(rollout.values[1:], 0.0) - rollout.values
+def gae(rewards: PerToken, values: PerToken, gamma: float, lam: float) -> PerToken:
+    """Generalised advantage estimation over one completion."""
+    advantages = rewards + gamma * np.append(values[1:], 0.0) - values
     for t in reversed(range(len(advantages) - 1)):
-        advantages[t] += settings.gamma * settings.lam * advantages[t + 1]
+        advantages[t] += gamma * lam * advantages[t + 1]
     return advantages
 
 
-def adapted_kl_coef(kl_coef: float, kl: float, target: float, answers: int) -> float:
-    """It moves by at most a fifth for each 10,000 answers."""
-    return kl_coef * (1 + float(np.clip(kl / target - 1, -0.2, 0.2)) * min(answers / 10_000, 1))
+def _mean_and_std(parts: Sequence[PerToken]) -> tuple[float, float]:
+    values = np.concatenate(parts)
+    return values.mean(), np.sqrt((values.var(ddof=1) if len(values) > 1 else 0.0) + 1e-8)
 
 
-class RunningScores(NamedTuple):
-    """All the scores of a run so far."""
-
-    seen: int = 0
-    mean: float = 0.0
-    squares: float = 0.0  # of their distances from the mean
-
-    def with_more(self, scores: Sequence[float]) -> "RunningScores":
-        seen, mean, squares = self
-        for score in scores:
-            seen, gap = seen + 1, score - mean
-            mean += gap / seen
-            squares += gap * (score - mean)
-        return RunningScores(seen, mean, squares)
-
-    def standardised(self, score: float) -> float:
-        return (score - self.mean) / ((self.squares / max(self.seen - 1, 1)) ** 0.5 + 1e-8)
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """max((V - R)^2, (clip(V, V_old - c, V_old + c) - R)^2) / 2, for each token."""
+    error = (values - returns) ** 2
+    clipped_error = (values.clamp(old_values - clip, old_values + clip) - returns) ** 2
+    return 0.5 * torch.maximum(error, clipped_error)
 
 
 def ppo_loss(
     outputs: Outputs, batch: Batch, settings: PpoSettings, staleness_cap: float | None = None
 ) -> Terms:
-    assert outputs.log_probs is not None and outputs.values is not None
-    advantages, returns = batch.column("advantages"), batch.column("returns")
+    assert outputs.values is not None
+    log_probs, values = PolicyLogProbs.of(outputs, batch), outputs.values
+    advantages, returns, old_values = map(batch.column, ("advantages", "returns", "old_values"))
 
-    old = batch.column("old_log_probs")
-    log_ratio = outputs.log_probs - old
+    log_ratio = log_probs.current - log_probs.old
     ratio = log_ratio.exp()
-    free = -advantages * ratio
-    clipped = -advantages * ratio.clamp(1 - settings.cliprange, 1 + settings.cliprange)
-    policy_loss = torch.maximum(free, clipped) * staleness_weights(old, batch, staleness_cap)
-
-    old_values, reach = batch.column("old_values"), settings.cliprange_value
-    free_error = (outputs.values - returns) ** 2
-    clipped_error = (outputs.values.clamp(old_values - reach, old_values + reach) - returns) ** 2
-    value_loss = 0.5 * torch.maximum(free_error, clipped_error)
+    surrogate = clipped_surrogate(ratio, advantages, 1 - settings.cliprange, 1 + settings.cliprange)
+    policy_loss = surrogate * log_probs.staleness_weights(staleness_cap)
+    value_loss = clipped_value_loss(values, old_values, returns, settings.cliprange_value)
+    loss = token_sum(policy_loss + settings.vf_coef * value_loss, batch.weights)
 
     metrics = {
         "loss/policy_avg": policy_loss,
         "loss/value_avg": value_loss,
         "policy/approxkl_avg": 0.5 * log_ratio**2,
-        "policy/clipfrac_avg": clipped > free,
-        "val/clipfrac_avg": clipped_error > free_error,
+        "policy/clipfrac_avg": surrogate > -advantages * ratio,
+        "val/clipfrac_avg": value_loss > 0.5 * (values - returns) ** 2,
         "val/ratio": ratio,
     }
-    sums = {name: token_sum(per_token, batch) for name, per_token in metrics.items()}
-    loss = token_sum(policy_loss + settings.vf_coef * value_loss, batch)
-    return Terms(loss, sums | sampler_gap(outputs, batch))
+    sums = {name: token_sum(per_token, batch.weights) for name, per_token in metrics.items()}
+    return Terms(loss, sums | log_probs.sampler_gap(batch.weights))
+
+
+def adapted_kl_coef(kl_coef: float, kl: float, target: float, completions: int) -> float:
+    """The adaptive KL controller. It moves by at most a fifth for each 10,000 completions."""
+    error = float(np.clip(kl / target - 1, -0.2, 0.2))
+    return kl_coef * (1 + error * min(completions / 10_000, 1))
+
+
+class RunningMoments(NamedTuple):
+    """The mean and variance of all scores of a run so far. Checkpoints store these names."""
+
+    seen: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared distances from the mean
+
+    def updated(self, scores: Sequence[float]) -> "RunningMoments":
+        seen, mean, squares = self
+        for score in scores:
+            seen, gap = seen + 1, score - mean
+            mean += gap / seen
+            squares += gap * (score - mean)
+        return RunningMoments(seen, mean, squares)
+
+    def standardised(self, score: float) -> float:
+        return (score - self.mean) / ((self.squares / max(self.seen - 1, 1)) ** 0.5 + 1e-8)

@@ -1,24 +1,29 @@
-"""What an objective returns: sums, each with the thing that it is to be averaged over.
+"""What a loss returns, and the terms that several losses share.
 
-The loop divides by counts over the whole step. How a step is cut into passes and dealt to workers
-then cannot change the result.
+A loss returns sums, each with the unit that it is averaged over. The learner divides them by counts
+over the whole step, so the result cannot depend on the micro-batches or the number of workers.
+
+The settings import this module through `losses/grpo.py`, so it does not import torch.
 """
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
-from raytune_llm.data.groups import Group
-from raytune_llm.models.batch import Batch
-from raytune_llm.models.model import Outputs
+    from raytune_llm.data.groups import Group
+    from raytune_llm.models.batch import Batch
+    from raytune_llm.models.model import Outputs
 
 Unit = Literal[
     "groups",
     "completions",
     "positions",  # all tokens
-    "tokens",  # the scored ones
+    "tokens",  # the scored tokens, by their weights
     "chosen",  # completions that are a pair's first, or labelled desirable
     "rejected",
     "chosen_tokens",
@@ -27,6 +32,8 @@ Unit = Literal[
 
 
 class Sum(NamedTuple):
+    """A sum over one micro-batch, to be divided by the step's count of `over`."""
+
     value: Tensor
     over: Unit
 
@@ -34,34 +41,14 @@ class Sum(NamedTuple):
 class Terms(NamedTuple):
     loss: Sum
     metrics: dict[str, Sum]  # one whose count is 0 in a step is left out
-    more_losses: Sequence[Sum] = ()  # parts that are averaged over something else
+    more_losses: Sequence[Sum] = ()  # parts of the loss that are averaged over another unit
 
 
-Objective = Callable[[Outputs, Batch], Terms]
-
-
-def token_sum(per_token: Tensor, batch: Batch) -> Sum:
-    return Sum((per_token * batch.weights).sum(), "tokens")
-
-
-def answer_sums(answers: Sequence[Tensor]) -> Tensor:
-    return torch.stack([per_token.sum() for per_token in answers])
-
-
-def by_side(log_probs: Tensor, outputs: Outputs, batch: Batch, is_chosen: Tensor) -> dict[str, Sum]:
-    """Metrics of the chosen and of the rejected completions. Both tensors are [completions]."""
-    metrics = {
-        "logps/chosen": Sum((log_probs * is_chosen).sum(), "chosen"),
-        "logps/rejected": Sum((log_probs * ~is_chosen).sum(), "rejected"),
-    }
-    if outputs.mean_logits is not None:
-        logits = answer_sums(outputs.mean_logits.split(batch.scored_lengths))
-        metrics["logits/chosen"] = Sum((logits * is_chosen).sum(), "chosen_tokens")
-        metrics["logits/rejected"] = Sum((logits * ~is_chosen).sum(), "rejected_tokens")
-    return metrics
+LossFn = Callable[["Outputs", "Batch"], Terms]
 
 
 def count_units(groups: Iterable[Group]) -> dict[Unit, float]:
+    """The denominators for these groups."""
     counts: dict[Unit, float] = dict.fromkeys(get_args(Unit), 0.0)
     for group in groups:
         counts["groups"] += 1
@@ -75,28 +62,51 @@ def count_units(groups: Iterable[Group]) -> dict[Unit, float]:
     return counts
 
 
+def token_sum(per_token: Tensor, weights: Tensor) -> Sum:
+    return Sum((per_token * weights).sum(), "tokens")
+
+
 def sft_loss(outputs: Outputs, batch: Batch) -> Terms:
+    """Cross-entropy: the weighted token mean of the negative log-likelihood."""
     assert outputs.log_probs is not None
-    return Terms(token_sum(-outputs.log_probs, batch), {})
+    return Terms(token_sum(-outputs.log_probs, batch.weights), {})
 
 
-def old_log_probs(outputs: Outputs, batch: Batch) -> Tensor:
-    """The trainer's own, before the step's first update. In a step of one, they are these."""
-    assert outputs.log_probs is not None
-    return (
-        batch.column("old_log_probs") if batch.has("old_log_probs") else outputs.log_probs.detach()
-    )
+def clipped_surrogate(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, cap: float = math.inf
+) -> Tensor:
+    """The policy loss of PPO and GRPO for each token: -min(min(r, cap) A, clip(r, low, high) A)."""
+    return -(ratio.clamp(max=cap) * advantages).minimum(ratio.clamp(low, high) * advantages)
 
 
-def staleness_weights(old: Tensor, batch: Batch, cap: float | None) -> Tensor:
-    """Truncated importance sampling, from the weights that sampled to those that the step found."""
-    if cap is None:
-        return old.new_ones(len(old))
-    return (old - batch.column("sampler_log_probs")).exp().clamp(max=cap)
+class PolicyLogProbs(NamedTuple):
+    """The log-probs of sampled tokens under three versions of the policy, each [tokens]."""
+
+    current: Tensor  # with gradient
+    old: Tensor  # the trainer's, before the step's first update
+    sampler: Tensor | None  # None if the policy did not sample these tokens
+
+    @classmethod
+    def of(cls, outputs: Outputs, batch: Batch) -> PolicyLogProbs:
+        """A step with one update needs no `old_log_probs` column: they are the current ones."""
+        assert outputs.log_probs is not None
+        old = optional_column(batch, "old_log_probs")
+        sampler = optional_column(batch, "sampler_log_probs")
+        return cls(outputs.log_probs, outputs.log_probs.detach() if old is None else old, sampler)
+
+    def staleness_weights(self, cap: float | None) -> Tensor:
+        """Truncated importance weights from the sampler to the old policy; 1 without a cap."""
+        if cap is None:
+            return self.old.new_ones(len(self.old))
+        assert self.sampler is not None
+        return (self.old - self.sampler).exp().clamp(max=cap)
+
+    def sampler_gap(self, weights: Tensor) -> dict[str, Sum]:
+        """The metric that shows whether the sampler and the trainer are the same model."""
+        if self.sampler is None:
+            return {}
+        return {"sampler_gap": token_sum((self.old - self.sampler).abs(), weights)}
 
 
-def sampler_gap(outputs: Outputs, batch: Batch) -> dict[str, Sum]:
-    if not batch.has("sampler_log_probs"):
-        return {}
-    gaps = old_log_probs(outputs, batch) - batch.column("sampler_log_probs")
-    return {"sampler_gap": token_sum(gaps.abs(), batch)}
+def optional_column(batch: Batch, name: str) -> Tensor | None:
+    return batch.column(name) if batch.has(name) else None

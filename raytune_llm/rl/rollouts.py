@@ -1,14 +1,15 @@
-"""From prompts to answers with their rewards.
+"""Weight sync and rollouts: from prompts to trajectories with their rewards.
 
-    weights -> policy -> answers -+-> rewards
-                                  +-> reference
+    trainer's weights -> sampler -> trajectories -+-> rewards
+                                                  +-> reference log-probs
 
-Each worker sees to its share of the prompts. That part says nothing to the other workers, so it
-can run on a thread of its own while the step before it trains.
+Each worker samples and scores its share of the prompts, and then all exchange the results. Only
+the weight sync and that exchange are collectives, so under `async_generate` the rest runs on a
+thread while the step before it trains.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -16,136 +17,223 @@ from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example
+from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.models.inference import CompletionOutputs
+from raytune_llm.models.model import network_weights
 from raytune_llm.rewards.manager import RewardManager
-from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
-from raytune_llm.rl.reading import read_attempts
-from raytune_llm.rl.turns import Player
+from raytune_llm.rewards.trajectory import (
+    Trajectory,
+    TrajectoryGroups,
+    as_group,
+    flatten,
+    without_failed,
+)
+from raytune_llm.rl.turns import Turns, awaits_model
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.preflight import reward_functions
+from raytune_llm.training.reference import Forward, ReferencePolicy
 from raytune_llm.training.services import Services
 
+Generate = Callable[[Sequence[Request]], list[Sample]]
 
-class Clock(dict[str, float]):
+# Steps count from 1. Evaluations sample with this step's seeds, and reward functions are told it.
+EVAL_STEP = 0
+
+_BUCKET_BYTES = 2**28
+_TURN_STRIDE = 0x9E3779B97F4A7C15  # keeps a turn's seed apart from every other's
+
+
+class Timer(dict[str, float]):
     """Seconds, by the name of their metric."""
 
     def add(self, others: dict[str, float]) -> None:
         self.update({name: self.get(name, 0.0) + seconds for name, seconds in others.items()})
 
     @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
+    def __call__(self, name: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
         self.add({f"time/{name}": time.perf_counter() - started})
 
 
-class Draw(NamedTuple):
+class Prompts(NamedTuple):
+    """A batch of prompts to roll out."""
+
     examples: list[Example]
-    answers: int  # for each
-    step: int  # 0 in an evaluation
-    number: int = 0  # among the draws of its step
+    num_generations: int
+    step: int
+    resample: int = 0  # its number among the further batches that dynamic sampling takes
 
 
-class _Ahead(NamedTuple):
-    future: Future[tuple[TrajectoryGroups, Clock]]
+class _Prefetch(NamedTuple):
+    future: Future[tuple[TrajectoryGroups, Timer]]
     staleness: int
 
 
 class Rollouts:
-    """Every worker makes the same calls, and gets the same answers."""
+    """Every worker makes the same calls, and gets the same trajectories."""
 
     def __init__(
         self, config: OnlineConfig, job: Job, plan: Plan, services: Services, learner: Learner
     ) -> None:
         self._config, self._services, self._learner = config, services, learner
-        self.player = Player(config, job.template, job.longest, services.functions)
-        self.judge = _make_judge(config, job, plan, services)
-        self.staleness = 0  # of the last answers that were taken, in steps
-        self._version = 0
-        self._sent_at: int | None = None  # the step before whose updates the weights were sent
-        self._ahead: _Ahead | None = None
-        # Where most groups may be thrown away, the feed has the rest read later.
-        self._reads_reference = not (
-            isinstance(config, GrpoConfig) and config.groups.dynamic_sample
+        self.turns = Turns(config, job.template, job.longest, services.functions)
+        functions = reward_functions(job, plan, services.functions) if services.functions else None
+        self.rewards = RewardManager.build(
+            config.rewards, config.servers, job.template, functions, services.reward
         )
+        self._reference = (
+            ReferencePolicy(learner, services.reference) if config.has_reference else None
+        )
+        self.staleness = 0  # steps by which the last prefetched rollouts' weights lagged
+        self._version = 0  # of the sampler's weights
+        self._synced_at: int | None = None  # they are those from before this step's updates
+        self._prefetch: _Prefetch | None = None
 
-    def take(self, draw: Draw, clock: Clock) -> TrajectoryGroups:
-        if draw.step and self._ahead:
-            (future, self.staleness), self._ahead = self._ahead, None
-            with clock.timing("waiting"):
-                mine, spent = future.result()
+    def sync_weights(self, step: int, timer: Timer, max_lag: int = 0) -> None:
+        """Sends the trainer's weights to the sampler, if its own are over `max_lag` steps old.
+
+        The sampler is left alone if it has already been given this step's prompts by `prefetch`.
+        """
+        is_fresh = self._synced_at is not None and step - self._synced_at <= max_lag
+        if not (is_fresh or self._prefetch):
+            with timer("weights"):
+                self._publish_weights()
+            self._synced_at = step
+
+    def collect(self, prompts: Prompts, timer: Timer) -> TrajectoryGroups:
+        """Samples and scores a group for each prompt, or waits for `prefetch` to finish that."""
+        if self._prefetch:
+            (future, self.staleness), self._prefetch = self._prefetch, None
+            with timer("waiting"):
+                local, spent = future.result()
         else:
-            if self._ahead:  # an evaluation is about to change the sampler's weights
-                self._ahead.future.result()
-                self._learner.comm.all_gather(None)
-            self._send_weights(draw.step, 0, clock)
-            mine, spent = self._collect(draw, self._version)
-        clock.add(spent)
-        return self._learner.comm.unshard(mine)
+            local, spent = self._sample_and_score(prompts, self._version)
+        timer.add(spent)
+        return self._learner.comm.unshard(local)
 
-    def begin(self, draw: Draw, clock: Clock) -> None:
-        """Starts on the next step's answers. Call it before this step's first update."""
-        self._send_weights(draw.step - 1, self._config.rollout.max_staleness - 1, clock)
-        assert self._sent_at
-        future: Future[tuple[TrajectoryGroups, Clock]] = Future()
-        self._ahead = _Ahead(future, draw.step - self._sent_at)
+    def prefetch(self, prompts: Prompts, timer: Timer) -> None:
+        """Starts the next step's rollouts on a thread. Call it before this step's first update."""
+        self.sync_weights(prompts.step - 1, timer, self._config.rollout.max_staleness - 1)
+        assert self._synced_at is not None
+        future: Future[tuple[TrajectoryGroups, Timer]] = Future()
+        self._prefetch = _Prefetch(future, prompts.step - self._synced_at)
 
-        def collect(version: int) -> None:
+        def work(version: int) -> None:
             try:
-                future.set_result(self._collect(draw, version))
+                future.set_result(self._sample_and_score(prompts, version))
             except BaseException as error:
                 future.set_exception(error)
 
         # Not an executor's thread, which a run that stops would have to wait for.
-        Thread(target=collect, args=[self._version], daemon=True).start()
+        Thread(target=work, args=[self._version], daemon=True).start()
 
-    def seeds(self, draw: Draw) -> list[list[int]]:
-        random = np.random.default_rng([self._config.run.seed, draw.step, draw.number])
-        return random.integers(2**63, size=(len(draw.examples), draw.answers)).tolist()
+    def collect_for_eval(self, examples: list[Example], num_generations: int) -> TrajectoryGroups:
+        """Always from the current weights, and with the same seeds in every evaluation."""
+        if self._prefetch:  # no worker may be sampling when the weights change
+            self._prefetch.future.result()
+            self._learner.comm.barrier()
+        self._publish_weights()
+        self._synced_at = None
+        prompts = Prompts(examples, num_generations, EVAL_STEP)
+        local, _ = self._sample_and_score(prompts, self._version)
+        return self._learner.comm.unshard(local)
 
-    def _send_weights(self, step: int, lag: int, clock: Clock) -> None:
-        """Unless the sampler's are at most `lag` steps older."""
-        if step and self._sent_at and step - self._sent_at <= lag:
-            return
-        comm, policy = self._learner.comm, self._services.policy
-        assert policy
-        with clock.timing("weights"):
-            if comm.is_rank0 or not policy.is_shared:
-                self._version = policy.publish(self._learner.weight_buckets())
-            else:
-                list(self._learner.weight_buckets(keep=False))
-            self._version = comm.broadcast(self._version)
-        self._sent_at = step or None
+    def sample(self, prompts: Prompts, generate: Generate) -> TrajectoryGroups:
+        """This worker's share. All trajectories take a turn together; those replied to go on."""
+        comm, settings, size = self._learner.comm, self._config.turns, prompts.num_generations
+        random = np.random.default_rng([self._config.run.seed, prompts.step, prompts.resample])
+        seeds = comm.shard(random.integers(2**63, size=(len(prompts.examples), size)).tolist())
+        groups = [[Trajectory(row) for _ in range(size)] for row in comm.shard(prompts.examples)]
+        live = list(zip(flatten(groups), (seed for row in seeds for seed in row), strict=True))
+        for turn in range(settings.max_turns or 1):
+            requests = [self._request(each, seed + turn * _TURN_STRIDE) for each, seed in live]
+            for (trajectory, _), sample in zip(live, generate(requests), strict=True):
+                self.turns.add_sample(trajectory, sample)
+            if not (settings.multi_turn_scheduler and live):
+                break
+            self.turns.add_replies([trajectory for trajectory, _ in live], turn + 1)
+            live = [(each, seed) for each, seed in live if awaits_model(each)]
+        return groups
 
-    def _collect(self, draw: Draw, version: int) -> tuple[TrajectoryGroups, Clock]:
-        comm, policy, clock = self._learner.comm, self._services.policy, Clock()
-        assert policy
-        groups = [
-            [Trajectory(row) for _ in range(draw.answers)] for row in comm.shard(draw.examples)
-        ]
-        seeds = [seed for each in comm.shard(self.seeds(draw)) for seed in each]
-        with clock.timing("sampling"):
-            self.player.play(flatten(groups), seeds, partial(policy.sample, version=version))
-        with clock.timing("scoring"), ThreadPoolExecutor(1) as thread:
-            played = without_failed(groups)
-            judging = thread.submit(self.judge.score, played, draw.step)
+    def policy_outputs(self, groups: TrajectoryGroups) -> list[CompletionOutputs]:
+        """The trainer's own log-probs, values and entropy now, for each trajectory."""
+        return self._outputs(self._learner.forward, groups)
+
+    def reference_log_probs(self, groups: TrajectoryGroups) -> list[list[float]]:
+        """For each trajectory. They are computed now, unless they were beside the rewards."""
+        assert self._reference
+        self._add_reference(self._reference.forward, groups)
+        return [each.reference or [] for each in flatten(groups)]
+
+    def _publish_weights(self) -> None:
+        comm, sampler = self._learner.comm, self._services.policy
+        assert sampler
+        weights = self._learner.engine.whole_weights()
+        if comm.is_rank0 or not sampler.is_shared:
+            self._version = sampler.publish(_buckets(weights))
+        else:
+            for _ in weights:  # drawing them is a collective
+                pass
+        self._version = comm.broadcast(self._version)
+
+    def _request(self, trajectory: Trajectory, seed: int) -> Request:
+        settings = self._config.rollout
+        return Request(
+            trajectory.sequence,
+            self.turns.max_new_tokens(len(trajectory.log_probs), len(trajectory.sequence)),
+            settings.temperature,
+            settings.top_p,
+            settings.top_k,
+            seed % 2**63,
+            stop_ids=self.turns.template.stop_ids,
+        )
+
+    def _sample_and_score(self, prompts: Prompts, version: int) -> tuple[TrajectoryGroups, Timer]:
+        """This worker's share. It makes no collective call, so it may run on a thread."""
+        sampler, timer = self._services.policy, Timer()
+        assert sampler
+        with timer("sampling"):
+            groups = self.sample(prompts, partial(sampler.sample, version=version))
+        with timer("scoring"), ThreadPoolExecutor(1) as thread:
+            sampled = without_failed(groups)
+            scoring = thread.submit(self.rewards.score, sampled, prompts.step)
             if self._services.share_cores:
-                judging.result()  # on the same cores, two models at once take longer than in turn
-            if (reference := self._services.reference) and self._reads_reference:
-                readings = read_attempts(reference.read, played, self._learner.micro_batch_tokens)
-                for attempt, reading in zip(flatten(played), readings, strict=True):
-                    attempt.reference = reading.log_probs
-            judging.result()
-        return groups, clock
+                scoring.result()  # on the same cores, two models at once take longer than in turn
+            # Where most groups may be discarded, the reference later scores only the others.
+            if self._reference and self._reference.model and not self._config.discards_rollouts:
+                self._add_reference(self._reference.model.read, sampled)
+            scoring.result()
+        return groups, timer
+
+    def _add_reference(self, forward: Forward, groups: TrajectoryGroups) -> None:
+        trajectories = flatten(groups)
+        if any(each.reference is None for each in trajectories):
+            for each, outputs in zip(trajectories, self._outputs(forward, groups), strict=True):
+                each.reference = outputs.log_probs
+
+    def _outputs(self, forward: Forward, groups: TrajectoryGroups) -> list[CompletionOutputs]:
+        """A prompt is computed once for as many of its completions as fit a micro-batch."""
+        tokens = self._learner.micro_batch_tokens
+        parts = [part for group in groups for part in as_group(group).split_completions(tokens)]
+        return [outputs for part in forward(parts) for outputs in part]
 
 
-def _make_judge(config: OnlineConfig, job: Job, plan: Plan, services: Services) -> RewardManager:
-    functions = reward_functions(job, plan, services.functions) if services.functions else None
-    return RewardManager.build(
-        config.rewards, config.servers, job.template, functions, services.reward
-    )
+def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """CPU copies, a few at a time, without the value head or critic, which the sampler lacks."""
+    bucket, size = {}, 0
+    for full_name, whole in weights:
+        for name, weight in network_weights({full_name: whole}).items():
+            bucket[name] = weight.to("cpu", copy=True).contiguous()
+            size += weight.nbytes
+        if size >= _BUCKET_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+    if bucket:
+        yield bucket

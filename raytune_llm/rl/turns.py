@@ -1,6 +1,5 @@
-"""Sampling answers: one turn, or several with a scheduler that replies in between."""
+"""Adding turns to a trajectory: the model's samples, and a multi-turn scheduler's replies."""
 
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,132 +12,105 @@ from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.data.groups import Message
 from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.errors import BadRow
-from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.generation.protocol import Sample
 from raytune_llm.rewards.calls import CallFailure, Episode, TurnCall
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 
-Ask = Callable[[Sequence[Request]], list[Sample]]
-
-_TURN_STRIDE = 0x9E3779B97F4A7C15  # keeps a turn's seed apart from every other's
-
 
 @dataclass(frozen=True)
-class Player:
+class Turns:
     config: OnlineConfig
     template: ChatTemplate
-    longest: int  # the most tokens in a sequence
-    functions: FunctionRunner | None
+    max_length: int  # the most tokens in a prompt with all of its turns
+    functions: FunctionRunner | None  # runs the scheduler
 
-    def play(self, attempts: list[Trajectory], seeds: list[int], ask: Ask) -> None:
-        """All take a turn together, and those that are replied to go on."""
-        live, turns = list(zip(attempts, seeds, strict=True)), self.config.turns
-        for turn in range(1, (turns.max_turns or 1) + 1):
-            requests = [
-                self._request(each, seed + (turn - 1) * _TURN_STRIDE) for each, seed in live
-            ]
-            for (attempt, _), sample in zip(live, ask(requests), strict=True):
-                self.take(attempt, sample)
-            if not (turns.multi_turn_scheduler and live):
-                return
-            self._have_replies([attempt for attempt, _ in live], turn)
-            live = [(each, seed) for each, seed in live if _awaits_model(each)]
+    def max_new_tokens(self, sampled: int, length: int) -> int:
+        """For the next turn of a sequence of `length` tokens, of which the model has `sampled`."""
+        limit = self.config.rollout.max_completion_length
+        if self.config.turns.completion_length_limit_scope == "total":
+            limit -= sampled
+        return min(limit, self.max_length - length)
 
-    def take(self, attempt: Trajectory, sample: Sample) -> None:
-        """Adds a turn of the model's."""
-        if attempt.turns and attempt.turns[-1]["role"] == "assistant":
-            start = attempt.turns.pop()["content"]
-            attempt.text = start + self._decoder.continuation(sample.ids, sample.stopped)
+    def add_sample(self, trajectory: Trajectory, sample: Sample) -> None:
+        """Adds a turn of the model's, or the rest of one that a text reply has left open."""
+        if trajectory.turns and trajectory.turns[-1]["role"] == "assistant":
+            start = trajectory.turns.pop()["content"]
+            trajectory.text = start + self._decoder.continuation(sample.ids, sample.stopped)
         else:
-            attempt.text = self._decoder.text(attempt.sequence, sample.ids, sample.stopped)
-        attempt.ids += sample.ids
-        attempt.weights += [1.0] * len(sample.ids)
-        attempt.log_probs += sample.log_probs
-        attempt.is_truncated = not sample.stopped
-        attempt.turns.append(self._message(attempt))
+            trajectory.text = self._decoder.text(trajectory.sequence, sample.ids, sample.stopped)
+        trajectory.ids += sample.ids
+        trajectory.weights += [1.0] * len(sample.ids)
+        trajectory.log_probs += sample.log_probs
+        trajectory.is_truncated = not sample.stopped
+        trajectory.turns.append(self._message(trajectory))
+
+    def add_replies(self, trajectories: list[Trajectory], turn: int) -> None:
+        """Calls the scheduler after the model's turn of that number, which counts from 1."""
+        assert self.functions
+        calls, too_long = [self._call(each, turn) for each in trajectories], []
+        for each, call, result in zip(trajectories, calls, self.functions.run(calls), strict=True):
+            try:
+                if isinstance(result, CallFailure):
+                    each.failure = result.cause
+                elif call.episode.is_last or not result.reply or self.add_reply(each, result.reply):
+                    each.info = result.info
+                else:
+                    each.is_truncated = True
+                    too_long.append(each)
+            except BadRow as error:
+                each.failure = (
+                    f"The scheduler's reply cannot be used ({error.reason}): {error.detail}."
+                )
+        if too_long:  # that turn was the last after all, which the scheduler may need to know
+            self.add_replies(too_long, turn)
+
+    def add_reply(self, trajectory: Trajectory, reply: list[Message] | str) -> bool:
+        """Adds it as masked tokens. False if it would leave the model no room for another turn."""
+        template, is_text = self.template, isinstance(reply, str)
+        if isinstance(reply, str):
+            ids = template.encode_continuation(template.escape(reply, "assistant"))
+            continued = {"role": "assistant", "content": trajectory.text + reply}
+            turns = [*trajectory.turns[:-1], continued]
+        else:
+            replies = TurnReader({}).read(reply, "the reply", "user")
+            if not replies or replies[-1]["role"] == "assistant":
+                raise BadRow("wrong turn order", "it must end with a user's or a tool's turn")
+            tools = trajectory.example.tools
+            ids = ids_between_turns(template, trajectory.messages, replies, tools)
+            turns = trajectory.turns + replies
+        kept = slice(-1 if is_text else None)  # a text takes the place of the stop token
+        length = len(trajectory.sequence[kept]) + len(ids)
+        if self.max_new_tokens(len(trajectory.log_probs[kept]), length) < 1:
+            return False
+        trajectory.ids = trajectory.ids[kept] + ids
+        trajectory.weights = trajectory.weights[kept] + [0.0] * len(ids)
+        trajectory.log_probs, trajectory.turns = trajectory.log_probs[kept], turns
+        return True
 
     @cached_property
     def _decoder(self) -> CompletionDecoder:
         return CompletionDecoder(self.template)
 
-    def _message(self, attempt: Trajectory) -> Message:
-        if self.config.turns.multi_turn_scheduler and attempt.example.tools:
-            reply = ReplyReader(self._decoder.format, attempt.example.tools).read(
-                attempt.text, True
-            )
+    def _message(self, trajectory: Trajectory) -> Message:
+        """The model's last turn. Its tool calls are parsed if a scheduler is to see them."""
+        tools = trajectory.example.tools
+        if self.config.turns.multi_turn_scheduler and tools:
+            reply = ReplyReader(self._decoder.format, tools).read(trajectory.text, True)
             if reply.calls:
                 turn = {"role": "assistant", "content": reply.content, "tool_calls": reply.calls}
                 turn["reasoning_content"] = reply.reasoning
                 with suppress(BadRow):
-                    return TurnReader({}).read(turn, "the answer", "assistant")[0]
-        return {"role": "assistant", "content": attempt.text}
+                    return TurnReader({}).read(turn, "the completion", "assistant")[0]
+        return {"role": "assistant", "content": trajectory.text}
 
-    def _room(self, sampled: int, length: int) -> int:
-        is_shared = self.config.turns.completion_length_limit_scope == "total"
-        return min(
-            self.config.rollout.max_completion_length - sampled * is_shared, self.longest - length
-        )
-
-    def _request(self, attempt: Trajectory, seed: int) -> Request:
-        settings = self.config.rollout
-        return Request(
-            attempt.sequence,
-            self._room(len(attempt.log_probs), len(attempt.sequence)),
-            settings.temperature,
-            settings.top_p,
-            settings.top_k,
-            seed % 2**63,
-            stop_ids=self.template.stop_ids,
-        )
-
-    def _call(self, attempt: Trajectory, turn: int) -> TurnCall:
-        row, is_last = attempt.example, attempt.is_truncated or turn == self.config.turns.max_turns
-        episode = Episode(attempt.messages, row.tools, row.columns, turn, is_last)
-        return TurnCall(SCHEDULER, episode, attempt.info)
-
-    def _have_replies(self, attempts: list[Trajectory], turn: int) -> None:
-        assert self.functions
-        calls, without_room = [self._call(attempt, turn) for attempt in attempts], []
-        for attempt, call, result in zip(attempts, calls, self.functions.run(calls), strict=True):
-            try:
-                if isinstance(result, CallFailure):
-                    attempt.failure = result.cause
-                elif (
-                    call.episode.is_last
-                    or not result.reply
-                    or self._add_reply(attempt, result.reply)
-                ):
-                    attempt.info = result.info
-                else:
-                    attempt.is_truncated = True
-                    without_room.append(attempt)
-            except BadRow as error:
-                attempt.failure = (
-                    f"The scheduler's reply cannot be used ({error.reason}): {error.detail}."
-                )
-        if without_room:  # that turn was the last after all, which the scheduler may need to know
-            self._have_replies(without_room, turn)
-
-    def _add_reply(self, attempt: Trajectory, reply: list[Message] | str) -> bool:
-        """Unless it would leave the model no room."""
-        template, is_text = self.template, isinstance(reply, str)
-        if isinstance(reply, str):
-            ids = template.encode_continuation(template.escape(reply, "assistant"))
-            turns = [*attempt.turns[:-1], {"role": "assistant", "content": attempt.text + reply}]
-        else:
-            replies = TurnReader({}).read(reply, "the reply", "user")
-            if not replies or replies[-1]["role"] == "assistant":
-                raise BadRow("wrong turn order", "it must end with a user's or a tool's turn")
-            ids = ids_between_turns(template, attempt.messages, replies, attempt.example.tools)
-            turns = attempt.turns + replies
-        kept = slice(-1 if is_text else None)  # a text takes the place of the stop token
-        if self._room(len(attempt.log_probs[kept]), len(attempt.sequence[kept]) + len(ids)) < 1:
-            return False
-        attempt.ids = attempt.ids[kept] + ids
-        attempt.weights = attempt.weights[kept] + [0.0] * len(ids)
-        attempt.log_probs, attempt.turns = attempt.log_probs[kept], turns
-        return True
+    def _call(self, trajectory: Trajectory, turn: int) -> TurnCall:
+        row = trajectory.example
+        is_last = trajectory.is_truncated or turn == self.config.turns.max_turns
+        episode = Episode(trajectory.messages, row.tools, row.columns, turn, is_last)
+        return TurnCall(SCHEDULER, episode, trajectory.info)
 
 
-def _awaits_model(attempt: Trajectory) -> bool:
-    return not attempt.weights[-1]
+def awaits_model(trajectory: Trajectory) -> bool:
+    """Whether it ends with a reply, whose tokens are masked."""
+    return not trajectory.weights[-1]

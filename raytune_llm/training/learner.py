@@ -32,7 +32,7 @@ from raytune_llm.engines.optimizers import (
     updates_taken,
 )
 from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, is_out_of_memory, some_of
-from raytune_llm.losses.terms import Objective, Sum, Terms, Unit, count_units, sft_loss
+from raytune_llm.losses.terms import LossFn, Sum, Terms, Unit, count_units, sft_loss
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import CompletionOutputs, regroup, split_outputs
@@ -86,7 +86,7 @@ class Learner:
         }
         return regroup(found, groups)
 
-    def forward_backward(self, groups: Sequence[Group], loss: Objective) -> None:
+    def forward_backward(self, groups: Sequence[Group], loss: LossFn) -> None:
         """Add the gradient of `loss` on these groups to that of the next `optim_step`.
 
         A loss returns sums, which are divided by a count, such as of tokens, over all the calls of
@@ -183,7 +183,7 @@ class Learner:
         set_updates_taken(self.engine.optimizers, updates_done)
 
     @torch.no_grad()
-    def evaluate(self, chunks: Iterable[Sequence[Group]], loss: Objective) -> Metrics:
+    def evaluate(self, chunks: Iterable[Sequence[Group]], loss: LossFn) -> Metrics:
         """The mean of the loss and of its metrics over all the chunks, without gradient."""
         self.model.eval()
         counts, sums = count_units([]), _MetricSums()
@@ -324,7 +324,7 @@ class _PendingStep:
         return torch.stack(shares).sum().float()
 
 
-def _loss_terms(loss: Objective, outputs: Outputs, batch: Batch) -> tuple[Terms, list[Sum]]:
+def _loss_terms(loss: LossFn, outputs: Outputs, batch: Batch) -> tuple[Terms, list[Sum]]:
     """What is logged, and what is minimised: that includes the model's own penalty, as of a MoE."""
     terms = loss(outputs, batch)
     parts = [terms.loss, *terms.more_losses]

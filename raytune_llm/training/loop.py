@@ -20,7 +20,7 @@ from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.stream import ExampleStream
 from raytune_llm.errors import UserError, some_of, without_secrets
-from raytune_llm.losses.terms import Objective
+from raytune_llm.losses.terms import LossFn
 from raytune_llm.models.saving import Saver
 from raytune_llm.training.checkpoints import State, load_checkpoint, save_checkpoint, save_model
 from raytune_llm.training.evaluation import BestMetricTracker, Evaluator
@@ -45,7 +45,7 @@ class OfflineTrainer:
     """The trainer of every stage that does not sample: one update on the rows as they are."""
 
     learner: Learner
-    loss: Objective
+    loss: LossFn
     loader: StepLoader
     # Adds the columns that the loss reads, such as the reference model's log-probs in DPO.
     prepare: Callable[[list[Group]], list[Group]] = list

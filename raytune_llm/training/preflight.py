@@ -1,4 +1,7 @@
-"""What can be found wrong with an online run once its rows are known, before any weights load."""
+"""Checks of an online run that need its rows, made before any weights load. No torch.
+
+They start the reward functions and route rows to teachers with the same code that the run uses.
+"""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -22,17 +25,17 @@ def preflight(job: Job, plan: Plan) -> None:
             pool.start()
             reward_functions(job, plan, pool)
     if config.teacher.routes:
-        teachers_of(plan.specimens, config.teacher)
-    is_own_teacher = isinstance(config, GkdConfig) and not config.teacher.is_given
-    if is_own_teacher and not any("teacher_prompt" in row.columns for row in plan.specimens):
+        teacher_servers_of(plan.specimens, config.teacher)
+    is_self_distillation = isinstance(config, GkdConfig) and not config.teacher.is_given
+    if is_self_distillation and not any("teacher_prompt" in row.columns for row in plan.specimens):
         raise UserError(
             "A model learns nothing from itself on the same prompt. Set `teacher_model` or "
             "`teacher_model_server`, or give the rows a `teacher_prompt`."
         )
 
 
-def teachers_of(examples: Sequence[Example], settings: TeacherSettings) -> list[int]:
-    """For each row, the number of its server."""
+def teacher_servers_of(examples: Sequence[Example], settings: TeacherSettings) -> list[int]:
+    """For each row, the index of its teacher server."""
     routes, key = settings.routes, settings.teacher_tag_key
     if len(routes) == 1:
         return [0] * len(examples)
@@ -57,7 +60,7 @@ def load_functions(job: Job, hardware: Any = None) -> FunctionPool:
 
 
 def reward_functions(job: Job, plan: Plan, pool: FunctionRunner) -> RewardFunctions:
-    """They have been tried on a row of each kind."""
+    """The run's reward functions, after a dry run on a row with each set of columns."""
     config, rewards = job.config, job.config.rewards
     names = rewards.names[: len(rewards.reward_funcs)]
     width = rewards.reward_num_workers * config.deployments.functions.most

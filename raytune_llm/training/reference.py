@@ -1,4 +1,4 @@
-"""Reading groups with the reference model, and remembering its totals in offline stages."""
+"""The reference policy of DPO, KTO, PPO and GRPO, and a cache of its log-probs for offline rows."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -11,53 +11,52 @@ from raytune_llm.data.groups import Group
 from raytune_llm.models.inference import CompletionOutputs, Reference
 from raytune_llm.training.learner import Learner
 
-_MOST_REMEMBERED = 2_000_000  # some 400 MB; a stream could go on for ever
+_MAX_CACHED = 2_000_000  # some 400 MB; a stream could go on for ever
 
-Read = Callable[[Sequence[Group]], list[list[CompletionOutputs]]]  # a collective
-
-
-def reference_reader(learner: Learner, own_model: Reference | None) -> Read:
-    """Made before the first update and before any checkpoint is loaded."""
-    if own_model is None:
-        return _AsFound(learner).read
-    comm = learner.comm
-    return lambda groups: comm.unshard(own_model.read(comm.shard(list(groups))))
+Forward = Callable[[Sequence[Group]], list[list[CompletionOutputs]]]
 
 
-class _AsFound:
-    """The policy, with the weights that it trains put back to where they started."""
+class ReferencePolicy:
+    """A model of its own, local or on Ray Serve, or else the learner with its initial weights.
 
-    def __init__(self, learner: Learner) -> None:
-        self._learner, self._start = learner, learner.engine.snapshot()
+    Make it before the first update and before any checkpoint is loaded.
+    """
 
-    def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
-        with self._learner.engine.swapped(self._start):
+    def __init__(self, learner: Learner, model: Reference | None) -> None:
+        self._learner, self.model = learner, model
+        self._initial_weights = None if model else learner.engine.snapshot()
+
+    def forward(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
+        """As `Learner.forward`: every worker calls it with all groups, and gets all outputs."""
+        comm = self._learner.comm
+        if self.model:
+            return comm.unshard(self.model.read(comm.shard(list(groups))))
+        assert self._initial_weights is not None
+        with self._learner.engine.swapped(self._initial_weights):
             return self._learner.forward(groups)
 
 
 @dataclass(frozen=True)
-class Remembered:
-    """The reference's total for each completion of a group, computed the first time it is seen."""
+class ReferenceCache:
+    """The reference's total log-prob of each completion, computed when a group is first seen."""
 
-    read: Read
+    reference: ReferencePolicy
     total: Callable[[Sequence[Tensor]], Tensor]  # from a group's per-token log-probs
-    _known: dict[bytes, list[float]] = field(default_factory=dict)
+    _cached: dict[bytes, list[float]] = field(default_factory=dict)
 
-    def __call__(self, groups: Sequence[Group]) -> list[list[float]]:
+    def totals(self, groups: Sequence[Group]) -> list[list[float]]:
         keys = list(map(_key, groups))
-        new = {
-            key: group for key, group in zip(keys, groups, strict=True) if key not in self._known
-        }
-        readings = self.read(list(new.values())) if new else []
-        totals = (self.total(log_probs_of([group])).flatten().tolist() for group in readings)
-        found = dict(zip(new, totals, strict=True))
-        if len(self._known) < _MOST_REMEMBERED:
-            self._known.update(found)
-        return [found.get(key) or self._known[key] for key in keys]
+        new = {key: g for key, g in zip(keys, groups, strict=True) if key not in self._cached}
+        outputs = self.reference.forward(list(new.values())) if new else []
+        totals = (self.total(log_probs_of([group])).flatten().tolist() for group in outputs)
+        computed = dict(zip(new, totals, strict=True))
+        if len(self._cached) < _MAX_CACHED:
+            self._cached.update(computed)
+        return [computed.get(key) or self._cached[key] for key in keys]
 
 
-def log_probs_of(readings: Sequence[Sequence[CompletionOutputs]]) -> list[Tensor]:
-    return [torch.tensor(reading.log_probs) for group in readings for reading in group]
+def log_probs_of(outputs: Sequence[Sequence[CompletionOutputs]]) -> list[Tensor]:
+    return [torch.tensor(each.log_probs) for group in outputs for each in group]
 
 
 def _key(group: Group) -> bytes:

@@ -1,29 +1,31 @@
-"""What an online stage calls beside the model that it trains.
+"""What a run calls beside the model that it trains: sampler, rewards, reference, teacher.
 
-Each function here builds one in this process, or a client of its server.
-Ray Serve's replicas call the same functions.
+A loader builds one in this process. Ray Serve's replicas call the same loaders.
 """
 
+import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from raytune_llm.config.online_stages import OnlineConfig
+from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
 from raytune_llm.errors import UserError
 from raytune_llm.external_server import ExternalServer
 from raytune_llm.generation.completions_client import CompletionsClient
-from raytune_llm.generation.protocol import Sampler
+from raytune_llm.generation.engine import BatchingEngine
+from raytune_llm.generation.protocol import Request, Sample, Sampler
 from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.generation.server_sampler import ServerSampler
-from raytune_llm.generation.teacher import LocalTeacher, Teacher
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import LocalReference, Reference
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.lora import only_adds
+from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.manager import LocalRewardModels, RewardModels
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.scorer import load_scorer
@@ -33,7 +35,36 @@ from raytune_llm.training.run_folder import ROLLOUT_ADAPTERS
 
 log = logging.getLogger(__name__)
 
-_SHARE_OF_A_WORKERS_GPU = 0.4
+_LOCAL_GPU_FRACTION = 0.4  # of a worker's GPU, for a service inside it
+
+
+class TeacherModel(Reference, Protocol):
+    """In gkd, its outputs have the hidden `states`."""
+
+    def head(self, device: torch.device) -> OutputHead:
+        """The output head that turns those states into logits."""
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
+
+
+class LocalTeacher(LocalReference):
+    def __init__(
+        self, source: ModelSource, config: OnlineConfig, hardware: Hardware, longest: int
+    ) -> None:
+        network, is_gkd = load_frozen(source, hardware), isinstance(config, GkdConfig)
+        super().__init__(network, hardware, config.rollout.temperature, states=is_gkd)
+        if isinstance(config, GkdConfig) and config.gkd.seq_kd:
+            engine = BatchingEngine(
+                network, config.sampler, source.positions, longest, hardware.gpus
+            )
+            self._sampler = LocalSampler(engine, source.tokenizer.load().backend_tokenizer)
+
+    def head(self, device: torch.device) -> OutputHead:
+        head = self._model.head
+        return head if head.weight.device == device else copy.deepcopy(head).to(device)
+
+    def sample(self, requests: Sequence[Request]) -> list[Sample]:
+        return self._sampler.sample(requests)
 
 
 @dataclass(frozen=True)
@@ -43,7 +74,7 @@ class Services:
     policy: Sampler | None = None
     reward: RewardModels | None = None
     reference: Reference | None = None
-    teacher: Teacher | None = None
+    teacher: TeacherModel | None = None
     functions: FunctionRunner | None = None
     share_cores: bool = False  # the reward and the reference each use all of the same CPUs
 
@@ -60,8 +91,8 @@ def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
     sampler = load_sampler(job.model, config.sampler, hardware, config.tuning, job.longest)
     if sampler.engine.limit < job.longest:
         raise UserError(
-            f"The sampler holds {sampler.engine.limit} tokens, and a prompt with its answer may "
-            f"have {job.longest}. Raise `kv_cache_tokens`."
+            f"The sampler holds {sampler.engine.limit} tokens, and a prompt with its completion "
+            f"may have {job.longest}. Raise `kv_cache_tokens`."
         )
     return sampler
 
@@ -74,14 +105,14 @@ def load_reference(job: Job, hardware: Hardware) -> Reference:
     config = job.config
     if job.reference_model:
         network = load_frozen(job.reference_model, hardware)
-    else:  # it rounds as the trainer does
-        is_apart = job.model.continues_adapter(config.tuning) or only_adds(config.tuning)
-        network = load_frozen(job.model, hardware, merge=not is_apart)
+    else:  # an adapter stays unmerged where the trainer's does, so that both round alike
+        keeps_adapter = job.model.continues_adapter(config.tuning) or only_adds(config.tuning)
+        network = load_frozen(job.model, hardware, merge=not keeps_adapter)
     temperature = config.rollout.temperature if isinstance(config, OnlineConfig) else 1.0
     return LocalReference(network, hardware, temperature)
 
 
-def load_teacher(job: Job, hardware: Hardware) -> Teacher:
+def load_teacher(job: Job, hardware: Hardware) -> TeacherModel:
     assert job.teacher_model and isinstance(job.config, OnlineConfig)
     return LocalTeacher(job.teacher_model, job.config, hardware, job.longest)
 
@@ -97,7 +128,7 @@ LOADERS: dict[str, Callable[[Job, Hardware], Any]] = {
 
 def with_local_services(given: Services, job: Job, hardware: Hardware) -> Services:
     """The roles that no one else provides are loaded here."""
-    config, hardware = job.config, replace(hardware, gpus=_SHARE_OF_A_WORKERS_GPU)
+    config, hardware = job.config, replace(hardware, gpus=_LOCAL_GPU_FRACTION)
     if isinstance(config, OnlineConfig) and config.samples and config.servers.rollout_url:
         given = replace(given, policy=given.policy or _connect_policy(job, config))
     missing = [role for role in config.roles if getattr(given, role) is None]

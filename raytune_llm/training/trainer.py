@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.stream import ExampleStream, StepRows
-from raytune_llm.losses.terms import Objective
+from raytune_llm.losses.terms import LossFn
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.model import Model
@@ -85,7 +85,7 @@ class StepLoader:
 
 class Stage(NamedTuple):
     model: Callable[[Network, ForwardSettings], Model]  # wraps the loaded network
-    loss: Objective
-    trainer: Callable[[Learner, Objective, StepLoader], Trainer]
+    loss: LossFn
+    trainer: Callable[[Learner, LossFn, StepLoader], Trainer]
     predict: Predict = lambda groups, outputs: {}  # what `do_predict` writes for a row
     derive: Callable[[Metrics], Metrics] = lambda means: {}  # metrics made of means: perplexity

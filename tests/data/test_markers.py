@@ -16,7 +16,7 @@ from raytune_llm.data.groups import Example, Group
 from raytune_llm.errors import BadRow
 from raytune_llm.hub.repo import Repo
 from raytune_llm.rewards.trajectory import Trajectory
-from raytune_llm.rl.turns import Player
+from raytune_llm.rl.turns import Turns
 from raytune_llm.serving.schema import ChatRequest
 from tests.support import tiny
 from tests.support.chats import (
@@ -156,7 +156,7 @@ def test_a_text_that_continues_the_models_turn_is_text(template, stage_keys, tmp
     sampled = [*template.encode("a"), tiny.END]
     example = Example([Group(template.prompt_ids(turns("q")), [])], turns("q"))
     attempt = Trajectory(example, sampled, [1.0] * 2, [0.0] * 2, turns("q", "a")[1:], "a")
-    assert Player(config, template, 500, None)._add_reply(attempt, FORGED)
+    assert Turns(config, template, 500, None).add_reply(attempt, FORGED)
     assert attempt.ids == as_text(tiny.make_tokenizer(), "a" + FORGED)
 
 

@@ -11,10 +11,12 @@ import torch
 import trl
 from torch.nn.utils.rnn import pad_sequence
 
-from raytune_llm.config.grpo import GrpoSettings
+from raytune_llm.config.load import load_train_config
+from raytune_llm.config.option import choices_of, options_of
 from raytune_llm.data.groups import Completion, Group
-from raytune_llm.losses.advantages import decoupled_advantages, group_advantages
-from raytune_llm.losses.grpo import GrpoObjective
+from raytune_llm.errors import UserError
+from raytune_llm.losses import grpo
+from raytune_llm.losses.grpo import GrpoLoss, GrpoSettings, gdpo_advantages, group_advantages
 from raytune_llm.losses.terms import count_units
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import LanguageModel, Outputs
@@ -121,7 +123,7 @@ def moved_groups():
 
 def our_loss(outputs, batch, cap=None, **keys):
     terms, counts = (
-        GrpoObjective(GrpoSettings(**keys), 12, cap)(outputs, batch),
+        GrpoLoss(GrpoSettings(**keys), 12, cap)(outputs, batch),
         count_units(batch.groups),
     )
     return sum(value / counts[over] for value, over in (terms.loss, *terms.more_losses))
@@ -162,7 +164,7 @@ def test_the_loss_and_its_gradient_are_trls(oracle, keys):
     [{}, {"top_entropy_quantile": 0.3}, {"overlong_filter": True}, {"teacher_kl_coef": 0.5}],
     ids=str,
 )
-def test_a_whole_step_in_small_passes_is_trls(oracle, train, tmp_path, keys):
+def test_a_whole_step_in_small_micro_batches_is_trls(oracle, train, tmp_path, keys):
     policy, reference, teacher = Scripted(), tiny.nudged(0.05), tiny.nudged(0.1)
     own = {"ref_model": tiny.save_model(tmp_path / "ref", reference), "finetuning_type": "full"}
     own |= {"max_steps": 1, "max_tokens_per_pass": 60, "log_completions": True}
@@ -198,32 +200,30 @@ def test_a_whole_step_in_small_passes_is_trls(oracle, train, tmp_path, keys):
 def test_advantages_are_trls(oracle, way):
     functions = [lambda n=n, **_: [row[n] for row in REWARDS] for n in range(2)]
     keys = {"reward_weights": [1.0, 0.5], "rewards": functions, "beta": 0.0}
-    tables = np.array(REWARDS, float).reshape(3, 3, 2)
-    rewards = list(np.nansum(tables * [1.0, 0.5], 2))
+    table, sizes = np.array(REWARDS, float), [3, 3, 3]
+    rewards = np.nansum(table * [1.0, 0.5], 1)
     if way == "gdpo":
         trainer = oracle(multi_objective_aggregation="normalize_then_sum", **keys)
-        found = decoupled_advantages(list(tables), [1.0, 0.5])
+        found = gdpo_advantages(table, sizes, [1.0, 0.5])
     elif way == "rloo":
         trainer = oracle("RLOO", **keys)
-        found = group_advantages(rewards, GrpoSettings(advantage_estimator="rloo"))
+        found = group_advantages(rewards, sizes, GrpoSettings(advantage_estimator="rloo"))
     else:
         trainer = oracle(scale_rewards=way, **keys)
-        found = group_advantages(rewards, GrpoSettings(scale_rewards=way))
+        found = group_advantages(rewards, sizes, GrpoSettings(scale_rewards=way))
     expected = trainer._generate_and_score_completions(copy.deepcopy([{"prompt": "a"}] * 9))[
         "advantages"
     ]
     # In gdpo TRL adds 1e-4 to each deviation, and the paper 1e-8. Its fp32 also rounds 0.1.
     tolerance = 5e-4 if way == "gdpo" else 1e-5
-    assert np.concatenate(found)[:6] == pytest.approx(expected[:6].numpy(), abs=tolerance)
-    assert found[2] == pytest.approx([0, 0, 0], abs=1e-12)
+    assert found[:6] == pytest.approx(expected[:6].numpy(), abs=tolerance)
+    assert found[6:] == pytest.approx([0, 0, 0], abs=1e-12)
 
 
 def test_reinforce_plus_plus_divides_by_the_deviation_of_all_advantages():
     settings = GrpoSettings(advantage_estimator="reinforce_plus_plus")
-    found = group_advantages(
-        [np.array([1.0, 3.0]), np.array([10.0, 16.0]), np.array([7.0])], settings
-    )
-    assert np.concatenate(found) == pytest.approx(np.array([-1, 1, -3, 3, 0]) / (5**0.5 + 1e-4))
+    found = group_advantages(np.array([1.0, 3.0, 10.0, 16.0, 7.0]), [2, 2, 1], settings)
+    assert found == pytest.approx(np.array([-1, 1, -3, 3, 0]) / (5**0.5 + 1e-4))
 
 
 def test_with_rloo_the_kl_is_in_the_reward_and_not_in_the_loss(train, tmp_path):
@@ -246,7 +246,7 @@ def test_with_rloo_the_kl_is_in_the_reward_and_not_in_the_loss(train, tmp_path):
 
 
 def by_hand(groups, **keys):
-    """Each answer is its advantage and its tokens' ratios. Gives the loss and its gradient."""
+    """Each completion is its advantage and its tokens' ratios. Gives the loss and its gradient."""
 
     def completion(advantage, ratios):
         columns = {"advantages": [advantage] * len(ratios), "old_log_probs": [0.0] * len(ratios)}
@@ -266,7 +266,7 @@ def test_sequence_token_has_the_sequences_ratio_and_each_tokens_own_gradient():
     assert gradient == pytest.approx([-2.2 / 4, -2.2 / 4, 0, 0])
 
 
-def test_fipo_weighs_a_token_by_its_answers_future():
+def test_fipo_weighs_a_token_by_its_completions_future():
     groups = [[(1.0, [1.0, 1.0, 1.1]), (-1.0, [5.0, 0.9])]]
     loss, gradient = by_hand(groups, loss_type="fipo", fipo_decay_rate=1.0)
     # The fourth is unsafe, so it is held at 1. The last would be below 1.
@@ -279,8 +279,47 @@ def test_fipo_weighs_a_token_by_its_answers_future():
     )
 
 
-def test_real_tells_good_answers_from_bad_and_skips_a_group_of_one_kind():
+def test_real_tells_good_completions_from_bad_and_skips_a_group_of_one_kind():
     groups = [[(1.0, [2.0]), (-1.0, [3.0, 3.0]), (0.0, [1.0])], [(0.0, [2.0]), (0.0, [3.0])]]
     loss, gradient = by_hand(groups, loss_type="real")
     assert loss == pytest.approx((math.log(1 + 1 / 4) + math.log(1 + 9 + 1)) / 2)
     assert gradient == pytest.approx([-1 / 5, 9 / 22, 9 / 22, 1 / 11, 0, 0])
+
+
+def test_a_new_entry_in_the_table_is_offered_checked_and_trained(
+    train, stage_keys, monkeypatch, caplog
+):
+    with pytest.raises(UserError, match="`loss_type` cannot be"):
+        load_train_config(stage_keys["grpo"], {"loss_type": "reinforce"})
+
+    def reinforce(t, s):
+        return -2 * t.advantages * t.log_probs, {"own_metric": t.advantages.new_ones(1)}
+
+    monkeypatch.setitem(grpo.GRPO_LOSSES, "reinforce", grpo.LossType(reinforce, grpo.token_mean))
+    config = load_train_config(stage_keys["grpo"], {"loss_type": "reinforce", "epsilon": 0.1})
+    assert "reinforce" in choices_of(options_of(config)["loss_type"])
+    assert "`epsilon` has no effect, because `loss_type` is reinforce" in caplog.text
+
+    services = with_services(policy=Scripted(), reward=scorer(len))
+    new, dapo = (
+        train("grpo", name, services, loss_type=name, max_steps=1) for name in ("reinforce", "dapo")
+    )
+    # Where the ratio is 1, the clipped surrogate has the gradient of -A log p.
+    assert column(new, "grad_norm") == pytest.approx([2 * column(dapo, "grad_norm")[0]], rel=1e-5)
+    assert column(dapo, "grad_norm")[0] > 0 and column(new, "own_metric") == [1]
+
+
+@pytest.mark.parametrize(
+    ("loss", "unused"),
+    [
+        ("dapo", "real_tau tau_pos"),
+        ("cispo", "epsilon real_tau tau_pos"),
+        ("vespo", "epsilon epsilon_high real_tau tau_pos"),
+        ("real", "epsilon epsilon_high scale_rewards tau_pos top_entropy_quantile"),
+    ],
+)
+def test_options_that_a_loss_does_not_read_are_named(stage_keys, caplog, loss, unused):
+    keys = {"epsilon": 0.1, "epsilon_high": 2, "tau_pos": 2, "real_tau": 2}
+    keys |= {"top_entropy_quantile": 0.5, "scale_rewards": "batch"}
+    load_train_config(stage_keys["grpo"], keys | {"loss_type": loss})
+    assert [record.args[0] for record in caplog.records] == unused.split()

@@ -6,7 +6,7 @@ import torch
 
 from raytune_llm.config.online import PpoSettings
 from raytune_llm.data.groups import Completion, Group
-from raytune_llm.losses.ppo import Rollout, ppo_columns, ppo_loss
+from raytune_llm.losses.ppo import Experience, ppo_columns, ppo_loss
 from raytune_llm.losses.preference import rm_loss
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import Outputs
@@ -14,22 +14,22 @@ from raytune_llm.models.model import Outputs
 CPU = torch.device("cpu")
 
 
-def rollout(values, score, log_ratio=None):
-    return Rollout(
+def experience(values, score, log_ratio=None):
+    return Experience(
         np.array(log_ratio or [0.0] * len(values)), np.zeros(len(values)), np.array(values), score
     )
 
 
 def test_with_gamma_and_lambda_1_a_return_is_the_reward_to_go():
     settings = PpoSettings(gamma=1, lam=1, kl_coef=0.5)
-    (columns,) = ppo_columns([rollout([0.3, -1.0, 2.0], 4.0, [1.0, 2.0, -1.0])], settings)
+    (columns,) = ppo_columns([experience([0.3, -1.0, 2.0], 4.0, [1.0, 2.0, -1.0])], settings)
     # The token rewards are -0.5, -1 and 4.5.
     assert columns["returns"] == pytest.approx([3.0, 3.5, 4.5])
 
 
 def test_gae_by_hand_with_advantages_whitened_over_the_whole_step():
     first, second = ppo_columns(
-        [rollout([1.0, 2.0], 4.0), rollout([1.0], 0.0)], PpoSettings(gamma=0.5, lam=0.5)
+        [experience([1.0, 2.0], 4.0), experience([1.0], 0.0)], PpoSettings(gamma=0.5, lam=0.5)
     )
     # The deltas are [0, 2] and [-1], so the advantages are [0.5, 2] and [-1]: mean 0.5, std 1.5.
     assert first["returns"] + second["returns"] == pytest.approx([1.5, 4.0, 0.0])
@@ -37,7 +37,7 @@ def test_gae_by_hand_with_advantages_whitened_over_the_whole_step():
 
 
 def test_a_step_of_one_token_has_no_advantage():
-    assert ppo_columns([rollout([0.0], 3.0)], PpoSettings())[0]["advantages"] == [0.0]
+    assert ppo_columns([experience([0.0], 3.0)], PpoSettings())[0]["advantages"] == [0.0]
 
 
 def test_the_clipped_losses_and_their_gradients_by_hand():
@@ -72,7 +72,7 @@ def test_the_reward_loss_by_hand():
 
 def test_whitened_rewards_keep_their_mean():
     settings = PpoSettings(gamma=0, ppo_whiten_rewards=True)
-    first, second = ppo_columns([rollout([0.0, 0.0], 6.0), rollout([0.0], 0.0)], settings)
+    first, second = ppo_columns([experience([0.0, 0.0], 6.0), experience([0.0], 0.0)], settings)
     # The token rewards 0, 6 and 0 have mean 2 and variance 12.
     expected = [2 - 2 / 12**0.5, 2 + 4 / 12**0.5, 2 - 2 / 12**0.5]
     assert first["returns"] + second["returns"] == pytest.approx(expected)

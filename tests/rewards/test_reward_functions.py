@@ -210,7 +210,7 @@ def test_a_right_answer_that_is_a_list_reaches_the_reward(rewarded, tmp_path):
 
 
 def test_an_evaluation_with_no_reward_at_all_is_an_error(rewarded):
-    with pytest.raises(UserError, match="No evaluated answer has a reward"):
+    with pytest.raises(UserError, match="No evaluated completion has a reward"):
         rewarded("def f(completions):\n    1 / 0", "f", do_train=False, val_size=2)
 
 

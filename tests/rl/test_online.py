@@ -27,7 +27,7 @@ def weights_of(folder):
 def test_grpos_sampler_and_reference_agree_with_the_trainer(
     train, monkeypatch, finetuning_type, reference
 ):
-    monkeypatch.setattr("raytune_llm.training.learner._BUCKET_BYTES", 4000)
+    monkeypatch.setattr("raytune_llm.rl.rollouts._BUCKET_BYTES", 4000)
     keys = {"temperature": 0.6, "top_k": 40, "top_p": 0.9, "deployments": {"reference": reference}}
     sft = train("sft", "sft", lora_dropout=0.3)
     folder = train("grpo", model_name_or_path=sft, finetuning_type=finetuning_type, **keys)
@@ -165,7 +165,7 @@ def test_equal_rewards_give_no_gradient_and_a_warning(train, caplog):
     services = with_services(reward=scorer(lambda _: 0.1))
     folder = train("grpo", adjust=services, dynamic_sample=True, beta=0, max_completion_length=2)
     assert column(folder, "loss") == column(folder, "grad_norm") == [0, 0, 0]
-    for warning in ("trains on its first batch", "groups have equal rewards", "answers are cut"):
+    for warning in ("trains on its first batch", "groups have equal rewards", "are truncated"):
         assert caplog.text.count(warning) == 1
 
 

@@ -17,7 +17,7 @@ from trl.experimental.orpo import ORPOTrainer
 import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.preference import DPO_LOSSES
-from raytune_llm.training.reference import _AsFound
+from raytune_llm.training.reference import ReferencePolicy
 from tests.rewards.test_rewards import scorer_of
 from tests.support import tiny
 from tests.support.runs import curve, weights_of
@@ -335,9 +335,11 @@ def test_the_reference_stays_the_model_that_the_run_found(
 
 
 def test_the_reference_reads_each_row_once(train, monkeypatch):
-    sizes, read = [], _AsFound.read
+    sizes, read = [], ReferencePolicy.forward
     monkeypatch.setattr(
-        _AsFound, "read", lambda self, groups: sizes.append(len(groups)) or read(self, groups)
+        ReferencePolicy,
+        "forward",
+        lambda self, groups: sizes.append(len(groups)) or read(self, groups),
     )
     train("dpo", max_steps=9, val_size=1)
     assert sizes == [5, 5, 1]

@@ -5,7 +5,6 @@ here refuse the copies from the host that would block.
 """
 
 from dataclasses import replace
-from typing import get_args
 from unittest import mock
 
 import pytest
@@ -14,9 +13,9 @@ import transformers
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raytune_llm.config.grpo import LossType
 from raytune_llm.config.preference import DPO_LOSSES
 from raytune_llm.config.stages import STAGES
+from raytune_llm.losses.grpo import GRPO_LOSSES
 from raytune_llm.models import attention
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.hardware import Hardware, cast, to_device
@@ -129,7 +128,7 @@ def test_no_loss_of_grpo_waits(keys_of, tmp_path):
     _, groups, grpo_loss = first_update(keys, tmp_path)
     with NoTensorsFromLists(), NoBlockingCopies():
         batch = make_batch(groups, META.device)
-        for loss in get_args(LossType):
+        for loss in GRPO_LOSSES:
             settings = replace(grpo_loss.settings, loss_type=loss)
             objective = replace(grpo_loss, settings=settings, staleness_cap=2.0)
             outputs = Outputs(torch.ones_like(batch.weights, requires_grad=True))
