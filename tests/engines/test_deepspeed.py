@@ -1,5 +1,9 @@
 """The split does not matter: real DeepSpeed on one and two processes, against the plain engine.
 
+Each test takes a `case`: a training, and the number of workers that run it. The processes take
+long to start, so the cases of all selected tests are run in one launch for each worker count.
+`make test` runs a pairwise cover, and `make test-all` every case on both worker counts.
+
 The 11 rows make steps of 5, 5 and 1, so in the third a worker has nothing.
 """
 
@@ -8,7 +12,10 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import cache
+from itertools import combinations, product
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -18,27 +25,57 @@ from safetensors.torch import load_file
 from raytune_llm.config.load import load_train_config
 from raytune_llm.worker import train_locally
 from tests.support import tiny
-from tests.support.tiny import save_base
 from tests.support.ways import WAYS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
 
 PRESETS = ["zero0", "zero1", "zero2", "zero3", "zero2_offload", "zero3_offload"]
-KINDS = [(stage, tuning) for stage in ("sft", "rm", "ppo") for tuning in ("lora", "full")]
-# (stage, tuning, dtype, preset, tokens in a pass)
-RUNS = [
-    *[(*kind, "float32", preset, 150) for kind in KINDS for preset in PRESETS],
-    *[("sft", "lora", "float32", preset, n) for preset in PRESETS[1:4] for n in (1, 4096)],
-    *[
-        ("sft", tuning, "bfloat16", preset, 150)
-        for tuning in ("lora", "full")
-        for preset in PRESETS
-    ],
-]
+STAGES, TUNINGS, DTYPES = ("sft", "rm", "ppo"), ("lora", "full"), ("float32", "bfloat16")
+
+
+def name_of(*parts):
+    return "-".join(map(str, parts))
+
+
+# In bfloat16, rounding changes what PPO samples. ROUTED has that combination.
+MATRIX = {
+    name_of(*run): run
+    for run in product(STAGES, TUNINGS, DTYPES, PRESETS)
+    if (run[0], run[2]) != ("ppo", "bfloat16")
+}
+# With the number of workers.
+PAIRWISE = {
+    "sft-lora-float32-zero0": 2,
+    "rm-full-bfloat16-zero0": 1,
+    "ppo-full-float32-zero0": 1,
+    "sft-full-bfloat16-zero1": 2,
+    "rm-lora-float32-zero1": 1,
+    "ppo-lora-float32-zero1": 2,
+    "sft-full-float32-zero2": 2,
+    "rm-lora-bfloat16-zero2": 2,
+    "ppo-lora-float32-zero2": 1,
+    "sft-lora-bfloat16-zero3": 1,
+    "rm-full-float32-zero3": 2,
+    "ppo-full-float32-zero3": 2,
+    "sft-lora-bfloat16-zero2_offload": 1,
+    "rm-full-float32-zero2_offload": 2,
+    "ppo-full-float32-zero2_offload": 1,
+    "sft-full-bfloat16-zero3_offload": 2,
+    "rm-lora-float32-zero3_offload": 1,
+    "ppo-lora-float32-zero3_offload": 2,
+}
+# A micro-batch for each row, with gradient checkpointing; and one for the whole step.
+MICRO_BATCHES = {
+    name_of(preset, tokens, "tokens"): (preset, tokens)
+    for preset, tokens in product(PRESETS[1:4], (1, 4096))
+}
+RESUMES = {name_of("resumed", *run): run for run in product(TUNINGS, PRESETS)}
+# (dtype, preset, max_grad_norm). ZeRO-1 has an optimiser class of its own for bfloat16.
+SCALED = {name_of("scaled", *run): run for run in product(DTYPES, PRESETS, (0.1, 0))}
 LONG_ROPE = {"rope_theta": 1e4, "original_max_position_embeddings": 40, "factor": 4.0}
 LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 NEW_TOKEN = {"add_tokens": "lamp", "lora_target": "q_proj"}
-# Each worker samples for itself, and their answers end at different times.
+# Each worker samples for itself, and their completions end at different times.
 ONLINE = {"grpo": {"num_iterations": 2, "top_entropy_quantile": 0.5}, "gkd": {"sft_alpha": 0.2}}
 # (stage, preset, keys)
 EXTRAS = {
@@ -109,7 +146,7 @@ EXTRAS = {
     "upcast-3": ("sft", "zero3", {"upcast_layernorm": True, "shift_attn": True}),
     "rm-freeze-3": ("rm", "zero3", WAYS["freeze"][0]),
 }
-# On two workers these share each sequence. Three heads and one key head do not divide between them.
+# Sequence-parallel on two workers. Three heads and one key head do not divide between them.
 SHARED = {
     "sft-shared": ("sft", "zero1", {"gradient_checkpointing": True, "val_size": 3}),
     "sft-shared-3": ("sft", "zero3", {"finetuning_type": "full"}),
@@ -135,80 +172,110 @@ ROUTED = {
     ]
     for preset in presets
 }
-RESUMES = [(tuning, preset) for tuning in ("lora", "full") for preset in PRESETS]
 
 
-def name_of(*parts):
-    return "-".join(map(str, parts))
+class Case(NamedTuple):
+    name: str
+    workers: int
 
 
-@pytest.fixture(scope="module")
-def keys_of(stage_keys):
-    def make(stage, tuning, dtype):
-        keys = stage_keys[stage] | {"finetuning_type": tuning, "torch_dtype": dtype}
-        keys |= {"learning_rate": 1e-3, "max_steps": 4, "weight_decay": 0.1, "save_steps": 2}
-        if stage != "ppo":
-            keys["eval_dataset"] = keys["dataset"]
-        return keys
-
-    return make
-
-
-@pytest.fixture(scope="module")
-def extra_keys(stage_keys, tmp_path_factory):
-    """On tied embeddings."""
-    model = tiny.save_model(
-        tmp_path_factory.mktemp("tied"), tiny.make_model(tie_word_embeddings=True)
+def cases(names, on_two=(), on_one=()):
+    """Every name on one and on two workers. All but those listed are exhaustive."""
+    usual = {Case(name, 2) for name in on_two} | {Case(name, 1) for name in on_one}
+    every = [Case(*each) for each in product(names, (1, 2))]
+    assert usual <= set(every)
+    return pytest.mark.parametrize(
+        "case",
+        [
+            pytest.param(
+                case, id=name_of(*case), marks=[pytest.mark.exhaustive] * (case not in usual)
+            )
+            for case in every
+        ],
     )
 
-    scorer = tiny.make_model(loader=transformers.AutoModelForSequenceClassification, num_labels=1)
-    critic = tiny.save_model(tmp_path_factory.mktemp("critic"), scorer)
 
-    odd = {
-        f"{name}-shared": tiny.save_model(
-            tmp_path_factory.mktemp(name), tiny.make_model(kind, **more)
-        )
-        for name, (kind, more) in ODD.items()
-    }
-    odd["stop-3"] = save_base(tmp_path_factory.mktemp("stop"))
+def pairwise_cases(names):
+    on_two, on_one = ([name for name in names if PAIRWISE.get(name) == n] for n in (2, 1))
+    return cases(names, on_two, on_one)
 
-    def make(name):
+
+@pytest.fixture(scope="module")
+def keys_of(stage_keys, tmp_path_factory):
+    """Gives the keys of a named run, and those of the plain engine's run that it must equal."""
+
+    @cache
+    def model_folder(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name == "stop":
+            return tiny.save_base(folder)
+        if name == "deepseek":
+            return tiny.save_model(folder, tiny.make_deepseek())
+        scorer = {"loader": transformers.AutoModelForSequenceClassification, "num_labels": 1}
+        usual = {"tied": ("llama", {"tie_word_embeddings": True}), "critic": ("llama", scorer)}
+        architecture, options = (usual | ODD)[name]
+        return tiny.save_model(folder, tiny.make_model(architecture, **options))
+
+    def basic(stage, tuning, dtype):
+        keys = stage_keys[stage] | {"finetuning_type": tuning, "torch_dtype": dtype}
+        keys |= {"learning_rate": 1e-3, "max_steps": 4, "weight_decay": 0.1, "save_steps": 2}
+        return keys if stage == "ppo" else keys | {"eval_dataset": keys["dataset"]}
+
+    def extra(name):
         stage, preset, keys = EXTRAS[name]
-        own = {
-            "model_name_or_path": odd.get(name, model),
-            "deepspeed": preset,
-            "max_tokens_per_pass": 150,
-        }
-        own |= {"reward_model": critic} if "critic" in keys else {}
+        first = name.partition("-")[0]
+        model = model_folder(first if first in (*ODD, "stop") else "tied")
+        own = {"model_name_or_path": model, "deepspeed": preset, "max_tokens_per_pass": 150}
+        own |= {"reward_model": model_folder("critic")} if "critic" in keys else {}
         return stage_keys[stage] | keys | own | {"learning_rate": 1e-3}
 
-    return make
-
-
-@pytest.fixture(scope="module")
-def routed_keys(stage_keys, tmp_path_factory):
-    model = tiny.save_model(tmp_path_factory.mktemp("deepseek"), tiny.make_deepseek())
-
-    def make(name):
-        stage, tuning, preset = ROUTED[name]
-        keys = {"model_name_or_path": model, "torch_dtype": "bfloat16", "learning_rate": 1e-6}
+    def routed(stage, tuning, preset):
+        keys = {"model_name_or_path": model_folder("deepseek"), "torch_dtype": "bfloat16"}
         keys |= {"finetuning_type": tuning, "deepspeed": preset, "max_steps": 2}
         keys |= {"freeze_trainable_layers": 1} if tuning == "freeze" else {}
-        return stage_keys[stage] | keys | {"gradient_checkpointing": preset == "zero3"}
+        keys |= {"learning_rate": 1e-6, "gradient_checkpointing": preset == "zero3"}
+        return stage_keys[stage] | keys
+
+    def make(name):
+        if name in MATRIX:
+            *kind, preset = MATRIX[name]
+            plain, own = basic(*kind), {"deepspeed": preset, "max_tokens_per_pass": 150}
+        elif name in MICRO_BATCHES:
+            preset, tokens = MICRO_BATCHES[name]
+            plain, own = basic("sft", "lora", "float32"), {"deepspeed": preset}
+            own |= {"max_tokens_per_pass": tokens, "gradient_checkpointing": tokens == 1}
+        elif name in RESUMES:
+            tuning, preset = RESUMES[name]
+            plain, own = basic("sft", tuning, "float32"), {"deepspeed": preset}
+        elif name in SCALED:
+            dtype, preset, limit = SCALED[name]
+            # With an epsilon this large, Adam's update is in proportion to the gradient.
+            plain = basic("sft", "full", dtype) | {"adam_epsilon": 1.0, "learning_rate": 0.1}
+            plain, own = plain | {"max_grad_norm": limit, "max_steps": 2}, {"deepspeed": preset}
+        else:
+            plain, own = extra(name) if name in EXTRAS else routed(*ROUTED[name]), {}
+        return plain | own, plain
 
     return make
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory, keys_of, extra_keys, routed_keys):
-    folder = tmp_path_factory.mktemp("plain")
-    for name in ROUTED:
-        train_locally(load_train_config(routed_keys(name), {"output_dir": folder / name}))
-    for kind in {run[:3] for run in RUNS}:
-        train_locally(load_train_config(keys_of(*kind), {"output_dir": folder / name_of(*kind)}))
-    for name in EXTRAS:
-        train_locally(load_train_config(extra_keys(name), {"output_dir": folder / name}))
-    return folder
+def plain_run(tmp_path_factory, keys_of):
+    """Gives the output folder of the plain engine's run for a name."""
+
+    @cache
+    def train(keys):
+        folder = tmp_path_factory.mktemp("plain")
+        train_locally(load_train_config(json.loads(keys), {"output_dir": folder}))
+        return folder
+
+    return lambda name: train(json.dumps(keys_of(name)[1]))
+
+
+def stop_after_first_checkpoint(folder):
+    shutil.rmtree(folder / "checkpoint-4")
+    for file in [folder / "all_results.json", *folder.glob("*.safetensors")]:
+        file.unlink()
 
 
 def launch(folder, runs, workers):
@@ -230,34 +297,32 @@ def launch(folder, runs, workers):
             process.kill()
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["1 worker", "2 workers"])
-def sharded(request, tmp_path_factory, keys_of, extra_keys, routed_keys, plain):
-    folder, runs = tmp_path_factory.mktemp("sharded"), []
-    for run in RUNS:
-        *kind, preset, tokens = run
-        changes = {"max_tokens_per_pass": tokens, "gradient_checkpointing": tokens == 1}
-        runs.append(
-            keys_of(*kind)
-            | changes
-            | {"deepspeed": preset, "output_dir": str(folder / name_of(*run))}
-        )
-    for tuning, preset in RESUMES:
-        # The plain engine's run, as if it had stopped after its first checkpoint.
-        stopped = shutil.copytree(
-            plain / name_of("sft", tuning, "float32"), folder / name_of(tuning, preset)
-        )
-        shutil.rmtree(stopped / "checkpoint-4")
-        for file in [stopped / "all_results.json", *stopped.glob("*.safetensors")]:
-            file.unlink()
-        runs.append(
-            keys_of("sft", tuning, "float32") | {"deepspeed": preset, "output_dir": str(stopped)}
-        )
-    for name in EXTRAS:
-        team = {"sequence_parallel_size": request.param if "shared" in name else 1}
-        runs.append(extra_keys(name) | team | {"output_dir": str(folder / name)})
-    runs += [routed_keys(name) | {"output_dir": str(folder / name)} for name in ROUTED]
-    launch(folder, runs, request.param)
-    return folder
+@pytest.fixture(scope="module")
+def launched(request, tmp_path_factory, keys_of, plain_run):
+    """For each worker count, the folder that holds the runs of all selected cases."""
+    items = (item for item in request.session.items if item.path == request.path)
+    selected = {item.callspec.params["case"] for item in items if "case" in item.fixturenames}
+    folders = {workers: tmp_path_factory.mktemp("sharded") for _, workers in selected}
+    for workers, folder in folders.items():
+        runs = []
+        for name in sorted(case.name for case in selected if case.workers == workers):
+            keys = keys_of(name)[0] | {"output_dir": str(folder / name)}
+            if "shared" in name:
+                keys["sequence_parallel_size"] = workers
+            if name in RESUMES:
+                stop_after_first_checkpoint(shutil.copytree(plain_run(name), folder / name))
+            if name in SCALED:
+                runs.append({"keys": keys | {"output_dir": f"{folder / name}-not"}})
+            # One run leaves ZeRO-3 to keep small weights gathered, as it does by default.
+            options = {"loss_factor": 16 if name in SCALED else 1, "persists": name == "dpo-zero3"}
+            runs.append({"keys": keys} | options)
+        launch(folder, runs, workers)
+    return folders
+
+
+@pytest.fixture
+def found(launched, case):
+    return launched[case.workers] / case.name
 
 
 def assert_same_run(found, expected, tolerance):
@@ -276,51 +341,108 @@ def assert_same_weights(found, expected):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: name_of(*run))
-def test_a_run_equals_the_plain_engines(sharded, plain, run):
-    found, expected = sharded / name_of(*run), plain / name_of(*run[:3])
-    assert_same_run(found, expected, 1e-4 if run[2] == "float32" else 1e-2)
-    if run[2] == "float32":
-        assert_same_weights(found, expected)
+def test_the_usual_cases_cover_every_pair_of_settings():
+    def pairs(runs):
+        return {pair for run in runs for pair in combinations(run, 2)}
+
+    every = [(*run, workers) for run in MATRIX.values() for workers in (1, 2)]
+    assert pairs((*MATRIX[name], workers) for name, workers in PAIRWISE.items()) == pairs(every)
 
 
-@pytest.mark.parametrize("name", EXTRAS)
-def test_other_tuners_and_optimisers_equal_the_plain_engines(sharded, plain, name):
-    assert_same_run(sharded / name, plain / name, 1e-3 if name == "muon" else 1e-4)  # it is bf16
-    assert_same_weights(sharded / name, plain / name)
+@pairwise_cases(MATRIX)
+def test_a_run_equals_the_plain_engines(case, found, plain_run):
+    is_exact = "float32" in case.name
+    assert_same_run(found, plain_run(case.name), 1e-4 if is_exact else 1e-2)
+    if is_exact:
+        assert_same_weights(found, plain_run(case.name))
 
 
-@pytest.mark.parametrize("name", ROUTED)
-def test_float32_routers_are_computed_with_and_saved_unrounded(sharded, plain, name):
-    stage, tuning, _ = ROUTED[name]
+@cases(MICRO_BATCHES, on_two=["zero3-1-tokens", "zero2-4096-tokens"], on_one=["zero1-1-tokens"])
+def test_the_micro_batch_size_does_not_matter(case, found, plain_run):
+    assert_same_run(found, plain_run(case.name), 1e-4)
+    assert_same_weights(found, plain_run(case.name))
+
+
+@cases(
+    EXTRAS,
+    on_two=[
+        *("muon", "adalora", "nf4-2", "freeze-3", "additional-3", "dora-3", "loraplus-3", "best-3"),
+        *("dpo-zero3", "dpo-full-zero2", "kto-zero3", "nan-zero0", "nan-zero2", "nan-zero3"),
+        *("grpo-lora-zero2", "gkd-full-zero3", "ppo-critic-3", "grpo-async-3", "stop-3"),
+        *("sft-shared", "sft-shared-3", "dpo-shared", "rm-shared", "gkd-shared"),
+        *("heads-shared", "sinks-shared", "rope-shared"),
+    ],
+    on_one=[
+        *("galore", "adamw_8bit", "pissa-3", "vera-3", "upcast-3", "rm-freeze-3", "nan-zero1"),
+        *("pt-zero2", "orpo-zero3", "cpo-zero2", "simpo-zero3", "dpo-full-zero3"),
+    ],
+)
+def test_other_stages_tuners_and_optimisers_equal_the_plain_engines(case, found, plain_run):
+    tolerance = 1e-3 if case.name == "muon" else 1e-4  # Muon computes in bfloat16
+    assert_same_run(found, plain_run(case.name), tolerance)
+    assert_same_weights(found, plain_run(case.name))
+
+
+@cases(
+    ROUTED,
+    on_two=["routed-sft-lora-zero3_offload", "routed-sft-full-zero1", "routed-ppo-full-zero3"],
+    on_one=["routed-sft-freeze-zero2", "routed-sft-full-zero3"],
+)
+def test_float32_routers_are_computed_with_and_saved_unrounded(case, found, plain_run):
+    stage, tuning, _ = ROUTED[case.name]
     if stage == "sft":
-        assert_same_run(sharded / name, plain / name, 5e-3)
+        assert_same_run(found, plain_run(case.name), 5e-3)
     else:
-        log = tiny.read_log(sharded / name)
+        log = tiny.read_log(found)
         assert abs(log[0]["kl"]) < 5e-2 and max(each["sampler_gap"] for each in log) < 5e-2
     if tuning != "lora":
-        saved = load_file(sharded / name / "model.safetensors")
+        saved = load_file(found / "model.safetensors")
         start = tiny.make_deepseek().state_dict()
         routers = [key for key in saved if ".mlp.gate." in key]
         assert 0 < max((saved[key] - start[key]).abs().max() for key in routers) < 1e-5
 
 
-def test_under_zero3_no_worker_loads_a_whole_weight(sharded):
-    held = json.loads((sharded / "held.json").read_text())
-    for kind in KINDS:
-        assert held[name_of(*kind, "float32", "zero3", 150)] == 0
-        assert held[name_of(*kind, "float32", "zero2", 150)] > 20_000
+@pairwise_cases([name for name, run in MATRIX.items() if run[3] in ("zero2", "zero3")])
+def test_under_zero3_no_worker_loads_a_whole_weight(case, found):
+    held = json.loads(found.with_name("held.json").read_text())[case.name]
+    assert held == 0 if case.name.endswith("zero3") else held > 20_000
 
 
-@pytest.mark.parametrize(("tuning", "preset"), RESUMES)
-def test_a_checkpoint_resumes_under_another_layout(sharded, plain, tuning, preset):
-    found, expected = sharded / name_of(tuning, preset), plain / name_of("sft", tuning, "float32")
-    assert_same_run(found, expected, 1e-4)
-    assert_same_weights(found, expected)
+@cases(
+    RESUMES,
+    on_two=["resumed-full-zero1", "resumed-lora-zero2_offload", "resumed-full-zero3"],
+    on_one=["resumed-lora-zero0", "resumed-full-zero2", "resumed-lora-zero3_offload"],
+)
+def test_a_checkpoint_resumes_under_another_layout(case, found, plain_run):
+    assert_same_run(found, plain_run(case.name), 1e-4)
+    assert_same_weights(found, plain_run(case.name))
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_in_16_bits_the_checkpoint_keeps_fp32_weights(sharded, preset):
-    checkpoint = sharded / name_of("sft", "full", "bfloat16", preset, 150) / "checkpoint-2"
-    for name, weight in load_file(checkpoint / "weight.safetensors").items():
+def master_weights(folder):
+    return load_file(folder / "checkpoint-2" / "weight.safetensors")
+
+
+@pairwise_cases([name for name in MATRIX if "full-bfloat16" in name])
+def test_in_16_bits_the_checkpoint_keeps_fp32_weights(case, found):
+    for name, weight in master_weights(found).items():
         assert not torch.equal(weight, weight.bfloat16().float()), name
+
+
+@cases(
+    SCALED,
+    on_two=["scaled-float32-zero0-0.1", "scaled-bfloat16-zero1-0.1", "scaled-float32-zero3-0.1"],
+    on_one=[
+        *("scaled-float32-zero1-0", "scaled-float32-zero2-0.1"),
+        *("scaled-float32-zero2_offload-0.1", "scaled-bfloat16-zero3_offload-0.1"),
+    ],
+)
+def test_a_step_scales_the_gradient_before_it_clips(case, found):
+    """Losses times 16 and `grad_scale` 1/16, against the same engine with neither."""
+    expected = found.with_name(f"{case.name}-not")
+    assert tiny.read_log(expected)[0]["grad_norm"] > 0.2  # a limit of 0.1 takes effect
+    is_exact = "float32" in case.name
+    assert_same_run(found, expected, 1e-5 if is_exact else 1e-3)
+    weights, start = master_weights(expected), tiny.make_model().state_dict()
+    update = max((w - start[n.removeprefix("network.")]).abs().max() for n, w in weights.items())
+    atol = float(update) * (1e-3 if is_exact else 2e-2)
+    torch.testing.assert_close(master_weights(found), weights, atol=atol, rtol=0)

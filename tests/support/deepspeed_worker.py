@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import sys
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,13 +18,24 @@ from raytune_llm.training.distributed import Communicator
 from raytune_llm.worker import train_locally
 
 
-class Counting(DeepSpeed):
-    """Counts the base's weights that are whole on this worker before it has an engine."""
+@dataclass(frozen=True)
+class Observed(DeepSpeed):
+    """Counts the base's weights that are whole on this worker before it has an engine.
 
-    def engine(self, model, recipe, hardware):
+    With a `loss_factor`, the engine gets losses that are too large, and must scale them back.
+    """
+
+    loss_factor: float = 1
+
+    def engine(self, model, optimizer, hardware):
         weights = model.network.named_parameters()
         held.append(sum(weight.numel() for name, weight in weights if ".default" not in name))
-        return super().engine(model, recipe, hardware)
+        engine = super().engine(model, optimizer, hardware)
+        if (factor := self.loss_factor) != 1:
+            backward, step = engine.backward, engine.step
+            engine.backward = lambda loss: backward(loss * factor)
+            engine.step = lambda grad_scale=1.0: step(grad_scale / factor)
+        return engine
 
 
 held = []
@@ -37,21 +48,23 @@ def main(runs_file):
     meeting = f"file://{runs_file}.meeting"
     dist.init_process_group("gloo", meeting, rank=comm.rank, world_size=comm.size)
     runs = json.loads(Path(runs_file).read_text())
-    for keys in runs:
+    for run in runs:
+        keys = run["keys"]
         print("running", keys["output_dir"], flush=True)
         config = load_train_config(keys)
         given = zero_config(config)
-        # Without this, ZeRO-3 would keep weights as small as these whole. One run tries that too.
-        if not keys["output_dir"].endswith("dpo-zero3"):
+        # Without this, ZeRO-3 would keep weights as small as these whole.
+        if not run.get("persists"):
             given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        backend = Observed(given, run.get("loss_factor", 1))
 
-        def adjust(context, given=given):
-            return replace(context, comm=comm, backend=Counting(given))
+        def adjust(context, backend=backend):
+            return replace(context, comm=comm, backend=backend)
 
         train_locally(config, adjust)
         dist.barrier()
     if comm.is_rank0:
-        names = (Path(keys["output_dir"]).name for keys in runs)
+        names = (Path(run["keys"]["output_dir"]).name for run in runs)
         Path(runs_file).with_name("held.json").write_text(
             json.dumps(dict(zip(names, held, strict=True)))
         )
