@@ -1,8 +1,8 @@
 """Computing with float32 weights in a model whose parameters DeepSpeed casts to 16 bits.
 
-It can spare parameters only under ZeRO-3 without offloading, and there only by name. So at every
-stage a frozen one becomes a buffer, which it leaves alone. A trained one stays a 16-bit parameter
-that takes the gradient, while the model reads a copy of its float32 master.
+DeepSpeed can spare parameters only under ZeRO-3 without offloading, and there only by name. So at
+every stage a frozen one becomes a buffer, which it leaves alone. A trained one stays a 16-bit
+parameter that takes the gradient, while the model reads a copy of its float32 master.
 """
 
 from collections import defaultdict
@@ -43,7 +43,7 @@ class Fp32Copies:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """For a forward pass, and for a backward one, which may recompute it."""
+        """Make the model read the copies: in forward, and in backward, which may recompute it."""
         for module, _, reading in self._classes:
             module.__class__ = reading
         try:

@@ -1,4 +1,7 @@
-"""The optimisers of a run. Each takes the weights that suit it, and AdamW takes the rest."""
+"""The update rule: optimisers, weight decay, learning rates and gradient clipping.
+
+Muon and GaLore take the hidden matrices, and AdamW takes the rest.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -36,7 +39,7 @@ def _adamw_8bit(groups: Groups, settings: OptimizerSettings) -> Optimizer:
 
 
 def _muon(groups: Groups, settings: OptimizerSettings) -> Optimizer:
-    # Scaled like this, it takes the rates that suit AdamW, which the other weights share.
+    # Scaled like this, it takes the same learning rate as AdamW does for the other weights.
     return torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw")
 
 
@@ -63,12 +66,17 @@ _OPTIMIZERS: dict[str, Callable[[Groups, OptimizerSettings], Optimizer]] = {
 
 @dataclass(frozen=True)
 class OptimizerFactory:
+    """Builds a run's optimisers, once an engine has decided which tensors they update."""
+
     settings: OptimizerSettings
-    total_updates: int = 1
+    total_updates: int = 1  # for AdaLoRA's pruning schedule
 
     def __call__(self, model: Model, weights: Named) -> list[Optimizer]:
-        """`weights` are the model's trainable ones, or their fp32 copies, by name."""
-        settings, factors = self.settings, _rate_factors(model, self.settings)
+        """`weights` are the model's trainable ones, or their fp32 copies, by name.
+
+        Biases and norms get no weight decay. The learning rate is 0 until `set_learning_rate`.
+        """
+        settings, factors = self.settings, _lr_factors(model, self.settings)
         for_matrices = "muon" if settings.use_muon else "galore" if settings.use_galore else None
         matrices = _hidden_matrices(model)
         members: dict[tuple[str, float, float], list[Tensor]] = {}
@@ -79,7 +87,7 @@ class OptimizerFactory:
 
         groups: dict[str, Groups] = {}
         for (kind, decay, factor), params in members.items():
-            group = {"params": params, "lr": 0.0, "weight_decay": decay, "rate_factor": factor}
+            group = {"params": params, "lr": 0.0, "weight_decay": decay, "lr_factor": factor}
             groups.setdefault(kind, []).append(group)
         optimizers = [_OPTIMIZERS[kind](each, settings) for kind, each in groups.items()]
         if isinstance(tuner := model.network.base_model, peft.AdaLoraModel):
@@ -99,42 +107,44 @@ def clip_and_step(optimizers: list[Optimizer], weights: list[Tensor], max_norm: 
     return norm
 
 
-def set_learning_rate(optimizers: list[Optimizer], rate: float) -> None:
+def set_learning_rate(optimizers: list[Optimizer], learning_rate: float) -> None:
     for optimizer in optimizers:
         for group in optimizer.param_groups:
-            group["lr"] = rate * group["rate_factor"]
+            group["lr"] = learning_rate * group["lr_factor"]
 
 
 def updates_taken(optimizers: list[Optimizer]) -> int:
-    return max((int(state["step"]) for state in _counting(optimizers)), default=0)
+    """The optimisers' step count, which Adam's bias correction uses."""
+    return max((int(state["step"]) for state in _states_with_step(optimizers)), default=0)
 
 
 def set_updates_taken(optimizers: list[Optimizer], updates: int) -> None:
-    for state in _counting(optimizers):
+    for state in _states_with_step(optimizers):
         state["step"] = state["step"] * 0 + updates  # some keep a tensor, and some a number
 
 
-def _counting(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+def _states_with_step(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
     return [state for each in optimizers for state in each.state.values() if "step" in state]
 
 
 def _hidden_matrices(model: Model) -> set[str]:
-    """Those inside the decoder's layers: not embeddings, heads, or stacks of experts."""
+    """The trainable matrices in the layers: not embeddings, heads, or stacks of experts."""
     stacks = (m for m in unwrap(model.network).modules() if isinstance(m, torch.nn.ModuleList))
     inside = {id(weight) for stack in stacks for weight in stack.parameters()}
     trainable = model.trainable().items()
     return {n for n, w in trainable if id(w) in inside and w.ndim == 2 and min(w.shape) > 1}
 
 
-def _rate_factors(model: Model, settings: OptimizerSettings) -> dict[str, float]:
-    """PEFT knows which weights LoRA+ speeds up. At a rate of 1, its groups' rates are factors."""
+def _lr_factors(model: Model, settings: OptimizerSettings) -> dict[str, float]:
+    """LoRA+'s factors on the learning rate, read from an optimiser that PEFT builds with lr=1."""
     if not (ratio := settings.loraplus_lr_ratio):
         return {}
-    sorter = create_loraplus_optimizer(
+    optimizer = create_loraplus_optimizer(
         model.network, torch.optim.SGD, lr=1.0, loraplus_lr_ratio=ratio, loraplus_lr_embedding=1.0
     )
-    rates = {id(weight): group["lr"] for group in sorter.param_groups for weight in group["params"]}
-    return {name: rates[id(w)] for name, w in model.trainable().items() if ".lora_" in name}
+    groups = optimizer.param_groups
+    factors = {id(weight): group["lr"] for group in groups for weight in group["params"]}
+    return {name: factors[id(w)] for name, w in model.trainable().items() if ".lora_" in name}
 
 
 class _RankPruner(Optimizer):
@@ -142,7 +152,7 @@ class _RankPruner(Optimizer):
 
     def __init__(self, allocator: Any, weights: Named, total_updates: int) -> None:
         self._weights = {name: weight for name, weight in weights.items() if ".lora_" in name}
-        super().__init__(self._weights.values(), {"lr": 0.0, "rate_factor": 0.0})
+        super().__init__(self._weights.values(), {"lr": 0.0, "lr_factor": 0.0})
         self._allocator = allocator
         allocator.set_total_step(total_updates)
         config = allocator.peft_config
@@ -150,7 +160,7 @@ class _RankPruner(Optimizer):
         config.tinit = min(config.tinit, total_updates - config.tfinal - 1)
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        # An empty update makes the state, or hands the model weights that were loaded.
+        # A step with no gradient only creates the state, or hands loaded weights to the model.
         if self.state and not any(
             w.grad is not None and w.grad.any() for w in self._weights.values()
         ):
@@ -160,4 +170,5 @@ class _RankPruner(Optimizer):
         allocator.update_and_allocate(SimpleNamespace(named_parameters=self._weights.items), step)
         for name, weight in self._weights.items():
             importance, uncertainty = allocator.exp_avg_ipt[name], allocator.exp_avg_unc[name]
+            # These keys name the files of a checkpoint.
             self.state[weight] = {"step": step, "importance": importance, "doubt": uncertainty}

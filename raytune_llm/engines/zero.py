@@ -35,12 +35,12 @@ log = logging.getLogger(__name__)
 # It reads the table for nothing else, and would take over a second to fill it.
 deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
-# Its own buckets take up to 2 GB each, however few weights are trained.
+# DeepSpeed's default buckets take up to 2 GB each, however few weights are trained.
 _BUCKET_ELEMENTS = 50_000_000
 _SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
-# A step has as many passes as it needs, and ends when we call `step`.
-_OUR_BATCHES = {
+# A step has as many micro-batches as it needs, and ends when we call `step`.
+_MANUAL_ACCUMULATION = {
     "managed_gradient_accumulation": False,
     "train_micro_batch_size_per_gpu": 1,
     "gradient_accumulation_steps": 1,
@@ -49,7 +49,9 @@ _OUR_BATCHES = {
 
 @dataclass(frozen=True)
 class DeepSpeed(Backend):
-    given: dict[str, Any]  # the user's part of its config
+    """Makes the engine for the configured ZeRO stage."""
+
+    given: dict[str, Any]  # the user's part of DeepSpeed's config
 
     def weight_access(self, hardware: Hardware) -> WeightAccess:
         if self.given["zero_optimization"]["stage"] < 3:
@@ -69,7 +71,7 @@ class _ReplicatedEngine(PlainEngine):
         self, model: Model, optimizer: OptimizerFactory, hardware: Hardware, given: dict[str, Any]
     ) -> None:
         super().__init__(model, optimizer, hardware)
-        self._engine, *_ = deepspeed.initialize(model=model, config=given | _OUR_BATCHES)
+        self._engine, *_ = deepspeed.initialize(model=model, config=given | _MANUAL_ACCUMULATION)
 
     def backward(self, loss: Tensor) -> None:
         super().backward(_summed_over_workers(loss))
@@ -94,10 +96,10 @@ class _ShardedEngine(Engine):
         bucket = min(trainable + 1024, _BUCKET_ELEMENTS)
         config["zero_optimization"].setdefault("reduce_bucket_size", bucket)
 
-        # The model is rounded to 16 bits first, and DeepSpeed takes its fp32 copy from that.
+        # DeepSpeed makes its masters from the 16-bit weights, so the exact ones are written later.
         wide: dict[str, Any] = {n: w for n, w in self._weights.items() if w.dtype != hardware.dtype}
         exact = {name: w.data for name, w in wide.items() if not is_sharded(w)}
-        exact_parts = {w: w.ds_tensor.data for w in wide.values() if is_sharded(w)}
+        exact_shards = {w: w.ds_tensor.data for w in wide.values() if is_sharded(w)}
         self._copies = Fp32Copies(model, hardware.device)
         # DeepSpeed rounds nothing if the base is sharded already.
         for name, weight in cast(model, hardware).named_parameters():
@@ -111,7 +113,7 @@ class _ShardedEngine(Engine):
         self._engine, *_ = deepspeed.initialize(model=model, optimizer=adamw, config=config)
         for name, value in exact.items():
             self._write(name, WEIGHT, value)
-        for weight, part in exact_parts.items():
+        for weight, part in exact_shards.items():
             zero.safe_set_local_fp32_param(weight, part)
 
     def forward(self, batch: Batch) -> Outputs:
@@ -249,9 +251,9 @@ def _complete(given: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
     config.setdefault("data_types", {})["keep_in_fp32_modules"] = []  # `Fp32Copies` sees to them
     if hardware.dtype == torch.bfloat16:
         config["data_types"].setdefault("grad_accum_dtype", "fp32")
-    # This timer would wait for the GPU before every pass.
+    # This timer would wait for the GPU before every micro-batch.
     config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
     config.setdefault("bf16", {})["enabled"] = hardware.dtype == torch.bfloat16
     config.setdefault("fp16", {})["enabled"] = hardware.dtype == torch.float16
-    # Its CPU optimiser needs a compiler and half a minute; torch's fused AdamW needs neither.
-    return config | _OUR_BATCHES | {"zero_force_ds_cpu_optimizer": False}
+    # DeepSpeed's CPU Adam needs a compiler and half a minute; torch's fused AdamW does not.
+    return config | _MANUAL_ACCUMULATION | {"zero_force_ds_cpu_optimizer": False}

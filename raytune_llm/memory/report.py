@@ -12,18 +12,18 @@ from raytune_llm.errors import UserError
 from raytune_llm.memory.estimate import (
     GIB,
     Device,
-    Load,
-    Worker,
+    WorkerEstimate,
+    Workload,
     deployment_bytes,
     find_device,
     stored_bits,
 )
-from raytune_llm.memory.shape import Shape
+from raytune_llm.memory.shape import ModelShape
 from raytune_llm.models.source import ModelSource
 
 Keys = dict[str, Any]
 
-_USABLE = 0.9  # the rest goes to the process itself, and to gaps between allocations
+_USABLE = 0.9  # the rest goes to the process itself, and to fragmentation
 
 
 def estimate_memory(
@@ -34,28 +34,28 @@ def estimate_memory(
 ) -> tuple[dict[str, Any], list[str]]:
     """The figures in GiB, and the lines to show. `longest` group and `step` are in tokens."""
     (model,) = models["policy"]
-    if (shape := Shape.of(model.base_config, has_head=config.stage != "rm")) is None:
+    if (shape := ModelShape.of(model.base_config, has_head=config.stage != "rm")) is None:
         return {}, ["Memory: unknown, because the model's config does not have the usual sizes."]
     device = find_device(config)
-    load = Load(longest, step // device.workers)
+    load = Workload(longest, step // device.workers)
     roles = [role for role in (*config.roles, "critic") if models.get(role)]
     others = {
         role: sum(_other_model(m, role, device, load) for m in models[role]) for role in roles
     }
     local = sum(size for role, size in others.items() if role not in config.deployed)
-    worker = Worker(config, shape, stored_bits(model), device, load, local)
-    parts = {name: size / GIB for name, size in worker.need()._asdict().items()}
+    worker = WorkerEstimate(config, shape, stored_bits(model), device, load, local)
+    parts = {name: size / GIB for name, size in worker.footprint()._asdict().items()}
     found: dict[str, Any] = {"worker": sum(parts.values())} | parts
     lines = [
         f"Memory for each {'GPU' if device.is_gpu else 'CPU'} worker, in {device.dtype} with "
-        f"{worker.tokens:,} tokens a pass: about {found['worker']:.1f} GiB",
+        f"{worker.tokens:,} tokens a micro-batch: about {found['worker']:.1f} GiB",
         "  " + ", ".join(f"{name} {size:.2f}" for name, size in parts.items()),
     ]
     if deployed := {role: size / GIB for role, size in others.items() if role in config.deployed}:
         found["deployments"] = deployed
         sizes = ", ".join(f"{role} {size:.1f}" for role, size in deployed.items())
         lines.append(f"  and for each replica, in GiB: {sizes}")
-    if device.room and not _fits(worker):
+    if device.capacity and not _fits(worker):
         found["suggestion"] = keys = _smallest_change(worker)
         flags = " ".join(f"--{key} {str(value).lower()}" for key, value in (keys or {}).items())
         advice = (
@@ -63,25 +63,28 @@ def estimate_memory(
             if keys
             else "Lower `cutoff_len`, add workers, or use a plain LoRA in 4 bits."
         )
-        lines.append(f"  That will not fit in {device.room / GIB:.1f} GiB. {advice}")
+        lines.append(f"  That will not fit in {device.capacity / GIB:.1f} GiB. {advice}")
     return found, lines
 
 
-def _other_model(source: ModelSource, role: str, device: Device, load: Load) -> float:
-    if not (shape := Shape.of(source.base_config, has_head=role not in ("reward", "critic"))):
+def _other_model(source: ModelSource, role: str, device: Device, load: Workload) -> float:
+    if not (shape := ModelShape.of(source.base_config, has_head=role not in ("reward", "critic"))):
         return 0.0
     return deployment_bytes(shape, stored_bits(source), device, load.step * (role == "policy"))
 
 
-def _fits(worker: Worker) -> bool:
-    return sum(worker.need()) <= _USABLE * (worker.device.room or 0)
+def _fits(worker: WorkerEstimate) -> bool:
+    return sum(worker.footprint()) <= _USABLE * (worker.device.capacity or 0)
 
 
-def _smallest_change(worker: Worker) -> Keys | None:
-    """Those that leave the result as it is come first: each alone, then more and more of them."""
+def _smallest_change(worker: WorkerEstimate) -> Keys | None:
+    """Settings with which the run would fit, or None.
+
+    Those that leave the result as it is are tried first: each alone, then more and more of them.
+    """
     config = worker.config
     exact: list[Keys] = []
-    if not worker.recomputes:
+    if not worker.uses_checkpointing:
         exact.append({"gradient_checkpointing": True})
     if worker.device.workers > 1 and not (worker.bits or config.needs_whole_state):
         exact.append({"deepspeed": "zero3"})
@@ -89,23 +92,23 @@ def _smallest_change(worker: Worker) -> Keys | None:
     smaller = lighter | {"quantization_bit": 4}
     if zero_stage(config) == 3:
         smaller["deepspeed"] = "zero2"
-    recomputing = {} if worker.recomputes else exact[0]
-    changes = [{}, *exact, *accumulate(exact, operator.or_), lighter, recomputing | lighter]
-    for keys in (*changes, smaller, recomputing | smaller):
-        for tokens in _shorter_passes(worker):
+    checkpointing = {} if worker.uses_checkpointing else exact[0]
+    changes = [{}, *exact, *accumulate(exact, operator.or_), lighter, checkpointing | lighter]
+    for keys in (*changes, smaller, checkpointing | smaller):
+        for tokens in _smaller_micro_batches(worker):
             if _is_valid(changed := _changed(worker, keys | tokens)) and _fits(changed):
                 return keys | tokens
     return None
 
 
-def _is_valid(worker: Worker) -> bool:
+def _is_valid(worker: WorkerEstimate) -> bool:
     with suppress(UserError):
         check_training(worker.config)
         return True
     return False
 
 
-def _shorter_passes(worker: Worker) -> Iterator[Keys]:
+def _smaller_micro_batches(worker: WorkerEstimate) -> Iterator[Keys]:
     yield {}
     tokens = worker.tokens
     least = worker.load.longest_group // worker.config.cluster.sequence_parallel_size
@@ -114,7 +117,7 @@ def _shorter_passes(worker: Worker) -> Iterator[Keys]:
         yield {"max_tokens_per_pass": tokens}
 
 
-def _changed(worker: Worker, keys: Keys) -> Worker:
+def _changed(worker: WorkerEstimate, keys: Keys) -> WorkerEstimate:
     sections = {
         name: replace(section, **{key: keys[key] for key in keys.keys() & vars(section)})
         for name, section in vars(worker.config).items()

@@ -24,7 +24,7 @@ _VOCABULARY_LAYERS = {"embed_tokens", "lm_head", "wte", "word_embeddings"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     layers: int
     hidden: int
     queries: int  # the width of all heads together
@@ -37,7 +37,7 @@ class Shape:
     vocabulary_layers: int  # the embeddings, and a head that is not tied to them
 
     @classmethod
-    def of(cls, config: dict[str, Any], has_head: bool = True) -> "Shape | None":
+    def of(cls, config: dict[str, Any], has_head: bool = True) -> "ModelShape | None":
         """None if the config does not use the usual names."""
 
         def first(*names: str, otherwise: Any = None) -> Any:
@@ -71,12 +71,12 @@ class Shape:
 
     @property
     def weights(self) -> int:
-        """Without norms and biases, which are a thousandth or less."""
+        """The parameter count without norms and biases, which are a thousandth or less."""
         return self.layers * self._per_layer(("all",)) + self._embeddings * self.vocabulary_layers
 
     @property
     def quantizable(self) -> int:
-        """bitsandbytes leaves embeddings and stacks of experts as they are."""
+        """The weights that bitsandbytes quantises: not embeddings or stacks of experts."""
         return self.layers * self._per_layer(("all",) if self.experts == 1 else _ATTENTION)
 
     def trainable(self, tuning: TuningSettings) -> int:
@@ -109,7 +109,7 @@ class Shape:
         return sum(copies * m * n for copies, m, n in self._matrices(names))
 
     def _matrices(self, names: tuple[str, ...]) -> list[tuple[int, int, int]]:
-        """The copies, rows and columns of those that the names stand for."""
+        """The copies, rows and columns of each matrix in a layer that the names stand for."""
         sizes = {
             "q_proj": (1, self.queries, self.hidden),
             "k_proj": (1, self.keys, self.hidden),

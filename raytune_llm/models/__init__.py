@@ -1,1 +1,1 @@
-"""Loading and saving models, and running them on flat batches."""
+"""Finding, loading and saving models, and running them on micro-batches."""

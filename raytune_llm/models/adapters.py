@@ -1,4 +1,4 @@
-"""Putting a stored adapter on a model. Every key must fit, where PEFT would only warn."""
+"""Attaching a stored adapter to a model. Every key must fit, where PEFT would only warn."""
 
 import copy
 from typing import Any
@@ -33,7 +33,8 @@ def keep_activation_dtype(network: Network) -> None:
 
 
 def attach(model: Any, adapter: Adapter, access: WeightAccess = DIRECT) -> Network:
-    repo, is_outline = adapter.repo, model.device.type == "meta"
+    """The model inside PEFT, with the adapter loaded. On a meta model it only checks the fit."""
+    repo, is_meta = adapter.repo, model.device.type == "meta"
     gains_head = not (model.can_generate() or adapter.scores)
     try:
         location = repo.location(weights=True)
@@ -48,8 +49,8 @@ def attach(model: Any, adapter: Adapter, access: WeightAccess = DIRECT) -> Netwo
         config.base_model_name_or_path = None  # PEFT fills in the model's
         if gains_head:
             stored = _without_output_layer(config, stored)
-        if is_outline and hasattr(config, "init_lora_weights"):
-            config.init_lora_weights = True  # the others read the weights
+        if is_meta and hasattr(config, "init_lora_weights"):
+            config.init_lora_weights = True  # other initialisations read the weights
         tables = [f"base_model.model.{name}." for name in vocabulary_layers(model)]
         network = peft.get_peft_model(model, config)
     except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
@@ -64,7 +65,7 @@ def attach(model: Any, adapter: Adapter, access: WeightAccess = DIRECT) -> Netwo
             expected[key] = own[key]
             network.changes_base = True
         if key in expected and "trainable_tokens" not in key and "lora_" not in key:
-            stored[key] = _with_later_rows(stored[key], expected[key])
+            stored[key] = _with_added_rows(stored[key], expected[key])
     shapes = [
         {key: access.shape(value) for key, value in keys.items()} for keys in (expected, stored)
     ]
@@ -73,13 +74,13 @@ def attach(model: Any, adapter: Adapter, access: WeightAccess = DIRECT) -> Netwo
             f"The adapter {repo} does not fit {model.name_or_path}. These weights are missing, "
             f"unknown or of another shape: {some_of(unmatched)}."
         )
-    if not is_outline:
+    if not is_meta:
         head = {"base_model.model.score.weight": model.score.weight.data} if gains_head else {}
         peft.set_peft_model_state_dict(network, stored | head)
     return network
 
 
-def _with_later_rows(stored: Tensor, current: Tensor) -> Tensor:
+def _with_added_rows(stored: Tensor, current: Tensor) -> Tensor:
     """Tokens may have been added since the adapter stored its embeddings or its head."""
     if stored.shape[1:] != current.shape[1:] or len(stored) >= len(current):
         return stored

@@ -1,8 +1,8 @@
-"""Attention over a flat batch, registered with transformers under the name `PACKED`.
+"""Attention over a packed batch, registered with transformers under the name `PACKED`.
 
 Each span attends to itself causally and to all of its prompt. On a GPU in 16 bits that is one
 call of the variable-length kernel, with the prompt's keys gathered in front of each span's.
-Elsewhere it is one call for each span.
+Elsewhere it is one call of `attend` for each span. The sampler shares `attend`.
 """
 
 import math
@@ -25,96 +25,97 @@ _BLOCK, _MOST_BLOCKS = 96, 8
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """How an architecture turns a query and its keys into weights."""
+    """How a layer turns a query and its keys into attention weights."""
 
     scale: float
-    window: int | None
+    window: int | None  # of sliding-window attention
     dropout: float
     softcap: float | None
-    sinks: Tensor | None  # [heads] a learned score that takes weight and has no value
+    sinks: Tensor | None  # [heads] attention sinks: learned logits that have no value
 
     @property
     def is_plain(self) -> bool:
+        """Whether SDPA can compute it."""
         return self.softcap is None and self.sinks is None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
-    """The queries are the last of the keys' positions."""
+def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Causal attention within one sequence. The queries are the last of the keys' positions."""
     queries, keys = query.shape[2], key.shape[2]
-    if scores.is_plain and queries == keys and keys <= (scores.window or keys):
-        return _attend_to_visible(query, key, value, scores, None)
+    if params.is_plain and queries == keys and keys <= (params.window or keys):
+        return _attend_to_visible(query, key, value, params, None)
     # A mask hides scores that are computed all the same. Blocks of queries skip most of those.
     blocks = min(max(queries // _BLOCK, 1), _MOST_BLOCKS) if query.is_cpu else 1
     outputs, end = [], keys - queries
     for block in query.tensor_split(blocks, 2):
         first, end = end, end + block.shape[2]
         visible = query.new_ones(end - first, end, dtype=torch.bool).tril(first)
-        if scores.window:
-            visible = visible.triu(first - scores.window + 1)
+        if params.window:
+            visible = visible.triu(first - params.window + 1)
         seen = (key, value) if end == keys else (key[:, :, :end], value[:, :, :end])
-        outputs.append(_attend_to_visible(block, *seen, scores, visible))
+        outputs.append(_attend_to_visible(block, *seen, params, visible))
     return torch.cat(outputs, 2) if blocks > 1 else outputs[0]
 
 
 def _attend_to_visible(
-    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, visible: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, visible: Tensor | None
 ) -> Tensor:
-    """Without `visible`, it is causal."""
-    if scores.is_plain:
+    """`visible` is a boolean mask. Without it, attention is causal."""
+    if params.is_plain:
         return F.scaled_dot_product_attention(
             query,
             key,
             value,
             visible,
-            scores.dropout,
+            params.dropout,
             is_causal=visible is None,
-            scale=scores.scale,
+            scale=params.scale,
             enable_gqa=True,
         )
-    return _attend_by_formula(query, key, value, scores, visible)
+    return _attend_eagerly(query, key, value, params, visible)
 
 
 def attend_from_last(
-    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, visible: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, visible: Tensor | None
 ) -> Tensor:
-    """One query in each row, as [rows, heads, head size], which sees all the row's visible keys."""
-    if not scores.is_plain:
-        return _attend_by_formula(query[:, :, None], key, value, scores, visible)[:, :, 0]
+    """Decoding: each row has one query, as [rows, heads, head size], which sees `visible` keys."""
+    if not params.is_plain:
+        return _attend_eagerly(query[:, :, None], key, value, params, visible)[:, :, 0]
     # The heads that share a key head pose as its queries, so its keys are read once.
     grouped = query.view(len(query), key.shape[1], -1, query.shape[2])
-    output = F.scaled_dot_product_attention(grouped, key, value, visible, scale=scores.scale)
+    output = F.scaled_dot_product_attention(grouped, key, value, visible, scale=params.scale)
     return output.flatten(1, 2)
 
 
-def _attend_by_formula(
-    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, visible: Tensor | None
+def _attend_eagerly(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, visible: Tensor | None
 ) -> Tensor:
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-    logits = (query @ key.mT).float() * scores.scale
-    if scores.softcap:
-        logits = scores.softcap * torch.tanh(logits / scores.softcap)
+    logits = (query @ key.mT).float() * params.scale
+    if params.softcap:
+        logits = params.softcap * torch.tanh(logits / params.softcap)
     if visible is not None:
         logits = logits.masked_fill(~visible, -torch.inf)
-    if scores.sinks is not None:
-        logits = torch.cat([logits, scores.sinks.view(1, -1, 1, 1).expand(*query.shape[:3], 1)], -1)
+    if params.sinks is not None:
+        logits = torch.cat([logits, params.sinks.view(1, -1, 1, 1).expand(*query.shape[:3], 1)], -1)
     weights = logits.softmax(-1)[..., : key.shape[2]].to(value.dtype)
-    return F.dropout(weights, scores.dropout) @ value
+    return F.dropout(weights, params.dropout) @ value
 
 
-PACKED = "raytune_llm_flat"
+PACKED = "raytune_llm_packed"
 
 
 class AttentionLayout(Protocol):
-    """It knows which keys each token of a flat batch sees. The sampler has one of its own."""
+    """Knows which keys each token of a packed batch sees. The sampler's reads its KV cache."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scores: "AttentionParams"
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class PackedLayout:
-    """A batch's spans, and the kernel's view of them, which is worked out once for all layers."""
+    """A batch's spans, and the kernel's indices for them, computed once for all layers."""
 
     spans: list[Span]
     device: torch.device
@@ -136,6 +137,7 @@ class PackedLayout:
 
     @cached_property
     def key_index(self) -> Tensor | None:
+        """Gathers each span's keys behind its prompt's. None if no span has a prompt."""
         if self.key_lengths == self.query_lengths:
             return None
         seen = (seen for span in self.spans for seen in self._seen_by(span))
@@ -149,11 +151,9 @@ class PackedLayout:
         longest = dict(sorted(zip(groups, self.key_lengths, strict=True)))
         return [longest[group] for group in groups]
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scores: "AttentionParams"
-    ) -> Tensor:
-        at_once = _suits_kernel(query, value, scores) and not self.is_shifted
-        return (_attend_at_once if at_once else _attend_by_span)(query, key, value, self, scores)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        at_once = _suits_kernel(query, value, params) and not self.is_shifted
+        return (_attend_at_once if at_once else _attend_by_span)(query, key, value, self, params)
 
     def _seen_by(self, span: Span) -> list[Span]:
         return [span] if span.prompt is None else [*self._seen_by(self.spans[span.prompt]), span]
@@ -167,7 +167,7 @@ def _window_as_mask(local_size: int | None = None, **_: Any) -> int | None:
     return local_size
 
 
-def _flat_attention(
+def _packed_attention(
     module: torch.nn.Module,
     query: Tensor,  # [1, heads, tokens, head size]
     key: Tensor,  # [1, key heads, tokens, head size]
@@ -181,19 +181,19 @@ def _flat_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    scores = AttentionParams(
+    params = AttentionParams(
         scaling or query.shape[-1] ** -0.5, attention_mask, dropout, softcap, s_aux
     )
-    return packed_layout.attend(query, key, value, scores), None
+    return packed_layout.attend(query, key, value, params), None
 
 
-def _suits_kernel(query: Tensor, value: Tensor, scores: AttentionParams) -> bool:
+def _suits_kernel(query: Tensor, value: Tensor, params: AttentionParams) -> bool:
     size = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype in (torch.bfloat16, torch.float16)
-        and scores.is_plain
-        and not scores.dropout
+        and params.is_plain
+        and not params.dropout
         and size == value.shape[-1]
         and size <= 256
         and size % 8 == 0
@@ -202,7 +202,7 @@ def _suits_kernel(query: Tensor, value: Tensor, scores: AttentionParams) -> bool
 
 
 def _attend_at_once(
-    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scores: AttentionParams
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, params: AttentionParams
 ) -> Tensor:
     def as_keys(states: Tensor) -> Tensor:
         states = states[0].transpose(0, 1)
@@ -219,15 +219,15 @@ def _attend_at_once(
         layout.offsets[1],
         max(layout.query_lengths),
         max(layout.key_lengths),
-        scale=scores.scale,
-        window_size=(scores.window - 1 if scores.window else -1, 0),
+        scale=params.scale,
+        window_size=(params.window - 1 if params.window else -1, 0),
     )
     assert isinstance(output, Tensor)
     return output[None]
 
 
 def _attend_by_span(
-    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, scores: AttentionParams
+    query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, params: AttentionParams
 ) -> Tensor:
     # On a CPU, the backward pass of SDPA is faster in fp32 than in 16 bits.
     dtype = query.dtype if query.is_cuda else torch.float32
@@ -241,14 +241,14 @@ def _attend_by_span(
             k, v = (torch.cat(parts, 2) for parts in zip(seen[span.prompt], (k, v), strict=True))
         seen.append((k, v))
         if layout.is_shifted:
-            outputs.append(_attend_shifted(q, k, v, scores, layout.row_lengths[number]))
+            outputs.append(_attend_shifted(q, k, v, params, layout.row_lengths[number]))
         else:
-            outputs.append(attend(q, k, v, scores))
+            outputs.append(attend(q, k, v, params))
     return torch.cat([output.transpose(1, 2) for output in outputs], 1).to(query.dtype)
 
 
 def _attend_shifted(
-    query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams, row: int
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, row: int
 ) -> Tensor:
     """S2-Attn: a token sees only its quarter of the row. For half of the heads the quarters are
     moved by half their size, and the two ends stay apart, where LongLoRA joins them."""
@@ -257,7 +257,7 @@ def _attend_shifted(
     key, value = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (key, value))
     halves = []
     for some, shift in ((slice(heads // 2), 0), (slice(heads // 2, None), size // 2)):
-        own = replace(scores, sinks=None if scores.sinks is None else scores.sinks[some])
+        own = replace(params, sinks=None if params.sinks is None else params.sinks[some])
         blocks = []
         for start in range(first - (first + shift) % size, keys, size):
             seen = slice(max(start, 0), start + size)
@@ -269,5 +269,5 @@ def _attend_shifted(
     return torch.cat(halves, 1)
 
 
-AttentionInterface.register(PACKED, _flat_attention)
+AttentionInterface.register(PACKED, _packed_attention)
 AttentionMaskInterface.register(PACKED, _window_as_mask)

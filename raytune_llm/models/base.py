@@ -1,4 +1,4 @@
-"""Loading a transformers model, without any adapter."""
+"""Loading a base model with transformers, without any adapter."""
 
 import copy
 import os
@@ -18,7 +18,7 @@ from raytune_llm.models.find import require_packages
 from raytune_llm.models.hardware import kept_by_transformers
 from raytune_llm.models.quantization import dequantize, keep_differentiable, quantization_config
 from raytune_llm.models.source import ModelSource
-from raytune_llm.models.vocabulary import make_room
+from raytune_llm.models.vocabulary import grow_embeddings
 
 # gptqmodel's faster kernels pass no gradient, or stop passing it after an evaluation.
 _DIFFERENTIABLE = {"gptq": "torch", "awq": "torch_awq"}
@@ -64,7 +64,10 @@ def load_base(
     spread: bool = False,
     access: WeightAccess = DIRECT,
 ) -> Any:
-    """Quantised weights go straight to `device`, spread ones to all GPUs, others to the CPU."""
+    """A language model, or with `labels` a sequence classifier.
+
+    With `spread` its weights go to all GPUs. Else quantised ones go to `device`, others to the CPU.
+    """
     require_packages(source)
     options = source.base.options
     quantization, read_as = source.quantization or source.dequantized, dtype
@@ -103,18 +106,18 @@ def load_base(
     if source.dequantized:
         model = dequantize(model, dtype)
     if quantization:
-        # The rest are views of the files, and would keep all that was read of them in memory.
+        # Unquantised weights are views of the files, and would keep all of those in memory.
         for weight in filter(torch.is_floating_point, model.parameters()):
             weight.data = weight.data.to(dtype if dtype == torch.float32 else None, copy=True)
     keep_differentiable(model)
-    make_room(model, source)
+    grow_embeddings(model, source)
     return model
 
 
 def load_meta_model(source: ModelSource, labels: int | None) -> Any:
-    """The model's modules and shapes, with no weights."""
+    """The model on the meta device: its modules and shapes, with no weights."""
     model = _on_meta(source, labels)
-    make_room(model, source)
+    grow_embeddings(model, source)
     return model
 
 
@@ -150,7 +153,7 @@ def _config(source: ModelSource, labels: int | None) -> Any:
 
 
 def read_value_head(source: ModelSource) -> tuple[torch.Tensor, float]:
-    """Its weight and its bias."""
+    """The weight and bias of a LLaMA-Factory reward model's head, which has a file of its own."""
     assert source.value_head is not None
     repo, name = source.value_head
     try:
@@ -165,13 +168,18 @@ def read_value_head(source: ModelSource) -> tuple[torch.Tensor, float]:
     return weight, bias
 
 
-def leaves_base_alone(source: ModelSource, tuning: TuningSettings) -> bool:
-    """A merge, a stored embedding and some ways to start a LoRA write to the base's weights."""
+def leaves_base_unchanged(source: ModelSource, tuning: TuningSettings) -> bool:
+    """Whether a run leaves the base's weights unchanged, so that `BaseModelCache` may share them.
+
+    A merge, a stored embedding and some LoRA initialisations write to them.
+    """
     is_plain = tuning.init_lora_weights in ("default", "gaussian") and not tuning.peft_config
     return tuning.makes_adapter and is_plain and not (source.adapters or tuning.add_tokens)
 
 
 class BaseModelCache:
+    """Keeps one base model loaded, for consecutive runs that each train an adapter on it."""
+
     def __init__(self) -> None:
         self._arguments: tuple[Any, ...] | None = None
         self._model: Any = None
@@ -179,7 +187,7 @@ class BaseModelCache:
     def load(
         self, source: ModelSource, labels: int | None, dtype: Any, device: torch.device
     ) -> Any:
-        """New modules around the same weights."""
+        """As `load_base`, but the new modules share the cached decoder's weights."""
         if self._arguments != (arguments := (source, labels, dtype, device)):
             self.forget()
             self._model, self._arguments = load_base(*arguments), arguments

@@ -4,7 +4,10 @@ from raytune_llm.config.train_config import TrainConfig
 
 
 def micro_batch_tokens(is_gpu: bool, config: TrainConfig | None = None) -> int:
-    """Enough to keep the device busy. More would cost memory and gain no speed."""
+    """The token budget of a micro-batch.
+
+    By default it is just enough to keep the device busy: more would cost memory and gain no speed.
+    """
     enough = 16384 if is_gpu else 1024
     if config is None:
         return enough
@@ -13,5 +16,5 @@ def micro_batch_tokens(is_gpu: bool, config: TrainConfig | None = None) -> int:
 
 
 def logit_rows(vocabulary: int, is_gpu: bool) -> int:
-    """The positions whose logits exist at once. Products with fewer than 64 rows are slow."""
+    """How many positions make one chunk of logits. A matmul with fewer than 64 rows is slow."""
     return max((2**28 if is_gpu else 2**23) // vocabulary, 64)

@@ -1,4 +1,8 @@
-"""Running a model's decoder on a batch: flat where that is right, else as plain rows."""
+"""Running a model's decoder on a batch: packed where that gives the same states, else padded.
+
+At load, a few tokens go through packed attention and through the model's own. A model whose
+outputs differ, or that is known to mix tokens outside attention, runs on padded rows.
+"""
 
 import logging
 from contextlib import ExitStack, nullcontext
@@ -15,7 +19,7 @@ from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import first_line
 from raytune_llm.models.attention import PACKED, PackedLayout
-from raytune_llm.models.batch import Batch, MicroBatcher, Span, make_batch, shorten
+from raytune_llm.models.batch import Batch, MicroBatcher, Span, make_batch, share_prefix
 from raytune_llm.models.hardware import to_device, tolerance
 from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL
@@ -24,27 +28,28 @@ log = logging.getLogger(__name__)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
-
 DEFAULT_FORWARD = ForwardSettings()
 
 
 class Hidden(NamedTuple):
     states: Tensor  # [tokens, hidden], of the last layer
-    balance: Tensor | None = None  # a mixture of experts' weighted balancing loss, in training
+    router_loss: Tensor | None = None  # the experts' weighted load-balancing loss, in training
 
 
 class Decoder:
+    """Computes a batch's last hidden states. It does not own the model's weights."""
+
     def __init__(self, model: Any, settings: ForwardSettings = DEFAULT_FORWARD) -> None:
         self._decoder = model.base_model
         self.sequence_parallel = NO_SEQUENCE_PARALLEL
         self.rope = RowRope(model)
-        obstacle = _known_obstacle(model) or self._try_flat(model)
+        obstacle = _known_obstacle(model) or self._try_packed(model)
         self.is_packed = obstacle is None
         name = model.config.model_type
         if obstacle:
-            log.warning("%s runs on plain, padded rows, which is slower: %s.", name, obstacle)
+            log.warning("%s runs on padded rows, which is slower: %s.", name, obstacle)
         if obstacle and settings.shift_attn:
-            log.warning("`shift_attn` has no effect on plain rows.")
+            log.warning("`shift_attn` has no effect on padded rows.")
         if (
             settings.router_aux_loss_coef
             and "router_logits" not in self._decoder.can_record_outputs
@@ -53,61 +58,55 @@ class Decoder:
                 "`router_aux_loss_coef` has no effect, because %s reports no routing.", name
             )
             settings = replace(settings, router_aux_loss_coef=0.0)
-        self._in_training = settings
+        self._training_settings = settings
 
-    def laid_out(self, batch: Batch) -> Batch:
-        """The batch to call it with. Rows whose RoPE differs cannot share their prompt's states."""
+    def runnable(self, batch: Batch) -> Batch:
+        """The batch to call this with: completions whose RoPE differs each get their own prompt."""
         groups = MicroBatcher(False, self.rope.are_alike).split_unshared(batch.groups)
         return batch if len(groups) == len(batch.groups) else make_batch(groups, batch.ids.device)
 
     def __call__(self, batch: Batch, training: bool = False) -> Hidden:
-        return (self._flat if self.is_packed else self._plain)(
-            batch, self._in_training if training else DEFAULT_FORWARD
-        )
+        run = self._packed if self.is_packed else self._padded
+        return run(batch, self._training_settings if training else DEFAULT_FORWARD)
 
-    def _flat(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
+    def _packed(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
         if not self.rope.are_alike(lengths := [group.length for group in batch.groups]):
             sizes = torch.tensor([group.size for group in batch.groups])
             of_tokens = torch.tensor(self.rope.longest_alike(lengths)).repeat_interleave(sizes)
-            with self.rope.by_length(
-                self.sequence_parallel.own_tokens(of_tokens)[None].clamp(min=1)
-            ):
-                return self._of_spans(batch.ids, batch.positions, batch.spans, settings)
-        # With these, what a token becomes depends on the row that it is in.
+            local = self.sequence_parallel.local_tokens(of_tokens)
+            with self.rope.by_length(local[None].clamp(min=1)):
+                return self._run_spans(batch.ids, batch.positions, batch.spans, settings)
+        # Under these settings a token's state depends on its whole row, so no prefix is shared.
         is_by_row = settings.shift_attn or settings.neftune_noise_alpha
-        if is_by_row or settings.router_aux_loss_coef or not (short := shorten(batch)):
-            return self._of_spans(batch.ids, batch.positions, batch.spans, settings)
-        ids, positions = batch.ids[short.kept], batch.positions[short.kept]
-        states = self._of_spans(ids, positions, short.spans, settings).states
-        return Hidden(states.index_select(0, short.places.to(states.device)))
+        if is_by_row or settings.router_aux_loss_coef or not (shared := share_prefix(batch)):
+            return self._run_spans(batch.ids, batch.positions, batch.spans, settings)
+        ids, positions = batch.ids[shared.kept], batch.positions[shared.kept]
+        states = self._run_spans(ids, positions, shared.spans, settings).states
+        return Hidden(states.index_select(0, shared.places.to(states.device)))
 
-    def _of_spans(
+    def _run_spans(
         self, ids: Tensor, positions: Tensor, spans: list[Span], settings: ForwardSettings
     ) -> Hidden:
-        layout, sequence_parallel = (
-            PackedLayout(spans, ids.device, settings.shift_attn),
-            self.sequence_parallel,
-        )
+        layout = PackedLayout(spans, ids.device, settings.shift_attn)
+        parallel = self.sequence_parallel
         lengths = None
         if settings.neftune_noise_alpha:
             lengths = torch.tensor(layout.row_lengths)
             lengths = lengths.repeat_interleave(torch.tensor(layout.query_lengths))
-            lengths = to_device(
-                sequence_parallel.own_tokens(lengths).clamp(min=1)[None], ids.device
-            )
-        own = sequence_parallel.own_tokens(ids)[None]
-        states, balance = self._decode(
+            lengths = to_device(parallel.local_tokens(lengths).clamp(min=1)[None], ids.device)
+        own = parallel.local_tokens(ids)[None]
+        states, router_loss = self._decode(
             settings,
             lengths,
             input_ids=own,
-            position_ids=sequence_parallel.own_tokens(positions)[None],
+            position_ids=parallel.local_tokens(positions)[None],
             # Without one, transformers searches the positions for rows, and waits for the GPU.
             attention_mask=torch.ones_like(own, dtype=torch.bool),
-            packed_layout=sequence_parallel.attending(layout, len(ids)),
+            packed_layout=parallel.layout_for(layout, len(ids)),
         )
-        return Hidden(sequence_parallel.all_tokens(states[0], len(ids)), balance)
+        return Hidden(parallel.all_tokens(states[0], len(ids)), router_loss)
 
-    def _plain(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
+    def _padded(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
         rows: list[Tensor] = []
         row_of_token: list[int] = []
         for group in batch.groups:
@@ -120,71 +119,69 @@ class Decoder:
         lengths = list(map(len, rows))
         by_length = self.rope.by_length(torch.tensor(self.rope.longest_alike(lengths))[:, None])
         with nullcontext() if self.rope.are_alike(lengths) else by_length:
-            states, balance = self._decode(
+            states, router_loss = self._decode(
                 settings,
                 mask.sum(1, keepdim=True),
                 input_ids=padded.clamp(min=0),
                 attention_mask=mask,
             )
         at = to_device(row_of_token, states.device), batch.positions.to(states.device)
-        return Hidden(states[at], balance)
+        return Hidden(states[at], router_loss)
 
     def _decode(self, settings: ForwardSettings, lengths: Tensor | None, **inputs: Any) -> Hidden:
-        """`lengths` gives each token the length of its row."""
+        """`lengths` gives each token the length of its row, for NEFTune."""
         if settings.router_aux_loss_coef:
             inputs["output_router_logits"] = True
         with ExitStack() as hooks:
             if settings.neftune_noise_alpha and lengths is not None:
-                noise = partial(_with_noise, settings.neftune_noise_alpha, lengths)
+                noise = partial(_add_noise, settings.neftune_noise_alpha, lengths)
                 hooks.enter_context(
                     self._decoder.get_input_embeddings().register_forward_hook(noise)
                 )
             output = self._decoder(use_cache=False, **inputs)
         if not settings.router_aux_loss_coef:
             return Hidden(output.last_hidden_state)
-        experts, chosen = (
-            output.router_logits[0].shape[-1],
-            self._decoder.config.num_experts_per_tok,
-        )
+        experts = output.router_logits[0].shape[-1]
+        chosen = self._decoder.config.num_experts_per_tok
         loss = load_balancing_loss_func(
             output.router_logits, experts, chosen, inputs["attention_mask"]
         )
         return Hidden(output.last_hidden_state, settings.router_aux_loss_coef * loss)
 
     @torch.no_grad()
-    def _try_flat(self, model: Any) -> str | None:
-        """Switch to flat attention, unless a few tokens then come out differently."""
-        if model.config._attn_implementation == PACKED:  # a teacher that both reads and samples
+    def _try_packed(self, model: Any) -> str | None:
+        """Switch to packed attention, or return why not: a few tokens must come out the same."""
+        if model.config._attn_implementation == PACKED:  # a teacher both scores and samples
             return None
         completions = [Completion.trained([11, 12]), Completion.trained([13, 14, 15])]
         groups = [Group([3, 4, 5], completions[:1]), Group([6, 7, 8, 9], completions)]
         batch = make_batch(groups, model.device)
         model.own_attention = model.config._attn_implementation
-        expected = self._plain(batch).states.float()
+        expected = self._padded(batch).states.float()
 
         model.set_attn_implementation(PACKED)
         try:
-            error = (self._flat(batch).states - expected).norm(dim=-1) / expected.norm(dim=-1)
+            error = (self._packed(batch).states - expected).norm(dim=-1) / expected.norm(dim=-1)
         except (TypeError, AttributeError, RuntimeError) as failure:
-            obstacle = f"its attention does not take flat batches ({first_line(failure)})"
+            obstacle = f"its attention does not take packed batches ({first_line(failure)})"
         else:
             # The median, because rounding can send a token to another expert.
             if error[groups[0].size :].median() <= tolerance(model.dtype):
                 return None
-            obstacle = "flat batches change its outputs"
+            obstacle = "packed batches change its outputs"
         model.set_attn_implementation(model.own_attention)
         return obstacle
 
 
-def _with_noise(alpha: float, lengths: Tensor, layer: Any, ids: Any, embedded: Tensor) -> Tensor:
-    """NEFTune. A row's own length sets the size of its noise, whatever shares its pass."""
+def _add_noise(alpha: float, lengths: Tensor, layer: Any, ids: Any, embedded: Tensor) -> Tensor:
+    """NEFTune. A row's own length scales its noise, whatever else is in the micro-batch."""
     size = alpha / (lengths.to(embedded.device)[..., None] * embedded.shape[-1]).sqrt()
     return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size).to(embedded.dtype)
 
 
 def _known_obstacle(model: Any) -> str | None:
     config = model.config.get_text_config()
-    if reason := getattr(model, "reason_for_rows", None):
+    if reason := getattr(model, "padded_because", None):
         return reason
     if not model.is_backend_compatible() or getattr(config, "alibi", False):
         return "its attention cannot be replaced"

@@ -1,4 +1,4 @@
-"""`raytune-llm export`: a folder that plain transformers loads, compared with its source."""
+"""`raytune-llm export`: merge adapters into a plain transformers model, and check its logits."""
 
 import logging
 import shutil
@@ -30,19 +30,21 @@ from raytune_llm.storage.location import Location
 log = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_MOST_LOST = 0.03  # of the update's effect on the logits, for the base's dtype to be kept
-_TALK = [
+_MAX_ROUNDING_LOSS = 0.03  # of the update's effect on the logits, for the base's dtype to be kept
+_CONVERSATION = [
     {"role": "user", "content": "Who are you, and what is 17 + 25?"},
     {"role": "assistant", "content": "I am a language model. The sum is 42."},
 ]
 
 
 class _Merge(NamedTuple):
+    """What the saved model is checked against."""
+
     expected: Tensor  # the logits of the base with its adapters
     effect: float  # how far those adapters move them
-    update: float  # the same, or less if the last adapter moves them less
+    update: float  # the smaller of that and how far the last adapter alone moves them
     dtype: torch.dtype
-    is_widened: bool  # to float32, which the base is not stored in
+    is_upcast: bool  # whether it was saved in float32, which the base is not stored in
 
 
 def export_model(config: ExportConfig) -> dict[str, float]:
@@ -57,17 +59,17 @@ def export_model(config: ExportConfig) -> dict[str, float]:
     source = trained.for_merging()
     template = load_template(source.tokenizer, config.chat)
 
-    with _appearing_whole(folder) as draft:
+    with _staged(folder) as staging:
         upload = None
         if settings.push_to_hub and settings.hub_model_id:
             upload = Upload(
                 settings.hub_model_id, settings.hub_private_repo, config.model.hf_hub_token
             )
         ids = _probe(template, source)
-        merge = _merge(source, template, ids, draft, settings.export_size)
-        found = _logits(_load(find_model(config.model.of_another(str(draft))), merge.dtype), ids)
+        merge = _merge(source, template, ids, staging, settings.export_size)
+        found = _logits(_load(find_model(config.model.of_another(str(staging))), merge.dtype), ids)
         gaps = {"gap": _gap(found, merge.expected), "adapter_effect": merge.effect}
-        _judge(found, merge)
+        _check_logits(found, merge)
         if trained.quantization:
             model = with_adapters(_load(trained, merge.dtype), trained.adapters, keep_last=True)
             gaps["gap_to_quantized"] = _gap(found, _logits(model, ids))
@@ -75,7 +77,7 @@ def export_model(config: ExportConfig) -> dict[str, float]:
         card = model_card(
             folder.last_part, source.base, "transformers", filter(None, [source.stage]), text, gaps
         )
-        (draft / "README.md").write_text(card, encoding="utf-8")
+        (staging / "README.md").write_text(card, encoding="utf-8")
     log.info("%s\nSaved to %s.", text, folder)
     if upload:
         upload.send(Path(folder.name))
@@ -84,10 +86,10 @@ def export_model(config: ExportConfig) -> dict[str, float]:
 
 
 def _probe(template: ChatTemplate, source: ModelSource) -> Tensor:
-    """A short talk, and the vocabulary's last token, which is where a new one would be."""
+    """A short conversation, and the vocabulary's last token, which is where a new one would be."""
     last = template.tokenizer.get_vocab_size() - 1
     known = source.base_config["vocab_size"] > last or source.tokenizer.repo != source.base
-    return torch.tensor([[last] * known + template.encode(template.render(_TALK))[-63:]])
+    return torch.tensor([[last] * known + template.encode(template.render(_CONVERSATION))[-63:]])
 
 
 def _load(source: ModelSource, dtype: torch.dtype) -> Any:
@@ -105,7 +107,7 @@ def _merge(
     if source.stored_quantization:
         model = dequantize(model)
     keep_in_fp32(model, find_fp32(source, source.labels, dtype))
-    _require_room(model, dtype, folder)
+    _require_disk_space(model, dtype, folder)
 
     before = before_last = _logits(model, ids)
     if earlier := source.adapters[:-1]:
@@ -115,20 +117,22 @@ def _merge(
         model = model.merge_and_unload()
     effect = _gap(expected, before)
     update = min(effect, _gap(expected, before_last))  # a short last stage counts by itself
-    is_fine = chooses and _gap(_logits(model, ids, dtype), expected) > _MOST_LOST * update
-    widens = is_fine and dtype != torch.float32
-    dtype = torch.float32 if widens else dtype
+    loses_update = (
+        chooses and _gap(_logits(model, ids, dtype), expected) > _MAX_ROUNDING_LOSS * update
+    )
+    upcasts = loses_update and dtype != torch.float32
+    dtype = torch.float32 if upcasts else dtype
 
     model = cast(model.requires_grad_(False), Hardware(_CPU, dtype))
     saver = Saver(model, source, template, source.stage)
     saver.save(saver.frozen_weights(), folder, max_shard_size=int(shard_gb * 1e9))
-    keeps = widens or (source.holds_fine_update and dtype == torch.float32)
+    keeps = upcasts or (source.holds_fine_update and dtype == torch.float32)
     Origin(source.stage, holds_fine_update=keeps).write(folder)
-    return _Merge(expected, effect, update, dtype, widens)
+    return _Merge(expected, effect, update, dtype, upcasts)
 
 
-def _require_room(model: Any, dtype: torch.dtype, folder: Path) -> None:
-    """For the least that the weights will take."""
+def _require_disk_space(model: Any, dtype: torch.dtype, folder: Path) -> None:
+    """Fail early if the disk cannot hold even the weights."""
     needed, free = model.num_parameters() * dtype.itemsize, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
@@ -139,13 +143,13 @@ def _require_room(model: Any, dtype: torch.dtype, folder: Path) -> None:
 
 @torch.no_grad()
 def _logits(model: Any, ids: Tensor, rounded_to: torch.dtype | None = None) -> Tensor:
-    """In fp32 arithmetic, so that only the weights can differ. A layer is widened while it runs."""
+    """Computed in fp32, so that only the weights can differ. A layer is upcast while it runs."""
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     inside = {id(weight) for layer in layers for weight in layer.parameters()}
     kept = set(map(id, fp32_weights(model).values()))
 
     @contextmanager
-    def widened(weights: Iterable[Tensor]) -> Iterator[None]:
+    def upcast(weights: Iterable[Tensor]) -> Iterator[None]:
         narrow = [(weight, weight.data) for weight in weights if weight.is_floating_point()]
         for weight, stored in narrow:
             is_rounded = rounded_to is not None and id(weight) not in kept
@@ -155,13 +159,13 @@ def _logits(model: Any, ids: Tensor, rounded_to: torch.dtype | None = None) -> T
             weight.data = stored
 
     with ExitStack() as running, ExitStack() as stack:
-        stack.enter_context(widened(w for w in model.parameters() if id(w) not in inside))
+        stack.enter_context(upcast(w for w in model.parameters() if id(w) not in inside))
 
-        def widen(layer: Any, _: Any) -> None:
-            running.enter_context(widened(layer.parameters()))
+        def upcast_layer(layer: Any, _: Any) -> None:
+            running.enter_context(upcast(layer.parameters()))
 
         for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(widen))
+            stack.enter_context(layer.register_forward_pre_hook(upcast_layer))
             stack.enter_context(layer.register_forward_hook(lambda *_: running.close()))
         return model.eval()(input_ids=ids).logits
 
@@ -170,7 +174,7 @@ def _gap(first: Tensor, second: Tensor) -> float:
     return float((first - second).abs().max())
 
 
-def _judge(found: Tensor, merge: _Merge) -> None:
+def _check_logits(found: Tensor, merge: _Merge) -> None:
     gap = _gap(found, merge.expected)
     relative = float((found - merge.expected).norm() / merge.expected.norm())
     # A reward can lie near 0, where a relative gap says nothing.
@@ -195,7 +199,7 @@ def _describe(source: ModelSource, gaps: dict[str, float], merge: _Merge) -> str
         ]
     if "gap_to_quantized" in gaps:
         lines.append(f"They are within {gaps['gap_to_quantized']:.2g} of the quantised model's.")
-    if merge.is_widened:
+    if merge.is_upcast:
         lines.append(
             f"The weights are in float32, because {source.stored_dtype} would round away part of "
             "the update. Load them as they are."
@@ -206,13 +210,13 @@ def _describe(source: ModelSource, gaps: dict[str, float], merge: _Merge) -> str
 
 
 @contextmanager
-def _appearing_whole(folder: Location) -> Iterator[Path]:
-    """A target that cannot be written fails on entering."""
+def _staged(folder: Location) -> Iterator[Path]:
+    """A staging folder that becomes `folder` at the end. An unwritable target fails on entering."""
     if folder.contents() or folder.read(0, 1):
         raise UserError(f"`export_dir` {folder} is not empty. Choose a new folder.")
-    if not folder.is_local:  # its draft is on this disk
+    if not folder.is_local:  # its staging folder is on this disk
         (folder / ORIGIN_FILE).write(b"")
         (folder / ORIGIN_FILE).remove()
     target = Location(str(Path(folder.name).resolve())) if folder.is_local else folder
-    with target.creating(last=MARKS_OF_A_MODEL) as draft:
-        yield draft
+    with target.creating(last=MARKS_OF_A_MODEL) as staging:
+        yield staging

@@ -1,4 +1,4 @@
-"""From a name or a folder to the model that it stands for. No weights are read."""
+"""Resolving a model's name and settings to a `ModelSource`. No weights are read."""
 
 import logging
 import math
@@ -53,7 +53,7 @@ def with_adapter_named(source: ModelSource, name: str) -> ModelSource:
 
 
 def find_reference_model(given: ReferenceSettings, policy: ModelSource) -> ModelSource:
-    """Without `ref_model`, its adapters go on the policy's base."""
+    """Without `ref_model`, `ref_model_adapters` go on the policy's base."""
     name, revision = (
         (given.ref_model, None) if given.ref_model else (policy.base.name, policy.base.revision)
     )
@@ -84,7 +84,10 @@ def find_reward_model(settings: ModelSettings) -> ModelSource:
 
 
 def with_value_head(source: ModelSource) -> ModelSource:
-    """Only where a reward model is wanted: LLaMA-Factory's PPO leaves one in a policy too."""
+    """Use LLaMA-Factory's value head, if there is one.
+
+    Call this only where a reward model is wanted: its PPO leaves such a file in a policy too.
+    """
     if source.labels:
         return source
     repo = source.adapters[-1].repo if source.adapters else source.base
@@ -193,7 +196,10 @@ def _origin(repo: Repo) -> Origin:
 
 
 def with_rope_scaling(source: ModelSource, length: int | None = None) -> ModelSource:
-    """Long enough for `length` tokens. For inference: as it was trained, else twice as long."""
+    """Apply `rope_scaling` as changes to the config, so that the model takes `length` tokens.
+
+    Inference gives no `length`. A model then keeps any scaling that it has, or else doubles.
+    """
     if (kind := source.settings.rope_scaling) is None:
         return source
     stored = source.base_config.get("rope_parameters") or {}

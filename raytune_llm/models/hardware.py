@@ -1,4 +1,4 @@
-"""Where a model runs, and in which arithmetic."""
+"""Where a model runs, and in which precision."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from raytune_llm.models.budgets import micro_batch_tokens
 class Hardware:
     device: torch.device
     dtype: torch.dtype
-    gpus: float = 1  # how much of the visible GPUs is ours; a frozen model is spread over several
+    gpus: float = 1  # this process's share of the GPUs; above 1, a frozen model is spread out
 
     @classmethod
     def detect(cls, dtype: DtypeName = "auto", *, gpu: bool | None = None) -> "Hardware":
@@ -39,7 +39,7 @@ class Hardware:
 def to_device(
     values: Sequence[Any] | Tensor, device: torch.device, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """Send values from the host. A plain copy would wait for all the work that a GPU has queued."""
+    """Copy host values to the device. A plain copy would wait for all queued GPU work."""
     tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
     if device.type == "cuda":
         tensor = tensor.pin_memory()  # torch does not reuse this memory until the copy is done
@@ -54,7 +54,7 @@ def _has_bfloat16(device: torch.device) -> bool:
 
 
 def kept_by_transformers(meta_model: Any) -> dict[str, Tensor]:
-    """The parameters and buffers that a 16-bit model lists as float32, or creates so."""
+    """The tensors that stay float32 in a 16-bit model, such as DeepSeek's routers."""
     globs = set(meta_model._keep_in_fp32_modules_strict or ())
     if meta_model.config.dtype == torch.float16:
         globs |= set(meta_model._keep_in_fp32_modules or ())
@@ -70,7 +70,7 @@ def kept_by_transformers(meta_model: Any) -> dict[str, Tensor]:
 
 
 def keep_in_fp32(model: nn.Module, names: Collection[str]) -> None:
-    """The mark is on the module that owns a weight, so it holds when PEFT wraps or copies that."""
+    """Mark weights for `cast` to spare. The mark is on their module, so PEFT's copies keep it."""
     for path, module in model.named_modules():
         own = module.named_parameters(path, recurse=False)
         if kept := {name.rpartition(".")[2] for name, _ in own if name in names}:
@@ -78,7 +78,7 @@ def keep_in_fp32(model: nn.Module, names: Collection[str]) -> None:
 
 
 def fp32_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Those that `keep_in_fp32` has marked, by their names in this model."""
+    """The weights that `keep_in_fp32` has marked, by their names in this model."""
     marked = {
         id(weight)
         for module in model.modules()
@@ -89,7 +89,7 @@ def fp32_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def cast(module: Any, hardware: Hardware) -> Any:
-    """Unlike `module.to(dtype)`, this spares the base's buffers, and the weights kept in fp32."""
+    """Move a model to the device and dtype, but spare its buffers and the weights kept in fp32."""
     kept = set(map(id, fp32_weights(module).values()))
     projections = (buffer for name, buffer in module.named_buffers() if ".vera_" in name)
     for weight in (*module.parameters(), *projections):
@@ -101,5 +101,5 @@ def cast(module: Any, hardware: Hardware) -> Any:
 
 
 def tolerance(dtype: torch.dtype) -> float:
-    """The relative gap that rounding explains, between two ways to run one model."""
+    """The relative error that rounding explains, between two ways to run one model."""
     return 1e-3 if dtype == torch.float32 else 0.08

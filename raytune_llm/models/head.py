@@ -17,10 +17,10 @@ from raytune_llm.models.vocabulary import is_partly_trained
 
 
 class OutputHead(nn.Module):
-    """It shares the weights of the model's own head.
+    """Computes with the weights of the model's own output layer.
 
-    Being one module with one call, it makes ZeRO-3 gather them once, however many chunks each
-    worker has.
+    It is one module with one call, so an engine that fetches a module's weights for each call
+    does so once on every worker, however many chunks each has.
     """
 
     def __init__(self, model: Any, temperature: float, entropy: bool = False) -> None:
@@ -47,47 +47,49 @@ class OutputHead(nn.Module):
         return any(weight.requires_grad for weight in self.parameters())
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Before the temperature, in fp32."""
+        """The model's logits in fp32, before the temperature is applied."""
         return self._logits(hidden, self._scale)
 
     def forward(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """[scored, hidden] and [scored], to each position's log-prob and mean logit, in fp32.
+        """Each position's log-prob and mean logit in fp32, from [scored, hidden] and [scored].
 
-        Without gradient, the entropy takes the mean's place if it was asked for.
+        Under `no_grad` with `gives_entropy`, the entropy replaces the mean logit.
         """
         rows = logit_rows(len(self.weight), hidden.is_cuda)
-        read: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = self._read
+        compute: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = self._log_probs
         if torch.is_grad_enabled():
-            recomputed = partial(checkpoint, self._read, use_reentrant=False)
-            read = recomputed if self.is_trained else self._read_with_slope
-        log_probs, means = zip(*map(read, hidden.split(rows), targets.split(rows)), strict=True)
+            recomputed = partial(checkpoint, self._log_probs, use_reentrant=False)
+            compute = recomputed if self.is_trained else self._log_probs_with_gradient
+        log_probs, means = zip(*map(compute, hidden.split(rows), targets.split(rows)), strict=True)
         return torch.cat(log_probs), torch.cat(means)
 
-    def _read_with_slope(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _log_probs_with_gradient(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """With a frozen head, the backward pass needs no logits.
 
-        A log-prob depends on one hidden state alone. Its slope there is taken now, while the logits
-        are at hand, which saves computing them again.
+        A log-prob depends on one hidden state alone. Its gradient is taken here, while the
+        logits are at hand, which saves computing them again.
         """
-        fixed = hidden.detach().requires_grad_()
-        logits = self._tempered(fixed)
+        detached = hidden.detach().requires_grad_()
+        logits = self._tempered_logits(detached)
         with torch.no_grad():
             at = torch.arange(len(targets), device=targets.device), targets
-            every = logits.log_softmax(-1)
-            log_probs = every[at]
-            errors = every.exp_()  # in place, where autograd would fill two more tables
-            errors[at] -= 1
-        (slope,) = torch.autograd.grad(logits, fixed, errors)
-        return log_probs - ((hidden - hidden.detach()) * slope).sum(-1), logits.detach().mean(-1)
+            all_log_probs = logits.log_softmax(-1)
+            log_probs = all_log_probs[at]
+            # In place, where autograd would allocate two more tensors of this size.
+            grad_logits = all_log_probs.exp_()
+            grad_logits[at] -= 1
+        (gradient,) = torch.autograd.grad(logits, detached, grad_logits)
+        return log_probs - ((hidden - hidden.detach()) * gradient).sum(-1), logits.detach().mean(-1)
 
-    def _read(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._tempered(hidden)
+    def _log_probs(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self._tempered_logits(hidden)
         if self.gives_entropy and not torch.is_grad_enabled():
-            every = logits.log_softmax(-1)
-            return every.gather(1, targets[:, None])[:, 0], -torch.linalg.vecdot(every.exp(), every)
+            all_log_probs = logits.log_softmax(-1)
+            entropy = -torch.linalg.vecdot(all_log_probs.exp(), all_log_probs)
+            return all_log_probs.gather(1, targets[:, None])[:, 0], entropy
         return -F.cross_entropy(logits, targets, reduction="none"), logits.detach().mean(-1)
 
-    def _tempered(self, hidden: Tensor) -> Tensor:
+    def _tempered_logits(self, hidden: Tensor) -> Tensor:
         logits = self.logits(hidden)
         return logits if self.temperature == 1 else logits / self.temperature
 

@@ -1,4 +1,4 @@
-"""A model's outputs as plain numbers, in the order of the groups that were given."""
+"""Forward passes without gradient, and their outputs as plain numbers for each completion."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -14,7 +14,7 @@ from raytune_llm.models.model import LanguageModel, Model, Outputs
 
 
 class CompletionOutputs(NamedTuple):
-    """The Outputs of one completion."""
+    """The `Outputs` of one completion, on the CPU. The lists have an item for each scored token."""
 
     log_probs: list[float]
     values: list[float]
@@ -25,7 +25,7 @@ class CompletionOutputs(NamedTuple):
 
 
 def split_outputs(outputs: Outputs, batch: Batch) -> list[list[CompletionOutputs]]:
-    """For each group, a CompletionOutputs for each completion."""
+    """A micro-batch's outputs, by group and then by completion."""
     lengths = batch.scored_lengths
 
     def by_completion(per_token: Tensor | None) -> Iterable[list[float]]:
@@ -40,22 +40,23 @@ def split_outputs(outputs: Outputs, batch: Batch) -> list[list[CompletionOutputs
     log_probs, values, entropy = map(
         by_completion, (outputs.log_probs, outputs.values, outputs.entropy)
     )
-    readings = map(CompletionOutputs, log_probs, values, scores, entropy, states)
-    return [[next(readings) for _ in group.completions] for group in batch.groups]
+    each_output = map(CompletionOutputs, log_probs, values, scores, entropy, states)
+    return [[next(each_output) for _ in group.completions] for group in batch.groups]
 
 
 def regroup(
     found: Mapping[int, list[CompletionOutputs]], groups: Sequence[Group]
 ) -> list[list[CompletionOutputs]]:
-    """From the readings of the groups' parts, by each part's index."""
-    readings = (reading for index in range(len(found)) for reading in found[index])
-    return [[next(readings) for _ in group.completions] for group in groups]
+    """Undo `split_unshared`: `found` holds the outputs of the groups' parts, by part index."""
+    each_output = (output for index in range(len(found)) for output in found[index])
+    return [[next(each_output) for _ in group.completions] for group in groups]
 
 
 @torch.no_grad()
 def infer(
     model: Model, groups: Sequence[Group], hardware: Hardware
 ) -> list[list[CompletionOutputs]]:
+    """Run groups through a model that has no engine, a micro-batch at a time."""
     found: dict[int, list[CompletionOutputs]] = {}
     parts = model.micro_batcher.split_unshared(groups)
     for indices in model.micro_batcher.assign(parts, hardware.micro_batch_tokens)[0]:
@@ -65,6 +66,8 @@ def infer(
 
 
 class Reference(Protocol):
+    """The frozen model that a policy is compared with, in this process or behind a deployment."""
+
     def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
         """The log-probs of each group's completions."""
 

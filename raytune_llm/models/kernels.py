@@ -1,4 +1,4 @@
-"""Other ways to compute the same model. One that cannot apply says so, and changes nothing."""
+"""Other kernels for the same model. An option that cannot apply warns, and changes nothing."""
 
 import logging
 from collections.abc import Callable
@@ -19,6 +19,7 @@ _FLASH = {"fa2": ("flash_attn", "flash_attention_2"), "fa3": ("flash_attn_3", "f
 
 
 def can_use(key: str, package: str, install: str, hardware: Hardware) -> bool:
+    """Whether option `key` has the GPU and the package that it needs. If not, it warns."""
     if not hardware.is_gpu:
         log.warning("`%s` has no effect, because it needs a GPU.", key)
     elif find_spec(package) is None:
@@ -29,8 +30,8 @@ def can_use(key: str, package: str, install: str, hardware: Hardware) -> bool:
 
 
 def require_padded(model: Any, reason: str) -> None:
-    """The trunk then leaves the model's attention as it is, and gives it padded rows."""
-    model.reason_for_rows = reason
+    """Make `Decoder` leave the model's attention as it is, and run it on padded rows."""
+    model.padded_because = reason
 
 
 def choose_kernels(model: Any, settings: ModelSettings, hardware: Hardware) -> None:
@@ -46,18 +47,18 @@ def choose_kernels(model: Any, settings: ModelSettings, hardware: Hardware) -> N
 
 
 def use_flash_for_sampling(
-    model: Any, settings: ModelSettings, hardware: Hardware, is_flat: bool
+    model: Any, settings: ModelSettings, hardware: Hardware, is_packed: bool
 ) -> None:
     if settings.flash_attn in _FLASH and hardware.is_gpu and hardware.dtype != torch.float32:
         package, name = _FLASH[settings.flash_attn]
-        if is_flat:
+        if is_packed:
             log.warning("`flash_attn` has no effect: this model runs on torch's fused attention.")
         elif can_use("flash_attn", package, package.replace("_", "-"), hardware):
             model.set_attn_implementation(name)
 
 
 def use_liger(model: Any, settings: ModelSettings, hardware: Hardware) -> None:
-    """Its kernels run only on a GPU, so this comes after the checks that run on the CPU."""
+    """Apply Liger's kernels. They need a GPU, so this comes after the checks on the CPU."""
     if not can_use("enable_liger_kernel", "liger_kernel", "'raytune-llm[liger]'", hardware):
         return
     from liger_kernel.transformers import monkey_patch
@@ -77,7 +78,7 @@ def use_liger(model: Any, settings: ModelSettings, hardware: Hardware) -> None:
 
 
 def _in_float32(norm: nn.Module, forward: Callable[..., Tensor], x: Tensor, *rest: Any) -> Tensor:
-    """The stored weights keep the model's dtype, which DeepSpeed needs. Copies shadow them."""
+    """Run a norm on fp32 copies of its weights. Engines need those to keep the model's dtype."""
     wide = {name: weight.float() for name, weight in norm.named_parameters()}
     vars(norm).update(wide)
     try:
@@ -90,17 +91,18 @@ def _in_float32(norm: nn.Module, forward: Callable[..., Tensor], x: Tensor, *res
 FEW_ROWS = 128
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, in the form that is fastest for the number of rows."""
     width = weight.shape[1]
     if not (4 <= x.numel() // width <= FEW_ROWS and x.dtype == torch.float32 and x.is_cpu):
         return F.linear(x, weight, bias)
-    # With so few rows, MKL's fp32 product is up to twice as fast if the weight is its left side.
+    # With so few rows, MKL's fp32 matmul is up to twice as fast if the weight is its left side.
     output = (weight @ x.reshape(-1, width).T).T.contiguous()
     return (output if bias is None else output.add_(bias)).view(*x.shape[:-1], -1)
 
 
 class PrepackedLinear:
-    """The product with a weight that seldom changes, and without gradient.
+    """`F.linear` on a CPU, without gradient, for a weight that seldom changes.
 
     In bfloat16, oneDNN rearranges the weight at every call, which with few rows is over half of the
     work. This keeps the rearranged copy. In float32 it needs none, and for up to three rows it
@@ -118,12 +120,12 @@ class PrepackedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         if not 0 < x.numel() <= self._most_rows * x.shape[-1]:
-            return product(x, self._weight, self._bias)
+            return linear(x, self._weight, self._bias)
         if self._packs and self._packed is None:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(self._weight, 16)
         weight = self._packed if self._packs else self._weight
         return torch.ops.mkldnn._linear_pointwise(x, weight, self._bias, "none", [], "")
 
     def forget(self) -> None:
-        """The weight has changed."""
+        """Drop the rearranged copy, because the weight has changed."""
         self._packed = None

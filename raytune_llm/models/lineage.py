@@ -1,4 +1,7 @@
-"""Which weights an adapter belongs on. Any of the same shape would take it without complaint."""
+"""Which base and earlier adapters an adapter belongs on.
+
+Any weights of the same shape would take it without complaint, and give wrong outputs.
+"""
 
 import filecmp
 import hashlib
@@ -39,6 +42,7 @@ class Adapter(NamedTuple):
 
 
 def read_adapter(repo: Repo) -> Adapter | None:
+    """None if the repo holds no adapter."""
     if (path := repo.file(ADAPTER_CONFIG)) is None:
         return None
     config = read_json(path)
@@ -46,7 +50,7 @@ def read_adapter(repo: Repo) -> Adapter | None:
 
 
 def peft_config_in(stored: dict[str, Any]) -> dict[str, Any]:
-    """From the content of an adapter_config.json, even one that is withheld."""
+    """The PEFT config in the content of an adapter_config.json, even if it is withheld."""
     return dict(stored.get(_WITHHELD, stored))
 
 
@@ -71,7 +75,7 @@ def withhold_config(folder: Path) -> None:
 
 
 def stacked(given: Sequence[Adapter], adapter: Adapter, origin: Origin) -> tuple[Adapter, ...]:
-    """An adapter of ours brings those that were merged under it, unless they were given too."""
+    """The chain with `adapter` added, after any that it was trained on and `given` lacks."""
     under = []
     for number in range(origin.merged_adapters):
         folder = Repo(f"{adapter.repo.location(weights=True)}/{MERGED_ADAPTERS}/{number}")
@@ -89,7 +93,7 @@ def stacked(given: Sequence[Adapter], adapter: Adapter, origin: Origin) -> tuple
 
 
 def fingerprint(base: Repo) -> str | None:
-    """Of a folder's weights, from a few places in each file."""
+    """A hash of a local folder's weights, sampled from a few places in each file."""
     files = (
         [] if base.hub else sorted(Path(base.location(weights=True)).glob("*model*.safetensors"))
     )
@@ -103,7 +107,7 @@ def fingerprint(base: Repo) -> str | None:
 
 
 def require_same_base(base: Repo, adapter: Adapter, origin: Origin) -> None:
-    """By the weights, if both sides are folders and the adapter is ours. Else by the names."""
+    """Compare the fingerprints if both sides have one, and otherwise the names."""
     made_for = str(origin.base.get("name") or adapter.config.get("base_model_name_or_path") or "")
     if (then := origin.base.get("fingerprint")) and (now := fingerprint(base)):
         if then != now:

@@ -15,14 +15,14 @@ from raytune_llm.models.base import (
     BaseModelCache,
     WeightAccess,
     find_fp32,
-    leaves_base_alone,
+    leaves_base_unchanged,
     load_base,
     load_meta_model,
 )
 from raytune_llm.models.hardware import Hardware, cast, keep_in_fp32
 from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.lineage import Adapter
-from raytune_llm.models.lora import fuse_lora, only_adds, unload_unrounded
+from raytune_llm.models.lora import fuse_lora, only_adds, unload_without_rounding
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
 
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False) -> Network:
     """A model for inference.
 
-    Its last adapter stays apart unless `merge` is set: added to 16-bit weights, most of a small
+    Its last adapter stays unmerged unless `merge` is set: added to 16-bit weights, most of a small
     update would be rounded away.
     """
     dtype = torch.float32 if merge and source.adapters else hardware.dtype
@@ -54,9 +54,9 @@ def load_trainable(
     access: WeightAccess = DIRECT,
     cache: BaseModelCache | None = None,
 ) -> Network:
-    """A model for an engine to place. Its trainable weights may be wider than the arithmetic."""
+    """A model for an engine to cast and move. Its weights may be in fp32 until then."""
     dtype = hardware.dtype
-    # Weights that are trained themselves keep all the precision that they have.
+    # Base weights that are trained load in fp32, so that the masters start unrounded.
     if not tuning.makes_adapter and (
         source.adapters or getattr(torch, source.stored_dtype) != dtype
     ):
@@ -66,7 +66,7 @@ def load_trainable(
             "The frozen weights are saved as they are computed with, in %s.", hardware.dtype
         )
     in_fp32 = find_fp32(source, labels, hardware.dtype)
-    if cache and not (access.is_direct and leaves_base_alone(source, tuning)):
+    if cache and not (access.is_direct and leaves_base_unchanged(source, tuning)):
         cache.forget()
         cache = None
     with access.loading(dtype, in_fp32, _needs_values_to(source, tuning)) as dtype:
@@ -101,16 +101,17 @@ def with_adapters(
     unrounded: bool = False,
     access: WeightAccess = DIRECT,
 ) -> Network:
-    """Merged in order, but for a last one that is kept.
+    """Merge the adapters into the model in order. With `keep_last`, the last stays an adapter.
 
-    `unrounded` is for a model that is only run, or given a plain LoRA: see `unload_unrounded`.
+    `unrounded` keeps LoRAs beside 16-bit weights. It suits a model that is only run, or is given a
+    plain LoRA: see `unload_without_rounding`.
     """
     for number, adapter in enumerate(adapters, 1):
         model = attach(model, adapter, access)
         if keep_last and number == len(adapters):
             break
-        stays_apart = unrounded and all(map(only_adds, adapters[number:]))
-        model = unload_unrounded(model) if stays_apart else model.merge_and_unload()
+        stays_unmerged = unrounded and all(map(only_adds, adapters[number:]))
+        model = unload_without_rounding(model) if stays_unmerged else model.merge_and_unload()
     return model
 
 
@@ -131,6 +132,7 @@ def _tuned(
 
 
 def _needs_values_to(source: ModelSource, tuning: TuningSettings) -> str | None:
+    """The step of loading that reads the base's weights, if any. It completes "to ..."."""
     continues = source.continues_adapter(tuning)
     kept = source.adapters[-1].config if continues else {}
     init = str(kept.get("init_lora_weights", tuning.init_lora_weights))

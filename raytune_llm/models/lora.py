@@ -1,7 +1,10 @@
-"""A plain LoRA layer in fewer passes over its activations.
+"""Two replacements for PEFT's LoRA layer: a fused one for speed, and an unmerged one for accuracy.
 
-PEFT writes the adapter's output out, scales it and adds it, and autograd adds the two gradients of
-the input. Here each small product accumulates straight into the large one's result.
+Fused: PEFT writes the adapter's output out, scales it and adds it, and autograd adds the two
+gradients of the input. Here each small matmul accumulates straight into the large one's result.
+
+Unmerged: adding an earlier LoRA of a chain to 16-bit weights would round most of its update away,
+so its factors stay beside them, frozen.
 """
 
 from collections.abc import Callable
@@ -15,12 +18,12 @@ from torch import Tensor, nn
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.kernels import product
+from raytune_llm.models.kernels import linear
 from raytune_llm.models.lineage import Adapter
 
 
 def fuse_lora(network: Any) -> None:
-    """Layers that are quantised or more than a plain LoRA keep PEFT's own code."""
+    """Fuse each plain LoRA layer. Quantised layers and variants such as DoRA keep PEFT's code."""
     for layer in network.modules():
         if is_plain_lora(layer):
             (name,) = layer.active_adapters
@@ -53,7 +56,7 @@ def _forward(
         return unfused(x)
     rows = x.reshape(-1, x.shape[-1])
     arguments = rows, weight, bias, first, up.weight, layer.scaling[name]
-    output = _Fused.apply(*arguments) if torch.is_grad_enabled() else _compute(*arguments)[0]
+    output = _FusedLora.apply(*arguments) if torch.is_grad_enabled() else _compute(*arguments)[0]
     return output.view(*x.shape[:-1], len(weight))
 
 
@@ -61,10 +64,10 @@ def _compute(
     x: Tensor, base: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     low = F.linear(x, down)
-    return product(x, base, bias).addmm_(low, up.T, alpha=scale), low
+    return linear(x, base, bias).addmm_(low, up.T, alpha=scale), low
 
 
-class _Fused(torch.autograd.Function):
+class _FusedLora(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, base: Tensor, bias: Tensor, down: Tensor, up: Tensor, scale: float
@@ -75,15 +78,17 @@ class _Fused(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         x, base, down, up, low = ctx.saved_tensors
-        # A thin product is two to four times as fast if the rank is not its factors' last axis.
-        of_low = F.linear(slope, up.T.contiguous()).mul_(ctx.scale)
-        of_x = (slope @ base).addmm_(of_low, down) if ctx.needs_input_grad[0] else None
-        return of_x, None, None, of_low.T @ x, (low.T @ slope).T, None
+        # A thin matmul is two to four times as fast if the rank is not its factors' last axis.
+        grad_low = F.linear(grad_output, up.T.contiguous()).mul_(ctx.scale)
+        grad_x = (grad_output @ base).addmm_(grad_low, down) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, grad_low.T @ x, (low.T @ grad_output).T, None
 
 
 class LinearWithLora(nn.Linear):
+    """A linear layer with a frozen LoRA, whose factors are buffers."""
+
     down: Tensor
     up: Tensor
 
@@ -92,20 +97,23 @@ class LinearWithLora(nn.Linear):
 
 
 def only_adds(later: Adapter | TuningSettings) -> bool:
-    """Whether it leaves the layers under it to run themselves. Others read or copy the weights."""
+    """Whether an adapter only adds to its base layers' outputs, and so works on `LinearWithLora`.
+
+    Other adapters read or copy the base's weights, and would miss the unmerged update.
+    """
     if isinstance(later, TuningSettings):
         is_plain = later.finetuning_type == "lora" and not (later.use_dora or later.peft_config)
-        starts_alone = later.init_lora_weights in ("default", "gaussian")
-        return is_plain and starts_alone and not later.additional_target
+        ignores_base = later.init_lora_weights in ("default", "gaussian")
+        return is_plain and ignores_base and not later.additional_target
     config = later.config
     is_plain = config.get("peft_type") == "LORA" and not config.get("use_dora")
-    starts_alone = config.get("init_lora_weights", True) in (True, False, "gaussian")
+    ignores_base = config.get("init_lora_weights", True) in (True, False, "gaussian")
     copied = set(config.get("modules_to_save") or ()) - {"score", "classifier"}
-    return is_plain and starts_alone and not copied
+    return is_plain and ignores_base and not copied
 
 
 @torch.no_grad()
-def unload_unrounded(network: Network) -> Any:
+def unload_without_rounding(network: Network) -> Any:
     """As `merge_and_unload`, but a 16-bit linear layer of the decoder keeps its LoRA's factors."""
     for layer in unwrap(network).base_model.modules():
         base = getattr(layer, "base_layer", None)

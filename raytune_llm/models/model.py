@@ -1,4 +1,4 @@
-"""What the loop trains: a batch in, the outputs that an objective needs out."""
+"""The models that are trained: a micro-batch goes in, and what a loss needs comes out."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -21,20 +21,22 @@ Weights = Mapping[str, Tensor]
 
 
 class Outputs(NamedTuple):
-    """All but `states` in fp32. A model fills in the ones that it has."""
+    """A model fills in the fields that it has. All but `states` are in fp32."""
 
-    log_probs: Tensor | None = None  # [scored]
+    log_probs: Tensor | None = None  # [scored] of the target tokens, at the model's temperature
     values: Tensor | None = None  # [scored] the value of the state before each token
-    scores: Tensor | None = None  # [completions]
+    scores: Tensor | None = None  # [completions] a reward model's
     mean_logits: Tensor | None = None  # [scored] over the vocabulary, without gradient
-    entropy: Tensor | None = None  # [scored] only in a pass without gradient
-    states: Tensor | None = None  # [scored, hidden] the same; what a teacher's head reads
-    divergence: Tensor | None = None  # [scored] from a teacher
-    cross_entropy: Tensor | None = None  # [scored] at temperature 1, beside that
-    penalty: Tensor | None = None  # the model's own addition to the loss, as a mean over the pass
+    entropy: Tensor | None = None  # [scored] only under `no_grad`
+    states: Tensor | None = None  # [scored, hidden] a teacher's last hidden states, likewise
+    divergence: Tensor | None = None  # [scored] a student's, from its teacher
+    cross_entropy: Tensor | None = None  # [scored] a student's, at temperature 1
+    penalty: Tensor | None = None  # the model's auxiliary loss, as a mean over the micro-batch
 
 
 class Model(nn.Module):
+    """A network's decoder, and a head on its last hidden states that a subclass supplies."""
+
     decoder: Decoder
 
     def __init__(self, network: Network) -> None:
@@ -42,11 +44,19 @@ class Model(nn.Module):
         self.network = network.eval()
         self.uses_dropout = self.training = False
 
+    def forward(self, batch: Batch) -> Outputs:
+        batch = self.decoder.runnable(batch)
+        return self._outputs(batch, self.decoder(batch, self.training))
+
+    def _outputs(self, batch: Batch, hidden: Hidden) -> Outputs:
+        raise NotImplementedError
+
     def train(self, mode: bool = True) -> Self:
+        """Unlike torch's, this leaves dropout off unless `uses_dropout` is set."""
         super().train(mode and self.uses_dropout)
         self.training = mode
         for layer in self.modules():
-            # Recomputation happens only in a layer that is in training mode. Its parts need not be.
+            # Gradient checkpointing needs a layer in training mode, but not the layer's submodules.
             if isinstance(layer, GradientCheckpointingLayer) and layer.gradient_checkpointing:
                 layer.training = mode
                 if not self.uses_dropout and isinstance(getattr(layer, "dropout", None), float):
@@ -62,7 +72,7 @@ class Model(nn.Module):
     def set_sequence_parallel(self, group: SequenceParallelGroup) -> None:
         for part in (each for each in self.modules() if isinstance(each, Model)):
             if group.size > 1 and not part.decoder.is_packed:
-                raise UserError("`sequence_parallel_size` needs a model that takes flat batches.")
+                raise UserError("`sequence_parallel_size` needs a model that takes packed batches.")
             part.decoder.sequence_parallel = group
 
     @property
@@ -71,27 +81,27 @@ class Model(nn.Module):
 
     @cached_property
     def micro_batcher(self) -> MicroBatcher:
-        """A critic runs the same micro-batches, so the dearer layout counts."""
-        trunks = [each.decoder for each in self.modules() if isinstance(each, Model)]
+        """A critic runs the same micro-batches, so the costlier of the two layouts counts."""
+        decoders = [each.decoder for each in self.modules() if isinstance(each, Model)]
 
-        def rotates_alike(lengths: Iterable[int]) -> bool:
+        def same_rope(lengths: Iterable[int]) -> bool:
             listed = list(lengths)
-            return all(trunk.rope.are_alike(listed) for trunk in trunks)
+            return all(decoder.rope.are_alike(listed) for decoder in decoders)
 
-        return MicroBatcher(not all(trunk.is_packed for trunk in trunks), rotates_alike)
+        return MicroBatcher(not all(decoder.is_packed for decoder in decoders), same_rope)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def _penalty(self, hidden: Hidden) -> Tensor | None:
+        """The experts' load-balancing loss plus AdaLoRA's regulariser, where they apply."""
         if not (self.training and isinstance(self.network.base_model, peft.AdaLoraModel)):
-            return hidden.balance
-        return _lack_of_orthogonality(self.network) + (
-            0 if hidden.balance is None else hidden.balance
-        )
+            return hidden.router_loss
+        penalty = _orthogonality_penalty(self.network)
+        return penalty if hidden.router_loss is None else penalty + hidden.router_loss
 
 
-def _lack_of_orthogonality(network: Network) -> Tensor:
+def _orthogonality_penalty(network: Network) -> Tensor:
     """AdaLoRA's regulariser, which PEFT adds only to a model's own loss."""
     gaps = []
     for name, weight in network.named_parameters():
@@ -102,12 +112,14 @@ def _lack_of_orthogonality(network: Network) -> Tensor:
 
 
 def network_weights(weights: Weights) -> dict[str, Tensor]:
-    """A Model's weights as its network names them, without those of heads that only train."""
+    """A `Model`'s weights under its network's names, without a value head's or a critic's."""
     prefix = "network."
     return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
 
 
 class LanguageModel(Model):
+    """Gives log-probs, and on request values, entropies and last hidden states."""
+
     def __init__(
         self,
         network: Network,
@@ -121,16 +133,14 @@ class LanguageModel(Model):
         super().__init__(network)
         self.head = OutputHead(unwrap(network), temperature, entropy)
         self.decoder = Decoder(unwrap(network), forward)
-        self.critic: Critic | None = None  # in place of the value head
+        self.critic: Critic | None = None  # gives the values, in place of the value head
         self._gives_states = states
         self.value_head = nn.Linear(self.head.weight.shape[1], 1) if values else None
         if self.value_head:
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
 
-    def forward(self, batch: Batch) -> Outputs:
-        batch = self.decoder.laid_out(batch)
-        hidden = self.decoder(batch, self.training)
+    def _outputs(self, batch: Batch, hidden: Hidden) -> Outputs:
         states = hidden.states.index_select(0, batch.sources)
         values = self.value_head(states)[:, 0].float() if self.value_head else None
         if self.critic:
@@ -147,7 +157,7 @@ class LanguageModel(Model):
 
 
 class RewardModel(Model):
-    """It scores each completion at its last token, found by position and never by id."""
+    """Scores each completion at its last token, which is found by position and not by pad id."""
 
     def __init__(self, network: Network, forward: ForwardSettings = DEFAULT_FORWARD) -> None:
         super().__init__(network)
@@ -156,9 +166,7 @@ class RewardModel(Model):
             raise UserError(f"A {kind} model cannot be trained as a reward model. Use a decoder.")
         self.decoder = Decoder(unwrap(network), forward)
 
-    def forward(self, batch: Batch) -> Outputs:
-        batch = self.decoder.laid_out(batch)
-        hidden = self.decoder(batch, self.training)
+    def _outputs(self, batch: Batch, hidden: Hidden) -> Outputs:
         return Outputs(scores=self._scores(hidden, batch.ends), penalty=self._penalty(hidden))
 
     def _scores(self, hidden: Hidden, at: Tensor) -> Tensor:
@@ -168,8 +176,7 @@ class RewardModel(Model):
 
 
 class Critic(RewardModel):
-    """A reward model that scores the text before each token."""
+    """PPO's value model: a reward model that scores the text before each scored token."""
 
-    def forward(self, batch: Batch) -> Outputs:
-        batch = self.decoder.laid_out(batch)
-        return Outputs(values=self._scores(self.decoder(batch, self.training), batch.sources))
+    def _outputs(self, batch: Batch, hidden: Hidden) -> Outputs:
+        return Outputs(values=self._scores(hidden, batch.sources))

@@ -1,4 +1,4 @@
-"""What a saved model records beside its weights, so that its folder alone loads it as trained."""
+"""What a saved model records beside its weights: `origin.json`, and the model card."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -23,13 +23,15 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True)
 class Origin:
+    """The content of `origin.json`, which lets a folder alone load the model as it was trained."""
+
     stage: str | None = None
     # The rest is for an adapter, and describes the base that it was trained on.
     base: dict[str, Any] = field(default_factory=dict)  # name, hub and revision
     merged_adapters: int = 0
     config_changes: dict[str, Any] = field(default_factory=dict)
     quantization: dict[str, Any] | None = None
-    holds_fine_update: bool = False  # for a whole model: `export` chose float32 to keep a small one
+    holds_fine_update: bool = False  # whether `export` chose float32 to keep a small update
 
     @classmethod
     def read(cls, path: Path | None) -> "Origin":
@@ -48,6 +50,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def versioned(content: dict[str, Any], path: Path | Location) -> dict[str, Any]:
+    """The content of one of our JSON files, if this version can read its format."""
     if "format_version" not in content:
         raise UserError(f"{path} was not written by raytune-llm.")
     if content["format_version"] > FORMAT_VERSION:
@@ -73,6 +76,7 @@ def model_card(
     text: str,
     figures: Mapping[str, float],
 ) -> str:
+    """The README.md that a hub shows for a saved model."""
     header: dict[str, Any] = {"library_name": library, "tags": ["raytune-llm", *tags]}
     if base.hub == "hf":  # the hub accepts only its own ids here
         header["base_model"] = base.name

@@ -1,4 +1,4 @@
-"""Holding a base model in 4 or 8 bits, with bitsandbytes."""
+"""Quantising a base model to 4 or 8 bits, with bitsandbytes."""
 
 import logging
 import sys
@@ -56,7 +56,7 @@ def dequantize(model: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def keep_differentiable(model: torch.nn.Module) -> None:
-    """On a CPU with AVX512-BF16, a 4-bit layer repacks its weight in its first evaluation pass.
+    """On a CPU with AVX512-BF16, a 4-bit layer repacks its weight on its first call in eval mode.
 
     From then on it passes no gradient back, and says nothing.
     """

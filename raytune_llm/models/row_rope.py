@@ -17,7 +17,7 @@ from raytune_llm.errors import UserError
 
 
 class RowRope:
-    """For any other kind of RoPE, all lengths are alike and nothing is done."""
+    """Knows which row lengths share frequencies. Under any other RoPE all do, and this is idle."""
 
     def __init__(self, model: Any) -> None:
         self._config = config = model.config.get_text_config()
@@ -31,11 +31,12 @@ class RowRope:
         ]
         is_dynamic = any(rope.get("rope_type") == "dynamic" for rope in ropes)
         self.grows_past = config.max_position_embeddings if is_dynamic else math.inf
+        # Up to this length, the frequencies never change.
         self.steady_length = min([self.grows_past, *self.switches])
-        self._layers = [each for each in model.modules() if _goes_by_length(each)]
+        self._layers = [each for each in model.modules() if _depends_on_length(each)]
         for layer in self._layers:
-            if is_dynamic and getattr(layer.forward, "func", None) is not _afresh:
-                layer.forward = partial(_afresh, layer.forward)
+            if is_dynamic and getattr(layer.forward, "func", None) is not _reset_and_forward:
+                layer.forward = partial(_reset_and_forward, layer.forward)
 
     def are_alike(self, lengths: Iterable[int]) -> bool:
         """Whether rows of these lengths have the same frequencies."""
@@ -48,7 +49,7 @@ class RowRope:
 
     @contextmanager
     def by_length(self, lengths: Tensor) -> Iterator[None]:
-        """`lengths` is [rows, tokens or 1], from `longest_alike`."""
+        """Rotate each token for its row's length: [rows, tokens or 1], from `longest_alike`."""
         if not self._layers:
             raise UserError(
                 f"This model's code rotates all rows by the longest one, once that has over "
@@ -65,14 +66,16 @@ class RowRope:
         return max(length - self.grows_past, 0), sum(length > each for each in self.switches)
 
 
-def _goes_by_length(module: Any) -> bool:
+def _depends_on_length(module: Any) -> bool:
     kinds = getattr(module, "rope_type", None)
     kinds = kinds.values() if isinstance(kinds, Mapping) else [kinds]
     return not {"dynamic", "longrope"}.isdisjoint(kinds)
 
 
-def _afresh(forward: Any, x: Tensor, position_ids: Tensor, *rest: Any, **keys: Any) -> Any:
-    """Dynamic RoPE keeps the frequencies of its longest row, until it has seen a short one."""
+def _reset_and_forward(
+    forward: Any, x: Tensor, position_ids: Tensor, *rest: Any, **keys: Any
+) -> Any:
+    """Reset dynamic RoPE, which keeps its longest row's frequencies until it sees a short row."""
     forward(x, torch.zeros_like(position_ids[..., :1]), *rest, **keys)
     return forward(x, position_ids, *rest, **keys)
 
@@ -80,7 +83,7 @@ def _afresh(forward: Any, x: Tensor, position_ids: Tensor, *rest: Any, **keys: A
 def _for_each_length(
     lengths: Tensor, distinct: list[int], layer: Any, given: Any, keys: Any, output: Any
 ) -> Any:
-    """The layer's own tables, made once for each length. It reads that from the last position."""
+    """Run the RoPE layer once for each length, which it reads from the last position."""
     keys = dict(zip(("x", "position_ids", "layer_type"), given, strict=False)) | keys
     x, positions = keys.pop("x"), keys.pop("position_ids")
     tables = _as_tuple(output)

@@ -26,11 +26,13 @@ _SWITCHES = ("do_sample", "num_beams", "return_dict_in_generate")  # other flags
 
 @dataclass(frozen=True)
 class Saver:
+    """Writes a model folder: the weights or the adapter, the tokenizer, and `origin.json`."""
+
     network: Network
     source: ModelSource
     template: ChatTemplate
     stage: str | None
-    merged: Sequence[Adapter] = ()  # into the base, under the network's own adapter
+    merged: Sequence[Adapter] = ()  # adapters merged into the base, under the network's own
     saves_template: bool = True  # if not, the model keeps the one that it has, or none
 
     def frozen_weights(self) -> dict[str, torch.Tensor]:
@@ -42,14 +44,14 @@ class Saver:
         }
 
     def save(self, weights: Weights, folder: Path, **options: Any) -> None:
-        """`weights` are whole, and the trained ones in fp32: the network's own may be neither."""
+        """`weights` are whole and, if trained, in fp32. The network's own may be neither."""
         model, pad_id = unwrap(self.network), None
         if not model.can_generate():
             pad_id = model.config.pad_token_id = self._classifier_pad_id()
         elif self.saves_template:
             model.generation_config.eos_token_id = list(self.template.stop_ids)
         if model.can_generate():
-            model.generation_config = _without_idle_flags(model.generation_config)
+            model.generation_config = _without_unused_flags(model.generation_config)
         save_template(
             self.template if self.saves_template else None, self.source.tokenizer, folder, pad_id
         )
@@ -64,7 +66,7 @@ class Saver:
             as_computed = {n: w if n in kept else w.to(model.dtype) for n, w in weights.items()}
             model.save_pretrained(folder, state_dict=buffers | as_computed, **options)
             Origin(self.stage).write(folder)
-        for file in folder.glob("*.safetensors"):  # they are made for their owner alone
+        for file in folder.glob("*.safetensors"):  # safetensors writes them with mode 600
             shutil.copymode(folder / ORIGIN_FILE, file)
 
     @property
@@ -83,7 +85,7 @@ class Saver:
         self.source.as_origin(self.stage, len(self.merged), dtype).write(folder)
 
     def _classifier_pad_id(self) -> int | None:
-        """One that ends no conversation: transformers scores the last token that is not it."""
+        """A pad id that ends no conversation, since transformers scores the last non-pad token."""
         tokenizer = self.source.tokenizer.load()
         candidates = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
         return next((id for id in candidates if id not in (None, *self.template.stop_ids)), None)
@@ -96,7 +98,7 @@ def _with_aliases(network: Network, weights: Weights) -> dict[str, torch.Tensor]
     return {name: weights[first[id(w)]] for name, w in every if first[id(w)] in weights}
 
 
-def _without_idle_flags(given: Any) -> Any:
+def _without_unused_flags(given: Any) -> Any:
     """transformers loads a temperature without `do_sample`, and then refuses to save it."""
     kept, flags = transformers.GenerationConfig(), given.to_diff_dict()
     for name in sorted(flags, key=lambda name: name not in _SWITCHES):

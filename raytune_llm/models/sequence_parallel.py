@@ -1,4 +1,4 @@
-"""A team of workers that shares each pass, as in DeepSpeed-Ulysses.
+"""Sequence parallelism as in DeepSpeed-Ulysses: a group of workers shares each micro-batch.
 
     outside attention   each member has all heads of its part of the tokens
     in attention        each member has all tokens of its part of the heads
@@ -19,8 +19,8 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.attention import AttentionLayout, AttentionParams
 
 
-class _Swap(torch.autograd.Function):
-    """Member n gets everyone's row n. Doing that twice undoes it, so it is its own backward."""
+class _AllToAll(torch.autograd.Function):
+    """Rank n gets row n of every rank. Doing that twice undoes it, so it is its own backward."""
 
     @staticmethod
     def forward(context: Any, rows: Tensor, group: Any) -> Tensor:
@@ -30,54 +30,60 @@ class _Swap(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Swap.apply(gradient, context.group), None
+        return _AllToAll.apply(gradient, context.group), None
 
 
 @dataclass(frozen=True)
 class SequenceParallelGroup:
+    """This worker's place in its group. With a size of 1, nothing is split or sent."""
+
     rank: int = 0
     size: int = 1
-    group: Any = None
+    group: Any = None  # the process group
 
-    def in_parts(self, rows: Tensor) -> Tensor:
-        """[size, n, ...], filled up with zeros."""
+    def partition(self, rows: Tensor) -> Tensor:
+        """One part for each rank, as [size, n, ...], padded with zeros."""
         each = max(math.ceil(len(rows) / self.size), 1)
-        filling = rows.new_zeros(each * self.size - len(rows), *rows.shape[1:])
-        return torch.cat([rows, filling]).unflatten(0, (self.size, each))
+        padding = rows.new_zeros(each * self.size - len(rows), *rows.shape[1:])
+        return torch.cat([rows, padding]).unflatten(0, (self.size, each))
 
-    def swap(self, parts: Tensor) -> Tensor:
-        return _Swap.apply(parts, self.group)
+    def all_to_all(self, parts: Tensor) -> Tensor:
+        return _AllToAll.apply(parts, self.group)
 
-    def joined(self, own: Tensor, length: int) -> Tensor:
-        """Everyone's rows, end to end."""
-        return self.swap(own.expand(self.size, *own.shape)).flatten(0, 1)[:length]
+    def all_gather(self, own: Tensor, length: int) -> Tensor:
+        """The rows of all ranks, concatenated and trimmed to `length`."""
+        return self.all_to_all(own.expand(self.size, *own.shape)).flatten(0, 1)[:length]
 
-    def own_tokens(self, values: Tensor) -> Tensor:
-        """With one more, which has the largest value. Some RoPEs go by the last position."""
+    def local_tokens(self, values: Tensor) -> Tensor:
+        """This rank's part of a per-token tensor, and one extra token with the largest value.
+
+        Some RoPEs take the sequence's length from the last position.
+        """
         if self.size == 1:
             return values
-        own = self.in_parts(values)[self.rank]
+        own = self.partition(values)[self.rank]
         return torch.cat([own, values.max()[None]])
 
     def all_tokens(self, own: Tensor, length: int) -> Tensor:
-        return own if self.size == 1 else self.joined(own[:-1], length)
+        """The inverse of `local_tokens`."""
+        return own if self.size == 1 else self.all_gather(own[:-1], length)
 
-    def attending(self, layout: AttentionLayout, length: int) -> AttentionLayout:
-        return layout if self.size == 1 else _ByHeads(self, layout, length)
+    def layout_for(self, layout: AttentionLayout, length: int) -> AttentionLayout:
+        return layout if self.size == 1 else _UlyssesLayout(self, layout, length)
 
     def map_rows(self, function: Callable[..., Any], *inputs: Tensor) -> tuple[Tensor, ...]:
-        """For a function that treats each row by itself."""
+        """Divide a row-wise function's work over the group. Every rank gets all of the outputs."""
         if self.size == 1:
             return function(*inputs)
-        outputs = function(*(self.in_parts(each)[self.rank] for each in inputs))
-        return tuple(self.joined(each, len(inputs[0])) for each in outputs)
+        outputs = function(*(self.partition(each)[self.rank] for each in inputs))
+        return tuple(self.all_gather(each, len(inputs[0])) for each in outputs)
 
 
 NO_SEQUENCE_PARALLEL = SequenceParallelGroup()
 
 
 def join_sequence_parallel_group(size: int) -> SequenceParallelGroup:
-    """Neighbouring ranks, which Ray Train puts on one node."""
+    """A group is `size` consecutive ranks, which Ray Train puts on one node."""
     if size == 1:
         return NO_SEQUENCE_PARALLEL
     if not dist.is_initialized() or dist.get_world_size() % size:
@@ -86,22 +92,26 @@ def join_sequence_parallel_group(size: int) -> SequenceParallelGroup:
 
 
 @dataclass(frozen=True)
-class _ByHeads:
-    team: SequenceParallelGroup
+class _UlyssesLayout:
+    """Trades this rank's tokens for a part of the heads, attends, and trades back."""
+
+    parallel: SequenceParallelGroup
     layout: AttentionLayout
     length: int
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scores: AttentionParams) -> Tensor:
-        team, heads = self.team, query.shape[1]
-        if key.shape[1] % team.size:  # a key head would serve two members
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        parallel, heads = self.parallel, query.shape[1]
+        if key.shape[1] % parallel.size:  # a key head would serve two members
             key, value = (t.repeat_interleave(heads // t.shape[1], dim=1) for t in (key, value))
-        if scores.sinks is not None:
-            scores = replace(scores, sinks=team.in_parts(scores.sinks)[team.rank])
+        if params.sinks is not None:
+            params = replace(params, sinks=parallel.partition(params.sinks)[parallel.rank])
         query, key, value = map(self._with_all_tokens, (query, key, value))
-        output = self.layout.attend(query, key, value, scores)[0]  # [tokens, own heads, size]
-        own = team.swap(team.in_parts(output)).transpose(0, 1).flatten(1, 2)[:, :heads]
+        output = self.layout.attend(query, key, value, params)[0]  # [tokens, own heads, size]
+        own = (
+            parallel.all_to_all(parallel.partition(output)).transpose(0, 1).flatten(1, 2)[:, :heads]
+        )
         return torch.cat([own, torch.zeros_like(own[:1])])[None]
 
     def _with_all_tokens(self, states: Tensor) -> Tensor:
-        parts = self.team.swap(self.team.in_parts(states[0, :, :-1]))
+        parts = self.parallel.all_to_all(self.parallel.partition(states[0, :, :-1]))
         return parts.transpose(0, 1).flatten(1, 2)[None, :, : self.length]

@@ -1,4 +1,4 @@
-"""What a model's name stands for, found out without loading any weights."""
+"""`ModelSource`: a model's base, adapters, tokenizer and quantisation. It holds no weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +11,12 @@ from raytune_llm.config.model import ModelSettings, TuningSettings
 from raytune_llm.data.chat.tokenizer import TokenizerSource, cause_of
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
-from raytune_llm.models.lineage import (
-    Adapter,
-    fingerprint,
-)
-from raytune_llm.models.origin import (
-    Origin,
-)
+from raytune_llm.models.lineage import Adapter, fingerprint
+from raytune_llm.models.origin import Origin
 
 
 class Quantization(NamedTuple):
-    """How bitsandbytes is to hold the base."""
+    """How bitsandbytes quantises the base."""
 
     bits: int
     type: str
@@ -39,17 +34,17 @@ class ModelSource:
     settings: ModelSettings
     base: Repo  # where the full weights are
     base_config: dict[str, Any]  # of its decoder
-    base_labels: int | None
+    base_labels: int | None  # the number of outputs, if the base is a sequence classifier
     stored_quantization: str | None  # the method, if the base's own files are quantised
     adapters: tuple[Adapter, ...]
     tokenizer: TokenizerSource
     stage: str | None  # the stage that made it, if one of ours did
-    config_changes: dict[str, Any]
-    quantization: Quantization | None
+    config_changes: dict[str, Any]  # to the base's config, such as RoPE scaling
+    quantization: Quantization | None  # applied while loading
     value_head: tuple[Repo, str] | None = None  # the file that makes it a reward model
-    # The base goes through this and back, since an adapter that is merged was trained on it.
+    # The base is quantised so and then dequantised, since a merged adapter was trained on that.
     dequantized: Quantization | None = None
-    holds_fine_update: bool = False  # `export` chose float32 for the base's files, to keep one
+    holds_fine_update: bool = False  # `export` chose float32 to keep a small update
 
     @property
     def labels(self) -> int | None:
@@ -84,7 +79,7 @@ class ModelSource:
         return config
 
     def for_merging(self) -> "ModelSource":
-        """Quantised weights take no update, so they are turned back into floats."""
+        """With the base dequantised, since nothing can be merged into quantised weights."""
         return replace(self, quantization=None, dequantized=self.quantization or self.dequantized)
 
     def changes_base(self, merged: Sequence[Adapter]) -> bool:

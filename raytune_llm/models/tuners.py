@@ -47,12 +47,12 @@ _TUNERS: dict[str, tuple[Any, _Arguments]] = {
             "init_r": t.rank + (t.rank + 1) // 2,
             "lora_alpha": t.alpha,
             "lora_dropout": t.lora_dropout,
-            "total_step": 2**31,  # until the optimiser is told the length of the run
+            "total_step": 2**31,  # until the optimiser is told the number of updates
         },
     ),
     "vera": (peft.VeraConfig, lambda t: {"r": t.rank, "vera_dropout": t.lora_dropout}),
     "boft": (peft.BOFTConfig, lambda t: {"boft_dropout": t.lora_dropout}),
-    # Without this it would start from noise, and not from the base.
+    # Without this the adapter would start as noise, and not as the identity.
     "fourierft": (peft.FourierFTConfig, lambda t: {"init_weights": True}),
     "ia3": (peft.IA3Config, lambda t: {}),
     "miss": (peft.MissConfig, lambda t: {"r": t.rank, "miss_dropout": t.lora_dropout}),
@@ -125,6 +125,7 @@ def typed(value: Any) -> Any:
 
 
 def target_names(model: Any, source: ModelSource, tuning: TuningSettings) -> list[str]:
+    """The layer names that `lora_target` stands for in this model."""
     layers = [
         name
         for name, module in model.named_modules()
@@ -142,7 +143,7 @@ def target_names(model: Any, source: ModelSource, tuning: TuningSettings) -> lis
             if entry
             else usual.get(model.config.model_type, ["q_proj", "v_proj"])
         )
-    # PEFT is content if any one target matches.
+    # PEFT raises only if no target at all matches.
     if unmatched := [target for target in wanted if not _ending_in(target, layers)]:
         raise UserError(
             f"`lora_target` {', '.join(unmatched)} matches no layer. "
@@ -159,7 +160,7 @@ def _targets(
         # It scales the input of the layers that end an MLP, and the output of the others.
         ends = ("down_proj", "c_proj", "dense_4h_to_h", "fc2")
         return {"target_modules": names, "feedforward_modules": [n for n in names if n in ends]}
-    # PEFT's own word also reaches experts that are stacked in one weight, but no packed layer.
+    # PEFT's "all-linear" also reaches experts stacked in one weight, but no GPTQ or AWQ layer.
     is_all = tuning.lora_target in _ALL and not source.stored_quantization
     is_plain = not (tuning.lora_dropout or tuning.use_dora) and tuning.finetuning_type == "lora"
     is_plain &= tuning.init_lora_weights in ("default", "gaussian")

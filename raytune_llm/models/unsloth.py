@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardware) -> Network:
-    """None, with a warning, where it cannot apply."""
+    """The model with a new LoRA, or None with a warning where Unsloth cannot apply."""
     tuning = config.tuning
     obstacles = {
         "the model has an adapter": source.adapters,
@@ -31,8 +31,8 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
     if not can_use("use_unsloth", "unsloth", "unsloth", hardware):
         return None
 
-    outline = load_meta_model(source, None)
-    lora = adapter_config(outline, source, tuning)
+    meta_model = load_meta_model(source, None)
+    lora = adapter_config(meta_model, source, tuning)
     os.environ["UNSLOTH_DISABLE_STATISTICS"] = "1"  # it would report each load to the hub
     from unsloth import FastLanguageModel
 
@@ -40,7 +40,7 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
     options = source.base.options
     if source.quantization:
         options["quantization_config"] = quantization_config(source.quantization, hardware.dtype)
-    recomputes = config.forward.gradient_checkpointing is not False and "unsloth"
+    checkpointing = config.forward.gradient_checkpointing is not False and "unsloth"
     model, _ = FastLanguageModel.from_pretrained(
         model_name=source.base.location(weights=True),
         max_seq_length=config.length.cutoff_len,
@@ -51,21 +51,21 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
         trust_remote_code=source.settings.trust_remote_code,
         use_exact_model_name=True,  # it would swap in a copy of its own
         fix_tokenizer=False,
-        use_gradient_checkpointing=recomputes,
+        use_gradient_checkpointing=checkpointing,
         **options,
     )
     keep_in_fp32(model, find_fp32(source, None, hardware.dtype))
     network = FastLanguageModel.get_peft_model(
         model,
         r=lora.r,
-        target_modules=target_names(outline, source, tuning),
+        target_modules=target_names(meta_model, source, tuning),
         lora_alpha=lora.lora_alpha,
         lora_dropout=lora.lora_dropout,
         use_rslora=lora.use_rslora,
         use_dora=lora.use_dora,
         init_lora_weights=lora.init_lora_weights,
         modules_to_save=lora.modules_to_save,
-        use_gradient_checkpointing=recomputes,
+        use_gradient_checkpointing=checkpointing,
         random_state=config.run.seed,
     )
     keep_differentiable(network)

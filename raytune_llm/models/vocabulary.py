@@ -13,7 +13,7 @@ from raytune_llm.models.source import ModelSource
 _ROWS_AT_ONCE = 4096
 
 
-def make_room(model: Any, source: ModelSource) -> None:
+def grow_embeddings(model: Any, source: ModelSource) -> None:
     """Add rows for the tokens that the base lacks. They start at the mean of the others."""
     own = replace(source.tokenizer, repo=source.base, added=())
     if source.tokenizer == own:
@@ -40,7 +40,7 @@ def is_partly_trained(layer: Any) -> bool:
 
 @torch.no_grad()
 def untrained(layers: Iterable[Any], ids: Iterable[int]) -> list[int]:
-    """Those of `ids` whose frozen row is next to nothing, or next to another token's.
+    """Those of `ids` whose row is frozen, and nearly zero or nearly equal to another token's.
 
     That is how a row ends up if its token never occurred in training.
     """
@@ -50,11 +50,11 @@ def untrained(layers: Iterable[Any], ids: Iterable[int]) -> list[int]:
         trained = layer.token_adapter.token_indices["default"] if is_partly_trained(layer) else ()
         if trained or not rows.requires_grad:
             frozen = (id for id in ids if id < len(rows) and id not in trained)
-            found |= {id for id in frozen if _is_blank(rows, id)}
+            found |= {id for id in frozen if _looks_untrained(rows, id)}
     return sorted(found)
 
 
-def _is_blank(rows: Tensor, id: int) -> bool:
+def _looks_untrained(rows: Tensor, id: int) -> bool:
     own, usual = rows[id].float(), rows[:: len(rows) // 256 + 1].float().norm(dim=1).median()
     if own.norm() < 0.01 * usual:
         return True

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from raytune_llm.config.model import TuningSettings
-from raytune_llm.memory.shape import Shape
+from raytune_llm.memory.shape import ModelShape
 from raytune_llm.models.base import load_meta_model
 from raytune_llm.models.find import find_model
 from raytune_llm.models.tuners import tune
@@ -42,7 +42,7 @@ def config_only(folder, architecture, **sizes):
 def test_the_counts_are_those_of_the_real_modules(tmp_path, architecture, tuning):
     """At each architecture's default size, which is that of a published model."""
     source = find_model(tiny.named(config_only(tmp_path, architecture, num_hidden_layers=4)))
-    model, shape = load_meta_model(source, None), Shape.of(source.base_config)
+    model, shape = load_meta_model(source, None), ModelShape.of(source.base_config)
     assert shape.weights == pytest.approx(model.num_parameters(), rel=0.02)
     weights = tune(model, source, tuning).parameters()
     trained = sum(weight.numel() for weight in weights if weight.requires_grad)

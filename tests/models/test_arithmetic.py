@@ -55,7 +55,7 @@ def rotating(kind, **more):
     return tiny.make_model(architecture, **changes | more)
 
 
-@pytest.mark.parametrize("padded", [False, True], ids=["flat", "padded"])
+@pytest.mark.parametrize("padded", [False, True], ids=["packed", "padded"])
 @pytest.mark.parametrize("kind", ROPES)
 def test_a_rows_log_probs_and_gradient_do_not_depend_on_its_neighbours(kind, padded):
     network = rotating(kind)
@@ -138,8 +138,8 @@ def test_padded_micro_batches_keep_the_token_budget(train, tmp_path, stage):
     padded = train(stage, adjust=(measured := Measured()), flash_attn="disabled", **keys)
     assert max(shape.numel() for shape in measured.shapes) <= 220
     assert max(shape[0] for shape in measured.shapes) > 3
-    flat = train(stage, "flat", **keys)
-    assert curve(padded, "grad_norm") == pytest.approx(curve(flat, "grad_norm"), rel=1e-3)
+    packed = train(stage, "packed", **keys)
+    assert curve(padded, "grad_norm") == pytest.approx(curve(packed, "grad_norm"), rel=1e-3)
 
 
 def test_a_padded_reference_keeps_the_token_budget():

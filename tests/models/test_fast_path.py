@@ -1,4 +1,4 @@
-"""The flat batch, the shared prompt and the chunked head against each model's own forward pass."""
+"""Packed batches, shared prompts and the chunked head against each model's own forward pass."""
 
 import copy
 import random
@@ -10,7 +10,7 @@ import torch
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
 from raytune_llm.models import attention, decoder, head
-from raytune_llm.models.batch import deal, make_batch
+from raytune_llm.models.batch import assign_micro_batches, make_batch
 from raytune_llm.models.model import LanguageModel
 from tests.support import tiny
 
@@ -27,10 +27,10 @@ def with_lora(network):
     return peft.get_peft_model(network, config).eval()
 
 
-def assert_same_as_own_forward(network, *, flat, temperature=1.0, recompute=False):
+def assert_same_as_own_forward(network, *, packed, temperature=1.0, recompute=False):
     oracle, groups = copy.deepcopy(network), tiny.random_groups(0)
     model = LanguageModel(network, temperature=temperature)
-    assert model.decoder.is_packed is flat
+    assert model.decoder.is_packed is packed
     if recompute:
         model.enable_gradient_checkpointing()
 
@@ -53,29 +53,29 @@ def assert_same_as_own_forward(network, *, flat, temperature=1.0, recompute=Fals
 @pytest.mark.parametrize("tune", [lambda network: network, with_lora], ids=["full", "lora"])
 @pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
 def test_log_probs_and_gradients_equal_the_models_own(architecture, tune):
-    assert_same_as_own_forward(tune(tiny.make_model(architecture)), flat=True)
+    assert_same_as_own_forward(tune(tiny.make_model(architecture)), packed=True)
 
 
 @pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
 def test_blocks_of_queries_keep_the_equality(architecture, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 2)
-    assert_same_as_own_forward(tiny.make_model(architecture), flat=True)
+    assert_same_as_own_forward(tiny.make_model(architecture), packed=True)
 
 
 @pytest.mark.parametrize("architecture", tiny.PLAIN_ARCHITECTURES)
-def test_alibi_and_recurrent_models_fall_back_to_plain_rows(architecture, caplog):
-    assert_same_as_own_forward(tiny.make_model(architecture), flat=False)
-    assert f"{architecture} runs on plain, padded rows" in caplog.text
+def test_alibi_and_recurrent_models_fall_back_to_padded_rows(architecture, caplog):
+    assert_same_as_own_forward(tiny.make_model(architecture), packed=False)
+    assert f"{architecture} runs on padded rows" in caplog.text
 
 
 def test_a_model_that_mixes_tokens_unannounced_is_caught_by_the_probe(monkeypatch):
     monkeypatch.setattr(decoder, "_known_obstacle", lambda model: None)
-    assert_same_as_own_forward(tiny.make_model("lfm2"), flat=False)
+    assert_same_as_own_forward(tiny.make_model("lfm2"), packed=False)
 
 
-def test_temperature_and_recomputation_keep_the_equality_and_dropout_stays_off():
+def test_temperature_and_checkpointing_keep_the_equality_and_dropout_stays_off():
     network = tiny.make_model("gpt2", resid_pdrop=0.5, attn_pdrop=0.5)
-    assert_same_as_own_forward(network, flat=True, temperature=0.7, recompute=True)
+    assert_same_as_own_forward(network, packed=True, temperature=0.7, recompute=True)
 
 
 @pytest.mark.parametrize(
@@ -131,13 +131,13 @@ def test_only_scored_positions_reach_the_vocabulary_a_chunk_at_a_time(monkeypatc
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_every_group_is_dealt_once_and_every_worker_has_as_many_passes(seed):
+def test_every_group_is_assigned_once_and_every_worker_has_as_many_micro_batches(seed):
     rng = random.Random(seed)
     sizes, workers = [rng.randint(2, 130) for _ in range(rng.randint(1, 20))], rng.randint(1, 5)
-    dealt = deal(sizes, 100, workers)
-    passes = [indices for share in dealt for indices in share]
-    assert sorted(index for indices in passes for index in indices) == list(range(len(sizes)))
-    assert len({len(share) for share in dealt}) == 1
-    assert all(sum(sizes[i] for i in indices) <= 100 or len(indices) == 1 for indices in passes)
-    loads = [sum(sizes[i] for indices in share for i in indices) for share in dealt]
+    assigned = assign_micro_batches(sizes, 100, workers)
+    batches = [indices for share in assigned for indices in share]
+    assert sorted(index for indices in batches for index in indices) == list(range(len(sizes)))
+    assert len({len(share) for share in assigned}) == 1
+    assert all(sum(sizes[i] for i in indices) <= 100 or len(indices) == 1 for indices in batches)
+    loads = [sum(sizes[i] for indices in share for i in indices) for share in assigned]
     assert max(loads) - min(loads) <= max(sizes)
