@@ -122,9 +122,9 @@ def shapes_seen(network):
 
 
 class Measured(Watched):
-    def engine(self, model, recipe, hardware):
+    def engine(self, model, optimizer, hardware):
         self.shapes = shapes_seen(model.network)
-        return super().engine(model, recipe, hardware)
+        return super().engine(model, optimizer, hardware)
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo", "grpo"])
@@ -148,7 +148,7 @@ def test_a_padded_reference_keeps_the_token_budget():
     groups = [Group([7] * 300, [Completion.trained([n]) for n in range(8)])]
     groups += [Group([n], [Completion.trained([9])]) for n in range(40)]
     found = [each.log_probs[0] for group in infer(model, groups, CPU) for each in group]
-    assert max(shape.numel() for shape in seen) <= CPU.tokens_per_pass
+    assert max(shape.numel() for shape in seen) <= CPU.micro_batch_tokens
     assert found == pytest.approx(tiny.own_scored_log_probs(network, groups).tolist(), abs=1e-4)
 
 

@@ -157,13 +157,13 @@ def test_an_adapter_on_a_changed_base_fails_in_plain_libraries(train, model_fold
 
 
 @pytest.mark.parametrize("init", ["pissa", "olora"])
-def test_an_adapter_whose_start_changes_the_base_matches_there(train, model_folder, init):
+def test_an_adapter_whose_initialisation_changes_the_base_matches_there(train, model_folder, init):
     folder = train("sft", adjust=(watched := Watched()), init_lora_weights=init)
     for load in in_plain_libraries(folder, model_folder):
         assert_same_logits(load(), watched.network)
 
 
-def test_a_start_that_cannot_be_repeated_is_refused(train):
+def test_an_initialisation_that_cannot_be_repeated_is_refused(train):
     with pytest.raises(UserError, match="fast SVD is random"):
         train("sft", peft_config={"init_lora_weights": "pissa_niter_2"})
 

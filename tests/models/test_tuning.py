@@ -95,7 +95,7 @@ def first_update(train, **keys):
 
 
 def test_lora_plus_moves_the_b_matrices_faster(train):
-    """AdamW's first update is as large as the rate."""
+    """AdamW's first update is as large as the learning rate."""
     moved = first_update(train, loraplus_lr_ratio=8, learning_rate=1e-3, init_lora_weights="pissa")
     for name, rate in (("lora_A", 1e-3), ("lora_B", 8e-3)):
         steps = [update.abs().max().item() for key, update in moved.items() if name in key]

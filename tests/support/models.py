@@ -19,8 +19,8 @@ IDS = torch.arange(40, 70)[None]
 class Watched(Backend):
     """Keeps the model that a run trains, and its weights as they were."""
 
-    def engine(self, model, recipe, hardware):
-        engine = super().engine(model, recipe, hardware)
+    def engine(self, model, optimizer, hardware):
+        engine = super().engine(model, optimizer, hardware)
         self.network = model.network
         self.before = {name: w.detach().clone() for name, w in self.network.named_parameters()}
         return engine

@@ -54,7 +54,9 @@ def save_with_twin(folder, method):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("method", STORED)
-def test_a_packed_model_trains_as_its_dequantised_twin_would(train, tmp_path, method, dtype):
+def test_a_quantised_checkpoint_trains_as_its_dequantised_twin_would(
+    train, tmp_path, method, dtype
+):
     base, twin = save_with_twin(tmp_path, method)
     keys = {"model_name_or_path": base, "torch_dtype": dtype, "global_batch_size": 11}
     with torch.compiler.set_stance("force_eager"):

@@ -101,7 +101,7 @@ def test_shifted_attention_equals_its_mask_and_applies_only_in_training():
 
 
 @pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
-def test_a_start_that_all_groups_share_is_computed_once(architecture):
+def test_a_prefix_that_all_groups_share_is_computed_once(architecture):
     groups = [replace(g, prompt=[*range(20, 29), *g.prompt]) for g in tiny.random_groups(0)]
     network, oracle, lengths = tiny.make_model(architecture), tiny.make_model(architecture), []
     model, batch = LanguageModel(network), make_batch(groups, CPU.device)
@@ -112,8 +112,8 @@ def test_a_start_that_all_groups_share_is_computed_once(architecture):
     assert lengths == [len(batch.ids) - 9 * (len(groups) - 1)]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     (found.sum() + expected.sum()).backward()
-    slopes = [each.get_input_embeddings().weight.grad for each in (network, oracle)]
-    torch.testing.assert_close(*slopes, atol=1e-3, rtol=1e-3)
+    gradients = [each.get_input_embeddings().weight.grad for each in (network, oracle)]
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
 
 
 def test_under_shifted_attention_no_token_sees_a_later_one():
@@ -203,7 +203,7 @@ def test_ppo_refuses_shifted_attention(train):
         train("ppo", shift_attn=True)
 
 
-def test_unsloth_is_given_the_model_and_the_lora_and_runs_plain_rows(train, monkeypatch, caplog):
+def test_unsloth_is_given_the_model_and_the_lora_and_runs_padded_rows(train, monkeypatch, caplog):
     """A stand-in with the names of Unsloth's arguments. Unsloth itself needs a GPU."""
 
     def from_pretrained(model_name, dtype, load_in_4bit=True, use_exact_model_name=False, **_):
