@@ -45,7 +45,14 @@ def test_it_learns_in_its_own_weights_and_loads_with_plain_libraries(train, tmp_
         )
 
 
-@pytest.mark.parametrize("way", WAYS)
+# Each of these runs the same layers and optimiser as another way does.
+ALIKE = {"targets", "rslora", "gaussian", "orthogonal", "olora", "nora", "freeze-first"}
+ALIKE |= {"loraplus", "muon-lora", "fp4"}
+
+
+@pytest.mark.parametrize(
+    "way", [pytest.param(way, marks=[pytest.mark.exhaustive] * (way in ALIKE)) for way in WAYS]
+)
 def test_it_also_learns_in_16_bits(train, way):
     keys = WAYS[way][0] | {"torch_dtype": "bfloat16", "global_batch_size": 11, "max_steps": 5}
     losses = curve(train("sft", **keys))
