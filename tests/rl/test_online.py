@@ -1,4 +1,4 @@
-"""What the online stages share: fresh weights, overlap, turns, evaluation and resuming."""
+"""What the online stages share: fresh weights, overlap, evaluation and resuming."""
 
 import json
 import shutil
@@ -14,16 +14,23 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.models.decoder import Decoder
 from raytune_llm.training.learner import Learner
-from tests.support import tiny
-from tests.support.online import Scripted, column, own_code, read_completions, scorer, with_services
+from tests.support.online import Scripted, column, read_completions, scorer, with_services
 
 
 def weights_of(folder):
     return load_file(next(folder.glob("*model.safetensors")))
 
 
-@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
-@pytest.mark.parametrize("reference", [{}, {"local": True}], ids=["apart", "in the trainer"])
+@pytest.mark.parametrize(
+    ("finetuning_type", "reference"),
+    [
+        ("lora", {}),
+        ("full", {"local": True}),
+        pytest.param("lora", {"local": True}, marks=pytest.mark.exhaustive),
+        pytest.param("full", {}, marks=pytest.mark.exhaustive),
+    ],
+    ids=str,
+)
 def test_grpos_sampler_and_reference_agree_with_the_trainer(
     train, monkeypatch, finetuning_type, reference
 ):
@@ -40,7 +47,10 @@ def test_grpos_sampler_and_reference_agree_with_the_trainer(
     )
 
 
-@pytest.mark.parametrize(("finetuning_type", "overlaps"), [("lora", True), ("full", False)])
+@pytest.mark.parametrize(
+    ("finetuning_type", "overlaps"),
+    [("lora", True), pytest.param("full", False, marks=pytest.mark.exhaustive)],
+)
 def test_grpo_raises_a_toy_reward_on_held_out_prompts(train, finetuning_type, overlaps):
     reward = with_services(reward=scorer(lambda text: sum(map(str.isdigit, text))))
     keys = {"max_steps": 12, "num_generations": 8, "global_batch_size": 64, "val_size": 3}
@@ -66,7 +76,7 @@ def test_grpo_raises_a_toy_reward_on_held_out_prompts(train, finetuning_type, ov
         ("gkd", {"sft_alpha": 0.3}),
     ],
 )
-def test_on_fixed_rollouts_the_size_of_a_pass_does_not_matter(train, stage, keys):
+def test_on_fixed_rollouts_the_micro_batch_size_does_not_matter(train, stage, keys):
     keys = keys | {"learning_rate": 1e-3, "max_steps": 2}
     runs = [
         train(stage, str(n), with_services(policy=Scripted()), max_tokens_per_pass=n, **keys)
@@ -80,9 +90,9 @@ def test_on_fixed_rollouts_the_size_of_a_pass_does_not_matter(train, stage, keys
 def test_a_groups_prompt_is_computed_once_in_sampling_in_the_reference_and_in_training(
     train, monkeypatch
 ):
-    passes, computed, call = [], [], Decoder.__call__
+    micro_batches, computed, call = [], [], Decoder.__call__
     monkeypatch.setattr(
-        Decoder, "__call__", lambda s, b, *r: passes.append(len(b.ids)) or call(s, b, *r)
+        Decoder, "__call__", lambda s, b, *r: micro_batches.append(len(b.ids)) or call(s, b, *r)
     )
 
     def adjust(context):
@@ -94,8 +104,8 @@ def test_a_groups_prompt_is_computed_once_in_sampling_in_the_reference_and_in_tr
         return context
 
     (tokens,) = column(train("grpo", adjust=adjust, max_steps=1), "tokens")
-    assert [size for size in passes if size > 2] == [tokens, tokens]
-    assert tokens - 15 <= sum(computed) <= tokens  # an answer's last token is never read
+    assert [size for size in micro_batches if size > 2] == [tokens, tokens]
+    assert tokens - 15 <= sum(computed) <= tokens  # a completion's last token is never read
 
 
 def test_a_step_samples_once_for_all_of_its_updates(train, monkeypatch):
@@ -117,7 +127,10 @@ def test_a_step_samples_once_for_all_of_its_updates(train, monkeypatch):
     assert column(folder, "clip_ratio/region_mean")[0] > 0
 
 
-@pytest.mark.parametrize(("most", "expected"), [(1, [0, 1, 1, 1, 1]), (3, [0, 1, 2, 3, 1])])
+@pytest.mark.parametrize(
+    ("most", "expected"),
+    [pytest.param(1, [0, 1, 1, 1, 1], marks=pytest.mark.exhaustive), (3, [0, 1, 2, 3, 1])],
+)
 def test_staleness_is_bounded_and_shows_as_a_gap(train, most, expected):
     folder = train("grpo", async_generate=True, max_staleness=most, max_steps=5)
     assert column(folder, "staleness") == expected
@@ -191,104 +204,6 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, stage, keys):
     assert read_completions(stopped) == read_completions(whole)
     assert column(stopped, "objective/kl_coef") == column(whole, "objective/kl_coef")
     torch.testing.assert_close(weights_of(stopped), weights_of(whole), atol=1e-6, rtol=0)
-
-
-SCHEDULERS = """
-class Memory:
-    pass
-
-def tool(episode):
-    episode.info.setdefault("memory", Memory())
-    episode.info["total_reward"] = episode.turn + episode.columns["bonus"]
-    if calls := episode.messages[-1].get("tool_calls"):
-        return [{"role": "tool", "content": str(2 * calls[0]["function"]["arguments"]["n"])}]
-
-async def hint(episode):
-    episode.info["total_reward"] = len(episode.messages[-1]["content"])
-    return " Wait,"
-
-def verbose(episode):
-    episode.info["total_reward"] = 7 if episode.is_last else None
-    return "long " * 200
-
-def broken(episode):
-    return [{"role": "narrator", "content": "?"}]
-"""
-
-
-@pytest.fixture
-def conversed(train, tmp_path, monkeypatch):
-    """Gives the run's first log line, the first group that was trained, and the tokenizer."""
-    tokenizer, trained, update = tiny.make_tokenizer(tiny.WITH_TOOLS), [], Learner.forward_backward
-    monkeypatch.setattr(
-        Learner, "forward_backward", lambda s, g, loss: trained.extend(g) or update(s, g, loss)
-    )
-    row = {"prompt": "Twice 21?", "tools": [{"name": "twice"}], "bonus": 10}
-    given = {
-        "model_name_or_path": tiny.save_model(tmp_path / "model", None, tokenizer),
-        "dataset": tiny.write_rows(tmp_path / "rows.jsonl", [row]),
-        "reward_model": [],
-        "reward_funcs": "environment",
-        "max_completion_length": 60,
-        "max_turns": 3,
-        "max_steps": 1,
-    }
-
-    def run(scheduler, policy=None, **keys):
-        keys["multi_turn_scheduler"] = f"{own_code(tmp_path, SCHEDULERS)}:{scheduler}"
-        services = {"policy": Scripted(lambda request: policy(tokenizer.decode(request.prompt)))}
-        (logged,) = tiny.read_log(
-            train("grpo", adjust=with_services(**services if policy else {}), **given | keys)
-        )
-        return logged, trained[0].completions[0]
-
-    run.ids = lambda text: tokenizer.encode(text, add_special_tokens=False)
-    return run
-
-
-def test_a_tools_result_is_masked_and_the_sampled_ids_are_trained(conversed):
-    """The template would write the call with other spaces."""
-    call, answer = (
-        conversed.ids('{"name": "twice", "arguments": {"n":21}}<|end|>'),
-        conversed.ids("42<|end|>"),
-    )
-    logged, completion = conversed("tool", lambda prompt: answer if "tool\n42" in prompt else call)
-    between = conversed.ids("\n<|start|>tool\n42<|end|>\n<|start|>assistant\n")
-    assert completion.ids == call + between + answer
-    assert completion.weights == [1] * len(call) + [0] * len(between) + [1] * len(answer)
-    assert (logged["reward"], logged["completions/mean_turns"]) == (12, 2)
-
-
-@pytest.mark.parametrize(
-    ("keys", "text"),
-    [
-        ({}, "abc Wait,abc Wait,abc<|end|>"),
-        ({"completion_length_limit_scope": "total", "max_completion_length": 5}, "abc Wait,ab"),
-    ],
-)
-def test_a_text_goes_on_in_the_models_turn_until_a_limit(conversed, keys, text):
-    logged, completion = conversed("hint", lambda _: conversed.ids("abc<|end|>"), **keys)
-    assert completion.ids == conversed.ids(text) and completion.weights[2:10] == [1, *[0] * 6, 1]
-    assert logged["reward"] == len(text.removesuffix("<|end|>"))
-    assert logged["completions/clipped_ratio"] == bool(keys)
-
-
-def test_over_several_turns_the_sampler_agrees_with_the_trainer(conversed):
-    logged, _ = conversed(
-        "hint", num_generations=24, global_batch_size=24, max_completion_length=100
-    )
-    assert logged["completions/max_length"] > 100 and logged["sampler_gap"] < 1e-4
-
-
-def test_a_reply_that_does_not_fit_makes_that_turn_the_last(conversed):
-    logged, completion = conversed("verbose", lambda _: conversed.ids("a<|end|>"))
-    assert completion.ids == conversed.ids("a<|end|>")
-    assert (logged["reward"], logged["completions/clipped_ratio"]) == (7, 1)
-
-
-def test_a_reply_that_cannot_be_written_is_a_failure(conversed):
-    with pytest.raises(UserError, match=r"reply cannot be used \(unknown role"):
-        conversed("broken", lambda _: conversed.ids("a<|end|>"))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,9 @@ from tests.support import tiny
 from tests.support.online import Scripted, column, scorer, with_services
 
 
-@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+@pytest.mark.parametrize(
+    "finetuning_type", ["lora", pytest.param("full", marks=pytest.mark.exhaustive)]
+)
 def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
     train, tmp_path, finetuning_type
 ):
@@ -34,8 +36,11 @@ def test_from_an_sft_adapter_the_first_ratio_is_1_and_the_first_kl_is_0(
     assert all(record["sampler_gap"] < 1e-4 for record in [first, *later])
 
 
-@pytest.mark.parametrize(("finetuning_type", "rate"), [("lora", 1e-2), ("full", 5e-3)])
-def test_a_toy_length_reward_rises(train, stage_keys, finetuning_type, rate):
+@pytest.mark.parametrize(
+    ("finetuning_type", "learning_rate"),
+    [pytest.param("lora", 1e-2, marks=pytest.mark.exhaustive), ("full", 5e-3)],
+)
+def test_a_toy_length_reward_rises(train, stage_keys, finetuning_type, learning_rate):
     """Shorter is better, so the policy must learn to stop."""
     reward = with_services(reward=scorer(lambda text: -len(text)))
     keys = {
@@ -46,7 +51,7 @@ def test_a_toy_length_reward_rises(train, stage_keys, finetuning_type, rate):
         "lr_scheduler_type": "constant",
     }
     folder = train(
-        "ppo", adjust=reward, finetuning_type=finetuning_type, learning_rate=rate, **keys
+        "ppo", adjust=reward, finetuning_type=finetuning_type, learning_rate=learning_rate, **keys
     )
     rewards = [record["reward"] for record in tiny.read_log(folder)]
     assert fmean(rewards[-3:]) > fmean(rewards[:3]) + 2
@@ -80,7 +85,7 @@ def test_only_trainable_weights_are_sent(train):
     assert all("lora_" in name for name in sent[0][0])
 
 
-def test_a_buffer_enlarges_the_step_and_an_unfinished_answer_is_penalised(train):
+def test_a_buffer_enlarges_the_step_and_a_truncated_completion_is_penalised(train):
     keys = {"global_batch_size": 3, "ppo_buffer_size": 2, "missing_eos_penalty": 6, "max_steps": 1}
     (record,) = tiny.read_log(
         train("ppo", adjust=with_services(reward=scorer(lambda _: 1)), **keys)
@@ -95,7 +100,7 @@ def test_a_failed_reward_is_never_a_score(train):
         train("ppo", adjust=with_services(reward=scorer(lambda _: float("nan"))))
 
 
-def test_the_prompt_and_the_answer_must_fit_the_model(train):
+def test_the_prompt_and_the_completion_must_fit_the_model(train):
     with pytest.raises(UserError, match="no room for a prompt"):
         train("ppo", max_completion_length=512)
 

@@ -21,7 +21,7 @@ def scorer(function):
 
 
 class Scripted:
-    """A policy whose answers depend only on the request, and never on the weights."""
+    """A policy whose completions depend only on the request, and never on the weights."""
 
     is_shared = False
 
@@ -33,11 +33,11 @@ class Scripted:
         return len(list(buckets))
 
     def sample(self, requests, version):
-        answers = [self.write(request)[: request.max_new_tokens] for request in requests]
-        self.asked += zip((request.prompt for request in requests), answers, strict=True)
+        completions = [self.write(request)[: request.max_new_tokens] for request in requests]
+        self.asked += zip((request.prompt for request in requests), completions, strict=True)
         return [
             Sample(ids, [-5.0] * len(ids), finish="stop" if ids[-1] == tiny.END else "length")
-            for ids in answers
+            for ids in completions
         ]
 
     def _anything(self, request):

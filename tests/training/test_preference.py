@@ -17,6 +17,13 @@ from trl.experimental.orpo import ORPOTrainer
 import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.preference import DPO_LOSSES
+from raytune_llm.data.groups import Completion, Group
+from raytune_llm.losses.pairs import PAIR_LOSSES
+from raytune_llm.losses.preference import PreferenceLoss, rm_loss
+from raytune_llm.models.batch import make_batch
+from raytune_llm.models.inference import CompletionOutputs
+from raytune_llm.models.model import Outputs
+from raytune_llm.training.preference import pair_rewards
 from raytune_llm.training.reference import ReferencePolicy
 from tests.rewards.test_rewards import scorer_of
 from tests.support import tiny
@@ -166,7 +173,7 @@ def test_kto_equals_trls(one_step, model_folder, nudged_folder, tmp_path, loss, 
 
 
 def log_probs(model):
-    """For chosen and for rejected: each answer's sum, and its length."""
+    """For chosen and for rejected: each completion's sum, and its length."""
     sides = [
         [tiny.own_log_probs(model, asked(row), answered(row[side])) for row in PAIRS]
         for side in ("chosen", "rejected")
@@ -275,10 +282,18 @@ def test_pt_gives_a_base_model_no_chat_template(train, tmp_path, caplog):
 
 
 EVERY_LOSS = [
-    *[("dpo", {"pref_loss": name}) for name in (*DPO_LOSSES, OWN_LOSS)],
+    *[("dpo", {"pref_loss": name}) for name in ("aot", "aot_unpaired")],  # these couple the pairs
+    *[
+        pytest.param("dpo", {"pref_loss": name}, marks=pytest.mark.exhaustive)
+        for name in (*PAIR_LOSSES, "sft", OWN_LOSS)
+    ],
     ("dpo", {"rpo_alpha": 1, "pref_ftx": 0.5, "ld_alpha": 0.5}),
-    *[("kto", {"pref_loss": name}) for name in ("kto", "apo_zero_unpaired")],
-    *[("cpo", {"pref_loss": name}) for name in ("sigmoid", "hinge", "ipo")],
+    ("kto", {"pref_loss": "kto"}),
+    pytest.param("kto", {"pref_loss": "apo_zero_unpaired"}, marks=pytest.mark.exhaustive),
+    *[
+        pytest.param("cpo", {"pref_loss": name}, marks=pytest.mark.exhaustive)
+        for name in ("sigmoid", "hinge", "ipo")
+    ],
     *[(stage, {}) for stage in ("pt", "sft", "orpo", "simpo")],
     ("rm", {"center_rewards_coefficient": 0.1}),
 ]
@@ -286,20 +301,22 @@ EVERY_LOSS = [
 
 @pytest.mark.parametrize(("stage", "keys"), EVERY_LOSS, ids=lambda value: str(value)[-30:])
 def test_the_split_does_not_matter(train, model_folder, nudged_folder, stage, keys):
-    """A row to a pass, against all in one. test_deepspeed.py adds workers and ZeRO stages."""
+    """A row to a micro-batch, against all in one. The engines' tests add workers and ZeRO."""
     if stage in ("dpo", "kto"):  # away from the start, where every ratio is 0 and a sort has ties
         keys = keys | {"model_name_or_path": nudged_folder, "ref_model": model_folder}
     keys = keys | {"learning_rate": 1e-3, "val_size": 3, "max_steps": 2}
-    whole, cut = (train(stage, f"{n}", max_tokens_per_pass=n, **keys) for n in (4096, 1))
-    for first, second in zip(tiny.read_log(whole), tiny.read_log(cut), strict=True):
+    whole, split = (train(stage, f"{n}", max_tokens_per_pass=n, **keys) for n in (4096, 1))
+    for first, second in zip(tiny.read_log(whole), tiny.read_log(split), strict=True):
         names = [name for name in first if "time" not in name and name != "tokens_per_second"]
         assert {n: second[n] for n in names} == pytest.approx(
             {n: first[n] for n in names}, abs=1e-4, rel=1e-4
         )
-    torch.testing.assert_close(weights_of(cut), weights_of(whole), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights_of(split), weights_of(whole), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float32", marks=pytest.mark.exhaustive), "bfloat16"]
+)
 @pytest.mark.parametrize("start", ["base", "continued", "merged", "full", "pissa", "4 bits"])
 def test_dpo_starts_at_ln_2_with_dropout_configured(train, tmp_path, start, dtype):
     base = tiny.save_model(tmp_path / "base", tiny.make_model(attention_dropout=0.5))
@@ -318,8 +335,15 @@ def test_dpo_starts_at_ln_2_with_dropout_configured(train, tmp_path, start, dtyp
     assert losses[0] == pytest.approx(math.log(2), abs=1e-6) and losses[-1] < 0.68
 
 
-@pytest.mark.parametrize("stage", ["dpo", "kto"])
-@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
+@pytest.mark.parametrize(
+    ("stage", "finetuning_type"),
+    [
+        ("dpo", "lora"),
+        ("kto", "full"),
+        pytest.param("dpo", "full", marks=pytest.mark.exhaustive),
+        pytest.param("kto", "lora", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_the_reference_stays_the_model_that_the_run_found(
     train, model_folder, stage, finetuning_type
 ):
@@ -398,7 +422,14 @@ def test_data_of_another_kind_is_refused_with_an_example(check, stage_keys, stag
         check(stage_keys[other]["dataset"], stage=stage)
 
 
-@pytest.mark.parametrize("file", ["value_head.safetensors", "value_head.bin", "pytorch_model.bin"])
+@pytest.mark.parametrize(
+    "file",
+    [
+        "value_head.safetensors",
+        pytest.param("value_head.bin", marks=pytest.mark.exhaustive),
+        "pytorch_model.bin",
+    ],
+)
 def test_llama_factorys_reward_model_gives_its_scores(train, tmp_path, file):
     """An adapter for the language model, and a head with a bias beside it."""
     folder = tmp_path / "theirs"
@@ -410,3 +441,22 @@ def test_llama_factorys_reward_model_gives_its_scores(train, tmp_path, file):
     assert score.value == pytest.approx(F.linear(hidden[0, -1], *head.values()).item(), abs=1e-4)
     assert abs(curve(train("rm", "on", model_name_or_path=folder))[0] - math.log(2)) > 0.01
     assert curve(train("dpo", "policy", model_name_or_path=folder))[0] == pytest.approx(math.log(2))
+
+
+def test_the_reward_loss_by_hand():
+    batch = make_batch(
+        [Group([0], [Completion.trained([1]), Completion.trained([2])])] * 2, torch.device("cpu")
+    )
+    terms = rm_loss(Outputs(scores=torch.tensor([2.0, 1.0, 0.0, 3.0])), batch)
+    assert terms.loss.value.item() == pytest.approx(
+        math.log(1 + math.exp(-1)) + math.log(1 + math.exp(3))
+    )
+    assert (terms.metrics["accuracy"].value, terms.loss.over) == (1, "groups")
+
+
+def test_a_pair_has_no_reward_while_the_model_is_its_reference():
+    log_probs = [-4096.0, -(2.0**-14)]  # fp32 holds each of these, but not their sum
+    group = Group([1], [Completion.trained([2, 3])] * 2, {"reference": [sum(log_probs)] * 2})
+    loss = PreferenceLoss(losses=[("sigmoid", 1.0)], beta=0.1)
+    rewards = pair_rewards(loss, [group], [[CompletionOutputs(log_probs, [], None)] * 2])
+    assert rewards == {"chosen": 0.0, "rejected": 0.0}

@@ -1,4 +1,4 @@
-"""Rollout, teacher and reward servers over HTTP. test_serve.py has the same against our own."""
+"""Rollout, teacher and reward servers over HTTP. The serve tests repeat this with our own."""
 
 import json
 import socket

@@ -92,7 +92,7 @@ def test_self_distillation_shows_the_teacher_its_own_prompt(
     assert seen == [None]  # no second model
 
 
-def test_lmbda_chooses_each_steps_answers_and_the_held_out_divergence_falls(train):
+def test_lmbda_chooses_each_steps_completions_and_the_held_out_divergence_falls(train):
     keys = {"max_steps": 16, "val_size": 3, "eval_on_start": True, "eval_steps": 16}
     folder = train("gkd", finetuning_type="full", sft_alpha=0.01, **keys)
     steps = tiny.read_log(folder)[1:]

@@ -1,3 +1,5 @@
+"""PPO's advantages and losses, by hand."""
+
 import math
 
 import numpy as np
@@ -7,7 +9,6 @@ import torch
 from raytune_llm.config.online import PpoSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.losses.ppo import Experience, ppo_columns, ppo_loss
-from raytune_llm.losses.preference import rm_loss
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import Outputs
 
@@ -59,15 +60,6 @@ def test_the_clipped_losses_and_their_gradients_by_hand():
     terms.loss.value.backward()
     assert log_probs.grad.tolist() == pytest.approx([0.0, -0.5, 3.0, 0.0])
     assert values.grad.tolist() == pytest.approx([-0.09, 0.0, -0.2, -0.1])
-
-
-def test_the_reward_loss_by_hand():
-    batch = make_batch([Group([0], [Completion.trained([1]), Completion.trained([2])])] * 2, CPU)
-    terms = rm_loss(Outputs(scores=torch.tensor([2.0, 1.0, 0.0, 3.0])), batch)
-    assert terms.loss.value.item() == pytest.approx(
-        math.log(1 + math.exp(-1)) + math.log(1 + math.exp(3))
-    )
-    assert (terms.metrics["accuracy"].value, terms.loss.over) == (1, "groups")
 
 
 def test_whitened_rewards_keep_their_mean():
