@@ -5,7 +5,7 @@ from typing import Literal
 
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.evaluation import PredictSettings
-from raytune_llm.config.online import SideServerSettings
+from raytune_llm.config.online import ExternalServerSettings
 from raytune_llm.config.option import changed, option, warn_of_unused
 from raytune_llm.config.paths import is_url, refuse_password
 from raytune_llm.config.rewards import RewardSettings, check_rewards
@@ -51,7 +51,7 @@ class EvalConfig(GeneratorConfig):
     data: SourceSettings
     prediction: PredictSettings
     rewards: RewardSettings
-    servers: SideServerSettings
+    servers: ExternalServerSettings
     replicas: ReplicaSettings
     output: OutputSettings
 

@@ -43,7 +43,7 @@ class GrpoConfig(RewardedConfig):
 
     groups: GroupSettings
     grpo: GrpoSettings
-    guide: TeacherSettings
+    teacher_settings: TeacherSettings
 
     @property
     def has_reference(self) -> bool:

@@ -54,7 +54,7 @@ class TurnSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SideServerSettings:
+class ExternalServerSettings:
     server_timeout: float = option(
         60.0, help="Seconds to wait while a reward or teacher server is down.", gt=0
     )
@@ -64,7 +64,7 @@ class SideServerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerSettings(SideServerSettings):
+class ServerSettings(ExternalServerSettings):
     use_vllm: bool = option(
         False, help="Sample with vLLM as `vllm_mode` says, in place of a Ray Serve deployment."
     )

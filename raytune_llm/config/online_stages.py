@@ -63,7 +63,7 @@ class OnlineConfig(TrainConfig):
             "policy": self.samples and not self.servers.rollout_url,
             "reward": self.rewards.loaded_models,
             "reference": self.has_reference and is_separate,
-            "teacher": self.teacher.teacher_model and not self.teacher_is_start,
+            "teacher": self.teacher.teacher_model and not self.teacher_is_base_model,
             "functions": self.rewards.reward_funcs or self.turns.multi_turn_scheduler,
         }
         return [role for role, is_needed in needed.items() if is_needed]
@@ -79,7 +79,7 @@ class OnlineConfig(TrainConfig):
         return found
 
     @property
-    def teacher_is_start(self) -> bool:
+    def teacher_is_base_model(self) -> bool:
         """Whether the teacher is the student without its new adapter, so that one model is both."""
         teacher, model, tuning = self.teacher, self.model, self.tuning
         return (
@@ -96,7 +96,7 @@ class OnlineConfig(TrainConfig):
         return self.rollout.max_completion_length
 
     @property
-    def most_sampled(self) -> int:
+    def max_sampled_tokens(self) -> int:
         """The most tokens that the model samples for a prompt, over all of its turns."""
         is_each = self.turns.completion_length_limit_scope == "per_round"
         takes_turns = is_each and self.turns.multi_turn_scheduler
@@ -110,7 +110,7 @@ class OnlineConfig(TrainConfig):
             | _check_rollout(self)
             | _check_servers(self)
             | check_turns(self.turns)
-            | check_rewards(self.rewards, self.most_sampled, has_scheduler)
+            | check_rewards(self.rewards, self.max_sampled_tokens, has_scheduler)
             | check_teacher(self.teacher)
         )
 
@@ -149,19 +149,19 @@ class GkdConfig(OnlineConfig):
     stage = "gkd"
 
     gkd: GkdSettings
-    guide: TeacherSettings
+    teacher_settings: TeacherSettings
 
     @property
     def row_kind(self) -> RowKind:  # type: ignore[override]
-        return "answered prompt" if self.gkd.reads_answers else "prompt"
+        return "answered prompt" if self.gkd.uses_dataset_completions else "prompt"
 
     @property
     def samples(self) -> bool:
         return self.gkd.lmbda > 0
 
     @property
-    def teacher_is_start(self) -> bool:
-        return super().teacher_is_start and not self.gkd.seq_kd
+    def teacher_is_base_model(self) -> bool:
+        return super().teacher_is_base_model and not self.gkd.seq_kd
 
     def check(self) -> Unused:
         return super().check() | _check_gkd(self)
@@ -231,7 +231,7 @@ def _check_gkd(config: GkdConfig) -> Unused:
     if settings.seq_kd and not config.teacher.is_given:
         raise UserError("`seq_kd` needs `teacher_model` or `teacher_model_server`.")
     unused = dict.fromkeys(changed(config.rollout, "staleness_"), "gkd needs no correction")
-    if not settings.reads_answers:
+    if not settings.uses_dataset_completions:
         unused |= dict.fromkeys(
             changed(settings, "sft_"), "no step trains on the dataset's completions"
         )

@@ -91,7 +91,7 @@ class GkdSettings:
     )
 
     @property
-    def reads_answers(self) -> bool:
+    def uses_dataset_completions(self) -> bool:
         """Whether some steps train on the dataset's own completions."""
         return self.lmbda < 1 and not self.seq_kd
 

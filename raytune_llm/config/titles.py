@@ -57,7 +57,7 @@ TITLES: dict[Any, Words] = {
     preference.ReferenceSettings: Words("Reference model", "参考模型"),
     online.RolloutSettings: Words("Rollouts", "采样"),
     online.ServerSettings: Words("Servers", "外部服务"),
-    online.SideServerSettings: Words("Reward servers", "奖励服务"),
+    online.ExternalServerSettings: Words("Reward servers", "奖励服务"),
     online.TurnSettings: Words("Turns", "多轮交互"),
     online.PpoSettings: Words("PPO", "PPO"),
     rewards.RewardSettings: Words("Rewards", "奖励"),

@@ -16,7 +16,7 @@ from rouge_chinese import Rouge
 
 from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.data import TemplateSettings
-from raytune_llm.config.online import SideServerSettings
+from raytune_llm.config.online import ExternalServerSettings
 from raytune_llm.config.option import flat_keys
 from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.config.sampling import SamplerSettings
@@ -62,7 +62,7 @@ class GenerationTask:
 
     inference: BatchInference
     rewards: RewardSettings = RewardSettings()
-    servers: SideServerSettings = SideServerSettings()
+    servers: ExternalServerSettings = ExternalServerSettings()
     functions: dict[str, UserFunction] = field(default_factory=dict)
     reward_models: list[ModelSource] = field(default_factory=list)
     sample_rows: list[Example] = field(default_factory=list)  # one for each set of columns

@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
-from raytune_llm.config.online import SideServerSettings
+from raytune_llm.config.online import ExternalServerSettings
 from raytune_llm.config.paths import is_url
 from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.data.chat.replies import ReplyReader
@@ -91,7 +91,7 @@ class RewardManager:
     def build(
         cls,
         rewards: RewardSettings,
-        servers: SideServerSettings,
+        servers: ExternalServerSettings,
         template: ChatTemplate,
         functions: RewardFunctions | None,
         loaded: RewardModels | None,

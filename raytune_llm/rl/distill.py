@@ -109,7 +109,7 @@ def _off_policy_completions(run: Run, prompts: Prompts, timer: Timer) -> Traject
 
 def _with_teacher(run: Run, groups: TrajectoryGroups, on_policy: bool) -> list[Group]:
     settings, examples = run.config.gkd, [each.example for each in flatten(groups)]
-    is_from_dataset = settings.reads_answers and not on_policy
+    is_from_dataset = settings.uses_dataset_completions and not on_policy
     batch = [as_group(group).with_columns(is_from_dataset=is_from_dataset) for group in groups]
     for index, (outputs,) in run.teacher.forward(examples, batch).items():
         batch[index] = _with_teacher_columns(batch[index], outputs, settings.gkd_logits_topk or 0)

@@ -38,7 +38,7 @@ class Teacher:
             for route in config.teacher.routes
         ]
         self._student: Forward = learner.forward  # the teacher in self-distillation
-        if config.teacher_is_start:
+        if config.teacher_is_base_model:
             self._student = ReferencePolicy(learner, None).forward
 
     def forward(

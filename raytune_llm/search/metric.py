@@ -37,7 +37,7 @@ _LOSS_SECTIONS = (
     "groups",
     "gkd",
     "ref",
-    "guide",
+    "teacher_settings",
 )
 _TRAINING_ONLY_KEYS = {"ppo_epochs", "num_iterations", "reward_timeout", "reward_num_workers"}
 # Keys that change the evaluated tokens: always, and when `val_size` holds rows out.
@@ -100,7 +100,7 @@ def _keys_that_rescale(name: str, config: TrainConfig) -> set[str]:
     if name in _IMPLICIT_REWARDS:
         return {"pref_beta", "pref_loss", "ld_alpha"} | keys_of("ref")
     if name in ("divergence", "teacher_kl"):
-        return keys_of("guide") | {"beta", "temperature", "gkd_logits_topk"}
+        return keys_of("teacher_settings") | {"beta", "temperature", "gkd_logits_topk"}
     if name.endswith("/mean"):
         return keys_of("reward") - {"reward_weights"}
     return keys_of("reward") if name == "reward" else set()

@@ -67,7 +67,7 @@ class Job:
     def longest(self) -> int:
         """The most tokens in a sequence, with all that is sampled."""
         config = self.config
-        sampled = config.most_sampled if isinstance(config, OnlineConfig) else 0
+        sampled = config.max_sampled_tokens if isinstance(config, OnlineConfig) else 0
         return int(min(config.length.cutoff_len + sampled, self.model.positions or math.inf))
 
     @property

@@ -56,7 +56,7 @@ def load_functions(job: Job, hardware: Any = None) -> FunctionPool:
     config = job.config
     assert isinstance(config, OnlineConfig)
     scheduler = config.turns.multi_turn_scheduler
-    return start_functions(config.rewards, job.functions, config.most_sampled, scheduler)
+    return start_functions(config.rewards, job.functions, config.max_sampled_tokens, scheduler)
 
 
 def reward_functions(job: Job, plan: Plan, pool: FunctionRunner) -> RewardFunctions:

@@ -8,17 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.models.decoder import Decoder
 from raytune_llm.training.learner import Learner
 from tests.support.online import Scripted, column, read_completions, scorer, with_services
-
-
-def weights_of(folder):
-    return load_file(next(folder.glob("*model.safetensors")))
+from tests.support.runs import weights_of
 
 
 @pytest.mark.parametrize(

@@ -21,11 +21,13 @@ from raytune_llm.data.groups import Completion, Group
 from raytune_llm.losses.pairs import PAIR_LOSSES
 from raytune_llm.losses.preference import PreferenceLoss, rm_loss
 from raytune_llm.models.batch import make_batch
+from raytune_llm.models.find import find_reward_model
+from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.model import Outputs
+from raytune_llm.rewards.scorer import load_scorer
 from raytune_llm.training.preference import pair_rewards
 from raytune_llm.training.reference import ReferencePolicy
-from tests.rewards.test_rewards import scorer_of
 from tests.support import tiny
 from tests.support.runs import curve, weights_of
 
@@ -437,7 +439,10 @@ def test_llama_factorys_reward_model_gives_its_scores(train, tmp_path, file):
     head = {"v_head.summary.weight": torch.randn(1, 32), "v_head.summary.bias": torch.tensor([0.7])}
     (torch.save if file.endswith("bin") else save_file)(head, folder / file)
     hidden = network(torch.tensor([ENCODE("a lamp")]), output_hidden_states=True).hidden_states[-1]
-    (score,) = scorer_of(folder).score(["a lamp"])
+    scorer = load_scorer(
+        find_reward_model(tiny.named(folder)), Hardware.detect("float32", gpu=False)
+    )
+    (score,) = scorer.score(["a lamp"])
     assert score.value == pytest.approx(F.linear(hidden[0, -1], *head.values()).item(), abs=1e-4)
     assert abs(curve(train("rm", "on", model_name_or_path=folder))[0] - math.log(2)) > 0.01
     assert curve(train("dpo", "policy", model_name_or_path=folder))[0] == pytest.approx(math.log(2))
