@@ -21,13 +21,13 @@ from raytune_llm.data.tables import encode_here
 from raytune_llm.storage.location import STAGING_SUFFIX, Location
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run_folder import RunFolder
-from tests.cluster.test_ray import assert_same_log
 from tests.serving.test_serve import serving
 from tests.support import tiny
 from tests.support.chats import turns
 from tests.support.on_ray import (
     BIN,
     applications,
+    assert_same_log,
     embedded_cluster,
     flags,
     free_port,
@@ -134,10 +134,15 @@ def kill_while_saving(run, folder):
     worker.kill()
 
 
-def test_an_offline_run_outlives_all_of_this_and_ends_as_an_unbroken_one(
-    cluster, train, stage_keys, tmp_path
-):
-    """The second node has neither the model, its adapter, the data nor the loss."""
+THREE_STEPS = ["tokens/s"] * 3
+
+
+@contextmanager
+def offline_run(train, stage_keys, tmp_path, steps):
+    """The config of a slow DPO run, which must end as an unbroken one.
+
+    Its model, adapter, data and loss are in `private`, which a second node can be made to lack.
+    """
     private, folder = tmp_path / "private", tmp_path / "ray"
     base = tiny.save_model(private / "base")
     (private / "beside.py").write_text(f"CONTROLS = {str(tmp_path)!r}")
@@ -145,7 +150,7 @@ def test_an_offline_run_outlives_all_of_this_and_ends_as_an_unbroken_one(
         "model_name_or_path": train("sft", "private/sft", model_name_or_path=base),
         "dataset": tiny.write_rows(private / "pairs.jsonl", tiny.pair_rows(23)),
         "pref_loss": f"{own_code(private, STEERED)}:loss",
-        "max_steps": 150,
+        "max_steps": steps,
         "learning_rate": 1e-4,
         "adam_epsilon": 1e-4,  # or Adam would blow up the rounding of another worker count
     }
@@ -153,38 +158,61 @@ def test_an_offline_run_outlives_all_of_this_and_ends_as_an_unbroken_one(
     own |= {"save_steps": 2, "save_total_limit": 2, "stall_timeout": 25, "deepspeed": "zero2"}
     config = write_config(tmp_path, stage_keys["dpo"] | keys | own)
     (tmp_path / "slow").touch()
-    three_steps = ["tokens/s"] * 3
-
-    with ExitStack() as stack:
-        with second_node(cluster, private, tmp_path / "cache"):
-            run = Watched(stack, cluster, tmp_path, config)
-            run.until("Starting on 2 worker(s)", *three_steps)
-            workers()[0].kill()
-            run.until("Restarting (fault 1)", "on 2 worker(s)", *three_steps)
-            (frozen := workers()[1]).suspend()
-            run.until(f"(pid {frozen.pid} on", "no heartbeat", "fault 2", *three_steps)
-            assert not is_alive(frozen)
-        run.until("Restarting (fault 3)", "on 1 worker(s)", *three_steps)
-        kill_while_saving(run, folder)
-        wait_for(lambda: ray.available_resources().get("CPU") == 3)
-
-        (tmp_path / "little memory").touch()
-        run = Watched(stack, cluster, tmp_path, config, "--max_tokens_per_pass=250")
-        run.until("Resuming from", "Out of memory, so `max_tokens_per_pass` is now", *three_steps)
-        (tmp_path / "little memory").unlink()
-        with second_node(cluster, private, tmp_path / "cache"):
-            run.until("on 2 worker(s)", "tokens/s")
-            (tmp_path / "slow").unlink()
-            assert "Restarting" not in run.ends_with(0)
+    yield config
 
     unbroken = train("dpo", **keys)
-    assert column(folder, "current_steps") == list(range(1, 151))
+    assert column(folder, "current_steps") == list(range(1, steps + 1))
     assert_same_log(folder, unbroken, ["loss", "lr", "epoch"])
     torch.testing.assert_close(weights_of(folder), weights_of(unbroken), atol=1e-6, rtol=0)
     moved = weights_of(unbroken), weights_of(private / "sft")
     assert max((moved[0][name] - moved[1][name]).abs().max() for name in moved[0]) > 1e-3
 
 
+def test_an_offline_run_outlives_a_worker_a_node_and_ray_trains_controller(
+    cluster, train, stage_keys, tmp_path
+):
+    with offline_run(train, stage_keys, tmp_path, steps=50) as config, ExitStack() as stack:
+        with second_node(cluster, tmp_path / "private", tmp_path / "cache"):
+            run = Watched(stack, cluster, tmp_path, config)
+            run.until("Starting on 2 worker(s)", *THREE_STEPS)
+            workers()[0].kill()
+            run.until("Restarting (fault 1)", "on 2 worker(s)", *THREE_STEPS)
+        run.until("Restarting (fault 2)", "on 1 worker(s)", *THREE_STEPS)
+        (controller,) = ray_processes("ray::TrainController")
+        controller.kill()
+        run.until("Restarting (fault 3)", "on 1 worker(s)")
+        (tmp_path / "slow").unlink()
+        run.ends_with(0)
+    wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)
+
+
+@pytest.mark.exhaustive
+def test_an_offline_run_outlives_a_stall_its_driver_and_lack_of_memory_and_scales_up(
+    cluster, train, stage_keys, tmp_path
+):
+    private, folder = tmp_path / "private", tmp_path / "ray"
+    with offline_run(train, stage_keys, tmp_path, steps=150) as config, ExitStack() as stack:
+        with second_node(cluster, private, tmp_path / "cache"):
+            run = Watched(stack, cluster, tmp_path, config)
+            run.until("Starting on 2 worker(s)", *THREE_STEPS)
+            (frozen := workers()[1]).suspend()
+            run.until(f"(pid {frozen.pid} on", "no heartbeat", "fault 1", *THREE_STEPS)
+            assert not is_alive(frozen)
+        run.until("Restarting (fault 2)", "on 1 worker(s)", *THREE_STEPS)
+        kill_while_saving(run, folder)
+        wait_for(lambda: ray.available_resources().get("CPU") == 3)
+
+        (tmp_path / "little memory").touch()
+        run = Watched(stack, cluster, tmp_path, config, "--max_tokens_per_pass=250")
+        run.until("Resuming from", "Out of memory, so `max_tokens_per_pass` is now", *THREE_STEPS)
+        (tmp_path / "little memory").unlink()
+        with second_node(cluster, private, tmp_path / "cache"):
+            run.until("on 2 worker(s)", "tokens/s")
+            (tmp_path / "slow").unlink()
+            assert "Restarting" not in run.ends_with(0)
+
+
+@pytest.mark.exhaustive
 def test_a_folder_that_a_node_does_not_share_is_refused_at_the_start(cluster, stage_keys, tmp_path):
     (private := tmp_path / "private").mkdir()
     keys = {"output_dir": private / "run", "resources_per_worker": {"far": 1}}
@@ -195,6 +223,7 @@ def test_a_folder_that_a_node_does_not_share_is_refused_at_the_start(cluster, st
         raytune_llm.train(**stage_keys["sft"] | keys)
 
 
+@pytest.mark.exhaustive
 def test_a_data_task_that_is_killed_loses_no_row(cluster, stage_keys, tmp_path):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))
@@ -221,8 +250,9 @@ class Neighbour:
         return "here"
 
 
+@pytest.mark.parametrize("all_roles", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
-    cluster, train, stage_keys, tmp_path
+    cluster, train, stage_keys, tmp_path, all_roles
 ):
     """Its samples would differ if any came from other weights than its step's."""
     source = (
@@ -232,11 +262,15 @@ def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
         "    return list(map(len, completions))"
     )
     keys = {"reward_funcs": f"{own_code(tmp_path, source)}:size", "finetuning_type": "full"}
-    keys |= {"teacher_model": stage_keys["gkd"]["teacher_model"], "max_steps": 20}
-    keys |= {"learning_rate": 1e-3, "global_batch_size": 6}
+    keys |= {"max_steps": 20, "learning_rate": 1e-3, "global_batch_size": 6}
+    if all_roles:
+        keys["teacher_model"] = stage_keys["gkd"]["teacher_model"]
+        roles = ("policy", "reward", "reference", "teacher", "functions")
+    else:
+        keys |= {"reward_model": [], "beta": 0}
+        roles = ("policy", "functions")
     own = {"output_dir": tmp_path / "ray", "save_steps": 2, "deployments.functions.num_cpus": 0.1}
     config = write_config(tmp_path, stage_keys["grpo"] | keys | own)
-    roles = ("policy", "reward", "reference", "teacher", "functions")
     serve.start(http_options={"port": free_port()})  # other tests need the usual one
     neighbour = serve.run(Neighbour.bind(), name="neighbour", route_prefix=None)
     (tmp_path / "slow").touch()
@@ -247,6 +281,8 @@ def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
         for role in roles:
             (replica,) = replicas(f"-{role}:{role}")
             replica.kill()
+        (queue,) = ray_processes("ray::_EventQueueActor")
+        queue.kill()
         run.until("grpo 7/")
         assert "Restarting" not in run.file.read_text()
         for process in (*workers(), *ray_processes("ray::WeightStore")):
@@ -258,8 +294,11 @@ def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
         wait_for(lambda: not ray_processes("ray::_Janitor") + workers(), seconds=120)
 
         (tmp_path / "slow").unlink()
-        local = {f"deployments.{role}.local": True for role in roles[:-1]}
-        Watched(stack, cluster, tmp_path, config, *flags(local)).ends_with(0)
+        if all_roles:
+            local = {f"deployments.{role}.local": True for role in roles[:-1]}
+            Watched(stack, cluster, tmp_path, config, *flags(local)).ends_with(0)
+        else:  # it resumes in this process, which is quicker
+            train("grpo", "ray", **keys)
 
     assert neighbour.remote().result() == "here"
     serve.shutdown()
@@ -267,6 +306,7 @@ def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
     assert_same_log(tmp_path / "ray", train("grpo", **keys), ["current_steps", "reward", "loss"])
 
 
+@pytest.mark.exhaustive
 def test_a_run_on_s3_is_stopped_resumed_on_two_workers_exported_and_served(
     cluster, train, stage_keys, tmp_path, tmp_path_factory, monkeypatch
 ):

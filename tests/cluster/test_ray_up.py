@@ -91,6 +91,7 @@ def processes_with(mark):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_job_grows_the_cluster_from_zero_and_the_idle_nodes_leave(stage_keys, tmp_path):
     mark, port, dashboard = uuid.uuid4().hex, free_port(), free_port()
     env = (

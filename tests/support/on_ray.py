@@ -17,6 +17,8 @@ import ray
 from ray import serve
 
 from raytune_llm.cluster.connect import connected
+from raytune_llm.ray_compat import dashboard_url
+from tests.support import tiny
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -31,7 +33,7 @@ def embedded_cluster():
         patch.setenv("RAY_worker_niceness", "0")
         patch.chdir(ROOT)
         with connected(dashboard=True, num_cpus=3):
-            dashboard = f"http://{ray._private.worker._global_node.webui_url}"
+            dashboard = dashboard_url()
             yield os.environ | {
                 "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
                 "RAY_API_SERVER_ADDRESS": dashboard,
@@ -124,3 +126,10 @@ def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def assert_same_log(found, expected, keys):
+    for record, local in zip(tiny.read_log(found), tiny.read_log(expected), strict=True):
+        assert [record[key] for key in keys] == pytest.approx(
+            [local[key] for key in keys], abs=1e-4
+        )

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -16,17 +17,20 @@ import yaml
 
 import raytune_llm
 import raytune_llm.cluster.launch  # now, so that Ray's loggers do not keep one test's stderr
-from raytune_llm import UserError
+from raytune_llm import UserError, ray_compat
 from raytune_llm.cluster.data import EncodedRows
+from raytune_llm.cluster.events import EventQueue
 from raytune_llm.config.load import load_train_config
 from raytune_llm.console import Progress
 from raytune_llm.data.cache import TokenCache
+from raytune_llm.data.tables import encode_here
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run import Run
 from tests.support import tiny
 from tests.support.on_ray import (
     BIN,
     applications,
+    assert_same_log,
     embedded_cluster,
     exposed_ports,
     flags,
@@ -54,21 +58,48 @@ def has_steps(folder, count):
     return lambda: (folder / "trainer_log.jsonl").exists() and len(tiny.read_log(folder)) >= count
 
 
-def assert_same_log(found, expected, keys):
-    for record, local in zip(tiny.read_log(found), tiny.read_log(expected), strict=True):
-        assert [record[key] for key in keys] == pytest.approx(
-            [local[key] for key in keys], abs=1e-4
-        )
-
-
 def test_the_dashboard_has_no_reason_to_probe_cloud_metadata(cluster):
     """Ray probes unless this file is in that process's home."""
     (dashboard,) = ray._private.worker._global_node.all_processes["dashboard"]
     home = Path(psutil.Process(dashboard.process.pid).environ()["HOME"])
     assert home != Path.home()
     assert (home / "ray_bootstrap_config.yaml").exists()
-    source = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
-    assert 'os.path.expanduser("~/ray_bootstrap_config.yaml")' in source.read_text()
+
+
+def test_what_is_read_of_rays_private_state_is_still_there(cluster):
+    assert ray_compat.is_embedded() and not ray_compat.is_ray_worker()
+    assert ray.get(ray.remote(ray_compat.is_ray_worker).remote())
+    assert not ray.get(ray.remote(ray_compat.is_embedded).remote())
+    assert ray_compat.dashboard_url().startswith("http://127.0.0.1:")
+    wait_for(lambda: [n.get("CPU") for n in ray_compat.free_resources_by_node()] == [3], seconds=60)
+    (job,) = (each for each in ray_compat.list_jobs() if each["DriverPid"] == os.getpid())
+    assert job.keys() >= {"Entrypoint", "StartTime", "IsDead", "DriverIPAddress"}
+    status = ray_compat.autoscaler_status()
+    assert not (status.pending_nodes or status.pending_launches or status.failed_launches)
+
+
+def test_a_killed_event_queue_comes_back_with_what_was_published(cluster):
+    with closing(EventQueue()) as queue:
+        queue.publish("data", "rows")
+        assert queue.wait_for("data") == "rows"
+        for actor in wait_for(lambda: ray_processes("ray::_EventQueueActor"), seconds=60):
+            actor.kill()
+        assert queue.wait_for("data") == "rows"
+        assert queue.get("pause", timeout=0) == []
+        assert queue.put("event") == "pause" and queue.get("pause", timeout=0) == ["event"]
+
+
+def test_ray_data_streams_the_rows_in_order(cluster, stage_keys, tmp_path):
+    many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(3000))
+    job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many, "streaming": True}))
+    found, expected = (
+        [each for table in tables for each in table["fingerprint"].to_pylist()]
+        for tables in (
+            EncodedRows(job).tables("train", 0),
+            encode_here(job.sources["train"][0], job.encoder),
+        )
+    )
+    assert found == expected
 
 
 def test_two_workers_on_ray_data_equal_one_plain_process(
@@ -91,6 +122,7 @@ def test_two_workers_on_ray_data_equal_one_plain_process(
     assert results["eval_loss"] == pytest.approx(tiny.read_log(local)[-1]["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_streamed_and_mixed_rows_give_the_steps_of_one_plain_process(
     cluster, train, stage_keys, tmp_path
 ):
@@ -150,6 +182,7 @@ def test_ppo_as_a_ray_job_outlives_its_policy_replica(cluster, train, stage_keys
     assert_same_log(folder, train("ppo", **keys), ["reward", "kl", "loss"])
 
 
+@pytest.mark.exhaustive
 def test_overlapped_grpo_on_serve_equals_one_plain_process(cluster, train, stage_keys, tmp_path):
     """Full weights under ZeRO-3 go to two replicas."""
     source = "def size(completions):\n    return list(map(len, completions))"
@@ -167,6 +200,7 @@ def test_overlapped_grpo_on_serve_equals_one_plain_process(cluster, train, stage
     assert applications() == set()
 
 
+@pytest.mark.exhaustive
 def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_keys, tmp_path):
     keys = {"seq_kd": True, "max_steps": 4, "learning_rate": 1e-3}
     local = {"deployments.policy.local": True, "output_dir": tmp_path / "ray"}
@@ -175,6 +209,7 @@ def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_ke
     assert set(column(tmp_path / "ray", "on_policy")) == {0, 1}
 
 
+@pytest.mark.exhaustive
 def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
     cluster, train, stage_keys, tmp_path, capfd
 ):
@@ -186,6 +221,7 @@ def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
     assert_same_log(tmp_path / "ray", train("dpo", **keys), ["loss", "rewards/margins"])
 
 
+@pytest.mark.exhaustive
 def test_workers_and_replicas_start_while_the_data_is_read_and_load_only_after_it(
     cluster, stage_keys, model_folder, tmp_path, monkeypatch
 ):
@@ -224,20 +260,20 @@ def test_resources_that_others_hold_are_waited_for_and_then_named(cluster, stage
         ray.util.remove_placement_group(held)
 
 
+@pytest.mark.parametrize("stage", ["sft", pytest.param("ppo", marks=pytest.mark.exhaustive)])
 def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
-    cluster, stage_keys, tmp_path
+    cluster, stage_keys, tmp_path, stage
 ):
     (tmp_path / "cut.json").write_text('[{"instruction": ')
     tiny.make_model(num_hidden_layers=1).save_pretrained(tmp_path / "short")
     tiny.make_model().config.save_pretrained(tmp_path / "short")
     tiny.make_tokenizer().save_pretrained(tmp_path / "short")
     short = {"model_name_or_path": tmp_path / "short"}
-    for stage, keys, message in [
-        ("sft", {"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
-        ("ppo", {"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
-        ("sft", short, r"^\S+ lacks weights that its config needs"),
-        ("ppo", short, r"^\S+ lacks weights that its config needs"),
+    for keys, message in [
+        ({"dataset": tmp_path / "cut.json"}, r"^cut.json is not valid JSON"),
+        (short, r"^\S+ lacks weights that its config needs"),
     ]:
+        wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)  # so they overlap
         with pytest.raises(UserError, match=message):
             raytune_llm.train(**stage_keys[stage] | keys, output_dir=tmp_path / "run")
     assert applications() == set()
@@ -245,6 +281,7 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
     wait_for(lambda: not ray_processes(("ray::RayTrainWorker", "ray::TrainCont")), seconds=60)
 
 
+@pytest.mark.exhaustive
 def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, stage_keys, tmp_path):
     keys = stage_keys["rm"] | {"dataset": stage_keys["sft"]["dataset"], "output_dir": tmp_path}
     keys["cutoff_len"] = 512
@@ -255,6 +292,7 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
     assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 5
 
 
+@pytest.mark.exhaustive
 def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage_keys, tmp_path):
     keys = stage_keys["sft"] | {"val_size": 2, "eval_steps": 1, "output_dir": tmp_path}
     with started([BIN / "raytune-llm", "train", *flags(keys)], without_cluster(cluster)) as process:
@@ -265,6 +303,7 @@ def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage
     assert column(tmp_path, "current_steps")[-1] == 3
 
 
+@pytest.mark.exhaustive
 def test_an_error_on_the_drivers_side_saves_a_checkpoint_and_ends_the_run(
     cluster, stage_keys, tmp_path, monkeypatch
 ):
@@ -276,10 +315,17 @@ def test_an_error_on_the_drivers_side_saves_a_checkpoint_and_ends_the_run(
     assert (tmp_path / f"checkpoint-{column(tmp_path, 'current_steps')[-1]}").is_dir()
 
 
-@pytest.mark.parametrize("joins", [True, False], ids=["on a shared cluster", "on its own cluster"])
-def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, joins):
+@pytest.mark.parametrize(
+    ("stage", "joins"),
+    [
+        pytest.param("sft", False, id="sft on its own cluster"),
+        pytest.param("ppo", False, id="ppo on its own cluster", marks=pytest.mark.exhaustive),
+        pytest.param("ppo", True, id="ppo on a shared cluster", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, stage, joins):
     env = cluster if joins else without_cluster(cluster)
-    keys = stage_keys["ppo"] | {"max_steps": 100_000, "output_dir": tmp_path}
+    keys = stage_keys[stage] | {"max_steps": 100_000, "output_dir": tmp_path}
     with started([BIN / "raytune-llm", "train", *flags(keys)], env) as process:
         wait_for(has_steps(tmp_path, 1), process)
         assert exposed_ports() == []
@@ -295,3 +341,21 @@ def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, j
     assert process.returncode == 130, output
     assert output.endswith("Stopped.\n") and "Traceback" not in output
     assert applications() == set()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("times", [1, 2])
+def test_ctrl_c_while_the_workers_start_is_a_clean_stop(cluster, stage_keys, tmp_path, times):
+    """After the first, the driver waits for workers that it can kill. The second ends that."""
+    command = [BIN / "raytune-llm", "train", *flags(stage_keys["sft"] | {"output_dir": tmp_path})]
+    kinds = "ray::RayTrainWorker", "ray::TrainCont"
+    with started(command, cluster) as process:
+        wait_for(lambda: ray_processes("ray::TrainCont"), process)
+        for _ in range(times):
+            process.send_signal(signal.SIGINT)
+            time.sleep(1)
+        output = process.communicate(timeout=120)[0]
+    assert process.returncode == 130, output
+    assert output.endswith("Stopped.\n") and "Traceback" not in output
+    wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)
+    wait_for(lambda: not ray_processes(kinds), seconds=60)
