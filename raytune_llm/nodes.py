@@ -25,7 +25,7 @@ MODEL_PROCESS_ENV = {
     "MALLOC_ARENA_MAX": "1",
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**34),
-    # Its caches of small blocks would pin the scraps between freed tensors, so none could join up.
+    # Its caches of small blocks would pin the gaps between freed tensors, and fragment the heap.
     # Huge pages spare the address translations of streaming through the weights.
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
@@ -35,6 +35,8 @@ ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 @dataclass(frozen=True)
 class Capacity:
+    """The resources of each of a cluster's nodes."""
+
     up: Sequence[Resources]
     at_most: Sequence[Resources] | None  # with all that the autoscaler may add; None if unknown
 
@@ -76,13 +78,13 @@ def this_node() -> str | None:
 
 
 def on_node(node: str | None) -> dict[str, Any]:
-    """The options of a task or an actor that needs nothing but that node."""
+    """Ray's options for a task or an actor that runs on that node and reserves no CPU."""
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(str(node), False)}
 
 
-def read_paths_from(home: str | None) -> None:
-    """Makes this process fetch the folders that it lacks from that node."""
-    DriverNode.call = partial(_call_on, home) if home not in (None, this_node()) else None
+def read_paths_from(node: str | None) -> None:
+    """Make this process copy the folders that it lacks from that node, the driver's."""
+    DriverNode.call = partial(_call_on, node) if node not in (None, this_node()) else None
 
 
 def _call_on(node: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -108,9 +110,9 @@ def keep_replica_on_loopback() -> None:
 
 
 def use_cores(reserved: float, sharers: int = 1) -> None:
-    """Use the reserved CPUs or, if none were asked for, an equal part of the node's.
+    """Use the reserved CPUs or, if none were asked for, 1/`sharers` of the node's cores.
 
-    Ray would leave the process one thread.
+    Ray would limit torch to one thread.
     """
     import torch
 

@@ -20,11 +20,11 @@ from raytune_llm.training.job import Job
 
 # Blocks this small let several tasks encode one large file.
 _BLOCK_BYTES = 2**20
-# How far the reading may run ahead of whoever takes the rows.
+# How far a streamed dataset may be read ahead of the training.
 _BYTES_AHEAD = 64 * 2**20
 
 
-class _Tables(ray.data.Datasource):
+class _TableSource(ray.data.Datasource):
     def __init__(self, read: Tables) -> None:
         super().__init__()
         self._read = read
@@ -34,13 +34,12 @@ class _Tables(ray.data.Datasource):
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         unknown = BlockMetadata(num_rows=None, size_bytes=None, exec_stats=None)
-        return [
-            ray.data.ReadTask(lambda: self._read(), unknown)
-        ]  # Ray needs a function with a name
+        # Ray needs a function with a `__name__`, which a partial lacks.
+        return [ray.data.ReadTask(lambda: self._read(), unknown)]
 
 
 class EncodedRows:
-    """The rows that the workers read.
+    """A job's encoded rows, as Arrow tables that any worker can read.
 
     Rows are encoded into the object store, which spills to disk when it is full, before any
     weights load. A bad file is then found early, and no worker waits in a collective for the
@@ -48,26 +47,27 @@ class EncodedRows:
     """
 
     def __init__(self, job: Job) -> None:
-        self.job, self._home = job, this_node()
-        self._kept: dict[tuple[str, int], list[ray.ObjectRef]] = defaultdict(list)
+        self.job, self._driver_node = job, this_node()
+        self._tables: dict[tuple[str, int], list[ray.ObjectRef]] = defaultdict(list)
 
     def encode(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
         return encode_on_ray(source, encoder, self.job.config.data.preprocessing_num_workers)
 
     def keep(self, split: str, number: int, table: pa.Table) -> None:
-        self._kept[split, number].append(ray.put(table))
+        """Store a table of the split's `number`th dataset."""
+        self._tables[split, number].append(ray.put(table))
 
     def reuse(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
-        """An `Encode` for another run of the same rows and tokens."""
+        """Like `encode`, from the stored tables: for another run on the same rows and tokens."""
         split = next(split for split, found in self.job.sources.items() if source in found)
         return self.tables(split, self.job.sources[split].index(source))
 
     def tables(self, split: str, number: int) -> Iterable[pa.Table]:
         if split == "train" and self.job.config.data.streaming:
             return tables_of(
-                streamed(self.job.sources[split][number], self.job.encoder, self._home)
+                streamed(self.job.sources[split][number], self.job.encoder, self._driver_node)
             )
-        return map(ray.get, self._kept[split, number])
+        return map(ray.get, self._tables[split, number])
 
 
 def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iterable[pa.Table]:
@@ -82,9 +82,9 @@ def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iter
     return tables_of(encoded)
 
 
-def streamed(source: Source, encoder: Encoder, home: str | None) -> ray.data.Dataset:
+def streamed(source: Source, encoder: Encoder, driver_node: str | None) -> ray.data.Dataset:
     """One process reads and encodes, which outruns training by far."""
-    rows = read_on_ray(partial(encode_here, source, encoder), home)
+    rows = read_on_ray(partial(encode_here, source, encoder), driver_node)
     limits = ray.data.ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
     rows.context.execution_options.resource_limits = limits
     return rows
@@ -100,19 +100,19 @@ def _encode(table: pa.Table, encoder: bytes, columns: Columns) -> pa.Table:
 
 @lru_cache(maxsize=1)
 def _unpickled(encoder: bytes) -> Encoder:
-    """Once in each process. Ray would parse the tokenizer again for every block."""
+    """Cached in each process, or Ray would parse the tokenizer again for every block."""
     return pickle.loads(encoder)
 
 
-def read_on_ray(read: Tables, home: str | None = None) -> ray.data.Dataset:
+def read_on_ray(read: Tables, driver_node: str | None = None) -> ray.data.Dataset:
     # A reader that reserves no CPU cannot wait for one that a worker holds. Its request differs
     # from the encoders', which also keeps Ray from fusing the two into one task.
     # It runs on the driver's node, which may be the only one that has the files.
     rows = ray.data.read_datasource(
-        _Tables(read),
+        _TableSource(read),
         override_num_blocks=1,
         num_cpus=0,
-        label_selector={"ray.io/node-id": str(home or this_node())},
+        label_selector={"ray.io/node-id": str(driver_node or this_node())},
     )
     rows.context.execution_options.preserve_order = True
     rows.context.target_max_block_size = _BLOCK_BYTES

@@ -23,30 +23,32 @@ from raytune_llm.nodes import Capacity, Resources
 log = logging.getLogger(__name__)
 
 ROUNDING = 1e-6
-_QUIET_SECONDS, _SECONDS_BETWEEN_NOTES = 3, 20
+_QUIET_SECONDS, _LOG_INTERVAL_SECONDS = 3, 20
 
 
 @dataclass(frozen=True)
 class Placement:
-    fewest: int
-    workers: int  # where there is room for them
+    """The processes of a job, and the resources of each."""
+
+    min_workers: int
+    workers: int  # the most, which it uses if they fit
     per_worker: dict[str, float]
-    roles: dict[str, Deployment]
+    roles: dict[str, Deployment]  # the Serve deployments, such as "policy" and "reward"
 
     @property
     def worker_bundles(self) -> list[Resources]:
-        return [self.per_worker] * self.fewest
+        return [self.per_worker] * self.min_workers
 
     @property
     def bundles(self) -> list[Resources]:
-        """What each process holds, at the least."""
+        """One for each process, at the minimum numbers of workers and replicas."""
         return self.worker_bundles + replica_bundles(self.roles)
 
     def describe(self) -> str:
-        count = f"{self.fewest} to " * (self.fewest < self.workers) + str(self.workers)
+        count = f"{self.min_workers} to " * (self.min_workers < self.workers) + str(self.workers)
         parts = [f"{count} x worker ({amounts(self.per_worker)})"]
         for name, role in self.roles.items():
-            held = amounts(_held_by(role)) or "shared CPUs"
+            held = amounts(_replica_bundle(role)) or "shared CPUs"
             parts.append(f"{role.fewest} x {name} ({held})")
         return ", ".join(parts)
 
@@ -56,9 +58,9 @@ def place(config: TrainConfig, capacity: Capacity) -> Placement:
 
     Deployments share one GPU and the workers take the rest. If there is just one, all share it.
     """
-    gpus, roles, cluster = _gpus_for(config, capacity), config.deployed, config.cluster
+    gpus, roles, cluster = _usable_gpus(config, capacity), config.deployed, config.cluster
     sharers = sum(role.most for role in roles.values() if role.num_gpus is None)
-    left = gpus - _gpus_given(roles)
+    left = gpus - _explicit_gpus(roles)
     spare, users = (min(left - 1, 1), sharers) if left > 1 else (left, sharers + 1)
     share = _round_down(spare / users) if sharers else 0
     roles = {
@@ -67,42 +69,42 @@ def place(config: TrainConfig, capacity: Capacity) -> Placement:
     }
     left -= share * sharers
 
-    asked, team = cluster.resources_per_worker, cluster.sequence_parallel_size
+    asked, group_size = cluster.resources_per_worker, cluster.sequence_parallel_size
     worker_gpus = asked.get("GPU", (_round_down(min(left, 1)) or 1) if gpus else 0)
     per_worker = _positive({"CPU": 0 if worker_gpus else 1, "GPU": worker_gpus} | asked)
     if not per_worker:
         raise UserError("`resources_per_worker` must hold something, such as {CPU: 0.5}.")
-    usual = max(math.floor(left + ROUNDING) // team if worker_gpus else 1, 1) * team
-    placement = Placement(*(cluster.worker_range or (usual, usual)), per_worker, roles)
+    default = max(math.floor(left + ROUNDING) // group_size if worker_gpus else 1, 1) * group_size
+    placement = Placement(*(cluster.worker_range or (default, default)), per_worker, roles)
 
     if placement.workers > 1 and 0 < worker_gpus < 1:
         raise UserError(
             f"{placement.workers} workers need a whole GPU each, and would get {worker_gpus:g}. "
             f"The cluster has {gpus:g} GPU. Lower `num_workers`, or add GPUs."
         )
-    if lack := _lack(placement.bundles, capacity):
+    if shortage := _describe_shortage(placement.bundles, capacity):
         raise UserError(
             f"The job needs {amounts(total(placement.bundles))}: {placement.describe()}.\n"
-            f"The cluster {lack}. Lower `num_workers`, `resources_per_worker` or `deployments`, "
-            "or add nodes."
+            f"The cluster {shortage}. Lower `num_workers`, `resources_per_worker` or "
+            "`deployments`, or add nodes."
         )
     return placement
 
 
 def require_room_for(roles: Mapping[str, Deployment], capacity: Capacity) -> None:
-    """For the fewest replicas of each. Ray would wait for ever."""
+    """Refuse deployments whose minimum replicas can never fit. Ray would wait for ever."""
     bundles = replica_bundles(roles)
-    if lack := _lack(bundles, capacity):
+    if shortage := _describe_shortage(bundles, capacity):
         raise UserError(
-            f"The models need {amounts(total(bundles))}, and the cluster {lack}. Ask for fewer "
-            "copies or smaller shares, or add nodes."
+            f"The models need {amounts(total(bundles))}, and the cluster {shortage}. Ask for "
+            "fewer replicas or smaller shares, or add nodes."
         )
 
 
 def can_start_while_encoding(
     placement: Placement, free: Sequence[Resources], is_shared: bool
 ) -> bool:
-    """Whether all of it has room now, and would leave Ray Data at least half of the CPUs.
+    """Whether the whole job fits now, and would leave Ray Data at least half of the CPUs.
 
     Jobs on a shared cluster that held CPUs while they waited for more could wait for each other.
     """
@@ -113,34 +115,34 @@ def can_start_while_encoding(
 
 
 def count_side_by_side(placement: Placement, nodes: Sequence[Resources], most: int) -> int:
-    """The runs that fit beside one set of deployments."""
+    """How many runs' workers fit at once, beside one set of deployments."""
     count, replicas = 0, replica_bundles(placement.roles)
     while count < most and fits(placement.worker_bundles * (count + 1) + replicas, nodes):
         count += 1
     return count
 
 
-def _gpus_for(config: TrainConfig, capacity: Capacity) -> float:
-    """Those that are up. Where more can come: as many as are asked for, or else one node's."""
+def _usable_gpus(config: TrainConfig, capacity: Capacity) -> float:
+    """The GPUs that are up. With an autoscaler: as many as are asked for, or else one node's."""
     up, cluster, roles = total(capacity.up).get("GPU", 0), config.cluster, config.deployed
     if not (capacity.may_have_gpus or cluster.resources_per_worker.get("GPU")):
         return 0
     shared = any(role.num_gpus is None for role in roles.values())
     workers = cluster.most_workers or cluster.sequence_parallel_size
     workers_gpus = workers * cluster.resources_per_worker.get("GPU", 1)
-    needed = math.ceil(workers_gpus + _gpus_given(roles) + (shared and workers > 1) - ROUNDING)
+    needed = math.ceil(workers_gpus + _explicit_gpus(roles) + (shared and workers > 1) - ROUNDING)
     if capacity.at_most is None:
         return max(up, needed, 1)
     per_node = [node["GPU"] for node in capacity.at_most if node.get("GPU")]
     return max(up, min(max(needed, min(per_node, default=0)), sum(per_node)))
 
 
-def _gpus_given(roles: Mapping[str, Deployment]) -> float:
+def _explicit_gpus(roles: Mapping[str, Deployment]) -> float:
     return sum((role.num_gpus or 0) * role.most for role in roles.values())
 
 
-def _lack(bundles: Sequence[Resources], capacity: Capacity) -> str | None:
-    """What the cluster has, if that can never hold them."""
+def _describe_shortage(bundles: Sequence[Resources], capacity: Capacity) -> str | None:
+    """What the cluster has, if the bundles can never fit on it. Otherwise None."""
     nodes = capacity.at_most
     if nodes is None or fits(bundles, nodes) or fits(bundles, capacity.up):
         return None
@@ -149,11 +151,11 @@ def _lack(bundles: Sequence[Resources], capacity: Capacity) -> str | None:
 
 
 def replica_bundles(roles: Mapping[str, Deployment]) -> list[Resources]:
-    replicas = [_held_by(role) for role in roles.values() for _ in range(role.fewest)]
+    replicas = [_replica_bundle(role) for role in roles.values() for _ in range(role.fewest)]
     return [bundle for bundle in replicas if bundle]
 
 
-def _held_by(role: Deployment) -> dict[str, float]:
+def _replica_bundle(role: Deployment) -> dict[str, float]:
     return _positive({"CPU": role.num_cpus, "GPU": role.num_gpus or 0})
 
 
@@ -176,22 +178,22 @@ def fits(bundles: Sequence[Resources], nodes: Sequence[Resources]) -> bool:
         for node, devices in free:
             has_room = all(node.get(k, 0) + ROUNDING >= v for k, v in bundle.items())
             each = min(gpu, 1)
-            roomy = [i for i, left in enumerate(devices) if left + ROUNDING >= each]
-            if has_room and len(roomy) >= math.ceil(gpu):
+            usable = [i for i, left in enumerate(devices) if left + ROUNDING >= each]
+            if has_room and len(usable) >= math.ceil(gpu):
                 break
         else:
             return False
         for name, amount in bundle.items():
             node[name] -= amount
-        for device in roomy[: math.ceil(gpu)]:
+        for device in usable[: math.ceil(gpu)]:
             devices[device] -= each
     return True
 
 
-def total(holdings: Sequence[Resources]) -> dict[str, float]:
+def total(bundles: Sequence[Resources]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
-    for holding in holdings:
-        for name, amount in holding.items():
+    for bundle in bundles:
+        for name, amount in bundle.items():
             sums[name] += amount
     return dict(sums)
 
@@ -204,15 +206,16 @@ def amounts(resources: Resources) -> str:
 
 
 class NoRoom(UserError):
-    pass
+    """The resources did not become free within `resource_timeout`."""
 
 
 @contextmanager
 def reserved(bundles: Sequence[Resources], timeout: float) -> Iterator[None]:
+    """Hold the bundles meanwhile, in a placement group."""
     if not bundles:
         yield
         return
-    group = _ask_for(bundles)
+    group = _request(bundles)
     try:
         _wait(group, total(bundles), timeout)
         yield
@@ -226,10 +229,10 @@ def wait_until_free(bundles: Sequence[Resources], timeout: float) -> None:
 
 
 class ScaleUpRequest:
-    """Standing requests for more workers, each granted by itself."""
+    """`count` pending placement groups for more workers, each of which is granted by itself."""
 
     def __init__(self, bundles: Sequence[Resources], count: int) -> None:
-        self._groups = [_ask_for(bundles) for _ in range(count)]
+        self._groups = [_request(bundles) for _ in range(count)]
 
     def granted(self) -> int:
         states = (ray.util.placement_group_table(group)["state"] for group in self._groups)
@@ -246,7 +249,7 @@ class ScaleUpRequest:
             remove_placement_group(self._groups.pop())
 
 
-def _ask_for(bundles: Sequence[Resources]) -> PlacementGroup:
+def _request(bundles: Sequence[Resources]) -> PlacementGroup:
     return placement_group([dict(bundle) for bundle in bundles])
 
 
@@ -257,18 +260,18 @@ def _wait(group: PlacementGroup, needed: Resources, timeout: float) -> None:
         if waited >= timeout:
             raise NoRoom(
                 f"The job needs {amounts(needed)}, and after {timeout:g} s the cluster has "
-                f"{_state(needed)}. Stop what holds the rest, add nodes, or raise "
+                f"{_describe_cluster(needed)}. Stop what holds the rest, add nodes, or raise "
                 "`resource_timeout`."
             )
         if waited >= due:
-            due += _SECONDS_BETWEEN_NOTES
+            due += _LOG_INTERVAL_SECONDS
             log.info(
                 "Waiting for %s (%.0f of %g s). The cluster has %s.",
-                *(amounts(needed), waited, timeout, _state(needed)),
+                *(amounts(needed), waited, timeout, _describe_cluster(needed)),
             )
 
 
-def _state(needed: Resources) -> str:
+def _describe_cluster(needed: Resources) -> str:
     available = ray.available_resources()
     notes = [amounts({name: available.get(name, 0) for name in needed}) + " free"]
     with suppress(ray.exceptions.RayError):

@@ -61,7 +61,7 @@ class RestartLoop:
     def start(self) -> None:
         """Start the first workers now, so that they import while the caller reads the data."""
         workers = self.count_workers()
-        if self.placement.fewest < self.placement.workers:
+        if self.placement.min_workers < self.placement.workers:
             log.info("Starting on %d worker(s).", workers)
         self._start_group(workers)
 
@@ -81,16 +81,17 @@ class RestartLoop:
             monitor.close(fit)
 
     def count_workers(self) -> int:
-        """Wait until the fewest that will do have resources, and add all others that fit now."""
+        """Wait for the resources of the minimum number, and add as many more as fit now."""
         placement, group_size = self.placement, self._settings.sequence_parallel_size
         if self._policy.failures and not self._settings.num_workers:
-            placement = replace(placement, fewest=group_size)  # the default is all that there is
+            # The default count was all that the cluster had, and it may have lost a node since.
+            placement = replace(placement, min_workers=group_size)
         with reserved(placement.worker_bundles, self._settings.resource_timeout):
-            if placement.fewest == placement.workers:
+            if placement.min_workers == placement.workers:
                 return placement.workers
-            with closing(self._request_more_workers(placement.fewest)) as more:
+            with closing(self._request_more_workers(placement.min_workers)) as more:
                 more.wait(_SECONDS_TO_GRANT)
-                return placement.fewest + more.granted() * group_size
+                return placement.min_workers + more.granted() * group_size
 
     def fit(self, spec: WorkerSpec, workers: int) -> bool:
         """Run one group of workers to its end. True if the run finished, False if it paused."""
@@ -142,9 +143,8 @@ class RestartLoop:
         if self._policy.micro_batch_tokens < tokens:
             job = self.spec.job
             batch = replace(job.config.batch, max_tokens_per_pass=self._policy.micro_batch_tokens)
-            self.spec = replace(
-                self.spec, job=replace(job, config=replace(job.config, batch=batch))
-            )
+            job = replace(job, config=replace(job.config, batch=batch))
+            self.spec = replace(self.spec, job=job)
 
     def _rewind(self) -> Plan:
         """Make the next workers start from the last checkpoint."""

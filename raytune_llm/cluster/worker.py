@@ -108,6 +108,7 @@ def _train(
         from raytune_llm.serving.clients import connect_services
 
         services = connect_services(config.deployed, ranks.world_size, *spec.deployments)
+        # Models that reserve nothing run on this worker's cores.
         scorers = [config.deployed.get(role) for role in ("reward", "reference")]
         is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in scorers)
         services = replace(services, share_cores=is_unreserved and not hardware.is_gpu)
