@@ -22,6 +22,8 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 
+import ray
+
 from raytune_llm.cluster import trainer
 from raytune_llm.cluster.events import EventQueue
 from raytune_llm.cluster.failures import RestartPolicy
@@ -93,15 +95,16 @@ class RestartLoop:
                 more.wait(_SECONDS_TO_GRANT)
                 return placement.min_workers + more.granted() * group_size
 
-    def fit(self, spec: WorkerSpec, workers: int) -> bool:
-        """Run one group of workers to its end. True if the run finished, False if it paused."""
+    def fit(self, spec: ray.ObjectRef, workers: int) -> bool:
+        """Run one group of workers on that `WorkerSpec`. True if it finished, False if paused."""
         train = partial(train_fn, spec, self.queue)
         return trainer.fit(train, workers, self.placement.per_worker, self._settings.stall_timeout)
 
     def _start_group(self, workers: int) -> None:
         fit: Future[bool] = Future()
+        spec = ray.put(self.spec)  # pickled on this thread, which goes on to use its tokenizer
 
-        def run_fit(spec: WorkerSpec) -> None:
+        def run_fit() -> None:
             try:
                 fit.set_result(self.fit(spec, workers))
             except BaseException as error:
@@ -111,7 +114,7 @@ class RestartLoop:
         more = partial(self._request_more_workers, workers)
         self._group = fit, Monitor(self.queue, self.on_record, self._settings.stall_timeout, more)
         # Off the main thread, `fit()` also leaves the handling of Ctrl-C to us.
-        threading.Thread(target=run_fit, args=[self.spec], daemon=True).start()
+        threading.Thread(target=run_fit, daemon=True).start()
 
     def _wait_for_group(self) -> bool:
         """True if the run is finished, and False if it needs new workers. Raises if it must end."""

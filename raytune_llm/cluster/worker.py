@@ -1,6 +1,6 @@
 """What a Ray worker runs: it gathers what Ray provides, and calls `raytune_llm.worker`.
 
-Ray Train's controller unpickles this module too, so slow imports are inside the functions.
+The driver imports this module too, so the models' libraries are imported inside the functions.
 """
 
 import os
@@ -52,11 +52,11 @@ class Ranks(NamedTuple):
     local_world_size: int = 1
 
 
-def train_fn(spec: WorkerSpec, queue: EventQueue) -> bool:
-    """The function that `TorchTrainer` calls on each worker."""
+def train_fn(spec: ray.ObjectRef, queue: EventQueue) -> bool:
+    """The function that `TorchTrainer` calls on each worker, with a reference to the spec."""
     context = ray.train.get_context()
     ranks = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
-    return train_worker(spec, queue, Ranks(*ranks))
+    return train_worker(ray.get(spec), queue, Ranks(*ranks))
 
 
 def train_worker(

@@ -206,6 +206,7 @@ class ScriptedLoop(RestartLoop):
 def freed(monkeypatch, caplog):
     """The placement groups that were removed."""
     caplog.set_level(logging.INFO, "raytune_llm")
+    monkeypatch.setattr(ray, "put", lambda value: value)
     monkeypatch.setattr(ray, "kill", lambda group: setattr(group, "is_killed", True))
     monkeypatch.setattr(ray.util, "remove_placement_group", (found := []).append)
     return found
