@@ -1,179 +1,313 @@
-"""Sweeps on real Ray Tune. A trial's score is checked against a fresh run in one process."""
+"""A sweep's space, points, metric and files, without Ray."""
 
 import csv
-import json
-import subprocess
-import sys
+import io
+import math
+import shutil
+from dataclasses import fields, replace
 
 import pytest
-import ray
+import torch
 
 import raytune_llm
 from raytune_llm import UserError
-from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_train_config
+from raytune_llm.config.stages import STAGES
+from raytune_llm.config.sweep import SweepSettings
+from raytune_llm.data.tables import encode_here
+from raytune_llm.models import base as base_models
+from raytune_llm.search import metric
+from raytune_llm.search import sweep as sweep_module
+from raytune_llm.search.metric import metrics_of
+from raytune_llm.search.report import as_html
+from raytune_llm.search.results import write_results
+from raytune_llm.search.sampler import PointSampler
+from raytune_llm.search.space import read_space
+from raytune_llm.search.state import Trial
+from raytune_llm.search.sweep import Sweep
+from raytune_llm.search.table import as_csv
+from raytune_llm.storage.location import Location
+from raytune_llm.training.run import Run
 from raytune_llm.worker import train_locally
 from tests.support import tiny
-from tests.support.on_ray import (
-    BIN,
-    applications,
-    embedded_cluster,
-    exposed_ports,
-    ray_processes,
-    started,
-    wait_for,
-    write_config,
+from tests.support.folders import lost, plant, snapshot
+from tests.support.runs import curve, weights_of
+
+
+def search(space, cost=lambda point: 0, **settings):
+    sampler, trials = PointSampler(read_space(space), SweepSettings(**settings)), []
+    while point := sampler.suggest(trials, sorted(trials, key=lambda trial: trial.score)):
+        trials.append(Trial(len(trials) + 1, point, "finished", score=cost(point)))
+    return trials, sampler
+
+
+@pytest.mark.parametrize(
+    ("stage", "sweep", "message"),
+    [
+        ("sft", {"space": {"lr": {"grid": [1]}}}, "Did you mean `sweep.space.learning_rate`"),
+        ("sft", {"space": {"pref_beta": {"grid": [1]}}}, "Unknown option `sweep.space.pref_beta`"),
+        ("sft", {"space": {"hf_hub_token": {"grid": ["a"]}}}, "cannot vary"),
+        ("sft", {"space": {"lora_rank": [4, 8]}}, r"Write it as \{grid"),
+        ("sft", {"space": {"lora_rank": {"grid": []}}}, "is empty"),
+        ("sft", {"space": {"lora_rank": {"randint": [4, 4]}}}, "empty range"),
+        ("sft", {"space": {"lora_rank": {"randint": [4, 8.5]}}}, "two whole numbers"),
+        ("sft", {"space": {"lora_rank": {"gird": [4]}}}, "Did you mean .*grid"),
+        ("sft", {"space": {"learning_rate": {"loguniform": [0, 1]}}}, "above 0"),
+        ("sft", {"search": "grid"}, "`learning_rate` has none"),
+        ("sft", {"num_sample": 3}, "Did you mean `sweep.num_samples`"),
+        ("sft", {"metric": "eval_reward"}, "sft is not evaluated by that. Choose from: eval_loss"),
+        (
+            "dpo",
+            {"metric": "eval_loss", "space": {"pref_beta": {"grid": [0.1, 1]}}},
+            "`pref_beta` changes what eval_loss measures.*eval_accuracy",
+        ),
+        ("gkd", {"space": {"beta": {"uniform": [0, 1]}}}, "changes what eval_divergence"),
+    ],
 )
-
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sweeps")]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with embedded_cluster() as environment:
-        yield environment
+def test_a_mistake_is_refused_before_any_trial(stage_keys, tmp_path, stage, sweep, message):
+    with pytest.raises(UserError, match=message):
+        raytune_llm.sweep(**stage_keys[stage], sweep=sweep, output_dir=tmp_path / "sweep")
+    assert not (tmp_path / "sweep").exists()
 
 
-@pytest.fixture(autouse=True)
-def _nothing_is_left(cluster):
-    yield
-    kinds = ("ray::TrialTrainable", "ray::WarmWorker", "ray::RayTrainWorker", "ray::ServeReplica")
-    wait_for(lambda: not ray_processes(kinds), seconds=60)
-    wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=60)
-    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
-
-
-def rows_of(folder):
-    with (folder / "trials.csv").open() as file:
-        return list(csv.DictReader(file))
-
-
-def last(folder, key="eval_loss"):
-    return tiny.read_log(folder)[-1][key]
-
-
-def test_a_grid_records_its_failures_and_its_best_config_gives_its_best_score(
-    train, stage_keys, tmp_path, capfd
+@pytest.mark.parametrize(
+    "stage",
+    [  # these three are evaluated by the same code as dpo
+        pytest.param(stage, marks=[pytest.mark.exhaustive] * (stage in ("orpo", "cpo", "simpo")))
+        for stage in STAGES
+    ],
+)
+def test_each_stage_has_a_default_space_and_reports_the_metrics_that_are_allowed(
+    train, stage_keys, stage
 ):
-    space = {"learning_rate": {"grid": [1e-3, 1e-2, 1e30]}, "lora_rank": {"grid": [2, 4, -1]}}
-    keys, folder = {"val_size": 3, "lora_dropout": 0.1, "save_steps": 1}, tmp_path / "sweep"
-    best = raytune_llm.sweep(**stage_keys["sft"] | keys, sweep={"space": space}, output_dir=folder)
+    sweep = Sweep.prepare(stage_keys[stage], SweepSettings(), {})
+    assert {"learning_rate", "lora_rank", "lora_alpha", "lora_target"} <= sweep.space.keys()
+    assert sweep.job.config.evaluation.val_size == 0.1 and sweep.stops_early
+    point = sweep.sampler.suggest([], [])
+    logged = tiny.read_log(train(stage, max_steps=1, val_size=4, **point))[-1]
+    assert {f"eval_{name}" for name in metrics_of(sweep.job.config)} <= logged.keys()
+    is_falling = stage in ("pt", "sft", "kto", "gkd")
+    assert sweep.state.metric.mode == ("min" if is_falling else "max")
 
-    rows, printed = rows_of(folder), capfd.readouterr().out
-    assert len(rows) == 9 and printed.count("rows kept") == 1
-    for row in rows:
-        point = {key: row[key] for key in space}
-        assert f"{row['trial']}  {row['status']}" in printed
-        if point["lora_rank"] == "-1":
-            assert row["status"] == "failed" and "`lora_rank` cannot be -1" in row["reason"]
-        elif float(point["learning_rate"]) > 1:
-            assert row["status"] == "failed" and "not finite" in row["reason"]
-        else:
-            fresh = train("sft", row["trial"], **keys | point)
-            assert float(row["eval_loss"]) == pytest.approx(last(fresh), abs=1e-5)
-    scores = [float(row["eval_loss"]) for row in rows if row["status"] == "finished"]
-    assert best["eval_loss"] == min(scores) == last(folder / "best")
-    with_weights = {path.parts[-2] for path in folder.glob("trials/*/*.safetensors")}
-    assert with_weights == {p.parts[-2] for p in folder.glob("trials/*/check*")} == {best["trial"]}
 
-    train_locally(
-        load_train_config(read_file(folder / "best.yaml"), {"output_dir": tmp_path / "new"})
+def test_the_config_sections_that_a_sweep_looks_up_by_name_exist():
+    """Most stages lack most of them, so a misspelt or renamed one would be skipped in silence."""
+    known = {section.name for stage in STAGES.values() for section in fields(stage)}
+    named = {*metric._LOSS_SECTIONS, *sweep_module._TRAINER_SECTIONS, *sweep_module._LOSS_SECTIONS}
+    assert named <= known
+
+
+def test_grid_keys_are_crossed_and_no_point_comes_twice():
+    grid = {"a": {"grid": [1, 2, 2]}, "peft_config": {"b": {"grid": "x,y,z"}}}
+    found = [tuple(trial.point.values()) for trial in search(grid)[0]]
+    assert sorted(found) == [(a, b) for a in (1, 2) for b in "xyz"] != found
+    mixed, _ = search({"a": {"grid": [1, 2]}, "c": "{randint: [0, 3]}"}, num_samples=9)
+    assert sorted(tuple(t.point.values()) for t in mixed) == [
+        (a, c) for a in (1, 2) for c in range(3)
+    ]
+    assert len(search(grid, search="random", num_samples=4)[0]) == 4
+
+
+def test_tpe_closes_in_where_random_draws_do_not_and_the_key_that_matters_stands_out():
+    space = {"rate": {"loguniform": [1e-6, 1]}, "idle": {"choice": [[1], [2, 3]]}}
+
+    def cost(point):
+        return abs(math.log10(point["rate"]) + 2)
+
+    found = {kind: search(space, cost, search=kind, num_samples=40) for kind in ("tpe", "random")}
+    late = {kind: sorted(t.score for t in trials[20:])[10] for kind, (trials, _) in found.items()}
+    assert late["tpe"] < late["random"] / 2
+    trials, sampler = found["random"]
+    assert sampler.importances(trials, sorted(trials, key=lambda t: t.score))["rate"] > 0.8
+    assert search(space, cost, search="tpe", num_samples=40)[0] == found["tpe"][0]
+
+
+def test_frozen_models_are_shared_unless_the_space_would_make_them_differ(stage_keys):
+    def deployed(key, *values):
+        sweep = Sweep.prepare(
+            stage_keys["ppo"], SweepSettings(), read_space({key: {"grid": values}})
+        )
+        return list(sweep.config_of(Trial(1, {key: values[0]})).deployed)
+
+    assert deployed("kl_coef", 0.1, 1) == ["reward", "reference"]
+    assert deployed("temperature", 0.5, 1) == []
+
+
+def test_users_text_stays_text_in_the_table_and_the_report(stage_keys, tmp_path):
+    texts = ["=1+1", "<script>$\\oops{$</script>", "-0.5"]
+    keys = stage_keys["sft"] | {"output_dir": tmp_path, "hf_hub_token": "hf_secret"}
+    sweep = Sweep.prepare(keys, SweepSettings(), read_space({"default_system": {"grid": texts}}))
+    for number, text in enumerate(texts):
+        sweep.state.trials.append(Trial(number, {"default_system": text}, "finished", reason="@me"))
+        sweep.state.trials[-1].see(3, 1.0, number)
+    rows = list(csv.DictReader(io.StringIO(as_csv(sweep.state).decode())))
+    assert [row["default_system"] for row in rows] == ["'=1+1", texts[1], "-0.5"]
+    assert rows[0]["reason"] == "'@me"
+    page = as_html(sweep)
+    assert "<script" not in page and "&lt;script&gt;" in page and "://" not in page
+    best = sweep.keys_of(sweep.state.best)
+    assert "hf_secret" not in page + str(best)
+    assert load_train_config(best).chat.default_system == "=1+1"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [("stopped", "all stopped early"), ("failed", "trial-001:\nno room")]
+)
+def test_a_sweep_with_no_finished_trial_says_why(stage_keys, tmp_path, status, message):
+    keys, space = stage_keys["sft"] | {"output_dir": tmp_path}, {"lora_rank": {"grid": [2]}}
+    sweep = Sweep.prepare(keys, SweepSettings(), read_space(space))
+    sweep.state.trials.append(trial := Trial(1, {"lora_rank": 2}, status, reason="no room"))
+    trial.see(1, 0.25, 2.0)
+    with pytest.raises(UserError, match=message):
+        write_results(sweep)
+    assert status in (tmp_path / "trials.csv").read_text()
+
+
+def test_a_cached_base_is_loaded_once_and_gives_the_results_of_a_fresh_one(train, monkeypatch):
+    kept, loads, load_base = base_models.BaseModelCache(), [], base_models.load_base
+    monkeypatch.setattr(
+        base_models, "load_base", lambda *given: loads.append(1) or load_base(*given)
     )
-    assert last(tmp_path / "new") == pytest.approx(best["eval_loss"], abs=1e-5)
-    assert raytune_llm.ChatModel(model_name_or_path=best["run_folder"]).chat("Hi", max_tokens=2)
+    runs = [
+        ("sft", {"lora_rank": 2, "additional_target": "lm_head"}, 1),
+        ("sft", {"use_dora": True, "lora_dropout": 0.1, "gradient_checkpointing": True}, 1),
+        ("dpo", {"lora_target": "q_proj"}, 1),
+        ("sft", {"finetuning_type": "full"}, 1),
+        ("rm", {}, 2),
+        ("rm", {"lora_rank": 2}, 2),
+        ("sft", {"quantization_bit": 4}, 3),
+        ("sft", {"quantization_bit": 4, "lora_rank": 2}, 3),
+    ]
+    for number, (stage, keys, count) in enumerate(runs):
+        reused = train(stage, f"kept-{number}", lambda context: replace(context, kept=kept), **keys)
+        fresh = train(stage, f"fresh-{number}", **keys)
+        assert (len(loads), curve(reused)) == (count, curve(fresh))
+        torch.testing.assert_close(weights_of(reused), weights_of(fresh), atol=0, rtol=0)
 
 
-def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(
-    cluster, stage_keys, tmp_path, monkeypatch
+@pytest.mark.parametrize("keys", [{"val_size": "0"}, {"eval_dataset": "null"}], ids=str)
+def test_rows_are_held_out_however_a_file_says_that_there_are_none(stage_keys, keys):
+    config = Sweep.prepare(stage_keys["sft"] | keys, SweepSettings(), {}).job.config
+    assert config.evaluation.val_size == 0.1
+
+
+def test_a_sweep_neither_replaces_its_own_model_nor_resumes_with_other_workers(
+    train, stage_keys, tmp_path
 ):
-    """It is evaluated on what it trains on, so a higher rate is better at every step."""
-    rates = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 2e-3]
-    sweep = {"space": {"learning_rate": {"grid": rates}}, "scheduler": "asha"}
-    keys = {"eval_dataset": stage_keys["sft"]["dataset"], "max_steps": 12, "sweep": sweep}
+    def prepared(**keys):
+        keys = stage_keys["sft"] | {"output_dir": tmp_path / "sweep"} | keys
+        return Sweep.prepare(keys, SweepSettings(), {}).state
+
+    with pytest.raises(UserError, match="which this run reads"):
+        prepared(model_name_or_path=train("sft", "sweep/best"), overwrite_output_dir=True)
+    first = prepared()
+    first.trials.append(Trial(1, {"lora_rank": 4}, "failed", reason="a server was down"))
+    first.save()
+    with pytest.raises(UserError, match="`the workers of a trial` was 1 and is now 2"):
+        prepared(num_workers=2).open(overwrites=False)
+    (again := prepared()).open(overwrites=False)
+    assert again.trials == [Trial(1, {"lora_rank": 4})]
+    prepared().open(overwrites=True)
+    assert (tmp_path / "sweep/best/run.json").exists()  # until the data has been read
+
+
+@pytest.fixture
+def swept(stage_keys, tmp_path, monkeypatch):
+    """Runs the first `trials` of a two-point sweep in this process. Returns those it trained."""
+    monkeypatch.setattr("raytune_llm.search.report._image", lambda axes: "")  # slow to draw
+
+    def run(trials=2, values=(1e-3, 1e-2), key="learning_rate", config_file="", **keys):
+        keys = stage_keys["sft"] | {"output_dir": tmp_path / "sweep", "save_steps": 2} | keys
+        space = read_space({key: {"grid": list(values)}})
+        sweep = Sweep.prepare(keys, SweepSettings(), space, *filter(None, [config_file]))
+        state, trained = sweep.state, []
+        state.open(sweep.job.config.run.overwrite_output_dir)
+        job = replace(sweep.job, config=sweep.config_of(Trial(0, {})))
+        state.start(sweep.job, Run(job).plan(encode_here, lambda *_: None, 1))
+        for number in range(len(state.trials) + 1, trials + 1):
+            state.trials.append(trial := Trial(number, {key: values[number - 1]}, "finished"))
+            train_locally(sweep.config_of(trial))
+            trial.see(3, 1.0, -number)
+            trained.append(number)
+            state.save()
+        if trials == len(values):
+            write_results(sweep)
+        return trained
+
+    return run
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_a_sweep_deletes_only_its_own_files(swept, tmp_path, has_record):
+    folder, theirs = tmp_path / "sweep", ["trials/trial-001/model_backup.safetensors"]
+    swept(trials=1)
+    plant(folder, theirs)
+    swept()
+    assert {path.parts[-2] for path in folder.glob("trials/*/adapter_*")} == {"trial-002"}
+
+    theirs += ["best/notes.txt", "best/README.md", "trials/trial-002/checkpoint-2/notes.txt"]
+    theirs += ["trials/notes.txt", *["best.yaml"] * has_record]
+    plant(folder, theirs)
+    for record in [] if has_record else list(folder.rglob(".written*")):
+        record.unlink()
+    assert swept() == [] and not lost(folder, theirs)
+    assert swept(trials=0, overwrite_output_dir=True) == [] and not lost(folder, theirs)
+    left = {name for name in Location(str(folder)).files() if ".written" not in name}
+    assert left == {*theirs, "sweep.json"}
+    assert swept() == [1, 2] and not lost(folder, theirs)
+
+
+def test_the_best_model_outlives_the_removal_of_the_trials(swept, tmp_path):
+    swept()
+    best = tmp_path / "sweep/best"
+    plant(best, ["generation_config.json"])
+    before = snapshot(best)
+    shutil.rmtree(tmp_path / "sweep/trials")
+    assert swept() == [] and snapshot(best) == before
+
+    shutil.rmtree(best)
+    with pytest.raises(UserError, match="trial-002 was the best trial, and its model is gone"):
+        swept()
+
+
+def test_a_sweep_over_tuples_resumes(swept):
+    keys = {"key": "lora_target", "values": [("q_proj", "v_proj"), ("o_proj",)]}
+    assert (swept(trials=1, **keys), swept(**keys)) == ([1], [2])
+
+
+def test_overwriting_resumes_an_unfinished_sweep_unless_its_data_has_changed(swept, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    keys = {"overwrite_output_dir": True, "dataset": tiny.write_rows(file, tiny.sft_rows(11))}
+    assert (swept(trials=1, **keys), swept(**keys)) == ([1], [2])
+    assert swept(trials=1, **keys) == [1]  # it had finished
+    tiny.write_rows(file, tiny.sft_rows(12))
+    assert swept(**keys) == [1, 2]
+
+
+def test_a_sweep_destroys_no_input_and_follows_no_link(swept, train, tmp_path):
+    swept()
     folder = tmp_path / "sweep"
-    config = write_config(tmp_path, stage_keys["sft"] | keys | {"output_dir": folder})
-
-    def ended():
-        file = folder / "sweep.json"
-        trials = json.loads(file.read_text())["trials"] if file.exists() else []
-        return [trial for trial in trials if trial["status"] != "running"]
-
-    with started([sys.executable, "jobs/sweep.py", config], cluster) as process:
-        wait_for(lambda: len(ended()) >= 3, process)
-        assert exposed_ports() == []
-        process.kill()
-    logs = {f"trials/trial-{each['number']:03d}/trainer_log.jsonl" for each in ended()}
-    before = {name: (folder / name).stat().st_mtime_ns for name in logs}
-    assert len(before) < len(rates)
-    with pytest.raises(UserError, match="`max_steps` was 12 and is now 5"):
-        raytune_llm.sweep(config, max_steps=5)
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    raytune_llm.sweep(config, overwrite_output_dir=True, report_to="mlflow")
-    runs = (
-        pytest.importorskip("mlflow")
-        .MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
-        .search_runs(["0"])
-    )
-    assert 0 < len(runs) <= len(rates) - len(before)
-    assert all("train/loss" in run.data.metrics for run in runs)
-    assert {run.info.status for run in runs} <= {"FINISHED", "KILLED"}
-    assert {name: (folder / name).stat().st_mtime_ns for name in logs} == before
-    rows = rows_of(folder)
-    assert sorted(float(row["learning_rate"]) for row in rows) == rates
-    assert float(read_file(folder / "best.yaml")["learning_rate"]) == 2e-3
-    stopped = [row for row in rows if row["status"] == "stopped"]
-    assert len(stopped) >= 2 and {row["steps"] for row in stopped} <= {"3", "9"}
-    for row in stopped:
-        assert len(tiny.read_log(folder / "trials" / row["trial"])) == int(row["steps"])
+    train("sft", "sweep", overwrite_output_dir=True)  # a run beside it has a record of its own
+    for keys in (
+        {"config_file": str(folder / "best.yaml")},
+        {"template": folder / "best/chat_template.jinja"},
+        {"key": "model_name_or_path", "values": [str(folder / "best")]},
+    ):
+        with pytest.raises(UserError, match="which this run reads"):
+            swept(overwrite_output_dir=True, **keys)
+    (folder / "best").symlink_to((folder / "best").rename(tmp_path / "moved"))
+    with pytest.raises(UserError, match="best is a link"):
+        swept()
+    assert (tmp_path / "moved/adapter_model.safetensors").exists()
 
 
-def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, capfd):
-    keys = {"val_size": 3, "max_steps": 2}
-    own = {
-        "num_workers": 2,
-        "resources_per_worker": {"CPU": 0.75},
-        "output_dir": tmp_path / "sweep",
-    }
-    sweep = {"space": {"lora_rank": {"grid": [2, 4]}}, "metric": "loss"}
-    raytune_llm.sweep(**stage_keys["dpo"] | keys | own, sweep=sweep)
-    assert "2 at once" in capfd.readouterr().out
-    for row in rows_of(tmp_path / "sweep"):
-        fresh = train("dpo", row["trial"], lora_rank=row["lora_rank"], **keys)
-        assert float(row["eval_loss"]) == pytest.approx(last(fresh), abs=1e-4)
+def test_no_file_of_a_sweep_holds_credentials_and_they_may_be_rotated(swept, tmp_path, caplog):
+    """`dataset_dir` and `cache_dir` stand in for `dataset`, whose URI would need a server."""
 
+    def keys(secret):
+        uris = [f"s3://KEY:{secret}@bucket/{name}?token={secret}" for name in "abc"]
+        return {"key": "dataset_dir", "values": uris[:2], "cache_dir": uris[2]}
 
-def test_grpo_trials_share_their_frozen_models(train, stage_keys, tmp_path, capfd):
-    sweep = {"space": {"beta": {"uniform": [0.01, 0.5]}}, "num_samples": 2, "scheduler": "none"}
-    keys = {"val_size": 2, "max_steps": 2}
-    raytune_llm.sweep(**stage_keys["grpo"] | keys, sweep=sweep, output_dir=tmp_path / "sweep")
-    assert "1 x reward (shared CPUs), 1 x reference" in capfd.readouterr().out
-    rows = rows_of(tmp_path / "sweep")
-    assert applications() == set() and len(rows) == 2
-    for row in rows:
-        fresh = train("grpo", row["trial"], beta=row["beta"], **keys)
-        assert float(row["eval_reward"]) == pytest.approx(last(fresh, "eval_reward"), abs=1e-4)
-
-
-def test_if_every_trial_fails_the_status_says_so_with_the_first_cause(
-    cluster, stage_keys, tmp_path
-):
-    config = write_config(tmp_path, stage_keys["sft"] | {"output_dir": tmp_path / "sweep"})
-    command = [BIN / "raytune-llm", "sweep", config, "--sweep.space.lora_rank.grid", "0,-1"]
-    done = subprocess.run(command, env=cluster, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 2 and "Traceback" not in done.stderr
-    assert "No trial finished" in done.stderr and "`lora_rank` cannot be" in done.stderr
-
-
-def test_a_point_is_not_used_up_by_a_wait_for_room(stage_keys, tmp_path):
-    keys = {"resources_per_worker": {"CPU": 2}, "resource_timeout": 2, "output_dir": tmp_path}
-    held = ray.util.placement_group([{"CPU": 2}])
-    assert held.wait(60)
-    try:
-        with pytest.raises(UserError, match="needs 2 CPU, and after 2 s"):
-            raytune_llm.sweep(**stage_keys["sft"] | keys)
-    finally:
-        ray.util.remove_placement_group(held)
-    trials = json.loads((tmp_path / "sweep.json").read_text())["trials"]
-    assert [trial["status"] for trial in trials] == ["running"]
+    assert (swept(trials=1, **keys("SECRET1")), swept(**keys("SECRET2"))) == ([1], [2])
+    assert b"SECRET" not in b"".join(snapshot(tmp_path).values()) + caplog.text.encode()
+    assert "s3://bucket/b" in (tmp_path / "sweep/best.yaml").read_text()

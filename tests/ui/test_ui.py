@@ -241,7 +241,13 @@ def test_text_stays_text():
     assert Parsed(markup.page(AWKWARD)).tags == {"iframe"}
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    "stage",
+    [
+        pytest.param(stage, marks=[pytest.mark.exhaustive] * (stage not in ("sft", "ppo")))
+        for stage in STAGES
+    ],
+)
 def test_a_stored_run_gives_its_config_back(stage, train, stage_keys):
     keys = {"max_steps": 1, "default_system": AWKWARD, "lora_target": "q_proj,v_proj"}
     keys["cutoff_len"] = 300  # the default is stored as the model's limit
