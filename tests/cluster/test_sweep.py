@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
@@ -60,6 +61,8 @@ def test_a_grid_records_its_failures_and_its_best_config_gives_its_best_score(
     best = raytune_llm.sweep(**stage_keys["sft"] | keys, sweep={"space": space}, output_dir=folder)
 
     rows, printed = rows_of(folder), capfd.readouterr().out
+    trials = json.loads((folder / "sweep.json").read_text())["trials"]
+    assert not any(trial["losses"] for trial in trials)  # Tune has retried no failure
     assert len(rows) == 9 and printed.count("rows kept") == 1
     for row in rows:
         point = {key: row[key] for key in space}
@@ -86,7 +89,7 @@ def test_a_grid_records_its_failures_and_its_best_config_gives_its_best_score(
 def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(
     cluster, stage_keys, tmp_path, monkeypatch
 ):
-    """It is evaluated on what it trains on, so a higher rate is better at every step."""
+    """It is evaluated on what it trains on, so a higher learning rate is better at every step."""
     rates = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 2e-3]
     sweep = {"space": {"learning_rate": {"grid": rates}}, "scheduler": "asha"}
     keys = {"eval_dataset": stage_keys["sft"]["dataset"], "max_steps": 12, "sweep": sweep}
@@ -129,6 +132,27 @@ def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(
         assert len(tiny.read_log(folder / "trials" / row["trial"])) == int(row["steps"])
 
 
+def test_a_trial_whose_driver_dies_is_retried_from_its_checkpoint(train, stage_keys, tmp_path):
+    keys, folder = {"val_size": 3, "max_steps": 120, "save_steps": 10}, tmp_path / "sweep"
+    trial = folder / "trials/trial-001"
+
+    def kill_the_driver():
+        wait_for(lambda: list(trial.glob("checkpoint-[2-9]0")), seconds=300)
+        first = (trial / "trainer_log.jsonl").read_text().partition("\n")[0]
+        (driver,) = ray_processes("ray::TrialTrainable")
+        driver.kill()
+        return json.loads(first)
+
+    with ThreadPoolExecutor() as pool:
+        first_step = pool.submit(kill_the_driver)
+        sweep = {"space": {"lora_rank": {"grid": [2]}}}
+        best = raytune_llm.sweep(**stage_keys["sft"] | keys, sweep=sweep, output_dir=folder)
+    (stored,) = json.loads((folder / "sweep.json").read_text())["trials"]
+    assert (stored["status"], stored["losses"]) == ("finished", 1)
+    assert tiny.read_log(trial)[0] == first_step.result()  # with its timings: it was not repeated
+    assert best["eval_loss"] == pytest.approx(last(train("sft", lora_rank=2, **keys)), abs=1e-5)
+
+
 def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, capfd):
     keys = {"val_size": 3, "max_steps": 2}
     own = {
@@ -156,6 +180,7 @@ def test_grpo_trials_share_their_frozen_models(train, stage_keys, tmp_path, capf
         assert float(row["eval_reward"]) == pytest.approx(last(fresh, "eval_reward"), abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_if_every_trial_fails_the_status_says_so_with_the_first_cause(
     cluster, stage_keys, tmp_path
 ):
