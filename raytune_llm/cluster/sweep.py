@@ -1,4 +1,12 @@
-"""A sweep from start to end, on the driver: Ray Tune runs the trials that our state gives it."""
+"""Runs a sweep on Ray Tune.
+
+    SweepSearcher --TrialSpec--> Tune (concurrency limit, retries, ASHA) --> TrialTrainable
+          ^                                                                       |
+          +---------------- each evaluation, and the trial's end -----------------+
+
+The searcher saves every result in sweep.json, and a sweep resumes from that file. Tune's own
+experiment state is a pickle that need not load in another version, so it is thrown away.
+"""
 
 import logging
 import math
@@ -12,12 +20,13 @@ from typing import Any
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import Placement, count_side_by_side, place, wait_until_free
-from raytune_llm.cluster.trial import SCORE, SHARE, TrialSpec, TrialTrainable
+from raytune_llm.cluster.trial import PROGRESS, SCORE, TrialSpec, TrialTrainable
 from raytune_llm.cluster.worker import TrainingData, WorkerSpec
 from raytune_llm.config.train_config import zero_config
 from raytune_llm.console import only_new_warnings
@@ -28,7 +37,7 @@ from raytune_llm.nodes import Capacity, find_capacity, this_node
 from raytune_llm.process import environment
 from raytune_llm.search.results import prune, write_results
 from raytune_llm.search.state import Trial
-from raytune_llm.search.sweep import MOST_HELD_OUT, Sweep
+from raytune_llm.search.sweep import MAX_HELD_OUT, Sweep
 from raytune_llm.search.table import LiveTable
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.loop import in_steps
@@ -39,86 +48,87 @@ from raytune_llm.training.trackers import TrackerEnvironment
 
 log = logging.getLogger(__name__)
 
-
 _TUNE_ENV = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",  # it would move a stopped trial away from its tracker's store
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial that fails has no score
-    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "86400",  # its spelling; workers wait, and say so
+    "TUNE_WARN_INSUFFICENT_RESOURCE_THRESHOLD_S": "86400",  # sic; the trials log their own waits
 }
+_MAX_CACHED_ENCODINGS = 8
 
 
 def sweep_on_ray(sweep: Sweep, lock_token: str) -> dict[str, Any]:
     with ExitStack() as stack:
         stack.enter_context(user_errors_unwrapped())
         stack.enter_context(connected(dashboard=False))
-        typical = replace(sweep.job, config=sweep.config_of_typical())
+        job, metric = replace(sweep.job, config=sweep.base_config()), sweep.state.metric
         capacity = find_capacity()
-        placement = place(typical.config, capacity)
-        at_once = _count_at_once(sweep, placement, capacity)
+        placement = place(job.config, capacity)
+        max_concurrent = _max_concurrent_trials(sweep, placement, capacity)
         log.info(
             "A %s search of up to %d trials, %d at once, for the %s %s. Each has %s.",
-            *(sweep.sampler.search, sweep.sampler.count, at_once),
-            *(
-                "lowest" if sweep.state.metric.mode == "min" else "highest",
-                sweep.state.metric.name,
-            ),
+            *(sweep.sampler.search, sweep.sampler.count, max_concurrent),
+            *("lowest" if metric.mode == "min" else "highest", metric.name),
             placement.describe(),
         )
-        planner = TrialPlanner(sweep, placement, lock_token, at_once)
-        wait_until_free([{"CPU": 1}], typical.config.cluster.resource_timeout)  # for Ray Data
-        sweep.state.start(sweep.job, planner.look_at_data())
+        planner = TrialPlanner(sweep, placement, lock_token, max_concurrent)
+        wait_until_free([{"CPU": 1}], job.config.cluster.resource_timeout)  # for Ray Data
+        sweep.state.start(sweep.job, planner.encode_data())
         if placement.roles:
             from raytune_llm.cluster.deploy import deployed  # slow, and most sweeps need none
 
-            deployments = stack.enter_context(deployed(typical, placement))
+            deployments = stack.enter_context(deployed(job, placement))
             deployments.wait_until_running()
             planner.deployments = deployments.address
         table = LiveTable(sweep.state, sweep.space)
         with table.shown():
-            _tune(sweep, SweepSearcher(sweep, planner, table, at_once), stack)
+            _run_tuner(sweep, SweepSearcher(sweep, planner, table, max_concurrent), stack)
     return write_results(sweep)
 
 
-def _count_at_once(sweep: Sweep, placement: Placement, capacity: Capacity) -> int:
+def _max_concurrent_trials(sweep: Sweep, placement: Placement, capacity: Capacity) -> int:
+    """Tune cannot work this out: it does not see the resources that a trial's workers take."""
     asked = sweep.settings.max_concurrent_trials
     if not asked and not sweep.job.config.cluster.resources_per_worker.get("CPU"):
-        asked = None if "GPU" in placement.per_worker else 1  # that one uses all of the cores
+        asked = None if "GPU" in placement.per_worker else 1  # on CPUs, one uses all of the cores
     most = min(asked or sweep.sampler.count, sweep.sampler.count)
     nodes = capacity.at_most if sweep.settings.max_concurrent_trials else capacity.up
     return most if nodes is None else max(count_side_by_side(placement, nodes, most), 1)
 
 
-def _tune(sweep: Sweep, searcher: "SweepSearcher", stack: ExitStack) -> None:
+def _run_tuner(sweep: Sweep, searcher: "SweepSearcher", stack: ExitStack) -> None:
     stack.enter_context(environment(_TUNE_ENV))
-    # A trial's driver holds no resource to speak of, and is beside the sweep's.
-    beside = {f"node:{ray.util.get_node_ip_address()}": 0.001}
+    storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+    # A trial's driver runs on the node of the sweep's driver, and reserves nothing else.
+    on_this_node = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     tuner = tune.Tuner(
-        tune.with_resources(TrialTrainable, tune.PlacementGroupFactory([beside])),
+        tune.with_resources(TrialTrainable, tune.PlacementGroupFactory([on_this_node])),
         tune_config=tune.TuneConfig(
-            search_alg=searcher,
-            scheduler=_scheduler(sweep) if sweep.stops_early else None,
+            search_alg=searcher.limiter,
+            scheduler=_asha(sweep) if sweep.uses_asha else None,
             num_samples=-1,
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(
-            storage_path=stack.enter_context(
-                tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-            ),
+            storage_path=storage,
             verbose=0,
             checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            # Tune retries a trial that raises or dies. Ours report every error, a user's mistake
+            # included, as a result, so only a trial whose driver process died is retried.
+            failure_config=tune.FailureConfig(max_failures=sweep.job.config.cluster.max_failures),
+            callbacks=[_RetryCounter(searcher)],
         ),
     )
     tuner.fit()
-    if not searcher.is_done:  # Tune takes Ctrl-C as a reason to return
-        raise UserError(searcher.lack) if searcher.lack else KeyboardInterrupt
+    if not searcher.is_done:  # on Ctrl-C, `fit()` returns as if it had finished
+        raise UserError(searcher.no_room) if searcher.no_room else KeyboardInterrupt
 
 
-def _scheduler(sweep: Sweep) -> ASHAScheduler:
-    """It is told of the trials that ended before the sweep was resumed."""
+def _asha(sweep: Sweep) -> ASHAScheduler:
+    """The scheduler. In a resumed sweep, the results of the ended trials are replayed into it."""
     settings = sweep.settings
     scheduler: Any = ASHAScheduler(
-        time_attr=SHARE,
+        time_attr=PROGRESS,
         metric=SCORE,
         mode=sweep.state.metric.mode,
         max_t=1,
@@ -128,182 +138,214 @@ def _scheduler(sweep: Sweep) -> ASHAScheduler:
     )
     for trial in (each for each in sweep.state.trials if each.status != "running"):
         scheduler.on_trial_add(None, past := SimpleNamespace(trial_id=trial.name))
-        for _, share, score in trial.evaluations:
-            scheduler.on_trial_result(None, past, {SHARE: share, SCORE: score})
+        for _, progress, score in trial.evaluations:
+            scheduler.on_trial_result(None, past, {PROGRESS: progress, SCORE: score})
     return scheduler
 
 
-class SweepSearcher(tune.search.Searcher):
-    """First the trials that were interrupted, then new points. It keeps the state."""
+class SweepSearcher(Searcher):
+    """Suggests the interrupted trials and then new points, and records results in sweep.json."""
 
     def __init__(
-        self, sweep: Sweep, planner: "TrialPlanner", table: LiveTable, at_once: int
+        self, sweep: Sweep, planner: "TrialPlanner", table: LiveTable, max_concurrent: int
     ) -> None:
         super().__init__()
-        self._sweep, self._planner, self._table, self._at_once = sweep, planner, table, at_once
-        self._state = sweep.state
-        self._waiting = [trial for trial in self._state.trials if trial.status == "running"]
-        self._running: dict[str, tuple[Trial, float]] = {}  # with when each was drawn
-        self._has_more = True
-        self.lack: str | None = None
+        self._sweep, self._state, self._planner, self._table = sweep, sweep.state, planner, table
+        self._pending = [trial for trial in self._state.trials if trial.status == "running"]
+        self._running: dict[str, tuple[Trial, float]] = {}  # by Tune's id, with the start time
+        self._has_more_points = self._has_room = True
+        self.no_room: str | None = None  # why the last trial to get no resources did not
+        # What `TuneConfig(max_concurrent_trials=...)` would wrap us in. We hold it, to lower it.
+        self.limiter = ConcurrencyLimiter(self, max_concurrent)
 
     @property
     def is_done(self) -> bool:
-        return not (self._has_more or self._running or self._waiting)
+        return not (self._has_more_points or self._running or self._pending)
 
     def suggest(self, trial_id: str) -> Any:
-        if len(self._running) >= self._at_once:
-            return None if self._running else self.FINISHED
+        if not self._has_room:
+            return self.FINISHED
         while trial := self._next_trial():
-            drawn = time.time()
+            started = time.time()
             try:
-                if not self._settle_if_finished(trial):
-                    spec = ray.put(self._planner.spec_for(trial))
-                    self._running[trial_id] = trial, drawn
-                    self._record(trial)
+                if not self._load_result_if_finished(trial):
+                    spec = self._planner.put_spec(trial)
+                    self._running[trial_id] = trial, started
+                    self._save(trial)
                     return {"spec": spec}
             except UserError as error:
                 trial.status, trial.reason = "failed", str(error)
-            self._record(trial)
-        self._has_more = False
-        return None if self._running else self.FINISHED  # a running one may have to start again
+            self._save(trial)
+        self._has_more_points = False
+        return None if self._running else self.FINISHED  # a running trial may yet be requeued
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        self._record(self._take_in(trial_id, result))
+        self._save(self._add_result(trial_id, result))
+
+    def on_trial_retry(self, trial_id: str) -> None:
+        trial, _ = self._running[trial_id]
+        trial.losses += 1
+        self._save(trial)
 
     def on_trial_complete(
         self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
     ) -> None:
-        if error:  # its driver was lost; the run resumes in another
-            trial, _ = self._running.pop(trial_id)
-            trial.losses += 1
-            if not 0 <= self._sweep.job.config.cluster.max_failures < trial.losses:
-                self._waiting.append(trial)
-                return
-            trial.status, trial.reason = "failed", "Its driver was lost too often. See ray.log."
-        elif result and result.get("no_room"):  # that is not the point's fault
-            self._waiting.append(self._running.pop(trial_id)[0])
-            self._at_once, self.lack = self._at_once - 1, result["reason"]
-            log.warning("One trial fewer runs at once. %s", self.lack)
+        result = result or {}
+        if result.get("no_room"):  # not the point's fault
+            self._pending.append(self._running.pop(trial_id)[0])
+            self._lower_concurrency(result["reason"])
             return
+        trial = self._add_result(trial_id, result)
+        del self._running[trial_id]
+        if error:  # Tune's retries are used up
+            trial.losses += 1
+            trial.status, trial.reason = "failed", "Its driver was lost too often. See ray.log."
+        elif reason := result.get("reason"):
+            trial.status, trial.reason = "failed", reason
         else:
-            trial = self._take_in(trial_id, result or {})
-            del self._running[trial_id]
-            trial.reason = (result or {}).get("reason", "")
-            is_saved = (result or {}).get("is_saved")
-            trial.status = "failed" if trial.reason else "finished" if is_saved else "stopped"
-        self._record(trial)
+            trial.status = "finished" if result.get("is_saved") else "stopped"
+        self._save(trial)
 
     def save(self, checkpoint_path: str) -> None:
-        """The state is its state."""
+        """Nothing to do: sweep.json is the searcher's checkpoint."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its whole configuration, which nothing reads again."""
         return {}
 
     def _next_trial(self) -> Trial | None:
-        state, budget = self._state, self._sweep.settings.time_budget_s
-        if self._waiting:
-            return self._waiting.pop(0)
-        if not self._has_more or (budget and state.trials and state.seconds > budget):
+        state = self._state
+        if self._pending:
+            return self._pending.pop(0)
+        if not self._has_more_points or self._is_out_of_time():
             return None
         if (point := self._sweep.sampler.suggest(state.trials, state.ranked())) is None:
             return None
         state.trials.append(Trial(len(state.trials) + 1, point))
         return state.trials[-1]
 
-    def _settle_if_finished(self, trial: Trial) -> bool:
-        """A sweep may have been killed between a run's end and its entry."""
+    def _is_out_of_time(self) -> bool:
+        """Our budget lets running trials finish, and lets at least one start. Tune's does not.
+
+        `TuneConfig.time_budget_s` is a `TimeoutStopper`, on which the controller stops every trial
+        (`_stop_experiment_if_needed`). A stopped trial saves no model, so it cannot be the best.
+        """
+        budget = self._sweep.settings.time_budget_s
+        return bool(budget and self._state.trials and self._state.seconds > budget)
+
+    def _lower_concurrency(self, reason: str) -> None:
+        log.warning("One trial fewer runs at once. %s", reason)
+        self.no_room, limit = reason, self.limiter.max_concurrent - 1
+        if limit:
+            self.limiter.set_max_concurrency(limit)
+        else:  # at a limit of 0 Tune would wait for ever, without asking us
+            self._has_room = False
+
+    def _load_result_if_finished(self, trial: Trial) -> bool:
+        """The sweep may have been killed after a trial finished, and before that was recorded."""
         folder, metric = RunFolder(self._state.folder_of(trial)), self._state.metric.name
         if not (folder.location / RESULTS_FILE).exists():
             return False
         results = folder.read_json(RESULTS_FILE)
         if results.get(metric) is None:
             raise UserError(f"Its {metric} is not finite.")
-        trial.see(results["steps"], 1.0, results[metric])
+        trial.add_evaluation(results["steps"], 1.0, results[metric])
         trial.status = "finished"
         return True
 
-    def _take_in(self, trial_id: str, result: dict[str, Any]) -> Trial:
-        trial, drawn = self._running[trial_id]
-        trial.seconds = time.time() - drawn
-        if began := result.get("began"):
-            trial.start_seconds = began - drawn
-        if SHARE in result:
-            trial.see(result["step"], result[SHARE], result[SCORE])
+    def _add_result(self, trial_id: str, result: dict[str, Any]) -> Trial:
+        trial, started = self._running[trial_id]
+        trial.seconds = time.time() - started
+        if loop_started := result.get("loop_started"):
+            trial.start_seconds = loop_started - started
+        if PROGRESS in result:
+            trial.add_evaluation(result["step"], result[PROGRESS], result[SCORE])
         return trial
 
-    def _record(self, trial: Trial) -> None:
+    def _save(self, changed: Trial) -> None:
         self._state.save()
-        if trial.status != "running":
+        if changed.status != "running":
             prune(self._state)
-        self._table.update(trial)
+        self._table.update(changed)
 
 
-_MOST_TOKENISATIONS = 8  # that are kept
+class _RetryCounter(tune.Callback):
+    """Tune tells its callbacks of a retry, and not its searcher."""
+
+    def __init__(self, searcher: SweepSearcher) -> None:
+        self._searcher = searcher
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self._searcher.on_trial_retry(trial.trial_id)
 
 
 class TrialPlanner:
-    def __init__(self, sweep: Sweep, placement: Placement, lock_token: str, at_once: int) -> None:
-        self._sweep, self._placement, self._at_once = sweep, placement, at_once
+    """Turns a point into a TrialSpec. Trials share their encoded data where it is the same."""
+
+    def __init__(
+        self, sweep: Sweep, placement: Placement, lock_token: str, max_concurrent: int
+    ) -> None:
+        self._sweep, self._placement, self._max_concurrent = sweep, placement, max_concurrent
         self._lock = sweep.folder, lock_token
-        self._shards: dict[str, EncodedRows] = {}
+        self._encoded: dict[str, EncodedRows] = {}
         self.deployments: tuple[str, Any] | None = None
 
-    def look_at_data(self) -> Plan:
-        """With Ray Data, while no trial holds any resource."""
-        sweep = self._sweep
-        job = replace(sweep.job, config=self._elsewhere(sweep.job))
-        run = Run(job, like=sweep.state.recorded)
-        shards = self._shards[_tokens_key(job)] = EncodedRows(run.job)
-        plan = run.plan(shards.encode, shards.keep, self._placement.workers)
-        if sweep.chose_held_out and plan.held_out_rows > MOST_HELD_OUT:
-            sweep.keys["val_size"] = MOST_HELD_OUT
+    def encode_data(self) -> Plan:
+        """Encodes the base config's data on Ray Data, before any trial holds a resource."""
+        sweep, config = self._sweep, self._sweep.job.config
+        # A Run looks in its folder for a run to resume, so give it an unused one. It writes none.
+        unused = replace(config.run, output_dir=(sweep.folder / ".planning").name)
+        job = replace(sweep.job, config=replace(config, run=unused))
+        run = Run(job, like=sweep.state.data_record)
+        rows = self._encoded[_encoding_key(job)] = EncodedRows(run.job)
+        plan = run.plan(rows.encode, rows.keep, self._placement.workers)
+        if sweep.chose_held_out and plan.held_out_rows > MAX_HELD_OUT:
+            sweep.keys["val_size"] = MAX_HELD_OUT
         return plan
 
-    def spec_for(self, trial: Trial) -> TrialSpec:
-        sweep = self._sweep
-        with only_new_warnings(sweep.said):
-            run = Run(prepare_job(sweep.config_of(trial)), like=sweep.state.recorded)
-            shards, plan = self._plan(run)
-        config = run.job.config
-        given, steps = config.evaluation.eval_steps, plan.total_steps * sweep.settings.grace_period
-        if not given or (sweep.stops_early and in_steps(given, plan.total_steps) > steps):
-            evaluation = replace(config.evaluation, eval_steps=math.ceil(steps))
-            run.job = replace(run.job, config=replace(config, evaluation=evaluation))
-            trial.settled["eval_steps"] = evaluation.eval_steps
+    def put_spec(self, trial: Trial) -> "ray.ObjectRef[TrialSpec]":
+        """Puts the spec in the object store, since Tune copies and logs each trial's config."""
+        sweep, uses_gpu = self._sweep, "GPU" in self._placement.per_worker
+        with only_new_warnings(sweep.logged_warnings):
+            run = Run(prepare_job(sweep.config_of(trial)), like=sweep.state.data_record)
+            data = self._plan(run)
+        self._set_eval_steps(run, trial, data.plan.total_steps)
         for role in sweep.job.config.deployed.keys() - sweep.shared_roles:
             trial.settled[f"deployments.{role}.local"] = True
         worker = WorkerSpec(
             job=run.job,
-            uses_gpu="GPU" in self._placement.per_worker,
-            zero_config=zero_config(config),
+            uses_gpu=uses_gpu,
+            zero_config=zero_config(run.job.config),
             deployments=self.deployments,
             lock=self._lock,
             driver_node=this_node(),
-            concurrent_runs=1 if "GPU" in self._placement.per_worker else self._at_once,
+            concurrent_runs=1 if uses_gpu else self._max_concurrent,
         )
-        data, metric = TrainingData(plan, shards), sweep.state.metric.name
-        return TrialSpec(run, worker, self._placement, data, metric, TrackerEnvironment())
+        metric = sweep.state.metric.name
+        return ray.put(TrialSpec(run, worker, self._placement, data, metric, TrackerEnvironment()))
 
-    def _plan(self, run: Run) -> tuple[EncodedRows, Plan]:
-        key, workers = _tokens_key(run.job), self._placement.workers
-        if shards := self._shards.get(key):
-            run.job = replace(run.job, template=shards.job.template)  # one tokenizer to pickle
-            return shards, run.plan(shards.reuse, lambda *_: None, workers)
-        shards = EncodedRows(run.job)
-        plan = run.plan(encode_here, shards.keep, workers)  # the trials may hold every CPU
-        if len(self._shards) < _MOST_TOKENISATIONS:
-            self._shards[key] = shards
-        return shards, plan
+    def _plan(self, run: Run) -> TrainingData:
+        key, workers = _encoding_key(run.job), self._placement.workers
+        if rows := self._encoded.get(key):
+            run.job = replace(run.job, template=rows.job.template)  # one tokenizer to pickle
+            return TrainingData(run.plan(rows.reuse, lambda *_: None, workers), rows)
+        rows = EncodedRows(run.job)
+        plan = run.plan(encode_here, rows.keep, workers)  # not Ray Data: trials may hold every CPU
+        if len(self._encoded) < _MAX_CACHED_ENCODINGS:
+            self._encoded[key] = rows
+        return TrainingData(plan, rows)
 
-    def _elsewhere(self, job: Job) -> Any:
-        """Nothing is written there."""
-        run = replace(job.config.run, output_dir=(job.folder / ".planning").name)
-        return replace(job.config, run=run)
+    def _set_eval_steps(self, run: Run, trial: Trial, total_steps: int) -> None:
+        """Evaluates every `grace_period`, unless `eval_steps` is set and would not delay ASHA."""
+        sweep, config = self._sweep, run.job.config
+        given, steps = config.evaluation.eval_steps, total_steps * sweep.settings.grace_period
+        if not given or (sweep.uses_asha and in_steps(given, total_steps) > steps):
+            evaluation = replace(config.evaluation, eval_steps=math.ceil(steps))
+            run.job = replace(run.job, config=replace(config, evaluation=evaluation))
+            trial.settled["eval_steps"] = evaluation.eval_steps
 
 
-def _tokens_key(job: Job) -> str:
+def _encoding_key(job: Job) -> str:
     """All that decides which rows are read, and what their tokens are."""
     config, held = job.config, job.config.evaluation
     rows = config.data, config.order.num_samples, held.eval_dataset, held.eval_split

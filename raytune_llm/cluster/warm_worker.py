@@ -1,4 +1,8 @@
-"""One worker that takes run after run, and keeps its imports and its base model between them."""
+"""The worker of one-worker trials, which keeps its imports and its base model between them.
+
+A `TorchTrainer` starts new processes for each run, and a short trial would spend most of its time
+on their imports and on loading the model.
+"""
 
 import gc
 import os
@@ -15,14 +19,16 @@ from raytune_llm.cluster.worker import Ranks, WorkerSpec, train_worker
 from raytune_llm.nodes import MODEL_PROCESS_ENV, ON_LOOPBACK, Resources
 from raytune_llm.process import never_collected
 
-_ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+_SINGLE_RANK_ENV = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 
 
-# Tune would put it in its maker's placement group, which holds nothing.
+# By default it would inherit the trial's placement group, which reserves no CPU or GPU.
 @ray.remote(runtime_env={"env_vars": MODEL_PROCESS_ENV}, scheduling_strategy="DEFAULT")
 class WarmWorker:
     def __init__(self, uses_gpu: bool) -> None:
-        os.environ.update(_ALONE | ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu")
+        os.environ.update(
+            _SINGLE_RANK_ENV | ON_LOOPBACK, DS_ACCELERATOR="cuda" if uses_gpu else "cpu"
+        )
         with never_collected():
             import torch.distributed as dist
 
@@ -30,15 +36,15 @@ class WarmWorker:
 
         backend = "nccl" if uses_gpu else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        self._kept = BaseModelCache()
+        self._base_cache = BaseModelCache()
 
     def train(self, spec: WorkerSpec, queue: EventQueue) -> bool:
-        gc.collect()  # the last run's model
-        return train_worker(spec, queue, Ranks(), self._kept)
+        gc.collect()  # frees the previous run's model
+        return train_worker(spec, queue, Ranks(), self._base_cache)
 
 
 class WarmWorkerHandle:
-    """The driver's end. The process starts when it is first needed."""
+    """Starts the WarmWorker actor when it is first needed, and again after it was closed."""
 
     def __init__(self, resources: Resources, timeout: float) -> None:
         self._resources, self._timeout = resources, timeout
@@ -62,6 +68,8 @@ class WarmWorkerHandle:
 
 @dataclass(kw_only=True)
 class WarmRestartLoop(RestartLoop):
+    """A RestartLoop that runs on the warm worker, in place of a `TorchTrainer`."""
+
     worker: WarmWorkerHandle
 
     def count_workers(self) -> int:
@@ -72,6 +80,6 @@ class WarmRestartLoop(RestartLoop):
         try:
             return ray.get(self.worker.actor().train.remote(spec, self.queue))
         except Exception as error:
-            if not find_cause(error, RunCancelled):  # it may have left anything behind
+            if not find_cause(error, RunCancelled):  # after a failure, its state is unknown
                 self.worker.close()
             raise

@@ -41,8 +41,8 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     state, folder = sweep.state, sweep.folder
     prune(state)
     state.save()
-    table = state.written.write(TABLE_FILE, as_csv(state))
-    report = state.written.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
+    table = state.manifest.write(TABLE_FILE, as_csv(state))
+    report = state.manifest.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
     if not (best := state.best):
         first = next((trial for trial in state.trials if trial.status == "failed"), None)
         if not first:  # ASHA can stop a resumed trial in favour of those it had stopped
@@ -53,7 +53,7 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
         )
     keys = sweep.keys_of(best)
     text = yaml.safe_dump(keys, sort_keys=False, allow_unicode=True)
-    config = state.written.write(BEST_FILE, text.encode())
+    config = state.manifest.write(BEST_FILE, text.encode())
     _keep_as_best(RunFolder(state.folder_of(best)), state.run_folders()[BEST_FOLDER])
     state.is_finished = True
     state.save()

@@ -54,7 +54,7 @@ class Trial:
         """The fraction of its steps that it had taken at its last evaluation."""
         return self.evaluations[-1][1] if self.evaluations else 0.0
 
-    def see(self, step: int, progress: float, score: float) -> None:
+    def add_evaluation(self, step: int, progress: float, score: float) -> None:
         earlier = [each for each in self.evaluations if each[0] < step]  # a restart repeats steps
         self.evaluations, self.score = [*earlier, [step, progress, score]], score
 
@@ -67,13 +67,13 @@ class SweepState:
     ) -> None:
         """`identity` holds the settings that must be unchanged for a stored sweep to resume."""
         self.folder, self.metric = folder, metric
-        self.written = Manifest(folder, _MANIFEST_FILE, earlier=partial(_files_of_sweep, folder))
+        self.manifest = Manifest(folder, _MANIFEST_FILE, earlier=partial(_files_of_sweep, folder))
         self.trials: list[Trial] = []
         self.is_finished = False
         self._identity, self._space = identity, space
         self._overwrites = self._must_clear = False
         # The data's digests, the template's date and the held-out split, shared by all trials.
-        self.recorded: dict[str, Any] | None = None
+        self.data_record: dict[str, Any] | None = None
         self._started = time.monotonic()
 
     @property
@@ -127,7 +127,7 @@ class SweepState:
             for each in stored["trials"]
         ]
         self._started -= stored["seconds"]
-        self.recorded = stored if stored.get("data_digests") else None
+        self.data_record = stored if stored.get("data_digests") else None
         if not self.best:  # retry the failed trials: the cause may have been fixed since
             for trial in (each for each in self.trials if each.status == "failed"):
                 self.trials[trial.number - 1] = Trial(trial.number, trial.point)
@@ -137,34 +137,34 @@ class SweepState:
 
         Call it once the data has been read: a sweep that cannot start must not delete another.
         """
-        if self.recorded and not is_same_data(self._row_counts() | self.recorded, job, plan):
+        if self.data_record and not is_same_data(self._row_counts() | self.data_record, job, plan):
             if not self._overwrites:
                 raise UserError(
                     f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}"
                 )
             self.trials, self._started, self._must_clear = [], time.monotonic(), True
             plan = replace(plan, held_out_by="tokens")
-        self.recorded = {"format_version": FORMAT_VERSION, **plan.data_record()}
-        self.written.adopt([SWEEP_FILE])  # it is the sweep's own, even if it was edited
+        self.data_record = {"format_version": FORMAT_VERSION, **plan.data_record()}
+        self.manifest.adopt([SWEEP_FILE])  # it is the sweep's own, even if it was edited
         for folder in self.run_folders().values():
             if self._must_clear:
                 folder.clear()
             else:
                 folder.remove_secrets()
         if self._must_clear:
-            self.written.remove([name for name in self.written.names() if name != SWEEP_FILE])
+            self.manifest.remove([name for name in self.manifest.names() if name != SWEEP_FILE])
         self.save()
 
     def save(self) -> None:
         content = {
             "format_version": FORMAT_VERSION,
-            **(self.recorded or {}),
+            **(self.data_record or {}),
             "identity": self._identity,
             "seconds": self.seconds,
             "is_finished": self.is_finished,
             "trials": list(map(asdict, self.trials)),
         }
-        self.written.write(SWEEP_FILE, as_json(content))
+        self.manifest.write(SWEEP_FILE, as_json(content))
 
     def _row_counts(self) -> dict[str, Any]:
         """Format 1 stored the row counts only in the trials' run.json."""

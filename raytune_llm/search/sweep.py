@@ -25,7 +25,7 @@ from raytune_llm.training.run_folder import as_stored
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_FRACTION, MOST_HELD_OUT = 0.1, 500
+_HELD_OUT_FRACTION, MAX_HELD_OUT = 0.1, 500
 _SEARCH_KEYS = ("seed", "search", "scheduler", "grace_period", "reduction_factor")
 _FROZEN_ROLES = ("reward", "reference", "teacher")
 # Config sections and key prefixes that no frozen model depends on, so trials can share those.
@@ -43,7 +43,7 @@ class Sweep:
     sampler: PointSampler
     state: SweepState
     chose_held_out: bool  # the user gave no evaluation rows, so the sweep set `val_size`
-    said: set[str]  # already logged; each trial would repeat them
+    logged_warnings: set[str]  # already logged; each trial would repeat them
 
     @classmethod
     def prepare(
@@ -52,12 +52,10 @@ class Sweep:
         keys = keys | {"output_dir": keys.get("output_dir") or new_run_folder("sweep")}
         has_rows = any(_is_on(keys.get(k)) or k in space for k in ("val_size", "eval_dataset"))
         if not has_rows:
-            keys["val_size"] = (
-                MOST_HELD_OUT if _is_on(keys.get("streaming")) else _HELD_OUT_FRACTION
-            )
+            keys["val_size"] = MAX_HELD_OUT if _is_on(keys.get("streaming")) else _HELD_OUT_FRACTION
         if not _is_on(keys.get("num_workers")):
             keys["num_workers"] = keys.get("sequence_parallel_size", 1)
-        with only_new_warnings(said := set[str]()):
+        with only_new_warnings(logged_warnings := set[str]()):
             job = _base_job(keys, space)
         config = job.config
         _check_config(config)
@@ -80,15 +78,15 @@ class Sweep:
         }
         state = SweepState(job.folder, metric, identity, space)
         records = {f"{name}/": each.written for name, each in state.run_folders().items()}
-        refuse_losing_inputs(job, records | {"": state.written}, [config_file, *_texts(space)])
-        return cls(keys, settings, space, job, sampler, state, not has_rows, said)
+        refuse_losing_inputs(job, records | {"": state.manifest}, [config_file, *_texts(space)])
+        return cls(keys, settings, space, job, sampler, state, not has_rows, logged_warnings)
 
     @property
     def folder(self) -> Location:
         return self.state.folder
 
     @property
-    def stops_early(self) -> bool:
+    def uses_asha(self) -> bool:
         default = "none" if self.sampler.search == "grid" else "asha"
         return (self.settings.scheduler or default) == "asha"
 
@@ -113,7 +111,7 @@ class Sweep:
             *(k for k in options if not options[k].repr),
         }
         plain = {key: value for key, value in keys.items() if key not in left_out}
-        with only_new_warnings(self.said):
+        with only_new_warnings(self.logged_warnings):
             typed = self.config_of(trial).flat()  # files and flags give only text
         plain |= {
             key: typed[key]
@@ -127,7 +125,7 @@ class Sweep:
         own = {"output_dir": self.state.folder_of(trial).name, "overwrite_output_dir": True}
         return self._with_local_roles(load_train_config(self.keys, trial.point, own))
 
-    def config_of_typical(self) -> TrainConfig:
+    def base_config(self) -> TrainConfig:
         return self._with_local_roles(self.job.config)
 
     def _with_local_roles(self, config: TrainConfig) -> TrainConfig:

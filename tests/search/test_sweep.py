@@ -82,7 +82,7 @@ def test_each_stage_has_a_default_space_and_reports_the_metrics_that_are_allowed
 ):
     sweep = Sweep.prepare(stage_keys[stage], SweepSettings(), {})
     assert {"learning_rate", "lora_rank", "lora_alpha", "lora_target"} <= sweep.space.keys()
-    assert sweep.job.config.evaluation.val_size == 0.1 and sweep.stops_early
+    assert sweep.job.config.evaluation.val_size == 0.1 and sweep.uses_asha
     point = sweep.sampler.suggest([], [])
     logged = tiny.read_log(train(stage, max_steps=1, val_size=4, **point))[-1]
     assert {f"eval_{name}" for name in metrics_of(sweep.job.config)} <= logged.keys()
@@ -93,7 +93,12 @@ def test_each_stage_has_a_default_space_and_reports_the_metrics_that_are_allowed
 def test_the_config_sections_that_a_sweep_looks_up_by_name_exist():
     """Most stages lack most of them, so a misspelt or renamed one would be skipped in silence."""
     known = {section.name for stage in STAGES.values() for section in fields(stage)}
-    named = {*metric._LOSS_SECTIONS, *sweep_module._TRAINER_SECTIONS, *sweep_module._LOSS_SECTIONS}
+    named = {
+        "reward",
+        *metric._LOSS_SECTIONS,
+        *sweep_module._TRAINER_SECTIONS,
+        *sweep_module._LOSS_SECTIONS,
+    }
     assert named <= known
 
 
@@ -139,7 +144,7 @@ def test_users_text_stays_text_in_the_table_and_the_report(stage_keys, tmp_path)
     sweep = Sweep.prepare(keys, SweepSettings(), read_space({"default_system": {"grid": texts}}))
     for number, text in enumerate(texts):
         sweep.state.trials.append(Trial(number, {"default_system": text}, "finished", reason="@me"))
-        sweep.state.trials[-1].see(3, 1.0, number)
+        sweep.state.trials[-1].add_evaluation(3, 1.0, number)
     rows = list(csv.DictReader(io.StringIO(as_csv(sweep.state).decode())))
     assert [row["default_system"] for row in rows] == ["'=1+1", texts[1], "-0.5"]
     assert rows[0]["reason"] == "'@me"
@@ -157,7 +162,7 @@ def test_a_sweep_with_no_finished_trial_says_why(stage_keys, tmp_path, status, m
     keys, space = stage_keys["sft"] | {"output_dir": tmp_path}, {"lora_rank": {"grid": [2]}}
     sweep = Sweep.prepare(keys, SweepSettings(), read_space(space))
     sweep.state.trials.append(trial := Trial(1, {"lora_rank": 2}, status, reason="no room"))
-    trial.see(1, 0.25, 2.0)
+    trial.add_evaluation(1, 0.25, 2.0)
     with pytest.raises(UserError, match=message):
         write_results(sweep)
     assert status in (tmp_path / "trials.csv").read_text()
@@ -227,7 +232,7 @@ def swept(stage_keys, tmp_path, monkeypatch):
         for number in range(len(state.trials) + 1, trials + 1):
             state.trials.append(trial := Trial(number, {key: values[number - 1]}, "finished"))
             train_locally(sweep.config_of(trial))
-            trial.see(3, 1.0, -number)
+            trial.add_evaluation(3, 1.0, -number)
             trained.append(number)
             state.save()
         if trials == len(values):
