@@ -1,6 +1,7 @@
 """The UI without a browser or Ray."""
 
 import ast
+import runpy
 import shlex
 import subprocess
 from html.parser import HTMLParser
@@ -24,7 +25,7 @@ from raytune_llm.ui.folders import AllowedFolders
 from raytune_llm.ui.jobs import JobClient, RayJob
 from raytune_llm.ui.runs import RunSnapshot, find_runs, trained_models
 from raytune_llm.ui.runs_tab import metric_curves, render_results, render_summary
-from raytune_llm.ui.submission import Submission
+from raytune_llm.ui.submission import ENTRYPOINT, Submission
 from raytune_llm.ui.text import read_other_keys, read_variables
 from tests.support import tiny
 
@@ -267,6 +268,36 @@ def test_the_runs_tab_shows_the_log_and_the_completions(train, tmp_path):
     assert len(run.completions()) == 15
     assert "completion" in Parsed(render_results(run)).text
     assert list(trained_models(Location(str(tmp_path)))) == [str(folder)]
+
+
+def test_resume_submits_an_unfinished_run_again_without_overwriting_it(train, folders):
+    folder = train("sft", "saves/run", max_steps=1, overwrite_output_dir=True)
+    jobs = mock.Mock(by_folder=dict)
+    built = app.build_app(UiSettings(saves_dir="saves"), jobs)
+    (resume,) = (each.fn for each in built.fns.values() if each.name == "_resume")
+    assert "has finished" in str(resume(str(folder)).values()) and not jobs.submit.called
+
+    (folder / "all_results.json").unlink()
+    resume(str(folder))
+    (submission,) = jobs.submit.call_args.args
+    assert (submission.command, submission.folder) == ("train", str(folder))
+    assert submission.keys["max_steps"] == "1" and "overwrite_output_dir" not in submission.keys
+
+
+def test_a_submitted_export_is_run_by_the_jobs_entrypoint(train, folders, tmp_path, monkeypatch):
+    keys = {"model_name_or_path": str(train("sft", max_steps=1)), "export_dir": "merged"}
+    submission = folders.resolve(Submission("export", keys))
+    submission.validate()
+    for name, value in submission.environment().items():
+        monkeypatch.setenv(name, value)
+    runpy.run_module(ENTRYPOINT[-1], run_name="__main__")
+    assert (tmp_path / "saves/merged/model.safetensors").exists()
+
+
+def test_an_evaluations_report_is_shown(tmp_path):
+    (tmp_path / "report.txt").write_text("Average: 50.00")
+    run = RunSnapshot(Location(str(tmp_path)), None)
+    assert (run.status, Parsed(render_results(run)).text) == ("succeeded", "Average: 50.00")
 
 
 def test_a_job_that_failed_shows_its_error(tmp_path):

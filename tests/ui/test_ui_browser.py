@@ -31,7 +31,9 @@ def folder(tmp_path, train):
     return tmp_path
 
 
-def test_a_user_trains_stops_resumes_evaluates_chats_and_exports(folder):
+@pytest.mark.parametrize("more_jobs", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_user_trains_stops_and_chats(folder, more_jobs):
+    """With `more_jobs`, also Resume, Evaluate and Export, which test_ui.py tests without Ray."""
     first, run = folder / "saves/first", folder / "saves/second"
     with served(folder, without_cluster(os.environ)) as url, opened(url) as screen:
         fill_in_the_form(screen, first)
@@ -39,12 +41,10 @@ def test_a_user_trains_stops_resumes_evaluates_chats_and_exports(folder):
         train_until_the_curve_grows(screen)
         screen.page.reload()
         expect(screen["summary"]).to_contain_text("running")
-        stopped_at = stop(screen, run)
-
-        screen.button("Resume").click()
-        later = re.compile(rf"running .* step (?!{stopped_at} )\d+ of")
-        expect(screen["summary"]).to_contain_text(later, **JOB)
         last = stop(screen, run)
+        if more_jobs:
+            resume(screen, last)
+            last = stop(screen, run)
         assert [each["current_steps"] for each in tiny.read_log(run)] == list(range(1, last + 1))
 
         screen.button("Restore its form").click()
@@ -52,9 +52,10 @@ def test_a_user_trains_stops_resumes_evaluates_chats_and_exports(folder):
 
         checkpoint = run / f"checkpoint-{last}"
         tuned = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(first), checkpoint)
-        evaluate(screen, checkpoint)
         chat(screen, [checkpoint, first], tuned)
-        export(screen, checkpoint, tuned, folder / "saves/merged")
+        if more_jobs:
+            evaluate(screen, checkpoint)
+            export(screen, checkpoint, tuned, folder / "saves/merged")
 
         for path in (folder / "ui.log", run / "run.json"):
             assert httpx.get(f"{url}/gradio_api/file={path}").status_code == 403
@@ -108,6 +109,12 @@ def stop(screen, run):
     step = tiny.read_log(run)[-1]["current_steps"]
     assert (run / f"checkpoint-{step}").is_dir()
     return step
+
+
+def resume(screen, stopped_at):
+    screen.button("Resume").click()
+    later = re.compile(rf"running .* step (?!{stopped_at} )\d+ of")
+    expect(screen["summary"]).to_contain_text(later, **JOB)
 
 
 def evaluate(screen, model):
