@@ -91,9 +91,8 @@ def choose_metric(settings: SweepSettings, config: TrainConfig, varied: Collecti
 def _keys_that_rescale(name: str, config: TrainConfig) -> set[str]:
     def keys_of(*sections: str) -> set[str]:
         found = (getattr(config, each) for each in sections if hasattr(config, each))
-        return {
-            option.name for section in found for option in fields(section)
-        } - _TRAINING_ONLY_KEYS
+        names = {option.name for section in found for option in fields(section)}
+        return names - _TRAINING_ONLY_KEYS
 
     if name in ("loss", "perplexity"):
         return keys_of(*_LOSS_SECTIONS, "reward") | {"temperature"}

@@ -41,8 +41,8 @@ def write_results(sweep: Sweep) -> dict[str, Any]:
     state, folder = sweep.state, sweep.folder
     prune(state)
     state.save()
-    table = state.manifest.write(TABLE_FILE, as_csv(state))
-    report = state.manifest.write(REPORT_FILE, as_html(sweep).encode(errors="backslashreplace"))
+    html = as_html(sweep).encode(errors="backslashreplace")
+    table, report = state.manifest.write_all({TABLE_FILE: as_csv(state), REPORT_FILE: html})
     if not (best := state.best):
         first = next((trial for trial in state.trials if trial.status == "failed"), None)
         if not first:  # ASHA can stop a resumed trial in favour of those it had stopped

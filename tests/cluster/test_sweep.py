@@ -180,7 +180,6 @@ def test_grpo_trials_share_their_frozen_models(train, stage_keys, tmp_path, capf
         assert float(row["eval_reward"]) == pytest.approx(last(fresh, "eval_reward"), abs=1e-4)
 
 
-@pytest.mark.exhaustive
 def test_if_every_trial_fails_the_status_says_so_with_the_first_cause(
     cluster, stage_keys, tmp_path
 ):
