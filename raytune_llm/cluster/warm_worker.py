@@ -76,7 +76,7 @@ class WarmRestartLoop(RestartLoop):
         self.worker.actor()
         return 1
 
-    def fit(self, spec: WorkerSpec, workers: int) -> bool:
+    def fit(self, spec: ray.ObjectRef, workers: int) -> bool:
         try:
             return ray.get(self.worker.actor().train.remote(spec, self.queue))
         except Exception as error:
