@@ -1,4 +1,4 @@
-"""Talking to a model in this process, without Ray."""
+"""`ChatModel`: chat with a model in this process, without Ray."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -22,7 +22,7 @@ from raytune_llm.generation.protocol import raise_errors
 from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.scorer import Scorer, load_scorer
-from raytune_llm.serving.errors import describe
+from raytune_llm.serving.errors import describe_invalid
 from raytune_llm.serving.input_processor import ProcessedInput, scorable
 from raytune_llm.serving.registry import ModelSources, in_memory
 from raytune_llm.serving.schema import ChatRequest, ScoreRequest
@@ -53,8 +53,8 @@ class ChatModel:
         self._start(load_serve_config(read_file(config), keys))
 
     def _start(self, given: ServeConfig) -> None:
-        idle = [key for part in (given.api, given.serving, given.ref) for key in changed(part)]
-        warn_of_unused(dict.fromkeys(idle, "it is for a server"))
+        unused = [key for part in (given.api, given.serving, given.ref) for key in changed(part)]
+        warn_of_unused(dict.fromkeys(unused, "it is for a server"))
         self._sources = ModelSources.find(given)
         transformers.logging.disable_progress_bar()
         self._hardware = Hardware.detect(given.model.torch_dtype)
@@ -66,7 +66,7 @@ class ChatModel:
         self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
     ) -> list[Response]:
         """One response, or `n`."""
-        requests, reader = self._ask(messages, system, fields)
+        requests, reader = self._process(messages, system, fields)
         responses = []
         for request, sample in zip(requests, self._sampler.sample(requests), strict=True):
             reply = reader().read(sample.text, is_last=True)
@@ -78,7 +78,7 @@ class ChatModel:
     def stream_chat(
         self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
     ) -> Iterator[str]:
-        """The pieces of `response_text`, as they are written."""
+        """Yields `response_text` in parts, as it is generated."""
         if fields.get("tools"):
             raise UserError("A stream of text cannot hold tool calls. Use `chat`.")
         return (each.content for each in self._replies(messages, system, fields) if each.content)
@@ -89,7 +89,9 @@ class ChatModel:
         """The reward model's score for each text or conversation."""
         if isinstance(items, str):
             raise UserError("`get_scores` takes a list of texts or conversations.")
-        bodies = [_valid(ScoreRequest, messages=[each], max_length=max_length) for each in items]
+        bodies = [
+            _validated(ScoreRequest, messages=[each], max_length=max_length) for each in items
+        ]
         scores = self._scorer.score([scorable(body.messages[0]) for body in bodies], max_length)
         return [score.value for score in scores]
 
@@ -100,15 +102,15 @@ class ChatModel:
         return load_scorer(self._sources.reward, self._hardware)
 
     def _replies(self, messages: Any, system: str | None, fields: Any) -> Iterator[Reply]:
-        requests, make_reader = self._ask(messages, system, fields)
+        requests, make_reader = self._process(messages, system, fields)
         if len(requests) > 1:
-            raise UserError("A stream has one answer. Use `chat` for `n` of them.")
+            raise UserError("A stream has one response. Use `chat` for `n` of them.")
         reader = make_reader()
-        with closing(self._sampler.stream(requests)) as pieces:
-            for _, piece in pieces:
-                yield reader.read(raise_errors([piece])[0].text, bool(piece.finish))
+        with closing(self._sampler.stream(requests)) as deltas:
+            for _, delta in deltas:
+                yield reader.read(raise_errors([delta])[0].text, bool(delta.finish))
 
-    def _ask(self, messages: Any, system: str | None, fields: dict[str, Any]) -> ProcessedInput:
+    def _process(self, messages: Any, system: str | None, fields: dict[str, Any]) -> ProcessedInput:
         if not self._processors:
             raise UserError("A reward model cannot write text. Use `get_scores`.")
         if unsupported := _ONLY_OVER_HTTP & fields.keys():
@@ -116,14 +118,14 @@ class ChatModel:
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         first = [{"role": "system", "content": system}] if system else []
         fields = {key.replace("max_new_", "max_"): value for key, value in fields.items()}
-        asked = _valid(ChatRequest, messages=[*first, *turns], **fields)
-        if not (processor := self._processors.get(asked.model or next(iter(self._processors)))):
-            raise UserError(f"There is no model {asked.model}, only {', '.join(self._speakers)}.")
-        return processor.chat(asked)
+        body = _validated(ChatRequest, messages=[*first, *turns], **fields)
+        if not (processor := self._processors.get(body.model or next(iter(self._processors)))):
+            raise UserError(f"There is no model {body.model}, only {', '.join(self._processors)}.")
+        return processor.chat(body)
 
 
-def _valid(body: type[_Body], **fields: Any) -> _Body:
+def _validated(body: type[_Body], **fields: Any) -> _Body:
     try:
         return body(**fields)
     except pydantic.ValidationError as error:
-        raise UserError(describe(error.errors())[1]) from None
+        raise UserError(describe_invalid(error.errors())[1]) from None

@@ -1,4 +1,4 @@
-"""`raytune-llm chat`."""
+"""`raytune-llm chat`: a conversation in the terminal."""
 
 import importlib
 import logging
@@ -21,7 +21,7 @@ class _Terminal(ChatModel):
             raise UserError("A reward model cannot write text. Give a language model.")
 
     def answer(self, messages: list[Message]) -> Message:
-        """Shows the answer as it comes. Ctrl-C keeps what there is of it."""
+        """Prints the response as it is generated. Ctrl-C stops it, and keeps the text so far."""
         content, is_thinking = "", False
         dim = "\x1b[2m{}\x1b[0m" if shows_colour() else "{}"
         print("Assistant: ", end="", flush=True)
@@ -67,6 +67,6 @@ def _question() -> str:
 
 
 def _printable(text: str) -> str:
-    """A model's text must not steer the terminal, nor fail in its encoding."""
+    """Escapes control characters, and any that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)

@@ -10,9 +10,9 @@ from raytune_llm import UserError, cli
 from raytune_llm.config.load import load_infer_config
 from raytune_llm.serving.batch import prepare_infer
 from raytune_llm.terminal import _printable
-from tests.serving.test_api import CPU, expected, serve
 from tests.support import tiny
 from tests.support.chats import turns
+from tests.support.serving import CPU, expected, serve
 
 KEYS = {"torch_dtype": "float32", "max_new_tokens": 12}
 

@@ -1,4 +1,4 @@
-"""The deployments that live as long as a job."""
+"""The Serve deployments of a training job, which live as long as the job."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import ray
 from ray import serve
 
-from raytune_llm.cluster.applications import has_room, is_running, started, wait_until
+from raytune_llm.cluster.applications import is_running, is_scheduled, started, wait_until
 from raytune_llm.cluster.placement import Placement, replica_bundles, reserved, wait_until_free
 from raytune_llm.nodes import on_node, this_node
 from raytune_llm.process import never_collected
@@ -31,7 +31,7 @@ _REPLICAS: dict[str, Any] = {
 
 
 class Deployments(NamedTuple):
-    address: tuple[str, Any]  # each role is an application named `<prefix>-<role>`; the store
+    address: tuple[str, Any]  # the prefix of the applications `<prefix>-<role>`, and the store
     wait_until_running: Callable[[], None]
 
 
@@ -39,32 +39,33 @@ class Deployments(NamedTuple):
 def deployed(
     job: Job, placement: Placement, before_loading: Callable[[], object] = bool
 ) -> Iterator[Deployments]:
-    """The replicas have their room by then, and are still starting."""
+    """Yields when the replicas are scheduled. They are still loading their models then."""
     prefix = f"{job.config.stage}-{uuid.uuid4().hex[:8]}"
-    timeout, held = job.config.cluster.resource_timeout, replica_bundles(placement.roles)
+    timeout, replicas = job.config.cluster.resource_timeout, replica_bundles(placement.roles)
     wait_until_free(placement.bundles, timeout)  # the autoscaler should see all of it at once
     with ExitStack() as stack:
         store = WeightStore.options(**on_node(this_node())).remote()  # type: ignore[attr-defined]
         stack.callback(ray.kill, store)
-        applications, loading = {}, len(placement.roles) + 1
+        applications, loads = {}, len(placement.roles) + 1
         for role, resources in placement.roles.items():
             load, dtype = partial(_load, role, job, before_loading), job.config.model.torch_dtype
-            recipe = ReplicaSpec(
-                load, dtype, resources, overlaps=job.config.overlaps, loading=loading
+            spec = ReplicaSpec(
+                load, dtype, resources, overlaps=job.config.overlaps, concurrent_loads=loads
             )
             applications[f"{prefix}-{role}"] = bind(
-                role, _REPLICAS[role], recipe, *[store] * (role == "policy")
+                role, _REPLICAS[role], spec, *[store] * (role == "policy")
             )
         names = list(applications)
-        # The replicas choose first. Then the workers' room is held, or Serve would spread into it.
+        # Reserve the replicas' resources first, and then the workers'. The second reservation stays
+        # while Serve places the replicas, or they could take what the workers need.
         with ExitStack() as for_workers:
-            with reserved(held, timeout):
+            with reserved(replicas, timeout):
                 for_workers.enter_context(reserved(placement.worker_bundles, timeout))
             # The job needs no HTTP. On a shared cluster, though, the first to start Serve decides.
             serve.start(proxy_location="Disabled" if is_embedded() else None)
             stack.enter_context(started(applications))
-            if held:
-                wait_until(has_room, names, timeout)
+            if replicas:
+                wait_until(is_scheduled, names, timeout)
         yield Deployments((prefix, store), partial(wait_until, is_running, names, timeout))
 
 

@@ -1,4 +1,4 @@
-"""`raytune-llm infer` and `eval`, on the driver."""
+"""`raytune-llm infer` and `eval`: a `BatchJob` on replicas of a model, through Ray Data."""
 
 import json
 import logging
@@ -26,8 +26,11 @@ from raytune_llm.serving.deployments import ReplicaSpec
 
 log = logging.getLogger(__name__)
 
+_BATCHES_PER_TABLE = 4  # the sampler's batch drains at the end of a table, which wastes time
 
-def infer_on_ray(work: BatchInference, output: Path, num_workers: int | None) -> dict[str, int]:
+
+def infer_on_ray(job: BatchInference, output: Path, num_workers: int | None) -> dict[str, int]:
+    """Writes to `<output>.partial`, and renames that when all rows are done."""
     unfinished = _unused_name(f"{output}.partial")
     counts: Counter[str] = Counter(rows=0, failed=0)
     with (
@@ -35,7 +38,7 @@ def infer_on_ray(work: BatchInference, output: Path, num_workers: int | None) ->
         connected(dashboard=False),
         unfinished.open("x", buffering=1, encoding="utf-8", errors="backslashreplace") as file,
     ):
-        for record in run_batch_job(work, num_workers):
+        for record in run_batch_job(job, num_workers):
             file.write(json.dumps(record, ensure_ascii=False) + "\n")
             counts.update(rows=1, failed="error" in record)
             if "error" in record and counts["failed"] <= 3:
@@ -49,7 +52,7 @@ def infer_on_ray(work: BatchInference, output: Path, num_workers: int | None) ->
 
 
 def _unused_name(name: str) -> Path:
-    """What has that name already may be a stopped job's answers, or the user's own file or link."""
+    """A file of that name may be a stopped job's output, or the user's own file or link."""
     names = chain([name], (f"{name}-{number}" for number in count(2)))
     return Path(next(filterfalse(os.path.lexists, names)))
 
@@ -59,27 +62,24 @@ def evaluate_on_ray(comparison: Comparison, num_workers: int | None) -> Summarie
         return comparison.run(partial(run_batch_job, num_workers=num_workers))
 
 
-_BATCHES_PER_TABLE = 4  # a batch empties at the end of each table, so fewer would waste more
-
-
-def run_batch_job(work: BatchJob, num_workers: int | None) -> Iterator[Record]:
-    """A record for each item, in order. Ray must be connected."""
+def run_batch_job(job: BatchJob, num_workers: int | None) -> Iterator[Record]:
+    """Yields a record for each item, in order. Ray must be connected."""
     capacity = find_capacity()
     count = num_workers or int(total(capacity.up).get("GPU", 1))
     workers = Deployment(num_replicas=count, num_gpus=capacity.may_have_gpus)
     require_room_for({"worker": workers}, capacity)
     wait_until_free(replica_bundles({"worker": workers}), ClusterSettings.resource_timeout)
     with Counted("rows") as progress:
-        for table in tables_of(_records(work, workers)):
+        for table in tables_of(_records(job, workers)):
             yield from map(json.loads, table["json"].to_pylist())
             progress.add(len(table))
 
 
-def _records(work: BatchJob, workers: Deployment) -> ray.data.Dataset:
-    size = _BATCHES_PER_TABLE * work.config.sampler.sequences(bool(workers.num_gpus))
-    return read_on_ray(partial(_tables, work.items, size)).map_batches(
-        _Copy,
-        fn_constructor_args=(ReplicaSpec(work.start, work.config.model.torch_dtype, workers),),
+def _records(job: BatchJob, workers: Deployment) -> ray.data.Dataset:
+    size = _BATCHES_PER_TABLE * job.config.sampler.sequences(bool(workers.num_gpus))
+    return read_on_ray(partial(_tables, job.items, size)).map_batches(
+        _InferenceActor,
+        fn_constructor_args=(ReplicaSpec(job.start, job.config.model.torch_dtype, workers),),
         batch_format="pyarrow",
         batch_size=size,
         compute=ray.data.ActorPoolStrategy(size=workers.fewest),
@@ -99,12 +99,12 @@ def _table(values: list[Any]) -> pa.Table:
     return pa.table({"json": list(map(json.dumps, values))})
 
 
-class _Copy:
-    def __init__(self, recipe: ReplicaSpec) -> None:
-        self._recipe = recipe
+class _InferenceActor:
+    def __init__(self, spec: ReplicaSpec) -> None:
+        self._spec = spec
         self._worker: BatchWorker | None = None
 
     def __call__(self, table: pa.Table) -> pa.Table:
-        # Not in the constructor, whose errors Ray would retry and then report without their kind.
-        worker = self._worker = self._worker or self._recipe.make()
+        # Not in the constructor, whose errors Ray would retry and then report without their type.
+        worker = self._worker = self._worker or self._spec.load_model()
         return _table(worker(list(map(json.loads, table["json"].to_pylist()))))

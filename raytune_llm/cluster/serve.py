@@ -1,10 +1,11 @@
-"""`raytune-llm serve`: the application, for as long as the command runs."""
+"""`raytune-llm serve`: runs the Serve application for as long as the command runs."""
 
 import logging
 import threading
 
 from ray import serve
 
+from raytune_llm import ray_compat
 from raytune_llm.cluster.applications import running
 from raytune_llm.cluster.connect import connected
 from raytune_llm.cluster.placement import replica_bundles, require_room_for, wait_until_free
@@ -23,6 +24,7 @@ _NAME = "llm"  # as in serve/app.py
 
 
 def serve_until_stopped(sources: ModelSources) -> None:
+    """Blocks until a signal. Templates and adapters are checked before Ray starts."""
     api, names = sources.config.api, list(sources.processors(in_memory))
     with connected(dashboard=True):
         if is_embedded():
@@ -42,7 +44,7 @@ def serve_until_stopped(sources: ModelSources) -> None:
 def _start_proxy(api: ApiSettings) -> None:
     """A cluster has one set of HTTP options, which the first to start Serve has chosen."""
     serve.start(http_options={"host": api.host, "port": api.port})
-    chosen = serve.context._get_global_client().http_config
+    chosen = ray_compat.serve_http_options()
     if (chosen.host, chosen.port) != (api.host, api.port):
         raise UserError(
             f"Serve is set to {chosen.host}:{chosen.port} in this cluster. Give that as `host` "

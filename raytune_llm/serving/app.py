@@ -1,4 +1,4 @@
-"""The Ray Serve application: the routes, in front of a deployment for each model."""
+"""The Ray Serve application: the HTTP routes, in front of a deployment for each model."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ import psutil
 import ray
 from ray import serve
 
-from raytune_llm import examples
+from raytune_llm import examples, ray_compat
 from raytune_llm.config.cluster import Deployment
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config
@@ -43,39 +43,47 @@ from raytune_llm.serving.http import make_routes
 from raytune_llm.serving.network import require_api_key, with_api_key
 from raytune_llm.serving.registry import Backend, ModelRegistry, ModelSources
 
+log = logging.getLogger(__name__)
 
-class Shell(NamedTuple):
+# Our middleware rejects requests over the limit with 429, so Serve must let extra ones through.
+_QUEUE_HEADROOM = 1024
+
+
+class CallerEnvironment(NamedTuple):
+    """The variables and the working folder of the `serve run` command.
+
+    For a config file such as serve/app.py, that command sends the cluster only the file's contents.
+    The builder then runs in one of the cluster's processes, with the cluster's variables and
+    folder.
+    """
+
     variables: Mapping[str, str]
     folder: Path
 
 
-def find_shell() -> Shell | None:
+def find_caller() -> CallerEnvironment | None:
     """None if the command has ended, is on another machine, or was not `serve run`."""
-    if ray._private.worker.global_worker.mode != ray.WORKER_MODE:
-        return Shell(os.environ, Path.cwd())
-    jobs = [job for job in ray._private.state.jobs() if "serve run " in job["Entrypoint"]]
+    if not ray_compat.is_ray_worker():
+        return CallerEnvironment(os.environ, Path.cwd())
+    jobs = [job for job in ray_compat.list_jobs() if "serve run " in job["Entrypoint"]]
     last = max(jobs, key=lambda job: job["StartTime"], default=None)
     if not last or last["IsDead"] or last["DriverIPAddress"] != ray.util.get_node_ip_address():
         return None
     has_own_folder = ray.get_runtime_context().runtime_env.get("working_dir")
     try:
         command = psutil.Process(last["DriverPid"])
-        return Shell(command.environ(), Path.cwd() if has_own_folder else Path(command.cwd()))
+        return CallerEnvironment(
+            command.environ(), Path.cwd() if has_own_folder else Path(command.cwd())
+        )
     except psutil.Error:
         return None
 
 
-log = logging.getLogger(__name__)
-
-# The routes themselves refuse what is over the limit, and Serve must let it reach them.
-_ROOM_TO_REFUSE = 1024
-
-
 def app(args: dict[str, str]) -> serve.Application:
-    """Serve's builder. `args` are keys of the config, and `config` among them names its file."""
-    shell = find_shell()
-    with chdir(shell.folder) if shell else nullcontext():
-        config = _read_config(dict(args), shell)
+    """Serve's application builder. `args` are config keys, and `config` among them names a file."""
+    caller = find_caller()
+    with chdir(caller.folder) if caller else nullcontext():
+        config = _read_config(dict(args), caller)
         if ray.is_initialized():
             _require_key_where_serve_listens(config.api)
         sources = ModelSources.find(config)
@@ -86,11 +94,11 @@ def _has_gpu() -> bool:
     return find_capacity().may_have_gpus if ray.is_initialized() else Hardware.detect().is_gpu
 
 
-def _read_config(flags: dict[str, str], shell: Shell | None) -> ServeConfig:
-    variables = {**os.environ, **(shell.variables if shell else {})}
+def _read_config(flags: dict[str, str], caller: CallerEnvironment | None) -> ServeConfig:
+    variables = {**os.environ, **(caller.variables if caller else {})}
     path = flags.pop("config", None) or variables.get("RAYTUNE_LLM_CONFIG")
     if not (path or "model_name_or_path" in flags):
-        if not shell:  # one may have been named there, with a key
+        if not caller:  # the unseen shell may have named a config, with an API key
             raise UserError(
                 "No config has reached the cluster. Name it in the arguments, as in "
                 "`serve run serve.app:app config=serve.yaml`."
@@ -105,13 +113,13 @@ def _read_config(flags: dict[str, str], shell: Shell | None) -> ServeConfig:
 
 def _require_key_where_serve_listens(api: ApiSettings) -> None:
     """The first to start Serve in a cluster has chosen the address, whatever `host` says."""
-    client = serve.context._get_global_client(raise_if_no_controller_running=False)
-    if client and client.http_config.host:
-        require_api_key(client.http_config.host, api.api_key)
+    options = ray_compat.serve_http_options()
+    if options and options.host:
+        require_api_key(options.host, api.api_key)
 
 
 def roles_of(sources: ModelSources, has_gpu: bool) -> dict[str, Deployment]:
-    """Unless the config says otherwise, a policy's replica takes a GPU. Other models share it."""
+    """Each deployment's resources. Unless the config sets them, the models share one GPU."""
     given = vars(sources.config.serving.deployments)
     roles = {name: role for name, role in given.items() if getattr(sources, name, None)}
     share = math.floor(100 / len(roles)) / 100 * has_gpu
@@ -125,16 +133,16 @@ def build_app(sources: ModelSources, roles: dict[str, Deployment]) -> serve.Appl
     for name, resources in roles.items():
         source = sources.base if name == "policy" else getattr(sources, name)
         if name == "reward":
-            recipe = ReplicaSpec(partial(load_scorer, source), dtype, resources)
-            models[name] = bind(name, Reward, recipe)
+            spec = ReplicaSpec(partial(load_scorer, source), dtype, resources)
+            models[name] = bind(name, Reward, spec)
         else:
             load = partial(load_sampler, source, sources.sampler)
             calls = 2 * config.sampler.sequences(bool(resources.num_gpus))
             models[name] = bind(
-                name, Policy, ReplicaSpec(load, dtype, resources, calls_at_once=calls)
+                name, Policy, ReplicaSpec(load, dtype, resources, max_ongoing_requests=calls)
             )
-    room = config.api.max_queued_requests + _ROOM_TO_REFUSE
-    api = Api.options(max_ongoing_requests=room)  # type: ignore[attr-defined]
+    max_ongoing = config.api.max_queued_requests + _QUEUE_HEADROOM
+    api = Api.options(max_ongoing_requests=max_ongoing)  # type: ignore[attr-defined]
     return api.bind(sources, models, this_node(), Path.cwd())
 
 
@@ -147,23 +155,25 @@ def build_app(sources: ModelSources, roles: dict[str, Deployment]) -> serve.Appl
 )
 @serve.ingress()
 class Api:
-    """It has one replica, which holds the adapters' names and counts the requests."""
+    """The ingress. Its one replica holds the model registry and counts the open requests."""
 
     def __init__(
-        self, sources: ModelSources, models: dict[str, Any], home: str | None, folder: Path
+        self, sources: ModelSources, models: dict[str, Any], driver_node: str | None, folder: Path
     ) -> None:
-        """The config was read on the node `home`, and its relative paths start at `folder`."""
+        """The config was read on `driver_node`, and its relative paths start at `folder`."""
         _require_key_where_serve_listens(sources.config.api)  # the builder may run before Serve
         keep_replica_on_loopback()
-        read_paths_from(home)
+        read_paths_from(driver_node)
         if folder.is_dir():
             os.chdir(folder)
-        backends: dict[str, Backend] = {name: RemoteBackend(each) for name, each in models.items()}
+        backends: dict[str, Backend] = {
+            name: RemoteBackend(name, each) for name, each in models.items()
+        }
         registry = ModelRegistry(
             sources, backends, lambda packed: partial(ray.get, ray.put(packed))
         )
-        down = partial(_without_replica, serve.get_replica_context().app_name)
-        self._routes = make_routes(registry, sources.config.api, down)
+        find_down = partial(_without_replica, serve.get_replica_context().app_name)
+        self._routes = make_routes(registry, sources.config.api, find_down)
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._routes

@@ -1,4 +1,4 @@
-"""Answering the rows of a dataset. A row that cannot be answered gets a line that says why."""
+"""Batch inference over the rows of a dataset. A row that fails gets a record with an `error`."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ BatchWorker = Callable[[list[Any]], list[Record]]
 
 
 class BatchJob(Protocol):
-    """What copies of a model can divide among them. Items and records are JSON."""
+    """Work that replicas of a model can divide among them. Items and records are JSON."""
 
     @property
     def config(self) -> GeneratorConfig: ...
@@ -37,10 +37,12 @@ class BatchJob(Protocol):
     def items(self) -> Iterator[Any]: ...
 
     def start(self, hardware: Hardware) -> BatchWorker:
-        """Loads the model. The worker gives a record for each item."""
+        """Loads the model. The worker returns a record for each item."""
 
 
 class RowRequest(NamedTuple):
+    """A row that is ready for the sampler."""
+
     record: Record
     example: Example
     request: Request
@@ -55,12 +57,14 @@ def find_generation_model(config: GeneratorConfig) -> ModelSource:
 
 @dataclass(frozen=True)
 class BatchInference:
+    """The `BatchJob` that generates a completion for each row."""
+
     config: GeneratorConfig
     model: ModelSource
     processor: InputProcessor
     sources: Sequence[Source]
     seed: int
-    only: set[tuple[int, int]] | None = None  # rows, by their source and their place in it
+    only: set[tuple[int, int]] | None = None  # only these rows, as (source index, row index)
 
     @classmethod
     def build(
@@ -73,8 +77,8 @@ class BatchInference:
         return cls(config, model, InputProcessor.build(model.name, model, config), sources, seed)
 
     def items(self) -> Iterator[Any]:
-        """Each row comes with its place among them all, and its source's."""
-        left = len(self.only) if self.only else -1
+        """Yields (index over all rows, source index, row)."""
+        total = len(self.only) if self.only else -1
         rows = (
             (number, row)
             for number, source in enumerate(self.sources)
@@ -83,7 +87,7 @@ class BatchInference:
         )
         for index, row in enumerate(rows):
             yield index, *row
-            if index + 1 == left:  # the rest may be a stream without end
+            if index + 1 == total:  # the rest may be a stream without end
                 return
 
     def start(self, hardware: Hardware) -> BatchWorker:
@@ -93,27 +97,28 @@ class BatchInference:
     def generate(
         self, items: Sequence[Any], sampler: LocalSampler
     ) -> tuple[list[Record], list[tuple[RowRequest, Sample]]]:
-        """A record for each item; and for those that got an answer, how."""
-        records, asked = self.prepare(items)
-        samples = join_deltas(sampler.stream([each.request for each in asked])).values()
-        for each, sample in zip(asked, samples, strict=True):
-            each.record.update(_written(sample, each.reader))
-        return records, [pair for pair in zip(asked, samples, strict=True) if not pair[1].error]
+        """Returns a record for each item, and the request and sample of those that succeeded."""
+        records, prepared = self.prepare(items)
+        samples = join_deltas(sampler.stream([each.request for each in prepared])).values()
+        for each, sample in zip(prepared, samples, strict=True):
+            each.record.update(_output_fields(sample, each.reader))
+        return records, [pair for pair in zip(prepared, samples, strict=True) if not pair[1].error]
 
     def prepare(self, items: Sequence[Any]) -> tuple[list[Record], list[RowRequest]]:
-        records, asked = [], []
+        """Returns a record for each item, and a request for those that can be rendered."""
+        records, prepared = [], []
         for index, source, fields in items:
             raw = RawRow(*fields)
             records.append(record := {"row": raw.place})
             try:
-                asked.append(self._ask(raw, self.sources[source], index, record))
+                prepared.append(self._prepare_row(raw, self.sources[source], index, record))
             except BadRow as error:
                 record["error"] = f"{error.reason}: {error.detail}"
             except UserError as error:
                 record["error"] = str(error)
-        return records, asked
+        return records, prepared
 
-    def _ask(self, raw: RawRow, source: Source, index: int, record: Record) -> RowRequest:
+    def _prepare_row(self, raw: RawRow, source: Source, index: int, record: Record) -> RowRequest:
         if raw.fault:
             raise BadRow("does not fit the header", raw.fault)
         row = Row(raw.text, source.columns)
@@ -126,7 +131,7 @@ class BatchInference:
             ids = self.processor.template.encode(conversation.text, is_plain=True)
             (request,), reader = self.processor.requests(ids, sampling, continues_text=True), None
         else:
-            (request,), new_reader = self.processor.answer(conversation, sampling)
+            (request,), new_reader = self.processor.process(conversation, sampling)
             reader = new_reader()
         messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
         groups = [Group(request.prompt, [])]
@@ -135,22 +140,22 @@ class BatchInference:
 
 
 def prepare_infer(config: InferConfig) -> tuple[BatchInference, Path]:
-    """The work, and the file to write."""
+    """Validates `infer`'s config. Returns the job, and the file to write."""
     output, sources = user_path(config.infer.output_file), find_plain_sources(config.data)
     if output.is_dir() or (os.path.lexists(output) and not config.infer.overwrite_output_file):
         raise UserError(f"{output} exists. Name another file, or set `overwrite_output_file`.")
     read = (Path(part.path) for s in sources for part in s.parts if isinstance(part, DataFile))
     if output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise UserError(f"{output} is the data that is read. Name another `output_file`.")
-    work = BatchInference.build(config, sources, config.infer.seed)
+    job = BatchInference.build(config, sources, config.infer.seed)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"Cannot write to {output}: {error.strerror}.") from None
-    return work, output
+    return job, output
 
 
-def _written(sample: Sample, reader: ReplyReader | None) -> Record:
+def _output_fields(sample: Sample, reader: ReplyReader | None) -> Record:
     if sample.error and not isinstance(sample.error, UserError | FloatingPointError):
         raise sample.error
     if sample.error:

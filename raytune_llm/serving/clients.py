@@ -1,13 +1,15 @@
-"""Calling the deployments from training workers.
+"""Calling the deployments, from training workers and from the HTTP routes.
 
-Serve does not repeat a call whose replica died. Ours change nothing, so we can.
+Serve does not retry a call whose replica died. Ours have no side effects, so `_attempts` does. If
+the last attempt fails too, a training worker raises, and an HTTP request gets status 503.
 """
 
 import asyncio
 import logging
 import math
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain, pairwise
 from typing import Any
 
@@ -32,33 +34,43 @@ log = logging.getLogger(__name__)
 
 
 RETRIES = 3
+_REPLICA_LOST = "The replica that was answering was lost. Ask again."
+
+
+def _attempts(deployment: str) -> Iterator[AbstractContextManager[None]]:
+    """Use as `for attempt in _attempts(name): with attempt: return call()`.
+
+    Each attempt but the last swallows the loss of a replica, so that the loop goes on.
+    """
+    for _ in range(RETRIES):
+        yield suppress(RayActorError)
+        log.warning("A replica of %s was lost. Retrying.", deployment)
+    yield nullcontext()
 
 
 class _Client:
+    """A training worker's blocking client of one deployment."""
+
     def __init__(self, application: str, parts: int) -> None:
-        """A call is made in `parts`, so that a few workers can keep many replicas busy."""
+        """A call is split into `parts`, so that a few workers can keep many replicas busy."""
         self._application, self._parts = application, parts
         self._handle = serve.get_app_handle(application)
 
-    def _call(self, method: str, items: Sequence[Any], *arguments: Any) -> list[Any]:
-        return self._call_on_runs(method, [[item] for item in items], *arguments)
+    def _map(self, method: str, items: Sequence[Any], *arguments: Any) -> list[Any]:
+        return self._map_groups(method, [[item] for item in items], *arguments)
 
-    def _call_on_runs(self, method: str, runs: Sequence[list[Any]], *arguments: Any) -> list[Any]:
-        ends = sorted({len(runs) * part // self._parts for part in range(self._parts + 1)})
-        parts = [list(chain(*runs[start:end])) for start, end in pairwise(ends)]
+    def _map_groups(self, method: str, groups: Sequence[list[Any]], *arguments: Any) -> list[Any]:
+        """A result for each item of each group. A group stays on one replica."""
+        ends = sorted({len(groups) * part // self._parts for part in range(self._parts + 1)})
+        parts = [list(chain(*groups[start:end])) for start, end in pairwise(ends)]
         with ThreadPoolExecutor(self._parts) as threads:
-            return list(
-                chain(*threads.map(lambda part: self._ask(method, part, *arguments), parts))
-            )
+            results = threads.map(lambda part: self._call(method, part, *arguments), parts)
+            return list(chain(*results))
 
-    def _ask(self, method: str, *arguments: Any) -> Any:
-        remote = getattr(self._handle, method).remote
-        for _ in range(RETRIES):
-            try:
-                return remote(*arguments).result()
-            except RayActorError:
-                log.warning("A replica of %s was lost. Asking again.", self._application)
-        return remote(*arguments).result()
+    def _call(self, method: str, *arguments: Any) -> Any:
+        for attempt in _attempts(self._application):
+            with attempt:
+                return getattr(self._handle, method).remote(*arguments).result()
 
 
 class RemoteSampler(_Client):
@@ -73,35 +85,35 @@ class RemoteSampler(_Client):
         return ray.get(self._store.put.remote(stored))
 
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
-        return raise_errors(self._call_on_runs("sample", by_prompt(requests), version))
+        return raise_errors(self._map_groups("sample", by_prompt(requests), version))
 
 
-class RemotePanel(_Client):
+class RemoteRewardModels(_Client):
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[list[Score]]:
-        return self._call("score", items, max_length)
+        return self._map("score", items, max_length)
 
 
 class RemoteReference(_Client):
     def read(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
-        return self._call("read", groups)
+        return self._map("read", groups)
 
 
 class RemoteTeacher(RemoteReference):
     def sample(self, requests: Sequence[Request]) -> list[Sample]:
-        return self._call("sample", requests)
+        return self._map("sample", requests)
 
     def head(self, device: torch.device) -> OutputHead:
-        return self._ask("head").to(device)
+        return self._call("head").to(device)
 
 
 class RemoteFunctions(_Client):
     def run(self, calls: Sequence[Call]) -> list[Any]:
-        return self._call("run", calls)
+        return self._map("run", calls)
 
 
 _CLIENTS: dict[str, Any] = {
     "policy": RemoteSampler,
-    "reward": RemotePanel,
+    "reward": RemoteRewardModels,
     "reference": RemoteReference,
     "teacher": RemoteTeacher,
     "functions": RemoteFunctions,
@@ -111,6 +123,7 @@ _CLIENTS: dict[str, Any] = {
 def connect_services(
     roles: dict[str, Deployment], workers: int, prefix: str, store: Any
 ) -> Services:
+    """A client for each role that is deployed, as the application `<prefix>-<role>`."""
     found = {}
     for role, resources in roles.items():
         parts = math.ceil(resources.most / workers)
@@ -118,14 +131,14 @@ def connect_services(
     return Services(**found)
 
 
-_LOST = "The replica that was answering was lost. Ask again."
-
-
 class RemoteBackend:
-    """If the task that awaits a call is cancelled, as when its client leaves, so is the call."""
+    """The HTTP routes' async client of one deployment.
 
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
+    If the task that awaits a call is cancelled, as when its HTTP client leaves, so is the call.
+    """
+
+    def __init__(self, name: str, handle: Any) -> None:
+        self._name, self._handle = name, handle
         self._streaming = handle.options(method_name="stream", stream=True)
 
     async def sample(self, requests: Sequence[Request]) -> list[Sample]:
@@ -135,29 +148,34 @@ class RemoteBackend:
         return await self._call("score", items, max_length)
 
     async def stream(self, requests: Sequence[Request]) -> AsyncGenerator[dict[int, Sample], None]:
-        """Once a piece has been given out, the answer cannot start again."""
-        for _ in range(1 + RETRIES):
-            call, has_begun = self._streaming.remote(requests), False
-            try:
-                async for pieces in call:
-                    has_begun = True
-                    yield pieces
-                return
-            except RayActorError:
-                if has_begun:
-                    break
-            finally:
-                call.cancel()
-        raise ApiError(503, _LOST)
+        """Only the wait for the first delta is retried: what has been sent cannot be taken back."""
+        for attempt in _attempts(self._name):
+            with _lost_replica_as_503(), attempt:
+                call = self._streaming.remote(requests)
+                try:
+                    first = await anext(call)
+                    with _lost_replica_as_503():
+                        yield first
+                        async for deltas in call:
+                            yield deltas
+                    return
+                finally:
+                    call.cancel()
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        for _ in range(1 + RETRIES):
-            call = getattr(self._handle, method).remote(*arguments)
-            try:
-                return await call
-            except RayActorError:
-                log.warning("A replica was lost. Asking again.")
-            except asyncio.CancelledError:
-                call.cancel()
-                raise
-        raise ApiError(503, _LOST)
+        for attempt in _attempts(self._name):
+            with _lost_replica_as_503(), attempt:
+                call = getattr(self._handle, method).remote(*arguments)
+                try:
+                    return await call
+                except asyncio.CancelledError:
+                    call.cancel()
+                    raise
+
+
+@contextmanager
+def _lost_replica_as_503() -> Iterator[None]:
+    try:
+        yield
+    except RayActorError:
+        raise ApiError(503, _REPLICA_LOST) from None

@@ -1,6 +1,6 @@
-"""The models beside the one that is trained, and the reward functions, as Ray Serve deployments.
+"""The Ray Serve deployments: policy, reward model, reference, teacher and reward functions.
 
-A driver imports this to deploy them, so the models' libraries are left to the replicas.
+A driver imports this module to deploy them, so only the replicas import torch and transformers.
 """
 
 from __future__ import annotations
@@ -41,83 +41,85 @@ if TYPE_CHECKING:
     from raytune_llm.rewards.calls import Call
     from raytune_llm.rewards.scorer import Scorable, Score
 
-GRACEFUL_SHUTDOWN_SECONDS = 60  # for the answers of a replica that is scaled away or stopped
+GRACEFUL_SHUTDOWN_SECONDS = 60  # for the open requests of a replica that is being stopped
+_REPORT_SECONDS = 2.0
+_TTFT_BUCKETS = [0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
 @dataclass(frozen=True)
 class ReplicaSpec:
-    """How a replica makes its model."""
+    """How a replica loads its model, and with which resources."""
 
     load: Callable[[Hardware], Any]
     dtype: DtypeName
     resources: Deployment
-    calls_at_once: int = 64  # Serve keeps the rest, for whichever replica has room first
-    overlaps: bool = False  # it works while the trainer does, so they divide the node's cores
-    loading: int = 1  # the models that load at once, whose threads would spin waiting for cores
-    home: str | None = field(default_factory=this_node)  # where the config was read
+    max_ongoing_requests: int = 64  # Serve queues the rest, for the first free replica
+    overlaps: bool = False  # it runs while the trainer does, so they split the node's cores
+    concurrent_loads: int = 1  # these split the cores too, or their threads would spin
+    driver_node: str | None = field(default_factory=this_node)  # where the config was read
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_recipe, (cloudpickle.dumps(vars(self)),)
+        return _unpickle_spec, (cloudpickle.dumps(vars(self)),)
 
-    def make(self) -> Any:
+    def load_model(self) -> Any:
         with never_collected():
             from raytune_llm.models.hardware import Hardware
 
         keep_replica_on_loopback()
-        read_paths_from(self.home)
+        read_paths_from(self.driver_node)
         cpus, gpus = self.resources.num_cpus, self.resources.num_gpus or 0
-        use_cores(cpus, self.resources.fewest * self.loading)
+        use_cores(cpus, self.resources.fewest * self.concurrent_loads)
         model = self.load(replace(Hardware.detect(self.dtype, gpu=bool(gpus)), gpus=gpus))
         use_cores(cpus, self.resources.fewest * (1 + self.overlaps))
         return model
 
 
-def _unpickle_recipe(pickled: bytes) -> ReplicaSpec:
-    with never_collected():  # that imports what it names
+def _unpickle_spec(pickled: bytes) -> ReplicaSpec:
+    with never_collected():  # unpickling imports the libraries, which is slow with GC on
         return ReplicaSpec(**cloudpickle.loads(pickled))
 
 
 class _Replica:
-    """The model has one thread, which leaves the event loop free to answer health checks.
+    """Runs the model on one thread, which leaves the event loop free for health checks.
 
-    The same goes for its loading: Serve awaits the constructor, and can stop the replica meanwhile.
+    Loading runs there too: Serve awaits the constructor, and can stop the replica meanwhile.
     """
 
-    async def __init__(self, recipe: ReplicaSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]
         self._thread = ThreadPoolExecutor(1)
-        self._model = await self._run(recipe.make)
+        self._model = await self._run(spec.load_model)
 
     async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
 
 class Policy(_Replica):
-    """Its sampler has a thread of its own, and batches all calls."""
+    """Its sampler has its own thread, and batches all calls."""
 
-    async def __init__(self, recipe: ReplicaSpec, store: Any = None) -> None:  # type: ignore[misc]
-        await super().__init__(recipe)
-        self._model.fetch = partial(_fetch, store) if store else None
-        # On a CPU, the messages also take the model's own cores.
-        self._seconds_per_message = 0.002 if recipe.resources.num_gpus else 0.05
+    async def __init__(self, spec: ReplicaSpec, store: Any = None) -> None:  # type: ignore[misc]
+        await super().__init__(spec)
+        self._model.fetch = partial(_fetch_weights, store) if store else None
+        # On a CPU, sending messages competes with the model for cores.
+        self._seconds_per_message = 0.002 if spec.resources.num_gpus else 0.05
         self._metrics = SamplerMetrics(self._model)
 
     async def sample(
         self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> list[Sample]:
-        pieces = [piece async for some in self.stream(requests, version) for piece in some.items()]
-        return list(join_deltas(pieces).values())
+        deltas = [delta async for some in self.stream(requests, version) for delta in some.items()]
+        return list(join_deltas(deltas).values())
 
     async def stream(
         self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> AsyncIterator[dict[int, Sample]]:
         count = self._metrics.start_call()
         async with aclosing(self._model.stream_async(requests, version, self._pause)) as stream:
-            async for pieces in stream:
-                count(pieces)
-                yield pieces
+            async for deltas in stream:
+                count(deltas)
+                yield deltas
 
     def _pause(self) -> float:
-        """A message through Serve costs far more than a token, so busy streams send fewer."""
+        """A Serve message costs far more than a token, so a busy replica sends fewer."""
         return min((self._model.unfinished + 3) * self._seconds_per_message, 1.0)
 
     def check_health(self) -> None:
@@ -126,7 +128,7 @@ class Policy(_Replica):
             raise self._model.failure
 
 
-def _fetch(store: Any, version: int) -> Iterator[Weights]:
+def _fetch_weights(store: Any, version: int) -> Iterator[Weights]:
     import safetensors.torch
 
     for bucket in ray.get(store.get.remote(version)):
@@ -158,20 +160,19 @@ class Functions(_Replica):
         return await asyncio.to_thread(self._model.run, calls)
 
 
-def bind(
-    name: str, role: type[_Replica], recipe: ReplicaSpec, *arguments: Any
-) -> serve.Application:
-    resources = recipe.resources
+def bind(name: str, role: type[_Replica], spec: ReplicaSpec, *arguments: Any) -> serve.Application:
+    """The Serve application for one role. A range of replicas turns autoscaling on."""
+    resources = spec.resources
     scale: dict[str, Any] = {"num_replicas": resources.fewest}
     if resources.most > resources.fewest:
         limits = {"min_replicas": resources.fewest, "max_replicas": resources.most}
-        pace = {"upscale_delay_s": 5, "metrics_interval_s": 2, "look_back_period_s": 10}
+        timing = {"upscale_delay_s": 5, "metrics_interval_s": 2, "look_back_period_s": 10}
         load = {"target_ongoing_requests": resources.target_requests}
-        scale = {"autoscaling_config": limits | pace | load}
+        scale = {"autoscaling_config": limits | timing | load}
     deployment = serve.deployment(
         role,
         name=name,
-        max_ongoing_requests=recipe.calls_at_once,
+        max_ongoing_requests=spec.max_ongoing_requests,
         max_constructor_retry_count=2,
         health_check_period_s=5,
         graceful_shutdown_wait_loop_s=0.1,
@@ -183,36 +184,34 @@ def bind(
         },
         **scale,
     )
-    return deployment.bind(recipe, *arguments)
-
-
-_PERIOD = 2.0  # seconds
-_WAITS = [0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
+    return deployment.bind(spec, *arguments)
 
 
 class SamplerMetrics:
+    """A sampler's load and speed as Ray metrics, which Serve tags by deployment and replica."""
+
     def __init__(self, sampler: LocalSampler) -> None:
         self._sampler = sampler
         self._tokens = 0
-        self._waiting = Gauge("raytune_llm_queue_length", "Sequences that wait for the batch.")
+        self._waiting = Gauge("raytune_llm_queue_length", "Sequences waiting to join the batch.")
         self._running = Gauge("raytune_llm_batch_size", "Sequences in the batch.")
-        self._speed = Gauge("raytune_llm_tokens_per_second", "Tokens written, just now.")
-        self._total = Counter("raytune_llm_generated_tokens", "Tokens written.")
-        self._first = Histogram(
-            "raytune_llm_time_to_first_token_seconds", "From a call's arrival.", _WAITS
+        self._speed = Gauge("raytune_llm_tokens_per_second", "Tokens generated per second.")
+        self._total = Counter("raytune_llm_generated_tokens", "Tokens generated.")
+        self._time_to_first_token = Histogram(
+            "raytune_llm_time_to_first_token_seconds", "Time to first token.", _TTFT_BUCKETS
         )
         threading.Thread(target=self._report, daemon=True).start()
 
     def start_call(self) -> Callable[[dict[int, Sample]], None]:
-        """Gives the function that counts that call's pieces."""
+        """Returns the function that counts that call's deltas."""
         started: float | None = time.monotonic()
 
-        def count(pieces: dict[int, Sample]) -> None:
+        def count(deltas: dict[int, Sample]) -> None:
             nonlocal started
-            tokens = sum(len(piece.ids) for piece in pieces.values())
+            tokens = sum(len(delta.ids) for delta in deltas.values())
             self._tokens += tokens
             if started and tokens:
-                self._first.observe(time.monotonic() - started)
+                self._time_to_first_token.observe(time.monotonic() - started)
                 started = None
 
         return count
@@ -220,7 +219,7 @@ class SamplerMetrics:
     def _report(self) -> None:
         reported, then = 0, time.monotonic()
         while True:
-            time.sleep(_PERIOD)
+            time.sleep(_REPORT_SECONDS)
             new, now = self._tokens - reported, time.monotonic()
             waiting = self._sampler.engine.waiting
             self._waiting.set(waiting)
@@ -233,14 +232,20 @@ class SamplerMetrics:
 
 @ray.remote(max_restarts=-1, max_task_retries=-1)
 class WeightStore:
-    """It holds only references, one for each bucket. The bytes stay put."""
+    """The actor from which policy replicas fetch the trainer's weights.
+
+        trainer --put--> WeightStore <--get-- a replica asked for a version that it lacks
+
+    Replicas pull, so one that has just restarted catches up like any other. The actor holds only an
+    object reference for each bucket; the bytes stay in Ray's object store.
+    """
 
     def __init__(self) -> None:
         self._version = 0
         self._buckets: list[ray.ObjectRef] = []
 
     def put(self, buckets: list[ray.ObjectRef]) -> int:
-        self._version = max(self._version + 1, time.time_ns())  # not even a restart repeats one
+        self._version = max(self._version + 1, time.time_ns())  # unique, even across restarts
         self._buckets = buckets
         return self._version
 

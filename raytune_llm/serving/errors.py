@@ -1,4 +1,4 @@
-"""Errors in the shape of OpenAI's."""
+"""HTTP errors in the format of OpenAI's API."""
 
 import logging
 from typing import Any
@@ -24,19 +24,20 @@ class ApiError(HTTPException):
         self.code, self.param = code, param
 
     @classmethod
-    def of(cls, error: BaseException) -> "ApiError":
+    def from_exception(cls, error: BaseException) -> "ApiError":
+        """A user's mistake gives 400. Anything unexpected gives 500, and is logged."""
         match getattr(error, "cause", error):  # Ray wraps what a replica raises
-            case ApiError() as refusal:
-                return refusal
+            case ApiError() as cause:
+                return cause
             case HTTPException(status_code=status, detail=detail):
                 return cls(status, detail)
             case RequestValidationError() as invalid:
-                where, message = describe(invalid.errors())
+                where, message = describe_invalid(invalid.errors())
                 return cls(400, message, param=where)
-            case PromptTooLong() as mistake:
-                return cls(400, str(mistake), code="context_length_exceeded")
-            case UserError() as mistake:
-                return cls(400, str(mistake))
+            case PromptTooLong() as cause:
+                return cls(400, str(cause), code="context_length_exceeded")
+            case UserError() as cause:
+                return cls(400, str(cause))
             case cause:
                 log.error("A request failed.", exc_info=error)
                 return cls(500, first_line(cause or error))
@@ -54,8 +55,8 @@ class ApiError(HTTPException):
         return JSONResponse(self.body, self.status_code, _HEADERS.get(self.status_code))
 
 
-def describe(errors: Any) -> tuple[str | None, str]:
-    """The field that pydantic found fault with, and a sentence about it."""
+def describe_invalid(errors: Any) -> tuple[str | None, str]:
+    """The field of pydantic's first validation error, and a sentence about it."""
     first = errors[0]
     path = [str(part)[:80] for part in first["loc"] if part != "body"]
     if first["type"] == "json_invalid" or isinstance(first.get("input"), bytes):

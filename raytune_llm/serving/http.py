@@ -25,12 +25,12 @@ from raytune_llm.serving.responses import ResponseWriter
 
 
 def make_routes(
-    registry: ModelRegistry, settings: ApiSettings, down: Callable[[], list[str]]
+    registry: ModelRegistry, settings: ApiSettings, find_down: Callable[[], list[str]]
 ) -> FastAPI:
-    """`down` names the deployments that have no running replica."""
+    """`find_down` names the deployments that have no running replica."""
     api = FastAPI(title="raytune-llm", redoc_url=None)
     for kind in (HTTPException, RequestValidationError, UserError, Exception):
-        api.add_exception_handler(kind, _refuse)
+        api.add_exception_handler(kind, _error_response)
     api.add_middleware(RequestGuard, settings=settings)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         api.add_middleware(
@@ -40,7 +40,7 @@ def make_routes(
 
     @api.get(HEALTH)
     def health() -> Json:
-        if missing := down():
+        if missing := find_down():
             raise ApiError(503, f"No replica is running for: {', '.join(missing)}.")
         return {"status": "ok"}
 
@@ -101,9 +101,9 @@ def _chat(body: schema.ChatRequest, served: ServedModel) -> ResponseWriter:
 def _complete(body: schema.CompletionRequest, served: ServedModel) -> ResponseWriter:
     if len(body.prompt) * body.n > schema.MAX_CHOICES:
         raise ApiError(400, f"Prompts times `n` may be {schema.MAX_CHOICES} at most.", param="n")
-    scored = [body.prompt_logprobs, body.logprobs if body.echo else None]
-    rivals = max((each for each in scored if each is not None), default=None)
-    template, exchange = served.processor.template, ResponseWriter(body, served, [], [])
+    requested = [body.prompt_logprobs, body.logprobs if body.echo else None]
+    top_n = max((each for each in requested if each is not None), default=None)
+    template, writer = served.processor.template, ResponseWriter(body, served, [], [])
     for prompt in body.prompt:
         ids = template.encode(prompt, is_plain=True) if isinstance(prompt, str) else prompt
         if not all(0 <= id < 2**31 for id in ids):
@@ -113,17 +113,17 @@ def _complete(body: schema.CompletionRequest, served: ServedModel) -> ResponseWr
             body,
             max_new_tokens=body.max_tokens,
             top_log_probs=body.logprobs or 0,
-            prompt_log_probs=rivals,
+            prompt_log_probs=top_n,
             continues_text=True,
         )
         text = prompt if isinstance(prompt, str) else template.tokenizer.decode(ids, False)
-        exchange.requests += requests
-        exchange.choices += [TextChoice(body, each, template, text) for each in requests]
-    tokens = sum(len(request.prompt) for request in exchange.requests)
-    if rivals is not None and tokens * (rivals + 1) > schema.MAX_LOG_PROBS:
+        writer.requests += requests
+        writer.choices += [TextChoice(body, each, template, text) for each in requests]
+    tokens = sum(len(request.prompt) for request in writer.requests)
+    if top_n is not None and tokens * (top_n + 1) > schema.MAX_LOG_PROBS:
         raise ApiError(400, f"The prompts may have {schema.MAX_LOG_PROBS:,} log-probs in all.")
-    return exchange
+    return writer
 
 
-async def _refuse(request: Any, error: Exception) -> Response:
-    return ApiError.of(error).response
+async def _error_response(request: Any, error: Exception) -> Response:
+    return ApiError.from_exception(error).response

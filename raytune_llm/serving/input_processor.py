@@ -1,4 +1,4 @@
-"""A model as a caller sees it: from messages and sampling fields to the sampler's requests."""
+"""From a caller's messages and sampling fields to the sampler's requests."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,34 +26,39 @@ from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.scorer import Chat, Scorable
 from raytune_llm.serving.schema import ChatRequest, NamedTool, Sampling
 
-_AS_GIVEN = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
+_SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
 class ProcessedInput(NamedTuple):
     requests: list[Request]
-    reader: Callable[..., ReplyReader]  # a new one for each answer
+    reader: Callable[..., ReplyReader]  # makes a parser for one completion
 
 
 @dataclass(frozen=True)
 class InputProcessor:
+    """One served model's chat template and default sampling parameters."""
+
     name: str
     template: ChatTemplate
     positions: int | None
     defaults: Request
-    samples: bool  # where a request does not say
+    do_sample: bool  # the default, where a request does not say
 
     @classmethod
     def build(cls, name: str, source: ModelSource, config: GeneratorConfig) -> "InputProcessor":
+        """Defaults come from our config, and otherwise from the model's generation config."""
         template, given = load_template(source.tokenizer, config.chat), config.generation
         try:
-            own = _generation_config(source)
-            keys = {key: getattr(own, key) for key in _AS_GIVEN}
-            keys = Sampling.model_validate(keys).model_dump(include=_AS_GIVEN, exclude_none=True)
+            model_config = _generation_config(source)
+            keys = {key: getattr(model_config, key) for key in _SAMPLING_KEYS}
+            keys = Sampling.model_validate(keys).model_dump(
+                include=_SAMPLING_KEYS, exclude_none=True
+            )
         except (TypeError, ValueError) as error:
             raise UserError(
                 f"The generation config of {source.name} is not valid: {error}"
             ) from None
-        keys |= {k: v for k, v in vars(given).items() if k in _AS_GIVEN and v is not None}
+        keys |= {k: v for k, v in vars(given).items() if k in _SAMPLING_KEYS and v is not None}
         defaults = Request(
             [],
             given.max_new_tokens,
@@ -63,8 +68,8 @@ class InputProcessor:
             tempered=False,
             **keys,
         )
-        by_default = bool(own.do_sample) and given.num_beams == 1
-        return cls(name, template, source.positions, defaults, _samples(given, by_default))
+        by_default = bool(model_config.do_sample) and given.num_beams == 1
+        return cls(name, template, source.positions, defaults, _should_sample(given, by_default))
 
     def with_adapter(self, adapter: ServedAdapter) -> "InputProcessor":
         return replace(self, defaults=replace(self.defaults, adapter=adapter))
@@ -73,41 +78,45 @@ class InputProcessor:
     def format(self) -> ReplyFormat:
         return find_reply_format(self.template)
 
-    def requests(self, prompt: list[int], asked: Sampling, **more: Any) -> list[Request]:
-        """One for each of the `n` answers."""
+    def requests(self, prompt: list[int], body: Sampling, **overrides: Any) -> list[Request]:
+        """One request for each of the `n` completions."""
         require_room(prompt, self.positions)
-        fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_AS_GIVEN}
-        given = asked.model_dump(include=fields, exclude_none=True) | more
-        request = replace(self.defaults, prompt=prompt, stop=tuple(asked.stop), **given)
-        stop_ids = (*request.stop_ids, *asked.stop_token_ids)
+        fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_SAMPLING_KEYS}
+        given = body.model_dump(include=fields, exclude_none=True) | overrides
+        request = replace(self.defaults, prompt=prompt, stop=tuple(body.stop), **given)
+        stop_ids = (*request.stop_ids, *body.stop_token_ids)
         request = replace(request, top_k=max(request.top_k, 0), stop_ids=stop_ids)
-        if not _samples(asked, self.samples or asked.n > 1) or request.top_p == 0:
+        if not _should_sample(body, self.do_sample or body.n > 1) or request.top_p == 0:
             request = replace(request, temperature=0.0, top_p=1.0)
-        has_more = request.logit_bias or request.presence_penalty or request.frequency_penalty
-        has_more = has_more or request.top_log_probs or request.prompt_log_probs is not None
-        if has_more or not request.is_greedy:
+        needs_logits = request.logit_bias or request.presence_penalty or request.frequency_penalty
+        needs_logits = needs_logits or request.top_log_probs or request.prompt_log_probs is not None
+        if needs_logits or not request.is_greedy:  # beam search supports none of these
             request = replace(request, num_beams=1)
-        if asked.seed is None:
-            return [request] * asked.n
-        return [replace(request, seed=(asked.seed + n) % 2**63) for n in range(asked.n)]
+        if body.seed is None:
+            return [request] * body.n
+        return [replace(request, seed=(body.seed + n) % 2**63) for n in range(body.n)]
 
-    def chat(self, asked: ChatRequest) -> ProcessedInput:
-        if asked.top_logprobs and not asked.logprobs:
+    def chat(self, body: ChatRequest) -> ProcessedInput:
+        if body.top_logprobs and not body.logprobs:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         with _as_user_error():
-            messages = TurnReader({}).read(asked.messages, "messages", "user")
+            messages = TurnReader({}).read(body.messages, "messages", "user")
             check_order(messages)
-            conversation = Conversation(messages, tools=self._tools(asked))
-            limit = asked.max_completion_tokens or asked.max_tokens or self.defaults.max_new_tokens
-            more = {"max_new_tokens": limit, "top_log_probs": asked.top_logprobs}
-            requests, reader = self.answer(conversation, asked, asked.tool_choice, **more)
-        most_calls = None if asked.parallel_tool_calls else 1
+            conversation = Conversation(messages, tools=self._tools(body))
+            limit = body.max_completion_tokens or body.max_tokens or self.defaults.max_new_tokens
+            overrides = {"max_new_tokens": limit, "top_log_probs": body.top_logprobs}
+            requests, reader = self.process(conversation, body, body.tool_choice, **overrides)
+        most_calls = None if body.parallel_tool_calls else 1
         return ProcessedInput(requests, partial(reader, most_calls=most_calls))
 
-    def answer(
-        self, conversation: Conversation, asked: Sampling, tool_choice: Any = "auto", **more: Any
+    def process(
+        self,
+        conversation: Conversation,
+        body: Sampling,
+        tool_choice: Any = "auto",
+        **overrides: Any,
     ) -> ProcessedInput:
-        """The prompt is rendered just as in training. Raises BadRow if it cannot be."""
+        """Renders the prompt exactly as training does. Raises BadRow if it cannot."""
         prompt = fit_to_template(
             replace(conversation, answers=[]), self.template.capabilities, {}
         ).prompt
@@ -117,31 +126,30 @@ class InputProcessor:
                 raise UserError("Each of `tools` must be a function with a name.")
         text = self.template.render(prompt, tools, add_generation_prompt=True)
         is_thinking = text.rstrip().endswith(THINK)
-        start = self._forced_start(tool_choice, tools, is_thinking)
-        kept_special_ids = self.format.special_ids if tools else self._of_reasoning
-        ids = self.template.encode(text + start)
+        prefix = self._forced_prefix(tool_choice, tools, is_thinking)
+        kept_special_ids = self.format.special_ids if tools else self._reasoning_marker_ids
+        ids = self.template.encode(text + prefix)
         requests = self.requests(
-            ids, asked, continues_text=bool(start), kept_special_ids=kept_special_ids, **more
+            ids, body, continues_text=bool(prefix), kept_special_ids=kept_special_ids, **overrides
         )
         return ProcessedInput(
-            requests, partial(ReplyReader, self.format, tools, is_thinking, unescape(start))
+            requests, partial(ReplyReader, self.format, tools, is_thinking, unescape(prefix))
         )
 
     @cached_property
-    def _of_reasoning(self) -> frozenset[int]:
+    def _reasoning_marker_ids(self) -> frozenset[int]:
         markers = (self.format.think, self.format.end_think, self.format.before_content)
         return frozenset(self.template.encode(" ".join(markers)))
 
-    def _tools(self, asked: ChatRequest) -> list[Tool]:
-        tools = [] if asked.tool_choice == "none" else read_tools(asked.tools, "tools")
-        if tools and not (
-            self.template.capabilities.lists_tools or self.template.capabilities.calls
-        ):
+    def _tools(self, body: ChatRequest) -> list[Tool]:
+        tools = [] if body.tool_choice == "none" else read_tools(body.tools, "tools")
+        capabilities = self.template.capabilities
+        if tools and not (capabilities.lists_tools or capabilities.calls):
             raise UserError(f"The chat template of {self.name} has no place for `tools`.")
         return tools
 
-    def _forced_start(self, choice: Any, tools: list[Tool], is_thinking: bool) -> str:
-        """A call is forced by writing its first words for the model."""
+    def _forced_prefix(self, choice: Any, tools: list[Tool], is_thinking: bool) -> str:
+        """A tool call is forced by appending its opening tokens to the prompt."""
         if choice in ("auto", "none"):
             return ""
         if not (tools and (calls := self.format.calls)):
@@ -158,7 +166,7 @@ class InputProcessor:
 
 
 def scorable(item: str | list[Message]) -> Scorable:
-    """A text stays as it is. A conversation must end with the answer that is to be scored."""
+    """Validates an item to score. A conversation must end with the assistant's turn."""
     if isinstance(item, str):
         return item
     with _as_user_error():
@@ -177,16 +185,16 @@ def _as_user_error() -> Iterator[None]:
         raise UserError(f"Cannot use these messages ({error.reason}): {error.detail}.") from None
 
 
-def _samples(given: Any, by_default: bool) -> bool:
-    """To set a temperature, top-p, top-k or min-p is to ask for sampling."""
+def _should_sample(given: Any, by_default: bool) -> bool:
+    """Without `do_sample`, setting a temperature, top-p, top-k or min-p turns sampling on."""
     if given.do_sample is not None:
         return given.do_sample
-    keys = _AS_GIVEN - {"repetition_penalty"}
+    keys = _SAMPLING_KEYS - {"repetition_penalty"}
     return by_default or any(getattr(given, key, None) is not None for key in keys)
 
 
 def _generation_config(source: ModelSource) -> Any:
-    """A run folder's, else its base's."""
+    """The last adapter's if it has one, else the base model's."""
     for repo in (*(each.repo for each in source.adapters[-1:]), source.base):
         with suppress(OSError):
             return transformers.GenerationConfig.from_pretrained(repo.location(), **repo.options)

@@ -1,4 +1,4 @@
-"""What a request must pass before its route sees it: the key, the size limit and a free place."""
+"""The checks that come before any route: the API key, the body's size and the queue limit."""
 
 import hmac
 
@@ -12,39 +12,41 @@ HEALTH = "/health"
 
 
 class RequestGuard:
+    """ASGI middleware. Only POST requests count towards `max_queued_requests`."""
+
     def __init__(self, app: ASGIApp, settings: ApiSettings) -> None:
         self._app, self._settings = app, settings
-        self._inside = 0
+        self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        takes_place = scope["method"] == "POST"
-        if refusal := self._refusal(scope, takes_place):
-            return await refusal.response(scope, receive, send)
-        self._inside += takes_place
+        is_counted = scope["method"] == "POST"
+        if error := self._check(scope, is_counted):
+            return await error.response(scope, receive, send)
+        self._open_requests += is_counted
         try:
-            await self._app(scope, self._limited(receive), send)
+            await self._app(scope, self._with_size_limit(receive), send)
         finally:
-            self._inside -= takes_place
+            self._open_requests -= is_counted
 
-    def _refusal(self, scope: Scope, takes_place: bool) -> ApiError | None:
+    def _check(self, scope: Scope, is_counted: bool) -> ApiError | None:
         headers, settings = Headers(scope=scope), self._settings
         if settings.api_key and scope["path"].removeprefix(scope.get("root_path", "")) != HEALTH:
             scheme, _, key = headers.get("authorization", "").partition(" ")
-            is_right = hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode())
-            if scheme.lower() != "bearer" or not is_right:
+            is_valid = hmac.compare_digest(key.strip().encode("latin-1"), settings.api_key.encode())
+            if scheme.lower() != "bearer" or not is_valid:
                 message = "Send the API key as `Authorization: Bearer <key>`."
                 return ApiError(401, message, code="invalid_api_key")
         if int(headers.get("content-length", 0)) > settings.max_body_bytes:
             return self._too_large()
-        if takes_place and self._inside >= settings.max_queued_requests:
-            message = f"{self._inside} requests are running or waiting, which is the limit."
+        if is_counted and self._open_requests >= settings.max_queued_requests:
+            message = f"{self._open_requests} requests are running or waiting, which is the limit."
             return ApiError(429, message, code="rate_limit_exceeded")
         return None
 
-    def _limited(self, receive: Receive) -> Receive:
-        """A body may come in chunks, with no length declared."""
+    def _with_size_limit(self, receive: Receive) -> Receive:
+        """Counts the body as it arrives, since a chunked one declares no length."""
         size = 0
 
         async def counted() -> Message:

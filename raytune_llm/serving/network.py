@@ -1,4 +1,7 @@
-"""The address that a server of ours listens on, and the secret that it needs there."""
+"""Checks of the address that the API or the UI listens on.
+
+Both default to 127.0.0.1. On an address that other machines can reach, they need a secret.
+"""
 
 import ipaddress
 import socket
@@ -21,7 +24,7 @@ def require_free_port(host: str, port: int) -> None:
 
 
 def require_secret(host: str, secret: str | None, needed: str) -> None:
-    """Only on loopback may a server go without one. `needed` says which, and how to give it."""
+    """Only on loopback may a server go without one. `needed` says which, and how to set it."""
     if not (secret or is_loopback(host)):
         raise UserError(f"Other machines can reach {host}, so {needed}")
 
@@ -32,6 +35,7 @@ def require_api_key(host: str, key: str | None) -> None:
 
 
 def with_api_key(config: ServeConfig, variables: Mapping[str, str]) -> ServeConfig:
+    """Takes the key from the environment if the config has none."""
     key = config.api.api_key or variables.get(API_KEY_VARIABLE)
     return replace(config, api=replace(config.api, api_key=key))
 
@@ -43,4 +47,5 @@ def is_loopback(host: str) -> bool:
 
 
 def as_in_url(host: str) -> str:
+    """An IPv6 address needs brackets."""
     return f"[{host}]" if ":" in host else host

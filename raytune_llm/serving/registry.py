@@ -1,4 +1,9 @@
-"""Which model answers to which name, as adapters are loaded and unloaded."""
+"""The served models, by name.
+
+`ModelSources` is what the config names. It is resolved on the driver, loads no weights, and is sent
+to the cluster. `ModelRegistry` is built from it in the API's replica, and changes as adapters are
+loaded and unloaded.
+"""
 
 import asyncio
 import uuid
@@ -29,7 +34,11 @@ from raytune_llm.serving.input_processor import InputProcessor
 from raytune_llm.serving.schema import LoadRequest
 from raytune_llm.storage.location import Location
 
-Store = Callable[[bytes], Callable[[], bytes]]  # puts weights where the samplers can fetch them
+MAX_ADAPTERS = 256
+REFERENCE = "reference"
+
+# Puts packed weights where the samplers can reach them, and returns the function that fetches them.
+AdapterStore = Callable[[bytes], Callable[[], bytes]]
 
 
 def in_memory(packed: bytes) -> Callable[[], bytes]:
@@ -45,7 +54,7 @@ class ModelSources:
 
     @classmethod
     def find(cls, config: ServeConfig) -> "ModelSources":
-        """A reward model in the place of the policy gives a server that only scores."""
+        """If the named model is a reward model, there is no policy and the server only scores."""
         model, reward, reference = with_rope_scaling(find_model(config.model)), None, None
         if model.labels and (config.reward.reward_model or _shares_base(config)):
             raise UserError(f"{model.name} is a classifier, and cannot write text.")
@@ -61,32 +70,32 @@ class ModelSources:
 
     @property
     def base(self) -> ModelSource:
-        """What the policy's replicas load. Where adapters share it, its own is one of them."""
+        """What the policy's replicas load. If adapters share it, the policy's is one of them."""
         assert self.policy
         return replace(self.policy, adapters=()) if _shares_base(self.config) else self.policy
 
     @property
     def sampler(self) -> SamplerSettings:
-        """vLLM must be told at its start that adapters will come."""
+        """The sampler's settings. vLLM must know at start-up that adapters will come."""
         given = self.config.sampler
         more = {"enable_lora": True} if _shares_base(self.config) else {}
         return replace(given, vllm_config=more | given.vllm_config)
 
-    def processors(self, store: Store) -> dict[str, InputProcessor]:
-        """Those of the policy's replicas, with the default one first."""
+    def processors(self, store: AdapterStore) -> dict[str, InputProcessor]:
+        """By name, the policy and then each of `adapters`."""
         if not self.policy:
             return {}
         name = self.config.served.served_model_name or public_name(self.policy)
-        own = InputProcessor.build(name, self.policy, self.config)
+        default = InputProcessor.build(name, self.policy, self.config)
         if self.policy.adapters != self.base.adapters:
-            own = own.with_adapter(_served(self.policy, store))
+            default = default.with_adapter(_pack_adapter(self.policy, store))
         if name in self.config.served.adapters:
             raise UserError(f"`adapters` has {name}, which is the model's own name. Rename one.")
         given = self.config.served.adapters.items()
-        return {name: own} | {name: self.adapter(name, folder, store) for name, folder in given}
+        return {name: default} | {name: self.adapter(name, folder, store) for name, folder in given}
 
-    def adapter(self, name: str, folder: str, store: Store) -> InputProcessor:
-        """It answers with its own template and generation config."""
+    def adapter(self, name: str, folder: str, store: AdapterStore) -> InputProcessor:
+        """Checks that it fits the base. It keeps its own template and generation config."""
         base, source = self.base, with_adapter_named(self.base, folder)
         if source.labels:
             raise UserError(f"{source.name} is a reward model. Give it as `reward_model`.")
@@ -94,15 +103,19 @@ class ModelSources:
             raise UserError(f"{source.name} was trained with another RoPE scaling than is served.")
         if source.tokenizer.load().get_vocab() != base.tokenizer.load().get_vocab():
             raise UserError(f"{source.name} has other tokens than the base. Serve it by itself.")
-        if self.config.model.quantization_bit is None and _format(source) != _format(base):
+        is_alike = _quantization_format(source) == _quantization_format(base)
+        if self.config.model.quantization_bit is None and not is_alike:
             raise UserError(
                 f"{source.name} was trained on a base that is quantised otherwise than the served "
                 "one. Serve it by itself, or set `quantization_bit` as it was trained."
             )
-        return InputProcessor.build(name, source, self.config).with_adapter(_served(source, store))
+        return InputProcessor.build(name, source, self.config).with_adapter(
+            _pack_adapter(source, store)
+        )
 
 
 def public_name(model: ModelSource) -> str:
+    """A Hub id as it is, and of a path or a URI only the last part."""
     is_folder = "://" in model.name or Path(model.name).is_absolute()
     return Location(model.name).last_part if is_folder else model.name
 
@@ -111,22 +124,18 @@ def _shares_base(config: ServeConfig) -> bool:
     return bool(config.served.adapters or config.api.adapter_dir)
 
 
-def _format(model: ModelSource) -> tuple[object, ...] | None:
+def _quantization_format(model: ModelSource) -> tuple[object, ...] | None:
     used = model.quantization or model.dequantized
     return used and used.format
 
 
-def _served(source: ModelSource, store: Store) -> ServedAdapter:
+def _pack_adapter(source: ModelSource, store: AdapterStore) -> ServedAdapter:
     packed = pack(read_factors(source, adapter) for adapter in source.adapters)
     return ServedAdapter(uuid.uuid4().hex, store(packed))
 
 
-MAX_ADAPTERS = 256
-REFERENCE = "reference"
-
-
 class Backend(Protocol):
-    """A deployment. Each has the methods of its role."""
+    """The client of a deployment. A policy samples and streams, and a reward model scores."""
 
     async def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
 
@@ -141,29 +150,31 @@ class ServedModel(NamedTuple):
 
 
 class ModelRegistry:
-    def __init__(self, sources: ModelSources, backends: dict[str, Backend], store: Store) -> None:
+    def __init__(
+        self, sources: ModelSources, backends: dict[str, Backend], store: AdapterStore
+    ) -> None:
         self._sources, self._store, self.backends = sources, store, backends
         processors = sources.processors(store)
-        self._served = {
+        self._models = {
             name: ServedModel(each, backends["policy"]) for name, each in processors.items()
         }
-        self._fixed = set(processors) - set(sources.config.served.adapters)
+        self._permanent = set(processors) - set(sources.config.served.adapters)
         if sources.reference:
             if REFERENCE in processors:
                 raise UserError(f"`ref_model` is served as {REFERENCE}, so no other model can be.")
             processor = InputProcessor.build(REFERENCE, sources.reference, sources.config)
-            self._served[REFERENCE] = ServedModel(processor, backends[REFERENCE])
-            self._fixed.add(REFERENCE)
+            self._models[REFERENCE] = ServedModel(processor, backends[REFERENCE])
+            self._permanent.add(REFERENCE)
         self.reward_name = public_name(sources.reward) if sources.reward else None
-        self._one_load = asyncio.Lock()
+        self._load_lock = asyncio.Lock()
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, [*self._served, self.reward_name])))
+        return list(dict.fromkeys(filter(None, [*self._models, self.reward_name])))
 
     def find(self, name: str | None) -> ServedModel:
-        """With no name, the policy."""
-        if found := self._served.get(name or self.names[0]):
+        """Without a name, the policy."""
+        if found := self._models.get(name or self.names[0]):
             return found
         if name in (None, self.reward_name):
             raise ApiError(405, f"{self.reward_name} only scores. Use /v1/score/evaluation.")
@@ -173,23 +184,23 @@ class ModelRegistry:
         message = f"There is no model `{name:.200}`. Choose from: {', '.join(self.names)}."
         return ApiError(404, message, code="model_not_found", param="model")
 
-    async def load(self, asked: LoadRequest) -> None:
-        name = asked.lora_name
-        folder = self._allowed_folder(asked.lora_path or name)
-        async with self._one_load:
-            if name in self._fixed or (name in self.names and not asked.load_inplace):
+    async def load(self, body: LoadRequest) -> None:
+        name = body.lora_name
+        folder = self._allowed_folder(body.lora_path or name)
+        async with self._load_lock:
+            if name in self._permanent or (name in self.names and not body.load_inplace):
                 raise ApiError(400, f"The name {name} is taken.", param="lora_name")
-            if name not in self._served and len(self._served) >= MAX_ADAPTERS:
+            if name not in self._models and len(self._models) >= MAX_ADAPTERS:
                 raise ApiError(400, f"{MAX_ADAPTERS} models are served already. Unload one.")
             processor = await asyncio.to_thread(self._sources.adapter, name, folder, self._store)
-            self._served[name] = ServedModel(processor, self.backends["policy"])
+            self._models[name] = ServedModel(processor, self.backends["policy"])
 
     def unload(self, name: str) -> None:
-        """Requests that have begun keep their adapter."""
+        """Requests that have started keep their adapter."""
         self._allowed_root()
-        if name in self._fixed:
+        if name in self._permanent:
             raise ApiError(400, f"{name} is not an adapter, and stays.", param="lora_name")
-        if not self._served.pop(name, None):
+        if not self._models.pop(name, None):
             raise self.unknown(name)
 
     def _allowed_root(self) -> str:
@@ -203,6 +214,7 @@ class ModelRegistry:
             folder = (root / given).resolve(strict=True)
         except (OSError, ValueError, RuntimeError):
             folder = root
-        if root not in folder.parents or not folder.is_dir():  # one answer, whatever lies outside
+        # The same error for any path outside the root, so that none is shown to exist.
+        if root not in folder.parents or not folder.is_dir():
             raise ApiError(404, f"`adapter_dir` holds no folder `{given:.200}`.", param="lora_path")
         return str(folder)

@@ -1,4 +1,4 @@
-"""Getting a request's answers from a deployment, and sending them whole or as events."""
+"""Running one HTTP request on a deployment, and responding with JSON or server-sent events."""
 
 import asyncio
 import json
@@ -19,78 +19,80 @@ from raytune_llm.serving.schema import ChatRequest, Sampling
 
 @dataclass
 class ResponseWriter:
-    asked: Sampling
-    served: ServedModel
+    """`requests` and `choices` are parallel: one of each for every completion."""
+
+    body: Sampling
+    model: ServedModel
     requests: list[Request]  # `n` for each prompt
     choices: list[Choice]
-    _written: int = 0
-    _reused: int = 0
+    _completion_tokens: int = 0
+    _cached_tokens: int = 0
 
     async def respond(self) -> Response:
-        if not self.asked.stream:
-            samples = await self.served.backend.sample(self.requests)
-            return await asyncio.to_thread(self._whole, samples)
+        if not self.body.stream:
+            samples = await self.model.backend.sample(self.requests)
+            return await asyncio.to_thread(self._json_response, samples)
         events = self._events()
-        await anext(events)  # an error up to here still gets its own status
+        await anext(events)  # an error before the first delta still gets its own HTTP status
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
-    def _whole(self, samples: list[Sample]) -> Response:
+    def _json_response(self, samples: list[Sample]) -> Response:
         choices = self._write(dict(enumerate(samples)))
-        return JSONResponse(self._head() | {"choices": choices, "usage": self._usage()})
+        return JSONResponse(self._header() | {"choices": choices, "usage": self._usage()})
 
     async def _events(self) -> AsyncIterator[str]:
-        head, with_usage = self._head(), self.asked.stream_options.include_usage
+        header, with_usage = self._header(), self.body.stream_options.include_usage
         if with_usage:
-            head["usage"] = None
-        stream: AsyncGenerator[dict[int, Sample], None] = self.served.backend.stream(self.requests)
+            header["usage"] = None
+        stream: AsyncGenerator[dict[int, Sample], None] = self.model.backend.stream(self.requests)
         async with aclosing(stream):
             choices = await asyncio.to_thread(self._write, await anext(stream))
             yield ""
             try:
-                yield _event(*(head | {"choices": [choice]} for choice in choices))
-                async for pieces in stream:
-                    if choices := self._write(pieces):
-                        yield _event(*(head | {"choices": [choice]} for choice in choices))
+                yield _sse(*(header | {"choices": [choice]} for choice in choices))
+                async for deltas in stream:
+                    if choices := self._write(deltas):
+                        yield _sse(*(header | {"choices": [choice]} for choice in choices))
             except Exception as error:
-                yield _event(ApiError.of(error).body)
+                yield _sse(ApiError.from_exception(error).body)
                 return
         if with_usage:
-            yield _event(head | {"choices": [], "usage": self._usage()})
+            yield _sse(header | {"choices": [], "usage": self._usage()})
         yield "data: [DONE]\n\n"
 
-    def _head(self) -> Json:
-        is_chat = isinstance(self.asked, ChatRequest)
-        kind = "chat.completion" + ".chunk" * self.asked.stream if is_chat else "text_completion"
-        head = {
+    def _header(self) -> Json:
+        is_chat = isinstance(self.body, ChatRequest)
+        kind = "chat.completion" + ".chunk" * self.body.stream if is_chat else "text_completion"
+        header = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.served.processor.name,
+            "model": self.model.processor.name,
         }
-        if is_chat and self.asked.return_token_ids:
-            head["prompt_token_ids"] = self.requests[0].prompt
-        return head
+        if is_chat and self.body.return_token_ids:
+            header["prompt_token_ids"] = self.requests[0].prompt
+        return header
 
-    def _write(self, pieces: dict[int, Sample]) -> list[Json]:
-        raise_errors(list(pieces.values()))
+    def _write(self, deltas: dict[int, Sample]) -> list[Json]:
+        raise_errors(list(deltas.values()))
         choices = []
-        for index, piece in pieces.items():
-            self._written += len(piece.ids)
-            self._reused += piece.cached_tokens * (index % self.asked.n == 0)
-            if choice := self.choices[index].write(piece):
+        for index, delta in deltas.items():
+            self._completion_tokens += len(delta.ids)
+            self._cached_tokens += delta.cached_tokens * (index % self.body.n == 0)
+            if choice := self.choices[index].write(delta):
                 choices.append({"index": index} | choice)
         return choices
 
     def _usage(self) -> Json:
-        read = sum(len(request.prompt) for request in self.requests[:: self.asked.n])
+        prompt_tokens = sum(len(request.prompt) for request in self.requests[:: self.body.n])
         return {
-            "prompt_tokens": read,
-            "completion_tokens": self._written,
-            "total_tokens": read + self._written,
-            "prompt_tokens_details": {"cached_tokens": self._reused},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
 
-def _event(*bodies: Json) -> str:
+def _sse(*bodies: Json) -> str:
     return "".join(f"data: {json.dumps(body)}\n\n" for body in bodies)

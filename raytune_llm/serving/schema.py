@@ -1,4 +1,4 @@
-"""The bodies of the HTTP API's requests. A field that would be ignored is refused instead."""
+"""The HTTP API's request bodies. A field that would be ignored is rejected instead."""
 
 import json
 from typing import Annotated, Any, Literal
@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 
 MAX_CHOICES = 128  # over all of a request's prompts
 MAX_TEXTS = 256
-MAX_LOG_PROBS = 2**20  # of a request's prompts, rivals included
+MAX_LOG_PROBS = 2**20  # of a request's prompts, top log-probs included
 
 _Object = dict[str, Any]
 _Text = Annotated[str, Field(min_length=1)]
@@ -86,7 +86,7 @@ class ChatRequest(Sampling):
     store: Literal[False] = False
     modalities: list[Literal["text"]] = ["text"]
 
-    # As `user`, these say nothing about the answer.
+    # Like `user`, these do not affect the completion.
     metadata: dict[str, str] = {}
     service_tier: str | None = None
     prompt_cache_key: str | None = None

@@ -21,7 +21,6 @@ from raytune_llm.data.tables import encode_here
 from raytune_llm.storage.location import STAGING_SUFFIX, Location
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run_folder import RunFolder
-from tests.serving.test_serve import serving
 from tests.support import tiny
 from tests.support.chats import turns
 from tests.support.on_ray import (
@@ -41,6 +40,7 @@ from tests.support.on_ray import (
 from tests.support.online import column, own_code
 from tests.support.runs import weights_of
 from tests.support.s3_server import s3_bucket
+from tests.support.serving import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("faults")]
 
@@ -291,7 +291,7 @@ def test_an_online_run_outlives_every_replica_a_worker_and_its_driver(
         run.process.kill()
         wait_for(lambda: applications() == {"neighbour"}, seconds=120)
         wait_for(lambda: ray.available_resources().get("CPU") == 3, seconds=120)
-        wait_for(lambda: not ray_processes("ray::_Janitor") + workers(), seconds=120)
+        wait_for(lambda: not ray_processes("ray::_CleanupActor") + workers(), seconds=120)
 
         (tmp_path / "slow").unlink()
         if all_roles:

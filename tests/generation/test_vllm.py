@@ -11,9 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.serving.test_api import expected, said, serve
 from tests.support import tiny
 from tests.support.models import reloaded
+from tests.support.serving import expected, said, serve
 
 
 class Engine:

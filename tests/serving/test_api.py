@@ -9,68 +9,12 @@ import openai
 import pytest
 import torch
 import transformers
-from fastapi.testclient import TestClient
 
 from raytune_llm import UserError
-from raytune_llm.config.load import load_serve_config
-from raytune_llm.generation.protocol import join_deltas
-from raytune_llm.generation.sampler import load_sampler
-from raytune_llm.models.hardware import Hardware
-from raytune_llm.rewards.scorer import load_scorer
-from raytune_llm.serving.http import make_routes
-from raytune_llm.serving.registry import ModelRegistry, ModelSources, in_memory
 from tests.support import tiny
 from tests.support.chats import AS_JSON, WEATHER, call, result, turns
 from tests.support.models import merged_in_order, reloaded
-
-CPU = Hardware.detect("float32", gpu=False)
-ASK = {"messages": turns("a lamp"), "max_tokens": 12}
-TOKENIZER = tiny.make_tokenizer()
-
-
-class Here:
-    def __init__(self, model):
-        self.model = model
-
-    def stream(self, requests):
-        return self.model.stream_async(requests)
-
-    async def sample(self, requests):
-        pieces = [piece async for some in self.stream(requests) for piece in some.items()]
-        return list(join_deltas(pieces).values())
-
-    async def score(self, items, max_length):
-        return self.model.score(items, max_length)
-
-
-def serve(model, **keys):
-    config = load_serve_config({"model_name_or_path": model, "served_model_name": "base"} | keys)
-    lineup = ModelSources.find(config)
-    sources = {"policy": lineup.policy and lineup.base, "reference": lineup.reference}
-    backends = {k: Here(load_sampler(v, lineup.sampler, CPU)) for k, v in sources.items() if v}
-    if lineup.reward:
-        backends["reward"] = Here(load_scorer(lineup.reward, CPU))
-    routes = make_routes(ModelRegistry(lineup, backends, in_memory), config.api, down=list)
-    http = TestClient(routes, raise_server_exceptions=False)
-    http.backends = backends
-    http.openai = openai.OpenAI(
-        base_url="http://testserver/v1", api_key="none", http_client=http, max_retries=0
-    )
-    return http
-
-
-def prompt_of(messages):
-    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True).input_ids
-
-
-def expected(model, messages=ASK["messages"], count=12):
-    ids = tiny.greedy(model, prompt_of(messages), count, eos_token_id=[tiny.END, tiny.EOS])
-    return TOKENIZER.decode(ids, skip_special_tokens=True)
-
-
-def said(api, model, **fields):
-    reply = api.openai.chat.completions.create(model=model, **ASK | fields)
-    return reply.choices[0].message.content
+from tests.support.serving import ASK, TOKENIZER, expected, prompt_of, said, serve
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Serve's applications, with a stand-in for Serve."""
+"""Serve's applications, with Serve mocked."""
 
 from itertools import count
 from types import SimpleNamespace
@@ -8,14 +8,14 @@ import pytest
 import ray
 from ray import serve
 
-from raytune_llm import UserError
+from raytune_llm import UserError, ray_compat
 from raytune_llm.cluster import applications
 from raytune_llm.serving import app
 
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Each look at it takes a second."""
+    """It advances by a second each time that it is read."""
     seconds = count()
     time = SimpleNamespace(monotonic=seconds.__next__, sleep=lambda _: None)
     monkeypatch.setattr(applications, "time", time)
@@ -41,8 +41,7 @@ def test_a_failing_controller_does_not_fail_the_end_of_a_job(error, clock, monke
 @pytest.fixture
 def listening_widely(monkeypatch):
     """As after `serve deploy`, or under KubeRay."""
-    client = SimpleNamespace(http_config=SimpleNamespace(host="0.0.0.0"))
-    monkeypatch.setattr(serve.context, "_get_global_client", lambda **_: client)
+    monkeypatch.setattr(ray_compat, "serve_http_options", lambda: SimpleNamespace(host="0.0.0.0"))
     monkeypatch.delenv("RAYTUNE_LLM_API_KEY", raising=False)
 
 
@@ -64,6 +63,6 @@ def test_an_app_needs_a_key_where_serve_listens_widely(model_folder, monkeypatch
 
 def test_no_example_is_served_in_place_of_a_config_that_may_have_been_named(monkeypatch):
     monkeypatch.delenv("RAYTUNE_LLM_CONFIG", raising=False)
-    monkeypatch.setattr(app, "find_shell", lambda: None)
+    monkeypatch.setattr(app, "find_caller", lambda: None)
     with pytest.raises(UserError, match="No config has reached the cluster"):
         app.app({})

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 
 import openai
@@ -23,7 +23,6 @@ from ray._private.authentication.http_token_authentication import get_auth_heade
 
 import raytune_llm
 from raytune_llm.models.hardware import Hardware
-from tests.serving.test_api import ASK, expected
 from tests.support import tiny
 from tests.support.chats import turns
 from tests.support.mmlu import prepared, write_mmlu
@@ -33,7 +32,6 @@ from tests.support.on_ray import (
     ROOT,
     applications,
     embedded_cluster,
-    exposed_ports,
     free_port,
     is_alive,
     replicas,
@@ -42,6 +40,7 @@ from tests.support.on_ray import (
     without_cluster,
     write_config,
 )
+from tests.support.serving import ASK, expected, serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
@@ -55,25 +54,6 @@ def models(tmp_path_factory):
     for seed, name in enumerate(("one", "two")):
         tiny.save_adapter(root / name, base, seed)
     return root
-
-
-@contextmanager
-def serving(command, env, folder, port=8000):
-    """Gives a client. At the end, Ctrl-C must stop the command."""
-
-    def is_up():
-        assert process.poll() is None, (folder / "output").read_text()
-        with suppress(requests.ConnectionError, requests.Timeout):
-            return requests.get(f"http://127.0.0.1:{port}/health", timeout=60).ok
-
-    with (folder / "output").open("w") as output, started(command, env, folder, output) as process:
-        wait_for(is_up)
-        yield openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0, timeout=120
-        )
-        assert exposed_ports() == []
-        process.send_signal(signal.SIGINT)
-        process.wait(120)
 
 
 def said(client, model, **fields):
