@@ -1,3 +1,5 @@
+"""The sampler and its engine, against transformers' own forward pass and `generate`."""
+
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +25,7 @@ def ids(length, seed=0):
     return random.Random(seed).choices(range(5, tiny.VOCABULARY), k=length)
 
 
-def passes_of(sampler):
+def step_sizes_of(sampler):
     """The number of tokens in each forward pass from now on."""
     sizes, embeddings = [], sampler.engine.runner.model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel()))
@@ -32,7 +34,7 @@ def passes_of(sampler):
 
 @pytest.mark.parametrize("architecture", [*tiny.FLAT_ARCHITECTURES, *tiny.PLAIN_ARCHITECTURES])
 def test_log_probs_are_the_models_own_after_temperature_and_before_truncation(architecture):
-    """The long prompt is cut into chunks, while the others are already writing."""
+    """The long prompt is prefilled in chunks, while the others are already decoding."""
     model, served = tiny.make_model(architecture), tiny.make_model(architecture)
     served.generation_config.repetition_penalty = 2.0  # it must not reach the rollouts
     sampler = tiny.sampler_of(served, prefill_chunk_size=90)
@@ -46,8 +48,8 @@ def test_log_probs_are_the_models_own_after_temperature_and_before_truncation(ar
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_num_seqs": 2}, {"kv_cache_tokens": 50}], ids=str)
-def test_an_answer_does_not_depend_on_the_rest_of_its_batch(limits):
-    """The small cache pushes sequences out, to be computed again."""
+def test_a_completion_does_not_depend_on_the_rest_of_its_batch(limits):
+    """The small cache preempts sequences, which are then recomputed."""
     requests = [
         Request(PROMPTS[0], 24, temperature=0),
         Request(PROMPTS[1], 29, seed=1, frequency_penalty=1.0),
@@ -84,7 +86,7 @@ def test_a_long_row_does_not_stretch_the_positions_of_a_short_one(rope):
 
 def test_a_prompt_is_computed_once_for_all_samples_and_for_the_next_turn():
     sampler, prompt = tiny.sampler_of(tiny.make_model()), ids(45)
-    sizes = passes_of(sampler)
+    sizes = step_sizes_of(sampler)
     first, *_ = sampler.sample([Request(prompt, 3, seed=seed) for seed in range(8)])
     assert sizes == [45 + 7, 8, 8]
 
@@ -110,7 +112,7 @@ def test_new_weights_wait_for_running_requests_and_find_no_old_prefix():
 
 def test_requests_join_a_running_batch_and_a_closed_stream_leaves_it():
     sampler = tiny.sampler_of(tiny.make_model(), None, kv_cache_tokens=10**6)
-    sizes, endless = passes_of(sampler), sampler.stream([Request([7], 10**5, seed=0)])
+    sizes, endless = step_sizes_of(sampler), sampler.stream([Request([7], 10**5, seed=0)])
     next(endless)
     with ThreadPoolExecutor(3) as pool:
         answers = pool.map(lambda p: sampler.sample([Request(p, 5, 0.0)])[0].ids, PROMPTS)
@@ -124,13 +126,13 @@ def test_requests_join_a_running_batch_and_a_closed_stream_leaves_it():
 
 @pytest.mark.parametrize("architecture", FUSED)
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
-def test_lean_layers_follow_new_weights_norms_and_biases(architecture, dtype, gap):
+def test_fused_layers_follow_new_weights_norms_and_biases(architecture, dtype, gap):
     changes = {"architecture": architecture, "attention_bias": True, "mlp_bias": True}
     sampler, other = (
         tiny.sampler_of(tiny.make_model(**changes).to(dtype)),
         tiny.nudged(0.1, **changes),
     )
-    sampler.sample([Request(ids(20), 2)])  # now it has its own copies of the first weights
+    sampler.sample([Request(ids(20), 2)])  # this makes its own copies of the first weights
     version = sampler.publish([dict(other.named_parameters())])
     (sample,) = sampler.sample([Request(ids(20), 9, seed=0)], version)
     expected = tiny.own_log_probs(other, ids(20), sample.ids)
@@ -139,7 +141,7 @@ def test_lean_layers_follow_new_weights_norms_and_biases(architecture, dtype, ga
 
 @pytest.mark.parametrize("targets", ["all-linear", ["v_proj", "up_proj"]], ids=str)
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.2)])
-def test_lean_layers_follow_a_lora(targets, dtype, gap):
+def test_fused_layers_follow_a_lora(targets, dtype, gap):
     def adapted(seed):
         model, settings = tiny.make_model(), {"lora_alpha": 4, "rank_pattern": {"v_proj": 2}}
         torch.manual_seed(seed)
@@ -167,7 +169,7 @@ def test_a_bad_request_fails_only_itself():
     assert good.ids == tiny.greedy(tiny.make_model(tie_word_embeddings=False), [5], 4)
 
 
-def test_a_pass_that_fails_leaves_nothing_in_the_cache():
+def test_a_failed_step_leaves_nothing_in_the_cache():
     model = tiny.make_model()
     sampler, request = tiny.sampler_of(model), Request(ids(40), 4, temperature=0)
     failing = model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
@@ -188,7 +190,7 @@ def test_a_model_that_keeps_failing_marks_its_sampler():
     assert sampler.failure
 
 
-def test_a_small_call_passes_the_waiting_part_of_a_large_one():
+def test_a_small_call_overtakes_the_waiting_part_of_a_large_one():
     sampler = tiny.sampler_of(tiny.make_model(), max_num_seqs=2)
     large = sampler.stream([Request([7], 100, seed=seed) for seed in range(40)])
     next(large)
@@ -206,7 +208,7 @@ def test_sampling_ends_at_any_stop_token_and_keeps_it():
     assert (stopped.ids, stopped.stopped) == (free.ids[:3], True)
 
 
-def test_an_answer_ends_where_the_positions_do():
+def test_a_completion_ends_at_the_models_length_limit():
     sampler = tiny.sampler_of(tiny.make_model("gpt2", max_position_embeddings=16), 16)
     samples = sampler.sample([Request([7] * 14, 99, seed=0), Request([7], 15, seed=0)])
     assert [(len(each.ids), each.finish) for each in samples] == [(2, "length"), (15, "length")]
@@ -247,12 +249,12 @@ def test_a_prompt_is_scored_across_chunks_even_if_it_is_cached(architecture):
         ({"temperature": 0}, [0, 1, 0, 0]),
         ({"temperature": 1e-40}, [0, 1, 0, 0]),
         ({"logit_bias": {1: -200}}, [0.2, 0, 0.3, 0.5]),
-        # The answer so far is 1, 1, 3. A penalty of ln 2 halves a token's weight.
+        # The completion so far is 1, 1, 3. A penalty of ln 2 halves a token's weight.
         ({"presence_penalty": 0.693}, [0.16, 0.4, 0.24, 0.2]),
         ({"frequency_penalty": 0.693}, [0.2, 0.25, 0.3, 0.25]),
     ],
 )
-def test_tokens_are_drawn_at_the_right_rates(settings, expected):
+def test_tokens_are_drawn_with_the_right_probabilities(settings, expected):
     states = [
         SamplingState(Request([0], 9, seed=seed, **settings), [0, 1, 1, 3]) for seed in range(4000)
     ]
@@ -290,7 +292,7 @@ def deltas_of(text_ids, tokenizer, prompt=(0,), **settings):
             return
 
 
-def test_pieces_never_split_a_character_or_leak_a_stop_string():
+def test_deltas_never_split_a_character_or_leak_a_stop_string():
     tokenizer, rng = tiny.make_tokenizer().backend_tokenizer, random.Random(0)
     for _ in range(300):
         text = "".join(rng.choices("ab\né你🙂", k=rng.randint(1, 12)))

@@ -162,7 +162,7 @@ def reward(completions):
         ("time.sleep(600)", "line 6 in judge"),
     ],
 )
-def test_an_answer_whose_reward_fails_is_left_out_and_counted(rewarded, caplog, way, cause):
+def test_a_completion_whose_reward_fails_is_left_out_and_counted(rewarded, caplog, way, cause):
     keys = {"reward_timeout": 1.5 if "sleep" in way else 60, "reward_num_workers": 3}
     folder = rewarded(FAILING.format(way), "reward", loss_type="dapo", global_batch_size=9, **keys)
     (found,), (logged,) = read_completions(folder), tiny.read_log(folder)
@@ -202,7 +202,7 @@ def test_a_row_that_fails_leaves_the_other_groups_whole(rewarded, way):
     assert read_completions(folder)[0]["rank"] == [0, 1, 2, *[None] * 3, *[0, 1, 2] * 3]
 
 
-def test_a_right_answer_that_is_a_list_reaches_the_reward(rewarded, tmp_path):
+def test_a_gold_answer_that_is_a_list_reaches_the_reward(rewarded, tmp_path):
     rows = [{"prompt": "q", "answer": ["a", "b", "c"]}, {"prompt": "r", "answer": {"tests": 1}}]
     source = "def size(completions, answer):\n    return list(map(len, answer))"
     folder = rewarded(source, "size", dataset=tiny.write_rows(tmp_path / "lists.jsonl", rows))

@@ -84,6 +84,6 @@ def test_a_reward_model_reads_the_content_of_a_completion_with_channels():
     analysis, final = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
     harmony = ReplyFormat(analysis, "<|end|><|start|>assistant", final)
     text = f"{analysis}Hm.{harmony.end_think}{final}34"
-    attempt = Trajectory(Example([]), turns=[{"role": "assistant", "content": text}])
-    RewardManager({"rm": 1.0}, None, [(scorer(float), ["rm"])], harmony).score([[attempt]], 1)
-    assert attempt.reward == 34
+    trajectory = Trajectory(Example([]), turns=[{"role": "assistant", "content": text}])
+    RewardManager({"rm": 1.0}, None, [(scorer(float), ["rm"])], harmony).score([[trajectory]], 1)
+    assert trajectory.reward == 34

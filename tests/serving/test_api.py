@@ -33,7 +33,7 @@ def api(model_folder, classifier_folder, adapters):
     return serve(model_folder, adapters=named, adapter_dir=adapters, **more)
 
 
-def test_a_chat_answer_is_generates_whole_or_streamed(api):
+def test_a_chat_response_equals_generate_whole_or_streamed(api):
     reply = api.openai.chat.completions.create(model="base", n=2, temperature=0, **ASK)
     assert [each.message.content for each in reply.choices] == [expected(tiny.make_model())] * 2
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (25, 24)
@@ -85,7 +85,7 @@ def test_completions_take_texts_or_ids_and_score_their_prompts(api):
     assert [each[str(id)]["logprob"] for each, id in zip(rest, ids[1:], strict=True)] == own
 
 
-def test_a_stop_string_ends_the_answer_before_it(api):
+def test_a_stop_string_ends_the_completion_before_it(api):
     bias = {str(TOKENIZER("a").input_ids[0]): 100, str(TOKENIZER("b").input_ids[0]): 98}
     fields = {"logit_bias": bias, "seed": 3, "temperature": 2, "max_tokens": 40}
     text = said(api, "base", **fields)
@@ -329,7 +329,7 @@ def test_a_large_body_gets_413_and_a_full_queue_429(model_folder):
         assert first.result() == said(api, "base")
 
 
-def test_what_a_request_leaves_unsaid_comes_from_the_config_then_from_the_model(tmp_path):
+def test_a_default_comes_from_the_config_then_from_the_model(tmp_path):
     model = tiny.make_model()
     own = {"do_sample": True, "top_k": 1, "repetition_penalty": 3.0}
     model.generation_config = transformers.GenerationConfig(**own)

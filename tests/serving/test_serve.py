@@ -113,7 +113,7 @@ def test_serve_run_with_a_config_keeps_its_limits_and_frees_a_leaving_clients_pl
         assert said(client, "base") == expected(tiny.make_model())
 
 
-def test_sigterm_lets_an_answer_finish_and_then_stops_the_server(models, tmp_path):
+def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path):
     port = free_port()
     keys = {"model_name_or_path": models / "base", "torch_dtype": "float32", "port": port}
     command = [BIN / "raytune-llm", "serve", write_config(tmp_path, keys)]
@@ -173,7 +173,7 @@ def test_infer_writes_a_line_for_each_row_in_order(cluster, models, tmp_path):
     )
 
 
-def test_eval_on_two_copies_equals_one_process(cluster, model_folder, tmp_path):
+def test_eval_on_two_replicas_equals_one_process(cluster, model_folder, tmp_path):
     keys = {"model_name_or_path": model_folder, "torch_dtype": "float32", "max_num_seqs": 2}
     keys |= {"task": "mmlu", "task_dir": write_mmlu(tmp_path), "n_shot": 2}
     found = raytune_llm.evaluate(**keys, num_workers=2, save_dir=tmp_path / "out")
@@ -186,7 +186,7 @@ def test_eval_on_two_copies_equals_one_process(cluster, model_folder, tmp_path):
     assert found[model_folder]["Average"]["count"] == 24
 
 
-def test_a_run_answers_its_held_out_rows_with_the_model_that_it_saved(
+def test_a_run_predicts_its_held_out_rows_with_the_model_that_it_saved(
     cluster, stage_keys, tmp_path
 ):
     keys = {"val_size": 3, "predict_with_generate": True, "max_new_tokens": 12, "do_sample": False}

@@ -49,7 +49,7 @@ def serve(model, **keys):
     }
     if found.reward:
         backends["reward"] = LocalBackend(load_scorer(found.reward, CPU))
-    routes = make_routes(ModelRegistry(found, backends, in_memory), config.api, down=list)
+    routes = make_routes(ModelRegistry(found, backends, in_memory), config.api, find_down=list)
     http = TestClient(routes, raise_server_exceptions=False)
     http.backends = backends
     http.openai = openai.OpenAI(

@@ -89,7 +89,7 @@ def replays(sampler):
     return sampler.engine.runner.graphs._capture.replays
 
 
-def complaints(caplog):
+def warnings_of(caplog):
     return [message for message in caplog.messages if "`cuda_graphs` has no effect" in message]
 
 
@@ -108,7 +108,7 @@ def lora(seed):
 
 @pytest.mark.parametrize("architecture", [a for a in tiny.FLAT_ARCHITECTURES if a not in MIXTURES])
 def test_a_shrinking_batch_has_the_models_own_log_probs(graphed, architecture):
-    """Where there is a sliding window, the histories start on both sides of its length."""
+    """Where there is a sliding window, the contexts start on both sides of its length."""
     sampler = graphed(tiny.make_model(architecture))
     requests = [Request(ids(n, n), count, seed=0) for n, count in [(9, 5), (1, 9), (3, 5)]]
     assert_own(tiny.make_model(architecture), requests, sampler.sample(requests))
@@ -119,22 +119,22 @@ def test_a_batch_grows_and_the_model_runs_only_for_prompts_and_new_graphs(graphe
     model, passes = tiny.make_model(), []
     engine = graphed(model).engine
     model.register_forward_pre_hook(lambda *_: passes.append(1))
-    answers, calls = [], []
+    completions, calls = [], []
     for key in range(4):
         engine.add(key, Request(ids(4, key), 99, temperature=0), key)
-        answers.append([])
+        completions.append([])
         for _ in range(3):
             passes.clear()
             for each, sample in engine.step().items():
-                answers[each] += sample.ids
+                completions[each] += sample.ids
             calls.append(len(passes))
     assert calls == [1, 3, 0] * 3 + [1, 0, 0]
-    for key, answer in enumerate(answers):
-        assert answer == tiny.greedy(tiny.make_model(), ids(4, key), 12 - 3 * key)
+    for key, completion in enumerate(completions):
+        assert completion == tiny.greedy(tiny.make_model(), ids(4, key), 12 - 3 * key)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "changes", "histories"),
+    ("architecture", "changes", "contexts"),
     [
         ("llama", {}, [256, 512]),
         ("gemma2", {}, [256, 512]),
@@ -142,14 +142,14 @@ def test_a_batch_grows_and_the_model_runs_only_for_prompts_and_new_graphs(graphe
         ("mistral", {"sliding_window": 258}, [256, 258]),
     ],
 )
-def test_a_history_outgrows_its_bucket(graphed, architecture, changes, histories):
+def test_a_context_outgrows_its_bucket(graphed, architecture, changes, contexts):
     sampler = graphed(tiny.make_model(architecture, **changes))
     requests = [Request(ids(253), 9, seed=0), Request([7], 9, seed=0)]
     assert_own(tiny.make_model(architecture, **changes), requests, sampler.sample(requests))
-    assert (buckets(sampler), replays(sampler)) == ({(2, each) for each in histories}, 8)
+    assert (buckets(sampler), replays(sampler)) == ({(2, each) for each in contexts}, 8)
 
 
-def test_a_pass_that_fits_no_bucket_runs_without_a_graph(graphed, monkeypatch):
+def test_a_step_that_fits_no_bucket_runs_without_a_graph(graphed, monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GATHERED_SLOTS", 512)
     sampler = graphed(tiny.make_model())
     requests = [Request(ids(4, count), count, seed=0) for count in (3, 6, 6)]
@@ -157,7 +157,7 @@ def test_a_pass_that_fits_no_bucket_runs_without_a_graph(graphed, monkeypatch):
     assert (buckets(sampler), replays(sampler)) == ({(2, 256)}, 3)
 
 
-def test_padding_leaves_a_shared_and_a_kept_prefix_alone(graphed):
+def test_padding_leaves_a_shared_and_a_cached_prefix_alone(graphed):
     sampler, prompt = graphed(tiny.make_model()), ids(20)
     requests = [Request(prompt, 5, seed=seed) for seed in range(3)]
     samples = sampler.sample(requests)
@@ -167,7 +167,7 @@ def test_padding_leaves_a_shared_and_a_kept_prefix_alone(graphed):
     assert ([each.cached_tokens for each in samples], replays(sampler)) == ([0, 19, 19, 24], 9)
 
 
-def test_a_full_cache_pushes_sequences_out_and_has_room_for_padding(graphed):
+def test_a_full_cache_preempts_sequences_and_has_room_for_padding(graphed):
     sampler = graphed(tiny.make_model(), kv_cache_tokens=24, prefill_chunk_size=4)
     requests = [Request(ids(3, seed), 12, seed=0, prompt_log_probs=0) for seed in range(3)]
     assert_own(tiny.make_model(), requests, sampler.sample(requests))
@@ -246,7 +246,7 @@ def test_a_model_that_no_graph_can_hold_runs_as_usual_and_says_why_once(
 ):
     requests = [Request(ids(4, count), count, seed=0) for count in (3, 6)]
     assert_own(make(), requests, graphed(make()).sample(requests))
-    (message,) = complaints(caplog)
+    (message,) = warnings_of(caplog)
     assert cause in message
 
 
@@ -254,7 +254,7 @@ def test_a_capture_that_fails_fails_no_request(graphed, caplog, monkeypatch):
     monkeypatch.setattr(Recorder, "__call__", lambda *_: 1 / 0)
     requests = [Request(ids(4), 4, seed=0)]
     assert_own(tiny.make_model(), requests, graphed(tiny.make_model()).sample(requests))
-    (message,) = complaints(caplog)
+    (message,) = warnings_of(caplog)
     assert "cannot be captured (division by zero)" in message
 
 
@@ -262,7 +262,7 @@ def test_a_model_on_several_devices_gets_no_graphs(graphed, caplog):
     model = tiny.make_model()
     model.model.layers[1].to("meta")
     assert not graphs.can_use_graphs(model, is_packed=True)
-    assert "several devices" in complaints(caplog)[0]
+    assert "several devices" in warnings_of(caplog)[0]
 
 
 @pytest.mark.parametrize(
@@ -283,11 +283,11 @@ def test_what_needs_the_host_is_seen_in_inference_mode(compute, needs_host):
 
 
 def test_the_key_is_off_by_default_and_warns_on_a_cpu_or_with_vllm(caplog, monkeypatch):
-    assert not tiny.sampler_of(tiny.make_model()).engine.runner.graphs and not complaints(caplog)
+    assert not tiny.sampler_of(tiny.make_model()).engine.runner.graphs and not warnings_of(caplog)
     assert not tiny.sampler_of(tiny.make_model(), cuda_graphs=True).engine.runner.graphs
     monkeypatch.setattr("raytune_llm.config.option.find_spec", lambda name: True)
     load_serve_config({"model_name_or_path": "mine", "infer_backend": "vllm", "cuda_graphs": True})
-    on_cpu, with_vllm = complaints(caplog)
+    on_cpu, with_vllm = warnings_of(caplog)
     assert "needs a GPU" in on_cpu and "vLLM captures its own" in with_vllm
 
 

@@ -1,3 +1,5 @@
+"""Reward models: our own, and any Hugging Face classifier."""
+
 import peft
 import pytest
 import torch
@@ -6,16 +8,16 @@ from safetensors.torch import load_file, save_file
 
 from raytune_llm.errors import UserError
 from raytune_llm.models.find import find_language_model, find_reward_model
-from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.scorer import Chat, load_scorer
 from tests.support import tiny
 from tests.support.chats import turns
+from tests.support.models import CPU
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
 def scorer_of(folder):
-    return load_scorer(find_reward_model(tiny.named(folder)), Hardware.detect("float32", gpu=False))
+    return load_scorer(find_reward_model(tiny.named(folder)), CPU)
 
 
 def chat(question, answer):
