@@ -128,10 +128,8 @@ class TextChoice:
                 choice["text"] = self.prompt_text + delta.text
                 tokens[:0] = self._echoed(delta) if body.logprobs is not None else []
             if body.prompt_logprobs is not None:
-                choice["prompt_logprobs"] = [
-                    None,
-                    *(self._prompt_log_probs(*each) for each in scored),
-                ]
+                tables = [self._prompt_log_probs(*each) for each in scored]
+                choice["prompt_logprobs"] = [None, *tables]
             if body.return_token_ids:
                 choice["prompt_token_ids"] = prompt
         if body.logprobs is not None:
@@ -155,16 +153,14 @@ class TextChoice:
             (t.text_length for t in tokens), initial=self._offset or 0
         )
         tops = [
-            None if log_prob is None else [*list(top.items())[:top_n], (id, log_prob)]
-            for id, log_prob, top, _ in tokens
+            None if t.log_prob is None else [*list(t.top.items())[:top_n], (t.id, t.log_prob)]
+            for t in tokens
         ]
         return {
             "tokens": texts,
-            "token_logprobs": [
-                log_prob and max(log_prob, _MIN_LOG_PROB) for _, log_prob, _, _ in tokens
-            ],
+            "token_logprobs": [t.log_prob and max(t.log_prob, _MIN_LOG_PROB) for t in tokens],
             "top_logprobs": [
-                t and {self._text(id): max(p, _MIN_LOG_PROB) for id, p in t} for t in tops
+                top and {self._text(id): max(p, _MIN_LOG_PROB) for id, p in top} for top in tops
             ],
             "text_offset": offsets,
         }

@@ -1,5 +1,6 @@
 """Serve's applications, with Serve mocked."""
 
+import json
 from itertools import count
 from types import SimpleNamespace
 from unittest import mock
@@ -66,3 +67,14 @@ def test_no_example_is_served_in_place_of_a_config_that_may_have_been_named(monk
     monkeypatch.setattr(app, "find_caller", lambda: None)
     with pytest.raises(UserError, match="No config has reached the cluster"):
         app.app({})
+
+
+def test_with_no_config_the_last_demo_is_served(model_folder, tmp_path, monkeypatch):
+    for name in ("demo-1", "demo-2"):
+        (demo := tmp_path / "saves" / name).mkdir(parents=True)
+        keys = {"model_name_or_path": str(model_folder), "served_model_name": name}
+        (demo / "serve.yaml").write_text(json.dumps(keys))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("RAYTUNE_LLM_CONFIG", raising=False)
+    sources, *_ = app.app({})._bound_deployment.init_args
+    assert sources.config.served.served_model_name == "demo-2"

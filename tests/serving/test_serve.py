@@ -60,6 +60,13 @@ def said(client, model, **fields):
     return client.chat.completions.create(model=model, **ASK | fields).choices[0].message.content
 
 
+def assert_scores(client):
+    scored = client.post("/score/evaluation", cast_to=object, body={"messages": ["good"]})
+    inputs = tiny.make_tokenizer(adds_bos=True)("good", return_tensors="pt")
+    first, second = tiny.make_classifier()(**inputs).logits[0].tolist()
+    assert scored["scores"] == [pytest.approx(second - first, abs=1e-5)]
+
+
 def one_machine_recipe():
     recipe = (ROOT / "docs/clusters.md").read_text().split("```")[1].partition("ray start")[0]
     exported = dict(re.findall(r"(RAY_\w+)=(\S*)", recipe))
@@ -78,24 +85,24 @@ def serve_run(folder, **variables):
         yield client
 
 
+@pytest.mark.exhaustive
 def test_serve_run_with_no_config_serves_the_last_demo(models, classifier_folder, tmp_path):
     (demo := tmp_path / "saves/demo-1").mkdir(parents=True)
     keys = {"model_name_or_path": str(models / "one"), "reward_model": classifier_folder}
     (demo / "serve.yaml").write_text(json.dumps(keys | {"torch_dtype": "float32"}))
     with serve_run(tmp_path) as client:
         assert said(client, "one") == expected(reloaded(models / "one"))
-        scored = client.post("/score/evaluation", cast_to=object, body={"messages": ["good"]})
-        inputs = tiny.make_tokenizer(adds_bos=True)("good", return_tensors="pt")
-        first, second = tiny.make_classifier()(**inputs).logits[0].tolist()
-        assert scored["scores"] == [pytest.approx(second - first, abs=1e-5)]
+        assert_scores(client)
 
 
-def test_serve_run_with_a_config_keeps_its_limits_and_frees_a_leaving_clients_place(
-    models, tmp_path
+def test_serve_run_with_a_config_scores_keeps_its_limits_and_aborts_a_leaving_clients_request(
+    models, classifier_folder, tmp_path
 ):
     keys = {"model_name_or_path": models / "base", "torch_dtype": "float32", "api_key": "key"}
     keys |= {"max_num_seqs": 1, "max_queued_requests": 2, "max_body_bytes": 2000}
+    keys["reward_model"] = classifier_folder
     with serve_run(tmp_path, RAYTUNE_LLM_CONFIG=write_config(tmp_path, keys)) as client:
+        assert_scores(client)
         create, fields = client.chat.completions.create, ASK | ENDLESS | {"model": "base"}
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
