@@ -51,7 +51,7 @@ from raytune_llm.training.preference import PREFERENCE_STAGES
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import Record, RunFolder
 from raytune_llm.training.services import Services, with_local_services
-from raytune_llm.training.stop_token import load_able_to_stop, warn_if_unable_to_stop
+from raytune_llm.training.stop_token import load_with_stop_token, warn_if_unable_to_stop
 from raytune_llm.training.trackers import tracked
 from raytune_llm.training.trainer import Stage
 
@@ -167,7 +167,7 @@ def _make_model(
         )
 
     unsloth = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
-    network = unsloth or load_able_to_stop(job, checkpoint, load, access)
+    network = unsloth or load_with_stop_token(job, checkpoint, load, access)
     if config.evaluation.do_train and (bias := vars(unwrap(network)).pop("score_bias", 0)):
         log.warning("The value head's bias cannot be saved, so all scores move by %.3g.", -bias)
     if not config.uses_dropout:

@@ -1,1 +1,1 @@
-"""The one loop, with its feeds, engines, checkpoints and reports."""
+"""The learner, the training loop and the offline stages, with checkpoints and the run folder."""

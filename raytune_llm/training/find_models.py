@@ -1,4 +1,4 @@
-"""The model that a run starts from, and whether the tuning that is asked for can apply to it."""
+"""Finding and checking a run's models without loading them: policy, reward, reference, teacher."""
 
 import logging
 import math
@@ -30,8 +30,8 @@ def labels_of(config: TrainConfig) -> int | None:
     return 1 if config.stage == "rm" else None
 
 
-def find_start(config: TrainConfig, length: int) -> tuple[TrainConfig, ModelSource]:
-    """The config comes back with the kind of any adapter that is continued."""
+def find_policy(config: TrainConfig, length: int) -> tuple[TrainConfig, ModelSource]:
+    """The model to train, and the config with the tuner type of any adapter that is continued."""
     model = with_rope_scaling(_find(config), length)
     if model.continues_adapter(config.tuning):
         config = _continuing(config, model)
@@ -62,7 +62,7 @@ def _find(config: TrainConfig) -> ModelSource:
 
 
 def _continuing(config: TrainConfig, model: ModelSource) -> TrainConfig:
-    """The adapter keeps its own settings."""
+    """Check that the model's last adapter can be trained further. It keeps its own settings."""
     adapter, tuning = model.adapters[-1], config.tuning
     kind = str(adapter.config.get("peft_type")).lower()
     start_anew = "Set `create_new_adapter` to merge it and start another."
@@ -89,8 +89,8 @@ def _continuing(config: TrainConfig, model: ModelSource) -> TrainConfig:
 def _check_quantized(config: TrainConfig, model: ModelSource) -> None:
     tuning, kept = config.tuning, model.adapters[-1].config if model.adapters else {}
     init = str(kept.get("init_lora_weights", tuning.init_lora_weights)).partition("_")[0]
-    as_it_is = replace(tuning, init_lora_weights=cast(LoraInit, init))
-    check_quantized(replace(config, tuning=as_it_is), f"as {model.name} is loaded")
+    effective = replace(tuning, init_lora_weights=cast(LoraInit, init))
+    check_quantized(replace(config, tuning=effective), f"as {model.name} is loaded")
     is_packed = model.stored_quantization not in (None, "bitsandbytes")
     if is_packed and (tuning.finetuning_type not in ("lora", "vera") or tuning.use_dora):
         raise UserError(
@@ -122,11 +122,12 @@ def _find_reward(
         )
     model = find_reward_model(settings)
     require_packages(model)
-    model.tokenizer.load()  # to find a missing one now
+    model.tokenizer.load()  # so that a missing tokenizer fails early
     return model
 
 
 def find_reference(config: TrainConfig, policy: ModelSource) -> ModelSource | None:
+    """None if the reference is the policy's starting weights."""
     if not config.reference.is_own_model:
         is_offline = config.compares_log_probs and not config.completion_budget
         if is_offline and not config.evaluation.do_train:
@@ -151,6 +152,7 @@ def find_teacher(config: TrainConfig) -> ModelSource | None:
 
 
 def require_same_tokens(role: str, model: ModelSource, template: ChatTemplate, length: int) -> None:
+    """A model that reads the policy's token ids needs its vocabulary, and enough positions."""
     theirs = model.tokenizer.load().get_vocab()
     if unknown := [t for t, id in template.tokenizer.get_vocab().items() if theirs.get(t) != id]:
         raise UserError(

@@ -37,11 +37,12 @@ _OF_A_WHOLE_MODEL = ("config.json", "model.safetensors", "model.safetensors.inde
 
 
 def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
+    """Raise if the run would replace a file that is not ours, an input, or a trained model."""
     if stored and stored["config"]["do_train"] and not job.config.evaluation.do_train:
         _refuse_replacing_training(folder)
     refuse_losing_inputs(job, {"": folder.written})
     names = list(_needed_names(job))
-    if stored:  # it says whose it is, even if it was edited
+    if stored:  # its contents show that it is ours, even if it was edited
         (folder.location / RUN_FILE).refuse_link()
     else:
         names.append(RUN_FILE)
@@ -61,17 +62,17 @@ def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
 
 
 def holds_work(folder: RunFolder) -> bool:
-    """Whether it has more than a run leaves that fails before its first step."""
+    """Whether the folder has more in it than a run leaves that fails before its first step."""
     leftovers = {RAY_LOG, LOCK_FILE, WRITTEN_FILE, TENSORBOARD, RUN_FILE}
     return not leftovers.issuperset(folder.location.contents())
 
 
 def refuse_losing_inputs(
-    job: Job, records: Mapping[str, Manifest], also: Iterable[str] = ()
+    job: Job, manifests: Mapping[str, Manifest], also: Iterable[str] = ()
 ) -> None:
     """No model may lie in `output_dir`, and no other input be a file that we would delete.
 
-    `records` are by the start of their files' paths in it. `also` may name further inputs.
+    `manifests` are keyed by their folder's path prefix in `output_dir`. `also` names more inputs.
     """
     names = [*also, *(function.origin for function in job.functions.values())]
     names += [job.config.chat.template or "", job.config.cluster.deepspeed]
@@ -85,9 +86,9 @@ def refuse_losing_inputs(
     files = [(part.filesystem, part.path) for part in parts if isinstance(part, DataFile)]
     files += [open_filesystem(name) for name in names if "://" not in name and "\0" not in name]
     inputs = tuple(f"{name}/" for file in files if (name := job.folder.name_of(*file)))
-    for start, record in records.items() if inputs else ():
-        if lost := record.ours(n for n in record.names() if f"{start}{n}/".startswith(inputs)):
-            raise _holds_input(record.folder / lost[0])
+    for prefix, manifest in manifests.items() if inputs else ():
+        if lost := manifest.ours(n for n in manifest.names() if f"{prefix}{n}/".startswith(inputs)):
+            raise _holds_input(manifest.folder / lost[0])
 
 
 def _holds_input(place: Location) -> UserError:
@@ -109,7 +110,7 @@ def _refuse_replacing_training(folder: RunFolder) -> None:
 
 
 def _needed_names(job: Job) -> Iterator[str]:
-    """Of the files that programs look for. A card or a curve can take another name."""
+    """The outputs that programs look for by name. A model card or a plot can take another."""
     config, evaluation = job.config, job.config.evaluation
     yield from (TRAINER_LOG, RESULTS_FILE)
     if evaluation.do_train:

@@ -1,4 +1,7 @@
-"""What a run is given: its config, models, template and data. That seldom needs torch."""
+"""A job: a run's config, with its models, chat template, data and user functions resolved.
+
+Preparing one loads no weights and seldom imports torch, so a mistake shows at once.
+"""
 
 import logging
 import math
@@ -23,9 +26,9 @@ from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.functions import find_functions
 from raytune_llm.storage.location import Location
 from raytune_llm.training.find_models import (
+    find_policy,
     find_reference,
     find_rewards,
-    find_start,
     find_teacher,
     labels_of,
     require_same_tokens,
@@ -41,7 +44,7 @@ class Job:
     model: ModelSource
     template: ChatTemplate
     reward_models: list[ModelSource]
-    reference_model: ModelSource | None  # if it is not the policy as the run found it
+    reference_model: ModelSource | None  # None if the reference is the policy's starting weights
     teacher_model: ModelSource | None
     sources: dict[str, list[Source]]  # by split
     functions: dict[str, UserFunction]  # by the name that the config gives
@@ -53,7 +56,7 @@ class Job:
 
     @property
     def models(self) -> dict[str, list[ModelSource]]:
-        """What each role would load."""
+        """The models that each role would load."""
         has_critic = isinstance(self.config, PpoConfig) and self.config.ppo.critic == "reward_model"
         return {
             "policy": [self.model],
@@ -65,22 +68,24 @@ class Job:
 
     @property
     def longest(self) -> int:
-        """The most tokens in a sequence, with all that is sampled."""
+        """The maximum length of a sequence in tokens, sampled ones included."""
         config = self.config
         sampled = config.max_sampled_tokens if isinstance(config, OnlineConfig) else 0
         return int(min(config.length.cutoff_len + sampled, self.model.positions or math.inf))
 
     @property
     def labels(self) -> int | None:
-        """The outputs of the trained model, if it is a classifier."""
+        """The trained model's number of labels, if it is a classifier."""
         return labels_of(self.config)
 
     @property
     def merged_adapters(self) -> tuple[Adapter, ...]:
+        """The adapters that are merged into the base: all but one that is trained further."""
         adapters = self.model.adapters
         return adapters[:-1] if self.model.continues_adapter(self.config.tuning) else adapters
 
     def pair_loss(self, name: str) -> str | Callable[..., Any]:
+        """The user's function of that name, or else the name of a built-in loss."""
         return self.functions[name].load() if name in self.functions else name
 
     @property
@@ -97,13 +102,13 @@ class Job:
 
 def prepare_job(config: TrainConfig) -> Job:
     sources = find_sources(config)
-    functions = _own_losses(config) | _own_rewards(config)
+    functions = _user_losses(config) | _user_rewards(config)
     if not config.evaluation.do_train:  # a new LoRA changes nothing, and its state is small
         idle = [key for key in changed(config.tuning) if key != "create_new_adapter"]
         warn_of_unused(dict.fromkeys(idle, "`do_train` is false"))
         tuning = TuningSettings(create_new_adapter=config.tuning.create_new_adapter)
         config = replace(config, tuning=tuning)
-    config, model = find_start(config, config.length.cutoff_len + config.completion_budget)
+    config, model = find_policy(config, config.length.cutoff_len + config.completion_budget)
     rewards = find_rewards(config.rewards, config.model, model)
     is_text = config.row_kind == "text"
     template = (
@@ -119,12 +124,12 @@ def prepare_job(config: TrainConfig) -> Job:
     return job
 
 
-def _own_rewards(config: TrainConfig) -> dict[str, UserFunction]:
+def _user_rewards(config: TrainConfig) -> dict[str, UserFunction]:
     names = [*config.rewards.reward_funcs, config.turns.multi_turn_scheduler or ""]
     return find_functions(names, config.flat())
 
 
-def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
+def _user_losses(config: TrainConfig) -> dict[str, UserFunction]:
     functions = {name: UserFunction.find(name) for name in config.own_losses}
     for function in functions.values():
         from raytune_llm.losses.pairs import try_pair_loss
@@ -137,6 +142,7 @@ def _own_losses(config: TrainConfig) -> dict[str, UserFunction]:
 def _within_positions(
     config: TrainConfig, model: ModelSource, completion_budget: int
 ) -> TrainConfig:
+    """The config, with `cutoff_len` lowered if need be to fit the model's context length."""
     if model.positions is None or config.length.cutoff_len + completion_budget <= model.positions:
         return config
     limit = model.positions - completion_budget

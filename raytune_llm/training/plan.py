@@ -1,4 +1,7 @@
-"""The steps of a run, once its rows are counted."""
+"""A run's plan: its batch size, its number of steps, and where it starts.
+
+The driver makes it once the rows are counted, and sends it to every worker.
+"""
 
 import logging
 import uuid
@@ -33,15 +36,15 @@ class Plan:
     draws: list[int | None]  # `num_samples`, for each training dataset
     held_out_by: HeldOutBy
     template_date: datetime | None = None  # if the template prints one
-    run_id: str = field(default_factory=_new_id)  # for trackers; it stays when a run is resumed
-    launch_id: str = field(default_factory=_new_id)  # of this command
-    fingerprints: dict[str, list[str | None]] = field(default_factory=dict)  # of each role's files
-    checkpoint: Location | None = None  # at step 0, only its weights are taken
+    run_id: str = field(default_factory=_new_id)  # kept when the run is resumed
+    launch_id: str = field(default_factory=_new_id)  # new for each command
+    fingerprints: dict[str, list[str | None]] = field(default_factory=dict)  # of each role's models
+    checkpoint: Location | None = None  # if `steps_done` is 0, only its weights are taken
     steps_done: int = 0
     first_step: int = 0  # the steps up to it were taken in another folder
 
     def data_record(self) -> dict[str, Any]:
-        """What is stored of the data, so that a resumption can encode it alike and compare it."""
+        """What run.json keeps of the data, so that a resumed run can encode and compare it."""
         digests = {split: each.digest for split, each in self.counts.items()}
         return {
             "data_digests": digests | {"draws": self.draws},
@@ -51,26 +54,25 @@ class Plan:
 
 
 def make_plan(scan: DataScan, workers: int, global_batch_size: int | None = None) -> Plan:
-    config, batch = scan.config, scan.config.batch
-    usual = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
-    size = global_batch_size or batch.global_batch_size or usual
+    config, batch, mix = scan.config, scan.config.batch, scan.mix
+    default = batch.per_device_train_batch_size * batch.gradient_accumulation_steps * workers
+    size = global_batch_size or batch.global_batch_size or default
     check_step_size(config, size)
     rows_per_step = config.rows_per_step(size)
     steps = config.run.max_steps if config.evaluation.do_train else 0
     if steps < 0:
-        stream = ExampleStream(scan.mix, rows_per_step)
+        stream = ExampleStream(mix, rows_per_step)
         steps = stream.count_steps(config.run.num_train_epochs)
-    selection = scan.mix
     return Plan(
         counts=scan.counts,
         global_batch_size=size,
         rows_per_step=rows_per_step,
         total_steps=steps,
-        held_out_rows=len(selection.held_out),
+        held_out_rows=len(mix.held_out),
         specimens=list(scan.probe_rows.values()),
-        to_answer={row.identity for row in selection.held_out if config.predicts_text},
-        draws=list(selection.draws),
-        held_out_by=selection.held_out_by,
+        to_answer={row.identity for row in mix.held_out if config.predicts_text},
+        draws=list(mix.draws),
+        held_out_by=mix.held_out_by,
     )
 
 

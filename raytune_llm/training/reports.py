@@ -11,7 +11,7 @@ from raytune_llm.training.job import Job
 from raytune_llm.training.run_folder import CARD_FILE, EVAL_FILE, TRAIN_FILE, Record, RunFolder
 
 _CURVES = ("loss", "accuracy", "perplexity", "rewards/margins", "reward", "kl", "divergence")
-_BOOKKEEPING = {
+_NOT_RESULTS = {
     "current_steps",
     "total_steps",
     "lr",
@@ -24,8 +24,9 @@ _BOOKKEEPING = {
 
 
 def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
+    """Write the results, the plots and the model card. Returns the final metrics."""
     records = folder.records()
-    last = {key: value for key, value in records[-1].items() if key not in _BOOKKEEPING}
+    last = {key: value for key, value in records[-1].items() if key not in _NOT_RESULTS}
     evaluated = {key: value for key, value in last.items() if key.startswith("eval_")}
     if folder.written.ours([EVAL_FILE]):  # the model that was saved is not the last
         evaluated = folder.read_json(EVAL_FILE)
@@ -60,10 +61,10 @@ def _points(records: list[Record], key: str) -> list[tuple[int, float]]:
 
 def _curve(key: str, points: list[tuple[int, float]]) -> Figure:
     steps, values = zip(*points, strict=True)
-    memory = min(len(values) / 100, 0.9)
+    smoothing = min(len(values) / 100, 0.9)
     smoothed = [values[0]]
     for value in values[1:]:
-        smoothed.append(memory * smoothed[-1] + (1 - memory) * value)
+        smoothed.append(smoothing * smoothed[-1] + (1 - smoothing) * value)
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()

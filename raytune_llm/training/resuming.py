@@ -1,31 +1,34 @@
-"""What a run goes on from: its own folder's last checkpoint, a given one, or nothing."""
+"""What a run resumes from: its own folder's last checkpoint, a given one, or nothing.
+
+A run resumes only with the settings, models, functions and data that it began with. This module
+compares those with the stored record, and names what differs.
+"""
 
 import hashlib
 import logging
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime
-from itertools import islice
 from typing import Any, NamedTuple
 
 from raytune_llm.config.stages import SftConfig
-from raytune_llm.data.rows.turns import WEIGHT_KEYS
-from raytune_llm.data.sources.files import format_of
 from raytune_llm.data.stream import HeldOutBy
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import fingerprint
-from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
+from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE, STATE_FILE
 from raytune_llm.models.source import ModelSource
 from raytune_llm.storage.location import Location
+from raytune_llm.training import format1
 from raytune_llm.training.folder_checks import check_folder, holds_work
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.run_folder import STATE_FILE, Checkpoint, Record, RunFolder, as_stored
+from raytune_llm.training.run_folder import Checkpoint, Record, RunFolder, as_stored
 
 log = logging.getLogger(__name__)
 
+
+Stored = Mapping[str, Any]  # a run.json or a sweep.json
 
 # These may change between a run and its resumption: they do not alter what is learned.
 FREE_KEYS = {
@@ -75,7 +78,7 @@ FREE_KEYS = {
     "vllm_server_timeout",
 }
 
-# With `resume_from_checkpoint` these may too, and are named.
+# With `resume_from_checkpoint` these may change too, with a warning.
 LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _EXPLICIT_KEYS = ("resume_from_checkpoint", "resume_only_model")
 
@@ -83,27 +86,28 @@ WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replac
 
 
 class Resumption(NamedTuple):
-    run: Record | None = None  # whose data and step size must be kept
+    run: Record | None = None  # the run.json of the run to continue, with its data and batch size
     checkpoint: Checkpoint | None = None  # without a `run`, only its weights are taken
-    is_in_place: bool = False  # that run is the folder's own
+    is_in_place: bool = False  # whether that run is the one in `output_dir`
 
 
 def find_resumption(job: Job, folder: RunFolder, starts_anew: bool = False) -> Resumption:
     """With `starts_anew`, the folder's own run is to be replaced, though its settings are these."""
     settings, stored = job.config.run, folder.stored_run()
     check_folder(job, folder, stored)
-    if not (stored or settings.overwrite_output_dir) and holds_work(folder):
+    has_work = holds_work(folder)
+    is_free = settings.overwrite_output_dir or not has_work  # whether what it holds may be replaced
+    if not (stored or is_free):
         raise UserError(f"{folder.location} is not empty. {WAYS_OUT}")
-    is_free = settings.overwrite_output_dir or not holds_work(folder)
-    if stored and not starts_anew and _repeats(job, stored):
-        own = _own_resumption(job, folder, stored, is_free)
+    if stored and not starts_anew and _is_same_command(job, stored):
+        own = _own_resumption(job, folder, stored, has_work)
         if own.checkpoint or not (is_free or settings.resume_from_checkpoint):
             return own
-        is_free = True  # it has nothing to go on from
+        is_free = True  # its run has no checkpoint to lose
     if not settings.resume_from_checkpoint:
         return Resumption()
 
-    given = _open(Location(str(settings.resume_from_checkpoint)))
+    given = _open_checkpoint(Location(str(settings.resume_from_checkpoint)))
     is_in_place = folder.location.holds(given.location)
     if is_in_place:
         _check_rewinding(job, folder, given)
@@ -119,8 +123,8 @@ def find_resumption(job: Job, folder: RunFolder, starts_anew: bool = False) -> R
     return Resumption(given.run, given, is_in_place)
 
 
-def _repeats(job: Job, stored: Record) -> bool:
-    """A command that is run again goes on from its own last checkpoint, not the one it names."""
+def _is_same_command(job: Job, stored: Record) -> bool:
+    """A command that is run again resumes from its own last checkpoint, not the one it names."""
     settings = job.config.run
     return not settings.resume_from_checkpoint or all(
         as_stored(stored["config"].get(key)) == as_stored(getattr(settings, key))
@@ -128,34 +132,36 @@ def _repeats(job: Job, stored: Record) -> bool:
     )
 
 
-def _own_resumption(job: Job, folder: RunFolder, stored: Record, is_free: bool) -> Resumption:
-    """An unfinished run with these settings goes on, even where it may be replaced."""
+def _own_resumption(job: Job, folder: RunFolder, stored: Record, has_work: bool) -> Resumption:
+    """An unfinished run with these settings is resumed, even under `overwrite_output_dir`."""
     if (folder.location / RESULTS_FILE).exists():
         obstacle = "a finished run"
     elif differences := _differences(job, stored):
         obstacle = f"another run: {differences}"
     else:
         return Resumption(stored, folder.last_checkpoint(), is_in_place=True)
-    if not is_free:
+    if has_work and not job.config.run.overwrite_output_dir:
         raise UserError(f"{folder.location} holds {obstacle}. {WAYS_OUT}")
-    if holds_work(folder):
+    if has_work:
         log.info("%s holds %s. This one replaces it.", folder.location, obstacle)
     return Resumption()
 
 
-def _open(location: Location) -> Checkpoint:
+def _open_checkpoint(location: Location) -> Checkpoint:
+    """`resume_from_checkpoint` names a checkpoint, or a run folder for its last one."""
     names = location.names()
     if RUN_FILE in names and (last := RunFolder(location).last_checkpoint()):
         return last
     if STATE_FILE not in names:
         raise UserError(
-            f"{location} holds no whole checkpoint of raytune-llm. To start from a model, give it "
-            "as `model_name_or_path`."
+            f"{location} holds no complete checkpoint of raytune-llm. To start from a model, give "
+            "it as `model_name_or_path`."
         )
     return Checkpoint.open(location)
 
 
 def _check_rewinding(job: Job, folder: RunFolder, given: Checkpoint) -> None:
+    """A run may go back to one of its own checkpoints, if it may delete what came after."""
     is_its_own = given.run["run_id"] == (folder.stored_run() or {}).get("run_id")
     is_direct = folder.checkpoint(given.step).holds(given.location)
     if job.config.run.resume_only_model or not is_its_own or not is_direct:
@@ -169,10 +175,10 @@ def _check_rewinding(job: Job, folder: RunFolder, given: Checkpoint) -> None:
 
 
 def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[str, str]:
-    """By key, how each that alters a run has changed. Credentials do not count."""
+    """A description of each change that alters training, by key. Credentials do not count."""
     earlier, now = as_stored(earlier), as_stored(now)
     if format_version == 1:
-        now |= _as_in_format_1(earlier, now)
+        now |= format1.resolved_settings(earlier, now)
     return {
         key: f"`{key}` was {value!r} and is now {now.get(key)!r}"
         for key, value in earlier.items()
@@ -180,17 +186,8 @@ def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[
     }
 
 
-def _as_in_format_1(earlier: Record, now: Record) -> Record:
-    """A run stores its settings as resolved. These are what format 1 made of the same command."""
-    changes: Record = {"do_eval": (False, None)}  # it used to win over `eval_strategy`
-    if earlier.get("stage") == "grpo":
-        changes["truncation_strategy"] = ("left", None)
-        if earlier.get("teacher_model_server"):
-            changes["temperature"] = (0.9, 1)
-    return {k: pair[0] for k, pair in changes.items() if (earlier.get(k), now.get(k)) == pair}
-
-
 def _differences(job: Job, earlier: Record) -> str:
+    """How the settings, functions or models differ from a stored run's. Empty if they do not."""
     changes = changed_settings(earlier["config"], job.config.flat(), earlier["format_version"])
     free = vars(job.config.generation) if isinstance(job.config, SftConfig) else {}
     lengths = LENGTH_KEYS if job.config.run.resume_from_checkpoint else set()
@@ -203,89 +200,64 @@ def _differences(job: Job, earlier: Record) -> str:
     if not found:
         found = [
             f"the {role} model has other weights now"
-            for role, marks in fingerprints(job).items()
-            if earlier["fingerprints"].get(role, marks) != marks
+            for role, digests in fingerprints(job).items()
+            if earlier["fingerprints"].get(role, digests) != digests
         ]
     if not found:
         for key in lengths & changes.keys():
-            log.warning("%s, so the rate follows another schedule from here.", changes[key])
+            log.warning("%s, so the learning rate schedule changes from here.", changes[key])
     return "; ".join(found)
 
 
 def fingerprints(job: Job) -> dict[str, list[str | None]]:
-    """Of the folders that each role loads. Behind a URI, the files' sizes and dates must do."""
+    """A hash of each model folder, by role. For a URI it covers only file sizes and dates."""
 
-    def mark(repo: Repo) -> str | None:
+    def digest(repo: Repo) -> str | None:
         if repo.hub != "uri":
             return fingerprint(repo)
         files = sorted(Location(repo.name).files(recursive=False).items())
         weights = [each for each in files if each[0].endswith((".safetensors", ".bin"))]
         return hashlib.sha256(ascii(weights).encode()).hexdigest()[:16]
 
-    return {role: list(map(mark, _repos(models))) for role, models in job.models.items()}
+    return {role: list(map(digest, _repos(models))) for role, models in job.models.items()}
 
 
 def _repos(models: Iterable[ModelSource]) -> list[Repo]:
     return [repo for each in models for repo in (each.base, *(a.repo for a in each.adapters))]
 
 
-Stored = Mapping[str, Any]  # a run.json or a sweep.json
-
-# What format 1 read wrongly and still kept, as it shows in a row's JSON.
-_MISREAD_KEYS = (*WEIGHT_KEYS, "masked", "type", "system_(?:message|instruction)", "chosen_[a-z]+")
-_PASSAGES = "(?:context|passage|paragraph|document|article)s?"
-_MISREAD_BY_FORMAT_1 = re.compile(
-    rf"""
-    "\s* (?: {"|".join(_MISREAD_KEYS)} | {_PASSAGES} ) \s*\\?"\s*:
-    | "completion"\s*:\s*\[
-    | \A (?=.*"instruction") (?=.*"(?:question|query|problem)")
-    """,
-    re.VERBOSE | re.IGNORECASE | re.DOTALL,
-)
-
-
 def with_recorded_date(job: Job, stored: Stored | None) -> Job:
+    """A chat template that prints the date keeps the one on which the run began."""
     if not (stored and stored.get("template_date")):
         return job
     return replace(job, template=job.template.at(datetime.fromisoformat(stored["template_date"])))
 
 
 def recorded_holding_out(stored: Stored | None) -> HeldOutBy:
+    """How `val_size` picks its rows: as the stored run did. Format 1 went by position."""
     return stored.get("held_out_by", "position") if stored else "tokens"
 
 
+def must_start_over(stored: Stored, job: Job, plan: Plan, origin: str) -> bool:
+    """Whether changed data makes this another run or sweep, which needs `overwrite_output_dir`."""
+    if is_same_data(stored, job, plan):
+        return False
+    if not job.config.run.overwrite_output_dir:
+        raise UserError(f"The data has changed since {origin}. {WAYS_OUT}")
+    log.info("The data has changed since %s. This one replaces it.", origin)
+    return True
+
+
 def is_same_data(stored: Stored, job: Job, plan: Plan) -> bool:
+    """Whether the encoded rows have the digests that a run or a sweep has stored."""
     if stored["format_version"] > 1:
         return stored["data_digests"] == plan.data_record()["data_digests"]
     if stored["data_digests"] == {split: each.token_digest for split, each in plan.counts.items()}:
         return True
-    if not _may_be_encoded_otherwise(stored, job, plan):
+    if not format1.may_be_encoded_otherwise(stored, job, plan):
         return False
     log.warning(
         "This began in format 1, which encoded some of these rows otherwise, so the data cannot be "
         "compared. It goes on with the rows as they are encoded now; held-out rows may differ."
     )
     return True
-
-
-def _may_be_encoded_otherwise(stored: Stored, job: Job, plan: Plan) -> bool:
-    """Format 1 has only a digest of the tokens, which cannot tell that from an edit."""
-    sources = [source for split in job.sources.values() for source in split]
-    formats = {format_of(getattr(part, "path", "")) for each in sources for part in each.parts}
-    earlier = list(stored.get("data", {}).values())
-    counts = [*earlier, *(each.record() for each in plan.counts.values())]
-    compared = sum(each.rows for each in plan.counts.values())  # of a stream, only its start
-    rows = (row.text for each in sources for row in islice(each.rows(), compared))
-    if not formats <= {"json", "csv", "tsv", "parquet"}:  # it counted the others' rows wrongly
-        return True
-    if earlier and compared != sum(
-        each["kept"] + sum(each["dropped"].values()) for each in earlier
-    ):
-        return any('"instances"' in row for row in rows)  # of which it read only the first
-    markers = job.template.markers.all
-    return (
-        bool(job.template.printed_dates)
-        or "parquet" in formats
-        or any(each["dropped"] or each["cut"] or each["noted"] for each in counts)
-        or any(_MISREAD_BY_FORMAT_1.search(row) or any(m in row for m in markers) for row in rows)
-    )

@@ -15,11 +15,11 @@ from raytune_llm.training.plan import Plan, log_counts, make_plan
 from raytune_llm.training.preflight import preflight
 from raytune_llm.training.resuming import (
     LENGTH_KEYS,
-    WAYS_OUT,
     Stored,
     find_resumption,
     fingerprints,
     is_same_data,
+    must_start_over,
     recorded_holding_out,
     with_recorded_date,
 )
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class Run:
     def __init__(self, job: Job, like: Stored | None = None) -> None:
-        """`like` is the record of a sweep, whose trials share one date and one way to hold out."""
+        """`like` is a sweep's record: its trials share one template date and one held-out split."""
         self.folder = RunFolder(job.folder)
         self._resumption = find_resumption(job, self.folder)
         recorded = self._resumption.run or like
@@ -38,7 +38,7 @@ class Run:
         self._held_out_by = recorded_holding_out(recorded)
 
     def plan(self, encode: Encode, keep: TableSink, workers: int) -> Plan:
-        """Encodes the data, and hands it to `keep`: all but training rows that are to stream."""
+        """Encode the data and plan the steps. `keep` gets all rows but those that will stream."""
         if self.job.config.data.streaming:
             scan = self._scan_first_rows(keep)
         else:
@@ -53,7 +53,8 @@ class Run:
         return replace(plan, fingerprints=fingerprints(self.job), template_date=date)
 
     def after_restart(self, plan: Plan) -> Plan:
-        """Until a worker has started on the folder, its checkpoints may be an earlier run's."""
+        """The plan for new workers after a fault: to resume from this run's last checkpoint."""
+        # Until a worker has started on the folder, its checkpoints may be an earlier run's.
         is_started = (self.folder.stored_run() or {}).get("launch_id") == plan.launch_id
         if is_started and (last := self.folder.last_checkpoint()):
             return replace(plan, checkpoint=last.location, steps_done=last.step)
@@ -61,47 +62,56 @@ class Run:
 
     @property
     def way_back(self) -> str:
-        """The folder may have been named after the time."""
+        """How to resume. It names the folder, since the default one has a timestamp in its name."""
         return f"To resume, give the same command with --output_dir {self.folder.location}."
 
     def finish(self) -> dict[str, float]:
+        """Write the reports, and return the final metrics."""
         from raytune_llm.training.reports import write_reports  # matplotlib is slow to import
 
         return write_reports(self.job, self.folder)
 
     def _plan_steps(self, scan: DataScan, workers: int) -> Plan:
-        """With other data this is another run, which `overwrite_output_dir` lets start anew."""
-        run, saved, is_in_place = self._resumption
-        # A step keeps its size, whatever the number of workers is now.
+        """With other data this is another run, which `overwrite_output_dir` lets start over."""
+        run, checkpoint, is_in_place = self._resumption
+        # A resumed run keeps its batch size, whatever the number of workers is now.
         plan = make_plan(scan, workers, run["global_batch_size"] if run else None)
-        if not run or is_same_data(run, self.job, plan):
+        if not run:
             return plan
-        change = f"The data has changed since the run in {(saved or self.folder).location}."
-        if is_in_place and self.job.config.run.overwrite_output_dir:
+        settings, origin = self.job.config.run, f"the run in {(checkpoint or self.folder).location}"
+        needs_same_run = settings.resume_from_checkpoint and not settings.resume_only_model
+        if needs_same_run and (settings.overwrite_output_dir or not is_in_place):
+            if not is_same_data(run, self.job, plan):  # starting over would not be what was asked
+                raise UserError(
+                    f"The data has changed since {origin}. Set `resume_only_model` to take its "
+                    "weights."
+                )
+        elif must_start_over(run, self.job, plan, origin):
             self._resumption = find_resumption(self.job, self.folder, starts_anew=True)
-        elif is_in_place:
-            raise UserError(f"{change} {WAYS_OUT}")
-        if self._resumption.run:
-            raise UserError(f"{change} Set `resume_only_model` to take its weights.")
-        log.info("%s This one replaces it.", change)
-        return make_plan(replace(scan, held_out_by="tokens"), workers)
+            return make_plan(replace(scan, held_out_by="tokens"), workers)
+        return plan
 
     def _resumed(self, plan: Plan) -> Plan:
-        run, saved, is_in_place = self._resumption
-        if run and self._keeps_length(run):  # its rows may count otherwise now, if it is format 1
+        """The plan, with the checkpoint and the step to start from."""
+        run, checkpoint, is_in_place = self._resumption
+        if run and self._keeps_length(run):  # format 1 may have counted its rows otherwise
             plan = replace(plan, total_steps=run["total_steps"])
         if run and is_in_place:
             plan = replace(plan, run_id=run["run_id"], first_step=run["first_step"])
-        if not saved:
+        if not checkpoint:
             return plan
         if not run:
-            log.info("Starting from the weights of %s.", saved.location)
-            return replace(plan, checkpoint=saved.location)
-        if saved.step > plan.total_steps:
-            raise UserError(f"{saved.location} is past the run's last step, {plan.total_steps}.")
-        log.info("Resuming from %s.", saved.location)
-        first = plan.first_step if is_in_place else saved.step
-        return replace(plan, checkpoint=saved.location, steps_done=saved.step, first_step=first)
+            log.info("Starting from the weights of %s.", checkpoint.location)
+            return replace(plan, checkpoint=checkpoint.location)
+        if checkpoint.step > plan.total_steps:
+            raise UserError(
+                f"{checkpoint.location} is past the run's last step, {plan.total_steps}."
+            )
+        log.info("Resuming from %s.", checkpoint.location)
+        first = plan.first_step if is_in_place else checkpoint.step
+        return replace(
+            plan, checkpoint=checkpoint.location, steps_done=checkpoint.step, first_step=first
+        )
 
     def _keeps_length(self, run: Stored) -> bool:
         return all(run["config"][key] == getattr(self.job.config.run, key) for key in LENGTH_KEYS)

@@ -1,4 +1,7 @@
-"""The run folder, and the records in it."""
+"""The run folder (`output_dir`): its records, its logs and its checkpoints' folders.
+
+No tensor is read here. Only files that the folder's manifest lists as ours are deleted or replaced.
+"""
 
 import json
 import logging
@@ -25,8 +28,8 @@ from raytune_llm.models.origin import (
 )
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.manifest import Manifest
+from raytune_llm.training.format1 import files_of_run
 from raytune_llm.training.job import Job
-from raytune_llm.training.legacy_files import files_of_run
 from raytune_llm.training.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -44,18 +47,21 @@ TRAINER_LOG, COMPLETIONS = "trainer_log.jsonl", "completions.jsonl"
 _LIBRARIES = ("raytune-llm", "torch", "transformers", "peft", "deepspeed", "ray")
 
 CHECKPOINT = re.compile(r"checkpoint-([1-9][0-9]*)")
-# They show that the rest of a folder is there, so they come last, in this order, and go first.
-_MARKS = (*MARKS_OF_A_MODEL, STATE_FILE, RESULTS_FILE)
+# These show that the rest of a folder is there. So they are written last, in this order, and
+# deleted first.
+_COMPLETION_MARKERS = (*MARKS_OF_A_MODEL, STATE_FILE, RESULTS_FILE)
 _ROLLOUT_ADAPTER = re.compile(r"raytune-llm-\d+/adapter_(config\.json|model\.safetensors)")
 _UPLOAD_SECONDS = 30
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    """A checkpoint's folder lacks a file, or has one of the wrong size."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A stored checkpoint that has been checked against the file sizes in its state.json."""
+
     location: Location
     step: int
     run: dict[str, Any]  # the run.json of the run that wrote it
@@ -66,15 +72,17 @@ class Checkpoint:
             state = json.loads((location / STATE_FILE).read())
         except ValueError:
             raise DamagedCheckpoint(
-                f"{location} is not whole: {STATE_FILE} is missing or cut."
+                f"{location} is incomplete: {STATE_FILE} is missing or truncated."
             ) from None
         if not (isinstance(state, dict) and "format_version" in state):
             raise DamagedCheckpoint(f"{location} was not written by raytune-llm.")
         versioned(state, location / STATE_FILE)
-        sizes = {name: stamp.size for name, stamp in location.files().items()}
+        sizes = {name: stat.size for name, stat in location.files().items()}
         changed = (name for name, size in state["files"].items() if sizes.get(name) != size)
-        if cut := [name for name in changed if not _may_be_edited(location, name)]:
-            raise DamagedCheckpoint(f"{location} is not whole: {some_of(cut)} is missing or cut.")
+        if damaged := [name for name in changed if not _may_be_edited(location, name)]:
+            raise DamagedCheckpoint(
+                f"{location} is incomplete: {some_of(damaged)} is missing or truncated."
+            )
         return cls(location, state["step"], state["run"])
 
     def is_of(self, run_id: str | None, step: int) -> bool:
@@ -100,7 +108,7 @@ class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
         self.written = Manifest(location, WRITTEN_FILE, earlier=partial(files_of_run, location))
-        # The logs that are begun. An object store cannot append, so there they are sent whole.
+        # The open logs. An object store cannot append, so there each is kept and uploaded whole.
         self._logs: dict[str, bytearray] = {}
         self._sent_at = time.monotonic()
 
@@ -108,22 +116,22 @@ class RunFolder:
         return self.location / f"checkpoint-{step}"
 
     def last_checkpoint(self) -> Checkpoint | None:
-        """One that was copied from another run, or to another step's name, does not count."""
+        """The newest complete one. A copy from another run, or renamed, does not count."""
         run_id = (self.stored_run() or {}).get("run_id")
         for step in reversed(_steps_in(self.location.names())):
             try:
-                if (saved := Checkpoint.open(self.checkpoint(step))).is_of(run_id, step):
-                    return saved
+                if (found := Checkpoint.open(self.checkpoint(step))).is_of(run_id, step):
+                    return found
             except DamagedCheckpoint as damage:
                 log.warning("%s It is skipped.", damage)
         return None
 
     def keep_checkpoints(self, last: int, now: int, also: int | None) -> None:
-        """Any after `now` is damaged, and does not count."""
+        """Keep the `last` complete ones up to step `now`, and `also`. Any later one is damaged."""
         steps = [step for step in _steps_in(self.written.names()) if step <= now]
         if len(steps) > last + (also in steps[:-last]):
-            whole = [step for step in steps if is_complete(self.checkpoint(step))]
-            old = set(steps) - {*whole[-last:], also}
+            complete = [step for step in steps if is_complete(self.checkpoint(step))]
+            old = set(steps) - {*complete[-last:], also}
             self.remove(lambda name: _step_of(name) in old)
 
     def stored_run(self) -> Record | None:
@@ -134,44 +142,47 @@ class RunFolder:
         return None
 
     def start(self, job: Job, plan: Plan) -> None:
-        """Called once the models have loaded: a run that cannot start must not delete another."""
+        """Clear what this run replaces, and write its run.json.
+
+        Call it once the models have loaded: a run that cannot start must not delete another.
+        """
         stored = self.stored_run()
         self.written.adopt(self._leftovers())
-        if stored:  # it says whose it is, even if it was edited
+        if stored:  # its contents show that it is ours, even if it was edited
             self.written.adopt([RUN_FILE])
         if stored and stored["run_id"] == plan.run_id:
-            self._go_back(plan.run_id, plan.steps_done)
+            self._rewind(plan.run_id, plan.steps_done)
         else:
             self.remove(lambda name: name != RUN_FILE)
-        self.write_json(RUN_FILE, _describe(job, plan))
+        self.write_json(RUN_FILE, _run_record(job, plan))
 
     def remove(self, is_unwanted: Callable[[str], bool]) -> None:
-        """Of our files, by their paths. A half-removed model or checkpoint does not load."""
-        rank = {name: -number for number, name in enumerate(_MARKS, 1)} | {RUN_FILE: 1}
+        """Delete some of our files, by path. Markers go first, so no half-deleted model loads."""
+        rank = {name: -number for number, name in enumerate(_COMPLETION_MARKERS, 1)} | {RUN_FILE: 1}
         names = filter(is_unwanted, self.written.names())
         self.written.remove(sorted(names, key=lambda name: rank.get(Path(name).name, 0)))
 
     def clear(self) -> None:
-        """Removes all of our files, and the folder if that leaves it empty."""
+        """Remove all of our files, and the folder if that leaves it empty."""
         self.remove(lambda name: True)
         if self.location.names() == [WRITTEN_FILE]:
             self.location.remove()
 
     def staging(self) -> AbstractContextManager[Path]:
-        """An empty folder on this disk, whose files are in the run folder by the end."""
-        return self.written.staging(last=_MARKS)
+        """An empty local folder, whose files move to the run folder on exit."""
+        return self.written.staging(last=_COMPLETION_MARKERS)
 
     @contextmanager
     def staging_checkpoint(self, step: int) -> Iterator[Path]:
         target = self.checkpoint(step)
         self.remove(lambda name: _step_of(name) == step)  # a damaged one may be in the way
-        with self.written.staging(target.last_part, last=_MARKS) as draft:
-            yield draft
-            if is_complete(target):  # another run's, which must stay whole
+        with self.written.staging(target.last_part, last=_COMPLETION_MARKERS) as staged:
+            yield staged
+            if is_complete(target):  # another run's, which must stay complete
                 self.written.set_aside(target.last_part)
 
     def remove_secrets(self) -> None:
-        """From the copies of the config, which format 1 stored with the credentials in its URIs."""
+        """Redact the copies of the config, which format 1 stored with credentials in its URIs."""
         states = [f"checkpoint-{step}/{STATE_FILE}" for step in _steps_in(self.written.names())]
         for name in self.written.ours([RUN_FILE, *states]):
             if without_secrets(stored := self.read_json(name)) != stored:
@@ -181,11 +192,13 @@ class RunFolder:
                 self.written.write(name, without_secrets(card).encode())
 
     def record_streamed(self, counts: RowCounts) -> None:
+        """Store the row counts of streamed data, which are known only at the end."""
         run = self.read_json(RUN_FILE)
         run["data"]["train"] = counts.record()
         self.write_json(RUN_FILE, run)
 
     def append(self, record: Record, name: str = TRAINER_LOG) -> None:
+        """Add a line to a log."""
         line = _line(without_secrets(record) if name == TRAINER_LOG else record)
         if name not in self._logs:
             earlier = (self.location / name).read() if self.written.ours([name]) else b""
@@ -196,16 +209,17 @@ class RunFolder:
             self._logs[name].extend(line)
             if name == TRAINER_LOG and time.monotonic() > self._sent_at + _UPLOAD_SECONDS:
                 self._sent_at = time.monotonic()
-                with suppress(UserError):  # it is only for onlookers; a checkpoint has its own
+                with suppress(UserError):  # only for live progress; a checkpoint has its own copy
                     (self.location / name).write(bytes(self._logs[name]))
 
-    def append_completions(self, step: int, answers: Sequence[Mapping[str, Any]]) -> None:
-        keys = dict.fromkeys(key for answer in answers for key in answer)
-        lists = {key: [answer.get(key) for answer in answers] for key in keys}
-        self.append({"step": [step] * len(answers)} | lists, COMPLETIONS)
+    def append_completions(self, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        """Add a step's completions as one line, with a list for each key."""
+        keys = dict.fromkeys(key for record in records for key in record)
+        lists = {key: [record.get(key) for record in records] for key in keys}
+        self.append({"step": [step] * len(records)} | lists, COMPLETIONS)
 
     def replace_log(self, content: bytes, name: str = TRAINER_LOG) -> None:
-        if not content:  # a log is told by its first lines
+        if not content:  # the manifest recognises a log by its first lines
             self.written.remove([name])
             self._logs.pop(name, None)
             return
@@ -213,6 +227,7 @@ class RunFolder:
         self._logs[name] = bytearray(b"" if self.location.is_local else content)
 
     def flush(self) -> None:
+        """Upload the logs, if the folder is behind a URI."""
         if not self.location.is_local:
             for name, content in self._logs.items():
                 (self.location / name).write(bytes(content))
@@ -228,20 +243,19 @@ class RunFolder:
         self.written.write(name, as_json(content))
 
     def _leftovers(self) -> list[str]:
-        """What a killed run leaves unrecorded: format 1's draft, and the adapters for a server."""
+        """Files of a killed run that no manifest lists: a partial run.json, rollout adapters."""
         names = filter(_ROLLOUT_ADAPTER.fullmatch, (self.location / ROLLOUT_ADAPTERS).files())
         return [f".{RUN_FILE}.partial", *(f"{ROLLOUT_ADAPTERS}/{name}" for name in names)]
 
-    def _go_back(self, run_id: str, step: int) -> None:
-        """To where a resumed run goes on from."""
+    def _rewind(self, run_id: str, step: int) -> None:
+        """Delete what came after the step that the run resumes from."""
         steps = _steps_in(self.location.names())
         undone = [each for each in steps if each > step and is_complete(self.checkpoint(each))]
         kept = {RUN_FILE, COMPLETIONS, *steps} - {*undone}
         self.remove(lambda name: (_step_of(name) or name) not in kept)
         for each in undone:  # one that is still there is not ours, but could be resumed from
-            if is_complete(left := self.checkpoint(each)) and Checkpoint.open(left).is_of(
-                run_id, each
-            ):
+            left = self.checkpoint(each)
+            if is_complete(left) and Checkpoint.open(left).is_of(run_id, each):
                 self.written.set_aside(left.last_part)
         if self.written.ours([COMPLETIONS]):
             earlier = [each for each in self.records(COMPLETIONS) if each["step"][0] <= step]
@@ -250,7 +264,7 @@ class RunFolder:
 
 
 def as_stored(value: Any) -> Any:
-    """As it is read back from a record: with JSON's types, and without credentials."""
+    """The value as it is read back from a record: with JSON's types, and without credentials."""
     return without_secrets(json.loads(json.dumps(value, default=str)))
 
 
@@ -260,7 +274,7 @@ def as_json(content: Record) -> bytes:
 
 
 def _step_of(name: str) -> int | None:
-    """Of a checkpoint, or of a file in one."""
+    """The step of a checkpoint's folder, or of a file in one."""
     match = CHECKPOINT.fullmatch(name.partition("/")[0])
     return int(match[1]) if match else None
 
@@ -273,7 +287,7 @@ def _line(record: Record) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def _describe(job: Job, plan: Plan) -> Record:
+def _run_record(job: Job, plan: Plan) -> Record:
     return {
         "format_version": FORMAT_VERSION,
         "run_id": plan.run_id,

@@ -23,17 +23,17 @@ from raytune_llm.training.job import Job
 log = logging.getLogger(__name__)
 
 
-def load_able_to_stop(
+def load_with_stop_token(
     job: Job,
     checkpoint: Location | None,
     load: Callable[[TuningSettings], Network],
     access: WeightAccess,
 ) -> Network:
-    """A new LoRA also trains the template's untrained tokens, as if `add_tokens` named them."""
+    """Load the network. A new LoRA also trains the template's untrained tokens' rows."""
     tuning = job.config.tuning
     if not _may_train_tokens(job):
         return load(tuning)
-    if checkpoint:  # it goes on with the weights that it trained
+    if checkpoint:  # train the same tokens as the run that wrote it
         stored = json.loads((checkpoint / ADAPTER_CONFIG).read() or "{}")
         return load(_with_tokens(job, trained_token_ids(peft_config_in(stored))))
     network = load(tuning)
@@ -77,7 +77,7 @@ def _may_train_tokens(job: Job) -> bool:
 
 
 def _untrained_ids(job: Job, network: Network) -> list[int]:
-    """Of the template's tokens, but only if the head cannot single out the one that stops."""
+    """The template's untrained special tokens, but none if the head can predict the stop token."""
     model, template, stop = unwrap(network), job.template, job.template.stop_ids[0]
     if not untrained([model.get_output_embeddings()], [stop]):
         return []

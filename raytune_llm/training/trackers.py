@@ -38,7 +38,7 @@ class _Run:
         return without_secrets(self.job.config.flat())
 
     def arguments(self, project_variable: str) -> dict[str, Any]:
-        """Weights & Biases and SwanLab take the same."""
+        """The arguments of `init`, which Weights & Biases and SwanLab share."""
         place = {"project": os.environ.get(project_variable, _PROJECT), "id": self.id}
         return place | {"name": self.name, "resume": "allow", "config": self.config}
 
@@ -51,7 +51,7 @@ def _tensorboard(run: _Run) -> Iterator[Send]:
         (run.job.folder / TENSORBOARD / run.id).logging() as path,
         SummaryWriter(str(path)) as writer,
     ):
-        yield lambda figures, step: [writer.add_scalar(*each, step) for each in figures.items()]
+        yield lambda metrics, step: [writer.add_scalar(*each, step) for each in metrics.items()]
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def _wandb(run: _Run) -> Iterator[Send]:
     )
     entry = wandb.init(**run.arguments("WANDB_PROJECT"), settings=quiet, reinit="create_new")
     try:
-        yield lambda figures, step: entry.log(figures, step=step)
+        yield lambda metrics, step: entry.log(metrics, step=step)
     finally:
         entry.finish(exit_code=int(run.outcome == "failed"))
 
@@ -76,9 +76,9 @@ def _mlflow(run: _Run) -> Iterator[Send]:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     import mlflow
 
-    def send(figures: dict[str, float], step: int) -> None:
-        """One name such as pass@1 would have it refuse them all."""
-        named = {re.sub(r"[^/\w.\- :]", "_", name): value for name, value in figures.items()}
+    def send(metrics: dict[str, float], step: int) -> None:
+        """One name with a character that MLflow bans, such as pass@1, would fail the batch."""
+        named = {re.sub(r"[^/\w.\- :]", "_", name): value for name, value in metrics.items()}
         mlflow.log_metrics(named, step=step)
 
     earlier = mlflow.search_runs(filter_string=f"tags.run_id = '{run.id}'", output_format="list")
@@ -102,7 +102,7 @@ def _swanlab(run: _Run) -> Iterator[Send]:
     quiet = swanlab.Settings(probe=swanlab.Settings.Probe(runtime=False, git=False))
     entry = swanlab.init(**run.arguments("SWANLAB_PROJECT_NAME"), settings=quiet)
     try:
-        yield lambda figures, step: entry.log(figures, step=step)
+        yield lambda metrics, step: entry.log(metrics, step=step)
     finally:
         state = {"finished": "success", "stopped": "aborted", "failed": "crashed"}[run.outcome]
         entry.finish(state=state, error="See the run's log." if state == "crashed" else None)
@@ -133,9 +133,10 @@ class TrackerEnvironment:
 def tracked(
     job: Job, run_id: str, is_stop: Callable[[BaseException], Any] = lambda error: False
 ) -> Iterator[Callable[[Record], None]]:
-    """A tracker that cannot start is an error. One that fails later does not stop the training.
+    """Start the run's trackers, and yield a function that sends them a step's record.
 
-    `is_stop` tells the errors that end a run on purpose, besides Ctrl-C and SIGTERM.
+    A tracker that cannot start is an error. One that fails later does not stop the training.
+    `is_stop` recognises the errors that end a run on purpose, besides Ctrl-C and SIGTERM.
     """
     run = _Run(job, run_id)
     senders: dict[str, Send] = {}
@@ -151,10 +152,10 @@ def tracked(
         numbers = {
             k: v for k, v in record.items() if type(v) in (int, float) and k != "loop_seconds"
         }
-        figures = {_title(key): float(value) for key, value in numbers.items()}
+        metrics = {_metric_name(key): float(value) for key, value in numbers.items()}
         for name, send in list(senders.items()):
             try:
-                thread.submit(send, figures, record["current_steps"]).result()
+                thread.submit(send, metrics, record["current_steps"]).result()
             except Exception as error:  # the clients raise many kinds, with no common base
                 log.warning("%s failed, and is sent no more steps: %s", name, _cause(error))
                 del senders[name]
@@ -184,7 +185,7 @@ def tracked(
 
 
 def _lasting_stores() -> dict[str, str]:
-    """They write to the working folder, and Ray deletes a job's copy of that."""
+    """Where trackers store local data. Their default, the working folder, ends with a Ray job."""
     home = user_path("~/raytune-llm")
     home.mkdir(exist_ok=True)
     stores = {
@@ -199,6 +200,6 @@ def _cause(error: Exception) -> str:
     return redact(first_line(error))
 
 
-def _title(key: str) -> str:
-    """As transformers' Trainer names them."""
+def _metric_name(key: str) -> str:
+    """The metric's name in transformers' Trainer."""
     return f"eval/{key.removeprefix('eval_')}" if key.startswith("eval_") else f"train/{key}"

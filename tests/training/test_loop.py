@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from raytune_llm import UserError
+from raytune_llm.config.evaluation import EvalSettings
+from raytune_llm.training.evaluation import BestMetricTracker
 from tests.support import tiny
 from tests.support.models import reloaded
 from tests.support.runs import curve, own_loss, stop_after, weights_of
@@ -126,7 +128,7 @@ def test_a_step_whose_loss_is_not_finite_changes_nothing_and_names_its_rows(trai
 
 
 def test_several_in_a_row_stop_the_run_and_leave_a_checkpoint_that_works(train, tmp_path):
-    """The first step is at rate 0, and the second ruins the weights with a finite gradient."""
+    """The first step has learning rate 0; the second ruins the weights with a finite gradient."""
     keys = {"finetuning_type": "full", "learning_rate": 1e30, "warmup_steps": 1, "max_steps": 9}
     with pytest.raises(UserError, match="at step 5, and 3 steps in a row were skipped"):
         train("sft", save_steps=1, save_total_limit=1, **keys)
@@ -194,3 +196,19 @@ def test_saving_logging_and_evaluating_go_by_epochs_or_shares(train, keys, saved
     """An epoch has three steps, or two with a row held out. Shares round up, as in transformers."""
     folder = train("sft", max_steps=7, **keys)
     assert (checkpoints(folder), curve(folder, "current_steps")) == (saved, logged)
+
+
+@pytest.mark.parametrize(
+    ("metric", "step"),
+    [
+        *[(name, 2) for name in ("loss", "perplexity", "divergence", "kl", "teacher_kl")],
+        *[(name, 3) for name in ("reward", "accuracy", "rewards/margins")],
+    ],
+)
+def test_the_best_evaluation_lies_in_its_metrics_own_direction(metric, step):
+    best = BestMetricTracker(
+        EvalSettings(load_best_model_at_end=True, metric_for_best_model=metric)
+    )
+    for number, value in enumerate([0.5, 0.1, 0.9], 1):
+        best.update({"current_steps": number, f"eval_{metric}": value})
+    assert best.step == step

@@ -1,4 +1,4 @@
-"""Checkpoints, and going on from them, in one process. `mock://` stands in for an object store."""
+"""Checkpoints, and resuming from them, in one process. `mock://` stands in for an object store."""
 
 import errno
 import json
@@ -31,7 +31,7 @@ from tests.support.runs import (
 
 
 def test_a_pause_after_each_step_changes_nothing(train):
-    """Pitfall 21. A line of the log also spans steps from before a pause."""
+    """A line of the log also spans steps from before a pause."""
     keys = EPOCHS | {"logging_steps": 4, "save_total_limit": 1}
     for step in range(1, 6):
         folder = train("sft", adjust=pause_after(1), **keys)
@@ -46,10 +46,10 @@ def test_a_truncated_checkpoint_is_skipped_and_then_written_anew(
 ):
     file = stopped / "checkpoint-4" / name
     file.write_bytes(file.read_bytes()[:-9])
-    with pytest.raises(UserError, match=f"not whole: {name}"):
+    with pytest.raises(UserError, match=f"incomplete: {name}"):
         train("sft", "other", resume_from_checkpoint=stopped / "checkpoint-4", **EPOCHS)
     assert_same(train("sft", save_steps=4, save_total_limit=1, **EPOCHS), unbroken)
-    assert f"checkpoint-4 is not whole: {name} is missing or cut. It is skipped" in caplog.text
+    assert f"checkpoint-4 is incomplete: {name} is missing or truncated. It is" in caplog.text
     assert RunFolder(Location(str(stopped))).last_checkpoint().step == 4
 
 
@@ -119,7 +119,9 @@ def test_a_checkpoint_needs_nothing_beside_it_to_resume_elsewhere(
     assert_same(train("sft", "fork", **keys), unbroken)
 
 
-def test_going_back_in_a_folder_needs_leave_to_replace_what_came_after(train, stopped, unbroken):
+def test_going_back_in_a_folder_needs_overwrite_to_replace_what_came_after(
+    train, stopped, unbroken
+):
     keys = EPOCHS | {"resume_from_checkpoint": stopped / "checkpoint-2"}
     with pytest.raises(UserError, match="holds what came after step 2"):
         train("sft", **keys)
@@ -168,7 +170,7 @@ def test_taking_only_the_weights_equals_continuing_the_adapter(train, stopped):
         train("sft", "other", lora_rank=4, **keys)
 
 
-def test_memory_that_runs_out_asks_for_shorter_passes_where_they_can_be(train, tmp_path):
+def test_memory_that_runs_out_asks_for_smaller_micro_batches_where_they_can_be(train, tmp_path):
     source = (
         "import pathlib, torch\n"
         "def loss(pairs):\n"

@@ -67,17 +67,26 @@ def test_the_reward_loss_equals_trls(train, tmp_path):
     assert abs(record["loss"] - math.log(2)) > 0.05
 
 
-@pytest.mark.parametrize("finetuning_type", ["lora", "full"])
-@pytest.mark.parametrize("stage", ["sft", "rm", "ppo"])
-def test_the_size_of_a_pass_changes_nothing(train, stage, finetuning_type):
+@pytest.mark.parametrize(
+    ("stage", "finetuning_type"),
+    [
+        ("sft", "lora"),
+        ("rm", "full"),
+        ("ppo", "lora"),
+        pytest.param("sft", "full", marks=pytest.mark.exhaustive),
+        pytest.param("rm", "lora", marks=pytest.mark.exhaustive),
+        pytest.param("ppo", "full", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_size_of_a_micro_batch_changes_nothing(train, stage, finetuning_type):
     keys = {"finetuning_type": finetuning_type, "learning_rate": 1e-3}
     whole = train(stage, "whole", **keys)
     for tokens, recompute in [(1, False), (150, True)]:
-        cut = train(
+        split = train(
             stage, f"{tokens}", max_tokens_per_pass=tokens, gradient_checkpointing=recompute, **keys
         )
         for key in ("loss", "grad_norm"):
-            assert curve(cut, key) == pytest.approx(curve(whole, key), abs=1e-4)
+            assert curve(split, key) == pytest.approx(curve(whole, key), abs=1e-4)
 
 
 def test_these_rows_would_expose_a_mean_of_means():
@@ -135,7 +144,15 @@ def test_small_updates_survive_16_bit_arithmetic(train):
     assert 0 < (norm - 1).abs().max() < 1e-5
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    "stage",
+    [  # these four have the trainer of sft, and no state or reference of their own
+        pytest.param(
+            name, marks=[pytest.mark.exhaustive] * (name in ("pt", "orpo", "cpo", "simpo"))
+        )
+        for name in STAGES
+    ],
+)
 def test_the_same_command_resumes_to_the_weights_of_an_unbroken_run(train, stage):
     keys = {"max_steps": 5, "save_steps": 2, "lora_dropout": 0.2}
     unbroken = train(stage, "unbroken", **keys)

@@ -1,4 +1,4 @@
-"""No pass of a step makes the host wait for the device.
+"""No micro-batch of a step makes the host wait for the device.
 
 The `meta` device stands in for a GPU. It has no values, so whatever reads one raises. The two modes
 here refuse the copies from the host that would block.
@@ -100,9 +100,15 @@ def test_a_wait_would_be_noticed(waits):
             waits(values)
 
 
-@pytest.mark.parametrize(("tuning", "recomputes"), [("lora", True), ("full", False)])
-@pytest.mark.parametrize("stage", STAGES)
-def test_no_pass_of_a_stage_waits(keys_of, tmp_path, monkeypatch, stage, tuning, recomputes):
+@pytest.mark.parametrize(
+    ("stage", "tuning", "recomputes"),
+    [  # the stages take turns at the two ways of tuning
+        pytest.param(stage, *way, marks=[pytest.mark.exhaustive] * ((number + turn) % 2))
+        for number, stage in enumerate(STAGES)
+        for turn, way in enumerate([("lora", True), ("full", False)])
+    ],
+)
+def test_no_micro_batch_of_a_stage_waits(keys_of, tmp_path, monkeypatch, stage, tuning, recomputes):
     keys = keys_of(stage, finetuning_type=tuning, gradient_checkpointing=recomputes)
     update = first_update(keys, tmp_path)
     monkeypatch.setattr(attention, "_suits_kernel", lambda *_: True)
@@ -119,7 +125,9 @@ def test_no_pass_of_a_stage_waits(keys_of, tmp_path, monkeypatch, stage, tuning,
         ("gkd", {"gkd_logits_topk": 4, "sft_alpha": 0.5}),
     ],
 )
-def test_no_pass_waits_with_other_options_and_attention_by_span(keys_of, tmp_path, stage, keys):
+def test_no_micro_batch_waits_with_other_options_and_attention_by_span(
+    keys_of, tmp_path, stage, keys
+):
     update_on_meta(*first_update(keys_of(stage, **keys), tmp_path))
 
 
@@ -152,7 +160,7 @@ def test_a_step_reads_the_norm_and_then_all_its_metrics_at_once(keys_of, tmp_pat
 
 
 @pytest.mark.slow
-def test_deepspeed_times_no_pass_unless_a_file_asks_for_it():
+def test_deepspeed_times_no_micro_batch_unless_a_file_asks_for_it():
     from deepspeed.utils.config import get_timers_config
 
     from raytune_llm.engines.zero import _complete
