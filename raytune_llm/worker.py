@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -57,6 +58,13 @@ from raytune_llm.training.trainer import Stage
 
 log = logging.getLogger(__name__)
 
+_OTHER_STAGES: dict[str, Callable[[Any, Job, Services], Stage]] = {
+    **PREFERENCE_STAGES,
+    "ppo": ppo_stage,
+    "grpo": grpo_stage,
+    "gkd": distill_stage,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerContext:
@@ -68,9 +76,9 @@ class WorkerContext:
     backend: Backend = field(default_factory=Backend)
     services: Services = field(default_factory=Services)
     wait_for_services: Callable[[], object] = bool  # they may load while this model does
-    show: Callable[[Record], None] = lambda record: None  # gets each step's record, on rank 0
+    on_record: Callable[[Record], None] = lambda record: None  # after each step, on rank 0
     should_pause: Callable[[], bool] = bool  # asked after each step
-    kept: BaseModelCache | None = None  # in a process that takes one run after another
+    base_cache: BaseModelCache | None = None  # in a process that takes run after run
 
 
 def run_worker(job: Job, plan: Plan, context: WorkerContext) -> bool:
@@ -88,9 +96,7 @@ def make_stage(job: Job, services: Services) -> Stage:
     if isinstance(config, RmConfig):
         loss = partial(rm_loss, centering=config.rm.center_rewards_coefficient)
         return Stage(RewardModel, loss, OfflineTrainer, predict_scores)
-    stages = PREFERENCE_STAGES.copy()
-    stages |= {"ppo": ppo_stage, "grpo": grpo_stage, "gkd": distill_stage}
-    return stages[config.stage](config, job, services)
+    return _OTHER_STAGES[config.stage](config, job, services)
 
 
 def _perplexity(means: Metrics) -> Metrics:
@@ -114,7 +120,7 @@ def _run_stage(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> bo
     mix = DatasetMix(job.config, tables, draws, plan.held_out_by)
     rows = ExampleStream(mix, plan.rows_per_step)
     folder = RunFolder(job.folder)
-    loop = Loop(job.config, plan, stage, learner, rows, saver, folder, context.show)
+    loop = Loop(job.config, plan, stage, learner, rows, saver, folder, context.on_record)
     context.wait_for_services()
     if context.comm.is_rank0:
         folder.start(job, plan)
@@ -163,7 +169,7 @@ def _make_model(
     def load(tuning: TuningSettings) -> Network:
         torch.manual_seed(config.run.seed)  # for each load: a second must start as the first did
         return load_trainable(
-            job.model, tuning, hardware, labels=job.labels, access=access, cache=context.kept
+            job.model, tuning, hardware, labels=job.labels, access=access, cache=context.base_cache
         )
 
     unsloth = load_with_unsloth(job.model, config, hardware) if forward.use_unsloth else None
@@ -241,13 +247,15 @@ def train_locally(
     context = adjust(replace(context, services=services))
 
     plan = run.plan(encode_here, lambda split, n, t: kept[split][n].append(t), context.comm.size)
-    tracking = tracked(job, plan.run_id) if context.comm.is_rank0 else nullcontext(context.show)
+    tracking = (
+        tracked(job, plan.run_id) if context.comm.is_rank0 else nullcontext(context.on_record)
+    )
     with tracking as report:
 
-        def show(record: Record) -> None:
+        def on_record(record: Record) -> None:
             report(record)
-            context.show(record)
+            context.on_record(record)
 
-        is_finished = run_worker(job, plan, replace(context, show=show))
+        is_finished = run_worker(job, plan, replace(context, on_record=on_record))
     if is_finished and context.comm.is_rank0:
         run.finish()

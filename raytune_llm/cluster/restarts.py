@@ -56,7 +56,7 @@ class RestartLoop:
         self._policy = RestartPolicy(
             max_failures=self._settings.max_failures,
             micro_batch_tokens=micro_batch_tokens(self.spec.uses_gpu, config),
-            advice=f"See {self.run.folder.location / RAY_LOG}. {self.run.way_back}",
+            advice=f"See {self.run.folder.location / RAY_LOG}. {self.run.resume_hint}",
         )
         self._group: tuple[Future[bool], Monitor] | None = None
 
@@ -134,7 +134,7 @@ class RestartLoop:
             self._on_failure(error, monitor.stall)
             return False
         if not is_finished and (monitor.is_interrupted or monitor.error):
-            log.info("Saved %s. %s", self._rewind().checkpoint, self.run.way_back)
+            log.info("Saved %s. %s", self._rewind().checkpoint, self.run.resume_hint)
             raise monitor.error or KeyboardInterrupt
         if monitor.error:
             raise monitor.error

@@ -92,7 +92,7 @@ class TrialTrainable(tune.Trainable):
             self._results.put(self._train(spec) | {"is_saved": True, "done": True})
         except Exception as error:
             reason = redact(str(find_cause(error, UserError) or first_line(error)))
-            reason = reason.removesuffix(redact(spec.run.way_back))
+            reason = reason.removesuffix(redact(spec.run.resume_hint))
             no_room = isinstance(error, NoRoom)
             self._results.put({"reason": reason, "no_room": no_room, "done": True})
 

@@ -123,8 +123,8 @@ def _train(
         backend=DeepSpeed(spec.zero_config),
         services=services,
         wait_for_services=bool if spec.data else partial(queue.wait_for, "deployments_running"),
-        show=reporter.report,
+        on_record=reporter.report,
         should_pause=reporter.should_pause,
-        kept=base_cache,
+        base_cache=base_cache,
     )
     return run_worker(job, plan, context)

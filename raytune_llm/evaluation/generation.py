@@ -200,9 +200,9 @@ def predict_after(job: Job, plan: Plan, run_batch: BatchRunner) -> Record:
     generation_config = GeneratorConfig(
         model=model, chat=chat, generation=config.generation, sampler=SamplerSettings()
     )
-    sources = job.sources["train" if plan.to_answer else "eval"]
+    sources = job.sources["train" if plan.rows_to_predict else "eval"]
     inference = BatchInference.build(generation_config, sources, config.run.seed)
-    task = GenerationTask(replace(inference, only=plan.to_answer))
+    task = GenerationTask(replace(inference, only=plan.rows_to_predict))
     folder, records = RunFolder(job.folder), list(run_batch(task))
     with folder.staging() as draft:
         scores = task.score(records, Location(str(draft)))

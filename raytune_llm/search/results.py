@@ -78,7 +78,7 @@ def _keep_as_best(source: RunFolder, target: RunFolder) -> None:
             f"{source.location} was the best trial, and its model is gone. To train it again, give "
             f"the sweep's {BEST_FILE} to `raytune-llm train`."
         )
-    names = [name for name in source.written.names() if not name.startswith(("checkpoint-", "."))]
+    names = [name for name in source.manifest.names() if not name.startswith(("checkpoint-", "."))]
     with temporary_copy(source.location, target.location.name) as copy, target.staging() as draft:
         for name in (name for name in names if (copy / name).is_file()):
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
@@ -89,12 +89,12 @@ def _keep_as_best(source: RunFolder, target: RunFolder) -> None:
 def _holds_copy(target: RunFolder, source: RunFolder) -> bool:
     """Whether `target` is a copy of that trial. Reads only `target`: the trial may be deleted."""
     records = [RUN_FILE, RESULTS_FILE]
-    if target.written.ours(records) != records or not _holds_model(target):
+    if target.manifest.ours(records) != records or not _holds_model(target):
         return False
     trial = Location(target.read_json(RUN_FILE)["config"]["output_dir"])
     return trial.last_part == source.location.last_part
 
 
 def _holds_model(folder: RunFolder) -> bool:
-    weights = [n for n in folder.written.names() if "/" not in n and n.endswith(".safetensors")]
+    weights = [n for n in folder.manifest.names() if "/" not in n and n.endswith(".safetensors")]
     return bool(weights) and all((folder.location / name).exists() for name in weights)

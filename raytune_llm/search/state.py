@@ -16,7 +16,7 @@ from raytune_llm.storage.lock import LOCK_FILE
 from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.resuming import WAYS_OUT, changed_settings, is_same_data
+from raytune_llm.training.resuming import OVERWRITE_ADVICE, changed_settings, is_same_data
 from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json, as_stored
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
@@ -121,7 +121,7 @@ class SweepState:
             return
         if changes:
             found = "; ".join(changes.values())
-            raise UserError(f"{self.folder} holds another sweep: {found}. {WAYS_OUT}")
+            raise UserError(f"{self.folder} holds another sweep: {found}. {OVERWRITE_ADVICE}")
         self.trials = [
             Trial(**each | {"point": self._with_credentials(each["point"])})
             for each in stored["trials"]
@@ -140,7 +140,7 @@ class SweepState:
         if self.data_record and not is_same_data(self._row_counts() | self.data_record, job, plan):
             if not self._overwrites:
                 raise UserError(
-                    f"The data has changed since the sweep in {self.folder}. {WAYS_OUT}"
+                    f"The data has changed since the sweep in {self.folder}. {OVERWRITE_ADVICE}"
                 )
             self.trials, self._started, self._must_clear = [], time.monotonic(), True
             plan = replace(plan, held_out_by="tokens")

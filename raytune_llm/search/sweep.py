@@ -77,7 +77,7 @@ class Sweep:
             "the functions' code": {name: each.digest for name, each in job.functions.items()},
         }
         state = SweepState(job.folder, metric, identity, space)
-        records = {f"{name}/": each.written for name, each in state.run_folders().items()}
+        records = {f"{name}/": each.manifest for name, each in state.run_folders().items()}
         refuse_losing_inputs(job, records | {"": state.manifest}, [config_file, *_texts(space)])
         return cls(keys, settings, space, job, sampler, state, not has_rows, logged_warnings)
 

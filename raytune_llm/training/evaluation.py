@@ -48,7 +48,7 @@ class Evaluator:
         records = (each for chunk in self._batches() for each in self._predict(*chunk))
         lines = [json.dumps(without_nans(record)) + "\n" for record in records]
         if self.learner.comm.is_rank0:
-            folder.written.write(PREDICTIONS_FILE, "".join(lines).encode())
+            folder.manifest.write(PREDICTIONS_FILE, "".join(lines).encode())
 
     def _predict(self, examples: list[Example], batch: EvalBatch) -> Iterator[dict[str, Any]]:
         if batch.completions:

@@ -40,7 +40,7 @@ def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
     """Raise if the run would replace a file that is not ours, an input, or a trained model."""
     if stored and stored["config"]["do_train"] and not job.config.evaluation.do_train:
         _refuse_replacing_training(folder)
-    refuse_losing_inputs(job, {"": folder.written})
+    refuse_losing_inputs(job, {"": folder.manifest})
     names = list(_needed_names(job))
     if stored:  # its contents show that it is ours, even if it was edited
         (folder.location / RUN_FILE).refuse_link()
@@ -49,7 +49,7 @@ def check_folder(job: Job, folder: RunFolder, stored: Record | None) -> None:
     if not (stored or (folder.location / WRITTEN_FILE).exists()):  # it may be someone else's model
         names += [CARD_FILE, *MARKS_OF_A_MODEL]
         names += filter(CHECKPOINT.fullmatch, folder.location.names())
-    if in_the_way := folder.written.foreign(names):
+    if in_the_way := folder.manifest.foreign(names):
         raise UserError(
             f"{folder.location} is not empty, and its {in_the_way[0]} is not one that raytune-llm "
             "wrote. Move it away, or choose another `output_dir`."

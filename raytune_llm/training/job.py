@@ -67,7 +67,7 @@ class Job:
         }
 
     @property
-    def longest(self) -> int:
+    def max_length(self) -> int:
         """The maximum length of a sequence in tokens, sampled ones included."""
         config = self.config
         sampled = config.max_sampled_tokens if isinstance(config, OnlineConfig) else 0
@@ -120,7 +120,7 @@ def prepare_job(config: TrainConfig) -> Job:
     for role in ("reference", "teacher", "critic"):
         for other in job.models[role]:
             if other is not model:
-                require_same_tokens(role, other, template, job.longest)
+                require_same_tokens(role, other, template, job.max_length)
     return job
 
 

@@ -36,14 +36,12 @@ from raytune_llm.losses.terms import LossFn, Sum, Terms, Unit, count_units, sft_
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import CompletionOutputs, regroup, split_outputs
-from raytune_llm.models.model import Model, Outputs, network_weights
+from raytune_llm.models.model import Model, Outputs
 from raytune_llm.models.origin import STATE_FILE
 from raytune_llm.training.distributed import Communicator
 
 Metrics = dict[str, float]
 Counts = dict[Unit, float]
-
-_BUCKET_BYTES = 2**28
 
 # A worker with no groups in a micro-batch runs this, since ZeRO needs every worker to take part.
 _DUMMY = Group([0], [Completion.trained([0])])
@@ -100,8 +98,9 @@ class Learner:
         self.model.train()
         counts = count_units(groups)
         step = self._pending = self._pending or _PendingStep()
-        must_check = bool(groups) and step.has_groups
-        if not step.has_groups:
+        if must_check := bool(groups) and step.has_groups:
+            self._common_unit(step.units)  # the earlier calls' terms; this one's are checked below
+        elif not step.has_groups:
             step.divisors = counts
         for indices, batch in self._micro_batches(groups):
             with self._explaining_oom(batch):
@@ -200,22 +199,6 @@ class Learner:
         """Whether the model's outputs are still finite."""
         ((outputs,),) = self.forward([_DUMMY])
         return all(map(math.isfinite, [*outputs.log_probs, outputs.score or 0.0]))
-
-    def weight_buckets(self, keep: bool = True) -> Iterator[dict[str, Tensor]]:
-        """The network's trainable weights for a sampler: whole, on the CPU, a few at a time.
-
-        Every worker must exhaust this, to help gather them. Without `keep` it yields nothing.
-        """
-        bucket, size = {}, 0
-        for name, weight in self.engine.whole_weights():
-            if keep and network_weights({name: weight}):
-                bucket[name] = weight.to("cpu", copy=True).contiguous()
-                size += bucket[name].nbytes
-            if size >= _BUCKET_BYTES:
-                yield network_weights(bucket)
-                bucket, size = {}, 0
-        if bucket:
-            yield network_weights(bucket)
 
     def split(self, group: Group) -> list[Group]:
         """Parts that each fit a micro-batch, for a loss that does not couple the completions."""

@@ -79,14 +79,14 @@ class Loop:
         rows: ExampleStream,
         saver: Saver,
         folder: RunFolder,
-        show: Callable[[Record], None],  # called on rank 0, after every step
+        on_record: Callable[[Record], None],  # called on rank 0, after every step
     ) -> None:
         self._config, self._plan, self._stage, self._learner = config, plan, stage, learner
         self._saver, self._folder, self._comm = saver, folder, learner.comm
         self._loader = StepLoader(rows, plan, self._comm)
         self._trainer = stage.trainer(learner, stage.loss, self._loader)
         self._evaluator = Evaluator(stage, learner, self._trainer, rows)
-        self._logger = MetricsLogger(plan, folder if self._comm.is_rank0 else None, show)
+        self._logger = MetricsLogger(plan, folder if self._comm.is_rank0 else None, on_record)
         self._learning_rate = lr_schedule(config.optimizer, plan.total_steps)
         self._best = BestMetricTracker(config.evaluation)
         self._skips_in_a_row = 0

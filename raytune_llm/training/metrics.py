@@ -16,7 +16,7 @@ from raytune_llm.training.run_folder import Record, RunFolder
 class MetricsLogger:
     plan: Plan
     folder: RunFolder | None  # only on rank 0, which writes the log
-    show: Callable[[Record], None]  # gets every step's record, logged or not
+    on_record: Callable[[Record], None]  # gets every step's record, logged or not
     started: float = field(default_factory=time.perf_counter)
     unlogged: list[Metrics] = field(default_factory=list)  # of the steps since the last line
 
@@ -30,7 +30,9 @@ class MetricsLogger:
         if self.folder:
             if logs:
                 self.folder.append(record)
-            self.show(record | {"logged": logs, "loop_seconds": time.perf_counter() - self.started})
+            self.on_record(
+                record | {"logged": logs, "loop_seconds": time.perf_counter() - self.started}
+            )
         if logs:
             self.unlogged.clear()
         return record

@@ -31,8 +31,8 @@ class Plan:
     rows_per_step: int
     total_steps: int
     held_out_rows: int
-    specimens: list[Example]  # in an online stage, a row with each set of columns
-    to_answer: set[tuple[int, int]]  # the held-out rows of `predict_with_generate`
+    probe_rows: list[Example]  # in an online stage, a row with each set of columns
+    rows_to_predict: set[tuple[int, int]]  # the held-out rows of `predict_with_generate`
     draws: list[int | None]  # `num_samples`, for each training dataset
     held_out_by: HeldOutBy
     template_date: datetime | None = None  # if the template prints one
@@ -69,8 +69,8 @@ def make_plan(scan: DataScan, workers: int, global_batch_size: int | None = None
         rows_per_step=rows_per_step,
         total_steps=steps,
         held_out_rows=len(mix.held_out),
-        specimens=list(scan.probe_rows.values()),
-        to_answer={row.identity for row in mix.held_out if config.predicts_text},
+        probe_rows=list(scan.probe_rows.values()),
+        rows_to_predict={row.identity for row in mix.held_out if config.predicts_text},
         draws=list(mix.draws),
         held_out_by=mix.held_out_by,
     )

@@ -25,9 +25,9 @@ def preflight(job: Job, plan: Plan) -> None:
             pool.start()
             reward_functions(job, plan, pool)
     if config.teacher.routes:
-        teacher_servers_of(plan.specimens, config.teacher)
+        teacher_servers_of(plan.probe_rows, config.teacher)
     is_self_distillation = isinstance(config, GkdConfig) and not config.teacher.is_given
-    if is_self_distillation and not any("teacher_prompt" in row.columns for row in plan.specimens):
+    if is_self_distillation and not any("teacher_prompt" in row.columns for row in plan.probe_rows):
         raise UserError(
             "A model learns nothing from itself on the same prompt. Set `teacher_model` or "
             "`teacher_model_server`, or give the rows a `teacher_prompt`."
@@ -65,6 +65,6 @@ def reward_functions(job: Job, plan: Plan, pool: FunctionRunner) -> RewardFuncti
     names = rewards.names[: len(rewards.reward_funcs)]
     width = rewards.reward_num_workers * config.deployments.functions.most
     size = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
-    functions = RewardFunctions(names, pool, width, plan.specimens, plan.total_steps, size)
+    functions = RewardFunctions(names, pool, width, plan.probe_rows, plan.total_steps, size)
     functions.dry_run()
     return functions

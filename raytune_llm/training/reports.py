@@ -28,7 +28,7 @@ def write_reports(job: Job, folder: RunFolder) -> dict[str, float]:
     records = folder.records()
     last = {key: value for key, value in records[-1].items() if key not in _NOT_RESULTS}
     evaluated = {key: value for key, value in last.items() if key.startswith("eval_")}
-    if folder.written.ours([EVAL_FILE]):  # the model that was saved is not the last
+    if folder.manifest.ours([EVAL_FILE]):  # the model that was saved is not the last
         evaluated = folder.read_json(EVAL_FILE)
     trained = {key: value for key, value in last.items() if key not in evaluated}
     trained |= {

@@ -82,7 +82,7 @@ FREE_KEYS = {
 LENGTH_KEYS = {"max_steps", "num_train_epochs"}
 _EXPLICIT_KEYS = ("resume_from_checkpoint", "resume_only_model")
 
-WAYS_OUT = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
+OVERWRITE_ADVICE = "Choose another `output_dir`, or set `overwrite_output_dir` to replace it."
 
 
 class Resumption(NamedTuple):
@@ -98,7 +98,7 @@ def find_resumption(job: Job, folder: RunFolder, starts_anew: bool = False) -> R
     has_work = holds_work(folder)
     is_free = settings.overwrite_output_dir or not has_work  # whether what it holds may be replaced
     if not (stored or is_free):
-        raise UserError(f"{folder.location} is not empty. {WAYS_OUT}")
+        raise UserError(f"{folder.location} is not empty. {OVERWRITE_ADVICE}")
     if stored and not starts_anew and _is_same_command(job, stored):
         own = _own_resumption(job, folder, stored, has_work)
         if own.checkpoint or not (is_free or settings.resume_from_checkpoint):
@@ -112,7 +112,7 @@ def find_resumption(job: Job, folder: RunFolder, starts_anew: bool = False) -> R
     if is_in_place:
         _check_rewinding(job, folder, given)
     elif not is_free:
-        raise UserError(f"{folder.location} holds another run. {WAYS_OUT}")
+        raise UserError(f"{folder.location} holds another run. {OVERWRITE_ADVICE}")
     if settings.resume_only_model:
         return Resumption(None, given)
     if differences := _differences(job, given.run):
@@ -141,7 +141,7 @@ def _own_resumption(job: Job, folder: RunFolder, stored: Record, has_work: bool)
     else:
         return Resumption(stored, folder.last_checkpoint(), is_in_place=True)
     if has_work and not job.config.run.overwrite_output_dir:
-        raise UserError(f"{folder.location} holds {obstacle}. {WAYS_OUT}")
+        raise UserError(f"{folder.location} holds {obstacle}. {OVERWRITE_ADVICE}")
     if has_work:
         log.info("%s holds %s. This one replaces it.", folder.location, obstacle)
     return Resumption()
@@ -171,7 +171,9 @@ def _check_rewinding(job: Job, folder: RunFolder, given: Checkpoint) -> None:
     last = folder.last_checkpoint() or given
     has_more = last.step > given.step or (folder.location / RESULTS_FILE).exists()
     if has_more and not job.config.run.overwrite_output_dir:
-        raise UserError(f"{folder.location} holds what came after step {given.step}. {WAYS_OUT}")
+        raise UserError(
+            f"{folder.location} holds what came after step {given.step}. {OVERWRITE_ADVICE}"
+        )
 
 
 def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[str, str]:
@@ -243,7 +245,7 @@ def must_start_over(stored: Stored, job: Job, plan: Plan, origin: str) -> bool:
     if is_same_data(stored, job, plan):
         return False
     if not job.config.run.overwrite_output_dir:
-        raise UserError(f"The data has changed since {origin}. {WAYS_OUT}")
+        raise UserError(f"The data has changed since {origin}. {OVERWRITE_ADVICE}")
     log.info("The data has changed since %s. This one replaces it.", origin)
     return True
 

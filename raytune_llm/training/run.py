@@ -61,7 +61,7 @@ class Run:
         return plan
 
     @property
-    def way_back(self) -> str:
+    def resume_hint(self) -> str:
         """How to resume. It names the folder, since the default one has a timestamp in its name."""
         return f"To resume, give the same command with --output_dir {self.folder.location}."
 

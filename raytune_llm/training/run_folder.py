@@ -107,7 +107,7 @@ def is_complete(location: Location) -> bool:
 class RunFolder:
     def __init__(self, location: Location) -> None:
         self.location = location
-        self.written = Manifest(location, WRITTEN_FILE, earlier=partial(files_of_run, location))
+        self.manifest = Manifest(location, WRITTEN_FILE, earlier=partial(files_of_run, location))
         # The open logs. An object store cannot append, so there each is kept and uploaded whole.
         self._logs: dict[str, bytearray] = {}
         self._sent_at = time.monotonic()
@@ -128,7 +128,7 @@ class RunFolder:
 
     def keep_checkpoints(self, last: int, now: int, also: int | None) -> None:
         """Keep the `last` complete ones up to step `now`, and `also`. Any later one is damaged."""
-        steps = [step for step in _steps_in(self.written.names()) if step <= now]
+        steps = [step for step in _steps_in(self.manifest.names()) if step <= now]
         if len(steps) > last + (also in steps[:-last]):
             complete = [step for step in steps if is_complete(self.checkpoint(step))]
             old = set(steps) - {*complete[-last:], also}
@@ -147,9 +147,9 @@ class RunFolder:
         Call it once the models have loaded: a run that cannot start must not delete another.
         """
         stored = self.stored_run()
-        self.written.adopt(self._leftovers())
+        self.manifest.adopt(self._leftovers())
         if stored:  # its contents show that it is ours, even if it was edited
-            self.written.adopt([RUN_FILE])
+            self.manifest.adopt([RUN_FILE])
         if stored and stored["run_id"] == plan.run_id:
             self._rewind(plan.run_id, plan.steps_done)
         else:
@@ -159,8 +159,8 @@ class RunFolder:
     def remove(self, is_unwanted: Callable[[str], bool]) -> None:
         """Delete some of our files, by path. Markers go first, so no half-deleted model loads."""
         rank = {name: -number for number, name in enumerate(_COMPLETION_MARKERS, 1)} | {RUN_FILE: 1}
-        names = filter(is_unwanted, self.written.names())
-        self.written.remove(sorted(names, key=lambda name: rank.get(Path(name).name, 0)))
+        names = filter(is_unwanted, self.manifest.names())
+        self.manifest.remove(sorted(names, key=lambda name: rank.get(Path(name).name, 0)))
 
     def clear(self) -> None:
         """Remove all of our files, and the folder if that leaves it empty."""
@@ -170,26 +170,26 @@ class RunFolder:
 
     def staging(self) -> AbstractContextManager[Path]:
         """An empty local folder, whose files move to the run folder on exit."""
-        return self.written.staging(last=_COMPLETION_MARKERS)
+        return self.manifest.staging(last=_COMPLETION_MARKERS)
 
     @contextmanager
     def staging_checkpoint(self, step: int) -> Iterator[Path]:
         target = self.checkpoint(step)
         self.remove(lambda name: _step_of(name) == step)  # a damaged one may be in the way
-        with self.written.staging(target.last_part, last=_COMPLETION_MARKERS) as staged:
+        with self.manifest.staging(target.last_part, last=_COMPLETION_MARKERS) as staged:
             yield staged
             if is_complete(target):  # another run's, which must stay complete
-                self.written.set_aside(target.last_part)
+                self.manifest.set_aside(target.last_part)
 
     def remove_secrets(self) -> None:
         """Redact the copies of the config, which format 1 stored with credentials in its URIs."""
-        states = [f"checkpoint-{step}/{STATE_FILE}" for step in _steps_in(self.written.names())]
-        for name in self.written.ours([RUN_FILE, *states]):
+        states = [f"checkpoint-{step}/{STATE_FILE}" for step in _steps_in(self.manifest.names())]
+        for name in self.manifest.ours([RUN_FILE, *states]):
             if without_secrets(stored := self.read_json(name)) != stored:
                 self.write_json(name, stored)
-        for name in self.written.ours([CARD_FILE]):
+        for name in self.manifest.ours([CARD_FILE]):
             if without_secrets(card := (self.location / name).read().decode()) != card:
-                self.written.write(name, without_secrets(card).encode())
+                self.manifest.write(name, without_secrets(card).encode())
 
     def record_streamed(self, counts: RowCounts) -> None:
         """Store the row counts of streamed data, which are known only at the end."""
@@ -201,7 +201,7 @@ class RunFolder:
         """Add a line to a log."""
         line = _line(without_secrets(record) if name == TRAINER_LOG else record)
         if name not in self._logs:
-            earlier = (self.location / name).read() if self.written.ours([name]) else b""
+            earlier = (self.location / name).read() if self.manifest.ours([name]) else b""
             self.replace_log(earlier + line, name)
         elif self.location.is_local:
             (self.location / name).append(line)
@@ -220,10 +220,10 @@ class RunFolder:
 
     def replace_log(self, content: bytes, name: str = TRAINER_LOG) -> None:
         if not content:  # the manifest recognises a log by its first lines
-            self.written.remove([name])
+            self.manifest.remove([name])
             self._logs.pop(name, None)
             return
-        self.written.write(name, content, grows=True)
+        self.manifest.write(name, content, grows=True)
         self._logs[name] = bytearray(b"" if self.location.is_local else content)
 
     def flush(self) -> None:
@@ -240,7 +240,7 @@ class RunFolder:
         return json.loads((self.location / name).read())
 
     def write_json(self, name: str, content: Record) -> None:
-        self.written.write(name, as_json(content))
+        self.manifest.write(name, as_json(content))
 
     def _leftovers(self) -> list[str]:
         """Files of a killed run that no manifest lists: a partial run.json, rollout adapters."""
@@ -256,8 +256,8 @@ class RunFolder:
         for each in undone:  # one that is still there is not ours, but could be resumed from
             left = self.checkpoint(each)
             if is_complete(left) and Checkpoint.open(left).is_of(run_id, each):
-                self.written.set_aside(left.last_part)
-        if self.written.ours([COMPLETIONS]):
+                self.manifest.set_aside(left.last_part)
+        if self.manifest.ours([COMPLETIONS]):
             earlier = [each for each in self.records(COMPLETIONS) if each["step"][0] <= step]
             self.replace_log(b"".join(map(_line, earlier)), COMPLETIONS)
         self.remove_secrets()

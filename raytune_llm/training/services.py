@@ -88,11 +88,11 @@ def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
     config = job.config
     assert isinstance(config, OnlineConfig)
     torch.manual_seed(config.run.seed)  # some adapters have random parts that are not trained
-    sampler = load_sampler(job.model, config.sampler, hardware, config.tuning, job.longest)
-    if sampler.engine.limit < job.longest:
+    sampler = load_sampler(job.model, config.sampler, hardware, config.tuning, job.max_length)
+    if sampler.engine.limit < job.max_length:
         raise UserError(
             f"The sampler holds {sampler.engine.limit} tokens, and a prompt with its completion "
-            f"may have {job.longest}. Raise `kv_cache_tokens`."
+            f"may have {job.max_length}. Raise `kv_cache_tokens`."
         )
     return sampler
 
@@ -114,7 +114,7 @@ def load_reference(job: Job, hardware: Hardware) -> Reference:
 
 def load_teacher(job: Job, hardware: Hardware) -> TeacherModel:
     assert job.teacher_model and isinstance(job.config, OnlineConfig)
-    return LocalTeacher(job.teacher_model, job.config, hardware, job.longest)
+    return LocalTeacher(job.teacher_model, job.config, hardware, job.max_length)
 
 
 LOADERS: dict[str, Callable[[Job, Hardware], Any]] = {

@@ -184,7 +184,7 @@ class ScriptedLoop(RestartLoop):
         config = load_train_config({"model_name_or_path": "m", "dataset": __file__}, keys)
         run = SimpleNamespace(
             folder=SimpleNamespace(location=Location("/run")),
-            way_back="Resume it.",
+            resume_hint="Resume it.",
             after_restart=lambda plan: FakePlan(self.saved, f"checkpoint-{self.saved}"),
         )
         spec = WorkerSpec(FakeJob(config), False, {}, None, None, None)

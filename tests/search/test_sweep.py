@@ -184,7 +184,9 @@ def test_a_cached_base_is_loaded_once_and_gives_the_results_of_a_fresh_one(train
         ("sft", {"quantization_bit": 4, "lora_rank": 2}, 3),
     ]
     for number, (stage, keys, count) in enumerate(runs):
-        reused = train(stage, f"kept-{number}", lambda context: replace(context, kept=kept), **keys)
+        reused = train(
+            stage, f"kept-{number}", lambda context: replace(context, base_cache=kept), **keys
+        )
         fresh = train(stage, f"fresh-{number}", **keys)
         assert (len(loads), curve(reused)) == (count, curve(fresh))
         torch.testing.assert_close(weights_of(reused), weights_of(fresh), atol=0, rtol=0)

@@ -32,7 +32,7 @@ LOOKALIKES = [
 
 def steps_taken(train, **keys):
     seen = []
-    train("sft", adjust=lambda context: replace(context, show=seen.append), **keys)
+    train("sft", adjust=lambda context: replace(context, on_record=seen.append), **keys)
     return [record["current_steps"] for record in seen]
 
 
@@ -123,7 +123,7 @@ def test_what_comes_in_the_way_during_a_run_is_kept(train, tmp_path):
             (folder / "adapter_config.json").symlink_to(outside / "a.json")
             (folder / "checkpoint-2").symlink_to(outside)
 
-    train("sft", adjust=lambda context: replace(context, show=meddle), save_steps=2)
+    train("sft", adjust=lambda context: replace(context, on_record=meddle), save_steps=2)
     assert snapshot(outside) == {outside / "a.json": b"mine"}
     assert not lost(folder, ["tokenizer.json.bak", "checkpoint-2.bak/a.json"])
     assert json.loads((folder / "checkpoint-2/state.json").read_text())["step"] == 2

@@ -31,17 +31,17 @@ def own_loss(model, rows):
 
 
 def stop_after(step):
-    def show(record):
+    def on_record(record):
         if record["current_steps"] == step:
             raise KeyboardInterrupt
 
-    return lambda context: replace(context, show=show)
+    return lambda context: replace(context, on_record=on_record)
 
 
 def pause_after(step):
     seen = []
     return lambda context: replace(
-        context, show=seen.append, should_pause=lambda: len(seen) == step
+        context, on_record=seen.append, should_pause=lambda: len(seen) == step
     )
 
 
