@@ -6,7 +6,8 @@
 All callers share one batch, and a completion does not depend on the rest of it beyond rounding:
 each request has its own seed and sampling parameters (`sampling.py`). It ends at a stop token,
 which is kept in its ids, at a stop string, at `max_new_tokens`, or at the model's length limit. Its
-log-probs are taken before top-k, top-p and penalties. No completion spans two weight versions.
+log-probs are taken before top-k, top-p and penalties and, for a rollout, after the temperature.
+No completion spans two weight versions.
 """
 
 import asyncio
@@ -44,7 +45,6 @@ from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
-
 Deliver = Callable[[tuple[int, Sample]], object]
 
 
@@ -53,7 +53,7 @@ class PromptTooLong(UserError):
 
 
 class _Running(NamedTuple):
-    index: int  # among the requests of its call
+    request_index: int  # within its call
     detokenizer: Detokenizer
     deliver: Deliver
 

@@ -1,19 +1,32 @@
-"""A pool of subprocesses for users' functions, so that a hang or a crash spares the trainer."""
+"""A pool of subprocesses for users' functions, so that a hang or a crash spares the trainer.
 
+    pool                             worker
+    (functions, timeout)    -->      loads them
+                            <--      None, or a UserError
+    a Call                  -->      runs it
+                            <--      its result, a CallFailure or a UserError
+
+After a timeout or a crash the worker exits, and leaves its stack trace in a file that the pool
+reads. A worker runs this module, which imports little so that it starts quickly.
+"""
+
+import faulthandler
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from queue import LifoQueue
 from typing import Any, Protocol
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.calls import Call, CallFailure, Loadable
+from raytune_llm.rewards.calls import Call, CallFailure, InvalidFunction, Loadable
+from raytune_llm.user_code import users_traceback
 
 _LOAD_TIMEOUT_SECONDS = 600
 
@@ -56,7 +69,7 @@ class FunctionPool:
 
 
 class _Worker:
-    """The pool's handle on one process that runs `rewards/worker.py`."""
+    """The pool's handle on one worker process."""
 
     def __init__(self, functions: Mapping[str, Loadable], timeout: float) -> None:
         self._functions, self._timeout = functions, timeout
@@ -83,7 +96,7 @@ class _Worker:
         descriptors = child_end.fileno(), self._crash_log.fileno()
         with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-um", "raytune_llm.rewards.worker", *map(str, descriptors)],
+                [sys.executable, "-um", "raytune_llm.rewards.pool", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -113,3 +126,38 @@ class _Worker:
 
 def _is_user_frame(line: str) -> bool:
     return line.startswith("  File") and not ("raytune_llm/rewards" in line or "runpy" in line)
+
+
+def _worker_main(descriptor: int, crash_log: int) -> None:
+    """Serves calls until the pool closes the pipe. Both arguments are file descriptors."""
+    os.set_inheritable(descriptor, False)
+    faulthandler.enable(crash_log)
+    with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
+        loadables: Mapping[str, Loadable]
+        loadables, timeout = connection.recv()
+        try:
+            functions = {name: each.get() for name, each in loadables.items()}
+        except UserError as error:
+            return connection.send(error)
+        connection.send(None)
+        while call := connection.recv():
+            # This timer fires even while a function holds the GIL, or after the pool has died.
+            faulthandler.dump_traceback_later(timeout, exit=True, file=crash_log)
+            result = _run_call(call, functions[call.function], str(loadables[call.function]))
+            faulthandler.cancel_dump_traceback_later()
+            connection.send(result)
+
+
+def _run_call(call: Call, function: Callable[..., Any], name: str) -> Any:
+    """Returns errors instead of raising them: a UserError ends the run, a CallFailure does not."""
+    try:
+        return call.run(function)
+    except InvalidFunction as error:
+        return UserError(f"{name} {error}.")
+    except (Exception, SystemExit) as error:
+        return CallFailure(f"{name} failed.\n{users_traceback(error)}")
+
+
+if __name__ == "__main__":
+    _worker_main(*map(int, sys.argv[1:]))
+    os.killpg(os.getpid(), signal.SIGKILL)  # including any children of the functions

@@ -32,7 +32,6 @@ from raytune_llm.training.services import Services
 
 log = logging.getLogger(__name__)
 
-
 RETRIES = 3
 _REPLICA_LOST = "The replica that was answering was lost. Ask again."
 
