@@ -106,7 +106,9 @@ def lora(seed):
     return peft.get_peft_model(model, peft.LoraConfig(**config))
 
 
-@pytest.mark.parametrize("architecture", [a for a in tiny.FLAT_ARCHITECTURES if a not in MIXTURES])
+@pytest.mark.parametrize(
+    "architecture", [a for a in tiny.PACKED_ARCHITECTURES if a not in MIXTURES]
+)
 def test_a_shrinking_batch_has_the_models_own_log_probs(graphed, architecture):
     """Where there is a sliding window, the contexts start on both sides of its length."""
     sampler = graphed(tiny.make_model(architecture))

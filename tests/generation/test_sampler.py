@@ -32,13 +32,13 @@ def step_sizes_of(sampler):
     return sizes
 
 
-@pytest.mark.parametrize("architecture", [*tiny.FLAT_ARCHITECTURES, *tiny.PLAIN_ARCHITECTURES])
+@pytest.mark.parametrize("architecture", [*tiny.PACKED_ARCHITECTURES, *tiny.PADDED_ARCHITECTURES])
 def test_log_probs_are_the_models_own_after_temperature_and_before_truncation(architecture):
     """The long prompt is prefilled in chunks, while the others are already decoding."""
     model, served = tiny.make_model(architecture), tiny.make_model(architecture)
     served.generation_config.repetition_penalty = 2.0  # it must not reach the rollouts
     sampler = tiny.sampler_of(served, prefill_chunk_size=90)
-    assert sampler.engine.runner.is_packed == (architecture in tiny.FLAT_ARCHITECTURES)
+    assert sampler.engine.runner.is_packed == (architecture in tiny.PACKED_ARCHITECTURES)
     assert bool(sampler.engine.runner.fused.layers) == (architecture in FUSED)
     settings = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "seed": 1}
     requests = [Request(prompt, 9, **settings) for prompt in [*PROMPTS, ids(270), ids(270)]]

@@ -38,13 +38,13 @@ def log_probs_and_gradient(network, compute):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES | tiny.PLAIN_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.PACKED_ARCHITECTURES | tiny.PADDED_ARCHITECTURES)
 def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architecture, dtype):
     hardware, groups = Hardware.detect(dtype), tiny.random_groups(0, LONG)
     exact = tiny.make_model(architecture).cuda()
     own, ours = (cast(copy.deepcopy(exact), hardware) for _ in range(2))
     model = LanguageModel(ours)
-    assert model.decoder.is_packed == (architecture in tiny.FLAT_ARCHITECTURES)
+    assert model.decoder.is_packed == (architecture in tiny.PACKED_ARCHITECTURES)
 
     expected = log_probs_and_gradient(exact, lambda: tiny.own_scored_log_probs(exact, groups))
     rounded = log_probs_and_gradient(own, lambda: tiny.own_scored_log_probs(own, groups))

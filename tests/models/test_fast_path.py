@@ -51,18 +51,18 @@ def assert_same_as_own_forward(network, *, packed, temperature=1.0, recompute=Fa
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("tune", [lambda network: network, with_lora], ids=["full", "lora"])
-@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.PACKED_ARCHITECTURES)
 def test_log_probs_and_gradients_equal_the_models_own(architecture, tune):
     assert_same_as_own_forward(tune(tiny.make_model(architecture)), packed=True)
 
 
-@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.PACKED_ARCHITECTURES)
 def test_blocks_of_queries_keep_the_equality(architecture, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK", 2)
     assert_same_as_own_forward(tiny.make_model(architecture), packed=True)
 
 
-@pytest.mark.parametrize("architecture", tiny.PLAIN_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.PADDED_ARCHITECTURES)
 def test_alibi_and_recurrent_models_fall_back_to_padded_rows(architecture, caplog):
     assert_same_as_own_forward(tiny.make_model(architecture), packed=False)
     assert f"{architecture} runs on padded rows" in caplog.text

@@ -100,7 +100,7 @@ def test_shifted_attention_equals_its_mask_and_applies_only_in_training():
     assert (shifted - whole).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("architecture", tiny.FLAT_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", tiny.PACKED_ARCHITECTURES)
 def test_a_prefix_that_all_groups_share_is_computed_once(architecture):
     groups = [replace(g, prompt=[*range(20, 29), *g.prompt]) for g in tiny.random_groups(0)]
     network, oracle, lengths = tiny.make_model(architecture), tiny.make_model(architecture), []

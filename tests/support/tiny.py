@@ -45,7 +45,7 @@ _SIZES = {
 }
 _GQA = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 512}
 
-FLAT_ARCHITECTURES = {
+PACKED_ARCHITECTURES = {
     "llama": _GQA,
     "qwen2": _GQA,
     "qwen3": {**_GQA, "head_dim": 16},
@@ -72,7 +72,7 @@ FLAT_ARCHITECTURES = {
         "max_position_embeddings": 131072,
     },
 }
-PLAIN_ARCHITECTURES = {"bloom": {}, "lfm2": {**_GQA, "layer_types": ["conv", "full_attention"]}}
+PADDED_ARCHITECTURES = {"bloom": {}, "lfm2": {**_GQA, "layer_types": ["conv", "full_attention"]}}
 
 
 def make_tokenizer(template=CHATML, adds_bos=False, **special):
@@ -92,7 +92,9 @@ def make_tokenizer(template=CHATML, adds_bos=False, **special):
 
 
 def make_model(architecture="llama", loader=transformers.AutoModelForCausalLM, **changes):
-    settings = _SIZES | (FLAT_ARCHITECTURES | PLAIN_ARCHITECTURES).get(architecture, {}) | changes
+    settings = (
+        _SIZES | (PACKED_ARCHITECTURES | PADDED_ARCHITECTURES).get(architecture, {}) | changes
+    )
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **settings)
     model = loader.from_config(config, attn_implementation="eager").eval()
@@ -166,7 +168,7 @@ def random_groups(seed, shapes=((7, [9]), (12, [4, 11, 1]), (1, [6]), (3, [8, 2]
 
 
 def own_log_probs(model, prompt, ids, temperature=1.0):
-    """The oracle: the model's own forward pass on one plain row."""
+    """The oracle: the model's own forward pass on one unpadded row."""
     row = torch.tensor([prompt + ids], device=model.device)
     logits = model(input_ids=row).logits[0, len(prompt) - 1 : -1].float() / temperature
     return logits.log_softmax(-1).gather(1, row[0, len(prompt) :, None])[:, 0]
