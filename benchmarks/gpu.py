@@ -1,17 +1,19 @@
 """The Ray-free core on one GPU, beside plain transformers with PEFT on padded rows.
 
-    python -m benchmarks.gpu
+    python -m benchmarks.gpu [--model 7B]
 
-Both sides train LoRA of rank 8 on all linear layers of one randomly initialised Llama of 1.2B
-weights, in bfloat16, on the same random rows. A token counts once for each row that holds it.
+Both sides train LoRA on all linear layers of one randomly initialised model, in bfloat16, on the
+same random rows. A token counts once for each row that holds it.
 """
 
 import argparse
+import copy
 import gc
 import random
 import statistics
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import peft
 import torch
@@ -27,10 +29,51 @@ from raytune_llm.models.model import LanguageModel
 from raytune_llm.training.learner import Learner
 
 VOCABULARY = 128_256
-PLAIN_ROWS_PER_PASS = 16
 
 Step = list[Group]
 Update = Callable[[Step], float]
+
+
+class Setup(NamedTuple):
+    config: transformers.PretrainedConfig
+    lora_rank: int
+    workloads: tuple[str, ...]
+    plain_rows: int  # in a micro-batch of the plain side
+    tokens_without_checkpointing: int | None  # in one of ours, if the default would not fit 80 GB
+
+
+SETUPS = {
+    "1.2B": Setup(
+        transformers.LlamaConfig(
+            vocab_size=VOCABULARY,
+            hidden_size=2048,
+            intermediate_size=8192,
+            num_hidden_layers=16,
+            num_attention_heads=32,
+            num_key_value_heads=8,
+            max_position_embeddings=8192,
+            tie_word_embeddings=True,
+        ),
+        lora_rank=8,
+        workloads=("64 rows", "8 prompts x 8 completions"),
+        plain_rows=8,
+        tokens_without_checkpointing=None,
+    ),
+    "7B": Setup(
+        transformers.Qwen2Config(
+            vocab_size=152_064,
+            hidden_size=3584,
+            intermediate_size=18_944,
+            num_hidden_layers=28,
+            num_attention_heads=28,
+            num_key_value_heads=4,
+        ),
+        lora_rank=16,
+        workloads=("4 rows of 4,096",),
+        plain_rows=1,
+        tokens_without_checkpointing=4096,
+    ),
+}
 
 
 def make_steps(workload: str, count: int) -> list[Step]:
@@ -43,34 +86,32 @@ def make_steps(workload: str, count: int) -> list[Step]:
     def group(prompt: int, answer: int, answers: int) -> Group:
         return Group(ids(prompt), [Completion.trained(ids(answer)) for _ in range(answers)])
 
+    def long_row() -> Group:
+        return Group([0], [Completion.trained(rng.choices(range(VOCABULARY), k=4095))])
+
+    if workload == "4 rows of 4,096":
+        return [[long_row() for _ in range(4)] for _ in range(count)]
     if workload == "64 rows":
         return [[group(100, 250, 1) for _ in range(64)] for _ in range(count)]
     return [[group(400, 128, 8) for _ in range(8)] for _ in range(count)]
 
 
-def make_network() -> peft.PeftModel:
+def make_network(setup: Setup = SETUPS["1.2B"]) -> peft.PeftModel:
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=VOCABULARY,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        tie_word_embeddings=True,
-    )
+    config = copy.deepcopy(setup.config)  # our side sets its attention implementation
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return peft.get_peft_model(model, peft.LoraConfig(lora_alpha=16, target_modules="all-linear"))
+    lora = peft.LoraConfig(r=setup.lora_rank, lora_alpha=16, target_modules="all-linear")
+    return peft.get_peft_model(model, lora)
 
 
-def ours(recompute: bool, tokens_per_pass: int | None) -> Update:
-    hardware, model = Hardware.detect(), LanguageModel(make_network())
-    if recompute:
+def ours(setup: Setup, checkpointing: bool) -> Update:
+    hardware, model = Hardware.detect(), LanguageModel(make_network(setup))
+    tokens = None if checkpointing else setup.tokens_without_checkpointing
+    if checkpointing:
         model.enable_gradient_checkpointing()
     optimizer = OptimizerFactory(OptimizerSettings())
-    learner = Learner(model, optimizer, hardware=hardware, micro_batch_tokens=tokens_per_pass)
+    learner = Learner(model, optimizer, hardware=hardware, micro_batch_tokens=tokens)
 
     def update(step: list[Group]) -> float:
         learner.forward_backward(step, sft_loss)
@@ -79,9 +120,9 @@ def ours(recompute: bool, tokens_per_pass: int | None) -> Update:
     return update
 
 
-def plain(recompute: bool) -> Update:
-    network = make_network().train()
-    if recompute:
+def plain(setup: Setup, checkpointing: bool) -> Update:
+    network = make_network(setup).train()
+    if checkpointing:
         network.gradient_checkpointing_enable({"use_reentrant": False})
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, 1e-4, weight_decay=0, fused=True)
@@ -92,8 +133,8 @@ def plain(recompute: bool) -> Update:
     def update(step: Step) -> float:
         rows = [(group.prompt, c.ids) for group in step for c in group.completions]
         scored, total = sum(len(answer) for _, answer in rows), torch.zeros((), device="cuda")
-        for start in range(0, len(rows), PLAIN_ROWS_PER_PASS):
-            part = rows[start : start + PLAIN_ROWS_PER_PASS]
+        for start in range(0, len(rows), setup.plain_rows):
+            part = rows[start : start + setup.plain_rows]
             ids = padded([prompt + answer for prompt, answer in part], -1)
             with torch.autocast("cuda", torch.bfloat16):
                 loss = network(
@@ -131,19 +172,20 @@ def measure(update: Update, steps: list[Step]) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--tokens-per-pass", type=int)
+    parser.add_argument("--model", choices=SETUPS, default="1.2B")
     arguments = parser.parse_args()
+    setup = SETUPS[arguments.model]
 
     print(torch.cuda.get_device_name(), "torch", torch.__version__, end=" ")
     print("transformers", transformers.__version__, "peft", peft.__version__)
     print("| Step | Checkpointing | Tokens/s, ours / plain | Ratio | Peak GiB | First loss |")
-    for workload in ("64 rows", "8 prompts x 8 answers"):
+    for workload in setup.workloads:
         steps = make_steps(workload, arguments.steps)
-        for recompute in (True, False):
-            loss, speed, peak = measure(ours(recompute, arguments.tokens_per_pass), steps)
-            plain_loss, plain_speed, plain_peak = measure(plain(recompute), steps)
+        for checkpointing in (True, False):
+            loss, speed, peak = measure(ours(setup, checkpointing), steps)
+            plain_loss, plain_speed, plain_peak = measure(plain(setup, checkpointing), steps)
             print(
-                f"| {workload} | {'on' if recompute else 'off'} "
+                f"| {workload} | {'on' if checkpointing else 'off'} "
                 f"| {speed:,.0f} / {plain_speed:,.0f} | {speed / plain_speed:.1f} "
                 f"| {peak:.1f} / {plain_peak:.1f} | {loss:.4f} / {plain_loss:.4f} |",
                 flush=True,
