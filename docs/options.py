@@ -21,8 +21,9 @@ A command takes `[CONFIG.yaml|.json] [--key value ...]`, and flags win over the 
 `a b`. A dotted key sets one leaf: `--deployments.policy.num_replicas 2`.
 
 An unknown key, a key of another stage and a key given twice in a file or among the flags are \
-errors. A key that another one makes idle gets a warning. `bf16: true` and `fp16: true` set \
-`torch_dtype`. [Other tools' spellings](migrating.md) are translated.
+errors. A key that another one leaves without effect gets a warning. \
+`bf16: true` and `fp16: true` set `torch_dtype`. \
+[Other tools' keys](migrating.md) are translated.
 
 `stage` is `pt`, `sft` (the default), `rm`, `dpo`, `kto`, `orpo`, `simpo`, `cpo`, `ppo`, `grpo` or \
 `gkd`. `chat` takes the keys of `serve`, and `sweep` those of `train`.

@@ -8,17 +8,21 @@ A `check_*` function raises UserError for options that contradict each other, an
 are set to no effect.
 """
 
+import difflib
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, asdict, field, fields
 from importlib.util import find_spec
 from typing import Any, Literal, get_args, get_origin
 
+from raytune_llm.config.syntax import shown_key
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Unused = dict[str, str]  # the options that have no effect, each with the reason
+
+_MAX_REPORTED = 20  # unknown keys in one error
 
 
 def option(
@@ -93,3 +97,29 @@ def require_package(module: str, needed_by: str, extra: str) -> None:
         raise UserError(
             f"{needed_by} needs the package {module}. Run: pip install 'raytune-llm[{extra}]'"
         )
+
+
+def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
+    """Raises UserError for keys that do not exist, suggesting the nearest valid one for each."""
+    unknown = [shown_key(key) for key in given if key not in valid]
+    lines = [
+        f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
+        for key in unknown[:_MAX_REPORTED]
+    ]
+    if len(unknown) > _MAX_REPORTED:
+        lines.append(f"And {len(unknown) - _MAX_REPORTED} more are unknown.")
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def _nearest(key: str, valid: Collection[str]) -> str:
+    # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
+    initials = [
+        name for name in sorted(valid) if key == "".join(word[0] for word in name.split("_"))
+    ]
+    return (
+        difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
+        or initials
+        or [name for name in valid if key in name]
+        or difflib.get_close_matches(key, valid, n=1, cutoff=0)
+    )[0]

@@ -1,9 +1,8 @@
 """Turning flat, untyped keys into typed sections, with errors that name the key."""
 
-import difflib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import MISSING, Field, fields, is_dataclass
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -12,11 +11,11 @@ import pydantic
 
 from raytune_llm.config.commands import COMMANDS
 from raytune_llm.config.inputs import Keys, merge
-from raytune_llm.config.option import choices_of, options_of
+from raytune_llm.config.option import choices_of, options_of, refuse_unknown
 from raytune_llm.config.peers.renames import RENAMES, RENAMES_OUTSIDE_TRAINING, VALUES
 from raytune_llm.config.rewards import BUILT_IN_REWARDS
 from raytune_llm.config.stages import STAGES
-from raytune_llm.config.syntax import is_null, parse_yaml, shown, shown_key
+from raytune_llm.config.syntax import is_null, parse_yaml, shown
 from raytune_llm.config.zero import PRESETS
 from raytune_llm.errors import UserError
 
@@ -39,9 +38,6 @@ _IS_CHOICE: dict[str, Callable[[str], bool]] = {
     "template": lambda name: not name.endswith((".jinja", ".jinja2", ".j2")),
 }
 _OUR_NAME = {key: rename.ours for key, rename in (RENAMES | RENAMES_OUTSIDE_TRAINING).items()}
-
-
-_MAX_REPORTED = 20
 
 
 def parse(config: Any, keys: Mapping[str, Any]) -> Any:
@@ -139,29 +135,3 @@ def as_choice(key: str, value: Any) -> Any:
 def with_choices(layers: Iterable[Mapping[str, Any]]) -> list[Keys]:
     """Applies `as_choice` to the layers. It precedes the peers' rules, which compare values."""
     return [{key: as_choice(key, value) for key, value in merge(each).items()} for each in layers]
-
-
-def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
-    """Raises UserError for keys that do not exist, suggesting the nearest valid one for each."""
-    unknown = [shown_key(key) for key in given if key not in valid]
-    lines = [
-        f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
-        for key in unknown[:_MAX_REPORTED]
-    ]
-    if len(unknown) > _MAX_REPORTED:
-        lines.append(f"And {len(unknown) - _MAX_REPORTED} more are unknown.")
-    if lines:
-        raise UserError("\n".join(lines))
-
-
-def _nearest(key: str, valid: Collection[str]) -> str:
-    # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
-    initials = [
-        name for name in sorted(valid) if key == "".join(word[0] for word in name.split("_"))
-    ]
-    return (
-        difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
-        or initials
-        or [name for name in valid if key in name]
-        or difflib.get_close_matches(key, valid, n=1, cutoff=0)
-    )[0]

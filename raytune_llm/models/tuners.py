@@ -13,7 +13,7 @@ import yaml
 from peft.utils import constants
 
 from raytune_llm.config.model import TuningSettings
-from raytune_llm.config.parse import refuse_unknown
+from raytune_llm.config.option import refuse_unknown
 from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import look_up

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from raytune_llm.config.option import options_of
-from raytune_llm.config.parse import as_choice, as_list, as_mapping, refuse_unknown
+from raytune_llm.config.option import options_of, refuse_unknown
+from raytune_llm.config.parse import as_choice, as_list, as_mapping
 from raytune_llm.config.syntax import shown
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError

@@ -102,7 +102,7 @@ options:
   # The optimiser and batches
   learning_rate: 峰值学习率（默认适配器 1e-4，其他 1e-5）。
   lr_scheduler_type: 学习率的变化方式。
-  lr_scheduler_kwargs: "该调度的参数，如 {min_lr_rate: 0.1}。"
+  lr_scheduler_kwargs: "学习率调度的参数，如 {min_lr_rate: 0.1}。"
   warmup_steps: 预热步数；小于 1 为比例。
   weight_decay: 解耦的权重衰减；不作用于偏置和归一化层。
   max_grad_norm: 梯度裁剪的范数；0 为不裁剪。
@@ -193,23 +193,23 @@ options:
   cpo_alpha: 全部优选词元交叉熵的权重。
   simpo_gamma: 目标间隔。
   ref_model: 参考模型（默认训练开始时的策略）。
-  ref_model_adapters: 其适配器；未给 ref_model 时加在策略的基座上。
-  ref_model_revision: 其分支、标签或提交。
+  ref_model_adapters: 参考模型的适配器；未给 ref_model 时加在策略的基座上。
+  ref_model_revision: 参考模型的分支、标签或提交。
   ref_model_quantization_bit: 参考模型的量化位数。
   # Rollouts
   max_completion_length: 采样回答最多的词元数。
   async_generate: 训练这一步的同时采样下一步。
-  max_staleness: 此时采样权重最多落后的步数。
-  staleness_weight_cap: 相应修正给单个词元的最大权重。
+  max_staleness: async_generate 下采样权重最多落后的步数。
+  staleness_weight_cap: 修正过时采样权重时，单个词元重要性权重的上限。
   log_completions: 写出 completions.jsonl，并打印部分回答及奖励。
-  num_sample_generations: 一次运行中打印的次数。
+  num_sample_generations: 一次运行中 log_completions 打印的次数。
   server_timeout: 奖励或教师服务不可用时等待的秒数。
   use_vllm: 按 vllm_mode 采样，而不用 Ray Serve。
   vllm_mode: 用已运行的 vLLM 服务，或在训练进程内采样。
-  vllm_server_base_url: 该服务的地址。
-  vllm_server_host: 或其主机。
-  vllm_server_port: 及其端口。
-  vllm_server_timeout: 该服务不可用时等待的秒数。
+  vllm_server_base_url: vLLM 服务的地址。
+  vllm_server_host: vLLM 服务的主机，代替 vllm_server_base_url。
+  vllm_server_port: vllm_server_host 上 vLLM 服务的端口。
+  vllm_server_timeout: vLLM 服务不可用时等待的秒数。
   multi_turn_scheduler: 在各轮之间回复模型的函数，写作 file.py:function。
   max_turns: 模型最多的轮数。
   completion_length_limit_scope: max_completion_length 限制每一轮还是总和。
@@ -221,8 +221,8 @@ options:
   ppo_score_norm: 按迄今全部得分做标准化。
   ppo_whiten_rewards: 把一步的词元奖励缩放到方差为 1。
   critic: 策略上的价值头，或由奖励模型初始化的独立模型。
-  cliprange: 概率比偏离 1 的上限。
-  cliprange_value: 价值在一步内变动的上限。
+  cliprange: 策略损失的裁剪范围（PPO）。
+  cliprange_value: 价值损失的裁剪范围（PPO）。
   vf_coef: 价值损失的权重。
   gamma: 折扣因子。
   lam: GAE 的 lambda。
@@ -238,10 +238,10 @@ options:
   reward_timeout: 奖励函数或调度函数一次调用的秒数上限。
   reward_num_workers: 每个训练进程或副本运行奖励函数和调度函数的进程数。
   cosine_max_len: cosine 奖励终止的长度（默认 max_completion_length）。
-  cosine_min_len_value_correct: 短而正确的回答的奖励。
-  cosine_max_len_value_correct: 长而正确的回答的奖励。
-  cosine_min_len_value_wrong: 短而错误的回答的奖励。
-  cosine_max_len_value_wrong: 长而错误的回答的奖励。
+  cosine_min_len_value_correct: 短而正确的回答的 cosine 奖励。
+  cosine_max_len_value_correct: 长而正确的回答的 cosine 奖励。
+  cosine_min_len_value_wrong: 短而错误的回答的 cosine 奖励。
+  cosine_max_len_value_wrong: 长而错误的回答的 cosine 奖励。
   repetition_n_grams: repetition 统计的连续词数。
   repetition_max_penalty: 全部重复时的奖励。
   soft_max_length: soft_overlong 降到 -1 的长度（默认 max_completion_length）。
@@ -251,7 +251,7 @@ options:
   num_generations_eval: 验证时每个提示的回答数。
   num_iterations: 每步回答的训练遍数。
   generation_batch_size: 一步采样的回答数，为全局批次的整数倍。
-  steps_per_generation: 同上，以微批次计（默认梯度累积步数）。
+  steps_per_generation: 一步采样的微批次数（默认梯度累积步数）。
   dynamic_sample: 替换奖励全部相同的提示。
   max_resample_times: 最多再抽取的批次数。
   loss_type: 策略项的形式及其平均方式。
@@ -271,24 +271,24 @@ options:
   tau_pos: sapo 门控对好回答的陡峭程度。
   tau_neg: sapo 门控对差回答的陡峭程度。
   fipo_decay_rate: fipo 未来项的半衰期，以词元计。
-  fipo_clip_range: 其权重偏离 1 的上限；0 为不限。
-  fipo_clip_high_only: 该权重不低于 1。
+  fipo_clip_range: fipo 影响权重偏离 1 的上限；0 为不限。
+  fipo_clip_high_only: fipo 影响权重不低于 1。
   fipo_safety_threshold: 概率比超过此值时，差词元的权重限于 0.8 至 1。
   real_tau: real 得分的温度。
   vespo_k_pos: vespo 权重对好回答的幂次。
-  vespo_lambda_pos: 其衰减率。
+  vespo_lambda_pos: vespo 权重对好回答的衰减率。
   vespo_k_neg: vespo 权重对差回答的幂次。
-  vespo_lambda_neg: 其衰减率。
+  vespo_lambda_neg: vespo 权重对差回答的衰减率。
   # Distillation
   teacher_model: 词表相同的教师模型（gkd 默认为学生自身）。
-  teacher_adapters: 其适配器，按顺序。
-  teacher_model_revision: 其分支、标签或提交。
+  teacher_adapters: 教师模型的适配器，按顺序。
+  teacher_model_revision: 教师模型的分支、标签或提交。
   teacher_model_server: 改用教师服务的 URL，或带 url 和 tags 的列表。
-  teacher_tag_key: 查找这些标签的列。
+  teacher_tag_key: 按标签为样本选择教师服务的列。
   lmbda: 一步用学生自己的回答训练的概率。
   GkdSettings.beta: 0 为 KL(教师 || 学生)，1 为 KL(学生 || 教师)。
   sft_alpha: 加入的样本回答交叉熵的权重。
-  seq_kd: 其余各步用教师的回答训练。
+  seq_kd: 不用学生回答的各步改用教师的回答训练。
   gkd_logits_topk: 只比较教师概率最大的这么多个词元。
   # eval
   task: mmlu、ceval、cmmlu，或自己的选择题文件或目录。

@@ -70,7 +70,7 @@ def test_grpo_samples_at_the_temperature_that_a_teacher_server_scores_at(caplog)
     assert load_train_config(REQUIRED, keys).rollout.temperature == 1 and not caplog.text
 
 
-def test_the_default_rate_follows_the_kind_of_tuning():
+def test_the_default_learning_rate_follows_the_kind_of_tuning():
     assert from_flags().optimizer.learning_rate == 1e-4
     assert from_flags("--finetuning_type", "full").optimizer.learning_rate == 1e-5
 

@@ -111,7 +111,7 @@ def test_deep_nesting_in_a_flag_or_a_named_file_is_refused(tmp_path):
     assert "must be a URL" in refusal("--stage", "gkd", "--teacher_model_server", BRACKETS)
 
 
-def test_a_long_value_or_key_is_cut_in_its_error():
+def test_a_long_value_or_key_is_shortened_in_its_error():
     assert "`seed` cannot be 'xxx" in refusal("--seed", "x" * 10**5)
     assert "Unknown option `xxx" in refusal("--" + "x" * 10**5, "1")
 

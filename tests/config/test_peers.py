@@ -1,4 +1,4 @@
-"""The keys of LLaMA-Factory and ms-swift: each works, is reported as idle, or is refused."""
+"""The keys of LLaMA-Factory and ms-swift: each works, is ignored, or is refused."""
 
 import json
 import logging
@@ -267,7 +267,7 @@ def test_an_option_works(context, key, value, after, caplog):
 
 
 @pytest.mark.parametrize(("context", "key", "value", "_"), list(cases(IGNORED)))
-def test_an_option_is_reported_as_idle(context, key, value, _, caplog):
+def test_an_option_is_reported_as_having_no_effect(context, key, value, _, caplog):
     assert load_in(context, {key: value}) == load_in(context, {})
     assert f"`{key}` has no effect, because" in caplog.text
 
@@ -358,7 +358,7 @@ def test_flags_win_however_either_is_spelled(file, flags, expected):
     assert_has(train(file, flags), expected)
 
 
-def test_an_idle_switch_does_not_take_the_next_assignment_for_its_value():
+def test_an_ignored_switch_does_not_take_the_next_assignment_for_its_value():
     assert read_arguments(["--plot_loss", "seed=1"])[1] == {"plot_loss": True, "seed": "1"}
     assert read_arguments(["--export_dir", "seed=1"])[1] == {"export_dir": "seed=1"}
 
@@ -549,7 +549,7 @@ def test_a_default_that_differs_is_told_unless_the_key_is_set(caplog):
     assert "kl_coef is 0.05 here, and 0.2 in LLaMA-Factory" in caplog.text
 
 
-def test_a_sweep_gets_our_spelling_and_keeps_the_loss_as_a_key():
+def test_a_sweep_gets_our_key_names_and_keeps_the_loss_as_a_key():
     keys = load.merged_keys([assigned("rlhf_type=dpo model=m loss_type=simpo eval_steps=5")])
     assert keys == assigned("stage=dpo model_name_or_path=m pref_loss=simpo eval_steps=5")
 
@@ -593,7 +593,7 @@ def test_a_sweep_gets_our_spelling_and_keeps_the_loss_as_a_key():
         ),
     ],
 )
-def test_the_other_commands_take_the_peers_spellings(loader, given, expected):
+def test_the_other_commands_take_the_peers_key_names(loader, given, expected):
     assert_has(loader(assigned(given)), expected)
 
 

@@ -57,7 +57,7 @@ def test_the_format_of_a_users_own_template_is_learnt(template_of, jinja):
         ),
     ],
 )
-def test_any_cut_into_pieces_reads_alike_and_unsound_calls_stay_text(
+def test_any_chunking_parses_alike_and_malformed_calls_stay_text(
     template_of, text, reasoning, content, calls
 ):
     format, rng = find_reply_format(template_of(template=AS_JSON)), random.Random(0)

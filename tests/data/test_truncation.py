@@ -32,7 +32,7 @@ def bare(template_of):
         (("abcdefghijkl", "12"), "split", 1, ["ijkl:[12</s>]"]),
     ],
 )
-def test_a_cut_conversation(bare, texts, strategy, reserved, expected):
+def test_a_truncated_conversation(bare, texts, strategy, reserved, expected):
     limits = {"cutoff_len": 10, "truncation_strategy": strategy, "reserved_label_len": reserved}
     examples, _ = encode_row(bare, {"messages": turns(*texts)}, **limits)
     assert [text for example in examples for text in marked(bare, example)] == expected
@@ -46,7 +46,7 @@ def test_a_cut_conversation(bare, texts, strategy, reserved, expected):
         ("left", ["<s>[fg</s>]"]),
     ],
 )
-def test_a_cut_text(bare, strategy, expected):
+def test_a_truncated_text(bare, strategy, expected):
     examples, _ = encode_row(bare, {"text": "abcdefg"}, cutoff_len=4, truncation_strategy=strategy)
     assert [text for example in examples for text in marked(bare, example)] == expected
 
@@ -58,20 +58,20 @@ def test_a_cut_text(bare, strategy, expected):
         ("left", ["<s>cd:[12345</s>]", "<s>cd:[xyzwxy]"]),
     ],
 )
-def test_a_cut_pair_keeps_one_prompt(bare, strategy, expected):
+def test_a_truncated_pair_keeps_one_prompt(bare, strategy, expected):
     row = {"prompt": "abcd", "chosen": "12345", "rejected": "xyzw" * 9}
     found = encode(bare, row, "pair", cutoff_len=10, truncation_strategy=strategy)
     assert marked(bare, found) == expected
 
 
-def test_sides_that_a_cut_makes_equal_are_dropped(bare):
+def test_sides_that_truncation_makes_equal_are_dropped(bare):
     row = {"prompt": "q", "chosen": "same start, yes", "rejected": "same start, no"}
     with pytest.raises(BadRow, match="equal sides after the cut"):
         encode(bare, row, "pair", cutoff_len=10, truncation_strategy="right")
 
 
 @pytest.mark.parametrize(("strategy", "kept"), [("right", "<s>abc:"), ("left", "<s>efg:")])
-def test_a_cut_prompt_still_asks_for_the_answer(bare, strategy, kept):
+def test_a_truncated_prompt_still_asks_for_the_answer(bare, strategy, kept):
     found = encode(
         bare, {"prompt": "abcdefg"}, "prompt", cutoff_len=5, truncation_strategy=strategy
     )
@@ -79,7 +79,7 @@ def test_a_cut_prompt_still_asks_for_the_answer(bare, strategy, kept):
 
 
 @pytest.mark.parametrize("strategy", ["left", "right", "split"])
-def test_any_cut_fits_trains_something_and_stops_only_where_an_answer_ends(template, strategy):
+def test_any_truncation_fits_trains_something_and_stops_only_at_an_answers_end(template, strategy):
     rng, (full_stop,) = random.Random(0), template.encode(".")
     for _ in range(300):
         limit = rng.randint(2, 90)

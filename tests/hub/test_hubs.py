@@ -98,10 +98,11 @@ def test_a_gated_or_missing_model_is_named(hub, stage_keys, model_folder):
 
 
 @pytest.mark.slow
-def test_an_export_is_pushed_whole_and_replaces_earlier_shards(hub, train, tmp_path):
+def test_a_hub_adapter_is_exported_with_its_base_and_pushed_over_old_shards(hub, train, tmp_path):
+    hub.publish("me/adapter", "main", folder := train("sft"))
     theirs = {"notes.txt": b"x", "model_backup.safetensors": b"y"}
     hub.repos["me/tuned", "main"] = {"model-00009-of-00009.safetensors": b"old"} | theirs
-    keys = {"model_name_or_path": train("sft"), "export_dir": tmp_path / "out"}
+    keys = {"model_name_or_path": "me/adapter", "export_dir": tmp_path / "out"}
     keys |= {"push_to_hub": True, "hub_model_id": "me/tuned"}
     refused = command(hub, "export", hf_hub_token="hf_wrong", **keys)
     assert refused.returncode == 2 and "a token that may write" in refused.stderr
@@ -112,14 +113,6 @@ def test_an_export_is_pushed_whole_and_replaces_earlier_shards(hub, train, tmp_p
     written = {file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()}
     assert hub.repos["me/tuned", "main"] == written | theirs
     assert hub.private == {"me/tuned"}
-
-
-@pytest.mark.slow
-def test_an_adapter_on_the_hub_brings_its_base(hub, train, tmp_path):
-    folder = train("sft")
-    hub.publish("me/adapter", "main", folder)
-    done = command(hub, "export", model_name_or_path="me/adapter", export_dir=tmp_path / "out")
-    assert done.returncode == 0, done.stderr
     torch.testing.assert_close(
         logits(reloaded(tmp_path / "out")), logits(reloaded(folder)), atol=1e-4, rtol=0
     )

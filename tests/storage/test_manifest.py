@@ -200,7 +200,7 @@ def test_a_link_where_a_run_writes_is_refused(train, stopped, tmp_path, name):
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])
-def test_no_lock_log_or_draft_is_written_through_a_link(tmp_path, link):
+def test_no_lock_log_or_partial_file_is_written_through_a_link(tmp_path, link):
     plant(tmp_path, ["theirs", "run/other"])
     folder = Location(str(tmp_path / "run"))
     for name in (
@@ -287,7 +287,7 @@ def test_a_full_disk_is_one_line_in_each_library_and_blocks_no_rerun(train, tmp_
         assert len(curve(train("sft", name))) == 3
 
 
-def test_a_killed_runs_draft_blocks_no_rerun(train, tmp_path):
+def test_a_killed_runs_staging_folder_blocks_no_rerun(train, tmp_path):
     plant(tmp_path / "run", [".run.json.partial"])
     assert not list(train("sft").glob(".*.partial"))
 
