@@ -16,7 +16,7 @@ from raytune_llm.storage.lock import LOCK_FILE
 from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
-from raytune_llm.training.resuming import OVERWRITE_ADVICE, changed_settings, is_same_data
+from raytune_llm.training.resuming import OVERWRITE_ADVICE, changed_settings, must_start_over
 from raytune_llm.training.run_folder import RAY_LOG, RunFolder, as_json, as_stored
 
 SWEEP_FILE, TABLE_FILE, REPORT_FILE = "sweep.json", "trials.csv", "report.html"
@@ -71,7 +71,7 @@ class SweepState:
         self.trials: list[Trial] = []
         self.is_finished = False
         self._identity, self._space = identity, space
-        self._overwrites = self._must_clear = False
+        self._must_clear = False
         # The data's digests, the template's date and the held-out split, shared by all trials.
         self.data_record: dict[str, Any] | None = None
         self._started = time.monotonic()
@@ -108,7 +108,6 @@ class SweepState:
 
     def open(self, overwrites: bool) -> None:
         """Loads the stored sweep. An unfinished, unchanged one resumes, even with `overwrites`."""
-        self._overwrites = overwrites
         names = set(self.folder.contents()) - {LOCK_FILE, RAY_LOG, _MANIFEST_FILE}
         if SWEEP_FILE not in names:
             if names and (not overwrites or names & {*_RESULTS, BEST_FOLDER, _TRIALS}):
@@ -137,11 +136,8 @@ class SweepState:
 
         Call it once the data has been read: a sweep that cannot start must not delete another.
         """
-        if self.data_record and not is_same_data(self._row_counts() | self.data_record, job, plan):
-            if not self._overwrites:
-                raise UserError(
-                    f"The data has changed since the sweep in {self.folder}. {OVERWRITE_ADVICE}"
-                )
+        stored = self.data_record and self._row_counts() | self.data_record
+        if stored and must_start_over(stored, job, plan, f"the sweep in {self.folder}"):
             self.trials, self._started, self._must_clear = [], time.monotonic(), True
             plan = replace(plan, held_out_by="tokens")
         self.data_record = {"format_version": FORMAT_VERSION, **plan.data_record()}

@@ -288,6 +288,8 @@ def test_overwriting_resumes_an_unfinished_sweep_unless_its_data_has_changed(swe
     assert (swept(trials=1, **keys), swept(**keys)) == ([1], [2])
     assert swept(trials=1, **keys) == [1]  # it had finished
     tiny.write_rows(file, tiny.sft_rows(12))
+    with pytest.raises(UserError, match="The data has changed since the sweep in"):
+        swept(**keys | {"overwrite_output_dir": False})
     assert swept(**keys) == [1, 2]
 
 
