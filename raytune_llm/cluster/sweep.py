@@ -99,10 +99,8 @@ def _max_concurrent_trials(sweep: Sweep, placement: Placement, capacity: Capacit
 def _run_tuner(sweep: Sweep, searcher: "SweepSearcher", stack: ExitStack) -> None:
     stack.enter_context(environment(_TUNE_ENV))
     storage = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-    # A trial's driver runs on the node of the sweep's driver, and reserves nothing else.
-    on_this_node = {f"node:{ray.util.get_node_ip_address()}": 0.001}
     tuner = tune.Tuner(
-        tune.with_resources(TrialTrainable, tune.PlacementGroupFactory([on_this_node])),
+        TrialTrainable,
         tune_config=tune.TuneConfig(
             search_alg=searcher.limiter,
             scheduler=_asha(sweep) if sweep.uses_asha else None,

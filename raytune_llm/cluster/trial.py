@@ -46,6 +46,11 @@ class TrialSpec(NamedTuple):
 class TrialTrainable(tune.Trainable):
     """Tune reuses the actor for the next trial, and with it the event queue and the warm worker."""
 
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> tune.PlacementGroupFactory:
+        """Called on the sweep's driver: a trial's driver runs on that node, and holds no CPU."""
+        return tune.PlacementGroupFactory([{f"node:{ray.util.get_node_ip_address()}": 0.001}])
+
     def setup(self, config: dict[str, Any]) -> None:
         self._queue = EventQueue()
         self._worker: WarmWorkerHandle | None = None

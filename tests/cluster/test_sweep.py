@@ -147,9 +147,9 @@ def test_a_trial_whose_driver_dies_is_retried_from_its_checkpoint(train, stage_k
         first_step = pool.submit(kill_the_driver)
         sweep = {"space": {"lora_rank": {"grid": [2]}}}
         best = raytune_llm.sweep(**stage_keys["sft"] | keys, sweep=sweep, output_dir=folder)
+    assert tiny.read_log(trial)[0] == first_step.result()  # with its timings: it was not repeated
     (stored,) = json.loads((folder / "sweep.json").read_text())["trials"]
     assert (stored["status"], stored["losses"]) == ("finished", 1)
-    assert tiny.read_log(trial)[0] == first_step.result()  # with its timings: it was not repeated
     assert best["eval_loss"] == pytest.approx(last(train("sft", lora_rank=2, **keys)), abs=1e-5)
 
 
