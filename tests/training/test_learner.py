@@ -1,7 +1,12 @@
 """The learner's five verbs, with no job, stage or run folder, against plain torch."""
 
 import copy
+import json
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,3 +195,31 @@ def test_verbs_out_of_order_and_wrong_folders_are_named(tmp_path):
     learner.forward_backward(GROUPS, sft_loss)
     with pytest.raises(UserError, match="Call `optim_step` before `load`"):
         learner.load(tmp_path)
+
+
+@pytest.mark.slow
+def test_two_workers_add_up_calls_under_zero_and_save_what_one_can_load(tmp_path):
+    stages = ["0", "2", "3"]
+    env = os.environ | {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.support.learner_worker", tmp_path, *stages],
+            cwd=Path(__file__).parents[2],
+            env=env | {"RANK": rank, "LOCAL_RANK": rank},
+        )
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(timeout=300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+    network, expected = plain_torch([GROUPS, GROUPS], max_norm=1.0)
+    assert expected["grad_norm"] > 1
+    for stage in stages:
+        for rank in "01":
+            found = json.loads((tmp_path / f"zero{stage}/rank-{rank}.json").read_text())
+            assert found == pytest.approx(expected | {"refusals": 2}, rel=1e-4)
+        (learner := learner_of()).load(tmp_path / f"zero{stage}")
+        assert_same_weights(learner, network, atol=1e-5)
