@@ -78,7 +78,7 @@ def is_embedded() -> bool:
 
 def dashboard_url() -> str:
     """Only the caller of `ray.init` is told it, and that may have been the user."""
-    return f"http://{worker._global_node.webui_url}"  # type: ignore[union-attr]
+    return f"http://{worker._global_node.webui_url}"
 
 
 def is_ray_worker() -> bool:

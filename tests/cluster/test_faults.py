@@ -212,7 +212,6 @@ def test_an_offline_run_outlives_a_stall_its_driver_and_lack_of_memory_and_scale
             assert "Restarting" not in run.ends_with(0)
 
 
-@pytest.mark.exhaustive
 def test_a_folder_that_a_node_does_not_share_is_refused_at_the_start(cluster, stage_keys, tmp_path):
     (private := tmp_path / "private").mkdir()
     keys = {"output_dir": private / "run", "resources_per_worker": {"far": 1}}
@@ -223,7 +222,6 @@ def test_a_folder_that_a_node_does_not_share_is_refused_at_the_start(cluster, st
         raytune_llm.train(**stage_keys["sft"] | keys)
 
 
-@pytest.mark.exhaustive
 def test_a_data_task_that_is_killed_loses_no_row(cluster, stage_keys, tmp_path):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))

@@ -200,7 +200,6 @@ def test_overlapped_grpo_on_serve_equals_one_plain_process(cluster, train, stage
     assert applications() == set()
 
 
-@pytest.mark.exhaustive
 def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_keys, tmp_path):
     keys = {"seq_kd": True, "max_steps": 4, "learning_rate": 1e-3}
     local = {"deployments.policy.local": True, "output_dir": tmp_path / "ray"}
@@ -209,7 +208,6 @@ def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_ke
     assert set(column(tmp_path / "ray", "on_policy")) == {0, 1}
 
 
-@pytest.mark.exhaustive
 def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
     cluster, train, stage_keys, tmp_path, capfd
 ):
@@ -281,7 +279,6 @@ def test_a_mistake_that_a_task_a_worker_or_a_replica_finds_is_shown_as_itself(
     wait_for(lambda: not ray_processes(("ray::RayTrainWorker", "ray::TrainCont")), seconds=60)
 
 
-@pytest.mark.exhaustive
 def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, stage_keys, tmp_path):
     keys = stage_keys["rm"] | {"dataset": stage_keys["sft"]["dataset"], "output_dir": tmp_path}
     keys["cutoff_len"] = 512
@@ -292,7 +289,6 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
     assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 5
 
 
-@pytest.mark.exhaustive
 def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage_keys, tmp_path):
     keys = stage_keys["sft"] | {"val_size": 2, "eval_steps": 1, "output_dir": tmp_path}
     with started([BIN / "raytune-llm", "train", *flags(keys)], without_cluster(cluster)) as process:
@@ -303,7 +299,6 @@ def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage
     assert column(tmp_path, "current_steps")[-1] == 3
 
 
-@pytest.mark.exhaustive
 def test_an_error_on_the_drivers_side_saves_a_checkpoint_and_ends_the_run(
     cluster, stage_keys, tmp_path, monkeypatch
 ):
