@@ -72,6 +72,7 @@ MICRO_BATCHES = {
 RESUMES = {name_of("resumed", *run): run for run in product(TUNINGS, PRESETS)}
 # (dtype, preset, max_grad_norm). ZeRO-1 has an optimiser class of its own for bfloat16.
 SCALED = {name_of("scaled", *run): run for run in product(DTYPES, PRESETS, (0.1, 0))}
+TWO_CALLS = {name_of("two-calls", preset): ("float32", preset, 0.1) for preset in PRESETS}
 LONG_ROPE = {"rope_theta": 1e4, "original_max_position_embeddings": 40, "factor": 4.0}
 LONG_ROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 NEW_TOKEN = {"add_tokens": "lamp", "lora_target": "q_proj"}
@@ -247,8 +248,8 @@ def keys_of(stage_keys, tmp_path_factory):
         elif name in RESUMES:
             tuning, preset = RESUMES[name]
             plain, own = basic("sft", tuning, "float32"), {"deepspeed": preset}
-        elif name in SCALED:
-            dtype, preset, limit = SCALED[name]
+        elif name in SCALED | TWO_CALLS:
+            dtype, preset, limit = (SCALED | TWO_CALLS)[name]
             # With an epsilon this large, Adam's update is in proportion to the gradient.
             plain = basic("sft", "full", dtype) | {"adam_epsilon": 1.0, "learning_rate": 0.1}
             plain, own = plain | {"max_grad_norm": limit, "max_steps": 2}, {"deepspeed": preset}
@@ -315,7 +316,7 @@ def launched(request, tmp_path_factory, keys_of, plain_run):
                 runs.append({"keys": keys | {"output_dir": f"{folder / name}-not"}})
             # One run leaves ZeRO-3 to keep small weights gathered, as it does by default.
             options = {"loss_factor": 16 if name in SCALED else 1, "persists": name == "dpo-zero3"}
-            runs.append({"keys": keys} | options)
+            runs.append({"keys": keys, "in_two_calls": name in TWO_CALLS} | options)
         launch(folder, runs, workers)
     return folders
 
@@ -370,11 +371,13 @@ def test_the_micro_batch_size_does_not_matter(case, found, plain_run):
         *("dpo-zero3", "dpo-full-zero2", "kto-zero3", "nan-zero0", "nan-zero2", "nan-zero3"),
         *("grpo-lora-zero2", "gkd-full-zero3", "ppo-critic-3", "grpo-async-3", "stop-3"),
         *("sft-shared", "sft-shared-3", "dpo-shared", "rm-shared", "gkd-shared"),
-        *("heads-shared", "sinks-shared", "rope-shared"),
+        *("ppo-shared", "heads-shared", "sinks-shared", "rope-shared"),
+        *("mica-3", "bone-3", "tokens-3", "nan-zero2_offload"),
     ],
     on_one=[
         *("galore", "adamw_8bit", "pissa-3", "vera-3", "upcast-3", "rm-freeze-3", "nan-zero1"),
         *("pt-zero2", "orpo-zero3", "cpo-zero2", "simpo-zero3", "dpo-full-zero3"),
+        *("nf4", "ia3-3", "nan-zero3_offload"),
     ],
 )
 def test_other_stages_tuners_and_optimisers_equal_the_plain_engines(case, found, plain_run):
@@ -446,3 +449,10 @@ def test_a_step_scales_the_gradient_before_it_clips(case, found):
     update = max((w - start[n.removeprefix("network.")]).abs().max() for n, w in weights.items())
     atol = float(update) * (1e-3 if is_exact else 2e-2)
     torch.testing.assert_close(master_weights(found), weights, atol=atol, rtol=0)
+
+
+@cases(TWO_CALLS, on_two=["two-calls-zero1", "two-calls-zero2", "two-calls-zero3"])
+def test_two_calls_of_forward_backward_equal_one(case, found, plain_run):
+    assert_same_run(found, plain_run(case.name), 1e-4)
+    weights = master_weights(plain_run(case.name))
+    torch.testing.assert_close(master_weights(found), weights, atol=1e-6, rtol=0)

@@ -15,6 +15,7 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.config.train_config import zero_config
 from raytune_llm.engines.zero import DeepSpeed
 from raytune_llm.training.distributed import Communicator
+from raytune_llm.training.learner import Learner
 from raytune_llm.worker import train_locally
 
 
@@ -39,6 +40,12 @@ class Observed(DeepSpeed):
 
 
 held = []
+forward_backward = Learner.forward_backward
+
+
+def in_two_calls(learner, groups, loss):
+    for part in (groups[:2], groups[2:]):
+        forward_backward(learner, part, loss)
 
 
 def main(runs_file):
@@ -61,7 +68,9 @@ def main(runs_file):
         def adjust(context, backend=backend):
             return replace(context, comm=comm, backend=backend)
 
-        train_locally(config, adjust)
+        calls = in_two_calls if run.get("in_two_calls") else forward_backward
+        with mock.patch.object(Learner, "forward_backward", calls):
+            train_locally(config, adjust)
         dist.barrier()
     if comm.is_rank0:
         names = (Path(run["keys"]["output_dir"]).name for run in runs)
