@@ -83,8 +83,8 @@ def make_steps(workload: str, count: int) -> list[Step]:
         length = min(max(round(rng.lognormvariate(0, 0.6) * median), 4), 4 * median)
         return rng.choices(range(VOCABULARY), k=length)
 
-    def group(prompt: int, answer: int, answers: int) -> Group:
-        return Group(ids(prompt), [Completion.trained(ids(answer)) for _ in range(answers)])
+    def group(prompt: int, completion: int, completions: int) -> Group:
+        return Group(ids(prompt), [Completion.trained(ids(completion)) for _ in range(completions)])
 
     def long_row() -> Group:
         return Group([0], [Completion.trained(rng.choices(range(VOCABULARY), k=4095))])
@@ -132,15 +132,20 @@ def plain(setup: Setup, checkpointing: bool) -> Update:
 
     def update(step: Step) -> float:
         rows = [(group.prompt, c.ids) for group in step for c in group.completions]
-        scored, total = sum(len(answer) for _, answer in rows), torch.zeros((), device="cuda")
+        scored, total = (
+            sum(len(completion) for _, completion in rows),
+            torch.zeros((), device="cuda"),
+        )
         for start in range(0, len(rows), setup.plain_rows):
             part = rows[start : start + setup.plain_rows]
-            ids = padded([prompt + answer for prompt, answer in part], -1)
+            ids = padded([prompt + completion for prompt, completion in part], -1)
             with torch.autocast("cuda", torch.bfloat16):
                 loss = network(
                     input_ids=ids.clamp(min=0),
                     attention_mask=(ids >= 0).long(),
-                    labels=padded([[-100] * len(prompt) + answer for prompt, answer in part], -100),
+                    labels=padded(
+                        [[-100] * len(prompt) + completion for prompt, completion in part], -100
+                    ),
                     num_items_in_batch=scored,
                     use_cache=False,
                 ).loss

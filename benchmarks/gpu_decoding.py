@@ -2,7 +2,7 @@
 
     python -m benchmarks.gpu_decoding
 
-Each side writes greedy answers to the same random prompts, with the Llama and LoRA of
+Each side writes greedy completions to the same random prompts, with the Llama and LoRA of
 `benchmarks.gpu`. The time includes the prompts. A first round, which captures the graphs, is left
 out, and no later round finds its prompts cached.
 """
@@ -66,41 +66,41 @@ def plain() -> Write:
     return write
 
 
-def measure(write: Write, batch: int, prompt: int, answer: int, rounds: int) -> float:
+def measure(write: Write, batch: int, prompt: int, completion: int, rounds: int) -> float:
     """The median of the tokens written in a second."""
     rng, speeds = random.Random(batch), []
     for _ in range(1 + rounds):
         prompts = [rng.choices(range(VOCABULARY), k=prompt) for _ in range(batch)]
         started = time.perf_counter()
-        written = sum(map(len, write(prompts, answer)))
+        written = sum(map(len, write(prompts, completion)))
         speeds.append(written / (time.perf_counter() - started))
-        assert written == batch * answer
+        assert written == batch * completion
     return statistics.median(speeds[1:])
 
 
-def compare(prompt: int, answer: int, rounds: int) -> None:
+def compare(prompt: int, completion: int, rounds: int) -> None:
     print("| Tokens/s at | " + " | ".join(f"{batch} at once" for batch in BATCHES) + " |")
     sides = {
-        "ours, `cuda_graphs`": partial(ours, True, prompt + answer),
-        "ours": partial(ours, False, prompt + answer),
+        "ours, `cuda_graphs`": partial(ours, True, prompt + completion),
+        "ours": partial(ours, False, prompt + completion),
         "`generate`": plain,
     }
     for name, make in sides.items():
         write = make()
-        speeds = [measure(write, batch, prompt, answer, rounds) for batch in BATCHES]
+        speeds = [measure(write, batch, prompt, completion, rounds) for batch in BATCHES]
         print(f"| {name} | " + " | ".join(f"{speed:,.0f}" for speed in speeds) + " |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompt", type=int, default=200)
-    parser.add_argument("--answer", type=int, default=128)
+    parser.add_argument("--completion", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
     print(torch.cuda.get_device_name(), "torch", torch.__version__, end=" ")
     print("transformers", transformers.__version__, "peft", peft.__version__)
-    compare(arguments.prompt, arguments.answer, arguments.rounds)
+    compare(arguments.prompt, arguments.completion, arguments.rounds)
 
 
 if __name__ == "__main__":

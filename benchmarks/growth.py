@@ -49,7 +49,10 @@ def by_group_size(data: Path, scratch: Path, dtype: str) -> Cases:
     work = Training.prepare("grpo", data, scratch, dtype, steps=1)
     for size in (2, 8, 32):
         keys = {"num_generations": size, "global_batch_size": size, "max_steps": 2}
-        yield f"one prompt with {size} answers, bare", replace(work, credit=size, changes=keys).bare
+        yield (
+            f"one prompt with {size} completions, bare",
+            replace(work, credit=size, changes=keys).bare,
+        )
 
 
 def by_workers(data: Path, scratch: Path, dtype: str) -> Cases:

@@ -66,7 +66,7 @@ def main() -> None:
 
     logging.getLogger("raytune_llm").addHandler(logging.NullHandler())
     print(describe_machine("torch", "deepspeed", "bitsandbytes"))
-    print("| Tuning | Tokens a pass | Estimate, GiB | Growth, GiB | Ratio |")
+    print("| Tuning | Tokens a micro-batch | Estimate, GiB | Growth, GiB | Ratio |")
     for way, own in WAYS.items():
         for length in arguments.lengths:
             with tempfile.TemporaryDirectory() as scratch:

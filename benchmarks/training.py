@@ -32,7 +32,7 @@ OUR_KEYS = {
     "ppo": {"max_completion_length": 32, "ppo_epochs": 1},
 }
 # On a CPU, a peer is fastest with little or no padding, and with glibc told to keep freed memory.
-BEST_PASS = {"sft": 1, "dpo": 1, "grpo": 8, "ppo": 4}
+BEST_MICRO_BATCH = {"sft": 1, "dpo": 1, "grpo": 8, "ppo": 4}
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Training:
     stage: str
     dtype: str
     data: Path
-    credit: int  # for the steps after the first: their tokens or, online, their answers
+    credit: int  # for the steps after the first: their tokens or, online, their completions
     reward: dict[str, str] = field(default_factory=dict)
     changes: dict[str, Any] = field(default_factory=dict)  # to our own keys
 
@@ -69,14 +69,14 @@ class Training:
             yield Side("matrix products alone", partial(_product_limit, self.dtype), ours)
 
     def _variants(self, peer: str) -> Iterator[tuple[str, dict[str, Any], dict[str, str]]]:
-        whole, best = SEQUENCES_PER_STEP[self.stage], BEST_PASS[self.stage]
-        yield "", _in_passes(whole, 1), {}
+        whole, best = SEQUENCES_PER_STEP[self.stage], BEST_MICRO_BATCH[self.stage]
+        yield "", _accumulated(whole, 1), {}
         if (peer, self.stage) == ("TRL", "sft"):
-            yield ", unpadded", _in_passes(1, whole), {}
+            yield ", unpadded", _accumulated(1, whole), {}
             # Three packed rows hold about as many tokens as a step of the others.
-            yield " at its best", _in_passes(1, 3) | {"packing": True}, KEEP_MEMORY
+            yield " at its best", _accumulated(1, 3) | {"packing": True}, KEEP_MEMORY
         else:
-            yield " at its best", _in_passes(best, whole // best), KEEP_MEMORY
+            yield " at its best", _accumulated(best, whole // best), KEEP_MEMORY
 
     def _our_keys(self, folder: Path) -> dict[str, Any]:
         keys = {
@@ -121,7 +121,7 @@ class Training:
         peak = run_for_peak_gib(command, folder.with_suffix(".log"), os.environ | env, note_steps)
         first, *others = map(json.loads, log.read_text().splitlines())
         credit = sum(step.get("packed_tokens", 0) for step in others) or self.credit
-        unit = "tokens/s" if self.stage in ("sft", "dpo") else "answers/s"
+        unit = "tokens/s" if self.stage in ("sft", "dpo") else "completions/s"
         first_seconds = first.get("seconds") or first["tokens"] / first["tokens_per_second"]
         figures = {
             unit: credit / (ends[-1] - ends[0]),
@@ -132,8 +132,8 @@ class Training:
         return figures | ({"first loss": first["loss"]} if is_comparable else {})
 
 
-def _in_passes(size: int, passes: int) -> dict[str, int]:
-    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": passes}
+def _accumulated(size: int, micro_batches: int) -> dict[str, int]:
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": micro_batches}
 
 
 def _python(home: str | None) -> Path:
