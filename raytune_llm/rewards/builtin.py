@@ -1,9 +1,11 @@
 """The built-in rewards. They are called in the same way as a user's function."""
 
+import json
 import math
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -11,14 +13,12 @@ from typing import Any
 import regex
 
 from raytune_llm.config.rewards import RewardSettings
-from raytune_llm.data.rows.columns import Columns
 from raytune_llm.rewards.calls import InvalidFunction
 from raytune_llm.rewards.grading import grade
 
-_VERL_COLUMN = "reward_model.ground_truth"
 # In order of preference. `solution` is last, since it is often worked out in prose.
 _ANSWER_COLUMNS = (
-    *("ground_truth", _VERL_COLUMN, "reward_model"),
+    *("ground_truth", "reward_model.ground_truth", "reward_model"),
     *("answer", "final_answer", "expected_answer", "solution"),
 )
 _SYLLABIC = r"\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Tibetan}"
@@ -116,16 +116,21 @@ def _gold_answers(columns: dict[str, Any], count: int) -> list[Any]:
             raise InvalidFunction(
                 f"needs `{name}` as a list, with an item for each of {count} completions"
             )
-    if "reward_model" in found:  # read as `--columns.solution reward_model.ground_truth` would
-        verl = Columns().renamed({"solution": _VERL_COLUMN})
-        nested = (verl.nested({"reward_model": cell}) for cell in found["reward_model"])
-        found["reward_model"] = [each.get(_VERL_COLUMN) for each in nested]
+    if "reward_model" in found:
+        found["reward_model"] = list(map(_ground_truth, found["reward_model"]))
     answers = [next(filter(_is_filled, row), None) for row in zip(*found.values(), strict=True)]
     if any(isinstance(answer, dict) for answer in answers):
         raise InvalidFunction(
             "cannot read an object as an answer. Name its field, as --columns.solution a.b"
         )
     return answers
+
+
+def _ground_truth(cell: Any) -> Any:
+    """The gold answer in verl's `reward_model` column, which a CSV file holds as JSON."""
+    with suppress(TypeError, ValueError):
+        cell = json.loads(cell)
+    return cell.get("ground_truth") if isinstance(cell, dict) else None
 
 
 def _is_filled(cell: Any) -> bool:

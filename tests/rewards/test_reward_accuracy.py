@@ -188,6 +188,8 @@ def test_the_right_answer_is_taken_from_the_likeliest_column_that_is_filled():
     for columns in (
         {"reward_model": verls},
         {"reward_model": json.dumps(verls)},
+        {"reward_model": verls | {1: "a key that is not text"}},
+        {"reward_model": {1: "9"}, "answer": "34"},
         {"reward_model.ground_truth": "34", "solution": "9"},
         {"Solution": "9", "Answer": "34"},
         {"solution": "34", "answer": " ", "ground_truth": float("nan"), "reward_model": None},
