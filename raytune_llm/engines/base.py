@@ -53,12 +53,12 @@ class Engine(ABC):
 
     # The weights that the model computes with.
 
-    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each trainable weight, in the dtype that the model computes with it. Do not change them.
+    def whole_weights(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+        """Each trainable weight whose name starts with `prefix`, in its compute dtype. Read only.
 
         They are gathered one by one, so even a worker that wants none must exhaust the iterator.
         """
-        return ((name, weight.detach()) for name, weight in self._weights.items())
+        return ((n, weight.detach()) for n, weight in self._weights.items() if n.startswith(prefix))
 
     def snapshot(self) -> Snapshot:
         """A copy of this worker's part of the trainable weights, for `swapped`."""

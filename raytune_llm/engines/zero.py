@@ -163,8 +163,10 @@ class _ShardedEngine(Engine):
         finally:
             wrapper.clip_grad = limit
 
-    def whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def whole_weights(self, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
         for name, weight in self._weights.items():
+            if not name.startswith(prefix):
+                continue
             used = self._copies.trained.get(name, weight)
             yield (
                 name,

@@ -19,6 +19,8 @@ from raytune_llm.models.sequence_parallel import SequenceParallelGroup
 
 Weights = Mapping[str, Tensor]
 
+NETWORK = "network."  # starts the names of a `Model`'s weights that belong to its network
+
 
 class Outputs(NamedTuple):
     """A model fills in the fields that it has. All but `states` are in fp32."""
@@ -113,8 +115,9 @@ def _orthogonality_penalty(network: Network) -> Tensor:
 
 def network_weights(weights: Weights) -> dict[str, Tensor]:
     """A `Model`'s weights under its network's names, without a value head's or a critic's."""
-    prefix = "network."
-    return {name.removeprefix(prefix): w for name, w in weights.items() if name.startswith(prefix)}
+    return {
+        name.removeprefix(NETWORK): w for name, w in weights.items() if name.startswith(NETWORK)
+    }
 
 
 class LanguageModel(Model):

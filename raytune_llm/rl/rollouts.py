@@ -23,7 +23,7 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.models.model import network_weights
+from raytune_llm.models.model import NETWORK
 from raytune_llm.rewards.manager import RewardManager
 from raytune_llm.rewards.trajectory import (
     Trajectory,
@@ -175,7 +175,7 @@ class Rollouts:
     def _publish_weights(self) -> None:
         comm, sampler = self._learner.comm, self._services.policy
         assert sampler
-        weights = self._learner.engine.whole_weights()
+        weights = self._learner.engine.whole_weights(NETWORK)  # not a value head or critic
         if comm.is_rank0 or not sampler.is_shared:
             self._version = sampler.publish(_buckets(weights))
         else:
@@ -226,12 +226,11 @@ class Rollouts:
 
 
 def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """CPU copies, a few at a time, without the value head or critic, which the sampler lacks."""
+    """CPU copies, a few at a time, under the names that the sampler's network has."""
     bucket, size = {}, 0
-    for full_name, whole in weights:
-        for name, weight in network_weights({full_name: whole}).items():
-            bucket[name] = weight.to("cpu", copy=True).contiguous()
-            size += weight.nbytes
+    for name, weight in weights:
+        bucket[name.removeprefix(NETWORK)] = weight.to("cpu", copy=True).contiguous()
+        size += weight.nbytes
         if size >= _BUCKET_BYTES:
             yield bucket
             bucket, size = {}, 0

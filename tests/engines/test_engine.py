@@ -65,6 +65,12 @@ def test_a_step_scales_the_gradient_before_it_clips(max_norm):
     torch.testing.assert_close(dict(engine.whole_weights()), expected)
 
 
+def test_whole_weights_leaves_out_names_without_the_prefix():
+    engine = make_engine()
+    first, *others = engine.shapes()
+    assert others and [name for name, _ in engine.whole_weights(first)] == [first]
+
+
 def test_a_snapshot_is_swapped_in_and_out_again_even_after_an_error():
     engine = make_engine()
     start, before = engine.snapshot(), log_probs(engine)
