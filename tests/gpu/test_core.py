@@ -94,7 +94,7 @@ def test_the_samplers_log_probs_are_the_models_own(architecture, dtype, gap):
 
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
+def test_a_stage_learns_in_bfloat16_whatever_the_micro_batch_size(
     stage, finetuning_type, stage_keys, tmp_path
 ):
     keys = stage_keys[stage] | {"torch_dtype": "auto", "finetuning_type": finetuning_type}
@@ -116,12 +116,14 @@ def test_a_stage_learns_in_bfloat16_whatever_the_size_of_a_pass(
         assert whole[-1]["loss"] < whole[0]["loss"] - 0.05
 
 
-@pytest.mark.parametrize("recomputes", [True, False])
+@pytest.mark.parametrize("checkpointing", [True, False])
 @pytest.mark.parametrize("finetuning_type", ["lora", "full"])
 @pytest.mark.parametrize("stage", STAGES)
-def test_no_pass_waits_for_the_gpu(stage, finetuning_type, recomputes, stage_keys, tmp_path):
+def test_no_micro_batch_waits_for_the_gpu(
+    stage, finetuning_type, checkpointing, stage_keys, tmp_path
+):
     keys = {"torch_dtype": "auto", "finetuning_type": finetuning_type}
-    keys |= {"gradient_checkpointing": recomputes}
+    keys |= {"gradient_checkpointing": checkpointing}
     learner, groups, loss = first_update(stage_keys[stage] | keys, tmp_path)
     with mock.patch.object(torch.Tensor, "pin_memory", lambda unpinned: unpinned):
         learner.forward_backward(groups, loss)
