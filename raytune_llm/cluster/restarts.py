@@ -109,7 +109,9 @@ class RestartLoop:
                 fit.set_result(self.fit(spec, workers))
             except BaseException as error:
                 fit.set_exception(error)
-            self.queue.put_async(None)  # wakes the monitor
+            # Once the group is closed Ray may have shut down, and any call would start a cluster.
+            if self._group and self._group[0] is fit:
+                self.queue.put_async(None)  # wakes the monitor
 
         more = partial(self._request_more_workers, workers)
         self._group = fit, Monitor(self.queue, self.on_record, self._settings.stall_timeout, more)

@@ -307,3 +307,22 @@ def test_workers_that_started_early_are_killed_if_the_data_turns_out_bad(freed):
     loop.start()
     loop.close()
     assert loop.groups[0].spec.data is None and loop.groups[0].is_killed
+
+
+def test_a_fit_that_outlives_its_group_makes_no_further_call_to_ray(freed, monkeypatch):
+    """After `ray.shutdown`, such a call would start a cluster with Ray's defaults."""
+    monkeypatch.setattr(monitor, "_ABORT_SECONDS", 0)
+    threads, may_return = queue.SimpleQueue(), threading.Event()
+
+    def hang(group):
+        threads.put(threading.current_thread())
+        return may_return.wait(30)
+
+    loop = ScriptedLoop([hang])
+    loop.start()
+    thread = threads.get(timeout=30)
+    loop.close()
+    loop.queue.put_async = mock.Mock()
+    may_return.set()
+    thread.join(30)
+    assert not thread.is_alive() and not loop.queue.put_async.called
