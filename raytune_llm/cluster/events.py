@@ -57,7 +57,8 @@ class Heartbeat(NamedTuple):
     in_collective: bool  # so it is waiting for other workers
 
 
-@ray.remote(max_restarts=-1, max_task_retries=-1)
+# Each waiting process holds calls open. At Ray's default of 1,000 they could shut the driver out.
+@ray.remote(max_restarts=-1, max_task_retries=-1, max_concurrency=100_000)
 class _EventQueueActor:
     """If it is killed, Ray restarts it and repeats its pending calls."""
 
@@ -105,7 +106,8 @@ class EventQueue:
         return ray.get(self._actor.put.remote(event, wait_until_handled))
 
     def put_async(self, event: Any) -> None:
-        self._actor.put.remote(event, False)
+        """The call is pending until the event is handled, so a restart does not lose the event."""
+        self._actor.put.remote(event, True)
 
     def get(self, command: Command, timeout: float) -> list[Any]:
         """Set the command, and return all new events. Waits up to `timeout` for the first."""

@@ -89,6 +89,24 @@ def test_a_killed_event_queue_comes_back_with_what_was_published(cluster):
         assert queue.put("event") == "pause" and queue.get("pause", timeout=0) == ["event"]
 
 
+def test_a_killed_event_queue_still_delivers_a_start_that_the_driver_had_not_read(cluster):
+    """The driver reads no events while it reads the data."""
+    with closing(EventQueue()) as queue:
+        queue.put_async("started")
+        queue.publish("data")
+        queue.wait_for("data")
+        for actor in wait_for(lambda: ray_processes("ray::_EventQueueActor"), seconds=60):
+            actor.kill()
+        assert queue.get("continue", timeout=10) == ["started"]
+
+
+def test_a_thousand_waiting_processes_do_not_shut_the_driver_out(cluster):
+    with closing(EventQueue()) as queue:
+        waiting = [queue._actor.wait_for.remote("data") for _ in range(1001)]
+        queue.publish("data")
+        ray.get(waiting, timeout=30)
+
+
 def test_ray_data_streams_the_rows_in_order(cluster, stage_keys, tmp_path):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(3000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many, "streaming": True}))
