@@ -64,7 +64,7 @@ def keys_of(stage_keys, tmp_path_factory):
 def update_on_meta(learner, groups, loss):
     model = cast(learner.model, META)
     if isinstance(model, Student):
-        cast(model.head._lesson.teacher_head, META)
+        cast(model.head._spec.teacher_head, META)
     learner.engine = mock.Mock(forward=model, backward=torch.Tensor.backward)
     learner.hardware = META
     with (
@@ -101,15 +101,17 @@ def test_a_wait_would_be_noticed(waits):
 
 
 @pytest.mark.parametrize(
-    ("stage", "tuning", "recomputes"),
+    ("stage", "tuning", "checkpointing"),
     [  # the stages take turns at the two ways of tuning
         pytest.param(stage, *way, marks=[pytest.mark.exhaustive] * ((number + turn) % 2))
         for number, stage in enumerate(STAGES)
         for turn, way in enumerate([("lora", True), ("full", False)])
     ],
 )
-def test_no_micro_batch_of_a_stage_waits(keys_of, tmp_path, monkeypatch, stage, tuning, recomputes):
-    keys = keys_of(stage, finetuning_type=tuning, gradient_checkpointing=recomputes)
+def test_no_micro_batch_of_a_stage_waits(
+    keys_of, tmp_path, monkeypatch, stage, tuning, checkpointing
+):
+    keys = keys_of(stage, finetuning_type=tuning, gradient_checkpointing=checkpointing)
     update = first_update(keys, tmp_path)
     monkeypatch.setattr(attention, "_suits_kernel", lambda *_: True)
     update_on_meta(*update)
