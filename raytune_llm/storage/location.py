@@ -30,10 +30,6 @@ class FileStat(NamedTuple):
     size: int
     changed_ns: int
 
-    def __repr__(self) -> str:
-        """This text is hashed into the names of cached copies, so it must not change."""
-        return f"Stamp(size={self.size}, changed_ns={self.changed_ns})"
-
 
 def open_filesystem(name: str) -> tuple[FileSystem, str]:
     if "://" not in name:

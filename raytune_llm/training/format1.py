@@ -132,7 +132,7 @@ def _of_checkpoint(folder: Location, run_id: str) -> dict[str, int]:
     state = _read(folder / "state.json")
     if state.get("run", {}).get("run_id") != run_id:
         return {}
-    sizes = {name: stamp.size for name, stamp in folder.files().items()}
+    sizes = {name: stat.size for name, stat in folder.files().items()}
     return {
         n: size for n, size in sizes.items() if n == "state.json" or state["files"].get(n) == size
     }
