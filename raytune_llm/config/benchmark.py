@@ -60,7 +60,7 @@ def check_eval(config: EvalConfig) -> None:
     check_generator(config)
     if bool(config.benchmark.task) == bool(config.data.dataset):
         raise UserError(
-            "Give `task` for a multiple-choice benchmark, or `eval_dataset` for rows to answer, "
+            "Give `task` for a multiple-choice benchmark, or `eval_dataset` for generation, "
             "and not both."
         )
     if config.benchmark.task:

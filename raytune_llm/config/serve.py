@@ -103,7 +103,7 @@ def check_generator(config: GeneratorConfig) -> None:
 
 def check_infer(config: InferConfig) -> None:
     if not config.data.dataset:
-        raise UserError("`dataset` is required: the rows to answer.")
+        raise UserError("`dataset` is required: the rows to generate responses to.")
     if "://" in config.infer.output_file:
         raise UserError("`output_file` cannot be a URI. Give a path on a disk.")
     output_path("output_file", config.infer.output_file)

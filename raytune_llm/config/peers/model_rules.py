@@ -99,7 +99,7 @@ def upload_export(state: Translation) -> None:
 
 def refuse_scoring_stage(state: Translation) -> None:
     if state.keys.get("stage") == "rm" and "reward_model" in state.own:
-        state.refuse("stage", "To have answers scored, give that model as `reward_model`.")
+        state.refuse("stage", "To score completions, give that model as `reward_model`.")
 
 
 def use_own_template(state: Translation) -> None:

@@ -173,7 +173,7 @@ REFUSED_TUNERS = {
 _SAMPLING = "ppo grpo gkd"
 REFUSED_IN_OTHER_STAGES = [
     Refusal("train_on_prompt", "Only sft can train on prompts."),
-    Refusal("loss_scale", "This stage trains the last answer.", ("last_round",)),
+    Refusal("loss_scale", "This stage trains the last response.", ("last_round",)),
     Refusal("loss_scale", "pt trains every token.", ("default", "all"), "pt"),
     Refusal("predict_with_generate", "Use `stage: sft`, or `raytune-llm infer`."),
     Refusal("loss_type", "This stage has one loss. Leave it out."),
