@@ -44,7 +44,8 @@ class RestartPolicy:
         if too_large := find_cause(error, MicroBatchTooLarge):
             self._halve_micro_batches(too_large.args[0])
             return
-        if find_cause(error, startup_timeout_error()):  # another job took the resources first
+        if find_cause(error, startup_timeout_error()):  # no fault, and nothing is lost
+            log.info("The workers' resources were taken before they started. Waiting for more.")
             return
         if find_cause(error, RunCancelled) or not (fault := stall or describe_fault(error)):
             raise error
