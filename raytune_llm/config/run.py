@@ -18,8 +18,8 @@ _OFF = {"false": "no"}  # what most YAML readers make of a bare `no`
 class BatchSettings:
     global_batch_size: int | None = option(
         None,
-        help="Rows in one optimiser step, over all workers (default: per_device_train_batch_size "
-        "x gradient_accumulation_steps x num_workers).",
+        help="Rows in one optimiser step, over all workers; in GRPO, completions (default: "
+        "per_device_train_batch_size x gradient_accumulation_steps x num_workers).",
         ge=1,
     )
     per_device_train_batch_size: int = option(
@@ -32,7 +32,7 @@ class BatchSettings:
     )
     max_tokens_per_pass: int | None = option(
         None,
-        help="Maximum tokens in a micro-batch. It affects memory and speed, never the result "
+        help="Maximum tokens in a micro-batch. It trades memory for speed "
         "(default: what suits the device, at most per_device_train_batch_size x cutoff_len).",
         ge=1,
     )

@@ -26,10 +26,9 @@ def translate(english: str, lang: str) -> str:
 
 def option_help(section: type, option: Field[Any], lang: str) -> str:
     """An option's help text. zh.yaml has it under Section.key if sections differ, else key."""
-    if lang != "zh":
-        return option.metadata["help"]
-    known = _CHINESE["options"]
-    return known.get(f"{section.__name__}.{option.name}") or known[option.name]
+    known = _CHINESE["options"] if lang == "zh" else {}
+    translated = known.get(f"{section.__name__}.{option.name}") or known.get(option.name)
+    return translated or option.metadata["help"]
 
 
 class Labels:

@@ -116,10 +116,10 @@ options:
   galore_rank: GaLore 的秩。
   galore_update_interval: 每隔多少次更新重新投影。
   galore_scale: 投影后更新量的倍数。
-  global_batch_size: 每步的样本数（默认单设备批大小 × 梯度累积步数 × 进程数）。
+  global_batch_size: 每步的样本数，GRPO 中为生成结果数（默认单设备批大小 × 梯度累积步数 × 进程数）。
   per_device_train_batch_size: 每个进程每个累积步的样本数；是 global_batch_size 默认值的一个因子。
   gradient_accumulation_steps: 梯度累积步数；是 global_batch_size 默认值的一个因子。
-  max_tokens_per_pass: 一个微批次的词元数。只影响内存和速度，不影响结果。
+  max_tokens_per_pass: 一个微批次的词元数上限，用于权衡内存与速度。
   # The run
   output_dir: 运行目录：路径或 URI（默认 saves/阶段-日期-时间）。
   overwrite_output_dir: 替换目录中已有的运行；设置相同且未完成的运行会继续。

@@ -87,7 +87,8 @@ def test_every_common_key_is_a_setting():
 
 def test_every_option_has_chinese_help():
     for entry in every_field():
-        assert not page.option_help(entry.section, entry.option, "zh").isascii(), entry.key
+        shown = page.option_help(entry.section, entry.option, "zh")
+        assert not shown.isascii(), f"Add {entry.key} to raytune_llm/ui/zh.yaml."
 
 
 def test_every_text_of_the_page_has_chinese():
