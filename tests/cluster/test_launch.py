@@ -307,6 +307,7 @@ def test_data_with_no_usable_row_ends_with_status_2_and_a_few_lines(cluster, sta
     assert '"chosen"' in done.stderr and len(done.stderr.splitlines()) == 5
 
 
+@pytest.mark.exhaustive  # tests/test_cli.py has the same without Ray
 def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage_keys, tmp_path):
     keys = stage_keys["sft"] | {"val_size": 2, "eval_steps": 1, "output_dir": tmp_path}
     with started([BIN / "raytune-llm", "train", *flags(keys)], without_cluster(cluster)) as process:

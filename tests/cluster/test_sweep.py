@@ -153,16 +153,17 @@ def test_a_trial_whose_driver_dies_is_retried_from_its_checkpoint(train, stage_k
     assert best["eval_loss"] == pytest.approx(last(train("sft", lora_rank=2, **keys)), abs=1e-5)
 
 
-def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, capfd):
+@pytest.mark.parametrize("ranks", [[2], pytest.param([2, 4], marks=pytest.mark.exhaustive)])
+def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, capfd, ranks):
     keys = {"val_size": 3, "max_steps": 2}
     own = {
         "num_workers": 2,
         "resources_per_worker": {"CPU": 0.75},
         "output_dir": tmp_path / "sweep",
     }
-    sweep = {"space": {"lora_rank": {"grid": [2, 4]}}, "metric": "loss"}
+    sweep = {"space": {"lora_rank": {"grid": ranks}}, "metric": "loss"}
     raytune_llm.sweep(**stage_keys["dpo"] | keys | own, sweep=sweep)
-    assert "2 at once" in capfd.readouterr().out
+    assert f"{len(ranks)} at once" in capfd.readouterr().out
     for row in rows_of(tmp_path / "sweep"):
         fresh = train("dpo", row["trial"], lora_rank=row["lora_rank"], **keys)
         assert float(row["eval_loss"]) == pytest.approx(last(fresh), abs=1e-4)

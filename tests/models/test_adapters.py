@@ -123,15 +123,18 @@ def test_an_adapter_for_another_base_or_of_another_kind_is_refused(train, model_
         train("sft", model_name_or_path=folder, add_tokens="<x>")
 
 
-@pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
-    "keys",
+    ("tied", "keys"),
     [
-        {},
-        {"quantization_bit": 4},
-        {"additional_target": "embed_tokens"},
-        {"finetuning_type": "freeze"},
-        {"finetuning_type": "full"},
+        pytest.param(tied, keys, marks=[pytest.mark.exhaustive] * (tied not in usual))
+        for keys, usual in [
+            ({}, [False, True]),
+            ({"quantization_bit": 4}, [False]),
+            ({"additional_target": "embed_tokens"}, [True]),
+            ({"finetuning_type": "freeze"}, [False]),
+            ({"finetuning_type": "full"}, [True]),
+        ]
+        for tied in (False, True)
     ],
     ids=str,
 )
