@@ -18,10 +18,11 @@ from tests.support.on_ray import ROOT
 TRAIN = ["train", "--model_name_or_path=owner/model", "--dataset=rows.jsonl"]
 # It prints in each of the ways that a command does, and last of all leaves a mark.
 TALKS = """
-import logging, pathlib, sys
+import logging, pathlib, signal, sys
 from raytune_llm import cli, console
 
 def run(config):
+    signal.raise_signal(signal.SIGHUP)  # as a terminal that closes does
     print("from a library", flush=True)
     with console.divert_output(pathlib.Path("ray.log")):
         logging.getLogger("raytune_llm").info("a message")
