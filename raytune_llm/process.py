@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 
@@ -83,6 +83,11 @@ def handled(number: int, handler: Any) -> Iterator[None]:
         yield
     finally:
         signal.signal(number, earlier)
+
+
+def handler_restored(number: int) -> AbstractContextManager[None]:
+    """For a call into a library that sets a signal handler and leaves it in place."""
+    return handled(number, signal.getsignal(number))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import ray
 
 from raytune_llm import ray_compat
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.process import environment, handled, sigterm_as_ctrl_c
+from raytune_llm.process import environment, handler_restored, sigterm_as_ctrl_c
 
 _EMBEDDED_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -53,7 +53,7 @@ def connected(*, dashboard: bool, num_cpus: int | None = None) -> Iterator[None]
 
 def _init(**options: Any) -> None:
     """Ray sets a handler of its own for SIGTERM, which ends the cluster under the running work."""
-    with handled(signal.SIGTERM, signal.getsignal(signal.SIGTERM)):
+    with handler_restored(signal.SIGTERM):
         ray.init(**options)
 
 

@@ -10,6 +10,7 @@ experiment state is a pickle that need not load in another version, so it is thr
 
 import logging
 import math
+import signal
 import tempfile
 import time
 from contextlib import ExitStack
@@ -34,7 +35,7 @@ from raytune_llm.data.tables import encode_here
 from raytune_llm.errors import UserError
 from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.nodes import Capacity, find_capacity, this_node
-from raytune_llm.process import environment
+from raytune_llm.process import environment, handler_restored
 from raytune_llm.search.results import prune, write_results
 from raytune_llm.search.state import Trial
 from raytune_llm.search.sweep import MAX_HELD_OUT, Sweep
@@ -117,7 +118,9 @@ def _run_tuner(sweep: Sweep, searcher: "SweepSearcher", stack: ExitStack) -> Non
             callbacks=[_RetryCounter(searcher)],
         ),
     )
-    tuner.fit()
+    # Tune's handlers would outlive it, and swallow the caller's next Ctrl-C.
+    with handler_restored(signal.SIGINT), handler_restored(signal.SIGUSR1):
+        tuner.fit()
     if not searcher.is_done:  # on Ctrl-C, `fit()` returns as if it had finished
         raise UserError(searcher.no_room) if searcher.no_room else KeyboardInterrupt
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -162,7 +163,9 @@ def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, cap
         "output_dir": tmp_path / "sweep",
     }
     sweep = {"space": {"lora_rank": {"grid": ranks}}, "metric": "loss"}
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGUSR1)}
     raytune_llm.sweep(**stage_keys["dpo"] | keys | own, sweep=sweep)
+    assert handlers == {number: signal.getsignal(number) for number in handlers}
     assert f"{len(ranks)} at once" in capfd.readouterr().out
     for row in rows_of(tmp_path / "sweep"):
         fresh = train("dpo", row["trial"], lora_rank=row["lora_rank"], **keys)
