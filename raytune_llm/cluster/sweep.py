@@ -29,6 +29,7 @@ from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.cluster.placement import Placement, count_side_by_side, place, wait_until_free
 from raytune_llm.cluster.trial import PROGRESS, SCORE, TrialSpec, TrialTrainable
 from raytune_llm.cluster.worker import TrainingData, WorkerSpec
+from raytune_llm.config.run import in_steps
 from raytune_llm.config.train_config import zero_config
 from raytune_llm.console import only_new_warnings
 from raytune_llm.data.tables import encode_here
@@ -41,7 +42,6 @@ from raytune_llm.search.state import Trial
 from raytune_llm.search.sweep import MAX_HELD_OUT, Sweep
 from raytune_llm.search.table import LiveTable
 from raytune_llm.training.job import Job, prepare_job
-from raytune_llm.training.loop import in_steps
 from raytune_llm.training.plan import Plan
 from raytune_llm.training.run import Run
 from raytune_llm.training.run_folder import RunFolder

@@ -1,5 +1,6 @@
 """Settings of the batch size, and of a run's length, seed, logs and checkpoints."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -104,3 +105,8 @@ def check_run(run: RunSettings) -> Unused:
     if run.max_steps > 0:
         unused |= dict.fromkeys(changed(run, "num_train_epochs"), "`max_steps` is set")
     return unused
+
+
+def in_steps(amount: float, total_steps: int) -> int:
+    """A number of steps, given as one or, if below 1, as a fraction of all steps."""
+    return math.ceil(amount * total_steps) if amount < 1 else int(amount)

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from raytune_llm.config.optimizer import OptimizerSettings
+from raytune_llm.config.run import in_steps
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.stream import ExampleStream
@@ -234,11 +235,6 @@ class Loop:
     def _row_places(self) -> list[str]:
         """The file and line of each row of the current step."""
         return list(dict.fromkeys(example.place for example in self._loader.current.examples))
-
-
-def in_steps(amount: float, total_steps: int) -> int:
-    """A number of steps, given as one or, if below 1, as a fraction of all steps."""
-    return math.ceil(amount * total_steps) if amount < 1 else int(amount)
 
 
 def is_due(strategy: str, interval: float, step: int, total_steps: int, ends_epoch: bool) -> bool:
