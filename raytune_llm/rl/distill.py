@@ -19,13 +19,13 @@ from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.student import ABSENT, DistillationSpec, Student
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, as_group, flatten
 from raytune_llm.rl.monitor import rollout_metrics
-from raytune_llm.rl.online import OnlineRun, OnlineTrainer
+from raytune_llm.rl.online import OnlineTrainer
 from raytune_llm.rl.rollouts import EVAL_STEP, Prompts, Timer
 from raytune_llm.training.job import Job
 from raytune_llm.training.services import Services
 from raytune_llm.training.trainer import EvalBatch, Stage, StepResult
 
-Run = OnlineRun[GkdConfig]
+Run = OnlineTrainer[GkdConfig]
 
 _ON_POLICY_STREAM = 2**31  # keeps this use of the seed apart from the sampler's
 

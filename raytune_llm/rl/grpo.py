@@ -12,7 +12,7 @@ from raytune_llm.losses.grpo import GrpoLoss, gdpo_advantages, group_advantages,
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.rl.monitor import rollout_metrics
-from raytune_llm.rl.online import OnlineRun, OnlineTrainer
+from raytune_llm.rl.online import OnlineTrainer
 from raytune_llm.rl.rollouts import Prompts, Timer
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Metrics
@@ -20,7 +20,7 @@ from raytune_llm.training.metrics import mean_of
 from raytune_llm.training.services import Services
 from raytune_llm.training.trainer import EvalBatch, Stage, StepResult
 
-Run = OnlineRun[GrpoConfig]
+Run = OnlineTrainer[GrpoConfig]
 Columns = dict[str, list[list[float]]]  # by name: for each completion, a value for each token
 
 

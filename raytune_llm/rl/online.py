@@ -20,11 +20,16 @@ from raytune_llm.training.trainer import EvalBatch, StepLoader, StepResult
 Config = TypeVar("Config", bound=OnlineConfig)
 
 
-class OnlineRun(Generic[Config]):
-    """The parts of a run that a step function uses, and the bookkeeping that all of them share."""
+class OnlineTrainer(Generic[Config]):
+    """The loop's `Trainer` for an online stage. It passes itself to the algorithm's two functions.
+
+    It holds the parts of a run that they use, and the bookkeeping that all algorithms share.
+    """
 
     def __init__(
         self,
+        step_fn: Callable[["OnlineTrainer[Config]", list[Example], int, float], StepResult],
+        eval_fn: Callable[["OnlineTrainer[Config]", list[Example]], EvalBatch],
         config: Config,
         job: Job,
         services: Services,
@@ -32,12 +37,25 @@ class OnlineRun(Generic[Config]):
         loss: LossFn,
         loader: StepLoader,
     ) -> None:
+        self._step_fn, self._eval_fn = step_fn, eval_fn
         self.config, self.learner, self.loss, self.loader = config, learner, loss, loader
         self.rollouts = Rollouts(config, job, loader.plan, services, learner)
         self.teacher = Teacher(config, job.template, services.teacher, learner)
         self.monitor = RolloutMonitor(config, loader.plan.total_steps)
         self.reward_names = list(self.rollouts.rewards.weights)
         self.state: dict[str, Any] = {}  # JSON that the algorithm keeps in each checkpoint
+
+    def train_step(self, examples: list[Example], step: int, learning_rate: float) -> StepResult:
+        return self._step_fn(self, examples, step, learning_rate)
+
+    def prepare_eval(self, examples: list[Example]) -> EvalBatch:
+        return self._eval_fn(self, examples)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.state)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = dict(state)
 
     def staleness(self) -> Metrics:
         return {"staleness": self.rollouts.staleness} if self.config.overlaps else {}
@@ -75,33 +93,3 @@ class OnlineRun(Generic[Config]):
 
     def _records(self, groups: TrajectoryGroups) -> list[dict[str, Any]]:
         return [completion_record(each, self.reward_names) for each in flatten(groups)]
-
-
-class OnlineTrainer(Generic[Config]):
-    """An algorithm's two functions, as the loop's `Trainer`."""
-
-    def __init__(
-        self,
-        step_fn: Callable[[OnlineRun[Config], list[Example], int, float], StepResult],
-        eval_fn: Callable[[OnlineRun[Config], list[Example]], EvalBatch],
-        config: Config,
-        job: Job,
-        services: Services,
-        learner: Learner,
-        loss: LossFn,
-        loader: StepLoader,
-    ) -> None:
-        self.step_fn, self.eval_fn = step_fn, eval_fn
-        self.run = OnlineRun(config, job, services, learner, loss, loader)
-
-    def train_step(self, examples: list[Example], step: int, learning_rate: float) -> StepResult:
-        return self.step_fn(self.run, examples, step, learning_rate)
-
-    def prepare_eval(self, examples: list[Example]) -> EvalBatch:
-        return self.eval_fn(self.run, examples)
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self.run.state)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.run.state = dict(state)

@@ -22,14 +22,14 @@ from raytune_llm.losses.terms import LossFn
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.rewards.trajectory import TrajectoryGroups, as_group, flatten, without_failed
 from raytune_llm.rl.monitor import rollout_metrics
-from raytune_llm.rl.online import OnlineRun, OnlineTrainer
+from raytune_llm.rl.online import OnlineTrainer
 from raytune_llm.rl.rollouts import Prompts, Timer
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.services import Services
 from raytune_llm.training.trainer import EvalBatch, Stage, StepLoader, StepResult, Trainer
 
-Run = OnlineRun[PpoConfig]
+Run = OnlineTrainer[PpoConfig]
 
 
 def ppo_stage(config: PpoConfig, job: Job, services: Services) -> Stage:
