@@ -142,6 +142,14 @@ def train(tmp_path, stage_keys):
     return run
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    from tests.support.on_ray import embedded_cluster  # most tests need no Ray
+
+    with embedded_cluster() as environment:
+        yield environment
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(__file__).parents[2] / "shared" / "data"

@@ -31,7 +31,6 @@ from tests.support.on_ray import (
     BIN,
     applications,
     assert_same_log,
-    embedded_cluster,
     exposed_ports,
     flags,
     free_port,
@@ -46,12 +45,6 @@ from tests.support.on_ray import (
 from tests.support.online import column, own_code
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with embedded_cluster() as environment:
-        yield environment
 
 
 def has_steps(folder, count):

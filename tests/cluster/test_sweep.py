@@ -19,7 +19,6 @@ from tests.support import tiny
 from tests.support.on_ray import (
     BIN,
     applications,
-    embedded_cluster,
     exposed_ports,
     ray_processes,
     started,
@@ -28,12 +27,6 @@ from tests.support.on_ray import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sweeps")]
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with embedded_cluster() as environment:
-        yield environment
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,6 @@ from tests.support.on_ray import (
     BIN,
     ROOT,
     applications,
-    embedded_cluster,
     free_port,
     is_alive,
     replicas,
@@ -138,12 +137,6 @@ def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path
                 assert next(endless).choices[0].finish_reason is None
         assert process.communicate(timeout=120)[0] == "Stopped.\n" and process.returncode == 143
         wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with embedded_cluster() as environment:
-        yield environment
 
 
 def test_serve_run_on_a_running_cluster_gets_the_config_that_its_shell_names(
