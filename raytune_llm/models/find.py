@@ -9,6 +9,7 @@ from raytune_llm.config.model import ModelSettings
 from raytune_llm.config.option import changed
 from raytune_llm.config.preference import ReferenceSettings
 from raytune_llm.data.chat.tokenizer import TokenizerSource
+from raytune_llm.data.images.processor import ProcessorSource
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo, find_repo, look_up
 from raytune_llm.models.lineage import (
@@ -117,6 +118,10 @@ def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
     classifies = any(a.endswith("ForSequenceClassification") for a in config.architectures or [])
     method = stored_method(config)
     entry = look_up(repo.name)
+    placeholder = getattr(config, "image_token_id", None)
+    processor = None
+    if placeholder is not None:
+        processor = ProcessorSource(repo, placeholder, settings.trust_remote_code)
     return ModelSource(
         name=repo.name,
         settings=settings,
@@ -127,7 +132,7 @@ def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
         dequantized_format=method if method in DEQUANTIZED else None,
         adapters=(),
         tokenizer=TokenizerSource(
-            repo, settings.trust_remote_code, entry.template if entry else ""
+            repo, settings.trust_remote_code, entry.template if entry else "", processor=processor
         ),
         stage=origin.stage,
         holds_fine_update=origin.holds_fine_update,

@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from raytune_llm.data.images.processor import ProcessorSource
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import Repo
 
@@ -19,6 +20,7 @@ class TokenizerSource:
     trust_remote_code: bool = False
     usual_template: str = ""  # the name of the one to use if it has none
     added: tuple[str, ...] = ()
+    processor: ProcessorSource | None = None  # if the model takes images
 
     def load(self) -> Any:
         tokenizer = self._as_stored()
