@@ -19,6 +19,7 @@ from tests.support import tiny
 from tests.support.chats import template_in
 from tests.support.families import save_family
 from tests.support.runs import EPOCHS, stop_after
+from tests.support.vision import save_vision_family
 
 transformers.logging.disable_progress_bar()
 
@@ -63,6 +64,12 @@ def model_folder(tmp_path_factory):
 def family(tmp_path_factory):
     """Takes a name of `FAMILIES`, and gives the folder of its checkpoint. Do not write to it."""
     return functools.cache(lambda name: save_family(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def vision_family(tmp_path_factory):
+    """The same for a name of `VISION_FAMILIES`, whose checkpoint has a real processor."""
+    return functools.cache(lambda name: save_vision_family(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

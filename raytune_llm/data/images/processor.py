@@ -1,13 +1,18 @@
 """A checkpoint's own processor, which turns an image into placeholder tokens and pixels."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
+from raytune_llm.data.images.processor_classes import processor_loader
+from raytune_llm.errors import BadRow, UserError, first_line
 from raytune_llm.hub.repo import Repo
 
 if TYPE_CHECKING:
     import PIL.Image
+
+# An expansion does not depend on the pixels' values. 0 is PIL's nearest-neighbour resampling.
+_CHEAPLY: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "resample": 0}
 
 
 @dataclass(frozen=True)
@@ -21,21 +26,64 @@ class ProcessorSource:
     def load(self) -> Any:
         return _load(self)
 
+    @property
+    def image_token(self) -> str:
+        """What a chat template writes for an image."""
+        return str(self.load().image_token)
+
+    def expansion(self, size: tuple[int, int]) -> str:
+        """The text that replaces `image_token`, for an image of that width and height."""
+        return _expansion(self, size)
+
     def model_inputs(self, picture: "PIL.Image.Image", following: str = "") -> dict[str, Any]:
         """The tensors for the model's own forward pass on one row: the image, and then a text."""
-        processor = self.load()
-        text = processor.image_token + following
-        return dict(
-            processor(
-                images=[[picture]], text=[text], add_special_tokens=False, return_tensors="pt"
-            )
-        )
+        return dict(_process(self, picture, following, return_tensors="pt"))
+
+
+def _process(
+    source: ProcessorSource, picture: "PIL.Image.Image", following: str = "", **kwargs: Any
+) -> Any:
+    text = source.image_token + following
+    return source.load()(images=[[picture]], text=[text], add_special_tokens=False, **kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _expansion(source: ProcessorSource, size: tuple[int, int]) -> str:
+    import PIL.Image
+
+    processor, blank = source.load(), PIL.Image.new("RGB", size)
+    try:
+        inputs = _process(source, blank, return_text_replacement_offsets=True, **_CHEAPLY)
+    except ValueError as error:  # such as Qwen's, for an aspect ratio over 200
+        detail = f"for {size[0]} x {size[1]} pixels, it says: {first_line(error)}"
+        raise BadRow("image refused by the processor", detail) from None
+    if offsets := inputs.get("text_replacement_offsets"):
+        return str(offsets[0][0]["replacement"])
+    return str(processor.tokenizer.decode(inputs["input_ids"][0]))
 
 
 @cache
 def _load(source: ProcessorSource) -> Any:
     import transformers
 
-    return transformers.AutoProcessor.from_pretrained(
-        source.repo.location(), trust_remote_code=source.trust_remote_code, **source.repo.options
-    )
+    repo = source.repo
+    location, options = repo.location(), repo.options
+    options["trust_remote_code"] = source.trust_remote_code
+    try:
+        # torchvision resizes a little differently, and need not be on every node.
+        images = transformers.AutoImageProcessor.from_pretrained(location, backend="pil", **options)
+        loader = processor_loader(repo)
+        processor = loader.from_pretrained(location, image_processor=images, **options)
+    except Exception as error:  # a damaged file can raise nearly anything
+        raise UserError(f"Cannot load the processor of {repo}. {_advice(error)}") from None
+    if not getattr(processor, "image_token", None):
+        raise UserError(f"The processor of {repo} has no token for an image, so it takes none.")
+    return processor
+
+
+def _advice(error: Exception) -> str:
+    if "torchvision" in str(error).lower():
+        return "It needs torchvision. Run `pip install torchvision` on every node."
+    if "trust_remote_code" in str(error):
+        return "It comes with Python code. If you trust its authors, set `trust_remote_code`."
+    return first_line(error)
