@@ -253,21 +253,26 @@ def own_inputs(folder, messages, **kwargs):
     generation prompt is added.
     """
     kwargs = {"add_generation_prompt": messages[-1]["role"] != "assistant"} | kwargs
-    inputs = own_processor(folder).apply_chat_template(
-        list(map(_typed, messages)), tokenize=True, return_dict=True, return_tensors="pt", **kwargs
+    processor = own_processor(folder)
+    reads_strings = type(processor).__name__ != "Idefics3Processor"  # its template skips them
+    typed = [dict(m) if reads_strings and not m.get("images") else _typed(m) for m in messages]
+    inputs = processor.apply_chat_template(
+        typed, tokenize=True, return_dict=True, return_tensors="pt", **kwargs
     )
     return inputs.to(torch.float32)  # Llama 4's pixels come in bfloat16
 
 
 def _typed(message):
-    if not message.get("images"):
+    if not isinstance(text := message["content"], str):
         return dict(message)
+    if not message.get("images"):
+        return message | {"content": [{"type": "text", "text": text}]}
     images = iter(message["images"])
     parts = [
         {"type": "image", "image": next(images).open()}
         if piece == IMAGE_MARK
         else {"type": "text", "text": piece}
-        for piece in re.split(f"({IMAGE_MARK})", message["content"])
+        for piece in re.split(f"({IMAGE_MARK})", text)
         if piece
     ]
     return families.without(message, "images") | {"content": parts}

@@ -39,7 +39,7 @@ def load_template(
         raise UserError(f"The tokenizer of {source.repo} needs an end-of-sequence token.")
     jinja, named_stops = _choose(tokenizer, source, settings.template)
     # The probes compare renderings, so the clock stands still for them.
-    template = _bare(tokenizer, jinja).at(now or datetime.now())
+    template = _bare(tokenizer, source, jinja).at(now or datetime.now())
     try:
         template = _completed(template, tokenizer)
         if settings.default_system is not None:
@@ -56,7 +56,7 @@ def load_template(
 def load_unchanged(source: TokenizerSource) -> ChatTemplate:
     """The template without patches, for a reward model that was trained elsewhere with it."""
     tokenizer = source.load()
-    template = _bare(tokenizer, _choose(tokenizer, source, None)[0])
+    template = _bare(tokenizer, source, _choose(tokenizer, source, None)[0])
     as_given = Capabilities(thought=ThoughtFormat(is_native=True))
     return _with_markers(replace(template, capabilities=as_given), tokenizer)
 
@@ -114,13 +114,13 @@ def _choose(tokenizer: Any, source: TokenizerSource, name: str | None) -> tuple[
     )
 
 
-def _bare(tokenizer: Any, jinja: str) -> ChatTemplate:
+def _bare(tokenizer: Any, source: TokenizerSource, jinja: str) -> ChatTemplate:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
     own = getattr(tokenizer, "response_template", None)
     template = ChatTemplate(backend, jinja, tokenizer.special_tokens_map, response_template=own)
-    return replace(template, kwargs=patches.saved_kwargs(jinja))
+    return replace(template, kwargs=patches.saved_kwargs(jinja), processor=source.processor)
 
 
 def _with_markers(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:

@@ -40,7 +40,12 @@ def edit_default_system(jinja: str, edit: Callable[[str], str]) -> str:
 def with_system_in_user_turn(jinja: str) -> str:
     return (
         '{% if messages[0]["role"] == "system" %}'
-        '{% set joined = messages[0]["content"] + "\\n\\n" + messages[1]["content"] %}'
+        '{% set system, user = messages[0]["content"], messages[1]["content"] %}'
+        "{% if system is string and user is string %}"
+        '{% set joined = system + "\\n\\n" + user %}{% else %}'
+        '{% set joined = ([{"type": "text", "text": system + "\\n\\n"}] if system is string'
+        ' else system + [{"type": "text", "text": "\\n\\n"}])'
+        ' + ([{"type": "text", "text": user}] if user is string else user) %}{% endif %}'
         '{% set messages = [{"role": "user", "content": joined}] + messages[2:] %}'
         "{% endif +%}" + jinja
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
@@ -13,10 +13,20 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from raytune_llm.data.chat import patches
 from raytune_llm.data.chat.capabilities import Capabilities
 from raytune_llm.data.chat.escaping import Escaper, Markers, unescape
+from raytune_llm.data.chat.images import (
+    images_of,
+    render_with_images,
+    untagged,
+    with_image_tokens,
+    without_tags,
+)
 from raytune_llm.data.chat.variables import kwargs_read_by
 from raytune_llm.data.groups import Message, Tool
+from raytune_llm.data.images.image import Image
+from raytune_llm.data.images.processor import ProcessorSource
+from raytune_llm.data.images.tokens import ImageToken, vocabulary_ids, without_images
 from raytune_llm.data.rows.columns import listed
-from raytune_llm.errors import BadRow, first_line
+from raytune_llm.errors import BadRow, UserError, first_line
 
 _LONG = 20_000  # characters
 _QUESTION: Message = {"role": "user", "content": "Quokka"}
@@ -42,6 +52,7 @@ class ChatTemplate:
     response_template: dict[str, Any] | None = None  # the tokenizer's, which may not fit `jinja`
     now: datetime | None = None  # what `strftime_now` prints; unset, the time of each call
     kwargs: dict[str, Any] = field(default_factory=dict)  # variables that the template is given
+    processor: ProcessorSource | None = None  # if the model takes images
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is cached, since each process escapes markers in its own way."""
@@ -55,7 +66,13 @@ class ChatTemplate:
         if not (given := {key: value for key, value in kwargs.items() if value is not None}):
             return self
         other = replace(self, kwargs=self.kwargs | given)
-        shared = ("_escaper", "_program", "_directives", "_boundaries")  # slow to make
+        shared = (
+            "_escaper",
+            "_program",
+            "_directives",
+            "_boundaries",
+            "_stretches",
+        )  # slow to make
         vars(other).update({name: getattr(self, name) for name in shared})
         return other
 
@@ -104,7 +121,18 @@ class ChatTemplate:
         *,
         add_generation_prompt: bool = False,
     ) -> str:
-        """A text for `encode`, in which the turn markers that came from a message are escaped."""
+        """A text for `encode`, in which the turn markers that came from a message are escaped.
+
+        If the messages have images, `encode` needs those too.
+        """
+        render = partial(self._render_text, tools, add_generation_prompt)
+        if images_of(messages):
+            return render_with_images(messages, render, self.processor)
+        return render(messages)
+
+    def _render_text(
+        self, tools: Sequence[Tool], add_generation_prompt: bool, messages: list[Message]
+    ) -> str:
         try:
             return self._render(messages, tools, add_generation_prompt)
         except BadRow:
@@ -130,6 +158,8 @@ class ChatTemplate:
 
     def render_for_server(self, messages: list[Message], tools: Sequence[Tool] = ()) -> str:
         """Text for a server's tokenizer, with a zero-width space in each marker from a message."""
+        if images_of(messages):
+            raise UserError("A server that reads text cannot be given a conversation's images.")
         text = self.render(messages, tools)
         return unescape(text, "\N{ZERO WIDTH SPACE}" * self._escaper.has_escapes(text))
 
@@ -141,22 +171,29 @@ class ChatTemplate:
         """Escapes the turn markers in a text that goes to `encode` without a template."""
         return self._escaper.escape(text, self.markers.kept.get(role, ()))
 
-    def encode(self, text: str, is_plain: bool = False) -> list[int]:
-        """Tokenises a rendered text, which already has its special tokens.
+    def encode(self, text: str, is_plain: bool = False, images: Sequence[Image] = ()) -> list[int]:
+        """Tokenises a rendered text, which already has its special tokens, and shows `images`.
 
         With `is_plain`, the tokenizer adds its own special tokens, and nothing is escaped: plain
         text has no messages, so each marker in it is a token.
         """
         if is_plain:
             return self._tokenize(text, add_special_tokens=True)
-        return self._escaper.encode(text, self._tokenize)
+        text, shown = untagged(text, images)
+        return self._showing(self._escaper.encode(text, self._tokenize), shown)
 
-    def encode_continuation(self, text: str) -> list[int]:
+    def encode_continuation(self, text: str, images: Sequence[Image] = ()) -> list[int]:
         """Tokenises text that follows a special token, without a tokenizer's leading space."""
-        return self.encode(self.id_to_token(self.stop_ids[0]) + text)[1:]
+        return self.encode(self.id_to_token(self.stop_ids[0]) + text, images=images)[1:]
 
-    def encode_after(self, known: Tokenized, text: str) -> list[int]:
+    def encode_after(self, known: Tokenized, text: str, images: Sequence[Image] = ()) -> list[int]:
         """The same as `encode`. What `text` shares with a known text is not tokenised again."""
+        text, shown = untagged(text, images)
+        if (known_text := without_tags(known.text)) != known.text:
+            known = Tokenized(known_text, vocabulary_ids(known.ids))
+        return self._showing(self._encode_after(known, text), shown)
+
+    def _encode_after(self, known: Tokenized, text: str) -> list[int]:
         for index in reversed(range(len(known.ids))):
             if marker := self._boundaries.get(known.ids[index]):
                 start = known.text.rfind(marker)
@@ -166,16 +203,22 @@ class ChatTemplate:
         return self.encode(text)
 
     def decode(self, ids: list[int]) -> str:
-        """The text of a completion, without its stop token."""
+        """The text of a completion, without its stop token or any image."""
         if ids and ids[-1] in self.stop_ids:
             ids = ids[:-1]
-        return self.tokenizer.decode(ids, skip_special_tokens=True)
+        return self.tokenizer.decode(without_images(ids), skip_special_tokens=True)
 
     def prompt_ids(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        return self.encode(self.render(messages, tools, add_generation_prompt=True))
+        text = self.render(messages, tools, add_generation_prompt=True)
+        return self.encode(text, images=images_of(messages))
+
+    def conversation_ids(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
+        """Of a finished conversation, to the template's very end."""
+        return self.encode(self.render(messages, tools), images=images_of(messages))
 
     def id_to_token(self, id: int) -> str:
-        return self.tokenizer.id_to_token(id) or ""
+        """For an image, the placeholder."""
+        return self.tokenizer.id_to_token(id.ids[0] if isinstance(id, ImageToken) else id) or ""
 
     def special_token_in(self, text: str) -> str | None:
         match = self._special_text.search(text)
@@ -197,6 +240,29 @@ class ChatTemplate:
             batch = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             return batch[0].ids
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def _showing(self, ids: list[int], images: list[Image]) -> list[int]:
+        if not (images and (processor := self.processor)):
+            return ids
+        tokens = [ImageToken(image, self._stretch(processor, image.size)) for image in images]
+        return with_image_tokens(ids, tokens, processor.placeholder_id)
+
+    def _stretch(self, processor: ProcessorSource, size: tuple[int, int]) -> tuple[int, ...]:
+        """The ids of an image of that size, from its first placeholder to its last."""
+        expansion, placeholder = processor.expansion(size), processor.placeholder_id
+        if expansion not in self._stretches:
+            if placeholder not in (ids := self._tokenize(expansion)):
+                raise UserError(
+                    f"The processor of {processor.repo} does not write token {placeholder}, which "
+                    "the model's config gives for images. Use the model's own tokenizer."
+                )
+            stop = len(ids) - ids[::-1].index(placeholder)
+            self._stretches[expansion] = tuple(ids[ids.index(placeholder) : stop])
+        return self._stretches[expansion]
+
+    @cached_property
+    def _stretches(self) -> dict[str, tuple[int, ...]]:
+        return {}
 
     @cached_property
     def _escaper(self) -> Escaper:

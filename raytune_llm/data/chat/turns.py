@@ -14,8 +14,10 @@ from typing import NamedTuple
 
 from raytune_llm.data.chat.capabilities import fit_results, without_reasoning
 from raytune_llm.data.chat.escaping import unescape
+from raytune_llm.data.chat.images import images_of, texts_of
 from raytune_llm.data.chat.template import ChatTemplate, Tokenized
 from raytune_llm.data.groups import Message, Notes, Tool
+from raytune_llm.data.images.image import Image
 from raytune_llm.errors import BadRow
 
 _DUMMY_HISTORY = [{"role": "user", "content": "?"}]
@@ -45,8 +47,9 @@ class TurnEncoder:
         """
         template = self._template
         prompt_text, text = self._texts(history, answer, is_scored)
-        prompt = self._encode(prompt_text)
-        whole = self._encode(prompt_text + text)
+        images = images_of(history)
+        prompt = self._encode(prompt_text, images)
+        whole = self._encode(prompt_text + text, images)
         if whole[: len(prompt)] == prompt:
             rest = whole[len(prompt) :]
         else:
@@ -63,8 +66,8 @@ class TurnEncoder:
             return Turn(prompt, rest[:end], closing)
         return Turn(prompt, [*rest, stop], [])
 
-    def _encode(self, text: str) -> list[int]:
-        self._known = Tokenized(text, self._template.encode_after(self._known, text))
+    def _encode(self, text: str, images: list[Image]) -> list[int]:
+        self._known = Tokenized(text, self._template.encode_after(self._known, text, images))
         return self._known.ids
 
     def _texts(self, history: list[Message], answer: Message, is_scored: bool) -> tuple[str, str]:
@@ -164,17 +167,22 @@ def ids_between_turns(
     marked = fit_results(marked, template.capabilities, {})
     text = template.render(marked, tools, add_generation_prompt=True)
     after = text.partition(_MARK)[2]
-    said = (template.escaped(reply)["content"] for reply in replies if reply["role"] != "tool")
+    said = (
+        template.escape(text, reply["role"])
+        for reply in replies
+        if reply["role"] != "tool"
+        for text in texts_of(reply)
+    )
     if not all(content.strip() in after for content in said):
         raise BadRow("refused by the template", "it leaves out a turn")
-    ids = template.encode_continuation(after)
+    ids = template.encode_continuation(after, images := images_of(replies))
     ends = (at for at, id in enumerate(ids, 1) if id in (*template.stop_ids, template.call_stop_id))
     if end := next(ends, 0):
         return ids[end:]
     # Only a conversation's last turn has the stop token. The model wrote all that precedes it.
     last = template.render(marked[: len(messages)], tools).partition(_MARK)[2]
     written, has_stop, _ = last.partition(template.id_to_token(template.stop_ids[0]))
-    return template.encode_continuation(after.removeprefix(written)) if has_stop else ids
+    return template.encode_continuation(after.removeprefix(written), images) if has_stop else ids
 
 
 def _marked(answer: Message) -> Message:
