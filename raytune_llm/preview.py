@@ -16,8 +16,10 @@ import pyarrow.compute as pc
 
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.train_config import TrainConfig
+from raytune_llm.data.groups import Group
+from raytune_llm.data.images.tokens import images_in, vocabulary_ids
 from raytune_llm.data.scan import BRACKETS, COLOUR, DataScan, TableSink, show_example
-from raytune_llm.data.tables import encode_here, read_group
+from raytune_llm.data.tables import encode_here, example_at
 from raytune_llm.errors import UserError
 from raytune_llm.memory.estimate import WorkerEstimate
 from raytune_llm.models.summary import summarize
@@ -174,15 +176,30 @@ class _Dump:
     row: int = 0
 
     def __call__(self, split: str, number: int, table: pa.Table) -> None:
-        for examples in table["examples"].to_pylist() if split == self.split else ():
+        for index, sizes in enumerate(table["sizes"].to_pylist() if split == self.split else ()):
             self.row += 1
-            for group in (read_group(each) for example in examples or () for each in example):
-                completions = [
-                    {"ids": each.ids, "trained": [int(weight > 0) for weight in each.weights]}
-                    for each in group.completions
-                ]
-                line = {"row": self.row, "prompt": group.prompt, "completions": completions}
-                self.file.write(json.dumps(line) + "\n")
+            for piece in range(len(sizes or ())):
+                for group in example_at(table, index, piece).groups:
+                    self.file.write(json.dumps({"row": self.row} | _dumped_group(group)) + "\n")
+
+
+def _dumped_group(group: Group) -> dict[str, Any]:
+    """An image has the processor's own ids. Its `start` counts on from the prompt."""
+    completions = [
+        {"ids": vocabulary_ids(each.ids), "trained": [int(weight > 0) for weight in each.weights]}
+        for each in group.completions
+    ]
+    images = [
+        {
+            "start": start,
+            "tokens": len(token.ids),
+            "size": token.image.size,
+            "file": token.image.source if isinstance(token.image.source, str) else None,
+        }
+        for start, token in images_in(group.prompt + [i for c in group.completions for i in c.ids])
+    ]
+    line = {"prompt": vocabulary_ids(group.prompt), "completions": completions}
+    return line | {"images": images} if images else line
 
 
 @contextmanager

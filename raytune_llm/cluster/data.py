@@ -16,9 +16,8 @@ from ray.data.block import BlockMetadata
 
 from raytune_llm.data.counts import Tables
 from raytune_llm.data.encode import Encoder
-from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.shards import count_readers, raising_errors, read_shard, shards_of
-from raytune_llm.data.sources.source import Source
+from raytune_llm.data.sources.source import RowReader, Source
 from raytune_llm.data.tables import encode_here, encode_table
 from raytune_llm.hub.repo import endpoint_variables
 from raytune_llm.nodes import read_paths_from, this_node
@@ -96,7 +95,9 @@ def _fetched(tables: list[ray.ObjectRef]) -> Iterator[pa.Table]:
 
 
 def encode_on_ray(source: Source, encoder: Encoder, workers: int | None) -> Iterable[pa.Table]:
-    encode = partial(_encode, encoder=pickle.dumps(encoder), columns=source.columns)
+    encode = partial(
+        _encode, encoder=pickle.dumps(encoder), reader=source.reader, driver_node=this_node()
+    )
     encoded = _read_shards(shards_of(source), workers).map_batches(
         encode,
         batch_format="pyarrow",
@@ -133,8 +134,11 @@ def tables_of(dataset: ray.data.Dataset) -> Iterable[pa.Table]:
     return dataset.iter_batches(batch_size=None, batch_format="pyarrow")
 
 
-def _encode(table: pa.Table, encoder: bytes, columns: Columns) -> pa.Table:
-    return encode_table(table, _unpickled(encoder), columns)
+def _encode(
+    table: pa.Table, encoder: bytes, reader: RowReader, driver_node: str | None
+) -> pa.Table:
+    read_paths_from(driver_node)  # of the images, and of the processor's files
+    return encode_table(table, _unpickled(encoder), reader)
 
 
 @lru_cache(maxsize=1)

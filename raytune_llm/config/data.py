@@ -26,6 +26,7 @@ _RESERVED_KWARG = re.compile(
     re.VERBOSE,
 )
 _JSON_SCALAR = re.compile(r'-?(0|[1-9]\d*)(\.\d+)?|"[^"\\]*"')
+_HOST = re.compile(r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?")
 _WORDS = {"null": None, "~": None} | dict.fromkeys(("true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("false", "no", "off"), False)
 
@@ -115,6 +116,21 @@ class SourceSettings:
     max_samples: int | None = option(
         None, help="Read only the first this many rows of each dataset.", ge=1
     )
+    media_dir: str | None = option(
+        None,
+        help="Folder or URI where the paths of images start (default: the data file's folder).",
+    )
+    image_hosts: tuple[str, ...] = option(
+        (), help="Hosts from which the rows' image URLs may be fetched (default: none)."
+    )
+
+    def __post_init__(self) -> None:
+        for host in self.image_hosts:
+            if not _HOST.fullmatch(host):
+                raise UserError(
+                    "`image_hosts` takes whole names of hosts, such as images.example.com, with no "
+                    "scheme, path or wildcard."
+                )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """The `tokenized_path` cache: a Parquet file for each dataset, named by a hash of its inputs."""
 
 import hashlib
+import json
 import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -13,8 +14,9 @@ import pyarrow.parquet as pq
 from pyarrow.fs import FileType
 
 from raytune_llm.data.encode import Encoder
+from raytune_llm.data.images.access import current_digest
 from raytune_llm.data.sources.source import Source
-from raytune_llm.data.tables import ENCODED
+from raytune_llm.data.tables import ENCODED, ROWS_PER_TABLE
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.storage.location import open_filesystem
 
@@ -35,7 +37,8 @@ class TokenCache:
         filesystem, folder = open_filesystem(self.folder)
         path = f"{folder}/{_key(source, encoder)}.parquet"
         try:
-            if self.overwrites or filesystem.get_file_info(path).type != FileType.File:
+            is_there = filesystem.get_file_info(path).type == FileType.File
+            if self.overwrites or not is_there or _has_other_images(source, filesystem, path):
                 filesystem.create_dir(folder)
                 yield from _written(self.encode(source, encoder), filesystem, path)
             else:
@@ -69,11 +72,28 @@ def _read(filesystem: pa.fs.FileSystem, path: str) -> Iterator[pa.Table]:
         yield from map(file.read_row_group, range(file.num_row_groups))
 
 
+def _has_other_images(source: Source, filesystem: pa.fs.FileSystem, path: str) -> bool:
+    """Whether a file that the cached rows name has changed, moved, come or gone."""
+    with pq.ParquetFile(path, filesystem=filesystem, page_checksum_verification=True) as file:
+        if all(batch["files"].null_count == len(batch) for batch in _files(file)):
+            return False
+        cells = (cell for batch in _files(file) for cell in batch["files"].to_pylist())
+        for row, cell in zip(source.rows(), cells, strict=False):
+            folder, digests = json.loads(cell) if cell else (row.folder, {})
+            if folder != row.folder or any(current_digest(f) != d for f, d in digests.items()):
+                return True
+    return False
+
+
+def _files(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    return file.iter_batches(ROWS_PER_TABLE, columns=["files"])
+
+
 def _key(source: Source, encoder: Encoder) -> str:
     """The rows themselves are hashed: a file's size and date can stay while its text changes."""
     template = encoder.template
     settings = (
-        source.columns,
+        source.reader,
         encoder.kind,
         encoder.length,
         encoder.scale,

@@ -23,6 +23,8 @@ class RowCounts:
     kept: int = 0
     tokens: int = 0
     trained_tokens: int = 0
+    images: int = 0  # in the kept rows
+    image_tokens: int = 0  # a part of `tokens`
     labels: dict[str, int] = field(default_factory=dict)  # KTO's
     formats: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
@@ -47,6 +49,8 @@ class RowCounts:
         self.token_digest = _extended(self.token_digest, table["fingerprint"])
         self.tokens += pc.sum(pc.list_flatten(table["sizes"]), min_count=0).as_py()
         self.trained_tokens += pc.sum(table["trained"], min_count=0).as_py()
+        self.images += pc.sum(table["image_count"], min_count=0).as_py()
+        self.image_tokens += pc.sum(table["image_tokens"], min_count=0).as_py()
         for found in pc.value_counts(table["desirable"].drop_null()).to_pylist():
             _tally(self.labels, "desirable" if found["values"] else "undesirable", found["counts"])
         for (shape, _, unused), rows in layouts(table):
@@ -58,10 +62,13 @@ class RowCounts:
         self._add_remarks(table)
 
     def record(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if "digest" not in name}
+        hidden = ("digest", "token_digest", *(() if self.images else ("images", "image_tokens")))
+        return {name: value for name, value in asdict(self).items() if name not in hidden}
 
     def describe(self) -> str:
         lines = [f"{self.kept:,} of {self.rows:,} rows kept ({self.tokens:,} tokens)"]
+        if self.images:
+            lines.append(f"images: {self.images:,} ({self.image_tokens:,} of the tokens)")
         listed = {
             "format": self.formats,
             "labels": self.labels,

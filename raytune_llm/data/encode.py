@@ -9,11 +9,10 @@ groups: a prompt and its completions, with a loss weight for each completion tok
   pair, labelled  only the last assistant turn is a completion, with weight 1
   prompt          no completion; the stage samples it
 
-`loss_scale` narrows supervised rows to the last turn or widens them to all tokens. A row longer
-than `cutoff_len` is dropped, split or truncated.
+`loss_scale` narrows supervised rows to the last turn or widens them to all tokens but an image's.
+A row longer than `cutoff_len` is dropped, split or truncated (`truncation`).
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,6 +23,8 @@ from raytune_llm.data.chat.capabilities import fit_to_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.turns import TurnEncoder
 from raytune_llm.data.groups import Completion, Example, Group, Message, Notes
+from raytune_llm.data.images.tokens import has_images
+from raytune_llm.data.rows.images import with_images
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.shapes import (
     Conversation,
@@ -35,12 +36,12 @@ from raytune_llm.data.rows.shapes import (
 )
 from raytune_llm.data.rows.turns import weight_of, without_marks
 from raytune_llm.data.rows.values import is_blank, text_of
+from raytune_llm.data.truncation import Truncator, trained_whole
 from raytune_llm.errors import BadRow
 
 _READERS = {"text": read_text} | dict.fromkeys(
     ("supervised", "labelled", "answered prompt"), read_single_answer
 )
-_NOTHING = Completion([], [])
 
 
 class Encoded(NamedTuple):
@@ -131,7 +132,10 @@ class Encoder:
         text, messages = text_of(given, "teacher_prompt"), list(conversation.prompt)
         if conversation.text is None:
             last = max(n for n, message in enumerate(messages) if message["role"] == "user")
-            messages[last] = messages[last] | {"content": text}
+            images = messages[last].get("images", [])
+            messages[last] = with_images(
+                messages[last] | {"content": text}, images, "teacher_prompt"
+            )
             ids = self.template.prompt_ids(messages, conversation.tools)
         else:
             ids = self.template.encode(text, is_plain=True)
@@ -175,7 +179,8 @@ class Encoder:
         splits_by_default = is_text and self.kind in ("text", "supervised")
         strategy = self.length.truncation_strategy or ("split" if splits_by_default else "delete")
         if strategy == "delete":
-            raise self._truncator.too_long(length)
+            sequences = (g.prompt + [id for c in g.completions for id in c.ids] for g in groups)
+            raise self._truncator.too_long(length, any(map(has_images, sequences)))
         if strategy == "split":
             blocks = (
                 block
@@ -196,14 +201,10 @@ class Encoder:
         return Encoded([Example(self._with_loss_scale(groups))], length, strategy)
 
     def _with_loss_scale(self, groups: list[Group]) -> list[Group]:
-        """Under `loss_scale: all`, gives weight 1 to every token after the first."""
-        if self.scale != "all":
-            return groups
-        sequences = (group.prompt + group.completions[0].ids for group in groups)
-        return [Group(ids[:1], [Completion.trained(ids[1:])]) for ids in sequences]
+        return list(map(trained_whole, groups)) if self.scale == "all" else groups
 
     @cached_property
-    def _truncator(self) -> "Truncator":
+    def _truncator(self) -> Truncator:
         template = self.template
         tokens, reserved = self.length.cutoff_len, self.length.reserved_label_len
         suffix = len(template.encode(template.generation_prompt))
@@ -319,108 +320,3 @@ def _require_whole_weight(answers: list[Message]) -> None:
         raise BadRow("nothing to train", "its answer is masked")
     if any(weight_of(answer) != 1 for answer in answers):
         raise BadRow("weighted answer", "only sft weighs turns; give it the weight 1")
-
-
-@dataclass(frozen=True)
-class Truncator:
-    """Brings a group within `cutoff_len`.
-
-    Truncation only removes tokens, so an unfinished answer never gets a stop token. Each side of a
-    pair keeps at least what it would keep beside a shorter one.
-    """
-
-    tokens: int  # `cutoff_len`
-    reserved: int  # the minimum tokens left for an answer
-    suffix: int  # the length of the generation prompt, which is kept at a prompt's end
-    bos_id: int | None
-
-    def too_long(self, length: int) -> BadRow:
-        return BadRow(
-            "too long",
-            f"it has {length:,} tokens and the limit is {self.tokens:,}; raise `cutoff_len`, or "
-            "set `truncation_strategy` to truncate it",
-            length,
-        )
-
-    def keep_start(self, groups: list[Group]) -> list[Group]:
-        """`right` truncation. A later turn whose prompt leaves it no room is left out."""
-        later = [group for group in groups[1:] if len(group.prompt) <= self._prompt_room(group)]
-        return list(map(self._start_of, [groups[0], *later]))
-
-    def keep_end(self, group: Group, is_text: bool) -> Group:
-        """`left` truncation. It keeps the BOS, and as much of the last answer as it can."""
-        if group.length <= self.tokens:
-            return group
-        context, answers = _at_last_answer(group)
-        if is_text and answers:
-            context, answers = _sequence(group), [_NOTHING]
-        room = max((self._answer_room(context, answer) for answer in answers), default=0)
-        excess = max(len(context.ids) + room - self.tokens, 0)
-        bos = int(context.ids[0] == self.bos_id)
-        context = _joined(_part(context, 0, bos), _part(context, bos + excess, None))
-        return _group(context, [_part(answer, 0, room) for answer in answers])
-
-    def split(self, group: Group) -> Iterator[Group]:
-        """`split`: blocks that overlap by one token, so that each token is predicted once."""
-        whole = _sequence(group)
-        for start in range(0, len(whole.ids) - 1, self.tokens - 1):
-            block = _trimmed(_part(whole, start, start + self.tokens))
-            if len(block.ids) > 1:
-                yield _group(block, [_NOTHING])
-
-    def _prompt_room(self, group: Group) -> int:
-        return self.tokens - min(self.reserved, group.length - len(group.prompt))
-
-    def _start_of(self, group: Group) -> Group:
-        prompt, kept = group.prompt, self._prompt_room(group)
-        if len(prompt) > kept:
-            suffix = min(self.suffix, kept - 1)
-            prompt = prompt[: kept - suffix] + prompt[len(prompt) - suffix :]
-        room = self.tokens - len(prompt)
-        return Group(prompt, [_trimmed(_part(each, 0, room)) for each in group.completions])
-
-    def _answer_room(self, context: Completion, answer: Completion) -> int:
-        """The answer's token budget: all of it if some prompt fits too, or else a share."""
-        length = len(answer.ids)
-        if length + self.suffix + 2 <= self.tokens:
-            return length
-        return min(length, max(self.tokens // 2, self.reserved, self.tokens - len(context.ids)))
-
-
-def _at_last_answer(group: Group) -> tuple[Completion, list[Completion]]:
-    """Splits a group into the context, with its weights, and the last answer or pair."""
-    if len(group.completions) != 1:
-        return _untrained(group.prompt), group.completions
-    whole = _sequence(group)
-    start = len(whole.ids) - whole.weights[::-1].index(0.0)
-    return _part(whole, 0, start), [_part(whole, start, None)]
-
-
-def _group(context: Completion, answers: list[Completion]) -> Group:
-    """A group whose prompt is the context up to its first trained token after position 0."""
-    trained = (index for index, weight in enumerate(context.weights) if index and weight)
-    start = next(trained, len(context.ids))
-    rest = _part(context, start, None)
-    return Group(context.ids[:start], [_joined(rest, answer) for answer in answers])
-
-
-def _sequence(group: Group) -> Completion:
-    return _joined(_untrained(group.prompt), group.completions[0])
-
-
-def _untrained(ids: list[int]) -> Completion:
-    return Completion(ids, [0.0] * len(ids))
-
-
-def _joined(first: Completion, second: Completion) -> Completion:
-    return Completion(first.ids + second.ids, first.weights + second.weights)
-
-
-def _part(tokens: Completion, start: int, end: int | None) -> Completion:
-    return Completion(tokens.ids[start:end], tokens.weights[start:end])
-
-
-def _trimmed(tokens: Completion) -> Completion:
-    """Drops what follows the last trained token, since it cannot affect the loss."""
-    end = max((index + 1 for index, weight in enumerate(tokens.weights) if weight), default=0)
-    return _part(tokens, 0, end)

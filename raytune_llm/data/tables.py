@@ -6,7 +6,7 @@ A dropped row stays in its table, with the reason, so that nothing is lost befor
 import hashlib
 import json
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,9 @@ import pyarrow as pa
 from raytune_llm.config.train_config import PROMPTS
 from raytune_llm.data.encode import Encoded, Encoder
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.data.rows.columns import Columns
-from raytune_llm.data.rows.row import Row
-from raytune_llm.data.sources.source import RawRow, Source
+from raytune_llm.data.images.columns import IMAGE_COLUMNS, ImageReader, ImageWriter
+from raytune_llm.data.images.tokens import images_in
+from raytune_llm.data.sources.source import RawRow, RowReader, Source
 from raytune_llm.errors import BadRow
 
 ROWS_PER_TABLE = 1024
@@ -43,6 +43,10 @@ ENCODED = pa.schema(
         "notes": pa.string(),  # JSON
         "dropped": pa.string(),
         "detail": pa.string(),
+        **IMAGE_COLUMNS,
+        "image_count": pa.int64(),
+        "image_tokens": pa.int64(),
+        "files": pa.string(),  # JSON: the folder of its images, and `ImageAccess.files`
     }
 )
 # The columns that are enough to mix and order the rows, and to count the steps.
@@ -62,43 +66,58 @@ def read_tables(source: Source) -> Iterator[pa.Table]:
         yield _raw_table(rows)
 
 
-def encode_table(table: pa.Table, encoder: Encoder, columns: Columns) -> pa.Table:
-    records = [_record(RawRow(**row), encoder, columns) for row in table.to_pylist()]
+def encode_table(table: pa.Table, encoder: Encoder, reader: RowReader) -> pa.Table:
+    records = [_record(RawRow(**row), encoder, reader) for row in table.to_pylist()]
     return pa.Table.from_pylist(records, ENCODED)
 
 
 def encode_here(source: Source, encoder: Encoder) -> Iterator[pa.Table]:
     """Reads and encodes a dataset in this process, without Ray."""
-    return (encode_table(table, encoder, source.columns) for table in read_tables(source))
+    return (encode_table(table, encoder, source.reader) for table in read_tables(source))
 
 
 def example_at(table: pa.Table, index: int, piece: int = 0, dataset: str = "") -> Example:
-    groups = table["examples"][index][piece].as_py()
-    context = json.loads(table["context"][index].as_py() or "[]")
-    example = Example(list(map(read_group, groups)), *context)
+    images = ImageReader(table, index)
+    groups = map(_read_group, table["examples"][index][piece].as_py())
+    messages, *context = json.loads(table["context"][index].as_py() or "[[]]")
+    example = Example(
+        [_with_ids(group, images.ids) for group in groups],
+        list(map(images.message, messages)),
+        *context,
+    )
     return replace(example, place=table["place"][index].as_py(), dataset=dataset)
 
 
-def read_group(record: dict[str, Any]) -> Group:
+def _read_group(record: dict[str, Any]) -> Group:
     completions = [Completion(**fields) for fields in record["completions"]]
     return Group(record["prompt"], completions, json.loads(record["columns"] or "{}"))
+
+
+def _with_ids(group: Group, convert: Callable[[list[int]], list[int]]) -> Group:
+    """The group with each of its lists of ids converted."""
+    prompt, columns = convert(group.prompt), dict(group.columns)
+    completions = [Completion(convert(each.ids), each.weights) for each in group.completions]
+    if "teacher_prompt" in columns:
+        columns["teacher_prompt"] = convert(columns["teacher_prompt"])
+    return Group(prompt, completions, columns)
 
 
 def _raw_table(rows: list[RawRow]) -> pa.Table:
     return pa.table(list(zip(*rows, strict=True)), schema=RAW)
 
 
-def _record(raw: RawRow, encoder: Encoder, columns: Columns) -> dict[str, Any]:
+def _record(raw: RawRow, encoder: Encoder, reader: RowReader) -> dict[str, Any]:
     record: dict[str, Any] = {"place": raw.place}
     try:
-        if raw.fault:
-            raise BadRow("does not fit the header", raw.fault)
-        row = Row(raw.text, columns)
+        row = reader(raw)
         try:
             encoded = encoder(row)
         except BadRow:
             record["layout"] = json.dumps([row.shape, row.names, []])
             raise
+        finally:
+            if row.access.files:
+                record["files"] = json.dumps([raw.folder, row.access.files])
     except BadRow as error:
         return record | {"dropped": error.reason, "detail": error.detail, "length": error.length}
 
@@ -109,24 +128,38 @@ def _record(raw: RawRow, encoder: Encoder, columns: Columns) -> dict[str, Any]:
 
 
 def _tokens(encoded: Encoded) -> dict[str, Any]:
-    first = encoded.examples[0]
-    context = [first.messages, first.tools, first.columns]
+    first, images = encoded.examples[0], ImageWriter()
+    context = [list(map(images.message, first.messages)), first.tools, first.columns]
     if first.template_kwargs:  # only then, so that other rows keep their stored checksums
         context.append(first.template_kwargs)
-    groups = [group for example in encoded.examples for group in example.groups]
+    examples = [[_with_ids(g, images.ids) for g in each.groups] for each in encoded.examples]
+    groups = [group for example in examples for group in example]
     weights = [completion.weights for group in groups for completion in group.completions]
-    fingerprint = _fingerprint(groups)
+    fingerprint = _fingerprint(groups, images.tokens())
     return {
         "length": encoded.length,
         "cut": encoded.cut,
-        "examples": [list(map(_group_record, example.groups)) for example in encoded.examples],
+        "examples": [list(map(_group_record, example)) for example in examples],
         "sizes": [sum(group.size for group in example.groups) for example in encoded.examples],
         "trained": sum(len(each) - each.count(0.0) for each in weights),
         "desirable": groups[0].columns.get("desirable"),
         "fingerprint": fingerprint,
         "checksum": _checksum(fingerprint, weights, context),
         "context": json.dumps(context) if first.messages else None,
+        **images.columns(),
+        **(_image_counts(encoded.examples) if images.tokens() else {}),
     }
+
+
+def _image_counts(examples: list[Example]) -> dict[str, int]:
+    """A row's groups repeat its earlier images. Their tokens count each time, as others do."""
+    shown = [
+        [each for ids in (g.prompt, *(c.ids for c in g.completions)) for each in images_in(ids)]
+        for example in examples
+        for g in example.groups
+    ]
+    tokens = sum(len(each.token.ids) for placed in shown for each in placed)
+    return {"image_count": max(map(len, shown)), "image_tokens": tokens}
 
 
 def _group_record(group: Group) -> dict[str, Any]:
@@ -138,8 +171,8 @@ def _group_record(group: Group) -> dict[str, Any]:
     }
 
 
-def _fingerprint(groups: list[Group]) -> int:
-    digest = hashlib.blake2b(digest_size=8)
+def _fingerprint(groups: list[Group], images: list[dict[str, Any]]) -> int:
+    digest = hashlib.blake2b(json.dumps(images).encode() if images else b"", digest_size=8)
     for group in groups:
         digest.update(repr(group.columns).encode() if group.columns else b"")
         for ids in (group.prompt, *(completion.ids for completion in group.completions)):

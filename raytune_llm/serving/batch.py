@@ -10,7 +10,7 @@ from raytune_llm.config.paths import user_path
 from raytune_llm.config.serve import GeneratorConfig, InferConfig
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.groups import Example, Group
-from raytune_llm.data.rows.row import Row
+from raytune_llm.data.rows.images import without_inline_images
 from raytune_llm.data.rows.shapes import read_conversation
 from raytune_llm.data.sources.files import DataFile
 from raytune_llm.data.sources.find import find_plain_sources
@@ -127,10 +127,8 @@ class BatchInference:
         return records, prepared
 
     def _prepare_row(self, raw: RawRow, source: Source, index: int, record: Record) -> RowRequest:
-        if raw.fault:
-            raise BadRow("does not fit the header", raw.fault)
-        row = Row(raw.text, source.columns)
-        record["input"] = row.cells
+        row = source.reader(raw)
+        record["input"] = without_inline_images(row.cells)
         conversation = read_conversation(row)
         sampling = Sampling.model_validate({"seed": self.seed << 31 | index})
         if conversation.answers:

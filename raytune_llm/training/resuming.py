@@ -65,6 +65,8 @@ FREE_KEYS = {
     "device_memory",
     "flash_attn",
     "enable_liger_kernel",
+    "media_dir",
+    "image_hosts",
     "tokenized_path",
     "overwrite_cache",
     "preprocessing_num_workers",

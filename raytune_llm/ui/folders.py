@@ -21,7 +21,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.ui.submission import FOLDER_KEYS, Submission
 
 _ROW_KEYS = ("dataset", "eval_dataset", "val_dataset")
-_DATA_KEYS = (*_ROW_KEYS, "dataset_dir", "task", "task_dir")
+_DATA_KEYS = (*_ROW_KEYS, "dataset_dir", "media_dir", "task", "task_dir")
 _TEXT_KEYS = ("template", "system")  # each may name a file, whose text a preview would show
 _MAX_SUGGESTIONS = 500
 

@@ -63,6 +63,8 @@ options:
   split: 仓库数据集或目录的划分（默认 train）。
   columns: "各字段所在的列，如 {prompt: ask, response: reply}。"
   max_samples: 每个数据集只读这么多行。
+  media_dir: 图片路径的起始目录或 URI（默认为数据文件所在目录）。
+  image_hosts: 允许从中获取图片 URL 的主机（默认不获取）。
   streaming: 边训练边读取和分词，需要 max_steps。
   tokenized_path: 保存分词结果以便复用的目录。
   overwrite_cache: 重新分词并覆盖已保存的结果。

@@ -41,7 +41,7 @@ def in_shards(job):
     """The last shard is read first."""
     (source,) = job.sources["train"]
     read = [list(shards.read_shard(shard)) for shard in shards.shards_of(source)[::-1]][::-1]
-    encoded = (encode_table(t, job.encoder, source.columns) for tables in read for t in tables)
+    encoded = (encode_table(t, job.encoder, source.reader) for tables in read for t in tables)
     return pa.concat_tables(shards.raising_errors(encoded))
 
 

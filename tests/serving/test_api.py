@@ -256,7 +256,11 @@ def test_texts_and_conversations_are_scored(api, classifier_folder):
         ("chat/completions", {"messages": turns("x" * 600)}, "the model takes 512"),
         ("chat/completions", {"messages": turns("x" * 600), "stream": True}, "takes 512"),
         ("chat/completions", {"messages": turns("\ud83d")}, "surrogates"),
-        ("chat/completions", {"messages": turns([{"type": "image_url"}])}, "is not text"),
+        (
+            "chat/completions",
+            {"messages": turns([{"type": "image_url"}])},
+            "images and marks differ",
+        ),
         ("chat/completions", ASK | {"temperature": 3}, "`temperature`"),
         ("chat/completions", ASK | {"n": 129}, "less than or equal to 128"),
         ("chat/completions", ASK | {"stop": ""}, "`stop.0`"),

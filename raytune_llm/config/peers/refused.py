@@ -29,7 +29,7 @@ _GALORE = "GaLore has one form here: the standard projection of every layer's ma
 
 _MULTIMODAL = [
     Refusal(
-        "media_dir image_dir image_max_pixels image_min_pixels image_resolution crop_to_patches "
+        "image_max_pixels image_min_pixels image_resolution crop_to_patches "
         "image_do_pan_and_scan video_max_pixels video_min_pixels video_resolution video_fps "
         "video_maxlen use_audio_in_video audio_sampling_rate visual_inputs train_mm_proj_only "
         "freeze_language_model freeze_llm max_pixels norm_bbox vit_lr aligner_lr "

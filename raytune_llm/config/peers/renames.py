@@ -41,6 +41,7 @@ _EARLY_LLAMA_FACTORY = {
     "reward_model_checkpoint": Rename("reward_model_adapters"),
     "ppo_logger": Rename("report_to"),
     "evaluation_strategy": Rename("eval_strategy"),
+    "image_dir": Rename("media_dir"),
 }
 _LLAMA_FACTORY = {
     "warmup_ratio": Rename("warmup_steps", share),

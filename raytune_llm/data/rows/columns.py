@@ -97,6 +97,13 @@ class Columns:
         named = (column in (name, name.partition(".")[0]) for _, name in self.names if name)
         return column in _DEFAULT_NAMES or any(named)
 
+    def may_hold(self, field: str, column: str) -> bool:
+        """Whether the column, or a part of it, is one in which that field is looked for."""
+        named = (name for each, name in self.names if each == field and name)
+        wanted = {part for name in named for part in (name, name.partition(".")[0])}
+        is_off = (field, "") in self.names
+        return not is_off and plain_name(column) in {*wanted, *_DEFAULT_COLUMNS[field]}
+
     def nested(self, cells: dict[str, Any]) -> dict[str, Any]:
         """The value of each dotted name, such as `reward_model.ground_truth`, that a row has."""
         found = {}

@@ -7,6 +7,7 @@ are left untouched.
 from typing import Any, NamedTuple
 
 from raytune_llm.data.groups import Call, Tool
+from raytune_llm.data.images.image import IMAGE_MARK
 from raytune_llm.data.rows.values import first_of, is_blank, structure_of, text_of
 from raytune_llm.errors import BadRow
 
@@ -15,8 +16,6 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _CALL_TYPES = ("tool_call", "function_call", "tool_use")
 _RESULT_TYPE = "tool_result"
 _MEDIA = ("image", "audio", "video", "file")
-
-
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
@@ -24,30 +23,37 @@ class Content(NamedTuple):
     text: Any
     reasoning: str
     calls: list[Call]
+    images: list[dict[str, Any]]  # the parts, each of which has left a mark in the text
 
 
 def read_content(content: Any, field: str) -> Content:
-    """Parts of one type are joined with a newline, as vLLM joins them."""
+    """Parts of one type are joined with a newline, as vLLM joins them, but not at an image."""
     if not isinstance(content, list):
-        return Content(content, "", [])
-    texts, thoughts, calls = [], [], []
+        return Content(content, "", [], [])
+    texts: list[list[str]] = [[]]  # before the first image, and after each
+    thoughts, calls, images = [], [], []
     for part in content:
         if not isinstance(part, dict | str):
             raise BadRow("wrong type", f"`{field}` is a list, and not of parts; write it as text")
         part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type", "text"))
-        if any(word in kind for word in _MEDIA):
-            raise media_refused(f"{field} ({kind})")
+        kind = str(part.get("type", next((key for key in _MEDIA if key in part), "text")))
+        if media := next((word for word in _MEDIA if word in kind), None):
+            if media != "image":
+                raise media_refused(media, f"{field} ({kind:.40})")
+            images.append(part)
+            texts.append([])
+            continue
         value = first_of(part, kind, "text", "value", "content")
         if kind in _TEXT_TYPES:
-            texts.append(text_of(value, field))
+            texts[-1].append(text_of(value, field))
         elif kind in REASONING_KEYS:
             thoughts.append(text_of(value, field))
         elif kind in _CALL_TYPES:
             calls += read_calls(part if value is None else value, field)
         else:
             raise BadRow("wrong type", f"`{field}` has a part of the type {kind!r:.80}; use text")
-    return Content("\n".join(filter(None, texts)), "\n".join(filter(None, thoughts)), calls)
+    text = IMAGE_MARK.join("\n".join(filter(None, each)) for each in texts)
+    return Content(text, "\n".join(filter(None, thoughts)), calls, images)
 
 
 def are_parts(value: Any) -> bool:
@@ -59,8 +65,8 @@ def is_result(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") == _RESULT_TYPE
 
 
-def media_refused(field: str) -> BadRow:
-    return BadRow("image, audio or video", f"`{field}` is not text, and only text is supported")
+def media_refused(media: str, field: str) -> BadRow:
+    return BadRow(media, f"`{field}` is {media} input, and only text and images are supported")
 
 
 def _is_part(item: Any) -> bool:

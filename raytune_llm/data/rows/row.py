@@ -4,7 +4,9 @@ import shlex
 from typing import Any
 
 from raytune_llm.data.groups import Message, Notes
+from raytune_llm.data.images.access import ImageAccess
 from raytune_llm.data.rows.columns import Columns, listed, plain_name
+from raytune_llm.data.rows.images import without_inline_images
 from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.data.rows.values import is_blank, parse_json
 from raytune_llm.errors import BadRow
@@ -15,7 +17,7 @@ _PROMPT_FIELDS = ("messages", "prompt", "query", "instances", "history", "system
 class Row:
     """A row's fields by name. It remembers which were read, so that the rest can be reported."""
 
-    def __init__(self, text: str, columns: Columns) -> None:
+    def __init__(self, text: str, columns: Columns, access: ImageAccess | None = None) -> None:
         self.cells = parse_json(text, "the row")
         if not isinstance(self.cells, dict):
             raise BadRow("not an object", "a row must be a JSON object")
@@ -27,7 +29,9 @@ class Row:
         self._columns = nulls | filled
         self.is_named = columns.is_named
         self._read: set[str] = set()
-        self.turns = TurnReader(dict(columns.tags))
+        self.access = access or ImageAccess()
+        self.turns = TurnReader(dict(columns.tags), self.access, has_listed_images=True)
+        self.has_images = False
         self.shape = ""
         self.notes: Notes = {}
 
@@ -93,6 +97,10 @@ class Row:
         """Every column that is not part of the prompt, a reference answer included."""
         asking = {self.column(field) for field in self._read.intersection(_PROMPT_FIELDS)}
         extras = {name.strip(): cell for name, cell in self._values.items() if name not in asking}
+        if self.has_images:  # they are in the messages
+            extras.pop(self.column("images").strip(), None)
+            for side in {self.column("chosen"), self.column("rejected")} & extras.keys():
+                extras[side] = without_inline_images(extras[side])
         if "solution" in self._columns:  # under both of the names that rewards take it by
             extras |= dict.fromkeys(("solution", "ground_truth"), self.peek("solution"))
         return extras

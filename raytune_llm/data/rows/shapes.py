@@ -9,6 +9,7 @@ from raytune_llm.config.data import fault_in_kwargs
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.rows.columns import listed, plain_name
 from raytune_llm.data.rows.content import media_refused, read_tools
+from raytune_llm.data.rows.images import listed_images, load_image, place_images
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.turns import (
     MASK_COLUMNS,
@@ -38,15 +39,17 @@ class Conversation:
 
 
 def read_conversation(row: Row) -> Conversation:
-    for media in ("images", "videos", "audios"):
+    for media in ("videos", "audios"):
         if row.has(media) and row.peek(media) != "[]":
-            raise media_refused(row.column(media))
+            raise media_refused(media.removesuffix("s"), row.column(media))
     if (text := _plain_text(row)) is not None:
+        _refuse_images(row)
         row.shape = "text"
         return Conversation(text=text, is_desirable=read_label(row))
 
     turns = _turns(row)
     if [turn["role"] for turn in turns] == ["assistant"] and not row.has("rejected"):
+        _refuse_images(row)
         row.shape = "text"  # as ms-swift writes it
         return Conversation(
             text=turns[0]["content"], text_weight=weight_of(turns[0]), is_desirable=read_label(row)
@@ -67,6 +70,8 @@ def read_conversation(row: Row) -> Conversation:
     check_order(conversation.prompt)
     if all(turn["role"] != "user" for turn in turns):
         raise BadRow("empty prompt", "no turn before the answer is the user's; write one")
+    conversation.prompt = _with_images(row, conversation)
+    row.has_images = any("images" in message for message in conversation.prompt)
     row.shape += " pair" * (len(answers) == 2) + " with tools" * bool(conversation.tools)
     return conversation
 
@@ -81,7 +86,10 @@ def read_single_answer(row: Row) -> Conversation:
 
 def read_text(row: Row) -> Conversation:
     """For pre-training. dataset_info.json may give its text as a prompt with no response."""
+    _refuse_images(row)
     conversation = read_conversation(row)
+    if row.has_images:
+        raise _image_in_text()
     if conversation.text is None and row.is_named("prompt") and not conversation.answers:
         row.shape = "text"
         return Conversation(text=conversation.prompt[-1]["content"])
@@ -93,6 +101,33 @@ def read_margin(row: Row) -> float:
     if (margin := 0.0 if is_blank(value) else number_of(value)) is None:
         raise BadRow("wrong type", f"`{row.column('margin')}` must be a number, such as 0.5")
     return margin
+
+
+def _listed_images(row: Row) -> list[Any]:
+    return listed_images(row.take("images"), row.column("images"))
+
+
+def _with_images(row: Row, conversation: Conversation) -> list[Message]:
+    """The prompt, with the images of the row's own column."""
+    column, entries = row.column("images"), _listed_images(row)
+    if listed_images(row.cells.get("rejected_images"), "rejected_images") not in ([], entries):
+        raise BadRow("different prompts", "a pair shares its images; remove `rejected_images`")
+    images = [load_image(entry, column, row.access) for entry in entries]
+    messages = place_images(conversation.prompt + conversation.answers[:1], images, column)
+    return messages[: len(conversation.prompt)]
+
+
+def _refuse_images(row: Row) -> None:
+    if _listed_images(row):
+        raise _image_in_text()
+
+
+def _image_in_text() -> BadRow:
+    return BadRow(
+        "image in plain text",
+        "only a conversation can show images, and `pt` takes none; write a prompt and a response "
+        "for `sft`, or give --columns.images '' to train on the text alone",
+    )
 
 
 def _template_kwargs(row: Row) -> dict[str, Any]:

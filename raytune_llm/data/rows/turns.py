@@ -7,6 +7,8 @@ from itertools import pairwise
 from typing import Any
 
 from raytune_llm.data.groups import Message
+from raytune_llm.data.images.access import ImageAccess
+from raytune_llm.data.images.image import IMAGE_MARK
 from raytune_llm.data.rows.columns import SPEAKER_TAGS, plain_name
 from raytune_llm.data.rows.content import (
     REASONING_KEYS,
@@ -15,6 +17,14 @@ from raytune_llm.data.rows.content import (
     media_refused,
     read_calls,
     read_content,
+)
+from raytune_llm.data.rows.images import (
+    held_by,
+    in_answer,
+    listed_images,
+    load_image,
+    mismatch,
+    with_images,
 )
 from raytune_llm.data.rows.values import first_of, is_blank, number_of, text_of
 from raytune_llm.errors import BadRow, some_of
@@ -28,7 +38,9 @@ _SPEAKERS = {
     "function_response function-response",
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers.split()}
-_MEDIA_KEYS = ("image", "images", "audio", "audios", "video", "videos")
+_IMAGE_KEYS = ("images", "image")
+_REFUSED_KEYS = ("audio", "audios", "video", "videos")
+_WHOLE_IMAGES_ONLY = ImageAccess()
 
 MAX_TURNS = 1000
 
@@ -43,6 +55,9 @@ _SPAN_KEYS = ("train_detail", "training_detail")  # Axolotl's masks for stretche
 @dataclass(frozen=True)
 class TurnReader:
     tags: dict[str, str]
+    access: ImageAccess = _WHOLE_IMAGES_ONLY
+    # Whether a typed part may only mark a place. Its image is then None, for `place_images`.
+    has_listed_images: bool = False
 
     @cached_property
     def _roles(self) -> dict[str, str]:
@@ -58,12 +73,13 @@ class TurnReader:
             field = f"{column}[{index}]"
             if not isinstance(turn, dict):
                 raise BadRow("wrong type", f"`{field}` must be an object with a role and a text")
-            if media := [key for key in _MEDIA_KEYS if not is_blank(turn.get(key))]:
-                raise media_refused(f"{field}.{media[0]}")
+            if media := [key for key in _REFUSED_KEYS if not is_blank(turn.get(key))]:
+                raise media_refused(media[0].removesuffix("s"), f"{field}.{media[0]}")
             if "human" in turn:  # ms-swift's pair of turns
                 if not is_blank(turn.get("system")):
                     messages.append(text_message("system", turn["system"], field))
                 question, answer = exchange(turn.get("human"), turn.get("assistant"), field)
+                question = with_images(question, self._images(turn, [], field), field)
                 messages += [question, answer | read_weight(turn, None, field)]
             else:
                 self._add(messages, turn, field)
@@ -73,6 +89,8 @@ class TurnReader:
         role = self._role(turn, field)
         content = first_of(turn, self.tags.get("content_tag"), "content", "value", "text")
         weight = read_weight(turn, content, field)
+        if role in ("call", "assistant") and _own_images(turn, field):
+            raise in_answer(field)
         if role == "call":
             answer = _answer(turn | {"tool_calls": content}, "", field) | weight
             if messages and messages[-1]["role"] == "assistant":  # one turn, written as several
@@ -83,13 +101,43 @@ class TurnReader:
         elif isinstance(content, list) and any(map(is_result, content)):  # as Anthropic has them
             for part in filter(is_result, content):
                 link = {"tool_call_id": part.get("tool_use_id")}
-                messages.append(_result(link | part, first_of(part, "content", "value"), field))
-            if others := [part for part in content if not is_result(part)]:
-                messages.append(text_message(role, _text(others, field), field) | weight)
+                result = first_of(part, "content", "value")
+                messages.append(self._result(link | part, result, field))
+            others = [part for part in content if not is_result(part)]
+            if others or _own_images(turn, field):
+                messages.append(self._message(role, turn, others, field) | weight)
         elif role == "tool":
-            messages.append(_result(turn, content, field) | weight)
+            messages.append(self._result(turn, content, field) | weight)
         else:
-            messages.append(text_message(role, _text(content, field), field) | weight)
+            messages.append(self._message(role, turn, content, field) | weight)
+
+    def _result(self, turn: dict[str, Any], content: Any, field: str) -> Message:
+        if isinstance(content, list | dict) and not are_parts(content):
+            content = json.dumps(content, ensure_ascii=False)
+        links = {k: text_of(turn[k], field) for k in ("name", "tool_call_id") if turn.get(k)}
+        return self._message("tool", turn, content, field) | links
+
+    def _message(self, role: str, turn: dict[str, Any], content: Any, field: str) -> Message:
+        """A turn that is not the assistant's."""
+        parts = read_content(content, field)
+        if parts.reasoning or parts.calls:
+            raise BadRow(
+                "wrong type", f"`{field}` has reasoning or a call; make it an assistant turn"
+            )
+        if not (images := self._images(turn, parts.images, field)):
+            return text_message(role, parts.text, field)
+        text = "" if parts.text is None else text_of(parts.text, field)
+        return with_images({"role": role, "content": text}, images, field)
+
+    def _images(self, turn: dict[str, Any], parts: list[Any], field: str) -> list[Any]:
+        """Those of the typed parts, and those that the turn lists beside its content."""
+        own, places = _own_images(turn, field), sum(held_by(part) is None for part in parts)
+        is_left_to_row = self.has_listed_images and not own
+        if parts and len(own) != places and not is_left_to_row:
+            raise mismatch(field, len(own) + len(parts) - places, len(parts))
+        listed = iter(own)
+        entries = [next(listed, None) if held_by(part) is None else part for part in parts] or own
+        return [None if each is None else load_image(each, field, self.access) for each in entries]
 
     def _role(self, turn: dict[str, Any], field: str) -> str:
         speaker = first_of(turn, self.tags.get("role_tag"), "role", "from", "speaker")
@@ -132,6 +180,10 @@ def joined_turns(earlier: Message, later: Message) -> Message:
             joined[key] = later[key]
     if calls := earlier.get("tool_calls", []) + later.get("tool_calls", []):
         joined["tool_calls"] = calls
+    if images := earlier.get("images", []) + later.get("images", []):
+        if (count := joined["content"].count(IMAGE_MARK)) != len(images):
+            raise mismatch(f"{later['role']} turns in a row", len(images), count)
+        joined["images"] = images
     return joined
 
 
@@ -157,6 +209,8 @@ def check_order(prompt: list[Message]) -> None:
 def _answer(turn: dict[str, Any], content: Any, field: str) -> Message:
     calls = read_calls(first_of(turn, "tool_calls", "function_call"), f"{field}.tool_calls")
     parts = read_content("" if calls and content is None else content, field)
+    if parts.images:
+        raise in_answer(field)
     message = text_message("assistant", parts.text, field)
     if not is_blank(reasoning := parts.reasoning or first_of(turn, *REASONING_KEYS)):
         message["reasoning_content"] = text_of(reasoning, f"{field}.reasoning_content")
@@ -165,20 +219,9 @@ def _answer(turn: dict[str, Any], content: Any, field: str) -> Message:
     return message
 
 
-def _result(turn: dict[str, Any], content: Any, field: str) -> Message:
-    if are_parts(content):
-        content = _text(content, field)
-    elif isinstance(content, list | dict):
-        content = json.dumps(content, ensure_ascii=False)
-    links = {key: text_of(turn[key], field) for key in ("name", "tool_call_id") if turn.get(key)}
-    return text_message("tool", content, field) | links
-
-
-def _text(content: Any, field: str) -> Any:
-    parts = read_content(content, field)
-    if parts.reasoning or parts.calls:
-        raise BadRow("wrong type", f"`{field}` has reasoning or a call; make it an assistant turn")
-    return parts.text
+def _own_images(turn: dict[str, Any], field: str) -> list[Any]:
+    found = (listed_images(turn[key], f"{field}.{key}") for key in _IMAGE_KEYS if key in turn)
+    return next(filter(None, found), [])
 
 
 def read_weight(turn: dict[str, Any], content: Any, field: str) -> dict[str, float]:

@@ -4,34 +4,45 @@ Arrow's encodings keep a repeated value once, so a few bytes can stand for gigab
 therefore decoded one at a time, and no further than the limit for a row.
 """
 
+import base64
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raytune_llm.data.images.image import MAX_BYTES
+from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.content import are_parts
-from raytune_llm.data.sources.source import MAX_ROW_CHARACTERS, RawRow, too_large
+from raytune_llm.data.sources.source import MAX_ROW_CHARACTERS, MAX_WITH_IMAGES, RawRow, too_large
 
 _ARROW_FILE_MAGIC = b"ARROW1"
 _LONG_LIST = 64  # values in a row
+_TURN_FIELDS = ("messages", "prompt", "history", "chosen", "rejected")
+
+# What a cell is a part of. Only the bytes of images are read.
+_Holds = Literal["images", "turns"] | None
 
 
-def parquet_rows(file: pa.NativeFile, name: str) -> Iterator[RawRow]:
-    return as_rows(_parquet_batches(file, name), name)
+def parquet_rows(file: pa.NativeFile, name: str, columns: Columns) -> Iterator[RawRow]:
+    return as_rows(_parquet_batches(file, name), name, columns)
 
 
-def arrow_rows(file: pa.NativeFile, name: str) -> Iterator[RawRow]:
+def arrow_rows(file: pa.NativeFile, name: str, columns: Columns) -> Iterator[RawRow]:
     """`datasets` writes Arrow's stream format, and Feather is its file format."""
     if file.read_at(len(_ARROW_FILE_MAGIC), 0) == _ARROW_FILE_MAGIC:
         reader = pa.ipc.open_file(file)
-        return as_rows(map(reader.get_batch, range(reader.num_record_batches)), name)
+        return as_rows(map(reader.get_batch, range(reader.num_record_batches)), name, columns)
     file.seek(0)
-    return as_rows(pa.ipc.open_stream(file), name)
+    return as_rows(pa.ipc.open_stream(file), name, columns)
 
 
-def as_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator[RawRow]:
+def as_rows(
+    batches: Iterable[pa.RecordBatch | pa.Table], name: str, columns: Columns
+) -> Iterator[RawRow]:
+    holds = cache(partial(_holds, columns))
     records = (
         zip(batch.schema.names, cells, strict=True)
         for batch in batches
@@ -39,8 +50,14 @@ def as_rows(batches: Iterable[pa.RecordBatch | pa.Table], name: str) -> Iterator
     )
     for number, record in enumerate(records, 1):
         decoder = _RowDecoder(f"{name}, row {number}")
-        row = {column: decoder.value(cell) for column, cell in record}
+        row = {column: decoder.value(cell, holds(column)) for column, cell in record}
         yield RawRow(decoder.place, json.dumps(row, ensure_ascii=False, default=str))
+
+
+def _holds(columns: Columns, column: str) -> _Holds:
+    if columns.may_hold("images", column):
+        return "images"
+    return "turns" if any(columns.may_hold(field, column) for field in _TURN_FIELDS) else None
 
 
 def _parquet_batches(file: pa.NativeFile, name: str) -> Iterator[pa.RecordBatch]:
@@ -71,45 +88,58 @@ class _RowDecoder:
     def __init__(self, place: str) -> None:
         self.place = place
         self._room = MAX_ROW_CHARACTERS
+        self._room_for_images = MAX_WITH_IMAGES
 
-    def value(self, cell: pa.Scalar, key: str = "") -> Any:
+    def value(self, cell: pa.Scalar, holds: _Holds = None, key: str = "") -> Any:
         if not cell.is_valid:
             return None
         match cell:
             case pa.StringScalar():
                 text = cell.as_py()
-                self._take(len(text))
+                self._take(len(text), is_image=text.startswith("data:"))
                 return text
             case pa.StructScalar():
-                return self._object(cell.items())
+                return self._object(cell.items(), holds)
             case pa.MapScalar():
-                return self._object((str(each[0].as_py()), each[1]) for each in cell.values)
+                cells = ((str(each[0].as_py()), each[1]) for each in cell.values)
+                return self._object(cells, holds)
             case pa.ListScalar():
-                return self._list(cell.values)
+                return self._list(cell.values, holds)
             case pa.JsonScalar():
                 return _from_json(self.value(cell.value), is_content=key in ("content", "value"))
             case pa.DictionaryScalar() | pa.RunEndEncodedScalar():
-                return self.value(cell.value, key)
+                return self.value(cell.value, holds, key)
             case pa.BinaryScalar():  # as text, bytes would be trained as b'...'
-                return {"bytes": cell.as_buffer().size}
+                return {"bytes": self._bytes(cell.as_buffer(), holds)}
             case pa.TimestampScalar() | pa.Date32Scalar() | pa.Date64Scalar():
                 return cell.cast(pa.string()).as_py()  # Python's dates end sooner than Arrow's
         return cell.as_py()
 
-    def _object(self, cells: Iterable[tuple[str, pa.Scalar]]) -> dict[str, Any]:
+    def _bytes(self, content: pa.Buffer, holds: _Holds) -> str | int:
+        """An image's as a data URI. Of any others, only how many there are."""
+        if holds != "images" or content.size > MAX_BYTES:
+            return content.size
+        self._take(content.size * 4 // 3, is_image=True)
+        return f"data:;base64,{base64.b64encode(content).decode()}"
+
+    def _object(self, cells: Iterable[tuple[str, pa.Scalar]], holds: _Holds) -> dict[str, Any]:
         """Arrow gives each object the keys of all the others, as nulls. A template prints them."""
-        values = ((key, self.value(cell, key)) for key, cell in cells)
+        values = (
+            (key, self.value(cell, "images" if holds and key.startswith("image") else holds, key))
+            for key, cell in cells
+        )
         return {key: value for key, value in values if value is not None}
 
-    def _list(self, items: pa.Array) -> list[Any]:
+    def _list(self, items: pa.Array, holds: _Holds) -> list[Any]:
         self._take(len(items))
         if pa.types.is_integer(items.type) or pa.types.is_floating(items.type):
             return items.to_pylist()
-        return [self.value(item) for item in items]
+        return [self.value(item, holds) for item in items]
 
-    def _take(self, characters: int) -> None:
-        self._room -= characters
-        if self._room < 0:
+    def _take(self, characters: int, is_image: bool = False) -> None:
+        self._room -= 0 if is_image else characters
+        self._room_for_images -= characters
+        if min(self._room, self._room_for_images) < 0:
             raise too_large(self.place)
 
 

@@ -7,13 +7,16 @@ it reads the file itself only if it sees the very same one, and otherwise throug
 import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow.fs import FileSystem, LocalFileSystem
 
-from raytune_llm.storage.copies import DriverNode
+from raytune_llm.storage.copies import Call, DriverNode
+from raytune_llm.storage.location import Location
 
 # Without credentials, a cloud's client may retry for many minutes.
 _SECONDS_TO_FIND = 10
@@ -34,12 +37,26 @@ def open_through_driver(filesystem: FileSystem, path: str) -> pa.NativeFile | No
     return pa.PythonFile(_DriverFile(filesystem, path, identity), "r")
 
 
+def caller_for(file: Location) -> Call:
+    """Calls a function here if this node sees the driver's file, and otherwise on that node."""
+    if DriverNode.call is None or not file.is_local:
+        return call
+    own = _stamp(file.name)
+    return call if own and own == DriverNode.call(_stamp, file.name) else DriverNode.call
+
+
+def _stamp(path: str) -> _Identity | None:
+    with suppress(OSError):
+        stat = Path(path).stat()
+        return _Identity(stat.st_size, (stat.st_ino, stat.st_ctime_ns, stat.st_mtime_ns))
+    return None
+
+
 def _identify(filesystem: FileSystem, path: str) -> _Identity:
     """Two files can have one size and mtime. Their inodes and ctimes or ETags tell them apart."""
     with filesystem.open_input_file(path) as file:
-        if isinstance(filesystem, LocalFileSystem):
-            stat = Path(path).stat()
-            return _Identity(stat.st_size, (stat.st_ino, stat.st_ctime_ns, stat.st_mtime_ns))
+        if isinstance(filesystem, LocalFileSystem) and (stamp := _stamp(path)):
+            return stamp
         tags = [value for key, value in file.metadata().items() if key.lower() == "etag"]
         return _Identity(file.size(), (filesystem.get_file_info(path).mtime_ns, *tags))
 

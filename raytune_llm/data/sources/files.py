@@ -33,7 +33,7 @@ FORMATS = {
     ".feather": "arrow",
 }
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": "xz"}
-_COLUMNAR: dict[str, Callable[[pa.NativeFile, str], Iterator[RawRow]]] = {
+_COLUMNAR: dict[str, Callable[[pa.NativeFile, str, Columns], Iterator[RawRow]]] = {
     "parquet": parquet_rows,
     "arrow": arrow_rows,
 }
@@ -50,6 +50,7 @@ class DataFile:
     path: str
     name: str  # as messages show it
     size: int = field(default=0, compare=False)  # in bytes, when it was listed
+    folder: str | None = field(default=None, compare=False)  # its own, as a path or a URI
 
     def __post_init__(self) -> None:
         if format_of(self.path) is None:
@@ -59,11 +60,14 @@ class DataFile:
             )
 
     def rows(self, columns: Columns) -> Iterator[RawRow]:
+        return (row._replace(folder=self.folder) for row in self._rows(columns))
+
+    def _rows(self, columns: Columns) -> Iterator[RawRow]:
         kind = format_of(self.path)
         try:
             if kind in _COLUMNAR:
                 with self._seekable() as table:
-                    yield from _COLUMNAR[kind](table, self.name)
+                    yield from _COLUMNAR[kind](table, self.name, columns)
             else:
                 kind = self._format_of_txt(columns) if kind == "text" else kind
                 with self._text() as text:

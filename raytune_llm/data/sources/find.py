@@ -12,7 +12,7 @@ from itertools import islice
 
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.model import HubSettings
-from raytune_llm.config.paths import user_path
+from raytune_llm.config.paths import user_folder, user_path
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.rows.columns import Columns, no_such_column, plain_name, read_mapping
 from raytune_llm.data.rows.row import Row
@@ -94,7 +94,20 @@ class _Finder:
         if draw and self.streams:
             raise UserError(f"`{name}` has `num_samples`, which cannot be drawn under `streaming`.")
         columns = source.columns.renamed(self.data.columns)
-        return replace(source, columns=columns, limit=self.data.max_samples, draw=draw)
+        return replace(
+            source,
+            columns=columns,
+            limit=self.data.max_samples,
+            draw=draw,
+            media_dir=self._media_dir(source),
+            image_hosts=self.data.image_hosts,
+        )
+
+    def _media_dir(self, source: Source) -> str | None:
+        if self.data.media_dir:
+            return user_folder(self.data.media_dir)
+        has_files = all(isinstance(part, DataFile) for part in source.parts)
+        return None if has_files else str(self.registry.folder)
 
     def _unregistered(self, name: str) -> tuple[Part, ...]:
         splits = (self.split,) if self.split else self.default_splits

@@ -31,7 +31,9 @@ class HubDataset:
             modelscope_client()  # that it is missing has a message of its own
         try:
             # As Python values, an answer such as `46.` in a JSON column would become a number.
-            yield from as_rows(self._open().with_format("arrow").iter(_ROWS_AT_ONCE), self.id)
+            # An image would be decoded, or fetched from wherever its path says.
+            batches = self._open().with_format("arrow").iter(_ROWS_AT_ONCE)
+            yield from as_rows(batches, self.id, columns)
         except UserError:
             raise
         except Exception as error:  # the clients raise many kinds, with no common base

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from raytune_llm.data.rows.columns import Columns, plain_name
 from raytune_llm.data.rows.values import MAX_NESTING
-from raytune_llm.data.sources.source import MAX_ROW_CHARACTERS, RawRow, lines_of, too_large
+from raytune_llm.data.sources.source import RawRow, is_too_large, lines_of, read_line, too_large
 from raytune_llm.errors import UserError
 
 _CHUNK = 2**20
@@ -21,7 +21,7 @@ _SCANNER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 def json_rows(file: TextIO, name: str) -> Iterator[RawRow]:
     """People put JSON lines in .json files and arrays in .jsonl, so the content decides."""
     number = 1
-    while (line := file.readline(MAX_ROW_CHARACTERS + 1)).isspace():
+    while (line := read_line(file)).isspace():
         number += 1
     start = line.strip()
     if start.startswith("[") or (start.startswith("{") and start.endswith(("{", "[", ","))):
@@ -87,13 +87,13 @@ class _Document:
     def _widen(self, error: json.JSONDecodeError, place: str) -> None:
         """Read on if the window has cut the row short. Any other error is the file's."""
         is_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-        if is_cut and len(self._text) - self._at > MAX_ROW_CHARACTERS:
+        if is_cut and is_too_large(self._text[self._at :]):
             raise too_large(place)
         if not (is_cut and self._read_on()):
             raise self._invalid(error.msg.removesuffix(" at"), error.pos)
 
     def _read_on(self) -> bool:
-        if more := self._file.read(_CHUNK):
+        if more := self._file.read(max(_CHUNK, (len(self._text) - self._at) // 2)):
             self._line += self._text.count("\n", 0, self._at)
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -8,13 +8,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from glob import has_magic
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from fsspec.implementations.arrow import ArrowFSWrapper
-from pyarrow.fs import FileSelector, FileSystem, FileType
+from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 
 from raytune_llm.data.sources.files import DataFile, format_of
-from raytune_llm.errors import UserError, first_line, some_of
-from raytune_llm.storage.location import open_filesystem
+from raytune_llm.errors import UserError, first_line, some_of, without_secrets
+from raytune_llm.storage.location import Location, open_filesystem
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,17 @@ def find_files(name: str, splits: Sequence[str]) -> tuple[DataFile, ...]:
     except OSError as error:
         raise UserError(f"Cannot open {name}: {first_line(error)}") from None
     root = posixpath.commonpath(map(posixpath.dirname, sizes)) if sizes else ""
+
+    def folder_of(file: str) -> str:
+        """Without a URI's credentials, since the paths of images are cached and shown."""
+        if isinstance(filesystem, LocalFileSystem):
+            return posixpath.dirname(file)
+        bucket = path.rstrip("/").removesuffix(unquote(urlsplit(name).path).rstrip("/"))
+        store = Location(Location(without_secrets(name)).store)
+        return (store / posixpath.dirname(file).removeprefix(bucket)).name
+
     return tuple(
-        DataFile(filesystem, each, each[len(root) :].lstrip("/"), size)
+        DataFile(filesystem, each, each[len(root) :].lstrip("/"), size, folder_of(each))
         for each, size in sizes.items()
     )
 
