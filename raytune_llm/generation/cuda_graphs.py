@@ -224,7 +224,7 @@ class _StaticBatch:
 
     def fill(self, chunks: Sequence[Chunk]) -> None:
         chunks = [*chunks, *self._padding[len(chunks) :]]
-        ids, positions = [c.sequence.tokens[c.start] for c in chunks], [c.start for c in chunks]
+        ids, positions = [c.ids[0] for c in chunks], [c.positions[0] for c in chunks]
         self._tokens.copy_(torch.tensor([[ids], [positions]]))
         self._layout.fill(chunks)
         self._mixing.fill(chunks)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
+from raytune_llm.data.images.tokens import without_images
 from raytune_llm.generation.protocol import Request, Sample
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -79,5 +80,6 @@ def text_lengths_of(ids: list[int], tokenizer: Tokenizer) -> list[int]:
 
 def _context(prompt: list[int], tokenizer: Tokenizer) -> list[int]:
     """The tokens of the prompt's last whole character. In some decoders a part spoils the rest."""
+    prompt = without_images(prompt[-_CONTEXT_TOKENS:])
     ends = (prompt[-count:] for count in range(1, _CONTEXT_TOKENS + 1))
     return next((ids for ids in ends if _INCOMPLETE not in tokenizer.decode(ids, False)), [])

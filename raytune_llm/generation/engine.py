@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
+from raytune_llm.data.images.tokens import images_in, vocabulary_ids
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation.cache_sizes import (
     CPU_BUDGET,
@@ -91,6 +92,8 @@ class BatchingEngine:
     def add(self, key: int, request: Request, priority: int) -> None:
         if request.adapter:  # load it here, so that a bad adapter fails only its own request
             self.runner.adapters.load(request.adapter)
+        if images := images_in(request.prompt):
+            self.runner.require_images(request)
         if request.num_beams > 1:
             self._beam_searches[key] = request
             return
@@ -101,6 +104,8 @@ class BatchingEngine:
             is_packed=self.runner.can_pack(request),
             uses_prefix_cache=request.prompt_log_probs is None,
             priority=priority,
+            images=images,
+            splits_images=self.runner.splits_images,
         )
         self._requests[key] = _RequestState(SamplingState(request, sequence.tokens), sequence)
         self.scheduler.add(sequence)
@@ -204,7 +209,7 @@ class BatchingEngine:
     def _score_prompt(self, chunk: Chunk, logits: Tensor) -> None:
         if count := len(logits) - chunk.is_last:
             entry = self._requests[chunk.sequence.key]
-            ids = entry.sequence.tokens[len(entry.prompt_log_probs) + 1 :][:count]
+            ids = vocabulary_ids(entry.sequence.tokens)[len(entry.prompt_log_probs) + 1 :][:count]
             top_n, rows = entry.sampling.request.prompt_log_probs or 0, 256
             for at in range(0, count, rows):
                 entry.prompt_log_probs += score_prompt(

@@ -15,6 +15,7 @@ from raytune_llm.generation.scheduler import Chunk
 from raytune_llm.generation.slot_manager import Slots
 from raytune_llm.models.attention import AttentionParams, Window, attend, attend_from_last
 from raytune_llm.models.indexer import Contexts, IndexerKeys
+from raytune_llm.models.two_way import TwoWay
 
 MIN_SLOTS_IN_PLACE = 1024  # over all decode tokens; fewer cost less to copy than to merge
 
@@ -106,8 +107,10 @@ class CachedLayout:
     whose indexer selects keys by their places in one.
     """
 
-    def __init__(self, cache: KvCache, chunks: Sequence[Chunk]) -> None:
-        self._cache, self._chunks = cache, chunks
+    def __init__(
+        self, cache: KvCache, chunks: Sequence[Chunk], two_way: TwoWay | None = None
+    ) -> None:
+        self._cache, self._chunks, self._two_way = cache, chunks, two_way
         self._layers = count()
         self._reads: dict[tuple[Window | None, torch.device], _Reads] = {}
 
@@ -123,13 +126,32 @@ class CachedLayout:
         tables = self._cache.layer(next(self._layers), key, value)
         for table, states in zip(tables, (key, value), strict=True):
             table.index_copy_(0, reads.new_slots, states)
+        output = self._attend_causally(query, tables, reads, params)
+        if self._two_way is None:
+            return output
+        return self._two_way.corrected(output, query, partial(self._context, tables), params)
+
+    def _context(self, tables: list[Tensor], block: slice) -> tuple[Tensor, Tensor]:
+        """The keys and values of a sequence, up to the end of these tokens of the packed row."""
+        ends = accumulate(chunk.stop - chunk.start for chunk in self._chunks)
+        chunk, end = next(
+            pair for pair in zip(self._chunks, ends, strict=True) if pair[1] >= block.stop
+        )
+        slots = chunk.sequence.slots[: chunk.stop - (end - block.stop)]
+        index = torch.tensor(slots, device=tables[0].device)
+        key, value = (table.index_select(0, index).transpose(0, 1)[None] for table in tables)
+        return key, value
+
+    def _attend_causally(
+        self, query: Tensor, tables: list[Tensor], reads: _Reads, params: AttentionParams
+    ) -> Tensor:
         in_place = reads.in_place if params.selected is None else None
         groups = reads.prefills if in_place else reads.gathered
         if in_place and not groups:
             return in_place[1](query, tables[0], tables[1], params)
         if len(groups) == 1 and not in_place:
             return _attend(query, tables, groups[0], params)
-        output = query.new_empty(*query.shape[:2], value.shape[-1])
+        output = query.new_empty(*query.shape[:2], tables[1].shape[-1])
         for group in groups:
             output[group.rows] = _attend(query[group.rows], tables, group, params)
         if in_place:

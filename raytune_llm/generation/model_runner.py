@@ -5,8 +5,8 @@ whose recurrent layers use our state pool. Otherwise `SerialRunner` takes one se
 """
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from raytune_llm.errors import first_line
+from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation import scheduler
 from raytune_llm.generation.cuda_graphs import DecodeGraphs, can_use_graphs
 from raytune_llm.generation.fused_layers import FusedLayers
@@ -28,12 +28,13 @@ from raytune_llm.generation.state_manager import StateUpdate
 from raytune_llm.generation.state_pool import PooledLayout, StatePool, only_decodes
 from raytune_llm.generation.text_model import TextModel
 from raytune_llm.models.adapters import Network, unwrap
-from raytune_llm.models.attention import PACKED
+from raytune_llm.models.attention import own_attention
 from raytune_llm.models.decoder import Decoder
+from raytune_llm.models.image_inputs import ImageInputs, Stretch, read_images
 from raytune_llm.models.kernels import FEW_ROWS, PrepackedLinear
 from raytune_llm.models.packing import Packing, use_packing
-from raytune_llm.models.parts import set_attention
 from raytune_llm.models.spread import bytes_by_device
+from raytune_llm.models.vision import require_tower
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ class ModelInput(NamedTuple):
 
     @property
     def can_use_graph(self) -> bool:
-        return self.chunk.stop - self.chunk.start == self.rows == 1 and not self.adapter
+        is_decode = self.chunk.stop - self.chunk.start == self.rows == 1
+        return is_decode and not (self.adapter or self.chunk.has_images)
 
 
 class ModelRunner:
@@ -58,7 +60,11 @@ class ModelRunner:
         self._decoder = decoder = Decoder(self.model)
         self.is_packed, self._rope = decoder.is_packed, decoder.rope
         self.carries_states = decoder.carries_states
-        with self._native_attention():
+        self._tower, self._embeddings = decoder.tower, self.model.get_input_embeddings()
+        if self._tower:
+            self._tower.freeze()
+        self.splits_images = not (self._tower and self._tower.two_way)
+        with own_attention(self.model):
             self._text = TextModel(self.model)
         self.adapters = MultiLora(self.model)
         self.serial = SerialRunner(self.model, self._text, self._rope)
@@ -80,7 +86,7 @@ class ModelRunner:
             log.warning("%s samples one sequence at a time, which is slower: %s.", name, obstacle)
         self.is_batched = self.is_packed and not obstacle
         if not self.is_batched:
-            with self._native_attention():
+            with own_attention(self.model):
                 self.serial.check_cache()
         # What the probe has shown: the cost of a slot in each cache, and where those lie.
         self.bytes_per_token = (self._cache if self.is_batched else self.serial).bytes_per_token
@@ -91,8 +97,10 @@ class ModelRunner:
             self.model, self.is_batched, self._graphs_are_asked
         )
 
-    def refresh_weights(self, names: Iterable[str]) -> None:
+    def refresh_weights(self, names: list[str]) -> None:
         """Rebuilds what was derived from the weights, after those in `names` have changed."""
+        if self._tower:
+            self._tower.notice_changes(names)
         for merged in self.fused.merged:
             merged.refresh_lora()
         if not all(".lora_" in name for name in names):
@@ -103,6 +111,16 @@ class ModelRunner:
         """Not if the sequence could grow to a length at which RoPE's frequencies change."""
         longest = len(request.prompt) + request.max_new_tokens
         return self.is_batched and longest <= self._rope.steady_length
+
+    def require_images(self, request: Request) -> None:
+        """Raises unless the request, which has images, can be served."""
+        require_tower(self._tower)
+        if request.num_beams > 1:
+            raise UserError("Beam search does not take images. Set `num_beams` to 1.")
+        if not self.can_pack(request):
+            raise UserError(
+                "This model would sample the request with its own cache, which takes no images."
+            )
 
     def allocate(self, tokens: int, states: int = 0) -> None:
         """Allocates a new KV cache and state pool, by running one token through them."""
@@ -134,7 +152,7 @@ class ModelRunner:
             packed.sort(key=lambda item: (item.chunk.sequence.scope, item.chunk.sequence.state))
         logits = dict(self._run_packed(packed)) if packed else {}
         if unpacked := [item for item in batch if not item.chunk.sequence.is_packed]:
-            with self._native_attention():
+            with own_attention(self.model):
                 logits |= {item.chunk.sequence.key: self._run_alone(item) for item in unpacked}
         return logits
 
@@ -151,7 +169,7 @@ class ModelRunner:
             use_cache=self.serial.can_reorder_cache,
         )
         prompt = self._tensor(request.prompt)
-        with self._native_attention(), self.adapters.applied([(request.adapter, None)]):
+        with own_attention(self.model), self.adapters.applied([(request.adapter, None)]):
             row = self.model.generate(
                 prompt, generation_config=config, attention_mask=torch.ones_like(prompt)
             )
@@ -162,6 +180,11 @@ class ModelRunner:
 
     def _run_packed(self, batch: list[ModelInput]) -> Iterator[tuple[int, Tensor]]:
         chunks = [item.chunk for item in batch]
+        if self._tower and self._tower.has_mrope:
+            for chunk in chunks:
+                earlier = (i.token for i in chunk.sequence.images if i.stop <= chunk.start)
+                shifts = (self._tower.advance(token) - len(token.ids) for token in earlier)
+                chunk.sequence.position_shift = sum(shifts)
         if self.graphs and all(item.can_use_graph for item in batch) and only_decodes(chunks):
             logits = self.graphs.run(chunks, partial(self._run_eager, batch))
         else:
@@ -174,18 +197,25 @@ class ModelRunner:
         lengths = [chunk.stop - chunk.start for chunk in chunks]
         ends = zip(batch, accumulate(lengths), strict=True)
         rows = [row for item, end in ends for row in range(end - item.rows, end)]
-        ids = self._tensor([id for c in chunks for id in c.sequence.tokens[c.start : c.stop]])
+        ids = self._tensor([id for c in chunks for id in c.ids])
         is_fused = sum(lengths) <= FEW_ROWS and not any(item.adapter for item in batch)
         runs = list(zip((item.adapter for item in batch), lengths, strict=True))
-        positions = self._tensor([at for c in chunks for at in range(c.start, c.stop)])
-        attention = CachedLayout(self._cache, chunks)
+        positions = self._tensor([at for c in chunks for at in c.positions])
+        images = self._images_of(chunks)
+        attention = CachedLayout(self._cache, chunks, images.two_way(lengths) if images else None)
         mixing = None
         if self._decoder.mixers:
             fused = self.fused.mixers if is_fused else {}
             mixing = PooledLayout(self._pool, chunks, self.adapters, fused)
         wanted = torch.tensor(rows, dtype=torch.long)  # on the CPU, it indexes any device
         with self.fused.enabled(is_fused), self.adapters.applied(runs):
-            return self._packed_logits(ids, positions, attention, mixing, wanted)
+            return self._packed_logits(ids, positions, attention, mixing, wanted, images)
+
+    def _images_of(self, chunks: Sequence[scheduler.Chunk]) -> ImageInputs | None:
+        if not any(chunk.has_images for chunk in chunks):
+            return None
+        stretches = [Stretch(chunk.ids, chunk.start, chunk.sequence.images) for chunk in chunks]
+        return read_images(self._tower, stretches)
 
     def _packed_logits(
         self,
@@ -194,10 +224,14 @@ class ModelRunner:
         attention: CachedLayout,
         mixing: PooledLayout | None,
         rows: Tensor | None = None,
+        images: ImageInputs | None = None,
     ) -> Tensor:
-        mask = self._decoder.unmasked(ids)
-        with use_packing(Packing(positions, attention, mixing)):
-            return self._text(ids, rows, position_ids=positions, attention_mask=mask)
+        inputs = {"position_ids": positions, "attention_mask": self._decoder.unmasked(ids)}
+        with use_packing(Packing(positions, attention, mixing)), ExitStack() as hooks:
+            if images:
+                in_a_row = images.at(np.arange(ids.shape[1])[None])
+                inputs |= hooks.enter_context(in_a_row.applied(self._embeddings, ids.device))
+            return self._text(inputs.pop("input_ids", ids), rows, **inputs)
 
     @torch.inference_mode()
     def _probe(self, stops: Sequence[int]) -> Tensor:
@@ -241,13 +275,3 @@ class ModelRunner:
 
     def _tensor(self, values: Sequence[int]) -> Tensor:
         return torch.tensor([values], dtype=torch.long, device=self.model.device)
-
-    @contextmanager
-    def _native_attention(self) -> Iterator[None]:
-        if self.is_packed:
-            set_attention(self.model, self.model.own_attention)
-        try:
-            yield
-        finally:
-            if self.is_packed:
-                set_attention(self.model, PACKED)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from raytune_llm.data.images.tokens import vocabulary_ids
 from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 
 _BLOCK = 128
@@ -87,7 +88,7 @@ def _apply_penalties(logits: Tensor, state: SamplingState) -> bool:
     """Changes one row of logits in place. Returns whether it changed any."""
     request = state.request
     if (penalty := request.repetition_penalty) != 1:
-        seen = list(set(state.tokens))
+        seen = list(set(vocabulary_ids(state.tokens)))
         logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     changes = dict(request.logit_bias)
     if request.presence_penalty or request.frequency_penalty:

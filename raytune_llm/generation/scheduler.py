@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raytune_llm.data.images.tokens import PlacedImage
 from raytune_llm.generation.slot_manager import NO_SLOTS, SlotManager, Slots
 from raytune_llm.generation.state_manager import StateManager, StateUpdate
 
@@ -38,6 +39,9 @@ class Sequence:
     source: int | None = None  # the slot with its state after `computed` tokens
     snapshot_lengths: tuple[int, ...] = ()  # where its prefill keeps a snapshot, ascending
     is_later_turn: bool = False  # it took over the state at which another sequence ended
+    images: list[PlacedImage] = field(default_factory=list)
+    splits_images: bool = True  # over chunks; not if an image's tokens attend to later ones
+    position_shift: int = 0  # under M-RoPE, by the images before its next chunk
 
 
 class Chunk(NamedTuple):
@@ -51,6 +55,20 @@ class Chunk(NamedTuple):
     @property
     def is_last(self) -> bool:
         return self.stop == len(self.sequence.tokens)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.sequence.tokens[self.start : self.stop]
+
+    @property
+    def positions(self) -> range:
+        """Unless the chunk has images."""
+        shift = self.sequence.position_shift
+        return range(self.start + shift, self.stop + shift)
+
+    @property
+    def has_images(self) -> bool:
+        return any(i.start < self.stop and self.start < i.stop for i in self.sequence.images)
 
 
 class Scheduler:
@@ -147,6 +165,9 @@ class Scheduler:
         start, end = sequence.computed, len(sequence.tokens)
         is_chunked = sequence.is_packed and self._resumes_prefill
         sequence.computed = min(start + budget, end) if is_chunked else end
+        for image in () if sequence.splits_images else sequence.images:
+            if image.start < sequence.computed < image.stop:
+                sequence.computed = image.stop
         if end - start > 1:
             # Each layer writes all of a step's keys before it reads any. So another sample of this
             # prompt can share them within the same step.

@@ -6,7 +6,8 @@ span. The sampler shares `attend`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import accumulate
@@ -32,6 +33,8 @@ from raytune_llm.models.flex import tree_mask
 from raytune_llm.models.hardware import to_device
 from raytune_llm.models.indexer import Contexts, IndexerKeys
 from raytune_llm.models.packing import required_packing
+from raytune_llm.models.parts import attention_of, set_attention
+from raytune_llm.models.two_way import TwoWay
 
 _BLOCK, _MOST_BLOCKS = 96, 8
 _MOST_KEPT_KEYS = 3  # for each query
@@ -100,7 +103,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -
     heads, queries, keys = query.shape[1], query.shape[2], key.shape[2]
     is_windowed = params.window and params.window.size < keys
     if params.is_plain and queries == keys and not (is_windowed or params.is_sparse(keys)):
-        return _attend_to_visible(query, key, value, params, None)
+        return attend_to_visible(query, key, value, params, None)
     # A mask hides scores that are computed all the same. Blocks of queries skip most of those.
     blocks = min(max(queries // _BLOCK, 1), _MOST_BLOCKS) if query.is_cpu else 1
     compute: Callable[..., Tensor] = _attend_block
@@ -132,10 +135,10 @@ def _attend_block(
             visible &= positions >= window.first_key(positions[first - start :, None])
     if end - start < key.shape[2]:
         key, value = key[:, :, start:end], value[:, :, start:end]
-    return _attend_to_visible(query, key, value, params, visible)
+    return attend_to_visible(query, key, value, params, visible)
 
 
-def _attend_to_visible(
+def attend_to_visible(
     query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, visible: Tensor | None
 ) -> Tensor:
     """`visible` is a boolean mask. Without it, attention is causal."""
@@ -202,6 +205,18 @@ def _for_each_head(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, T
 PACKED = "raytune_llm_packed"
 
 
+@contextmanager
+def own_attention(model: Any) -> Iterator[None]:
+    """Inside, a model that is set to packed attention takes ordinary rows."""
+    if is_packed := attention_of(model) == PACKED:
+        set_attention(model, model.own_attention)
+    try:
+        yield
+    finally:
+        if is_packed:
+            set_attention(model, PACKED)
+
+
 class AttentionLayout(Protocol):
     """Knows which keys each token of a packed batch sees. The sampler's reads its KV cache."""
 
@@ -217,6 +232,7 @@ class PackedLayout:
     spans: list[Span]
     device: torch.device
     is_shifted: bool = False  # S2-Attn
+    two_way: TwoWay | None = None
     _masks: dict[Any, BlockMask] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
@@ -268,6 +284,21 @@ class PackedLayout:
         return self._masks[window, device]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        output = self._attend_causally(query, key, value, params)
+        if self.two_way is None:
+            return output
+
+        def context(block: slice) -> tuple[Tensor, Tensor]:
+            own = next(s for s in self.spans if s.start <= block.start < s.start + s.length)
+            seen = [slice(s.start, min(s.start + s.length, block.stop)) for s in self._seen_by(own)]
+            keys, values = (torch.cat([t[:, :, s] for s in seen], 2) for t in (key, value))
+            return keys, values
+
+        return self.two_way.corrected(output[0], query[0].transpose(0, 1), context, params)[None]
+
+    def _attend_causally(
+        self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
         suited = self._suited_kernels(query, key, value, params)
         kernel = trusted_kernel(suited, _attend_by_span, query, key, self, params)
         if kernel is FLEX:

@@ -34,13 +34,14 @@ class Batch:
 
     groups: Sequence[Group]
     spans: list[Span]
-    ids: Tensor  # [tokens]
+    ids: Tensor  # [tokens] negative for an image's
     positions: Tensor  # [tokens] position ids, as if each completion were alone with its prompt
     ends: Tensor  # [completions] the index of each one's last token
     sources: Tensor  # [scored] the index of the token that predicts each scored token
     targets: Tensor  # [scored] token ids
     weights: Tensor  # [scored] loss weights
     scored_lengths: list[int]  # [completions] the number of scored tokens in each
+    tower_passes: int = 0  # the most images that any worker has in its micro-batch
 
     @property
     def scored_counts(self) -> Tensor:
@@ -63,7 +64,7 @@ class Batch:
         return to_device(torch.cat(parts), self.ids.device)
 
 
-def make_batch(groups: Sequence[Group], device: torch.device) -> Batch:
+def make_batch(groups: Sequence[Group], device: torch.device, tower_passes: int = 0) -> Batch:
     spans: list[Span] = []
     ids: list[int] = []
     positions: list[int] = []
@@ -101,4 +102,5 @@ def make_batch(groups: Sequence[Group], device: torch.device) -> Batch:
         targets=integers(targets),
         weights=to_device(weights, device, torch.float32),
         scored_lengths=scored_lengths,
+        tower_passes=tower_passes,
     )

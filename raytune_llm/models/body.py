@@ -55,14 +55,15 @@ class _Recorder(nn.Module):
 def _run_whole(model: Any, path: str, width: int, **inputs: Any) -> Any:
     """Another thread may be running the model, so the recorder goes into a shallow copy."""
     recorder = _Recorder(model.get_submodule(path), width)
-    output = type(model).forward(_with_module(model, path, recorder), **inputs)
+    output = type(model).forward(with_module(model, path, recorder), **inputs)
     router_logits = getattr(output, "router_logits", None)
     return SimpleNamespace(last_hidden_state=recorder.hidden, router_logits=router_logits)
 
 
-def _with_module(parent: nn.Module, path: str, module: nn.Module) -> nn.Module:
+def with_module(parent: nn.Module, path: str, module: nn.Module) -> nn.Module:
+    """A shallow copy of `parent` that has `module` at that path."""
     name, _, rest = path.partition(".")
-    child = _with_module(parent.get_submodule(name), rest, module) if rest else module
+    child = with_module(parent.get_submodule(name), rest, module) if rest else module
     changed = copy.copy(parent)
     vars(changed).pop("forward", None)  # a hook's, which is bound to the original
     changed._modules = parent._modules | {name: child}

@@ -11,15 +11,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError, first_line
-from raytune_llm.models.attention import PACKED, PackedLayout
+from raytune_llm.models.attention import PACKED, PackedLayout, own_attention
 from raytune_llm.models.base import WeightAccess
 from raytune_llm.models.batch import Batch, Span, make_batch
 from raytune_llm.models.body import body_of
@@ -27,15 +27,18 @@ from raytune_llm.models.families import adapt_to_packing
 from raytune_llm.models.fusion import fuse_layers, is_fused_mlp
 from raytune_llm.models.hardware import to_device, tolerance
 from raytune_llm.models.head import explaining_failure
+from raytune_llm.models.image_inputs import ImageInputs, read_images, stretches_of
 from raytune_llm.models.indexer import find_indexers, pack_indexers
 from raytune_llm.models.micro_batcher import MicroBatcher
 from raytune_llm.models.packing import Packing, ReadTokens, use_packing
 from raytune_llm.models.parts import attention_of, decoder_layers, decoder_of, set_attention
-from raytune_llm.models.prefix_tree import prefix_tree
+from raytune_llm.models.prefix_tree import prefix_tree, rows_of
 from raytune_llm.models.recurrent import MixerLayout, wrap_mixers
 from raytune_llm.models.recurrent_layout import SpanLayout, StateProbe
 from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL
+from raytune_llm.models.vision import VisionTower, tower_of
+from raytune_llm.models.vision_check import probe_tower
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,8 @@ class Decoder:
         # Whether they can start several tokens from a state. If not, they read a prompt again.
         self.carries_states = True
         self.has_indexers = bool(find_indexers(self._decoder))
+        self.tower = tower_of(model)
+        self._allowed_error = tolerance(model.dtype)  # between two layouts, from rounding
         obstacle = _known_obstacle(model, bool(self.mixers))
         if has_values and not obstacle:
             obstacle = self._try_packed(model)
@@ -96,6 +101,8 @@ class Decoder:
             )
             settings = replace(settings, router_aux_loss_coef=0.0)
         self._training_settings = settings
+        if has_values and self.tower and not self.tower.is_checked:
+            self.tower.obstacle, self.tower.is_checked = self._try_images(model, self.tower), True
 
     @property
     def is_by_row(self) -> bool:
@@ -113,14 +120,17 @@ class Decoder:
     def runnable(self, batch: Batch) -> Batch:
         """The batch to call this with: completions whose RoPE differs each get their own prompt."""
         groups = MicroBatcher(False, self.rope.are_alike).split_unshared(batch.groups)
-        return batch if len(groups) == len(batch.groups) else make_batch(groups, batch.ids.device)
+        if len(groups) == len(batch.groups):
+            return batch
+        return make_batch(groups, batch.ids.device, batch.tower_passes)
 
     def __call__(self, batch: Batch, training: bool = False, read: Tensor | None = None) -> Hidden:
         """With `read`, only the states of those tokens of the batch are valid."""
         settings = self._training_settings if training else DEFAULT_FORWARD
+        images = read_images(self.tower, stretches_of(batch.groups), batch.tower_passes)
         if self.is_packed:
-            return self._packed(batch, settings, read)
-        return self._padded(batch, settings)
+            return self._packed(batch, settings, read, images)
+        return self._padded(batch, settings, images)
 
     def unmasked(self, ids: Tensor) -> Tensor | None:
         """The `attention_mask` of a packed batch, which hides nothing.
@@ -135,20 +145,25 @@ class Decoder:
         return mask[None] if self.mixers else mask
 
     def _packed(
-        self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD, read: Tensor | None = None
+        self,
+        batch: Batch,
+        settings: ForwardSettings = DEFAULT_FORWARD,
+        read: Tensor | None = None,
+        images: ImageInputs | None = None,
     ) -> Hidden:
         if not self.rope.are_alike(lengths := [group.length for group in batch.groups]):
             sizes = torch.tensor([group.size for group in batch.groups])
             of_tokens = torch.tensor(self.rope.longest_alike(lengths)).repeat_interleave(sizes)
             local = self.sequence_parallel.local_tokens(of_tokens)
             with self.rope.by_length(local[None].clamp(min=1)):
-                return self._run_spans(batch.ids, batch.positions, batch.spans, settings)
+                return self._run_spans(batch.ids, batch.positions, batch.spans, settings, images)
         if _is_by_row(settings):
-            return self._run_spans(batch.ids, batch.positions, batch.spans, settings)
+            return self._run_spans(batch.ids, batch.positions, batch.spans, settings, images)
         tree = prefix_tree(batch)
         ids, positions = batch.ids[tree.kept], batch.positions[tree.kept]
         only = None if read is None else self._read_tokens(tree.places[read], len(ids))
-        hidden = self._run_spans(ids, positions, tree.spans, settings, read=only)
+        images = images.at(tree.kept_on_host) if images else None
+        hidden = self._run_spans(ids, positions, tree.spans, settings, images, read=only)
         return hidden._replace(places=tree.places)
 
     def _read_tokens(self, tokens: Tensor, total: int) -> ReadTokens | None:
@@ -164,11 +179,15 @@ class Decoder:
         positions: Tensor,
         spans: list[Span],
         settings: ForwardSettings,
+        images: ImageInputs | None = None,
         probe: MixerLayout | None = None,
         read: ReadTokens | None = None,
     ) -> Hidden:
-        layout = PackedLayout(spans, ids.device, settings.shift_attn)
-        parallel = self.sequence_parallel
+        parallel, two_way = self.sequence_parallel, None
+        if images:
+            two_way = images.two_way([span.length for span in spans])
+            images = images.at(parallel.local_tokens(torch.arange(len(ids))).numpy()[None])
+        layout = PackedLayout(spans, ids.device, settings.shift_attn, two_way)
         lengths = None
         if settings.neftune_noise_alpha:
             lengths = torch.tensor(layout.row_lengths)
@@ -186,35 +205,46 @@ class Decoder:
             states, router_loss, _ = self._decode(
                 settings,
                 lengths,
+                images,
                 input_ids=own,
                 position_ids=packing.positions,
                 attention_mask=self.unmasked(own),
             )
         return Hidden(parallel.all_tokens(states[0], len(ids)), router_loss)
 
-    def _padded(self, batch: Batch, settings: ForwardSettings = DEFAULT_FORWARD) -> Hidden:
-        rows: list[Tensor] = []
-        row_of_token: list[int] = []
-        for group in batch.groups:
-            row_of_token += [len(rows)] * len(group.prompt)
-            for completion in group.completions:
-                row_of_token += [len(rows)] * len(completion.ids)
-                rows.append(torch.tensor(group.prompt + completion.ids))
-        padded = to_device(pad_sequence(rows, batch_first=True, padding_value=-1), batch.ids.device)
-        mask = (padded >= 0).long()
-        lengths = list(map(len, rows))
+    def _padded(
+        self,
+        batch: Batch,
+        settings: ForwardSettings = DEFAULT_FORWARD,
+        images: ImageInputs | None = None,
+    ) -> Hidden:
+        rows = rows_of(batch.groups)
+        lengths = [len(row.ids) for row in rows]
+        tokens = np.full((len(rows), max(lengths)), -1)  # their indices in the batch
+        row_of_token = np.empty(len(batch.ids), np.int64)
+        for number, row in reversed(list(enumerate(rows))):  # a prompt is read from its first row
+            tokens[number, : len(row.ids)], row_of_token[row.indices] = row.indices, number
+        indices = to_device(tokens, batch.ids.device)
+        mask = (indices >= 0).long()
         by_length = self.rope.by_length(torch.tensor(self.rope.longest_alike(lengths))[:, None])
         with nullcontext() if self.rope.are_alike(lengths) else by_length:
             states, router_loss, _ = self._decode(
                 settings,
                 mask.sum(1, keepdim=True),
-                input_ids=padded.clamp(min=0),
+                images.at(tokens) if images else None,
+                input_ids=batch.ids[indices] * mask,
                 attention_mask=mask,
             )
         at = to_device(row_of_token, states.device), batch.positions.to(states.device)
         return Hidden(states[at], router_loss)
 
-    def _decode(self, settings: ForwardSettings, lengths: Tensor | None, **inputs: Any) -> Hidden:
+    def _decode(
+        self,
+        settings: ForwardSettings,
+        lengths: Tensor | None,
+        images: ImageInputs | None,
+        **inputs: Any,
+    ) -> Hidden:
         """`lengths` gives each token the length of its row, for NEFTune."""
         if settings.router_aux_loss_coef:
             inputs["output_router_logits"] = True
@@ -222,6 +252,9 @@ class Decoder:
             if settings.neftune_noise_alpha and lengths is not None:
                 noise = partial(_add_noise, settings.neftune_noise_alpha, lengths)
                 hooks.enter_context(self._embeddings.register_forward_hook(noise))
+            if images:  # after the noise, which is for text alone
+                device = inputs["input_ids"].device
+                inputs |= hooks.enter_context(images.applied(self._embeddings, device))
             output = self.body(use_cache=False, **inputs)
         if not settings.router_aux_loss_coef:
             return Hidden(output.last_hidden_state)
@@ -262,12 +295,33 @@ class Decoder:
             obstacle = f"its attention does not take packed batches ({first_line(failure)})"
         else:
             # Every layer rounds, and `rounding` is the effect of one.
-            allowed = max(tolerance(model.dtype), min(2 * rounding, _MOST_FROM_ROUNDING))
-            if not leaks and _median_error(found, expected) <= allowed:
+            self._allowed_error = max(self._allowed_error, min(2 * rounding, _MOST_FROM_ROUNDING))
+            if not leaks and _median_error(found, expected) <= self._allowed_error:
                 return None
             obstacle = "packed batches change its outputs"
         set_attention(model, model.own_attention)
         return obstacle
+
+    @torch.no_grad()
+    def _try_images(self, model: Any, tower: VisionTower) -> str | None:
+        """Why the model cannot take images, if so: a row with one must come out the same."""
+        try:
+            with own_attention(model):
+                probe = probe_tower(tower, self._decoder)
+            if tower.two_way and not self.is_packed:
+                return "it attends both ways inside an image, which padded rows do not."
+            batch = make_batch([probe.group], model.device)
+            hidden = (self._packed if self.is_packed else self._padded)(batch, images=probe.inputs)
+        except UserError as error:
+            return str(error)
+        except (TypeError, AttributeError, RuntimeError, ValueError, LookupError) as failure:
+            return f"its vision tower does not run apart from its decoder ({first_line(failure)})."
+        text = len(probe.group.prompt)
+        for part in (slice(text), slice(text, None)):
+            found = hidden.at(torch.arange(len(batch.ids), device=model.device)[part])
+            if not _median_error(found, probe.expected[part]) <= self._allowed_error:
+                return "its decoder needs more of an image than features and positions."
+        return None
 
     @torch.no_grad()
     def _require_causal(self, model: Any) -> None:
@@ -311,7 +365,7 @@ class Decoder:
     def _probe_states(self, device: torch.device) -> None:
         if self.mixers:
             positions, probe = torch.arange(12, device=device), StateProbe()
-            self._run_spans(positions + 3, positions, [Span(0, 12)], DEFAULT_FORWARD, probe)
+            self._run_spans(positions + 3, positions, [Span(0, 12)], DEFAULT_FORWARD, probe=probe)
             self.carries_states = probe.carries_states
 
 

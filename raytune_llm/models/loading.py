@@ -32,6 +32,7 @@ from raytune_llm.models.lora import fuse_lora, only_adds, unload_without_roundin
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.tuners import tune
 from raytune_llm.models.unused import release_towers, set_aside_unused
+from raytune_llm.models.vision import attach_tower
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ def load_frozen(source: ModelSource, hardware: Hardware, *, merge: bool = False)
     check_experts(unwrap(network), hardware)
     fuse_lora(network)
     keep_activation_dtype(network)
-    return cast(network.requires_grad_(False), hardware).eval()
+    attach_tower(unwrap(network.requires_grad_(False)), source)
+    return cast(network, hardware).eval()
 
 
 def load_trainable(
@@ -102,6 +104,7 @@ def load_trainable(
     fuse_lora(network, access)
     keep_activation_dtype(network)
     apply_oft_dropout(network)
+    attach_tower(unwrap(network), source, is_sharded=not access.is_direct)
     return network
 
 

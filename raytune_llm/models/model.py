@@ -110,6 +110,10 @@ class Model(nn.Module):
     def sequence_parallel(self) -> SequenceParallelGroup:
         return self.decoder.sequence_parallel
 
+    @property
+    def has_tower(self) -> bool:
+        return self.decoder.tower is not None
+
     @cached_property
     def micro_batcher(self) -> MicroBatcher:
         """A critic runs the same micro-batches, so the costlier of the two layouts counts."""

@@ -27,16 +27,17 @@ class PrefixTree(NamedTuple):
     spans: list[Span]
     kept: Tensor  # [the tree's tokens] the index of each in the batch
     places: Tensor  # [the batch's tokens] the index of each in the tree
+    kept_on_host: np.ndarray
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     ids: list[int]
     indices: np.ndarray  # of its tokens in the batch
     shared_prompt: int  # the length of a prompt that its group has for several rows, or else 0
 
 
 def prefix_tree(batch: Batch) -> PrefixTree:
-    rows = sorted(_rows(batch.groups), key=lambda row: row.ids)
+    rows = sorted(rows_of(batch.groups), key=lambda row: row.ids)
     common = [common_length(one.ids, other.ids) for one, other in pairwise(rows)]
     spans: list[Span] = []
     kept, places, size = [], np.empty(len(batch.ids), np.int64), 0
@@ -59,8 +60,8 @@ def prefix_tree(batch: Batch) -> PrefixTree:
             forks = [at + 1 for at in range(first, stop - 1) if common[at] == end]
             branches = reversed(list(pairwise([first, *forks, stop])))
             pending += [(*branch, depth, parent) for branch in branches]
-    device = batch.ids.device
-    return PrefixTree(spans, to_device(np.concatenate(kept), device), to_device(places, device))
+    device, order = batch.ids.device, np.concatenate(kept)
+    return PrefixTree(spans, to_device(order, device), to_device(places, device), order)
 
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
@@ -68,12 +69,12 @@ def common_length(one: Sequence[int], other: Sequence[int]) -> int:
     return next(differing, min(len(one), len(other)))
 
 
-def _rows(groups: Sequence[Group]) -> list[_Row]:
+def rows_of(groups: Sequence[Group]) -> list[Row]:
     rows, start = [], 0
     for group in groups:
         prompt = np.arange(start, start := start + len(group.prompt))
         shared = len(prompt) if len(group.completions) > 1 else 0
         for completion in group.completions:
             own = np.arange(start, start := start + len(completion.ids))
-            rows.append(_Row(group.prompt + completion.ids, np.concatenate([prompt, own]), shared))
+            rows.append(Row(group.prompt + completion.ids, np.concatenate([prompt, own]), shared))
     return rows

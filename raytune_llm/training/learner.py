@@ -32,6 +32,7 @@ from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, is_out
 from raytune_llm.losses.terms import LossFn, Sum, Terms, Unit, count_units, sft_loss
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.models.image_inputs import count_images
 from raytune_llm.models.inference import CompletionOutputs, regroup, split_outputs
 from raytune_llm.models.model import Model, Outputs
 from raytune_llm.models.origin import STATE_FILE
@@ -64,6 +65,7 @@ class Learner:
         self.engine = (backend or Backend()).engine(model, optimizer, self.hardware)
         # The members of a sequence-parallel group run the same micro-batches, a part of each.
         self._sp_size = model.sequence_parallel.size
+        self._replica = self.comm.rank // self._sp_size
         per_worker = micro_batch_tokens or self.hardware.micro_batch_tokens
         self.micro_batch_tokens = per_worker * self._sp_size
         self._pending: _PendingStep | None = None
@@ -201,18 +203,21 @@ class Learner:
 
     def local_indices(self, groups: Sequence[Group]) -> list[int]:
         """Which of the groups this worker would train on. Only those need their columns here."""
-        return [index for indices in self._assign(groups) for index in indices]
+        return [index for indices in self._assign(groups)[self._replica] for index in indices]
 
     def _micro_batches(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Batch]]:
         """This worker's, each with the indices of its groups. Every worker has equally many."""
-        for indices in self._assign(groups) or [[]]:
-            members = [groups[index] for index in indices] or [_DUMMY]
-            yield indices, make_batch(members, self.hardware.device)
+        by_replica = [batches or [[]] for batches in self._assign(groups)]
+        for at_once in zip(*by_replica, strict=True):
+            members = [[groups[index] for index in indices] for indices in at_once]
+            passes = max(map(count_images, members)) if self.model.has_tower else 0
+            batch = make_batch(members[self._replica] or [_DUMMY], self.hardware.device, passes)
+            yield at_once[self._replica], batch
 
-    def _assign(self, groups: Sequence[Group]) -> list[list[int]]:
+    def _assign(self, groups: Sequence[Group]) -> list[list[list[int]]]:
+        """The micro-batches of each replica: a worker, or a sequence-parallel group of them."""
         replicas = self.comm.size // self._sp_size
-        by_replica = self.model.micro_batcher.assign(groups, self.micro_batch_tokens, replicas)
-        return by_replica[self.comm.rank // self._sp_size]
+        return self.model.micro_batcher.assign(groups, self.micro_batch_tokens, replicas)
 
     def _common_unit(self, local: set[Unit]) -> Unit:
         """The one denominator of a step of several calls. Some workers may have seen no loss."""

@@ -1,0 +1,58 @@
+"""Comparing, at load, what we compute for an image with what the model's own forward pass does."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raytune_llm.data.groups import Completion, Group
+from raytune_llm.data.images.image import Image
+from raytune_llm.data.images.tokens import ImageToken
+from raytune_llm.models.image_inputs import ImageInputs, lay_out, stretches_of
+from raytune_llm.models.vision import DecoderCall, VisionTower
+
+
+class ImageProbe(NamedTuple):
+    """A row with an image and a few words."""
+
+    group: Group
+    inputs: ImageInputs
+    expected: Tensor  # [tokens, hidden] the decoder's last states, in the model's own pass
+
+
+def probe_tower(tower: VisionTower, decoder: Any) -> ImageProbe:
+    """Also tells the tower how the model places and masks an image. Needs the model's attention."""
+    call, states = tower.dummy_call(), []
+    with decoder.register_forward_hook(lambda _, args, output: states.append(output[0][0])):
+        call.run()
+    token = ImageToken(Image("", (0, 0), b""), call.ids[call.start : call.stop])
+    prompt = call.ids[: call.start] + token.repeated()
+    group = Group(prompt, [Completion.trained(call.ids[call.stop :])])
+    tower.has_mrope = call.features.offsets is not None
+    tower.two_way = _two_way_layers(call)
+    advance = call.features.advance
+    inputs = lay_out(
+        stretches_of([group]), {token: call.features}, lambda _: advance, tower.two_way
+    )
+    return ImageProbe(group, inputs, states[0])
+
+
+def _two_way_layers(call: DecoderCall) -> frozenset[bool]:
+    """Read from the masks, since rounding in 16 bits could hide the difference in the outputs."""
+    masks = call.arguments.get("attention_mask")
+    by_kind = masks if isinstance(masks, Mapping) else {"full": masks, "sliding": masks}
+    is_feature = np.zeros(len(call.ids), bool)
+    is_feature[call.start : call.stop] = call.features.is_feature
+    block = torch.from_numpy(np.where(is_feature, (~is_feature).cumsum(), -1))
+    later_in_block = ((block[:, None] == block) & (block >= 0)).triu(1)
+    layers = set()
+    for kind, mask in by_kind.items():
+        if isinstance(mask, Tensor) and mask.ndim == 4:
+            later = (mask if mask.dtype == torch.bool else mask == 0)[0, 0].cpu().triu(1)
+            if later.any() and not torch.equal(later, later_in_block):
+                raise TypeError("its attention is not causal outside an image")
+            if later.any():
+                layers.add(kind.startswith("sliding"))
+    return frozenset(layers)
