@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -226,12 +226,13 @@ class ModelRunner:
         rows: Tensor | None = None,
         images: ImageInputs | None = None,
     ) -> Tensor:
-        inputs = {"position_ids": positions, "attention_mask": self._decoder.unmasked(ids)}
+        inputs: dict[str, Any] = {"input_ids": ids, "position_ids": positions}
+        inputs["attention_mask"] = self._decoder.unmasked(ids)
         with use_packing(Packing(positions, attention, mixing)), ExitStack() as hooks:
             if images:
                 in_a_row = images.at(np.arange(ids.shape[1])[None])
                 inputs |= hooks.enter_context(in_a_row.applied(self._embeddings, ids.device))
-            return self._text(inputs.pop("input_ids", ids), rows, **inputs)
+            return self._text(inputs.pop("input_ids"), rows, **inputs)
 
     @torch.inference_mode()
     def _probe(self, stops: Sequence[int]) -> Tensor:
