@@ -8,7 +8,7 @@ import posixpath
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from pathlib import Path
@@ -30,6 +30,7 @@ STAGING_SUFFIX = ".raytune-llm.partial"  # ends the name of whatever is still be
 
 _WITHOUT_FOLDERS = ("s3", "gcs")
 _UPLOAD_BYTES = 2**26
+_MOST_READS = 10  # of a file that is replaced during each
 _SILENCE_SECONDS = 60  # without a byte either way, after which a request has failed
 _PARTIAL_NAME = re.compile(r"\..+\.partial")
 _RUST_ERROR = re.compile(r"\(os error (\d+)\)")  # tokenizers raises these as plain Exceptions
@@ -168,13 +169,25 @@ class Location:
 
     @_retried
     def read(self, start: int = 0, size: int | None = None) -> bytes:
-        """The file's bytes. A missing file reads as empty."""
+        """The file's bytes. A missing file reads as empty.
+
+        An object store is asked for the size and then for that many bytes, so a file that is
+        replaced in between would be cut short or padded. Without a `size`, it is then read again.
+        """
         filesystem, path = self._opened()
-        if self._kind() != FileType.File:
-            return b""
-        with self.failing_to("read"), filesystem.open_input_file(path) as file:
-            file.seek(start)
-            return file.read(size)
+        may_tear = size is None and not self.is_local
+        for _ in range(_MOST_READS):
+            if self._kind() != FileType.File:
+                return b""
+            with (
+                self.failing_to("read"),
+                suppress(FileNotFoundError),
+                filesystem.open_input_file(path) as file,
+                _unless_replaced(file, filesystem, path) if may_tear else nullcontext(),
+            ):
+                file.seek(start)
+                return file.read(size)
+        raise StorageOutage(f"Cannot read {self}: it keeps being replaced.")
 
     @_retried
     def write(self, content: bytes) -> None:
@@ -371,13 +384,23 @@ class Location:
             raise
         except Exception as error:
             if code := _RUST_ERROR.search(str(error)):
-                cause = os.strerror(int(code[1]))
-            elif isinstance(error, OSError | pa.ArrowException | SafetensorError):
-                cause = getattr(error, "strerror", None) or first_line(error)
-            else:
+                error = OSError(int(code[1]), os.strerror(int(code[1])))
+            if not isinstance(error, OSError | pa.ArrowException | SafetensorError):
                 raise
+            cause = getattr(error, "strerror", None) or first_line(error)
             kind = StorageOutage if is_outage(error) else UserError
             raise kind(f"Cannot {verb} {self}: {with_disk_advice(cause)}") from None
+
+
+@contextmanager
+def _unless_replaced(file: pa.NativeFile, filesystem: FileSystem, path: str) -> Iterator[None]:
+    """Raises FileNotFoundError if `path` is another file after the block, however that ends."""
+    try:
+        yield
+    finally:
+        with filesystem.open_input_file(path) as now:
+            if len({(each.size(), each.metadata().get("ETag")) for each in (file, now)}) > 1:
+                raise FileNotFoundError(path)
 
 
 @contextmanager

@@ -186,9 +186,7 @@ class Manifest:
 
     def _read(self) -> _Record:
         self._file.refuse_link()
-        with _UPDATING:  # an object store gives the size first, which an update would outdate
-            content = self._file.read()
-        if not content:
+        if not (content := self._file.read()):
             return dict(self._adopted)
         try:
             files = json.loads(content)["files"].items()

@@ -36,7 +36,8 @@ _OUTAGE = re.compile(
     """,
     re.VERBOSE,
 )
-_NETWORK_DISK_ERRNOS = errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN
+# EIO is what a soft NFS mount gives when its server does not answer.
+_NETWORK_DISK_ERRNOS = errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN
 
 _reachable = {""}  # the stores that are known to exist, which a disk is
 _may_wait = ContextVar("may_wait", default=True)

@@ -1,21 +1,24 @@
 """Outages, with pyarrow's own S3 client against a small server that fails when it is told to."""
 
+import errno
 import logging
+import os
 import socket
 import threading
 import time
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
 from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
+from safetensors import SafetensorError
 
 from raytune_llm import UserError
 from raytune_llm.errors import StorageOutage
 from raytune_llm.storage import location, lock, outages
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.lock import holder, locked
-from raytune_llm.storage.manifest import Manifest
 from raytune_llm.training import run_folder
 from raytune_llm.training.run_folder import RunFolder
 
@@ -45,12 +48,16 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, b"<ListBucketResult></ListBucketResult>")
         else:
             end = int(self.headers["Range"].split("-")[1]) + 1 if self.headers["Range"] else None
-            self.reply(200 if path in server.files else 404, server.files.get(path, b"")[:end])
+            content = server.files.get(path)
+            status = 404 if content is None else 416 if end and not content else 200
+            self.reply(status, (content or b"")[:end], ETag=str(zlib.crc32(content or b"")))
 
     do_GET = do_HEAD = do_PUT = do_DELETE = answer
 
-    def reply(self, status, body=b""):
+    def reply(self, status, body=b"", **headers):
         self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
@@ -183,19 +190,36 @@ def test_an_abandoned_write_does_not_arrive_when_the_store_is_back(store):
     assert not store.files
 
 
-def test_a_manifest_is_not_read_while_another_thread_replaces_it(store):
-    """A read asks for the size and then for that many bytes, which would cut a longer one short."""
-    manifest = Manifest(store.folder, "manifest")
-    manifest.write("first", b"1")
-    writer = threading.Thread(target=manifest.write, args=("second", b"2"))
-    the_get = store.requests + 3  # after two HEADs
+@pytest.mark.parametrize("new", [b"a longer text", b"x", b"", None])
+def test_a_file_that_is_replaced_or_removed_during_a_read_is_not_cut_short(store, new):
+    """pyarrow asks for the size, and then for that many bytes."""
+    store.files["/bucket/run/state"] = b"old"
 
-    def write_meanwhile():
-        if store.requests == the_get:
-            writer.start()
-            writer.join(0.5)
+    def replace_before_the_get():
+        if store.requests == 3:  # after two HEADs
+            store.files = {} if new is None else {"/bucket/run/state": new}
 
-    store.failure = write_meanwhile
-    assert manifest.names() == ["first"]
-    writer.join()
-    assert manifest.names() == ["first", "second"]
+    store.failure = replace_before_the_get
+    assert (store.folder / "state").read() == (new or b"")
+
+
+def test_a_read_notices_two_replacements_that_restore_the_size(store):
+    versions = {1: b"old", 3: b"a longer text", 4: b"new"}
+
+    def replace():
+        if store.requests in versions:
+            store.files["/bucket/run/state"] = versions[store.requests]
+
+    store.failure = replace
+    assert (store.folder / "state").read() == b"new"
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.EACCES])
+@pytest.mark.parametrize("library", ["os", "safetensors"])
+def test_a_network_disk_that_fails_during_a_save_is_an_outage(tmp_path, code, library):
+    error = OSError(code, os.strerror(code))
+    if library == "safetensors":  # it gives the number only in its text
+        error = SafetensorError(f"Error while serializing: I/O error: Failed (os error {code})")
+    expected = UserError if code == errno.EACCES else StorageOutage
+    with pytest.raises(expected, match=os.strerror(code)), Location(str(tmp_path)).staging():
+        raise error
