@@ -5,6 +5,9 @@
 #
 # The job cannot see which pods KubeRay could add, so it asks for GPUs and gives their memory:
 # 22.4 GiB is an L4's or an A10G's.
+#
+# A pod that is deleted has 10 minutes to finish the step and save a checkpoint, and goes as soon as
+# it is idle. Ray would give it 30 s.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -24,9 +27,11 @@ spec:
       template:
         spec:
           serviceAccountName: raytune-llm
+          terminationGracePeriodSeconds: 630
           containers:
             - name: head
               image: YOUR-REGISTRY/raytune-llm
+              env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "600"}]
               resources:
                 limits: {cpu: 4, memory: 16Gi}
     workerGroupSpecs:
@@ -37,8 +42,10 @@ spec:
         template:
           spec:
             serviceAccountName: raytune-llm
+            terminationGracePeriodSeconds: 630
             containers:
               - name: worker
                 image: YOUR-REGISTRY/raytune-llm
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "600"}]
                 resources:
                   limits: {cpu: 32, memory: 128Gi, nvidia.com/gpu: 4}

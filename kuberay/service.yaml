@@ -6,6 +6,8 @@
 #
 # Every pod can reach that port, so the API needs a key. First:
 #   kubectl create secret generic raytune-llm-api --from-literal=RAYTUNE_LLM_API_KEY=YOUR-KEY
+#
+# A pod that is deleted has 90 s to finish its open requests. Ray would give it 30 s.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -28,9 +30,11 @@ spec:
       template:
         spec:
           serviceAccountName: raytune-llm
+          terminationGracePeriodSeconds: 120
           containers:
             - name: head
               image: YOUR-REGISTRY/raytune-llm
+              env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "90"}]
               envFrom: [{secretRef: {name: raytune-llm-api}}]
               resources:
                 limits: {cpu: 4, memory: 16Gi}
@@ -42,9 +46,11 @@ spec:
         template:
           spec:
             serviceAccountName: raytune-llm
+            terminationGracePeriodSeconds: 120
             containers:
               - name: worker
                 image: YOUR-REGISTRY/raytune-llm
+                env: [{name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "90"}]
                 envFrom: [{secretRef: {name: raytune-llm-api}}]
                 resources:
                   limits: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 1}

@@ -11,10 +11,12 @@ import psutil
 import pytest
 import requests
 import yaml
+from ray._private import ray_constants
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raytune_llm.config.inputs import read_arguments, read_file
 from raytune_llm.config.load import load_serve_config, load_train_config
+from raytune_llm.serving.deployments import GRACEFUL_SHUTDOWN_SECONDS
 from tests.support import tiny
 from tests.support.on_ray import (
     BIN,
@@ -48,6 +50,17 @@ def test_the_kuberay_examples_hold_configs_that_load():
     assert served.model.model_name_or_path == config.run.output_dir
     for cluster in (job["rayClusterSpec"], service["rayClusterConfig"]):
         assert f"ray=={cluster['rayVersion']}" in (ROOT / "constraints.txt").read_text().split()
+
+
+@pytest.mark.parametrize(("file", "least"), [("job", 300), ("service", GRACEFUL_SHUTDOWN_SECONDS)])
+def test_a_pod_that_is_deleted_has_time_for_a_checkpoint_or_its_requests(file, least):
+    spec, name = read(f"kuberay/{file}.yaml")["spec"], "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"
+    assert hasattr(ray_constants, name)
+    cluster = spec.get("rayClusterSpec") or spec["rayClusterConfig"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        pod = group["template"]["spec"]
+        variables = {each["name"]: each["value"] for each in pod["containers"][0]["env"]}
+        assert least < float(variables[name]) < pod["terminationGracePeriodSeconds"]
 
 
 def on_this_machine(home, port, dashboard):
