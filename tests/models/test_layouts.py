@@ -7,8 +7,8 @@ import transformers
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import Request
-from raytune_llm.models import attention
-from raytune_llm.models.batch import make_batch
+from raytune_llm.models import attention, decoder
+from raytune_llm.models.batch import Span, make_batch
 from raytune_llm.models.model import LanguageModel
 from tests.support import tiny
 from tests.support.families import FAMILIES
@@ -108,6 +108,55 @@ def test_a_weak_leak_between_rows_is_caught_in_bfloat16():
         lambda layer, inputs, output: output + 1e-3 * output.cumsum(1)
     )
     assert not LanguageModel(network).decoder.is_packed
+
+
+def _one_row(ids, positions, spans):
+    return ids, positions, [Span(0, len(ids))]
+
+
+def _completions_in_one_span(ids, positions, spans):
+    """The first row stays apart, so the probe's NaNs show neither this nor the faults below."""
+    return ids, positions, [spans[0], Span(spans[1].start, len(ids) - spans[1].start)]
+
+
+def _prompt_unseen(ids, positions, spans):
+    return ids, positions, [span._replace(prompt=None) for span in spans]
+
+
+def _positions_run_on(ids, positions, spans):
+    return ids, torch.arange(len(ids)), spans
+
+
+def _positions_restart(ids, positions, spans):
+    return ids, torch.cat([torch.arange(span.length) for span in spans]), spans
+
+
+_MISSED = pytest.mark.xfail(
+    strict=True, reason="it changes 12 of the probe's 27 tokens, and the probe takes their median"
+)
+
+
+@pytest.mark.parametrize("rounding", ["own", "extreme"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        _one_row,
+        _prompt_unseen,
+        _positions_restart,
+        pytest.param(_completions_in_one_span, marks=_MISSED),
+        pytest.param(_positions_run_on, marks=_MISSED),
+    ],
+)
+def test_a_wrong_layout_is_refused_in_bfloat16(monkeypatch, fault, rounding):
+    """The probe allows more error to a model that is sensitive to rounding, up to a limit."""
+    if rounding == "extreme":
+        monkeypatch.setattr(decoder, "_round_differently", lambda _, __, output: -output)
+    assert decoder.Decoder(tiny.make_model().bfloat16()).is_packed
+    run = decoder.Decoder._run_spans
+    monkeypatch.setattr(
+        decoder.Decoder, "_run_spans", lambda self, *a, **k: run(self, *fault(*a[:3]), *a[3:], **k)
+    )
+    assert not decoder.Decoder(tiny.make_model().bfloat16()).is_packed
 
 
 def test_a_model_that_is_not_causal_is_refused():
