@@ -16,7 +16,8 @@ from raytune_llm.memory.estimate import (
     cache_bytes,
     weight_bytes,
 )
-from raytune_llm.memory.need import GIB
+from raytune_llm.memory.need import GIB, PROCESS
+from raytune_llm.memory.shape import ModelShape
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.parts import is_composite
 from raytune_llm.models.source import ModelSource
@@ -132,37 +133,40 @@ def _lora_arguments(rank: int, serves_adapters: bool) -> dict[str, Any]:
 def _gpu_arguments(
     model: ModelSize, settings: SamplerSettings, hardware: Hardware, arguments: dict[str, Any]
 ) -> dict[str, Any]:
+    total = torch.cuda.get_device_properties(hardware.device).total_memory
+    length, device = arguments["max_model_len"], Device(True, arguments["dtype"], 1, None)
+    length = length if isinstance(length, int) and length > 0 else _SHORTEST_USEFUL
+    # The estimate is the one that placed the replica.
+    need = model.need(device, length, Sampling(settings, length, 1, length))
+    weights = weight_bytes(model.shape, model.quantized, device)
+
+    placed: dict[str, Any] = {}
     if hardware.gpus > 1:
         # In a placement group, vLLM would ask Ray for the GPUs that this process already holds.
-        spread = {"tensor_parallel_size": int(hardware.gpus), "distributed_executor_backend": "mp"}
-        return spread | {"gpu_memory_utilization": USABLE}
-    # A worker sees the GPUs of all workers on its node, and vLLM would take the first.
-    placed = {"device_ids": [hardware.device.index]} if hardware.device.index else {}
-    if hardware.gpus == 1:
-        return placed | {"gpu_memory_utilization": USABLE}
+        placed = {"tensor_parallel_size": int(hardware.gpus), "distributed_executor_backend": "mp"}
+    elif hardware.device.index:
+        # A worker sees the GPUs of all workers on its node, and vLLM would take the first.
+        placed = {"device_ids": [hardware.device.index]}
+    if hardware.gpus >= 1:
+        # The plan may fill more than the usual part. vLLM's fraction must be free when it starts,
+        # beside this process and its own.
+        planned = need._replace(weights=weights).on_each(int(hardware.gpus)) - PROCESS
+        fraction = max(USABLE, min(planned, total - 2 * PROCESS) / total)
+        return placed | {"gpu_memory_utilization": fraction}
 
     # On a shared GPU, vLLM would count what the others allocate meanwhile as its own.
-    total = torch.cuda.get_device_properties(hardware.device).total_memory
     share = arguments.get("gpu_memory_utilization") or hardware.gpus
-    weights, cache = _divide_share(model, settings, share * total, arguments)
+    left = share * total - need._replace(cache=0).on_each()
+    cache = _size_cache(model.shape, device, length, left, arguments)
     # With the cache's size given, the fraction is only compared with what is free at the start.
     fraction = min((weights + arguments.get("kv_cache_memory_bytes", cache)) / total, 1)
     return placed | {"kv_cache_memory_bytes": cache, "gpu_memory_utilization": fraction}
 
 
-def _divide_share(
-    model: ModelSize, settings: SamplerSettings, share: float, arguments: dict[str, Any]
-) -> tuple[int, int]:
-    """The bytes of the weights and of the cache, of a `share` of a GPU in bytes.
-
-    The estimate is the one that placed the replica. The cache holds at least one sequence of the
-    longest kind, even beyond the share.
-    """
-    shape, length = model.shape, arguments["max_model_len"]
-    length = length if isinstance(length, int) and length > 0 else _SHORTEST_USEFUL
-    device = Device(True, arguments["dtype"], 1, None)
-    need = model.need(device, length, Sampling(settings, length, 1, length))
-    left = share - need._replace(cache=0).on_each()
+def _size_cache(
+    shape: ModelShape, device: Device, length: int, left: float, arguments: dict[str, Any]
+) -> int:
+    """What the adapters leave of the bytes `left` in a share, but at least one long sequence."""
     if left < (one := cache_bytes(shape, device, length, 1)):
         log.warning(
             "vLLM's share of the GPU is %.1f GiB too small, so its cache holds only one sequence "
@@ -174,4 +178,4 @@ def _divide_share(
     rank = arguments.get("max_expert_lora_rank") or arguments.get("max_lora_rank", 0)
     slots = arguments.get("max_loras", 0) * rank * shape.total("sides") * device.itemsize
     least = cache_bytes(shape, device, length + _PAGE_SLACK, _STATES_OF_A_SEQUENCE)
-    return int(weight_bytes(shape, model.quantized, device)), int(max(left - slots, least))
+    return int(max(left - slots, least))

@@ -133,6 +133,9 @@ class ModelSize(NamedTuple):
         running = settings.max_num_seqs or min(sequences, _USEFUL_SEQUENCES)
         rows = settings.sequences(is_gpu) if is_vllm else sequences  # it warms up with them all
         logits = rows * shape.vocabulary * _BYTES_PER_LOGIT["sampling"]
+        if is_vllm and "tensor_parallel_size" not in settings.vllm_config:
+            heads = ((layer.heads, layer.key_heads) for layer in shape.layers if layer.key_heads)
+            need = need._replace(heads=frozenset(heads))
         if is_vllm:  # its engine is a second process
             weights += max(_UNUSED_BY_VLLM * weights, PROCESS)
         return need._replace(

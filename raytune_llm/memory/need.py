@@ -21,6 +21,15 @@ class Need(NamedTuple):
     cache: float = 0  # the smallest KV cache and state pool that are of use; 0 unless it samples
     full_cache: float = 0  # those that hold all the sequences that it could run at once
     largest_part: float = 0  # a layer or an embedding, which cannot be divided between GPUs
+    # Each layer's heads of queries and of keys, if several GPUs divide those and not the layers.
+    heads: frozenset[tuple[int, int]] = frozenset()
+
+    def can_span(self, gpus: int) -> bool:
+        """vLLM's rule for tensor parallelism. Fewer heads of keys than GPUs are replicated."""
+        return all(
+            queries % gpus == 0 and max(keys, gpus) % min(keys, gpus) == 0
+            for queries, keys in self.heads
+        )
 
     def on_each(self, gpus: int = 1, *, is_roomy: bool = False) -> float:
         """With headroom, on each of the GPUs that its layers are spread over."""
@@ -35,6 +44,7 @@ class Need(NamedTuple):
             self.cache + other.cache,
             self.full_cache + other.full_cache,
             max(self.largest_part, other.largest_part),
+            self.heads | other.heads,
         )
 
 

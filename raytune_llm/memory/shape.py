@@ -40,6 +40,9 @@ class LayerShape:
     experts: int = 0  # the weights that are stacked by expert
     sides: int = 0  # the rows plus columns of all matrices: the size of a LoRA of rank 1
 
+    heads: int = 0  # of attention: a count, and no width
+    key_heads: int = 0
+
     norms: int = 0
     queries: int = 0
     keys: int = 0
@@ -183,6 +186,8 @@ def _heads(attention: Any, config: Any, hidden: int) -> dict[str, int]:
     has_sinks = getattr(attention, "sinks", None) is not None
     is_capped = bool(getattr(own, "attn_logit_softcapping", None))
     return {
+        "heads": heads,
+        "key_heads": key_heads,
         "scores": heads * (2 if is_capped else has_sinks),
         "queries": heads * size,
         "keys": key_heads * size,

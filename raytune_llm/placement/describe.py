@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from raytune_llm.memory.need import GIB
+from raytune_llm.config.cluster import Deployment
+from raytune_llm.memory.need import GIB, Need
 from raytune_llm.placement.cards import Card
 from raytune_llm.placement.layout import Layout
 from raytune_llm.placement.shares import WORKER
@@ -14,6 +15,19 @@ from raytune_llm.placement.shares import WORKER
 def describe_gpus(count: int, card: Card, size: float) -> str:
     name = f" ({card.name})" if card.name else ""
     return f"{count or 'the'} GPU{'s' * (count != 1)} of {size / GIB:.1f} GiB{name}"
+
+
+def describe_spans(
+    roles: Mapping[str, Deployment], needs: Mapping[str, Need], size: float, gpus_per_node: int
+) -> Iterator[str]:
+    """A line for each role whose heads rule out the GPUs that it was given, or a whole node's."""
+    for name, role in roles.items():
+        need, span = needs[name], math.ceil(role.num_gpus or gpus_per_node)
+        is_spread = role.num_gpus or (role.num_gpus is None and need.on_each() > size)
+        if is_spread and not need.can_span(span):
+            *some, last = (str(n) for n in range(1, gpus_per_node + 1) if need.can_span(n))
+            counts = f"{', '.join(some)} or {last} GPUs" if some else "only 1 GPU"
+            yield f"vLLM divides the attention heads, so a replica of the {name} can have {counts}."
 
 
 def contents(

@@ -170,6 +170,8 @@ class _Cards(NamedTuple):
             need = needs[name]
             if given and need.on_each(math.ceil(given)) > min(given, 1) * self.size:
                 return None
+            if given and not need.can_span(math.ceil(given)):
+                return None
             if not (share := given or least_share(need, self.size, self.capacity.gpus_per_node)):
                 return None
             full = min(share_for(need.on_each(is_roomy=True), self.size), 1) if need.cache else 0

@@ -13,7 +13,7 @@ from raytune_llm.memory.sizes import BITS_OF_ROLES, ReplicaSizes
 from raytune_llm.models.source import ModelSource
 from raytune_llm.placement.advice import as_flags, lean_sampler
 from raytune_llm.placement.capacity import Capacity
-from raytune_llm.placement.describe import describe_gpus
+from raytune_llm.placement.describe import describe_gpus, describe_spans
 from raytune_llm.placement.layout import Placement
 from raytune_llm.placement.planner import most_gpus, place_replicas, replicas_without_memory
 
@@ -71,6 +71,7 @@ def _refusal(
         for name, role in roles.items()
     )
     lines = [f"The models do not fit on {where}. With headroom they need, in GiB: {listed}."]
+    lines += describe_spans(roles, needs, card.sizes[-1], capacity.gpus_per_node)
     if keys := _smallest_change(roles, sizes, capacity, device_memory):
         lines.append(f"They would fit with: {as_flags(keys)}")
     larger = capacity.unlimited()

@@ -18,7 +18,7 @@ from raytune_llm.models.adapters import Network
 from raytune_llm.models.source import ModelSource
 from raytune_llm.placement.advice import ALTERS_RESULT, Change, as_flags, changes
 from raytune_llm.placement.capacity import Capacity
-from raytune_llm.placement.describe import describe_gpus, describe_layout
+from raytune_llm.placement.describe import describe_gpus, describe_layout, describe_spans
 from raytune_llm.placement.layout import Placement
 from raytune_llm.placement.planner import MOST_ADDED, most_gpus, most_shards, place
 
@@ -95,6 +95,8 @@ def place_run(
     sizes = RunSizes(WorkerEstimate.of(config, models, network, device, longest))
     if not (placement := place(config, capacity, sizes)):
         raise _refusal(sizes, capacity, can_quantize(models))
+    if (ram := _offloaded(sizes, placement)) > capacity.ram:
+        raise _refusal_for_ram(sizes, capacity, can_quantize(models), ram)
     assert placement.layout
     layout, share = placement.layout, placement.worker_share * ("GPU" in placement.per_worker)
     is_known = layout.card.is_known  # if not, the workers choose checkpointing by what they find
@@ -139,13 +141,15 @@ def _refusal(sizes: RunSizes, capacity: Capacity, can_quantize: bool) -> DoesNot
     is_sharded = sizes.worker(cluster.sequence_parallel_size) > worker + GIB
     count = f"{workers} x " * (workers > 1 and bool(is_sharded or cluster.num_workers))
     parts = [f"{count}worker {worker / GIB:.1f}"]
-    for name, role in config.deployed.items():
-        if role.num_gpus != 0:
-            size = sizes.replicas(workers)[name].on_each()
-            parts.append(f"{role.fewest} x " * (role.fewest > 1) + f"{name} {size / GIB:.1f}")
+    roles = {name: role for name, role in config.deployed.items() if role.num_gpus != 0}
+    needs = sizes.replicas(workers)
+    for name, role in roles.items():
+        size = needs[name].on_each()
+        parts.append(f"{role.fewest} x " * (role.fewest > 1) + f"{name} {size / GIB:.1f}")
     listed = ", ".join(parts)
     needed = f"With headroom it needs at least, in GiB: {listed}."
     lines = [f"The run does not fit on {where}. {needed}"]
+    lines += describe_spans(roles, needs, card.sizes[-1], capacity.gpus_per_node)
 
     here = next(_fits(sizes, capacity, changes(sizes, can_quantize)), None)
     if here:
@@ -157,6 +161,23 @@ def _refusal(sizes: RunSizes, capacity: Capacity, can_quantize: bool) -> DoesNot
         lines.append("Use larger GPUs, a lower `cutoff_len`, or a plain LoRA on a smaller model.")
     lines.append("If the GPUs are larger than that, set `device_memory`.")
     return DoesNotFit("\n".join(lines), here.keys if here else None)
+
+
+def _refusal_for_ram(
+    sizes: RunSizes, capacity: Capacity, can_quantize: bool, ram: float
+) -> DoesNotFit:
+    here = next(_fits(sizes, capacity, changes(sizes, can_quantize)), None)
+    advice = f"It would fit with: {as_flags(here.keys)}{here.note}\nOr use" if here else "Use"
+    return DoesNotFit(
+        f"Offloading takes about {ram / GIB:,.0f} GiB of RAM, and the nodes with GPUs have "
+        f"{capacity.ram / GIB:,.0f}.\n{advice} nodes with more RAM, or more GPUs instead.",
+        here.keys if here else None,
+    )
+
+
+def _offloaded(sizes: RunSizes, placement: Placement) -> float:
+    """The bytes of RAM, on all nodes together."""
+    return sizes.on(placement.min_workers).offloaded * placement.min_workers
 
 
 @dataclass(frozen=True)
@@ -201,7 +222,7 @@ def _fits(
             }
             other = sizes.changed(keys)
             other.config.check()
-            ram = other.on(placement.min_workers).offloaded * placement.min_workers
+            ram = _offloaded(other, placement)
             if ram <= capacity.ram and place(other.config, capacity, other, shards):
                 note = f" (with about {ram / GIB:,.0f} GiB of RAM in all)" * bool(ram)
                 yield _Fit(change.cost, keys, len(placement.layout.gpus), placement.workers, note)

@@ -40,12 +40,13 @@ def share_for(size: float, card: float) -> float:
 def least_share(need: Need, card: float, gpus_per_node: int) -> float | None:
     """A fraction, or the GPUs to spread the model over. None if a node's are too few.
 
-    Powers of two fill nodes without gaps, and divide the heads for vLLM.
+    Powers of two come first, since they fill nodes without gaps.
     """
     if need.on_each() <= card:
         return share_for(need.on_each(), card)
     spans = [2**power for power in range(1, gpus_per_node.bit_length())]
-    return next((n for n in (*spans, gpus_per_node) if need.on_each(n) <= card), None)
+    spans += range(gpus_per_node, 1, -1)
+    return next((n for n in spans if need.can_span(n) and need.on_each(n) <= card), None)
 
 
 def pack(claims: Mapping[str, Claim]) -> Packing:

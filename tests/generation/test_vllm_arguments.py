@@ -13,6 +13,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.generation import vllm_process
 from raytune_llm.generation.lora import TrainedLora
 from raytune_llm.generation.vllm_arguments import check_for_vllm, engine_arguments
+from raytune_llm.memory.estimate import Device, ModelSize, Sampling
 from raytune_llm.models.find import find_model
 from raytune_llm.models.hardware import Hardware
 from tests.support import tiny
@@ -67,6 +68,18 @@ def test_whole_gpus_are_left_to_vllm_to_divide(on_gpu, llama):
     one, four = on_gpu(llama, 1), on_gpu(llama, 4)
     assert "kv_cache_memory_bytes" not in one | four and one["max_model_len"] == -1
     assert (four["tensor_parallel_size"], four["distributed_executor_backend"]) == (4, "mp")
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_whole_gpus_that_the_plan_fills_give_vllm_what_it_counted(on_gpu, llama, monkeypatch, gpus):
+    length, settings = 400_000 * gpus, SamplerSettings(infer_backend="vllm")
+    device, sampling = Device(True, "bfloat16", 1, None), Sampling(settings, length, 1, length)
+    need = ModelSize.of(llama).need(device, length, sampling)
+    card = need.on_each(gpus)  # the smallest that the plan accepts
+    assert on_gpu(llama, gpus, length=4096)["gpu_memory_utilization"] == 0.9
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Names(total_memory=card))
+    given = on_gpu(llama, gpus, length=length)["gpu_memory_utilization"] * card
+    assert 0.9 * card < (WEIGHTS + length * TOKEN) / gpus + need.work < given <= card - 2 * GIB
 
 
 def test_training_reserves_one_slot_of_its_adapters_rank(on_gpu, model_folder, tmp_path):

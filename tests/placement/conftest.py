@@ -1,6 +1,12 @@
 import pytest
 
-from tests.support import sizes
+from tests.support import sizes, vllm_stand_in
+
+
+@pytest.fixture
+def has_vllm(monkeypatch):
+    """A config that names vLLM loads only if it is installed."""
+    vllm_stand_in.install(monkeypatch)
 
 
 @pytest.fixture(scope="package")

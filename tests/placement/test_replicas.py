@@ -2,6 +2,7 @@
 
 import pytest
 import yaml
+from ray.serve._private.build_app import build_app as serve_build_app
 
 from raytune_llm.config.load import load_serve_config
 from raytune_llm.config.sampling import SamplerSettings
@@ -10,7 +11,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.find import find_model
 from raytune_llm.placement.capacity import read_capacity
 from raytune_llm.placement.replicas import MODEL, place_batch_job
-from raytune_llm.serving.app import roles_of
+from raytune_llm.serving.app import build_app, roles_of
 from raytune_llm.serving.registry import ModelSources
 from tests.support import tiny
 from tests.support.on_ray import ROOT
@@ -58,6 +59,30 @@ def test_a_70b_is_spread_over_as_many_gpus_as_it_needs(served):
     assert [served(gpus, "70B")["policy"] for gpus in ("8xH100", "8xL4", "8xB200")] == [2, 8, 1]
     with pytest.raises(UserError, match="on 8 such GPUs, with 8 on one node"):
         served("2x4xL4", "70B")
+
+
+@pytest.mark.usefixtures("has_vllm")
+def test_vllm_is_spread_only_over_gpus_that_divide_the_heads(served):
+    """The 7B has 28 heads, and 4 of keys. The 70B has 64 and 8, and needs three of these GPUs."""
+    assert served("3x70", "70B") == {"policy": 3}
+    assert served("6x70", "70B", infer_backend="vllm") == {"policy": 4}
+    with pytest.raises(UserError, match=r"(?s)can have 1 or 2 GPUs\..*with 4 on one node"):
+        served("3x70", "70B", infer_backend="vllm")
+    for gpus in (7, 8):
+        keys = {"infer_backend": "vllm", "deployments.policy.num_gpus": gpus}
+        with pytest.raises(UserError, match=r"1, 2 or 4 GPUs\.\n.*policy\.num_gpus 1\.0\n"):
+            served("8xH100", "7B", **keys)
+    own = {"tensor_parallel_size": 4, "pipeline_parallel_size": 2}
+    assert served("8xH100", "7B", vllm_config=own, **keys) == {"policy": 8}
+
+
+def test_serve_is_given_the_largest_share_first(folders):
+    """It asks Ray for the replicas in the order of this list."""
+    keys = {"model_name_or_path": folders["0.5B"], "reward_model": folders["7B reward"]}
+    sources = ModelSources.find(load_serve_config(keys))
+    app = build_app(sources, roles_of(sources, read_capacity("1xL4")))
+    built = serve_build_app(app, name="llm", make_deployment_handle=lambda *_: "a handle")
+    assert [each.name for each in built.deployments] == ["reward", "policy", "api"]
 
 
 def test_the_shipped_clusters_serve_the_7b_example(served):

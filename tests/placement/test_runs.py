@@ -18,7 +18,8 @@ from raytune_llm.memory.need import GIB, PROCESS
 from raytune_llm.memory.sizes import RunSizes, local_shares, worker_bytes
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import tuned_meta_model
-from raytune_llm.placement.capacity import Capacity, read_capacity
+from raytune_llm.placement.capacity import Capacity, of_gpus, read_capacity
+from raytune_llm.placement.cards import Card
 from raytune_llm.placement.describe import contents
 from raytune_llm.placement.runs import DoesNotFit, held_to, place_run
 from raytune_llm.training.job import prepare_job
@@ -58,7 +59,8 @@ def plan(folders):
         job = job_of(size, stage, **keys)
         if (key := (size, job.config.tuning.finetuning_type)) not in networks:
             networks[key] = tuned_meta_model(job.model, job.config.tuning, None)
-        return place_run(job.config, job.models, networks[key], read_capacity(cluster), longest)
+        capacity = read_capacity(cluster) if isinstance(cluster, str) else cluster
+        return place_run(job.config, job.models, networks[key], capacity, longest)
 
     yield placed
     patch.undo()
@@ -212,6 +214,24 @@ def test_what_the_user_set_holds_or_is_refused(plan, keys, changed):
         plan("7B", "ppo", "4xL4", **keys)
     assert refusal.value.suggestion == changed
     assert plan("7B", "ppo", "4xL4", **keys | changed).placement.workers == 1
+
+
+def test_offloading_that_the_user_chose_must_fit_in_the_nodes_ram(plan):
+    """The 7B's masters, moments and gradients alone have 16 bytes a weight, or 114 GiB."""
+    keys = {"finetuning_type": "full", "deepspeed": "zero2_offload"}
+    small, large = (of_gpus(1, 4, Card.named("H100"), gib * GIB) for gib in (100, 200))
+    assert plan("7B", "sft", large, **keys).placement.workers == 4
+    with pytest.raises(DoesNotFit, match=r"about 1[1-4]\d GiB of RAM.* have 100\.") as refusal:
+        plan("7B", "sft", small, **keys)
+    assert refusal.value.suggestion == {"deepspeed": "zero2"}
+
+
+@pytest.mark.usefixtures("has_vllm")
+def test_a_run_on_vllm_is_told_which_gpus_divide_the_heads(plan):
+    keys = {"infer_backend": "vllm", "deployments.policy.num_gpus": 3}
+    with pytest.raises(DoesNotFit, match="policy can have 1, 2 or 4 GPUs") as refusal:
+        plan("7B", "grpo", "8xH100", **keys)
+    assert list(refusal.value.suggestion) == ["deployments.policy.num_gpus"]
 
 
 def test_workers_on_every_gpu_are_told_to_leave_one_to_the_deployments(plan):
