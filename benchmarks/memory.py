@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import raytune_llm
-from raytune_llm.nodes import MODEL_PROCESS_ENV, ON_LOOPBACK
+from raytune_llm.nodes import MODEL_PROCESS_ENV
+from raytune_llm.process import ON_LOOPBACK
 
 WAYS = {"LoRA": {}, "QLoRA": {"quantization_bit": 4}, "full": {"finetuning_type": "full"}}
 WAYS["LISA"] = {"finetuning_type": "full", "lisa_activated_layers": 2, "lisa_step_interval": 1}

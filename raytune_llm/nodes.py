@@ -33,7 +33,6 @@ MODEL_PROCESS_ENV = {
     "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
-ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def model_runtime_env() -> dict[str, Any]:

@@ -19,7 +19,7 @@ from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.scan import BRACKETS, COLOUR, DataScan, TableSink, show_example
 from raytune_llm.data.tables import encode_here, read_group
 from raytune_llm.errors import UserError
-from raytune_llm.memory.estimate import WorkerEstimate
+from raytune_llm.memory.worker import WorkerEstimate
 from raytune_llm.models.summary import summarize
 from raytune_llm.placement.report import cpu_device, find_target, report_on_cpus, report_on_gpus
 from raytune_llm.placement.runs import DoesNotFit, can_quantize, place_run

@@ -8,7 +8,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import ray.data
@@ -30,17 +30,6 @@ _BLOCK_BYTES = 2**20
 _BYTES_AHEAD = 64 * 2**20
 # A node pulls this many tables from the driver's at once.
 _TABLES_AT_ONCE = 64
-
-
-class Driver(NamedTuple):
-    """What a reader needs of the driver, even if a worker starts it."""
-
-    node: str | None
-    hub_variables: dict[str, str]  # no tokens: Ray shows and logs a task's variables
-
-    @classmethod
-    def here(cls) -> "Driver":
-        return cls(this_node(), endpoint_variables())
 
 
 class _TableSource(ray.data.Datasource):
@@ -66,7 +55,7 @@ class EncodedRows:
     """
 
     def __init__(self, job: Job) -> None:
-        self.job, self._driver = job, Driver.here()
+        self.job, self._driver_node = job, this_node()
         self._tables: dict[tuple[str, int], list[ray.ObjectRef]] = defaultdict(list)
 
     def encode(self, source: Source, encoder: Encoder) -> Iterable[pa.Table]:
@@ -84,7 +73,7 @@ class EncodedRows:
     def tables(self, split: str, number: int) -> Iterable[pa.Table]:
         if split == "train" and self.job.config.data.streaming:
             return tables_of(
-                streamed(self.job.sources[split][number], self.job.encoder, self._driver)
+                streamed(self.job.sources[split][number], self.job.encoder, self._driver_node)
             )
         return _fetched(self._tables[split, number])
 
@@ -121,9 +110,9 @@ def _read_anywhere(shard: Source, driver_node: str | None) -> Iterator[pa.Table]
     return read_shard(shard)
 
 
-def streamed(source: Source, encoder: Encoder, driver: Driver | None = None) -> ray.data.Dataset:
+def streamed(source: Source, encoder: Encoder, driver_node: str | None = None) -> ray.data.Dataset:
     """One process reads and encodes, which outruns training by far."""
-    rows = read_on_ray(partial(encode_here, source, encoder), driver)
+    rows = read_on_ray(partial(encode_here, source, encoder), driver_node)
     limits = ray.data.ExecutionResources.for_limits(object_store_memory=_BYTES_AHEAD)
     rows.context.execution_options.resource_limits = limits
     return rows
@@ -143,13 +132,16 @@ def _unpickled(encoder: bytes) -> Encoder:
     return pickle.loads(encoder)
 
 
-def read_on_ray(read: Tables, driver: Driver | None = None) -> ray.data.Dataset:
-    """One reader, on the driver's node, which may be the only one that has the files."""
-    driver = driver or Driver.here()
+def read_on_ray(read: Tables, driver_node: str | None = None) -> ray.data.Dataset:
+    """One reader, on the driver's node, which may be the only one that has the files.
+
+    A worker that starts it has the driver's hub variables, from `model_runtime_env`.
+    """
+    variables = endpoint_variables()  # no tokens: Ray shows and logs a task's variables
     return _in_order(
         [read],
-        label_selector={"ray.io/node-id": str(driver.node)},
-        runtime_env={"env_vars": driver.hub_variables} if driver.hub_variables else None,
+        label_selector={"ray.io/node-id": str(driver_node or this_node())},
+        runtime_env={"env_vars": variables} if variables else None,
     )
 
 

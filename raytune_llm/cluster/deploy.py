@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
@@ -15,7 +16,7 @@ from raytune_llm.cluster.reservations import reserved, wait_until_free
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.nodes import on_node, this_node
-from raytune_llm.placement.bundles import replica_bundles, total
+from raytune_llm.placement.bundles import largest_first, replica_bundles, total
 from raytune_llm.placement.layout import Placement
 from raytune_llm.process import never_collected
 from raytune_llm.ray_compat import is_embedded
@@ -86,12 +87,11 @@ def replicas_config(config: TrainConfig, placement: Placement) -> TrainConfig:
 
 
 def start_order(placement: Placement) -> list[list[str]]:
-    """The largest shares first: a small one could take part of a GPU that a larger one needs."""
-    gpus = {name: role.num_gpus or 0 for name, role in placement.roles.items()}
+    """Roles with equal shares start together, and on a single GPU all do."""
+    roles = largest_first(placement.roles)
     if total(placement.bundles).get("GPU", 0) <= 1:
-        return [list(gpus)]
-    shares = sorted(set(gpus.values()), reverse=True)
-    return [[name for name in gpus if gpus[name] == share] for share in shares]
+        return [list(roles)]
+    return [list(names) for _, names in groupby(roles, lambda name: roles[name].num_gpus or 0)]
 
 
 def _load(role: str, job: Job, before_loading: Callable[[], object], hardware: "Hardware") -> Any:

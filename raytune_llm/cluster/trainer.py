@@ -14,8 +14,9 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from raytune_llm import ray_compat
 from raytune_llm.cluster.timeouts import collective_timeout
-from raytune_llm.nodes import ON_LOOPBACK, is_loopback_cluster, model_runtime_env
+from raytune_llm.nodes import is_loopback_cluster, model_runtime_env
 from raytune_llm.placement.bundles import Resources
+from raytune_llm.process import ON_LOOPBACK
 
 # Ray Train passes these on from the driver's environment to its controller.
 _CONTROLLER_ENV = {

@@ -16,9 +16,9 @@ from raytune_llm.cluster.failures import find_cause
 from raytune_llm.cluster.reservations import wait_until_free
 from raytune_llm.cluster.restarts import RestartLoop
 from raytune_llm.cluster.worker import Ranks, WorkerSpec, train_worker
-from raytune_llm.nodes import ON_LOOPBACK, model_runtime_env
+from raytune_llm.nodes import model_runtime_env
 from raytune_llm.placement.bundles import Resources
-from raytune_llm.process import never_collected
+from raytune_llm.process import ON_LOOPBACK, never_collected
 
 _SINGLE_RANK_ENV = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
 

@@ -127,6 +127,11 @@ class OnlineConfig(TrainConfig):
         takes_turns = is_each and self.turns.multi_turn_scheduler
         return self.completion_budget * ((takes_turns and self.turns.max_turns) or 1)
 
+    @property
+    def max_sequence_tokens(self) -> int:
+        """The longest prompt with all that is sampled for it, if the model's context allows."""
+        return self.length.cutoff_len + self.max_sampled_tokens
+
     def check(self) -> Unused:
         """Raises on keys that contradict each other, and returns those that have no effect."""
         has_scheduler = bool(self.turns.multi_turn_scheduler)

@@ -109,11 +109,11 @@ class Engine(ABC):
         for weight in self._local_weights():
             weight.data.zero_()
 
-    # What a checkpoint holds. Of these, only `master_weight` is a collective.
-
     def holders_of(self, weight: Tensor) -> list[Tensor]:
         """The tensors that may hold a weight's values on this worker: itself, and its partition."""
         return [weight, local_shard(weight)]
+
+    # What a checkpoint holds. Of these, only `master_weight` is a collective.
 
     def shapes(self) -> dict[str, torch.Size]:
         """The whole shape of each trainable weight."""

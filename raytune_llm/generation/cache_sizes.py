@@ -8,15 +8,14 @@ from typing import NamedTuple
 
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.errors import UserError
-from raytune_llm.memory.need import GIB, PROCESS
+from raytune_llm.memory.need import GIB, PROCESS, USEFUL_TOKENS, USUAL_REQUEST
 
 log = logging.getLogger(__name__)
 
 CPU_BUDGET = 2 * GIB
 _FILL = 0.8  # of the room; graphs, adapters, prompts' logits and copies of contexts need the rest
 _FILL_IN_TURNS = 0.5  # of the free memory, since another sampler may wake on this GPU too
-_SHORTEST_USEFUL = 2048  # tokens, where no one says how long a sequence may be
-_USEFUL_TOKENS, _USEFUL_SLOTS = 8192, 12  # of the cache and the pool; fewer hardly make a batch
+_USEFUL_SLOTS = 12  # of the state pool; fewer hardly make a batch
 _USUAL_LENGTH = 2**15  # of a model that names no limit
 _BYTES_WITHOUT_ATTENTION = 2**12  # the scheduler still lists every token, which must stay cheap
 _USEFUL_STATES = 3  # for each sequence: its own, and snapshots of prompts and finished turns
@@ -83,7 +82,7 @@ def size_on_gpus(
 
     # `work` is for a full batch of long prompts. Where the memory is short, batches are small.
     tight = room(work / 2, within_share=not takes_turns)
-    useful = token_bytes * _USEFUL_TOKENS + state_bytes * _USEFUL_SLOTS
+    useful = token_bytes * USEFUL_TOKENS + state_bytes * _USEFUL_SLOTS
     budget = max(_FILL * room(work, within_share=True), min(useful, tight))
     if takes_turns:
         budget = max(budget, _FILL_IN_TURNS * room(work, within_share=False))
@@ -141,7 +140,7 @@ def size_caches(
     )
     if state_bytes and token_bytes:  # `max_num_seqs` may have taken the whole budget
         affordable = max(affordable, int(budget * (1 - _MOST_FOR_RUNNING_STATES) / token_bytes))
-    tokens = max(min(affordable, sequences * length), min_length or min(length, _SHORTEST_USEFUL))
+    tokens = max(min(affordable, sequences * length), min_length or min(length, USUAL_REQUEST))
     return CacheSizes(settings.kv_cache_tokens or tokens, states, sequences)
 
 

@@ -16,7 +16,7 @@ from raytune_llm.memory.estimate import (
     cache_bytes,
     weight_bytes,
 )
-from raytune_llm.memory.need import GIB, PROCESS
+from raytune_llm.memory.need import GIB, PROCESS, USUAL_REQUEST
 from raytune_llm.memory.shape import ModelShape
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.parts import is_composite
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
 _SERVED_SLOTS, _SERVED_RANK = 8, 64  # for adapters that come with requests
 _WHAT_FITS = -1  # as `max_model_len`: the model's context, or less if the cache holds less
-_SHORTEST_USEFUL = 2048  # tokens in a server's cache
 _PAGE_SLACK = 1024  # tokens; vLLM fills whole pages, which in a hybrid model are large
 _STATES_OF_A_SEQUENCE = 4  # in a hybrid model: its own, snapshots, and vLLM's empty page
 
@@ -135,7 +134,7 @@ def _gpu_arguments(
 ) -> dict[str, Any]:
     total = torch.cuda.get_device_properties(hardware.device).total_memory
     length, device = arguments["max_model_len"], Device(True, arguments["dtype"], 1, None)
-    length = length if isinstance(length, int) and length > 0 else _SHORTEST_USEFUL
+    length = length if isinstance(length, int) and length > 0 else USUAL_REQUEST
     # The estimate is the one that placed the replica.
     need = model.need(device, length, Sampling(settings, length, 1, length))
     weights = weight_bytes(model.shape, model.quantized, device)

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 from typing import Any
 
-from raytune_llm.process import environment
+from raytune_llm.process import ON_LOOPBACK, environment
 
 OWNER_PID = "RAYTUNE_LLM_VLLM_OWNER"  # vLLM's workers exit when this process has
 _POLL_SECONDS = 1.0
@@ -22,8 +22,7 @@ def _environment() -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
         # An engine is on one node, whichever interface the trainer uses.
         "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
+        **ON_LOOPBACK,
         "VLLM_ENABLE_V1_MULTIPROCESSING": "1",  # here it would take the trainer's process group
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # we have threads, so a fork could deadlock
         OWNER_PID: str(os.getpid()),

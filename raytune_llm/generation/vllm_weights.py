@@ -12,6 +12,7 @@ from raytune_llm.models.base import load_meta_model
 from raytune_llm.models.model import Weights
 from raytune_llm.models.parts import is_within, tower_paths
 from raytune_llm.models.source import ModelSource
+from raytune_llm.models.tensor_files import in_batches
 from raytune_llm.models.unused import read_as_stored
 
 _MESSAGE_BYTES = 2**28  # or one tensor; a message can have 4 GiB, and a layer of experts more
@@ -36,13 +37,6 @@ def as_checkpoint(source: ModelSource, buckets: Iterable[Weights]) -> Iterator[b
 
 
 def _messages(weights: Mapping[str, Tensor]) -> Iterator[bytes]:
-    message: dict[str, Tensor] = {}
-    size = 0
-    for name, weight in weights.items():
-        if message and size + weight.nbytes > _MESSAGE_BYTES:
-            yield safetensors.torch.save(message)
-            message, size = {}, 0
-        message[name] = weight.contiguous().clone()  # safetensors refuses views of one tensor
-        size += weight.nbytes
-    if message:
-        yield safetensors.torch.save(message)
+    for names in in_batches(weights, lambda name: weights[name].nbytes, _MESSAGE_BYTES):
+        # Cloned, since safetensors refuses views of one tensor.
+        yield safetensors.torch.save({name: weights[name].contiguous().clone() for name in names})

@@ -13,8 +13,9 @@ import peft
 
 from raytune_llm.config.online_stages import OnlineConfig, PpoConfig
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.memory.estimate import USABLE, Device, WorkerEstimate, longest_possible
+from raytune_llm.memory.estimate import USABLE, Device
 from raytune_llm.memory.need import GIB, PROCESS
+from raytune_llm.memory.worker import WorkerEstimate, longest_possible
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.budgets import LOCAL_GPU_SHARE, micro_batch_tokens
 from raytune_llm.models.source import ModelSource

@@ -7,6 +7,8 @@ PROCESS = GIB  # the CUDA context, and the workspaces of cuBLAS and NCCL
 # On all but weights and caches, which are counted exactly. It covers the estimate's worst miss,
 # which was 13% of a total that was nearly all activations.
 MARGIN = 1.25
+USUAL_REQUEST = 2048  # tokens of a sequence, where no one says how long it may be
+USEFUL_TOKENS = 8192  # a sampler whose KV cache holds fewer hardly batches
 
 
 def with_headroom(exact: float, estimated: float) -> float:

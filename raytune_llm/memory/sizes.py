@@ -10,17 +10,9 @@ from raytune_llm.config.cluster import DeploymentSettings
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.train_config import TrainConfig
-from raytune_llm.memory.estimate import (
-    Device,
-    Footprint,
-    ModelSize,
-    Quantized,
-    Sampling,
-    WorkerEstimate,
-    Workload,
-    longest_possible,
-)
-from raytune_llm.memory.need import Need, Turns, with_headroom
+from raytune_llm.memory.estimate import Device, ModelSize, Quantized, Sampling
+from raytune_llm.memory.need import USUAL_REQUEST, Need, Turns, with_headroom
+from raytune_llm.memory.worker import Footprint, WorkerEstimate, Workload, longest_possible
 from raytune_llm.models.budgets import LOCAL_GPU_SHARE
 from raytune_llm.models.source import ModelSource
 
@@ -34,7 +26,6 @@ BITS_OF_ROLES = {
 }
 _MIN_TOKENS = 512  # in a micro-batch; fewer would save next to nothing
 _MOST_LOCAL_SHARE = 0.99  # with 1, a sampler would take the GPU for its own, and never sleep
-_USUAL_REQUEST = 2048  # tokens, where no data is seen
 
 
 @dataclass(frozen=True)
@@ -168,7 +159,7 @@ class ReplicaSizes:
             is_narrow = has_bfloat16 and not (source.holds_fine_update and not source.adapters)
             return Device(True, gpu_dtype(source.settings.torch_dtype, is_narrow), 1, None)
 
-        longest = min(sources[0].positions or _USUAL_REQUEST, _USUAL_REQUEST)
+        longest = min(sources[0].positions or USUAL_REQUEST, USUAL_REQUEST)
         return cls(tuple((ModelSize.of(each), device(each)) for each in sources), settings, longest)
 
     def need(self, bits: int | None = None) -> Need:

@@ -80,7 +80,7 @@ def _alternatives(sizes: RunSizes, can_quantize: bool) -> Iterator[list[Change]]
 def _for_other_models(sizes: RunSizes) -> Iterator[list[Change]]:
     config, others = sizes.config, sizes.estimate.others
     if isinstance(config, OnlineConfig) and config.samplers:
-        lean = lean_sampler(config.sampler, config.length.cutoff_len + config.max_sampled_tokens)
+        lean = lean_sampler(config.sampler, config.max_sequence_tokens)
         unset = [Change(1, {"kv_cache_tokens": None})] * bool(config.sampler.kv_cache_tokens)
         yield [*unset, Change(10, lean)]
     if isinstance(config, OnlineConfig) and config.samplers and not config.overlaps:

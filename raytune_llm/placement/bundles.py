@@ -54,8 +54,12 @@ def replica_bundle(role: Deployment) -> dict[str, float]:
     return positive({"CPU": role.num_cpus, "GPU": role.num_gpus or 0})
 
 
+def largest_first(roles: Mapping[str, Deployment]) -> dict[str, Deployment]:
+    """The order to start them in: a small share could take part of a GPU that a larger needs."""
+    return dict(sorted(roles.items(), key=lambda each: -(each[1].num_gpus or 0)))
+
+
 def replica_bundles(roles: Mapping[str, Deployment]) -> list[Resources]:
-    """The largest share of GPUs first."""
-    ordered = sorted(roles.values(), key=lambda role: -(role.num_gpus or 0))
+    ordered = largest_first(roles).values()
     replicas = [replica_bundle(role) for role in ordered for _ in range(role.fewest)]
     return [bundle for bundle in replicas if bundle]

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
-from raytune_llm.memory.estimate import USABLE, Device, WorkerEstimate, Workload
+from raytune_llm.memory.estimate import USABLE, Device
 from raytune_llm.memory.need import GIB
 from raytune_llm.memory.sizes import Keys, RunSizes
+from raytune_llm.memory.worker import WorkerEstimate, Workload
 from raytune_llm.placement.advice import as_flags, changes
 from raytune_llm.placement.bundles import total
 from raytune_llm.placement.capacity import Capacity, ram_here, read_capacity, this_machine
@@ -27,10 +28,10 @@ class Target(NamedTuple):
 
 def find_target(config: TrainConfig, described: str | None) -> Target:
     """This machine by default. If the config names more GPUs than it has, any cluster of them."""
-    capacity = read_capacity(described) if described else this_machine()
     if described:
-        place_without_memory(config, capacity)
-    if not uses_gpus(config, capacity):
+        place_without_memory(config, capacity := read_capacity(described))
+        return Target(capacity if uses_gpus(config, capacity) else None)
+    if not uses_gpus(config, capacity := this_machine()):
         return Target(None)
     try:
         place_without_memory(config, capacity)

@@ -11,9 +11,10 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
 from raytune_llm.memory.checkpointing import Checkpointing, choose_checkpointing
-from raytune_llm.memory.estimate import USEFUL_TOKENS, Device, WorkerEstimate
-from raytune_llm.memory.need import GIB, PROCESS
+from raytune_llm.memory.estimate import Device
+from raytune_llm.memory.need import GIB, PROCESS, USEFUL_TOKENS
 from raytune_llm.memory.sizes import Keys, RunSizes, changed, gpu_dtype, worker_bytes
+from raytune_llm.memory.worker import WorkerEstimate
 from raytune_llm.models.adapters import Network
 from raytune_llm.models.source import ModelSource
 from raytune_llm.placement.advice import ALTERS_RESULT, Change, as_flags, changes
@@ -238,5 +239,5 @@ def _chosen(key: str, sizes: RunSizes, placement: Placement) -> Any:
         return _fitting_tokens(sizes, placement) or sizes.on(placement.min_workers).tokens
     if key == "kv_cache_tokens":
         assert isinstance(sizes.config, OnlineConfig)
-        return max(sizes.config.length.cutoff_len + sizes.config.max_sampled_tokens, USEFUL_TOKENS)
+        return max(sizes.config.max_sequence_tokens, USEFUL_TOKENS)
     return placement.roles[key.split(".")[1]].num_gpus

@@ -27,6 +27,7 @@ from raytune_llm.nodes import (
     read_paths_from,
     this_node,
 )
+from raytune_llm.placement.bundles import largest_first
 from raytune_llm.placement.capacity import Capacity, this_machine
 from raytune_llm.placement.describe import describe_layout
 from raytune_llm.placement.replicas import place_models
@@ -124,8 +125,7 @@ def roles_of(sources: ModelSources, capacity: Capacity) -> dict[str, Deployment]
     placement = place_models(roles, models, sources.sampler, capacity, config.device.device_memory)
     if placement.layout:
         log.info("%s", "\n".join(describe_layout(placement.layout)))
-    # The largest first: a small share could take part of a GPU that a larger one needs.
-    return dict(sorted(placement.roles.items(), key=lambda each: -(each[1].num_gpus or 0)))
+    return largest_first(placement.roles)  # Serve asks Ray for the replicas in this order
 
 
 def build_app(sources: ModelSources, roles: dict[str, Deployment]) -> serve.Application:

@@ -4,7 +4,6 @@ Preparing one loads no weights and seldom imports torch, so a mistake shows at o
 """
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -75,8 +74,12 @@ class Job:
     def max_length(self) -> int:
         """The maximum length of a sequence in tokens, sampled ones included."""
         config = self.config
-        sampled = config.max_sampled_tokens if isinstance(config, OnlineConfig) else 0
-        return int(min(config.length.cutoff_len + sampled, self.model.positions or math.inf))
+        limit = (
+            config.max_sequence_tokens
+            if isinstance(config, OnlineConfig)
+            else config.length.cutoff_len
+        )
+        return min(limit, self.model.positions or limit)
 
     @property
     def labels(self) -> int | None:

@@ -5,8 +5,9 @@ import logging
 import torch
 
 from raytune_llm.errors import first_line
-from raytune_llm.memory.estimate import Device, WorkerEstimate
+from raytune_llm.memory.estimate import Device
 from raytune_llm.memory.sizes import RunSizes, local_samplers, local_shares
+from raytune_llm.memory.worker import WorkerEstimate
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.loading import tuned_meta_model
 from raytune_llm.training.job import Job

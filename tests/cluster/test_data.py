@@ -128,7 +128,8 @@ def test_the_drivers_token_and_hub_reach_the_reader_and_no_log(job_of, monkeypat
         monkeypatch.setenv("HF_TOKEN", TOKEN)
         rows, hub.paths = EncodedRows(job_of("me/rows", streaming=True)), []
         stream = ray.remote(lambda: sum(map(len, rows.tables("train", 0))))  # as rank 0 does
-        assert ray.get(stream.options(resources={"far": 1}).remote()) == 5 and hub.paths
+        on_a_worker = stream.options(resources={"far": 1}, runtime_env=model_runtime_env())
+        assert ray.get(on_a_worker.remote()) == 5 and hub.paths
         hub.shutdown()
 
     logs = Path(ray._private.worker._global_node.get_session_dir_path(), "logs")

@@ -12,7 +12,6 @@ from raytune_llm import worker
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.engines.base import PlainEngine
-from raytune_llm.memory import estimate
 from raytune_llm.memory.checkpointing import choose_checkpointing
 from raytune_llm.memory.estimate import Device
 from raytune_llm.memory.need import GIB
@@ -45,7 +44,10 @@ def choose(stage_keys, tmp_path_factory):
     def tokens(gib, stage="sft", longest=1000, share=1, **keys):
         config = load_train_config(stage_keys[stage], own | keys)
         device = Device(True, "bfloat16", 1, gib and gib * GIB, share)
-        with mock.patch.object(estimate, "layer_bytes", return_value=LAYER_BYTES):
+        with (
+            mock.patch("raytune_llm.memory.estimate.layer_bytes", return_value=LAYER_BYTES),
+            mock.patch("raytune_llm.memory.worker.layer_bytes", return_value=LAYER_BYTES),
+        ):
             choice = choose_checkpointing(config, job.models, network, device, longest)
         assert choice.is_on == (choice.tokens is None)
         return choice.tokens
