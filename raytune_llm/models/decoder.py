@@ -263,7 +263,9 @@ class Decoder:
         else:
             # Every layer rounds, and `rounding` is the effect of one.
             allowed = max(tolerance(model.dtype), min(2 * rounding, _MOST_FROM_ROUNDING))
-            if not leaks and _median_error(found, expected) <= allowed:
+            last = len(completions[-1].ids)  # a median over all would miss a fault in it alone
+            parts = slice(-last), slice(-last, None)
+            if not leaks and all(_median_error(found[p], expected[p]) <= allowed for p in parts):
                 return None
             obstacle = "packed batches change its outputs"
         set_attention(model, model.own_attention)

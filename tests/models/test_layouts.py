@@ -131,11 +131,6 @@ def _positions_restart(ids, positions, spans):
     return ids, torch.cat([torch.arange(span.length) for span in spans]), spans
 
 
-_MISSED = pytest.mark.xfail(
-    strict=True, reason="it changes 12 of the probe's 27 tokens, and the probe takes their median"
-)
-
-
 @pytest.mark.parametrize("rounding", ["own", "extreme"])
 @pytest.mark.parametrize(
     "fault",
@@ -143,8 +138,8 @@ _MISSED = pytest.mark.xfail(
         _one_row,
         _prompt_unseen,
         _positions_restart,
-        pytest.param(_completions_in_one_span, marks=_MISSED),
-        pytest.param(_positions_run_on, marks=_MISSED),
+        _completions_in_one_span,
+        _positions_run_on,
     ],
 )
 def test_a_wrong_layout_is_refused_in_bfloat16(monkeypatch, fault, rounding):
