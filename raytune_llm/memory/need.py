@@ -7,6 +7,8 @@ PROCESS = GIB  # the CUDA context, and the workspaces of cuBLAS and NCCL
 # On all but weights and caches, which are counted exactly. It covers the estimate's worst miss,
 # which was 13% of a total that was nearly all activations.
 MARGIN = 1.25
+USUAL_REQUEST = 2048  # tokens of a sequence, where no one says how long it may be
+USEFUL_TOKENS = 8192  # a sampler whose KV cache holds fewer hardly batches
 
 
 def with_headroom(exact: float, estimated: float) -> float:
@@ -21,6 +23,15 @@ class Need(NamedTuple):
     cache: float = 0  # the smallest KV cache and state pool that are of use; 0 unless it samples
     full_cache: float = 0  # those that hold all the sequences that it could run at once
     largest_part: float = 0  # a layer or an embedding, which cannot be divided between GPUs
+    # Each layer's heads of queries and of keys, if several GPUs divide those and not the layers.
+    heads: frozenset[tuple[int, int]] = frozenset()
+
+    def can_span(self, gpus: int) -> bool:
+        """vLLM's rule for tensor parallelism. Fewer heads of keys than GPUs are replicated."""
+        return all(
+            queries % gpus == 0 and max(keys, gpus) % min(keys, gpus) == 0
+            for queries, keys in self.heads
+        )
 
     def on_each(self, gpus: int = 1, *, is_roomy: bool = False) -> float:
         """With headroom, on each of the GPUs that its layers are spread over."""
@@ -35,6 +46,7 @@ class Need(NamedTuple):
             self.cache + other.cache,
             self.full_cache + other.full_cache,
             max(self.largest_part, other.largest_part),
+            self.heads | other.heads,
         )
 
 

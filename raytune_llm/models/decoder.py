@@ -296,7 +296,8 @@ class Decoder:
         else:
             # Every layer rounds, and `rounding` is the effect of one.
             self._allowed_error = max(self._allowed_error, min(2 * rounding, _MOST_FROM_ROUNDING))
-            if not leaks and _median_error(found, expected) <= self._allowed_error:
+            # A median over all would miss a fault in the last completion alone.
+            if not leaks and self._agree(found, expected, -len(completions[-1].ids)):
                 return None
             obstacle = "packed batches change its outputs"
         set_attention(model, model.own_attention)
@@ -316,12 +317,15 @@ class Decoder:
             return str(error)
         except (TypeError, AttributeError, RuntimeError, ValueError, LookupError) as failure:
             return f"its vision tower does not run apart from its decoder ({first_line(failure)})."
-        text = len(probe.group.prompt)
-        for part in (slice(text), slice(text, None)):
-            found = hidden.at(torch.arange(len(batch.ids), device=model.device)[part])
-            if not _median_error(found, probe.expected[part]) <= self._allowed_error:
-                return "its decoder needs more of an image than features and positions."
+        found = hidden.at(torch.arange(len(batch.ids), device=model.device))
+        if not self._agree(found, probe.expected, len(probe.group.prompt)):
+            return "its decoder needs more of an image than features and positions."
         return None
+
+    def _agree(self, found: Tensor, expected: Tensor, split: int) -> bool:
+        """Whether the states before that token, and those from it on, differ only by rounding."""
+        parts = slice(split), slice(split, None)
+        return all(_median_error(found[p], expected[p]) <= self._allowed_error for p in parts)
 
     @torch.no_grad()
     def _require_causal(self, model: Any) -> None:
