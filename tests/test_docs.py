@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 from raytune_llm import reward_function
@@ -20,6 +21,7 @@ from raytune_llm.config.load import (
 )
 from raytune_llm.config.parse import parse
 from raytune_llm.config.stages import STAGES
+from raytune_llm.data.images.access import ImageAccess
 from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.shapes import read_conversation
@@ -101,11 +103,12 @@ def test_a_config_of_the_manual_is_accepted(page, text):
     assert LOADERS[command](USER_CONFIG if "stage" in fragment else context, fragment)
 
 
-def test_the_example_rows_can_be_read():
+def test_the_example_rows_can_be_read(tmp_path):
+    PIL.Image.new("RGB", (8, 8)).save(tmp_path / "cat.jpg")
     rows = [line for _, text in blocks("jsonl") for line in text.splitlines()]
     assert len(rows) > 10
     for row in rows:
-        conversation = read_conversation(Row(row, Columns()))
+        conversation = read_conversation(Row(row, Columns(), ImageAccess(str(tmp_path))))
         assert conversation.text or conversation.prompt, row
 
 

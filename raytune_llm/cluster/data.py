@@ -18,7 +18,7 @@ from raytune_llm.data.counts import Tables
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.shards import count_readers, raising_errors, read_shard, shards_of
 from raytune_llm.data.sources.source import RowReader, Source
-from raytune_llm.data.tables import encode_here, encode_table
+from raytune_llm.data.tables import encode_here, encode_in_parts
 from raytune_llm.hub.repo import endpoint_variables
 from raytune_llm.nodes import read_paths_from, this_node
 from raytune_llm.training.job import Job
@@ -125,9 +125,9 @@ def tables_of(dataset: ray.data.Dataset) -> Iterable[pa.Table]:
 
 def _encode(
     table: pa.Table, encoder: bytes, reader: RowReader, driver_node: str | None
-) -> pa.Table:
+) -> Iterator[pa.Table]:
     read_paths_from(driver_node)  # of the images, and of the processor's files
-    return encode_table(table, _unpickled(encoder), reader)
+    yield from encode_in_parts(table, _unpickled(encoder), reader)
 
 
 @lru_cache(maxsize=1)

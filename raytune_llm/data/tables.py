@@ -22,6 +22,7 @@ from raytune_llm.errors import BadRow
 
 ROWS_PER_TABLE = 1024
 _CHARACTERS_PER_TABLE = 2**22
+_ROWS_WITH_URLS = 16
 
 RAW = pa.schema(dict.fromkeys(RawRow._fields, pa.large_string()))
 _IDS = pa.large_list(pa.int32())
@@ -71,9 +72,17 @@ def encode_table(table: pa.Table, encoder: Encoder, reader: RowReader) -> pa.Tab
     return pa.Table.from_pylist(records, ENCODED)
 
 
+def encode_in_parts(table: pa.Table, encoder: Encoder, reader: RowReader) -> Iterator[pa.Table]:
+    """A short row can name a large image by its URL, and the encoded row holds that image."""
+    rows = _ROWS_WITH_URLS if reader.image_hosts else len(table) or 1
+    for start in range(0, len(table), rows):
+        yield encode_table(table.slice(start, rows), encoder, reader)
+
+
 def encode_here(source: Source, encoder: Encoder) -> Iterator[pa.Table]:
     """Reads and encodes a dataset in this process, without Ray."""
-    return (encode_table(table, encoder, source.reader) for table in read_tables(source))
+    for table in read_tables(source):
+        yield from encode_in_parts(table, encoder, source.reader)
 
 
 def example_at(table: pa.Table, index: int, piece: int = 0, dataset: str = "") -> Example:

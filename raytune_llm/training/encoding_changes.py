@@ -1,4 +1,4 @@
-"""How a run of format 1 or 2 encoded its conversations otherwise than they are encoded now.
+"""How a run of an earlier version encoded its conversations otherwise than they are encoded now.
 
 A run stores a digest of its tokens, which cannot tell a new encoding from edited data. So this
 names the changes of encoding that can apply to the run's template and rows.
@@ -28,18 +28,25 @@ _REASONING = re.compile(
     r'"(?:reasoning_content|reasoning|thinking)\\?"|/think[>\]]|<channel\|>', re.I
 )
 _TOOLS = re.compile(r"tool|function")
+_DROPPED_MEDIA = "image, audio or video"  # the reason that those rows were counted under
 _KWARGS = re.compile('"chat_template_kwargs"')
 
 
 def encoding_changes(stored: Mapping[str, Any], job: Job, plan: Plan) -> list[str]:
     """A clause for each. Empty if the rows must have the tokens that they had."""
-    if stored["format_version"] > 2 or job.config.row_kind == "text":
+    if job.config.row_kind == "text":
         return []
     count = sum(each.rows for each in plan.counts.values())  # of a stream, only its start
     earlier = [
         each["kept"] + sum(each["dropped"].values()) for each in stored.get("data", {}).values()
     ]
     if earlier and sum(earlier) != count:
+        return []
+    if any(each.images for each in plan.counts.values()) and any(
+        _DROPPED_MEDIA in each["dropped"] for each in stored.get("data", {}).values()
+    ):
+        return ["rows with images are no longer dropped"]
+    if stored["format_version"] > 2:
         return []
 
     def has(pattern: re.Pattern[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,12 +14,14 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 
+from raytune_llm.cluster import data
 from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.cluster.failures import user_errors_unwrapped
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data import shards
+from raytune_llm.data.images.tokens import images_in
 from raytune_llm.data.sources.files import DataFile
-from raytune_llm.data.tables import encode_here
+from raytune_llm.data.tables import encode_here, example_at, read_tables
 from raytune_llm.errors import UserError
 from raytune_llm.nodes import model_runtime_env, this_node
 from raytune_llm.storage.location import Location
@@ -28,6 +31,7 @@ from tests.support import tiny
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.on_ray import embedded_cluster, wait_for
 from tests.support.s3_server import s3_bucket
+from tests.support.vision import picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive, pytest.mark.xdist_group("ray")]
 
@@ -104,6 +108,35 @@ def test_two_nodes_read_the_drivers_files_in_order(job_of, private, tmp_path, pl
         expected = pa.concat_tables(encode_here(source, job.encoder))
         assert len(expected) == (2100 if place == "s3" else 4203)
         assert encoded(job, with_two_readers(source, tmp_path / "marks")) == expected
+
+
+@pytest.mark.parametrize("place", ["private", "s3"])
+def test_another_node_sees_the_drivers_images(job_of, private, tmp_path, vision_family, place):
+    (folder := private / f"images-{place}").mkdir()
+    for seed in range(3):
+        picture(seed).save(folder / f"{seed}.png")
+    rows = [{"prompt": "q", "output": "a", "image": f"{seed}.png"} for seed in range(4)]
+    name = tiny.write_rows(folder / "rows.jsonl", rows)
+
+    @ray.remote(resources={"far": 1})
+    def from_afar(table, encoder, reader, driver):
+        (encoded,) = data._encode(table, pickle.dumps(encoder), reader, driver)
+        (placed,) = images_in(example_at(encoded, 2).groups[0].prompt)
+        return encoded, placed.token.image.open().tobytes()
+
+    with ExitStack() as stack:
+        if place == "s3":
+            remote = Location(stack.enter_context(s3_bucket(tmp_path))) / "my rows"
+            for path in folder.iterdir():
+                (remote / path.name).upload(path)
+            name = remote / "rows.jsonl"
+        job = job_of(name, model_name_or_path=vision_family("qwen3_vl"), image_hosts="127.0.0.1")
+        (source,) = job.sources["train"]
+        (expected,), (table,) = encode_here(source, job.encoder), read_tables(source)
+        assert expected["dropped"].to_pylist() == [None, None, None, "missing image"]
+        assert encoded(job) == expected
+        found = ray.get(from_afar.remote(table, job.encoder, source.reader, this_node()))
+        assert found == (expected, picture(2).tobytes())
 
 
 def test_the_first_bad_file_is_named(job_of, private, tmp_path):

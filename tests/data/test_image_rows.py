@@ -87,7 +87,7 @@ def typed(first, second):
         {"prompt": turns(*MARKED[:3]), "completion": "u", "images": [{"path": n} for n in NAMES]},
         {"messages": turns(*MARKED), "images": [{"bytes": None, "path": "a.png"}, None, B_URI]},
         {"messages": typed(PLACE, PLACE), "images": NAMES},
-        {"messages": typed(PLACE, image(image="b.png")), "image": "a.png", "images": None},
+        {"messages": typed(PLACE, image(image="b.png")), "image": "a.png", "images": []},
         {"messages": typed(image(path="a.png"), image(url=B_URI))},
         {"messages": typed(url(A_URI), url("b.png")), "images": NAMES},
         {"messages": typed({"type": "input_image", "image_url": A_URI}, {"image": "b.png"})},
@@ -147,6 +147,20 @@ def test_without_images_a_mark_is_text(folder, nothing):
     row = {"messages": turns("What is <image> in SVG?", "<image> embeds."), "images": nothing}
     assert read(folder, row).prompt == [user("What is <image> in SVG?")]
     assert read(folder, {"text": "<image>", "images": nothing}, read_text).text == "<image>"
+
+
+def test_an_image_in_a_column_of_another_name_is_pointed_out(folder):
+    (folder / (name := "Shot at 9\u202fAM.png")).write_bytes(FILES["a.png"])  # as macOS names it
+    path = tiny.write_rows(folder / "rows.jsonl", [{"prompt": "Open a.png", "photo": name}])
+    (row,) = rows_of(path)
+    assert read_conversation(row).prompt == [user("Open a.png")]
+    assert row.notes["image not shown"].endswith("--columns.images photo")
+    assert prompts_of(path, columns={"images": "photo"}) == [[user("<image>Open a.png", A)]]
+
+
+def test_a_part_without_a_type_is_what_it_holds(folder):
+    parts = [{"image": "a.png", "text": None}, {"image": None, "text": "q"}]
+    assert read(folder, {"messages": [user(parts)]}).prompt == [user("<image>q", A)]
 
 
 def test_a_mark_is_text_in_a_turn_that_no_image_is_left_for(folder):

@@ -86,7 +86,7 @@ class ImageAccess:
         return image
 
     def _locate(self, name: str, folder: Location) -> Location:
-        if len(name) > 4096 or not name.isprintable():
+        if len(name) > 4096 or min(name, default="") < " ":
             raise BadRow("missing image", f"{name!r:.60} is not a path, a URL or a data URI")
         if name.startswith("file://"):
             name = unquote(name.removeprefix("file://"))

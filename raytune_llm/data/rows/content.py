@@ -36,7 +36,8 @@ def read_content(content: Any, field: str) -> Content:
         if not isinstance(part, dict | str):
             raise BadRow("wrong type", f"`{field}` is a list, and not of parts; write it as text")
         part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type", next((key for key in _MEDIA if key in part), "text")))
+        untyped = next((key for key in ("text", *_MEDIA) if part.get(key) is not None), "text")
+        kind = str(part.get("type", untyped))
         if media := next((word for word in _MEDIA if word in kind), None):
             if media != "image":
                 raise media_refused(media, f"{field} ({kind:.40})")

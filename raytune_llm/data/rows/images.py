@@ -9,6 +9,7 @@ from raytune_llm.data.rows.values import structure_of
 from raytune_llm.errors import BadRow
 
 MAX_IMAGES = 1000
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 
 # Where an object holds its image: `datasets` and verl, transformers, OpenAI, Anthropic and
 # LLaMA-Factory. `datasets` keeps the name of the original file beside its bytes.
@@ -23,6 +24,14 @@ def listed_images(value: Any, field: str) -> list[Any]:
     if len(entries) > MAX_IMAGES:
         raise BadRow("too many images", f"`{field}` has more than {MAX_IMAGES:,}; divide the row")
     return [entry for entry in entries if not _is_empty(entry)]
+
+
+def looks_like_image(cell: Any) -> bool:
+    """Whether a cell of any column starts with an image's path, data URI or bytes."""
+    entry = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(entry, str):
+        return entry.startswith("data:image/") or entry[-5:].lower().endswith(_SUFFIXES)
+    return isinstance(entry, dict) and isinstance(entry.get("bytes"), dict)  # as `datasets` has it
 
 
 def held_by(entry: Any) -> Any:
@@ -115,6 +124,5 @@ def in_answer(field: str) -> BadRow:
 
 
 def _is_empty(entry: Any) -> bool:
-    if isinstance(entry, dict):
-        return all(map(_is_empty, entry.values()))
-    return not entry.strip() if isinstance(entry, str) else entry is None
+    values = entry.values() if isinstance(entry, dict) else [entry]
+    return all(not each.strip() if isinstance(each, str) else each is None for each in values)

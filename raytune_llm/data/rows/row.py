@@ -22,8 +22,9 @@ class Row:
         if not isinstance(self.cells, dict):
             raise BadRow("not an object", "a row must be a JSON object")
         self._values = self.cells | columns.nested(self.cells)
-        # Tables that were merged have each other's columns, as nulls.
-        filled = columns.find(tuple(name for name, v in self._values.items() if v is not None))
+        # Tables that were merged have each other's columns, as nulls or as an empty `images`.
+        names = (n for n, v in self._values.items() if (v if n == "images" else v is not None))
+        filled = columns.find(tuple(names))
         every = columns.find(tuple(self._values))
         nulls = {f: name for f, name in every.items() if name not in filled.values()}
         self._columns = nulls | filled

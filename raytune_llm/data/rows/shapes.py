@@ -1,6 +1,7 @@
 """Recognising a row's format (Alpaca, ShareGPT, messages, ...) and reading it as a conversation."""
 
 import re
+import shlex
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
@@ -9,7 +10,7 @@ from raytune_llm.config.data import fault_in_kwargs
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.rows.columns import listed, plain_name
 from raytune_llm.data.rows.content import media_refused, read_tools
-from raytune_llm.data.rows.images import listed_images, load_image, place_images
+from raytune_llm.data.rows.images import listed_images, load_image, looks_like_image, place_images
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.turns import (
     MASK_COLUMNS,
@@ -72,6 +73,8 @@ def read_conversation(row: Row) -> Conversation:
         raise BadRow("empty prompt", "no turn before the answer is the user's; write one")
     conversation.prompt = _with_images(row, conversation)
     row.has_images = any("images" in message for message in conversation.prompt)
+    if not (row.has_images or row.is_named("images")):
+        _note_unread_images(row)
     row.shape += " pair" * (len(answers) == 2) + " with tools" * bool(conversation.tools)
     return conversation
 
@@ -115,6 +118,13 @@ def _with_images(row: Row, conversation: Conversation) -> list[Message]:
     images = [load_image(entry, column, row.access) for entry in entries]
     messages = place_images(conversation.prompt + conversation.answers[:1], images, column)
     return messages[: len(conversation.prompt)]
+
+
+def _note_unread_images(row: Row) -> None:
+    for name, cell in row.cells.items():
+        if looks_like_image(cell) and name in row.unread:
+            flag = f"--columns.images {shlex.quote(name[:40])}"
+            row.notes["image not shown"] = f"if the model should see `{name:.40}`, give {flag}"
 
 
 def _refuse_images(row: Row) -> None:
