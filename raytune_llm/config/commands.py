@@ -5,7 +5,7 @@ from typing import Any
 
 from raytune_llm.config.benchmark import EvalConfig, Language
 from raytune_llm.config.data import TemplateSettings
-from raytune_llm.config.model import ModelSettings, check_bits, unused_in_model
+from raytune_llm.config.model import ModelSettings, check_bits, check_model
 from raytune_llm.config.option import changed, option, warn_of_unused
 from raytune_llm.config.paths import output_path, user_folder
 from raytune_llm.config.serve import InferConfig, ServeConfig
@@ -39,7 +39,7 @@ class ExportConfig:
 
 def check_export(config: ExportConfig) -> None:
     check_bits(config)
-    export, unused = config.export, unused_in_model(config.model)
+    export, unused = config.export, check_model(config.model)
     if export.push_to_hub and (export.hub_model_id or "").count("/") != 1:
         raise UserError("`push_to_hub` needs `hub_model_id`, written as owner/name.")
     if export.push_to_hub and "://" in user_folder(export.export_dir):

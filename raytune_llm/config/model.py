@@ -101,6 +101,19 @@ class ModelSettings(HubSettings):
         aliases={"true": "fa2", "false": "auto", "eager": "disabled"},
     )
     upcast_layernorm: bool = option(False, help="Compute normalisation layers in float32.")
+    image_max_pixels: int | None = option(
+        None,
+        help="Most pixels that an image is resized to (default: the processor's own).",
+        ge=1,
+    )
+    image_min_pixels: int | None = option(
+        None,
+        help="Fewest pixels that an image is resized to (default: the processor's own).",
+        ge=1,
+    )
+    image_processor_kwargs: dict[str, Any] = option(
+        {}, help="Other settings of the image processor, such as {do_image_splitting: false}."
+    )
 
     def of_another(
         self,
@@ -117,6 +130,7 @@ class ModelSettings(HubSettings):
             model_revision=revision,
             quantization_bit=bits,
             rope_scaling=None,
+            image_processor_kwargs={},  # they are for one kind of processor
         )
 
 
@@ -288,7 +302,9 @@ def _check_own_keys(tuning: TuningSettings) -> None:
         raise UserError("`oft_block_size` cannot be 1: such a block has nothing to rotate.")
 
 
-def unused_in_model(model: ModelSettings) -> Unused:
+def check_model(model: ModelSettings) -> Unused:
+    if model.image_max_pixels and (model.image_min_pixels or 0) > model.image_max_pixels:
+        raise UserError("`image_min_pixels` cannot be more than `image_max_pixels`.")
     if model.quantization_bit == 4:
         return {}
     keys = changed(model, "quantization_type", "double_quantization")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from raytune_llm.config.cluster import DeploymentSettings
 from raytune_llm.config.data import SourceSettings, TemplateSettings
-from raytune_llm.config.model import ModelSettings, check_bits, unused_in_model
+from raytune_llm.config.model import ModelSettings, check_bits, check_model
 from raytune_llm.config.option import Unused, changed, option, warn_of_unused
 from raytune_llm.config.paths import output_path, user_path
 from raytune_llm.config.preference import ReferenceSettings
@@ -111,7 +111,7 @@ def check_generator(config: GeneratorConfig) -> None:
     check_bits(config)
     if config.generation.num_beams > 1 and config.sampler.infer_backend == "vllm":
         raise UserError("`num_beams` cannot be used with vLLM.")
-    unused = unused_in_model(config.model) | check_sampler(config.sampler)
+    unused = check_model(config.model) | check_sampler(config.sampler)
     warn_of_unused(unused | check_generation(config.generation))
 
 

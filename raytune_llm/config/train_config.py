@@ -31,8 +31,8 @@ from raytune_llm.config.model import (
     ModelSettings,
     TuningSettings,
     check_bits,
+    check_model,
     check_tuning,
-    unused_in_model,
 )
 from raytune_llm.config.online import RolloutSettings, TurnSettings
 from raytune_llm.config.optimizer import (
@@ -220,7 +220,7 @@ def check_shared_sections(config: TrainConfig) -> Unused:
 def check_training(config: TrainConfig) -> Unused:
     """Checks that the model's loading, the fine-tuning method, the optimiser and ZeRO agree."""
     check_bits(config)
-    unused = unused_in_model(config.model) | check_tuning(config.tuning)
+    unused = check_model(config.model) | check_tuning(config.tuning)
     unused |= check_optimizer(config.optimizer, config.tuning)
     _check_distribution(config)
     return unused

@@ -10,6 +10,8 @@ from raytune_llm.config.option import changed
 from raytune_llm.config.preference import ReferenceSettings
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.images.processor import ProcessorSource
+from raytune_llm.data.images.processor_files import stored_settings
+from raytune_llm.data.images.processor_options import with_options
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo, find_repo, look_up
 from raytune_llm.models.lineage import (
@@ -38,6 +40,7 @@ def find_model(settings: ModelSettings) -> ModelSource:
     source = _open(find_repo(settings.model_name_or_path, settings), settings)
     for name in settings.adapter_name_or_path:
         source = with_adapter_named(source, name)
+    source = _with_processor(source, with_options(source.tokenizer.processor, settings))
     source = _with_quantization(source, settings)
     if source.is_quantized and len(source.adapters) > 1:
         raise UserError(
@@ -62,6 +65,10 @@ def find_reference_model(given: ReferenceSettings, policy: ModelSource) -> Model
     revision, bits = given.ref_model_revision or revision, given.ref_model_quantization_bit
     settings = policy.settings.of_another(name, given.ref_model_adapters, revision, bits)
     return find_language_model(settings)
+
+
+def _with_processor(source: ModelSource, processor: ProcessorSource | None) -> ModelSource:
+    return replace(source, tokenizer=replace(source.tokenizer, processor=processor))
 
 
 def find_language_model(settings: ModelSettings) -> ModelSource:
@@ -121,7 +128,9 @@ def _whole_model(repo: Repo, settings: ModelSettings) -> ModelSource:
     placeholder = getattr(config, "image_token_id", None)
     processor = None
     if placeholder is not None:
-        processor = ProcessorSource(repo, placeholder, settings.trust_remote_code)
+        processor = ProcessorSource(
+            repo, placeholder, settings.trust_remote_code, stored_settings(repo)
+        )
     return ModelSource(
         name=repo.name,
         settings=settings,
@@ -153,6 +162,8 @@ def _with_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
     repo, origin = adapter.repo, _origin(adapter.repo)
     require_same_base(source.base, adapter, origin)
     has_tokenizer = repo.file("tokenizer_config.json") is not None
+    if (processor := source.tokenizer.processor) and (trained_with := stored_settings(repo)):
+        source = _with_processor(source, replace(processor, settings=trained_with))
     recorded = dict(origin.quantization or {})
     was_dequantized = recorded.pop("dequantized", False)
     quantization = Quantization(**recorded) if recorded else None

@@ -1,8 +1,6 @@
 """Writing a network in the form that plain transformers and PEFT load."""
 
 import copy
-import json
-import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,27 +11,21 @@ from typing import Any
 import peft
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_relative_imports
 
 from raytune_llm.data.chat.load import save_template
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.hub.repo import Repo
+from raytune_llm.data.images.processor_files import files_to_save
 from raytune_llm.models.adapter_keys import rename_for_peft
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.hardware import fp32_weights
 from raytune_llm.models.lineage import ADAPTER_CONFIG, Adapter, withhold_config
 from raytune_llm.models.model import Weights
-from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin, read_json
+from raytune_llm.models.origin import MERGED_ADAPTERS, ORIGIN_FILE, Origin
 from raytune_llm.models.shards import ModelShards
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.unused import with_unused
 
 _SWITCHES = ("do_sample", "num_beams", "return_dict_in_generate")  # other flags depend on these
-# Not the processor's chat_template.json, which it would prefer to the template that was trained.
-_PROCESSOR_CONFIGS = (
-    *("processor_config.json", "preprocessor_config.json"),
-    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
-)
 
 
 @dataclass(frozen=True)
@@ -51,7 +43,9 @@ class Saver:
     def __post_init__(self) -> None:
         # Read now: a base that is another run's checkpoint may be gone by the first save.
         if unwrap(self.network).config.sub_configs:
-            self._processor_files.update(_processor_files(self.source.base))
+            processor = self.source.tokenizer.processor
+            settings = processor.settings if processor else ""
+            self._processor_files.update(files_to_save(self.source.base, settings))
 
     def frozen_weights(self) -> dict[str, torch.Tensor]:
         """The frozen parameters that `save` needs beside the trained ones."""
@@ -145,21 +139,6 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
     for name in config.sub_configs:
         if isinstance(nested := getattr(config, name, None), transformers.PreTrainedConfig):
             _set_dtype(nested, dtype)
-
-
-def _processor_files(repo: Repo) -> dict[str, bytes]:
-    """A multimodal checkpoint's processor configs, without any chat template, and their code."""
-    files, modules = {}, []
-    for path in filter(None, map(repo.file, _PROCESSOR_CONFIGS)):
-        config, files[path.name] = read_json(path), path.read_bytes()
-        if config.pop("chat_template", None):
-            files[path.name] = json.dumps(config, indent=2).encode()
-        modules += re.findall(r'"(\w+)\.\w+"', json.dumps(config.get("auto_map")))
-    for module in modules:  # this list grows by what each imports
-        if f"{module}.py" not in files and (code := repo.file(f"{module}.py")):
-            files[code.name] = code.read_bytes()
-            modules += get_relative_imports(code)
-    return files
 
 
 def _with_aliases(network: Network, weights: Weights) -> dict[str, torch.Tensor]:

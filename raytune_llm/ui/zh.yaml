@@ -52,6 +52,9 @@ options:
   rope_scaling: 把位置编码拉伸到 cutoff_len（默认沿用运行目录）。
   flash_attn: 注意力算子。设备支持时，auto 即 torch 的 FlashAttention。
   upcast_layernorm: 归一化层用 float32 计算。
+  image_max_pixels: 图片缩放后的像素数上限（默认由模型的处理器决定）。
+  image_min_pixels: 图片缩放后的像素数下限（默认由模型的处理器决定）。
+  image_processor_kwargs: "图片处理器的其他设置，例如 {do_image_splitting: false}。"
   template: 模板名称或 .jinja 文件（默认用模型自带的对话模板）。
   default_system: 对话没有系统提示词时使用的提示词。
   enable_thinking: 回答是否先输出推理（默认由模板决定）。

@@ -72,6 +72,8 @@ SERVER = f"{GRPO} use_vllm=true vllm_mode=server"
 # `key=value>ours`, or `key=value>ours=value`.
 WORKS = {
     "train": """
+        image_max_pixels=9 image_min_pixels=9 max_pixels=9>image_max_pixels
+        image_resolution=512>image_max_pixels=262144 image_resolution=65536>image_max_pixels
         model_name_or_path=x model=x>model_name_or_path adapter_name_or_path=a,b
         checkpoint_dir=a,b>adapter_name_or_path adapters=a>adapter_name_or_path model_revision=v1
         cache_dir=/c hf_hub_token=t hub_token=t>hf_hub_token trust_remote_code=true
@@ -224,8 +226,9 @@ REFUSED = {
         cached_dataset=x>tokenized_path cached_val_dataset=x>eval_dataset
         ignore_pad_token_for_loss=false>never push_to_hub=true>export task=mmlu>eval
         tuner_type=reft>ReFT reft_rank=4>ia3 tuner_type=adapter>lora
-        tuner_type=lora_llm>multimodal image_max_pixels=9>text freeze_vit=false>text
-        template=qwen2_vl>multimodal task_type=seq_cls>rm num_labels=2>rm fsdp=full_shard>zero3
+        tuner_type=lora_llm>multimodal freeze_vit=false>text
+        image_do_pan_and_scan=true>crops
+        task_type=seq_cls>rm num_labels=2>rm fsdp=full_shard>zero3
         ray_init_kwargs.address=auto>RAY_ADDRESS dataset_dir=REMOTE:a/b>Download
         use_kt=true>KTransformers tensor_model_parallel_size=2>Megatron train_dataset=x>v1
         micro_batch_size=1>per_device_train_batch_size dist_config.name=fsdp2>zero3
@@ -398,6 +401,7 @@ A_PPO = "rlhf_type=ppo reward_model=r"
         ("tuner_type=longlora", "finetuning_type=lora shift_attn=true"),
         ("deepspeed=examples/deepspeed/ds_z2_offload_config.json", "deepspeed=zero2_offload"),
         ("disable_gradient_checkpointing=true", "gradient_checkpointing=false"),
+        ("template=qwen3_vl", "template=none"),
         ("neat_packing=true", "packing=true"),
         ("use_swanlab=true report_to=wandb", "report_to=wandb,swanlab"),
         ("system_prompt=hi|hi", "default_system=hi"),
@@ -443,6 +447,7 @@ def test_a_rule(given, expected):
         # Our own configs keep their stricter rules.
         ("stage=sft pref_beta=0.2", "`pref_beta` is an option of dpo"),
         ("dpo_beta=0.2", "and the stage is sft"),
+        ("image_min_pixels=9 image_max_pixels=8", "`image_min_pixels` cannot be more"),
         ("eval_steps=5", "`eval_steps` needs rows"),
         ("stage=gkd teacher_model=t packing=true", "`packing` needs to know the completions"),
     ],

@@ -5,7 +5,7 @@ import re
 from raytune_llm.config.model import uses_modelscope
 from raytune_llm.config.parse import as_list, as_mapping
 from raytune_llm.config.paths import user_path
-from raytune_llm.config.peers.refused import REFUSED_TUNERS, TEXT_ONLY
+from raytune_llm.config.peers.refused import REFUSED_TUNERS
 from raytune_llm.config.peers.renames import PEFT_ARGUMENTS
 from raytune_llm.config.peers.state import Translation
 from raytune_llm.config.peers.values import names, plain, switch
@@ -31,7 +31,7 @@ SHIPPED_WITH_THE_MODEL = names(
 )
 _MULTIMODAL = re.compile(
     r"\w+_(vl|ocr|omni|audio|vision)(_\w+)?|\w*llava\w*|paligemma\w*|minicpm_[vo]\w*|glm4\w*v"
-    r"|pixtral|mllama|intern_s1"
+    r"|pixtral|mllama|intern_s1|idefics3|smolvlm|internvl\w*"
 )
 
 
@@ -118,7 +118,5 @@ def refuse_scoring_stage(state: Translation) -> None:
 def use_own_template(state: Translation) -> None:
     """Drops a peer's template name for a model that ships its own chat template."""
     name = str(state.keys.get("template"))
-    if _MULTIMODAL.fullmatch(name):
-        state.refuse("template", f"{name} is a multimodal format. {TEXT_ONLY}")
-    elif name in SHIPPED_WITH_THE_MODEL:
+    if name in SHIPPED_WITH_THE_MODEL or _MULTIMODAL.fullmatch(name):
         state.drop("template", f"the model's own chat template takes the place of {name}")

@@ -29,10 +29,9 @@ _GALORE = "GaLore has one form here: the standard projection of every layer's ma
 
 _MULTIMODAL = [
     Refusal(
-        "image_max_pixels image_min_pixels image_resolution crop_to_patches "
-        "image_do_pan_and_scan video_max_pixels video_min_pixels video_resolution video_fps "
+        "video_max_pixels video_min_pixels video_resolution video_fps "
         "video_maxlen use_audio_in_video audio_sampling_rate visual_inputs train_mm_proj_only "
-        "freeze_language_model freeze_llm max_pixels norm_bbox vit_lr aligner_lr "
+        "freeze_language_model freeze_llm norm_bbox vit_lr aligner_lr "
         "vit_gradient_checkpointing vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb",
         TEXT_ONLY,
     ),
@@ -43,6 +42,10 @@ _MULTIMODAL = [
     ),
 ]
 _MODEL = [
+    Refusal(
+        "image_do_pan_and_scan crop_to_patches",
+        "The model's processor decides on crops. It may take `image_processor_kwargs`.",
+    ),
     Refusal(
         "quantization_method quant_method",
         "Only bitsandbytes quantises here. Use `quantization_bit`, or name a quantised model.",

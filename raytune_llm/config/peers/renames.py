@@ -40,6 +40,7 @@ _EARLY_LLAMA_FACTORY = {
     "ref_model_checkpoint": Rename("ref_model_adapters"),
     "reward_model_checkpoint": Rename("reward_model_adapters"),
     "ppo_logger": Rename("report_to"),
+    "image_resolution": Rename("image_max_pixels", values.area),
     "evaluation_strategy": Rename("eval_strategy"),
     "image_dir": Rename("media_dir"),
 }
@@ -59,6 +60,7 @@ _SWIFT = {
     "quant_bits": Rename("quantization_bit"),
     "bnb_4bit_quant_type": Rename("quantization_type"),
     "bnb_4bit_use_double_quant": Rename("double_quantization"),
+    "max_pixels": Rename("image_max_pixels"),
     "attn_impl": Rename("flash_attn", one_of(_ATTENTION)),
     "use_liger_kernel": Rename("enable_liger_kernel"),
     "tuner_backend": Rename("use_unsloth", one_of({"peft": False, "unsloth": True})),

@@ -85,6 +85,12 @@ def one_of(table: Mapping[str, Any]) -> Conversion:
     return look_up
 
 
+def area(key: str, value: Any) -> int:
+    """LLaMA-Factory's `image_resolution` was first an edge, and later a number of pixels."""
+    given = int(number(key, value))
+    return given**2 if given <= 4096 else given
+
+
 def gigabytes(key: str, value: Any) -> float:
     match = re.fullmatch(r"(\d+\.?\d*) *(\w+)", str(value).strip().upper())
     if not match or match[2] not in _GIGABYTES:

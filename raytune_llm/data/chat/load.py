@@ -22,6 +22,7 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.thoughts import END_THINK, THINK, ThoughtFormat
 from raytune_llm.data.chat.tokenizer import TokenizerSource, own_tokens
 from raytune_llm.data.counts import RowCounts
+from raytune_llm.data.images.processor_files import stored_template
 from raytune_llm.errors import BadRow, UserError
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,8 @@ def load_template(
     template = _bare(tokenizer, source, jinja).at(now or datetime.now())
     try:
         template = _completed(template, tokenizer)
+        if settings.template is None:
+            template = _with_processors_template(template, tokenizer, source)
         if settings.default_system is not None:
             template = _edited(template, patches.with_default_system, settings.default_system)
         template = probe.with_capabilities(_with_kwargs(template, settings.template_kwargs))
@@ -145,6 +148,19 @@ def _completed(template: ChatTemplate, tokenizer: Any) -> ChatTemplate:
         log.info("The template has no system turn, so a system text starts the first user turn.")
         template = _edited(template, patches.with_system_in_user_turn)
     return template
+
+
+def _with_processors_template(
+    template: ChatTemplate, tokenizer: Any, source: TokenizerSource
+) -> ChatTemplate:
+    """Some tokenizers keep their text model's template, and only the processor's writes images."""
+    if not source.processor or probe.writes_images(template):
+        return template
+    other = replace(template, jinja=stored_template(source.repo) or "")
+    if not probe.writes_images(other):
+        return template
+    for_images = _completed(other, tokenizer).jinja
+    return replace(template, jinja=patches.either_for_images(for_images, template.jinja))
 
 
 def _with_kwargs(template: ChatTemplate, kwargs: dict[str, Any]) -> ChatTemplate:

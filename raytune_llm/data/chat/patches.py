@@ -121,5 +121,21 @@ def either(for_tools: str | None, usual: str) -> str:
     return f"{{% if tools +%}}{_inner(for_tools)}{{%+ else +%}}{_inner(usual)}{{%+ endif %}}"
 
 
+def either_for_images(for_images: str, usual: str) -> str:
+    """One template for a checkpoint in which only the processor's writes images.
+
+    That one is not known to write tools, so a conversation with any goes to the usual one.
+    """
+    return (
+        "{% set seen = namespace(images=false, tools=tools) %}{% for message in messages %}"
+        '{% if message["role"] == "tool" or message["tool_calls"] %}{% set seen.tools = true %}'
+        '{% elif message["content"] is not string'
+        ' and message["content"] | selectattr("type", "eq", "image") | list %}'
+        "{% set seen.images = true %}{% endif %}{% endfor %}"
+        f"{{% if seen.images and not seen.tools +%}}{_inner(for_images)}"
+        f"{{%+ else +%}}{_inner(usual)}{{%+ endif %}}"
+    )
+
+
 def _inner(jinja: str) -> str:
     return jinja.removesuffix("\n")  # as Jinja does at the end of a template

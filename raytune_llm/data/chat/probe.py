@@ -56,6 +56,13 @@ def writes_system(template: ChatTemplate) -> bool:
     return _SYSTEM["content"] in _try(template, [_SYSTEM, QUESTION], add_generation_prompt=True)
 
 
+def writes_images(template: ChatTemplate) -> bool:
+    """Whether it reads typed parts, and writes something for an image."""
+    text, image = {"type": "text", "text": QUESTION["content"]}, {"type": "image"}
+    plain, showing = (_try(template, [QUESTION | {"content": c}]) for c in ([text], [image, text]))
+    return QUESTION["content"] in showing and showing != plain and str(image) not in showing
+
+
 def find_think_prefix(template: ChatTemplate) -> str:
     """What ends a generation prompt and is missing from a finished turn, such as `<think>`."""
     prompt, finished = template.render([QUESTION], add_generation_prompt=True), _finished(template)

@@ -1,17 +1,16 @@
 """Loading a model's tokenizer, always as one of the `tokenizers` library."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 
 from raytune_llm.data.images.processor import ProcessorSource
+from raytune_llm.data.images.processor_files import stored_template
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import Repo
 
 OWN_TOKENS = "raytune_llm_add_tokens"  # a key of tokenizer_config.json
-_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class TokenizerSource:
 
     def load(self) -> Any:
         tokenizer = self._as_stored()
-        tokenizer.chat_template = tokenizer.chat_template or self._processors_template()
+        tokenizer.chat_template = tokenizer.chat_template or stored_template(self.repo)
         # Whole and unchanged wherever they stand, and kept when an answer is decoded.
         for token in self.added:
             if token not in tokenizer.get_added_vocab():
@@ -32,17 +31,6 @@ class TokenizerSource:
         if self.added:
             tokenizer.init_kwargs[OWN_TOKENS] = sorted({*self.added, *own_tokens(tokenizer)})
         return tokenizer
-
-    def _processors_template(self) -> str | None:
-        """Some checkpoints with a vision tower give a template only to their processor."""
-        for path in filter(None, map(self.repo.file, _PROCESSOR_FILES)):
-            try:
-                template = json.loads(path.read_bytes()).get("chat_template")
-            except (ValueError, AttributeError):
-                raise UserError(f"{path} is not a JSON object. Repair it, or remove it.") from None
-            if template and isinstance(template, str):
-                return template
-        return None
 
     def _as_stored(self) -> Any:
         location = self.repo.location()

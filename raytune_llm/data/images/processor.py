@@ -1,10 +1,12 @@
 """A checkpoint's own processor, which turns an image into placeholder tokens and pixels."""
 
+import json
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 from raytune_llm.data.images.processor_classes import processor_loader
+from raytune_llm.data.images.processor_files import stored_settings
 from raytune_llm.errors import BadRow, UserError, first_line
 from raytune_llm.hub.repo import Repo
 
@@ -17,11 +19,12 @@ _CHEAPLY: dict[str, Any] = {"do_rescale": False, "do_normalize": False, "resampl
 
 @dataclass(frozen=True)
 class ProcessorSource:
-    """It is picklable, and loads nothing until an image comes."""
+    """It is picklable, and loads nothing until an image comes. Equal ones give equal pixels."""
 
     repo: Repo
     placeholder_id: int  # the token whose embedding an image's feature replaces
     trust_remote_code: bool = False
+    settings: str = ""  # the image processor's, as JSON, in place of those in `repo`
 
     def load(self) -> Any:
         return _load(self)
@@ -69,9 +72,16 @@ def _load(source: ProcessorSource) -> Any:
     repo = source.repo
     location, options = repo.location(), repo.options
     options["trust_remote_code"] = source.trust_remote_code
+    if not stored_settings(repo):
+        raise UserError(
+            f"{repo} has no processor files, so it takes only text. Copy the original model's "
+            "processor_config.json and preprocessor_config.json there."
+        )
     try:
         # torchvision resizes a little differently, and need not be on every node.
         images = transformers.AutoImageProcessor.from_pretrained(location, backend="pil", **options)
+        if source.settings:
+            images = type(images).from_dict(json.loads(source.settings))
         loader = processor_loader(repo)
         processor = loader.from_pretrained(location, image_processor=images, **options)
     except Exception as error:  # a damaged file can raise nearly anything

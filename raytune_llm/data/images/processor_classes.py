@@ -1,6 +1,5 @@
 """Loading a processor without torchvision, which some want only for what we never use."""
 
-import json
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -8,18 +7,15 @@ from typing import Any
 
 import transformers
 
+from raytune_llm.data.images.processor_files import stored_class
 from raytune_llm.hub.repo import Repo
-
-_FILES = ("processor_config.json", "preprocessor_config.json", "tokenizer_config.json")
 
 
 def processor_loader(repo: Repo) -> Any:
     """The class whose `from_pretrained` loads the checkpoint's processor."""
     if find_spec("torchvision"):
         return transformers.AutoProcessor
-    configs = (json.loads(path.read_bytes()) for path in map(repo.file, _FILES) if path)
-    name = next(filter(None, (config.get("processor_class") for config in configs)), "")
-    if name == "PixtralProcessor":
+    if (name := stored_class(repo)) == "PixtralProcessor":
         return _pixtral()
     own = getattr(transformers, name, None)
     if own is None or "video_processor" not in own.get_attributes():
