@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-all fast gpu-check lint install tools
+.PHONY: demo test test-all test-torchvision fast gpu-check lint install tools
 
 demo: $(INSTALLED)
 	$(BIN)/raytune-llm demo
@@ -17,6 +17,13 @@ test: lint
 test-all: lint
 	$(BIN)/python -m compileall -q raytune_llm
 	$(PYTEST)
+
+# Llama 4's processor needs torchvision, and the other tests show that the rest do without it.
+# conda-forge's build runs on a CPU-only torch, given its own C++ library.
+TORCHVISION := $(CURDIR)/.venv/tools/torchvision
+test-torchvision: $(INSTALLED)
+	test -d $(TORCHVISION) || micromamba create --quiet --yes --no-deps --prefix $(TORCHVISION) --channel conda-forge "torchvision=0.28=cpu_py311*" libstdcxx libgcc
+	LD_PRELOAD=$(TORCHVISION)/lib/libstdc++.so.6 PYTHONPATH=$(TORCHVISION)/lib/python3.11/site-packages $(PYTEST) -k llama4 -m "not exhaustive"
 
 # Without Ray or DeepSpeed.
 fast: lint

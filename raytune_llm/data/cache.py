@@ -105,6 +105,7 @@ def _key(source: Source, encoder: Encoder) -> str:
         template.capabilities,
         template.markers,
         template.printed_dates,
+        template.processor,
     )
     digest = hashlib.sha256(ascii(settings).encode())
     digest.update(template.tokenizer.to_str().encode())

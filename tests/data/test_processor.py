@@ -193,3 +193,12 @@ def test_a_saved_folder_keeps_the_size_and_the_template(copy_of, train, export, 
         pixels = source.processor.model_inputs(LARGE.open())["pixel_values"]
         assert torch.equal(pixels, inputs["pixel_values"])
     assert count_tokens(run, image_max_pixels=64 * 64) == 4
+
+
+def test_cached_tokens_are_not_used_for_another_size(vision_family, check, tmp_path):
+    picture(0, LARGE.size).save(tmp_path / "a.png")
+    row = {"prompt": "<image>What is it?", "completion": "Red.", "images": ["a.png"]}
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [row])
+    keys = {"model_name_or_path": vision_family("qwen3_vl"), "tokenized_path": tmp_path / "cache"}
+    usual, small = (check(rows, **keys, image_max_pixels=most) for most in (None, 96 * 96))
+    assert len(usual["groups"][0]["prompt"]) - len(small["groups"][0]["prompt"]) == 36 - 9

@@ -169,7 +169,7 @@ _BASES = families.FAMILIES | {
 def save_vision_family(folder, name):
     """In bfloat16. For Llama 4, it skips the test unless torchvision is installed."""
     if name == "llama4" and not find_spec("torchvision"):
-        pytest.skip("Llama 4's processor needs torchvision")
+        pytest.skip("Llama 4's processor needs torchvision; run `make test-torchvision`")
     folder, family, vision = Path(folder), _BASES[name], VISION_FAMILIES[name]
     tokenizer = _tokenizer(name)
     config = copy.deepcopy(family.config)
