@@ -20,7 +20,7 @@ from raytune_llm.errors import BadRow, UserError
 from raytune_llm.models.find import find_model
 from tests.support import tiny
 from tests.support.chats import WEATHER, call, result
-from tests.support.vision import SIZES, VISION_FAMILIES, image_of, own_inputs
+from tests.support.vision import SIZES, VISION_FAMILIES, image_of, own_inputs, smolvlm
 
 A, B, C = (image_of(seed, size) for seed, size in enumerate(SIZES))
 ANSWER = {"role": "assistant", "content": "A lamp."}
@@ -83,7 +83,7 @@ def test_ids_are_the_processors(vision_family, name):
 
 @pytest.mark.exhaustive
 def test_ids_are_smolvlms():
-    require_the_processors_ids("HuggingFaceTB/SmolVLM-256M-Instruct", [PROMPTS[0], PROMPTS[4]])
+    require_the_processors_ids(smolvlm(), [PROMPTS[0], PROMPTS[4]])
 
 
 def test_newlines_merge_with_those_of_an_expansion(vision_family):
@@ -166,7 +166,7 @@ def test_joined_turns_keep_their_images(vision_family):
     turns = [shows("<image>One", A), {"role": "user", "content": "Two"}, shows("<image>", B)]
     joined = shows("<image>One\n\nTwo\n\n<image>", A, B)
     assert fit_order(turns, template.capabilities, {}) == [joined]
-    with pytest.raises(BadRow, match="`<image>` as text"):
+    with pytest.raises(BadRow, match="turns in a row` has 1 image for 2"):
         fit_order([turns[0], {"role": "user", "content": "<image>"}], template.capabilities, {})
     skipping = replace(template.capabilities, skips_stray_results=True)
     stray = [turns[1], ANSWER, shows("<image>", B, role="tool")]

@@ -16,7 +16,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.models.find import find_model
 from tests.support import tiny
 from tests.support.families import load_family
-from tests.support.vision import SIZES, VISION_FAMILIES, image_of, own_inputs, picture
+from tests.support.vision import SIZES, VISION_FAMILIES, image_of, own_inputs, picture, smolvlm
 
 LARGE = image_of(0, (400, 400))
 
@@ -102,7 +102,7 @@ def test_a_limit_for_the_published_defaults(name, most, changes):
 
 @pytest.mark.exhaustive
 def test_smolvlm_can_have_one_tile():
-    assert count_tokens("HuggingFaceTB/SmolVLM-256M-Instruct", image_max_pixels=512 * 512) == 64
+    assert count_tokens(smolvlm(), image_max_pixels=512 * 512) == 64
 
 
 def test_qwens_older_keys_do_not_undo_a_limit(copy_of):

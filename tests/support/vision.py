@@ -229,6 +229,14 @@ def _save_processor(folder, config, is_nested):
         (folder / file).write_text(json.dumps(content))
 
 
+def smolvlm():
+    """The name of a real checkpoint. The test is skipped unless its small files can be had."""
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    if not Repo(name, "hf").file("config.json"):
+        pytest.skip(f"needs {name}")
+    return name
+
+
 def picture(seed, size=SIZES[0]):
     """Random patches of colour, with soft edges."""
     colours = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
@@ -243,7 +251,8 @@ def image_of(seed, size=SIZES[0]):
 
 def own_processor(folder):
     """The checkpoint's real processor. `AutoProcessor` needs torchvision for most of them."""
-    return ProcessorSource(Repo(str(folder)), placeholder_id=0).load()
+    repo = Repo(str(folder), None if Path(folder).is_dir() else "hf")
+    return ProcessorSource(repo, placeholder_id=0).load()
 
 
 def own_inputs(folder, messages, **kwargs):

@@ -5,10 +5,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.thoughts import ThoughtFormat
 from raytune_llm.data.groups import Call, Message, Notes
-from raytune_llm.data.images.image import IMAGE_MARK
 from raytune_llm.data.rows.shapes import Conversation
 from raytune_llm.data.rows.turns import joined_turns
 from raytune_llm.errors import BadRow
@@ -122,25 +120,12 @@ def fit_order(messages: list[Message], capabilities: Capabilities, notes: Notes)
         may_repeat = capabilities.repeats_roles and (role != "system" or capabilities.later_system)
         if role == earlier and role != "tool" and not may_repeat:
             notes["turns joined"] = f"the template cannot write two {role} turns in a row"
-            message = _joined(fitted.pop(), message)
+            message = joined_turns(fitted.pop(), message)
         elif role == "assistant" and is_opening and not capabilities.assistant_first:
             notes["empty user turn added"] = "the template cannot start with the assistant"
             fitted.append({"role": "user", "content": ""})
         fitted.append(message)
     return fitted
-
-
-def _joined(earlier: Message, later: Message) -> Message:
-    joined = joined_turns(earlier, later)
-    if not (images := images_of([earlier, later])):
-        return joined
-    if joined["content"].count(IMAGE_MARK) != len(images):
-        raise BadRow(
-            "turns cannot be joined",
-            f"the template joins two {later['role']} turns, of which one has an image and the "
-            f"other has `{IMAGE_MARK}` as text; remove that text",
-        )
-    return joined | {"images": images}
 
 
 def fit_results(messages: list[Message], capabilities: Capabilities, notes: Notes) -> list[Message]:

@@ -38,14 +38,15 @@ def edit_default_system(jinja: str, edit: Callable[[str], str]) -> str:
 
 
 def with_system_in_user_turn(jinja: str) -> str:
+    """Either turn may have typed parts. The names are none that a template would read."""
     return (
         '{% if messages[0]["role"] == "system" %}'
-        '{% set system, user = messages[0]["content"], messages[1]["content"] %}'
-        "{% if system is string and user is string %}"
-        '{% set joined = system + "\\n\\n" + user %}{% else %}'
-        '{% set joined = ([{"type": "text", "text": system + "\\n\\n"}] if system is string'
-        ' else system + [{"type": "text", "text": "\\n\\n"}])'
-        ' + ([{"type": "text", "text": user}] if user is string else user) %}{% endif %}'
+        '{% set former, latter = messages[0]["content"], messages[1]["content"] %}'
+        "{% if former is string and latter is string %}"
+        '{% set joined = former + "\\n\\n" + latter %}{% else %}'
+        '{% set joined = ([{"type": "text", "text": former + "\\n\\n"}] if former is string'
+        ' else former + [{"type": "text", "text": "\\n\\n"}])'
+        ' + ([{"type": "text", "text": latter}] if latter is string else latter) %}{% endif %}'
         '{% set messages = [{"role": "user", "content": joined}] + messages[2:] %}'
         "{% endif +%}" + jinja
     )

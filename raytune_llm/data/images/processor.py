@@ -1,6 +1,7 @@
 """A checkpoint's own processor, which turns an image into placeholder tokens and pixels."""
 
 import json
+import sys
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,7 @@ def _process(
     return source.load()(images=[[picture]], text=[text], add_special_tokens=False, **kwargs)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def _expansion(source: ProcessorSource, size: tuple[int, int]) -> str:
     import PIL.Image
 
@@ -61,8 +62,8 @@ def _expansion(source: ProcessorSource, size: tuple[int, int]) -> str:
         detail = f"for {size[0]} x {size[1]} pixels, it says: {first_line(error)}"
         raise BadRow("image refused by the processor", detail) from None
     if offsets := inputs.get("text_replacement_offsets"):
-        return str(offsets[0][0]["replacement"])
-    return str(processor.tokenizer.decode(inputs["input_ids"][0]))
+        return sys.intern(offsets[0][0]["replacement"])  # many sizes have one long text
+    return sys.intern(processor.tokenizer.decode(inputs["input_ids"][0]))
 
 
 @cache
