@@ -101,6 +101,12 @@ def test_too_many_bytes_are_refused_unread(tmp_path, monkeypatch):
     assert reason_for("large.png", ImageAccess(str(tmp_path))) == "image too large"
 
 
+@pytest.mark.parametrize(("stored", "given"), [("\xe9", "e\u0301"), ("e\u0301", "\xe9")])
+def test_an_accent_in_a_name_may_be_spelt_either_way(tmp_path, stored, given):
+    (tmp_path / stored).write_bytes(PNG)
+    assert ImageAccess(str(tmp_path)).load(given).read() == PNG
+
+
 @pytest.mark.parametrize("content", [saved(noise(1)), None], ids=["changed", "gone"])
 def test_a_file_that_changes_is_never_taken_for_the_image(tmp_path, content):
     (path := tmp_path / "a.png").write_bytes(PNG)

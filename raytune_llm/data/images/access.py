@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 from urllib.parse import unquote, urljoin, urlsplit
 
 import urllib3
@@ -72,7 +73,19 @@ class ImageAccess:
             )
         if is_url(name):
             return Image.of(self._fetch(name))
-        return self._load_file(self._locate(name, Location(self.folder)))
+        return self._load_path(name, Location(self.folder))
+
+    def _load_path(self, name: str, folder: Location) -> Image:
+        """macOS writes an accent apart from its letter, and finds a file under either spelling."""
+        errors = []
+        for spelling in dict.fromkeys([name, normalize("NFC", name), normalize("NFD", name)]):
+            try:
+                return self._load_file(self._locate(spelling, folder))
+            except BadRow as error:
+                if error.reason != "missing image":
+                    raise
+                errors.append(error)
+        raise errors[0]
 
     def _load_file(self, file: Location) -> Image:
         self.files[file.name] = ""
