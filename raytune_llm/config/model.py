@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any, Literal
 
 from raytune_llm.config.option import Unused, changed, option
@@ -44,6 +45,17 @@ TUNER_KEYS: dict[TunerName, set[str]] = {
     "ia3": _ADAPTER_KEYS,
     "miss": _ADAPTER_KEYS | {"lora_rank", "lora_dropout"},
 }
+
+
+class VisionPart(Enum):
+    """What an image goes through before the language model. Each value is the key that freezes it."""
+
+    TOWER = "freeze_vision_tower"
+    PROJECTOR = "freeze_multi_modal_projector"
+
+    @property
+    def rate_key(self) -> str:
+        return "vit_lr" if self is VisionPart.TOWER else "aligner_lr"
 
 
 def uses_modelscope() -> bool:
@@ -222,6 +234,21 @@ class TuningSettings:
     add_tokens: tuple[str, ...] = option(
         (), help="Tokens to add to the vocabulary, if they are new, and to train."
     )
+    freeze_vision_tower: bool = option(
+        True,
+        help="Keep the vision tower fixed. If false, its linear layers get the adapter, or "
+        "without one it is trained in full.",
+    )
+    freeze_multi_modal_projector: bool = option(
+        True, help="Keep the projector between the vision tower and the language model fixed."
+    )
+    freeze_language_model: bool = option(
+        False, help="Keep the language model fixed, and train only the vision tower or projector."
+    )
+
+    @property
+    def unfrozen_vision_parts(self) -> list[VisionPart]:
+        return [part for part in VisionPart if not getattr(self, part.value)]
 
     @property
     def makes_adapter(self) -> bool:
@@ -284,7 +311,25 @@ def check_tuning(tuning: TuningSettings) -> Unused:
     keys = [key for key in changed(tuning) if key in of_others]
     idle = [] if tuning.lisa_activated_layers else changed(tuning, "lisa_")
     unused = dict.fromkeys(idle, "`lisa_activated_layers` is 0")
+    unused |= _check_frozen_language_model(tuning)
     return unused | dict.fromkeys(keys, f"`finetuning_type` is {tuning.finetuning_type}")
+
+
+def _check_frozen_language_model(tuning: TuningSettings) -> Unused:
+    if not tuning.freeze_language_model:
+        return {}
+    if not tuning.unfrozen_vision_parts:
+        raise UserError(
+            "`freeze_language_model` leaves nothing to train. Set `freeze_vision_tower` or "
+            "`freeze_multi_modal_projector` to false."
+        )
+    if tuning.lisa_activated_layers or tuning.finetuning_type == "llamapro":
+        raise UserError(
+            "LISA and LLaMA-Pro train the language model's layers. Leave `freeze_language_model` "
+            "out."
+        )
+    keys = changed(tuning, "lora_target", "freeze_trainable", "use_llama_pro")
+    return dict.fromkeys(keys, "`freeze_language_model` is set")
 
 
 def _check_own_keys(tuning: TuningSettings) -> None:

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.model import (
-    TuningSettings,
-)
+from raytune_llm.config.model import TuningSettings, VisionPart
 from raytune_llm.config.option import (
     Unused,
     changed,
@@ -42,6 +40,12 @@ SCHEDULE_KEYS: dict[ScheduleName, set[str]] = {
 class OptimizerSettings:
     learning_rate: float | None = option(
         None, help="Peak learning rate (default: 1e-5 for full and freeze, else 1e-4).", ge=0
+    )
+    vit_lr: float | None = option(
+        None, help="Peak learning rate of the vision tower (default: `learning_rate`).", ge=0
+    )
+    aligner_lr: float | None = option(
+        None, help="Peak learning rate of the projector (default: `learning_rate`).", ge=0
     )
     lr_scheduler_type: ScheduleName = option("linear", help="Learning-rate schedule.")
     lr_scheduler_kwargs: dict[str, float] = option(
@@ -93,14 +97,26 @@ def check_optimizer(optimizer: OptimizerSettings, tuning: TuningSettings) -> Unu
         raise UserError("`loraplus_lr_ratio` needs `finetuning_type: lora`.")
     if optimizer.optim == "adamw_8bit":
         require_package("bitsandbytes", "`optim: adamw_8bit`", "bitsandbytes")
+    unused = _check_vision_rates(optimizer, tuning)
     if not optimizer.use_galore:
-        return dict.fromkeys(changed(optimizer, "galore_"), "`use_galore` is off")
+        return unused | dict.fromkeys(changed(optimizer, "galore_"), "`use_galore` is off")
     if tuning.makes_adapter:
         raise UserError("`use_galore` replaces an adapter. Set `finetuning_type: full`, or freeze.")
     if optimizer.use_muon:
         raise UserError("`use_galore` and `use_muon` exclude each other. Keep one of them.")
     require_package("galore_torch", "`use_galore`", "galore")
-    return {}
+    return unused
+
+
+def _check_vision_rates(optimizer: OptimizerSettings, tuning: TuningSettings) -> Unused:
+    given = [part for part in VisionPart if getattr(optimizer, part.rate_key) is not None]
+    if given and optimizer.learning_rate == 0:
+        raise UserError(
+            f"`{given[0].rate_key}` follows the schedule of `learning_rate`, which is 0. To keep "
+            "the language model fixed, set `freeze_language_model`."
+        )
+    frozen = [part for part in given if part not in tuning.unfrozen_vision_parts]
+    return {part.rate_key: f"`{part.value}` is true" for part in frozen}
 
 
 def _check_schedule(optimizer: OptimizerSettings) -> None:

@@ -101,7 +101,7 @@ class TrainConfig:
     def names_modules(self) -> bool:
         """Whether an option names modules that the model may lack. Checking that needs torch."""
         tuning = self.tuning
-        names = changed(tuning, "lora_target", "freeze_", "lisa_", "use_llama_pro")
+        names = changed(tuning, "lora_target", "freeze_trainable", "lisa_", "use_llama_pro")
         names += ["finetuning_type"] * (tuning.finetuning_type == "llamapro")
         return any(
             [names, tuning.additional_target, tuning.peft_config, self.model.adapter_name_or_path]

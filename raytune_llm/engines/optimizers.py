@@ -16,10 +16,12 @@ from peft.optimizers import create_loraplus_optimizer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from raytune_llm.config.model import VisionPart
 from raytune_llm.config.optimizer import OptimizerSettings
 from raytune_llm.engines.sharding import full_shape
 from raytune_llm.models.adapters import unwrap
 from raytune_llm.models.model import Model
+from raytune_llm.models.towers import VisionParts
 
 Named = Mapping[str, Tensor]
 Groups = list[dict[str, Any]]
@@ -157,6 +159,28 @@ def _hidden_matrices(model: Model) -> set[str]:
 
 
 def _lr_factors(model: Model, settings: OptimizerSettings) -> dict[str, float]:
+    """Each weight's learning rate as a multiple of the scheduled one, where that may not be 1."""
+    factors = _lora_plus_factors(model, settings)
+    for name, factor in _vision_factors(model, settings).items():
+        factors[name] = factor * factors.get(name, 1.0)
+    return factors
+
+
+def _vision_factors(model: Model, settings: OptimizerSettings) -> dict[str, float]:
+    rates = {part: getattr(settings, part.rate_key) for part in VisionPart}
+    if set(rates.values()) == {None}:
+        return {}
+    inner = unwrap(model.network)
+    parts = VisionParts.of(inner)
+    factors = {
+        id(weight): rates[part] / settings.learning_rate
+        for name, weight in inner.named_parameters()
+        if (part := parts.part_of(name)) and rates[part] is not None
+    }
+    return {name: factors[id(w)] for name, w in model.trainable().items() if id(w) in factors}
+
+
+def _lora_plus_factors(model: Model, settings: OptimizerSettings) -> dict[str, float]:
     """LoRA+'s factors on the learning rate, read from an optimiser that PEFT builds with lr=1."""
     if not (ratio := settings.loraplus_lr_ratio):
         return {}

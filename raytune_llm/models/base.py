@@ -11,6 +11,7 @@ from accelerate.hooks import remove_hook_from_submodules
 from safetensors import SafetensorError
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.errors import UserError, first_line, some_of
@@ -27,6 +28,7 @@ from raytune_llm.models.quantization import (
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.spread import device_map, route_layers
 from raytune_llm.models.stored_formats import finish_dequantizing, make_trainable
+from raytune_llm.models.towers import unused_towers
 from raytune_llm.models.vocabulary import grow_embeddings
 
 
@@ -101,7 +103,8 @@ def load_base(
     elif source.is_quantized or quantization:
         options["device_map"] = {"": device if source.is_quantized else "cpu"}
     if quantization:
-        options["quantization_config"] = quantization_config(quantization, dtype)
+        skipped = _not_quantized(source, labels)
+        options["quantization_config"] = quantization_config(quantization, dtype, skipped)
         read_as = getattr(torch, quantization.dtype) if quantization.dtype else dtype
     # For an old checkpoint, transformers would ask a service on the hub to convert it.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
@@ -147,6 +150,18 @@ def load_base(
     accept_any_shape(model)
     grow_embeddings(model, source)
     return model
+
+
+def _not_quantized(source: ModelSource, labels: int | None) -> list[str] | None:
+    """The towers, which are small and sensitive to rounding, and what transformers would skip.
+
+    This holds with images or without, so a model is served as it was trained.
+    """
+    if not source.load_config().sub_configs:
+        return None
+    model = _on_meta(source, labels)
+    towers = tower_paths(model)
+    return [*towers, *get_keys_to_not_convert(model)] if towers else None
 
 
 def load_meta_model(source: ModelSource, labels: int | None) -> Any:
@@ -217,15 +232,16 @@ class BaseModelCache:
     def load(
         self, source: ModelSource, labels: int | None, dtype: Any, device: torch.device
     ) -> Any:
-        """As `load_base`, but the new modules share the cached decoder's weights."""
+        """As `load_base`, but the new modules share the cached decoder's and towers' weights."""
         if self._arguments != (arguments := (source, labels, dtype, device)):
             self.forget()
             self._model, self._arguments = load_base(*arguments), arguments
         weights = [*decoder_of(self._model).parameters()]  # a classifier's head is trained
-        towers = [] if source.uses_towers else tower_paths(self._model)
+        towers, unused = tower_paths(self._model), unused_towers(self._model, source)
         for name, weight in self._model.named_parameters():
-            if is_within(name, towers):  # each run releases them, so only this model has them
+            if is_within(name, unused):  # each run releases them, so only this model has them
                 weight.data = weight.data.cpu()
+            if is_within(name, towers):
                 weights.append(weight)
         return copy.deepcopy(self._model, {id(weight): weight for weight in weights})
 

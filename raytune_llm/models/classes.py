@@ -103,14 +103,29 @@ class _Classifier(GenericForSequenceClassification):
     def from_config(cls, config: Any, trust_remote_code: bool = False, **options: Any) -> Any:
         return cls._from_config(config, **options)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: Any) -> Any:
-        output = decoder_of(self)(input_ids, attention_mask=attention_mask, use_cache=False)
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **more: Any) -> Any:
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "use_cache": False}
+        if more.get("pixel_values") is None:
+            states = decoder_of(self)(**inputs).last_hidden_state
+        else:
+            media = {k: v for k, v in more.items() if isinstance(v, Tensor) and k != "labels"}
+            states = _states_of_whole(self.get_submodule("model"), inputs | media)
         pad = self.config.get_text_config().pad_token_id
         places = torch.arange(input_ids.shape[1], device=input_ids.device)
         last = (places * (input_ids != (-1 if pad is None else pad))).argmax(-1)
-        states = output.last_hidden_state
         rows = torch.arange(len(states), device=states.device)
         return SequenceClassifierOutput(logits=self.score(states[rows, last.to(states.device)]))
+
+
+def _states_of_whole(body: Any, inputs: dict[str, Any]) -> Tensor:
+    """The last hidden states of a multimodal model, which may be one that expects a head."""
+    if not body.can_generate():
+        return body(**inputs).last_hidden_state
+    body.set_output_embeddings(torch.nn.Identity())
+    try:
+        return body(**inputs).logits
+    finally:
+        body.set_output_embeddings(None)
 
 
 @cache

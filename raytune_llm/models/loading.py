@@ -30,7 +30,7 @@ from raytune_llm.models.kernels import choose_kernels
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.lora import fuse_lora, only_adds, unload_without_rounding
 from raytune_llm.models.source import ModelSource
-from raytune_llm.models.tuners import tune
+from raytune_llm.models.tuners import apply_freezing, tune
 from raytune_llm.models.unused import release_towers, set_aside_unused
 from raytune_llm.models.vision import attach_tower
 
@@ -95,7 +95,7 @@ def load_trainable(
                 devices = hardware.spread_over if source.is_quantized else []
                 model = load_base(source, labels, dtype, hardware.device, devices, access)
         keep_in_fp32(model, in_fp32)
-        network = _tuned(model, source, tuning, access)
+        network = apply_freezing(_tuned(model, source, tuning, access), source, tuning)
     # Only now, since a tuner must see the towers to leave them out of its targets.
     with torch.random.fork_rng():
         (release_towers if tuning.makes_adapter else set_aside_unused)(unwrap(network), source)
@@ -118,6 +118,7 @@ def tuned_meta_model(source: ModelSource, tuning: TuningSettings, labels: int | 
         network = _continued(attached[-1], source)
     else:
         network = tune(load_meta_model(source, labels), source, tuning)
+    apply_freezing(network, source, tuning)
     release_towers(unwrap(network), source)
     return network
 

@@ -38,13 +38,17 @@ def _compile_when_called(compiler: Any, function: Any = None, **options: Any) ->
 _import_bitsandbytes()
 
 
-def quantization_config(quantization: Quantization, dtype: torch.dtype) -> Any:
+def quantization_config(
+    quantization: Quantization, dtype: torch.dtype, skipped: list[str] | None = None
+) -> Any:
+    """`skipped` names the modules that stay as they are, in place of transformers' choice."""
     return transformers.BitsAndBytesConfig(
         load_in_4bit=quantization.bits == 4,
         load_in_8bit=quantization.bits == 8,
         bnb_4bit_quant_type=quantization.type,
         bnb_4bit_use_double_quant=quantization.double,
         bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=skipped,
     )
 
 

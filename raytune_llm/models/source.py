@@ -100,8 +100,9 @@ class ModelSource:
                 "Plain PEFT refuses it, so run `raytune-llm export` to use it elsewhere."
             )
         if self.quantization:
+            spared = ", but for its vision tower and projector" * self.uses_towers
             return (
-                f"\n\nThis adapter was trained on a base in {self.quantization.bits} bits. "
+                f"\n\nThis adapter was trained on a base in {self.quantization.bits} bits{spared}. "
                 "Load that as `origin.json` describes, or run `raytune-llm export`."
             )
         if self.dequantized_format:

@@ -10,9 +10,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.base import load_meta_model
-from raytune_llm.models.parts import is_within, tower_paths
+from raytune_llm.models.parts import is_within
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.targets import Obstacle, kinds_of
+from raytune_llm.models.towers import unused_towers
 from raytune_llm.models.tuners import find_targets
 
 
@@ -21,7 +22,7 @@ class TuningSummary:
     """The counts of modules are by kind, which is a module's name inside its layer."""
 
     trained: int
-    total: int  # without the towers
+    total: int  # without the unused towers
     adapted: dict[str, int]
     whole: dict[str, int]  # trained in full
     left_out: dict[str, dict[str, int]]  # by reason
@@ -43,7 +44,7 @@ def summarize(
 ) -> TuningSummary:
     """`network` is a tuned meta model."""
     model = unwrap(network)
-    towers = tower_paths(model)
+    towers = unused_towers(model, source)
     weights = {name: w for name, w in model.named_parameters() if not is_within(name, towers)}
     trained = {name: weight for name, weight in weights.items() if weight.requires_grad}
     layers = {

@@ -1,7 +1,8 @@
 """Which of a model's linear maps an adapter reaches, and how to name exactly those to PEFT.
 
-A linear map is a linear layer, or a weight that stacks one matrix for each expert. Only those of
-the text decoder are targets: towers, projectors and the head never are.
+A linear map is a linear layer, or a weight that stacks one matrix for each expert. `lora_target`
+chooses among those of the text decoder. A vision tower or projector that is not frozen has all its
+linear layers adapted, and the head is never a target.
 """
 
 import ast
@@ -9,7 +10,7 @@ import inspect
 import re
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
@@ -85,6 +86,20 @@ def linear_maps(model: Any, access: WeightAccess = DIRECT) -> list[LinearMap]:
         return each._replace(obstacle=each.obstacle or Obstacle.SHARED) if is_shared else each
 
     return list(map(checked, _maps_in(decoder, path, access)))
+
+
+def plain_layers(model: Any, is_wanted: Callable[[str], bool]) -> list[LinearMap]:
+    """The linear layers that can take an adapter, among the modules with a wanted name."""
+    return [
+        LinearMap(name)
+        for path, parent in model.named_modules()
+        for last, child in parent.named_children()
+        if _is_linear(child)
+        and is_wanted(name := f"{path}.{last}".lstrip("."))
+        and not isinstance(parent, nn.MultiheadAttention)  # it does not call its `out_proj`
+        and last not in _read_directly(parent)
+        and _is_plain(child)
+    ]
 
 
 def _maps_in(

@@ -2,8 +2,9 @@
 
 import copy
 import logging
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -14,13 +15,13 @@ import yaml
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils import constants
 
-from raytune_llm.config.model import TuningSettings
+from raytune_llm.config.model import TuningSettings, VisionPart
 from raytune_llm.config.option import refuse_unknown
 from raytune_llm.config.syntax import parse_yaml
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.hub.repo import look_up
 from raytune_llm.models.adapter_keys import unloadable
-from raytune_llm.models.adapters import Network, task_of, wrap
+from raytune_llm.models.adapters import Network, task_of, unwrap, wrap
 from raytune_llm.models.base import DIRECT, WeightAccess
 from raytune_llm.models.llama_pro import expand, spaced_layers
 from raytune_llm.models.parts import (
@@ -40,7 +41,9 @@ from raytune_llm.models.targets import (
     linear_maps,
     named_maps,
     peft_names,
+    plain_layers,
 )
+from raytune_llm.models.towers import VisionParts
 from raytune_llm.models.vocabulary import vocabulary_layers
 
 log = logging.getLogger(__name__)
@@ -94,6 +97,9 @@ _TUNERS: dict[str, tuple[Any, _Arguments]] = {
 def tune(
     model: Any, source: ModelSource, tuning: TuningSettings, access: WeightAccess = DIRECT
 ) -> Network:
+    if tuning.freeze_language_model and not tuning.makes_adapter:
+        is_full = tuning.finetuning_type == "full"  # which does not read `additional_target`
+        return _train_only(model, [], replace(tuning, additional_target=()) if is_full else tuning)
     if tuning.finetuning_type == "full":
         if count := tuning.lisa_activated_layers:
             _layers_at_least(model, count, "lisa_activated_layers")
@@ -108,6 +114,34 @@ def tune(
         raise UserError(
             f"PEFT cannot make this {tuning.finetuning_type} adapter: {first_line(error)}"
         ) from None
+
+
+def apply_freezing(network: Network, source: ModelSource, tuning: TuningSettings) -> Network:
+    """Make a tuned network that keeps its vision tower follow the three `freeze_` switches."""
+    if not source.uses_towers:
+        return network
+    model, unfrozen = unwrap(network), tuning.unfrozen_vision_parts
+    parts, trained = VisionParts.of(model), set()
+    for name, weight in model.named_parameters():
+        if part := parts.part_of(name):
+            is_tuned = weight.requires_grad or not tuning.makes_adapter
+            weight.requires_grad_(is_tuned and part in unfrozen)
+        elif tuning.freeze_language_model and _adapts_a_layer(name):
+            weight.requires_grad_(False)
+        if weight.requires_grad:
+            trained.add(part)
+    wanted = [*unfrozen, *[None] * (not tuning.freeze_language_model)]
+    for part in (each for each in wanted if each not in trained):
+        key = part.value if part else "freeze_language_model"
+        advice = f"Set `{key}: true`"
+        if source.continues_adapter(tuning):
+            advice += ", or `create_new_adapter` to merge the adapter and start another"
+        raise UserError(f"`{key}` is false, and that part has no weight to train. {advice}.")
+    return network
+
+
+def _adapts_a_layer(weight: str) -> bool:
+    return ".default" in weight and not re.search("modules_to_save|trainable_tokens", weight)
 
 
 def adapter_config(
@@ -134,6 +168,7 @@ def adapter_config(
         others = [name for name in saved if not ending_in(name, list(layers))]
         saved, whole = [*others, next(iter(layers)).rpartition(".")[2]], whole | layers.keys()
         arguments["ensure_weight_tying"] = True
+    saved += _vision_saved_whole(model, source, tuning)
     arguments |= _targets(model, source, tuning, saved, access)
     if saved:
         arguments["modules_to_save"] = saved
@@ -164,11 +199,13 @@ def typed(value: Any) -> Any:
 def find_targets(
     model: Any, source: ModelSource, tuning: TuningSettings, access: WeightAccess = DIRECT
 ) -> list[LinearMap]:
-    """The linear maps that `lora_target` stands for. Those with an obstacle get no adapter."""
+    """The linear maps of `lora_target` and of unfrozen vision parts. An obstacle keeps one out."""
     maps, wanted = linear_maps(model, access), tuning.lora_target
     if wanted == ("default",):
         wanted = _usual_targets(model, source, maps)
-    found = named_maps(model, maps, wanted)
+    found = [] if tuning.freeze_language_model else named_maps(model, maps, wanted)
+    if source.uses_towers:
+        found += _vision_layers(model, tuning.unfrozen_vision_parts)
     if tuning.finetuning_type == "lora":
         lost = unloadable(model, {each.module for each in found if not each.obstacle})
         found = [m._replace(obstacle=Obstacle.REFUSED) if m.module in lost else m for m in found]
@@ -176,6 +213,20 @@ def find_targets(
         return found
     obstacle = Obstacle.SAMPLED_OUTSIDE if _suits_experts(tuning) else Obstacle.NEEDS_LORA
     return [m._replace(obstacle=m.obstacle or obstacle) if m.is_stacked else m for m in found]
+
+
+def _vision_layers(model: Any, wanted: Sequence[VisionPart]) -> list[LinearMap]:
+    parts = VisionParts.of(model)
+    return plain_layers(model, lambda name: parts.part_of(name) in wanted)
+
+
+def _vision_saved_whole(model: Any, source: ModelSource, tuning: TuningSettings) -> list[str]:
+    """An unfrozen projector with no linear layer, such as Gemma 3's, is trained in full."""
+    is_unfrozen = source.uses_towers and not tuning.freeze_multi_modal_projector
+    if not is_unfrozen or _vision_layers(model, [VisionPart.PROJECTOR]):
+        return []
+    modules = dict(model.named_modules())
+    return peft_names(model, [name for name in VisionParts.of(model).projector if name in modules])
 
 
 def _usual_targets(model: Any, source: ModelSource, maps: Sequence[LinearMap]) -> tuple[str, ...]:
@@ -212,11 +263,16 @@ def _targets(
     if tuning.use_llama_pro:
         blocks = spaced_layers(model, tuning.freeze_trainable_layers)
         paths = [name for name, module in model.named_modules() if module in blocks]
-        found = [each for each in found if is_within(each.name, paths)]
+        found = [each for each in found if is_within(each.name, paths + tower_paths(model))]
     is_all = tuning.lora_target in ALL
     usual = [each for each in found if not (is_all and each.obstacle in NOT_IN_ALL)]
     left_out = describe_left_out(usual)
     if not (chosen := [each for each in found if not each.obstacle]):
+        if tuning.freeze_language_model:
+            raise UserError(
+                "`freeze_language_model` leaves no linear layer to adapt. To train only this "
+                "projector, set `finetuning_type: full`."
+            )
         raise UserError(" ".join(["`lora_target` leaves no layer to adapt.", *left_out]))
     if model.device.type != "meta":  # `check` has its own report
         for line in left_out:

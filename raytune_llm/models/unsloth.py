@@ -22,6 +22,7 @@ def load_with_unsloth(source: ModelSource, config: TrainConfig, hardware: Hardwa
     obstacles = {
         "the model has an adapter": source.adapters,
         "the stage scores or samples": config.row_kind in ("scored pair", *PROMPTS),
+        "the rows may have images": source.uses_towers,
         "tokens are added": tuning.add_tokens,
         "RoPE is scaled": source.config_changes,
         "the base must be dequantised": source.dequantized_format,

@@ -1,8 +1,9 @@
-"""The parts of a checkpoint that a run on text never uses, and that a saved model must still have.
+"""The parts of a checkpoint that a run never uses, and that a saved model must still have.
 
-They are the towers, and tensors that transformers does not load at all, such as the layers for
-multi-token prediction. The towers' weights are taken out of the model, so no engine or device
-sees them. What is saved comes straight from the base's files, which are mapped and not read.
+They are the towers for what its rows do not hold, and tensors that transformers does not load at
+all, such as the layers for multi-token prediction. Those towers' weights are taken out of the
+model, so no engine or device sees them. What is saved comes straight from the base's files, which
+are mapped and not read.
 """
 
 import logging
@@ -10,7 +11,6 @@ import re
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-import peft
 from torch import Tensor
 from transformers import core_model_loading as conversion
 from transformers import utils
@@ -19,11 +19,13 @@ from transformers.modeling_utils import load_state_dict
 
 from raytune_llm.errors import some_of
 from raytune_llm.hub.repo import Repo
+from raytune_llm.models.adapters import read_stored
 from raytune_llm.models.base import load_meta_model
 from raytune_llm.models.origin import read_json
-from raytune_llm.models.parts import is_within, tower_paths
+from raytune_llm.models.parts import is_within
 from raytune_llm.models.renaming import PEFT_PREFIX
 from raytune_llm.models.source import ModelSource
+from raytune_llm.models.towers import unused_towers
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +34,8 @@ _CONSTANT = re.compile(r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.
 
 
 def release_towers(model: Any, source: ModelSource) -> None:
-    """Set the towers' weights to None. An adapter's own stay, frozen, to be saved again."""
-    if source.uses_towers or not (towers := tower_paths(model)):
+    """Set the unused towers' weights to None. An adapter's own stay, frozen, to be saved."""
+    if not (towers := unused_towers(model, source)):
         return
     tensors = dict(_tensors(model))
     shared = {id(tensor) for name, tensor in tensors.items() if not is_within(name, towers)}
@@ -52,7 +54,7 @@ def set_aside_unused(model: Any, source: ModelSource) -> None:
     # Saving undoes these. Under ZeRO-3, transformers also lists those that it did not apply.
     if steps := getattr(model, "_weight_conversions", None):
         model._weight_conversions = [step for step in steps if step.was_used()]
-    towers = [] if source.uses_towers else tower_paths(model)
+    towers = unused_towers(model, source)
     is_quantized = bool(source.stored_quantization or source.dequantized_format)
     # The files do not have these as the model has them, so the model's own are kept on the CPU.
     changed = towers if is_quantized else _adapted(model, source, towers)
@@ -100,8 +102,8 @@ def _adapted(model: Any, source: ModelSource, towers: list[str]) -> list[str]:
     """The towers that one of the merged adapters has weights for."""
     names = [
         key.removeprefix(PEFT_PREFIX)
-        for repo, *_ in (source.adapters if towers else ())
-        for key in peft.load_peft_weights(repo.location(weights=True), "cpu", **repo.options)
+        for adapter in (source.adapters if towers else ())
+        for key in read_stored(model, adapter)[1]
     ]
     return [tower for tower in towers if any(is_within(name, [tower]) for name in names)]
 

@@ -71,6 +71,7 @@ def _may_train_tokens(job: Job) -> bool:
         config.evaluation.do_train
         and config.row_kind in ANSWERS
         and tuning.finetuning_type == "lora"
+        and not tuning.freeze_language_model
         and not job.model.continues_adapter(tuning)
         and "trainable_token_indices" not in tuning.peft_config
     )
