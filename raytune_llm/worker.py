@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -47,6 +47,7 @@ from raytune_llm.training.auto_checkpointing import asking_for_checkpointing, se
 from raytune_llm.training.distributed import Communicator
 from raytune_llm.training.dry_run import critic_tuning
 from raytune_llm.training.evaluation import predict_loss, predict_scores
+from raytune_llm.training.images import refusing_images
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.learner import Learner, Metrics
 from raytune_llm.training.local_shares import find_local_shares
@@ -146,6 +147,8 @@ def _run_stage(
     )
     tables, streamed = dict(context.tables), RowCounts()
     if job.config.data.streaming:
+        if refusal := job.image_refusal:
+            tables["train"] = [partial(refusing_images, each, refusal) for each in tables["train"]]
         tables["train"] = [CountingTables(each, streamed) for each in tables["train"]]
     draws = [source.draw for source in job.sources["train"]]
     mix = DatasetMix(job.config, tables, draws, plan.held_out_by)
@@ -168,9 +171,7 @@ def _run_stage(
 
 
 def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
-    # The plan has counted neither the rest of a stream nor a scheduler's replies.
-    is_partial = job.config.data.streaming or job.config.turns.multi_turn_scheduler
-    return as_trained(job.template, None if is_partial else plan.counts.values())
+    return as_trained(job.template, None if job.has_uncounted_rows else plan.counts.values())
 
 
 def _make_learner(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> Learner:
@@ -275,11 +276,17 @@ def train_locally(
     if config.data.streaming:
         tables["train"] = [partial(encode_here, each, job.encoder) for each in job.sources["train"]]
     hardware = Hardware.detect(config.model.torch_dtype)
-    context = WorkerContext(tables=tables, hardware=hardware)
-    services = _local_services(Services(), job, hardware, shares={})
-    context = adjust(replace(context, services=services))
 
-    plan = run.plan(encode_here, lambda split, n, t: kept[split][n].append(t), context.comm.size)
+    @cache
+    def start() -> WorkerContext:
+        """The services load once the rows have shown whether they need their vision towers."""
+        services = _local_services(Services(), run.job, hardware, shares={})
+        return adjust(WorkerContext(tables=tables, hardware=hardware, services=services))
+
+    plan = run.plan(
+        encode_here, lambda split, n, t: kept[split][n].append(t), lambda _: start().comm.size
+    )
+    job, context = run.job, start()
     tracking = (
         tracked(job, plan.run_id) if context.comm.is_rank0 else nullcontext(context.on_record)
     )

@@ -9,6 +9,7 @@ import transformers
 
 from raytune_llm.config.model import ModelSettings, TuningSettings
 from raytune_llm.data.chat.tokenizer import TokenizerSource, cause_of
+from raytune_llm.data.images.processor import ProcessorSource
 from raytune_llm.errors import UserError
 from raytune_llm.hub.repo import Repo
 from raytune_llm.models.lineage import Adapter, fingerprint
@@ -78,6 +79,11 @@ class ModelSource:
 
     def continues_adapter(self, tuning: TuningSettings) -> bool:
         return bool(self.adapters) and tuning.makes_adapter and not tuning.create_new_adapter
+
+    def seeing_with(self, processor: ProcessorSource | None) -> "ModelSource":
+        """For a model that reads another's token ids, whose images that processor has sized."""
+        tokenizer = replace(self.tokenizer, processor=processor)
+        return replace(self, tokenizer=tokenizer, uses_towers=True)
 
     def load_config(self) -> Any:
         config = load_config(self.base, self.settings)

@@ -11,10 +11,12 @@ import re
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Protocol
 
 from raytune_llm.data.groups import Message, Tool
+from raytune_llm.data.images.image import Image
+from raytune_llm.rewards.pictures import Pictures, as_data_uri
 
 _COMPLETION_ARGUMENTS = {
     "completions",
@@ -105,6 +107,7 @@ class RewardCall:
         arguments: dict[str, Any] = self.arguments | (self.as_messages if takes_messages else texts)
         arguments |= {
             "rollout_infos": list(map(_unpickle_info, arguments["rollout_infos"])),
+            "images": Pictures(arguments["images"]),
             "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
             "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
         }
@@ -133,6 +136,8 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: froz
         if each.default is each.empty and each.name not in arguments:
             raise _missing_argument(each.name, arguments)
     keywords = {key: value for key, value in keywords.items() if kwargs_name or key in names}
+    if "images" in names:
+        keywords["images"] = list(keywords["images"])
     try:
         return _awaited(function(*positional, **keywords))
     except KeyError as error:  # `kwargs["solution"]` also asks for a column
@@ -175,6 +180,12 @@ class Episode:
     turn: int  # from 1
     is_last: bool  # no turn can follow, so the reply is not used
     info: dict[str, Any] = field(default_factory=dict)  # yours; rewards get it in `rollout_infos`
+    image_files: list[Image] = field(default_factory=list, repr=False)
+
+    @cached_property
+    def images(self) -> list[Any]:
+        """A PIL image for each `<image>` mark of the messages that show images, in order."""
+        return [image.open() for image in self.image_files]
 
 
 class TurnResult(NamedTuple):
@@ -196,7 +207,8 @@ class TurnCall:
         reply = [reply] if isinstance(reply, dict) else reply
         if not isinstance(reply, list | str | None):
             raise InvalidFunction(f"must return messages, a text or None, and gave {reply!r:.200}")
-        return TurnResult(json.loads(json.dumps(reply)), pickle.dumps(self.episode.info))
+        plain = json.loads(json.dumps(reply, default=as_data_uri))
+        return TurnResult(plain, pickle.dumps(self.episode.info))
 
 
 Call = RewardCall | TurnCall

@@ -16,6 +16,7 @@ from raytune_llm.config.rewards import SCHEDULER, RewardSettings
 from raytune_llm.data.groups import Example
 from raytune_llm.rewards.builtin import BuiltIn
 from raytune_llm.rewards.calls import CallFailure, Loadable, RewardCall, RewardResult
+from raytune_llm.rewards.pictures import images_of, text_only
 from raytune_llm.rewards.pool import FunctionPool, FunctionRunner
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten
 from raytune_llm.user_code import UserFunction
@@ -129,7 +130,8 @@ class RewardFunctions:
             "completions": [each.text for each in trajectories],
             "completion_ids": ids,
             "response_token_ids": ids,
-            "messages": [each.messages for each in trajectories],
+            "images": [images_of(each.messages) for each in trajectories],
+            "messages": [text_only(each.messages) for each in trajectories],
             "finish_reason": ["length" if each.is_truncated else "stop" for each in trajectories],
             "is_truncated": [each.is_truncated for each in trajectories],
             "rollout_infos": [each.info for each in trajectories],
@@ -138,8 +140,8 @@ class RewardFunctions:
             ),
         }
         as_messages = {
-            "prompts": [row.messages for row in rows],
-            "completions": [each.turns for each in trajectories],
+            "prompts": [text_only(row.messages) for row in rows],
+            "completions": [text_only(each.turns) for each in trajectories],
         }
         return RewardCall(
             name,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Example, Group, Message
+from raytune_llm.data.images.tokens import without_images
 from raytune_llm.rewards.extraction import DELIMITERS, opened_by
 
 
@@ -86,7 +87,8 @@ class CompletionDecoder:
 
     def text(self, prompt: list[int], ids: list[int], stopped: bool) -> str:
         """A whole turn. It starts with `<think>` even if the prompt wrote that tag."""
-        prompt_end = self._tokenizer.decode(prompt[-_PROMPT_END_TOKENS:], skip_special_tokens=False)
+        last = without_images(prompt[-_PROMPT_END_TOKENS:])
+        prompt_end = self._tokenizer.decode(last, skip_special_tokens=False)
         opening = self.format.opened_by(prompt_end) or opened_by(prompt_end)
         return opening + self.continuation(ids, stopped).removesuffix(self.format.after_content)
 

@@ -11,6 +11,7 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.console import printable
 from raytune_llm.errors import UserError
 from raytune_llm.losses.grpo import std
+from raytune_llm.rewards.pictures import with_image_names
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.training.learner import Metrics
 from raytune_llm.training.metrics import mean_of
@@ -55,10 +56,11 @@ def rollout_metrics(groups: TrajectoryGroups, reward_names: list[str]) -> Metric
 
 def completion_record(trajectory: Trajectory, reward_names: list[str]) -> dict[str, Any]:
     """Its entry in completions.jsonl or generated_predictions.jsonl."""
+    turns = with_image_names(trajectory.turns)
     record: dict[str, Any] = {
         "row": trajectory.example.place,
-        "prompt": trajectory.example.messages,
-        "completion": trajectory.turns if len(trajectory.turns) > 1 else trajectory.text,
+        "prompt": with_image_names(trajectory.example.messages),
+        "completion": turns if len(turns) > 1 else trajectory.text,
     }
     record |= {name: trajectory.rewards.get(name) for name in reward_names}
     if reward_names:

@@ -85,7 +85,9 @@ class Rollouts:
         self, config: OnlineConfig, job: Job, plan: Plan, services: Services, learner: Learner
     ) -> None:
         self._config, self._services, self._learner = config, services, learner
-        self.turns = Turns(config, job.template, job.max_length, services.functions)
+        self.turns = Turns(
+            config, job.template, job.max_length, services.functions, job.image_refusal
+        )
         functions = reward_functions(job, plan, services.functions) if services.functions else None
         self.rewards = RewardManager.build(
             config.rewards, config.servers, job.template, functions, services.reward

@@ -11,9 +11,10 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.data.groups import Message
 from raytune_llm.data.rows.turns import TurnReader
-from raytune_llm.errors import BadRow
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.rewards.calls import CallFailure, Episode, TurnCall
+from raytune_llm.rewards.pictures import images_of, text_only
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 
@@ -24,6 +25,7 @@ class Turns:
     template: ChatTemplate
     max_length: int  # the most tokens in a prompt with all of its turns
     functions: FunctionRunner | None  # runs the scheduler
+    image_refusal: str | None = None  # the error for a reply that has an image
 
     def max_new_tokens(self, sampled: int, length: int) -> int:
         """For the next turn of a sequence of `length` tokens, of which the model has `sampled`."""
@@ -74,6 +76,8 @@ class Turns:
             turns = [*trajectory.turns[:-1], continued]
         else:
             replies = TurnReader({}).read(reply, "the reply", "user")
+            if self.image_refusal and images_of(replies):
+                raise UserError(self.image_refusal)
             if not replies or replies[-1]["role"] == "assistant":
                 raise BadRow("wrong turn order", "it must end with a user's or a tool's turn")
             row = trajectory.example
@@ -108,7 +112,8 @@ class Turns:
     def _call(self, trajectory: Trajectory, turn: int) -> TurnCall:
         row = trajectory.example
         is_last = trajectory.is_truncated or turn == self.config.turns.max_turns
-        episode = Episode(trajectory.messages, row.tools, row.columns, turn, is_last)
+        messages, images = text_only(trajectory.messages), images_of(trajectory.messages)
+        episode = Episode(messages, row.tools, row.columns, turn, is_last, image_files=images)
         return TurnCall(SCHEDULER, episode, trajectory.info)
 
 

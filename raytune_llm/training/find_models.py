@@ -40,6 +40,12 @@ def find_policy(config: TrainConfig, length: int) -> tuple[TrainConfig, ModelSou
     if isinstance(config, OnlineConfig) and config.samples:
         is_outside = config.sampler.infer_backend == "vllm" or bool(config.servers.rollout_url)
         model = replace(model, is_sampled_outside=is_outside)
+    if config.tuning.freeze_language_model:
+        if model.tokenizer.processor is None:
+            raise UserError(
+                f"{model.name} takes no images, so `freeze_language_model` leaves nothing to train."
+            )
+        model = replace(model, uses_towers=True)  # rows without images will be refused
     if model.is_quantized:
         _check_quantized(config, model)
     if config.names_modules:

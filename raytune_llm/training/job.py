@@ -52,6 +52,7 @@ class Job:
     teacher_model: ModelSource | None
     sources: dict[str, list[Source]]  # by split
     functions: dict[str, UserFunction]  # by the name that the config gives
+    image_refusal: str | None = None  # the error for an image in a row that was not counted
 
     @property
     def folder(self) -> Location:
@@ -62,13 +63,21 @@ class Job:
     def models(self) -> dict[str, list[ModelSource]]:
         """The models that each role would load."""
         has_critic = isinstance(self.config, PpoConfig) and self.config.ppo.critic == "reward_model"
+        critics = self.reward_models[:1] if has_critic else []
+        if self.model.uses_towers:
+            critics = [each.seeing_with(self.model.tokenizer.processor) for each in critics]
         return {
             "policy": [self.model],
             "reward": self.reward_models,
             "reference": [self.reference_model or self.model],
             "teacher": [self.teacher_model] if self.teacher_model else [],
-            "critic": self.reward_models[:1] if has_critic else [],
+            "critic": critics,
         }
+
+    @property
+    def has_uncounted_rows(self) -> bool:
+        """The plan counts neither the rest of a stream nor a scheduler's replies."""
+        return bool(self.config.data.streaming or self.config.turns.multi_turn_scheduler)
 
     @property
     def max_length(self) -> int:

@@ -10,6 +10,7 @@ from raytune_llm.data.cache import Encode
 from raytune_llm.data.scan import BRACKETS, DataScan, TableSink, show_example
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
+from raytune_llm.training.images import settle_images
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan, Workers, log_counts, make_plan
 from raytune_llm.training.preflight import preflight
@@ -40,11 +41,15 @@ class Run:
         self._held_out_by = recorded_holding_out(recorded)
 
     def plan(self, encode: Encode, keep: TableSink, workers: Workers) -> Plan:
-        """Encode the data and plan the steps. `keep` gets all rows but those that will stream."""
+        """Encode the data and plan the steps. `keep` gets all rows but those that will stream.
+
+        From before `workers` is called, `job` says whether its models keep their vision towers.
+        """
         if self.job.config.data.streaming:
             scan = self._scan_first_rows(keep)
         else:
             scan = self._scan(encode, keep)
+        self.job = settle_images(self.job, scan.counts)
         place, example = next(iter(scan.samples.items()))
         text = show_example(example, self.job.template, BRACKETS, most=160)
         log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))

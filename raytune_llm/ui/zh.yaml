@@ -107,6 +107,9 @@ options:
   oft_block_size: OFT 旋转中每个分块的宽度（未设 oft_rank 时默认 32）。
   module_dropout: 训练时 OFT 分块被置为恒等变换的比例。
   add_tokens: 要添加（若不存在）并训练的词元。
+  freeze_vision_tower: 冻结视觉编码器；设为 false 时，其线性层加上适配器，没有适配器则全量训练。
+  freeze_multi_modal_projector: 冻结视觉编码器与语言模型之间的投影层。
+  freeze_language_model: 冻结语言模型，只训练视觉编码器或投影层。
   gradient_checkpointing: 重算激活值以节省内存（默认仅在 GPU 上且内存估算表明需要时开启）。
   shift_attn: 用移位稀疏注意力（S2-Attn）训练。
   neftune_noise_alpha: 训练时加在嵌入上的噪声。
@@ -115,6 +118,8 @@ options:
   use_unsloth: 由 Unsloth 加载模型并添加 LoRA。
   # The optimiser and batches
   learning_rate: 峰值学习率（默认 full 和 freeze 为 1e-5，其他 1e-4）。
+  vit_lr: 视觉编码器的峰值学习率（默认同 learning_rate）。
+  aligner_lr: 投影层的峰值学习率（默认同 learning_rate）。
   lr_scheduler_type: 学习率的变化方式。
   lr_scheduler_kwargs: "学习率调度的参数，如 {min_lr_rate: 0.1}。"
   warmup_steps: 预热步数；小于 1 为比例。

@@ -23,7 +23,7 @@ _MODEL = {
         "export_device"
     ),
     "`gradient_checkpointing` has one implementation": (
-        "gradient_checkpointing_kwargs use_reentrant_gc use_unsloth_gc"
+        "gradient_checkpointing_kwargs use_reentrant_gc use_unsloth_gc vit_gradient_checkpointing"
     ),
     "the kernels and caches are chosen for the device": (
         "use_v1_kernels torch_compile experts_impl use_cache use_kv_cache use_logits_to_keep"
@@ -151,7 +151,10 @@ IGNORED = _by_key(_MODEL | _DATA | _RUN | _ONLINE | _OF_REFUSED_FEATURES)
 IGNORED_OUTSIDE_TRAINING = _by_key(
     {
         "a model's own files say how it was trained": "finetuning_type stage",
-        "it is for training": "use_unsloth enable_liger_kernel shift_attn",
+        "it is for training": (
+            "use_unsloth enable_liger_kernel shift_attn freeze_vision_tower "
+            "freeze_multi_modal_projector freeze_language_model vit_lr aligner_lr"
+        ),
         "the model's own context length is the limit": "cutoff_len max_length",
         "this command sizes its own batches": (
             "batch_size per_device_eval_batch_size max_batch_size write_batch_size"
