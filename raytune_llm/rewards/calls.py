@@ -107,10 +107,11 @@ class RewardCall:
         arguments: dict[str, Any] = self.arguments | (self.as_messages if takes_messages else texts)
         arguments |= {
             "rollout_infos": list(map(_unpickle_info, arguments["rollout_infos"])),
-            "images": Pictures(arguments["images"]),
             "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
             "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
         }
+        if "images" not in self.columns:
+            arguments["images"] = Pictures(arguments["images"])
         result = _call(function, arguments, self.columns)
         return RewardResult(
             _as_rewards(result, len(arguments["completions"])), takes_messages, metrics, extras
@@ -136,7 +137,7 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: froz
         if each.default is each.empty and each.name not in arguments:
             raise _missing_argument(each.name, arguments)
     keywords = {key: value for key, value in keywords.items() if kwargs_name or key in names}
-    if "images" in names:
+    if "images" in names:  # a function that takes only `**kwargs` may never read them
         keywords["images"] = list(keywords["images"])
     try:
         return _awaited(function(*positional, **keywords))

@@ -130,7 +130,6 @@ class RewardFunctions:
             "completions": [each.text for each in trajectories],
             "completion_ids": ids,
             "response_token_ids": ids,
-            "images": [images_of(each.messages) for each in trajectories],
             "messages": [text_only(each.messages) for each in trajectories],
             "finish_reason": ["length" if each.is_truncated else "stop" for each in trajectories],
             "is_truncated": [each.is_truncated for each in trajectories],
@@ -139,6 +138,8 @@ class RewardFunctions:
                 global_step=max(step - 1, 0), max_steps=self.total_steps
             ),
         }
+        if "images" not in columns:  # it is one if `columns` says that those are no images
+            provided["images"] = [images_of(each.messages) for each in trajectories]
         as_messages = {
             "prompts": [text_only(row.messages) for row in rows],
             "completions": [text_only(each.turns) for each in trajectories],

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from raytune_llm.data.chat.capabilities import fit_order
@@ -16,8 +17,11 @@ from raytune_llm.data.chat.probe import asks_again, closes_otherwise
 from raytune_llm.data.chat.turns import TurnEncoder
 from raytune_llm.data.encode import scored_group
 from raytune_llm.data.groups import Completion, Group, Message, Tool
+from raytune_llm.data.images.tokens import images_in
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.models.adapters import unwrap
+from raytune_llm.models.base import load_meta_model
+from raytune_llm.models.decoder import Hidden
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.inference import infer
 from raytune_llm.models.loading import load_frozen
@@ -25,6 +29,7 @@ from raytune_llm.models.model import RewardModel
 from raytune_llm.models.origin import ORIGIN_FILE, read_versioned
 from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.source import ModelSource
+from raytune_llm.rewards.pictures import images_of
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +57,40 @@ def load_scorer(source: ModelSource, hardware: Hardware) -> Scorer:
     return (TrainedScorer if source.stage == "rm" else ClassifierScorer)(source, hardware)
 
 
+def require_scoring_images(source: ModelSource) -> None:
+    """For a classifier with a vision tower that no `rm` run made. It loads no weights."""
+    if not source.tokenizer.load().chat_template:
+        raise UserError(f"The reward model {source.name} has no chat template to place an image.")
+    if not isinstance(load_meta_model(source, source.labels), GenericForSequenceClassification):
+        raise UserError(
+            f"The reward model {source.name} has its own way to pool, so it is given only text. "
+            "Call it from a function in `reward_funcs` that takes `images`."
+        )
+
+
+def _refuse_images(items: Sequence[Scorable]) -> None:
+    if any(images_of(item.messages) for item in items if not isinstance(item, str)):
+        raise UserError("This reward model cannot see images, and a conversation has one.")
+
+
+def _end_of(ids: list[int], limit: int) -> list[int]:
+    """At most the last `limit` ids. An image that does not fit is left out whole."""
+    start = max(len(ids) - limit, 0)
+    cut = (placed.stop for placed in images_in(ids) if placed.start < start < placed.stop)
+    return ids[next(cut, start) :]
+
+
+def _value_of(logits: Tensor) -> Tensor:
+    """The logit of a one-label model. With two labels, the second minus the first."""
+    logits = logits.float()
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+class _TwoLabels(RewardModel):
+    def _scores(self, hidden: Hidden, at: Tensor) -> Tensor:
+        return _value_of(unwrap(self.network).score(hidden.at(at)))
+
+
 def _template_error(chat: Chat, cause: str) -> UserError:
     return UserError(
         f"The reward model's chat template refuses the conversation that starts with "
@@ -73,11 +112,14 @@ class TrainedScorer:
         self._model = RewardModel(load_frozen(source, hardware))
         self._hardware = hardware
         self._limit = source.positions or _UNLIMITED
+        self._sees = source.uses_towers
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
+        if not self._sees:
+            _refuse_images(items)
         limit = min(self._limit, max_length or _UNLIMITED)
         rows = [self._ids(item) for item in items]
-        scores = _scores(self._model, [ids[-limit:] for ids in rows], self._hardware)
+        scores = _scores(self._model, [_end_of(ids, limit) for ids in rows], self._hardware)
         return [Score(score, len(ids) > limit) for score, ids in zip(scores, rows, strict=True)]
 
     def _warn_of_earlier_encoding(self, source: ModelSource) -> None:
@@ -106,8 +148,8 @@ class TrainedScorer:
 class ClassifierScorer:
     """Any Hugging Face sequence classifier.
 
-    A standard one-label decoder runs on packed batches. Any other runs its own forward on padded
-    ones.
+    A standard decoder runs on packed batches if it has one label or sees images. Any other runs its
+    own forward on padded ones.
     """
 
     def __init__(self, source: ModelSource, hardware: Hardware) -> None:
@@ -119,11 +161,16 @@ class ClassifierScorer:
         self._hardware = hardware
         self._limit = min(self._tokenizer.model_max_length, source.positions or _UNLIMITED)
         # This class is a decoder and a linear head, read at the last token that is not padding.
-        forward = type(unwrap(self._network)).forward
-        is_plain = forward is GenericForSequenceClassification.forward and source.labels == 1
-        self._packed = RewardModel(self._network) if is_plain else None
+        kind = type(unwrap(self._network))
+        is_plain = kind.forward is GenericForSequenceClassification.forward and source.labels == 1
+        is_standard = issubclass(kind, GenericForSequenceClassification)
+        self._sees = source.uses_towers and is_standard and bool(self._template)
+        packed = RewardModel if source.labels == 1 else _TwoLabels
+        self._packed = packed(self._network) if is_plain or self._sees else None
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
+        if not self._sees:
+            _refuse_images(items)
         limit = min(self._limit, max_length or _UNLIMITED)
         untruncated = [self._ids(item, None) for item in items]
         rows = [
@@ -152,7 +199,7 @@ class ClassifierScorer:
                 ids = self._template.encode(self._template.render(*item))
             except BadRow as error:
                 raise _template_error(item, error.detail) from None
-            return ids[-limit:] if limit else ids
+            return _end_of(ids, limit) if limit else ids
         elif any("tool_calls" in turn for turn in item.messages):
             raise UserError("A reward model with no chat template cannot read tool calls.")
         else:
@@ -184,9 +231,7 @@ class ClassifierScorer:
 
     @torch.no_grad()
     def _score_padded(self, rows: list[list[int]]) -> list[float]:
-        """The logit of a one-label model. With two labels, the second minus the first."""
         inputs = self._tokenizer.pad(
             {"input_ids": rows}, padding=len(rows) > 1, return_tensors="pt"
         )
-        logits = self._network(**inputs.to(self._hardware.device)).logits.float()
-        return (logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]).tolist()
+        return _value_of(self._network(**inputs.to(self._hardware.device)).logits).tolist()
