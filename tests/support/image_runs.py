@@ -1,0 +1,61 @@
+"""Rows with images for each stage, and what a model's own forward pass makes of them."""
+
+import peft
+import torch
+import transformers
+
+from raytune_llm.data.images.image import Image
+from tests.support import tiny
+from tests.support.vision import SIZES, own_inputs, picture
+
+_ROWS = {"kto": tiny.labelled_rows} | dict.fromkeys(
+    ("rm", "dpo", "orpo", "cpo", "simpo"), tiny.pair_rows
+)
+
+
+def write_image_rows(folder, stage="sft", seed=0, shown=(0, 1, 3), count=4):
+    """The rows that `shown` numbers have an image each. `seed` changes nothing but the pixels."""
+    folder.mkdir(exist_ok=True)
+    rows = _ROWS.get(stage, tiny.sft_rows)(count)
+    for number in shown:
+        picture(100 * seed + number, SIZES[number % len(SIZES)]).save(folder / f"{number}.png")
+        row = rows[number]
+        key = "instruction" if "instruction" in row else "prompt"
+        rows[number] = row | {key: f"<image>{row[key]}", "images": [str(folder / f"{number}.png")]}
+    tiny.write_rows(folder / "rows.jsonl", rows)
+    return str(folder / "rows.jsonl"), rows
+
+
+def question_of(row):
+    images = [Image.of(open(file, "rb").read()) for file in row.get("images", ())]  # noqa: PTH123, SIM115
+    turn = {"role": "user", "content": row.get("instruction") or row["prompt"]}
+    return turn | {"images": images} if images else turn
+
+
+def plain_model(folder, base=None, **options):
+    """As plain transformers and PEFT load a run's folder, in float32."""
+    is_adapter = (folder / "adapter_config.json").exists()
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        base if is_adapter else folder, dtype=torch.float32, **options
+    )
+    return (peft.PeftModel.from_pretrained(model, folder) if is_adapter else model).eval()
+
+
+@torch.no_grad()
+def own_loss(model, base, rows):
+    """The mean cross-entropy of the answers and their stop token, from the base's own processor."""
+    tokenizer, losses = transformers.AutoTokenizer.from_pretrained(base), []
+    for row in rows:
+        answer = {"role": "assistant", "content": row["output"]}
+        inputs = own_inputs(base, [_in_parts(question_of(row)), _in_parts(answer)])
+        ids, text = inputs["input_ids"][0].tolist(), tokenizer.encode(row["output"])
+        start = max(at for at in range(len(ids)) if ids[at : at + len(text)] == text)
+        stop = start + len(text) + 1
+        log_probs = model(**inputs).logits[0, start - 1 : stop - 1].float().log_softmax(-1)
+        losses.append(-log_probs[range(stop - start), ids[start:stop]])
+    return float(torch.cat(losses).mean())
+
+
+def _in_parts(turn):
+    is_text = "images" not in turn
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]} if is_text else turn

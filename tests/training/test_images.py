@@ -1,0 +1,335 @@
+"""Every stage on rows with images, and the options for a vision tower and its projector."""
+
+import functools
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from raytune_llm.config.load import load_train_config
+from raytune_llm.errors import UserError
+from raytune_llm.worker import train_locally
+from tests.support import tiny
+from tests.support.image_runs import own_loss, plain_model, write_image_rows
+from tests.support.models import Watched
+from tests.support.online import own_code, read_completions
+from tests.support.runs import assert_same, curve, stop_after, weights_of
+from tests.support.vision import VISION_FAMILIES, save_vision_family
+
+UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
+FULL = {"finetuning_type": "full"}
+# Where each family has its projector. All else outside the language model is its tower.
+PROJECTORS = ("merger", "multi_modal_projector", "embed_vision", "connector")
+LENGTH = """
+def length(completions):
+    return [sum(map(ord, each)) % 7 for each in completions]
+"""
+
+
+def usually(*names, among):
+    return [pytest.param(n, marks=[pytest.mark.exhaustive] * (n not in names)) for n in among]
+
+
+@pytest.fixture(scope="module")
+def vision(tmp_path_factory):
+    return functools.cache(lambda name: save_vision_family(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="module")
+def twin(vision, tmp_path_factory):
+    """The usual model in another folder, so that a run loads it as a model of its own."""
+    return shutil.copytree(vision("qwen3_vl"), tmp_path_factory.mktemp("twin") / "model")
+
+
+@pytest.fixture(scope="module")
+def reward_model(vision, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rm")
+    keys = {"stage": "rm", "model_name_or_path": vision("qwen3_vl"), "torch_dtype": "float32"}
+    keys |= {"dataset": write_image_rows(folder / "rows", "rm")[0], "learning_rate": 1e-2}
+    train_locally(load_train_config(keys, {"output_dir": folder / "run", "max_steps": 2}))
+    return folder / "run"
+
+
+@pytest.fixture
+def run(vision, tmp_path):
+    """Trains on four rows, three of them with an image, and returns the run folder."""
+
+    def train(stage="sft", name="run", adjust=lambda c: c, family="qwen3_vl", rows=(), **keys):
+        dataset, _ = write_image_rows(tmp_path / f"{name}-rows", stage, **dict(rows))
+        usual = {"stage": stage, "model_name_or_path": vision(family), "dataset": dataset}
+        usual |= {"torch_dtype": "float32", "global_batch_size": 4, "max_steps": 1}
+        usual |= {"learning_rate": 1e-2, "output_dir": tmp_path / name}
+        if stage in ("ppo", "grpo", "gkd"):
+            usual["max_completion_length"] = 4
+        if stage == "grpo":
+            usual |= {"num_generations": 2, "global_batch_size": 8}
+        train_locally(load_train_config(usual, keys), adjust)
+        return tmp_path / name
+
+    return train
+
+
+@pytest.fixture
+def rows(tmp_path):
+    return write_image_rows(tmp_path / "expected")[1]
+
+
+def part_of(name):
+    if "language_model" in name or "lm_head" in name:
+        return "language"
+    return "projector" if any(each in name for each in PROJECTORS) else "tower"
+
+
+def largest_moves(watched):
+    """By part, for those that have moved."""
+    moves = {}
+    for name, weight in watched.network.named_parameters():
+        if move := float((weight.detach() - watched.before[name]).abs().max()):
+            moves[part_of(name)] = max(move, moves.get(part_of(name), 0))
+    return moves
+
+
+def final_loss(folder):
+    return json.loads((folder / "all_results.json").read_text())["eval_loss"]
+
+
+def evaluating(tmp_path):
+    return {"eval_dataset": write_image_rows(tmp_path / "expected")[0]}
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("family", usually("qwen3_vl", "gemma3", among=VISION_FAMILIES))
+def test_an_unfrozen_tower_is_trained_and_saved_for_plain_libraries(
+    run, vision, rows, tmp_path, family, tuning
+):
+    keys = UNFROZEN | evaluating(tmp_path) | {"finetuning_type": tuning}
+    keys |= {"gradient_checkpointing": True, "vit_lr": 3e-3, "aligner_lr": 2e-2}
+    folder, base = run(family=family, adjust=(watched := Watched()), **keys), vision(family)
+    assert curve(folder)[0] == pytest.approx(own_loss(plain_model(base), base, rows), abs=1e-4)
+    # Adam's first step moves a weight by its learning rate.
+    rates = {"language": 1e-2, "tower": 3e-3, "projector": 2e-2}
+    assert largest_moves(watched) == pytest.approx(rates, rel=0.01)
+    saved = own_loss(plain_model(folder, base), base, rows)
+    assert final_loss(folder) == pytest.approx(saved, abs=1e-4)
+    assert not [name for name, _ in watched.network.named_parameters() if "audio" in name]
+
+
+@pytest.mark.parametrize(
+    ("keys", "moved"),
+    [
+        ({}, {"language"}),
+        (FULL, {"language"}),
+        (FULL | {"lisa_activated_layers": 1, "freeze_vit": False}, {"language", "tower"}),
+        ({"finetuning_type": "freeze", "freeze_aligner": False}, {"language", "projector"}),
+        ({"freeze_llm": True, "freeze_vision_tower": False}, {"tower"}),
+        (FULL | {"freeze_language_model": True, "freeze_aligner": False}, {"projector"}),
+    ],
+)
+def test_only_what_is_not_frozen_moves(run, vision, rows, tmp_path, keys, moved):
+    folder, base = run(adjust=(watched := Watched()), **keys | evaluating(tmp_path)), vision("qwen3_vl")
+    assert set(largest_moves(watched)) == moved
+    saved = own_loss(plain_model(folder, base), base, rows)
+    assert final_loss(folder) == pytest.approx(saved, abs=1e-4)
+
+
+def test_the_tower_follows_the_schedule_and_resumes(run):
+    keys = UNFROZEN | {"max_steps": 3, "save_steps": 1, "vit_lr": 1e-3, "warmup_steps": 1}
+    with pytest.raises(KeyboardInterrupt):
+        run(adjust=stop_after(2), **keys)
+    assert_same(run(**keys), run(name="unbroken", **keys))
+    assert any("visual" in name for name in weights_of(run(name="first", **keys)))
+    run(name="warm", adjust=(watched := Watched()), **keys | {"max_steps": 1, "warmup_steps": 4})
+    moves = largest_moves(watched)
+    assert moves.get("tower", 0) == pytest.approx(moves.get("language", 0) / 10, rel=0.01)
+
+
+def test_qlora_leaves_the_tower_unquantised(run, vision, rows, tmp_path):
+    keys = UNFROZEN | evaluating(tmp_path) | {"quantization_bit": 4}
+    folder, base = run(adjust=(watched := Watched()), **keys), vision("qwen3_vl")
+    weights = watched.network.named_parameters()
+    assert {part_of(name) for name, w in weights if hasattr(w, "quant_state")} == {"language"}
+    assert set(largest_moves(watched)) == {"language", "tower", "projector"}
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=["model.visual", "lm_head"],
+    )
+    model = plain_model(folder, base, quantization_config=settings, device_map="cpu")
+    for layer in model.modules():
+        layer.support_avx512bf16_for_cpu = False
+    assert final_loss(folder) == pytest.approx(own_loss(model, base, rows), abs=1e-4)
+
+
+@pytest.mark.parametrize("family", usually("gemma3", among=VISION_FAMILIES))
+def test_an_export_has_the_trained_tower(run, export, vision, rows, tmp_path, family):
+    folder = run(family=family, **UNFROZEN | evaluating(tmp_path))
+    merged, _ = export(folder, torch_dtype="float32")
+    found = own_loss(plain_model(merged), vision(family), rows)
+    assert found == pytest.approx(final_loss(folder), abs=1e-4)
+
+
+def test_a_continued_adapter_follows_the_switches(run):
+    first = run(name="first", freeze_vision_tower=False)
+    second = run(name="second", model_name_or_path=first)
+    before, after = weights_of(first), weights_of(second)
+    assert before.keys() == after.keys()
+    assert {part_of(n) for n in before if not torch.equal(before[n], after[n])} == {"language"}
+    with pytest.raises(UserError, match=r"`freeze_multi_modal_projector` is false.*create_new"):
+        run(name="third", model_name_or_path=first, **UNFROZEN)
+
+
+def test_without_images_the_tower_is_released(run, caplog):
+    text = {"shown": ()}
+    folder = run(adjust=(watched := Watched()), rows=text, **UNFROZEN)
+    assert "`freeze_vision_tower` has no effect, because the rows have no images" in caplog.text
+    assert {part_of(name) for name in watched.before} == {"language"}
+    assert_same(folder, run(name="usual", rows=text))
+    with pytest.raises(UserError, match="nothing to train, because the rows have no images"):
+        run(name="idle", rows=text, freeze_language_model=True, **UNFROZEN)
+
+
+@pytest.mark.parametrize("stage", usually("rm", "kto", among=["rm", "kto", "orpo", "cpo", "simpo"]))
+def test_a_step_depends_on_the_pixels(run, stage):
+    one, same, other = (
+        curve(run(stage, name, rows={"seed": seed}), "grad_norm")
+        for name, seed in (("one", 0), ("same", 0), ("other", 1))
+    )
+    assert one == same != pytest.approx(other, rel=1e-3)
+
+
+@pytest.mark.parametrize("is_separate", [False, True])
+def test_the_reference_sees_what_the_policy_sees(run, twin, is_separate):
+    keys = UNFROZEN | {"pref_beta": 1.0, "max_steps": 2} | {"ref_model": twin} if is_separate else {}
+    folder = run("dpo", **keys | {"pref_beta": 1.0, "max_steps": 2})
+    assert curve(folder, "rewards/chosen")[0] == pytest.approx(0, abs=1e-3)
+    assert curve(folder)[0] == pytest.approx(math.log(2), abs=1e-3)
+    assert curve(folder)[1] < math.log(2) - 0.05
+
+
+def test_a_row_that_differs_only_in_its_image_has_its_own_reference(run, tmp_path):
+    _, (first, *_) = write_image_rows(tmp_path / "a", "dpo")
+    _, (second, *_) = write_image_rows(tmp_path / "b", "dpo", seed=1)
+    dataset = tiny.write_rows(tmp_path / "both.jsonl", [first, second])
+    folder = run("dpo", dataset=dataset, global_batch_size=2, pref_beta=1.0)
+    assert curve(folder, "rewards/chosen") == pytest.approx([0], abs=1e-4)
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_the_sampler_gets_a_trained_tower(run, tmp_path, tuning):
+    keys = UNFROZEN | {"freeze_language_model": True, "finetuning_type": tuning, "max_steps": 3}
+    folder = run("grpo", reward_funcs=own_code(tmp_path, LENGTH) + ":length", beta=0.1, **keys)
+    assert max(curve(folder, "sampler_gap")) < 1e-4
+    first, *_, last = curve(folder, "kl")
+    assert first == pytest.approx(0, abs=1e-6)
+    assert last > 1e-4
+
+
+def test_a_teacher_that_equals_its_student_has_nothing_to_teach(run, twin):
+    keys = {"teacher_model": twin, "lmbda": 0, "seq_kd": True}
+    assert curve(run("gkd", **keys)) == pytest.approx([0], abs=1e-6)
+
+
+def test_ppo_scores_and_values_the_image(run, reward_model):
+    keys = {"reward_model": reward_model, "critic": "reward_model", "max_steps": 2}
+    folder = run("ppo", **keys)
+    assert curve(folder, "kl")[0] == pytest.approx(0, abs=1e-4)
+    assert max(curve(folder, "sampler_gap")) < 1e-4
+
+
+SEEING = """
+import json
+
+def red(completions, images, prompts, messages, **kwargs):
+    json.dumps([prompts, messages, [each[0]["content"] for each in completions]])
+    assert type(images) is list
+    return [sum(image.getpixel((0, 0))[0] for image in own) for own in images]
+
+def count(completions, **kwargs):
+    return [len(own) for own in kwargs["images"]]
+
+def zoom(episode):
+    json.dumps(episode.messages)
+    from PIL import Image
+    crop = episode.images[0].crop((0, 0, 64, 64)) if episode.images else Image.new("RGB", (64, 64))
+    return {"role": "user", "content": [{"type": "image", "image": crop}]}
+"""
+
+
+def test_reward_functions_get_each_completions_images(run, tmp_path):
+    from PIL import Image
+
+    code = own_code(tmp_path, SEEING)
+    folder = run("grpo", reward_funcs=f"{code}:red,{code}:count", log_completions=True)
+    (logged,) = read_completions(folder)
+    assert sorted(logged["count"]) == [0, 0, 1, 1, 1, 1, 1, 1]
+    for place, red, prompt in zip(logged["row"], logged["red"], logged["prompt"], strict=True):
+        file = tmp_path / "run-rows" / f"{int(place.split()[-1].split(':')[-1]) - 1}.png"
+        assert red == (Image.open(file).getpixel((0, 0))[0] if file.exists() else 0)
+        assert len(str(prompt[0].get("images"))) < 30
+
+
+def test_a_scheduler_may_reply_with_an_image(run, tmp_path):
+    code = own_code(tmp_path, SEEING + LENGTH)
+    keys = {"reward_funcs": f"{code}:count,{code}:length", "multi_turn_scheduler": f"{code}:zoom"}
+    keys |= {"max_turns": 2, "log_completions": True, "beta": 0.1}
+    folder = run("grpo", adjust=first_turn_stops, rows={"shown": ()}, **keys)
+    (logged,) = read_completions(folder)
+    assert logged["count"] == [1] * 8
+    assert curve(folder, "kl") == pytest.approx([0], abs=1e-6)
+
+
+def first_turn_stops(context):
+    """A random model would never end its turn, so its first ends at the first token."""
+    sampler = context.services.policy
+    sample = sampler.sample
+
+    def stopping(requests, version):
+        found = sample(requests, version)
+        for request, each in zip(requests, found, strict=True):
+            each.ids[-1:], each.finish = request.stop_ids[:1], "stop"
+        return found
+
+    sampler.sample = stopping
+    return context
+
+
+def test_what_cannot_see_is_refused_before_weights_load(
+    run, vision, twin, classifier_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("raytune_llm.models.loading.load_base", None)
+    blind = tiny.save_model(
+        tmp_path / "blind",
+        tiny.make_model(vocab_size=320, max_position_embeddings=8192),
+        transformers.AutoTokenizer.from_pretrained(twin),
+    )
+    other = shutil.copytree(twin, tmp_path / "other")
+    config = json.loads((file := other / "preprocessor_config.json").read_text())
+    file.write_text(json.dumps(config | {"image_mean": [0.1] * 3}))
+    server, rewards = "http://127.0.0.1:9", {"reward_funcs": own_code(tmp_path, LENGTH) + ":length"}
+    for stage, keys, cause in [
+        ("grpo", {"reward_model": classifier_folder}, "reward model .* cannot see"),
+        ("dpo", {"ref_model": blind}, "reference .* cannot see"),
+        ("gkd", {"teacher_model": blind}, "teacher .* cannot see"),
+        ("gkd", {"teacher_model": other}, "teacher .* another `image_mean`"),
+        ("grpo", {"reward_model": server}, "reward server"),
+        ("gkd", {"teacher_model_server": server, "gkd_logits_topk": 4}, "teacher server"),
+        ("grpo", rewards | {"vllm_server_base_url": server}, "rollout server"),
+    ]:
+        with pytest.raises(UserError, match=f"The rows have images. .*{cause}"):
+            run(stage, **keys)
+
+
+def test_an_image_late_in_a_stream_is_seen_or_stops_the_run(run, classifier_folder, monkeypatch):
+    monkeypatch.setattr("raytune_llm.training.run.ROWS_PER_TABLE", 2)
+    late = {"rows": {"shown": (3,)}, "streaming": True}
+    streamed, counted = run(**late), run(name="counted", rows=late["rows"])
+    assert curve(streamed) == pytest.approx(curve(counted), abs=1e-5)
+    blind = {"reward_model": classifier_folder}
+    assert Path(run("grpo", "text", **late | blind | {"rows": {"shown": ()}})).exists()
+    with pytest.raises(UserError, match=r"An image has come .* cannot see"):
+        run("grpo", "blind", **late | blind)
