@@ -27,8 +27,10 @@ from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.families import save_family
 from tests.support.hybrids import make_hybrid
+from tests.support.image_runs import write_image_rows
 from tests.support.runs import stored_slot
 from tests.support.stored_formats import save_mxfp4
+from tests.support.vision import save_vision_family
 from tests.support.ways import WAYS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("deepspeed")]
@@ -202,6 +204,23 @@ EXTRAS |= {
     "tower-grpo-3": ("grpo", "zero3", DAMPED),
     "tower-full-1": ("sft", "zero1", FULL | DAMPED),
 }
+# Steps of two rows. One worker has the first step's only image, and the second step has none.
+SEEING = {"qwen": "qwen3_vl", "gemma": "gemma3"}
+UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False, "vit_lr": 3e-4}
+IMAGES = {
+    f"{name}-{way}-{preset[-1]}": (stage, preset, keys | DAMPED)
+    for name, way, stage, presets, keys in [
+        ("qwen", "frozen", "sft", PRESETS[2:4], {}),
+        ("qwen", "lora", "sft", PRESETS[:4], UNFROZEN),
+        ("qwen", "full", "dpo", PRESETS[2:4], UNFROZEN | FULL | RECOMPUTED),
+        ("qwen", "only", "sft", PRESETS[2:4], UNFROZEN | {"freeze_language_model": True}),
+        ("qwen", "grpo", "grpo", PRESETS[3:4], UNFROZEN | {"num_generations": 2}),
+        ("gemma", "frozen", "rm", PRESETS[3:4], FULL),
+        ("gemma", "lora", "sft", PRESETS[2:4], UNFROZEN),
+    ]
+    for preset in presets
+}
+EXTRAS |= IMAGES
 # In bfloat16, on a model whose routers stay in float32. PPO also samples, and swaps in a reference.
 ROUTED = {
     f"routed-{stage}-{tuning}-{preset}": (stage, tuning, preset)
@@ -256,6 +275,8 @@ def keys_of(stage_keys, tmp_path_factory):
             return tiny.save_model(folder, tiny.make_deepseek())
         if name == "tower":
             return str(save_family(folder, "gemma4_e"))
+        if name in SEEING:
+            return str(save_vision_family(folder, SEEING[name]))
         if name == "mxfp4":
             model = tiny.make_model("gpt_oss", intermediate_size=64)
             return str(save_mxfp4(tiny.save_model(folder / "plain", model), folder)[0])
@@ -271,13 +292,24 @@ def keys_of(stage_keys, tmp_path_factory):
         keys |= {"learning_rate": 1e-3, "max_steps": 4, "weight_decay": 0.1, "save_steps": 2}
         return keys if stage == "ppo" else keys | {"eval_dataset": keys["dataset"]}
 
+    @cache
+    def image_rows(stage):
+        folder = tmp_path_factory.mktemp("images")
+        keys = {"dataset": write_image_rows(folder, stage, shown=(0, 4, 5), count=6)[0]}
+        keys |= {"disable_shuffling": True, "global_batch_size": 2}
+        if stage == "grpo":
+            keys |= {"reward_model": [], "reward_funcs": "tests.support.image_runs:checksum"}
+            keys |= {"global_batch_size": 4}
+        return keys
+
     def extra(name):
         stage, preset, keys = EXTRAS[name]
         first = name.partition("-")[0]
-        has_own = first in (*ODD, *HYBRID, "stop", "experts", "tower", "mxfp4")
+        has_own = first in (*ODD, *HYBRID, *SEEING, "stop", "experts", "tower", "mxfp4")
         model = model_folder(first if has_own else "tied")
         own = {"model_name_or_path": model, "deepspeed": preset, "max_tokens_per_pass": 150}
         own |= {"reward_model": model_folder("critic")} if "critic" in keys else {}
+        own |= image_rows(stage) if name in IMAGES else {}
         return stage_keys[stage] | keys | own | {"learning_rate": 1e-3}
 
     def routed(stage, tuning, preset):
@@ -424,7 +456,7 @@ def test_the_micro_batch_size_does_not_matter(case, found, plain_run):
         *("ppo-shared", "heads-shared", "sinks-shared", "rope-shared"),
         *("mica-3", "bone-3", "tokens-3", "nan-zero2_offload", "lisa", "mxfp4-3"),
         *("kda-lora-3", "delta-first-3", "delta-shared"),
-        *("experts-sft-3", "experts-dpo-3", "tower-full-3"),
+        *("experts-sft-3", "experts-dpo-3", "tower-full-3", "qwen-lora-3"),
     ],
     on_one=[
         *("galore", "adamw_8bit", "pissa-3", "vera-3", "upcast-3", "rm-freeze-3", "nan-zero1"),

@@ -1,5 +1,7 @@
 """Rows with images for each stage, and what a model's own forward pass makes of them."""
 
+from pathlib import Path
+
 import peft
 import torch
 import transformers
@@ -26,8 +28,13 @@ def write_image_rows(folder, stage="sft", seed=0, shown=(0, 1, 3), count=4):
     return str(folder / "rows.jsonl"), rows
 
 
+def checksum(completions):
+    """A reward that differs between nearly any two completions."""
+    return [sum(map(ord, each)) % 7 for each in completions]
+
+
 def question_of(row):
-    images = [Image.of(open(file, "rb").read()) for file in row.get("images", ())]  # noqa: PTH123, SIM115
+    images = [Image.of(Path(file).read_bytes()) for file in row.get("images", ())]
     turn = {"role": "user", "content": row.get("instruction") or row["prompt"]}
     return turn | {"images": images} if images else turn
 
@@ -47,7 +54,7 @@ def own_loss(model, base, rows):
     tokenizer, losses = transformers.AutoTokenizer.from_pretrained(base), []
     for row in rows:
         answer = {"role": "assistant", "content": row["output"]}
-        inputs = own_inputs(base, [_in_parts(question_of(row)), _in_parts(answer)])
+        inputs = own_inputs(base, in_parts([question_of(row), answer]))
         ids, text = inputs["input_ids"][0].tolist(), tokenizer.encode(row["output"])
         start = max(at for at in range(len(ids)) if ids[at : at + len(text)] == text)
         stop = start + len(text) + 1
@@ -56,6 +63,11 @@ def own_loss(model, base, rows):
     return float(torch.cat(losses).mean())
 
 
-def _in_parts(turn):
-    is_text = "images" not in turn
-    return turn | {"content": [{"type": "text", "text": turn["content"]}]} if is_text else turn
+def in_parts(messages):
+    """Some templates read only typed parts. `own_inputs` makes those of a turn with images."""
+    return [
+        turn
+        if "images" in turn
+        else turn | {"content": [{"type": "text", "text": turn["content"]}]}
+        for turn in messages
+    ]

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import shutil
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,22 +12,22 @@ import transformers
 
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
+from raytune_llm.models.classes import loader_of
+from raytune_llm.models.find import find_reward_model
+from raytune_llm.rewards.scorer import Chat, load_scorer
 from raytune_llm.worker import train_locally
 from tests.support import tiny
-from tests.support.image_runs import own_loss, plain_model, write_image_rows
-from tests.support.models import Watched
+from tests.support.image_runs import in_parts, own_loss, plain_model, write_image_rows
+from tests.support.models import CPU, Watched
 from tests.support.online import own_code, read_completions
 from tests.support.runs import assert_same, curve, stop_after, weights_of
-from tests.support.vision import VISION_FAMILIES, save_vision_family
+from tests.support.vision import VISION_FAMILIES, image_of, own_inputs, save_vision_family
 
 UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 FULL = {"finetuning_type": "full"}
 # Where each family has its projector. All else outside the language model is its tower.
 PROJECTORS = ("merger", "multi_modal_projector", "embed_vision", "connector")
-LENGTH = """
-def length(completions):
-    return [sum(map(ord, each)) % 7 for each in completions]
-"""
+CHECKSUM = "tests.support.image_runs:checksum"
 
 
 def usually(*names, among):
@@ -130,7 +130,10 @@ def test_an_unfrozen_tower_is_trained_and_saved_for_plain_libraries(
     ],
 )
 def test_only_what_is_not_frozen_moves(run, vision, rows, tmp_path, keys, moved):
-    folder, base = run(adjust=(watched := Watched()), **keys | evaluating(tmp_path)), vision("qwen3_vl")
+    folder, base = (
+        run(adjust=(watched := Watched()), **keys | evaluating(tmp_path)),
+        vision("qwen3_vl"),
+    )
     assert set(largest_moves(watched)) == moved
     saved = own_loss(plain_model(folder, base), base, rows)
     assert final_loss(folder) == pytest.approx(saved, abs=1e-4)
@@ -204,7 +207,7 @@ def test_a_step_depends_on_the_pixels(run, stage):
 
 @pytest.mark.parametrize("is_separate", [False, True])
 def test_the_reference_sees_what_the_policy_sees(run, twin, is_separate):
-    keys = UNFROZEN | {"pref_beta": 1.0, "max_steps": 2} | {"ref_model": twin} if is_separate else {}
+    keys = UNFROZEN | ({"ref_model": twin} if is_separate else {})
     folder = run("dpo", **keys | {"pref_beta": 1.0, "max_steps": 2})
     assert curve(folder, "rewards/chosen")[0] == pytest.approx(0, abs=1e-3)
     assert curve(folder)[0] == pytest.approx(math.log(2), abs=1e-3)
@@ -220,9 +223,9 @@ def test_a_row_that_differs_only_in_its_image_has_its_own_reference(run, tmp_pat
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])
-def test_the_sampler_gets_a_trained_tower(run, tmp_path, tuning):
+def test_the_sampler_gets_a_trained_tower(run, tuning):
     keys = UNFROZEN | {"freeze_language_model": True, "finetuning_type": tuning, "max_steps": 3}
-    folder = run("grpo", reward_funcs=own_code(tmp_path, LENGTH) + ":length", beta=0.1, **keys)
+    folder = run("grpo", reward_funcs=CHECKSUM, beta=0.1, **keys)
     assert max(curve(folder, "sampler_gap")) < 1e-4
     first, *_, last = curve(folder, "kl")
     assert first == pytest.approx(0, abs=1e-6)
@@ -274,8 +277,8 @@ def test_reward_functions_get_each_completions_images(run, tmp_path):
 
 
 def test_a_scheduler_may_reply_with_an_image(run, tmp_path):
-    code = own_code(tmp_path, SEEING + LENGTH)
-    keys = {"reward_funcs": f"{code}:count,{code}:length", "multi_turn_scheduler": f"{code}:zoom"}
+    code = own_code(tmp_path, SEEING)
+    keys = {"reward_funcs": f"{code}:count,{CHECKSUM}", "multi_turn_scheduler": f"{code}:zoom"}
     keys |= {"max_turns": 2, "log_completions": True, "beta": 0.1}
     folder = run("grpo", adjust=first_turn_stops, rows={"shown": ()}, **keys)
     (logged,) = read_completions(folder)
@@ -310,7 +313,7 @@ def test_what_cannot_see_is_refused_before_weights_load(
     other = shutil.copytree(twin, tmp_path / "other")
     config = json.loads((file := other / "preprocessor_config.json").read_text())
     file.write_text(json.dumps(config | {"image_mean": [0.1] * 3}))
-    server, rewards = "http://127.0.0.1:9", {"reward_funcs": own_code(tmp_path, LENGTH) + ":length"}
+    server, rewards = "http://127.0.0.1:9", {"reward_funcs": CHECKSUM}
     for stage, keys, cause in [
         ("grpo", {"reward_model": classifier_folder}, "reward model .* cannot see"),
         ("dpo", {"ref_model": blind}, "reference .* cannot see"),
@@ -330,6 +333,57 @@ def test_an_image_late_in_a_stream_is_seen_or_stops_the_run(run, classifier_fold
     streamed, counted = run(**late), run(name="counted", rows=late["rows"])
     assert curve(streamed) == pytest.approx(curve(counted), abs=1e-5)
     blind = {"reward_model": classifier_folder}
-    assert Path(run("grpo", "text", **late | blind | {"rows": {"shown": ()}})).exists()
+    assert curve(run("grpo", "text", **late | blind | {"rows": {"shown": ()}}), "reward")
     with pytest.raises(UserError, match=r"An image has come .* cannot see"):
         run("grpo", "blind", **late | blind)
+
+
+def chats_about(*seeds):
+    answer = {"role": "assistant", "content": "A lamp."}
+    asked = ({"role": "user", "content": "<image>What?", "images": [image_of(s)]} for s in seeds)
+    return [Chat([question, answer]) for question in asked]
+
+
+def seeing_scorer(folder):
+    return load_scorer(replace(find_reward_model(tiny.named(folder)), uses_towers=True), CPU)
+
+
+@pytest.mark.parametrize("family", usually("qwen3_vl", among=VISION_FAMILIES))
+def test_a_saved_reward_model_scores_images_as_its_own_forward_does(run, vision, family):
+    folder = run("rm", family=family, **FULL)
+    scorer, chats = seeing_scorer(folder), chats_about(0, 1)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = loader_of(config, is_classifier=True).from_pretrained(folder).eval()
+    with torch.no_grad():
+        own = [
+            model(**own_inputs(vision(family), in_parts(c.messages))).logits.item() for c in chats
+        ]
+    assert [each.value for each in scorer.score(chats)] == pytest.approx(own, abs=1e-4)
+    assert abs(own[0] - own[1]) > 1e-3
+
+
+def test_a_reward_model_never_reads_half_an_image_or_ignores_one(reward_model, vision):
+    scorer, chats = seeing_scorer(reward_model), chats_about(0, 1)
+    ids = own_inputs(vision("qwen3_vl"), chats[0].messages)["input_ids"][0].tolist()
+    from_image = len(ids) - ids.index(max(ids, key=ids.count))
+    whole, halved = (scorer.score(chats, limit) for limit in (from_image, from_image - 1))
+    assert whole[0].value != pytest.approx(whole[1].value, abs=1e-4)
+    assert halved[0].value == pytest.approx(halved[1].value) and halved[0].truncated
+    with pytest.raises(UserError, match="cannot see images"):
+        load_scorer(find_reward_model(tiny.named(reward_model)), CPU).score(chats)
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_a_classifier_from_elsewhere_sees_images(vision, tmp_path, labels):
+    base = vision("gemma3")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        base, num_labels=labels, dtype=torch.float32
+    ).eval()
+    model.save_pretrained(shutil.copytree(base, tmp_path / "classifier"))
+    chats = chats_about(0, 1)
+    with torch.no_grad():
+        logits = torch.cat([model(**own_inputs(base, in_parts(c.messages))).logits for c in chats])
+    own = logits[:, -1] - logits[:, 0] * (labels - 1)
+    found = [each.value for each in seeing_scorer(tmp_path / "classifier").score(chats)]
+    assert found == pytest.approx(own.tolist(), abs=1e-4)
+    assert abs(own[0] - own[1]) > 1e-3
