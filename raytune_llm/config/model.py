@@ -48,7 +48,7 @@ TUNER_KEYS: dict[TunerName, set[str]] = {
 
 
 class VisionPart(Enum):
-    """What an image goes through before the language model. Each value is the key that freezes it."""
+    """What an image passes before the language model. Each value is the key that freezes it."""
 
     TOWER = "freeze_vision_tower"
     PROJECTOR = "freeze_multi_modal_projector"
