@@ -21,7 +21,7 @@ from raytune_llm.models.base import DIRECT, WeightAccess
 from raytune_llm.models.expert_lora import fuse_expert_lora, is_expert_lora, keep_beside
 from raytune_llm.models.kernels import linear, thin_linear
 from raytune_llm.models.lineage import Adapter
-from raytune_llm.models.parts import decoder_of
+from raytune_llm.models.parts import decoder_path, is_within, tower_paths
 
 
 def fuse_lora(network: Any, access: WeightAccess = DIRECT) -> None:
@@ -148,8 +148,10 @@ def only_adds(later: Adapter | TuningSettings) -> bool:
 
 @torch.no_grad()
 def unload_without_rounding(network: Network) -> Any:
-    """As `merge_and_unload`, but the decoder's 16-bit linear maps keep their LoRA's factors."""
-    for layer in decoder_of(unwrap(network)).modules():
+    """As `merge_and_unload`, but 16-bit linear maps below the head keep their LoRA's factors."""
+    model = unwrap(network)
+    below_head = [decoder_path(model), *tower_paths(model)]
+    for layer in (each for name, each in model.named_modules() if is_within(name, below_head)):
         if is_expert_lora(layer) and layer.get_param().dtype != torch.float32:
             keep_beside(layer)
             layer.lora_B["default"].weight.zero_()
