@@ -22,11 +22,13 @@ from raytune_llm.data.scan import BRACKETS, COLOUR, DataScan, TableSink, show_ex
 from raytune_llm.data.tables import encode_here, example_at
 from raytune_llm.errors import UserError
 from raytune_llm.memory.worker import WorkerEstimate
+from raytune_llm.models.loading import tuned_meta_model
 from raytune_llm.models.summary import summarize
 from raytune_llm.placement.report import cpu_device, find_target, report_on_cpus, report_on_gpus
 from raytune_llm.placement.runs import DoesNotFit, can_quantize, place_run
 from raytune_llm.storage.location import Location
 from raytune_llm.training.dry_run import dry_run
+from raytune_llm.training.images import settle_images
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.plan import Plan, longest_group, make_plan
 from raytune_llm.training.preflight import preflight
@@ -46,10 +48,12 @@ def check_data(
     job = _as_resumed(prepare_job(config))
     config = job.config
     network = dry_run(job)
-    tuned = summarize(network, job.model, config.tuning, job.labels)
     scan = DataScan(config, job.sources)
     with _dumped(dump, scan) as sink:
         scan.take(job.encoder, encode_here, sink)
+    if (job := settle_images(job, scan.counts)).model.uses_towers:
+        network = tuned_meta_model(job.model, config.tuning, job.labels)
+    tuned = summarize(network, job.model, config.tuning, job.labels)
     placed = refusal = None
     try:
         if target.capacity:

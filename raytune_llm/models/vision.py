@@ -163,7 +163,12 @@ class VisionTower:
     @cached_property
     def _identity(self) -> object:
         """Equal for towers that give the same features. A name alone may be reused."""
-        sums = [weight.detach().sum(dtype=torch.float64).item() for weight in self._weights()]
+        # An earlier adapter of a chain may be held in buffers.
+        buffers = (
+            each for name, each in self._model.named_buffers() if is_within(name, self._paths)
+        )
+        tensors = (*self._weights(), *buffers)
+        sums = [each.detach().sum(dtype=torch.float64).item() for each in tensors]
         return self._processor, self._model.dtype, hash(tuple(sums))
 
     def _weights(self) -> Iterator[Tensor]:

@@ -13,10 +13,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from raytune_llm.config.rewards import SCHEDULER, RewardSettings
+from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.groups import Example
 from raytune_llm.rewards.builtin import BuiltIn
 from raytune_llm.rewards.calls import CallFailure, Loadable, RewardCall, RewardResult
-from raytune_llm.rewards.pictures import images_of, text_only
+from raytune_llm.rewards.pictures import text_only
 from raytune_llm.rewards.pool import FunctionPool, FunctionRunner
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten
 from raytune_llm.user_code import UserFunction

@@ -10,10 +10,6 @@ from raytune_llm.data.groups import Message
 from raytune_llm.data.images.image import Image
 
 
-def images_of(messages: Sequence[Message]) -> list[Image]:
-    return [image for message in messages for image in message.get("images", ())]
-
-
 def text_only(messages: Sequence[Message]) -> list[Message]:
     """Each image leaves its mark in the content."""
     return [{key: value for key, value in each.items() if key != "images"} for each in messages]

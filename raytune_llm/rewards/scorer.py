@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from raytune_llm.data.chat.capabilities import fit_order
+from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.load import load_template, load_unchanged
 from raytune_llm.data.chat.probe import asks_again, closes_otherwise
 from raytune_llm.data.chat.turns import TurnEncoder
@@ -29,7 +30,6 @@ from raytune_llm.models.model import RewardModel
 from raytune_llm.models.origin import ORIGIN_FILE, read_versioned
 from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.source import ModelSource
-from raytune_llm.rewards.pictures import images_of
 
 log = logging.getLogger(__name__)
 
@@ -196,7 +196,7 @@ class ClassifierScorer:
             text = item
         elif self._template:
             try:
-                ids = self._template.encode(self._template.render(*item))
+                ids = self._template.conversation_ids(*item)
             except BadRow as error:
                 raise _template_error(item, error.detail) from None
             return _end_of(ids, limit) if limit else ids

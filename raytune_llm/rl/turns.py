@@ -6,6 +6,7 @@ from functools import cached_property
 
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.rewards import SCHEDULER
+from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.turns import ids_between_turns
@@ -14,7 +15,7 @@ from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.rewards.calls import CallFailure, Episode, TurnCall
-from raytune_llm.rewards.pictures import images_of, text_only
+from raytune_llm.rewards.pictures import text_only
 from raytune_llm.rewards.pool import FunctionRunner
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 

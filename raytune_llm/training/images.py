@@ -81,6 +81,7 @@ def _with_towers(job: Job) -> Job:
 def _require_sight(job: Job) -> None:
     own = _processor_of("model", job.model)
     _refuse_servers(job)
+    own.load()
     for model in job.reward_models:
         _processor_of("reward model", model).load()
         if model.stage != "rm":

@@ -226,7 +226,7 @@ REFUSED = {
         cached_dataset=x>tokenized_path cached_val_dataset=x>eval_dataset
         ignore_pad_token_for_loss=false>never push_to_hub=true>export task=mmlu>eval
         tuner_type=reft>ReFT reft_rank=4>ia3 tuner_type=adapter>lora
-        tuner_type=lora_llm>multimodal freeze_vit=false>text
+        tuner_type=lora_llm>freeze_vision_tower train_mm_proj_only=true>freeze_language_model
         image_do_pan_and_scan=true>crops
         task_type=seq_cls>rm num_labels=2>rm fsdp=full_shard>zero3
         ray_init_kwargs.address=auto>RAY_ADDRESS dataset_dir=REMOTE:a/b>Download
@@ -239,7 +239,7 @@ REFUSED = {
 ALREADY_SO = {
     "train": """
         use_hf=true split_special_tokens=false ignore_pad_token_for_loss=true push_to_hub=false
-        freeze_vision_tower=true quantization_method=bnb task_type=causal_lm
+        train_mm_proj_only=false quantization_method=bnb task_type=causal_lm
     """,
     "train rlhf_type=rm": "task_type=seq_cls num_labels=1",
     PPO: "num_mini_batches=1 do_sample=true loss_scale=last_round",

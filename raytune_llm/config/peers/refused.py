@@ -30,15 +30,13 @@ _GALORE = "GaLore has one form here: the standard projection of every layer's ma
 _MULTIMODAL = [
     Refusal(
         "video_max_pixels video_min_pixels video_resolution video_fps "
-        "video_maxlen use_audio_in_video audio_sampling_rate visual_inputs train_mm_proj_only "
-        "freeze_language_model freeze_llm norm_bbox vit_lr aligner_lr "
-        "vit_gradient_checkpointing vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb",
+        "video_maxlen use_audio_in_video audio_sampling_rate visual_inputs "
+        "norm_bbox vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb",
         TEXT_ONLY,
     ),
     Refusal(
-        "freeze_vision_tower freeze_multi_modal_projector freeze_vit freeze_aligner",
-        TEXT_ONLY,
-        (True,),
+        "train_mm_proj_only",
+        "Set `freeze_language_model: true` and `freeze_multi_modal_projector: false`.",
     ),
 ]
 _MODEL = [
@@ -163,7 +161,7 @@ REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN + _V1
 
 REFUSED_TUNERS = {
     "reft": _REFT,
-    "lora_llm": "It is for multimodal models. For a text model, use lora.",
+    "lora_llm": "Use lora with `freeze_vision_tower: false`, which adapts the tower too.",
     "adapter": "Bottleneck adapters are not implemented. The nearest is lora.",
 }
 
