@@ -8,7 +8,7 @@ import transformers
 
 from raytune_llm.data.images.image import Image
 from tests.support import tiny
-from tests.support.vision import SIZES, own_inputs, picture
+from tests.support.vision import SIZES, own_inputs, own_processor, picture
 
 _ROWS = {"kto": tiny.labelled_rows} | dict.fromkeys(
     ("rm", "dpo", "orpo", "cpo", "simpo"), tiny.pair_rows
@@ -50,16 +50,22 @@ def plain_model(folder, base=None, **options):
 
 @torch.no_grad()
 def own_loss(model, base, rows):
-    """The mean cross-entropy of the answers and their stop token, from the base's own processor."""
-    tokenizer, losses = transformers.AutoTokenizer.from_pretrained(base), []
+    """The mean cross-entropy of the answers and their stop token, without a thought."""
+    tokenizer, losses = own_processor(base).tokenizer, []
     for row in rows:
-        answer = {"role": "assistant", "content": row["output"]}
-        inputs = own_inputs(base, in_parts([question_of(row), answer]))
-        ids, text = inputs["input_ids"][0].tolist(), tokenizer.encode(row["output"])
-        start = max(at for at in range(len(ids)) if ids[at : at + len(text)] == text)
-        stop = start + len(text) + 1
-        log_probs = model(**inputs).logits[0, start - 1 : stop - 1].float().log_softmax(-1)
-        losses.append(-log_probs[range(stop - start), ids[start:stop]])
+        turns = in_parts([question_of(row), {"role": "assistant", "content": row["output"]}])
+        whole, text = (
+            own_inputs(base, turns)["input_ids"][0].tolist(),
+            tokenizer.encode(row["output"]),
+        )
+        start = max(at for at in range(len(whole)) if whole[at : at + len(text)] == text)
+        answer = torch.tensor([whole[start : start + len(text) + 1]])
+        inputs = dict(own_inputs(base, turns[:1], enable_thinking=False))
+        added = {"input_ids": answer, "attention_mask": torch.ones_like(answer)}
+        added |= {key: torch.zeros_like(answer) for key in inputs if key.endswith("token_type_ids")}
+        inputs |= {key: torch.cat([inputs[key], more], 1) for key, more in added.items()}
+        logits = model(**inputs).logits[0, -len(text) - 2 : -1]
+        losses.append(torch.nn.functional.cross_entropy(logits, answer[0], reduction="none"))
     return float(torch.cat(losses).mean())
 
 

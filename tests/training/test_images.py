@@ -65,6 +65,8 @@ def run(vision, tmp_path):
         usual |= {"learning_rate": 1e-2, "output_dir": tmp_path / name}
         if stage in ("ppo", "grpo", "gkd"):
             usual["max_completion_length"] = 4
+        if family == "qwen3_5":
+            usual["enable_thinking"] = False
         if stage == "grpo":
             usual |= {"num_generations": 2, "global_batch_size": 8}
         train_locally(load_train_config(usual, keys), adjust)
