@@ -2,7 +2,8 @@
 
 Processes take seconds to import, so they start before the data is read. They load no weights until
 the driver publishes, on the event queue, that the data is valid. On GPUs the data comes first,
-since the placement depends on the length of its rows.
+since the placement depends on the length of its rows. So it does for a model that takes images,
+since the rows decide whether each process keeps the vision tower.
 
     driver    deploy | start workers | read the data | wait for the replicas | monitor, restart
     replicas         | import .......................| load                  |
@@ -62,9 +63,12 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
 
         data = None
         if uses_gpus(config, capacity):
-            place = cache(partial(_place_on_gpus, job, capacity))
+            place = cache(lambda longest: _place_on_gpus(run.job, capacity, longest))
             data = read_data(lambda longest: place(longest)[1].workers)
             job, placement = place(data.plan.longest_group)
+        elif job.model.tokenizer.processor:
+            data = read_data(placement.workers)
+            job = run.job
         log.info("Running %s with %s.", config.stage, placement.describe())
         if placement.workers > 1 and (key := config.needs_whole_state):
             log.info("With `%s`, each worker keeps the optimiser's whole state (ZeRO-0).", key)

@@ -68,12 +68,13 @@ def sweep_on_ray(sweep: Sweep, lock_token: str) -> dict[str, Any]:
     with ExitStack() as stack:
         stack.enter_context(user_errors_unwrapped())
         stack.enter_context(connected(dashboard=False))
-        job, metric = replace(sweep.job, config=sweep.base_config()), sweep.state.metric
+        config, metric = sweep.base_config(), sweep.state.metric
         capacity = find_capacity()
-        placement = place_without_memory(job.config, capacity)
+        placement = place_without_memory(config, capacity)
         planner = TrialPlanner(sweep, placement, capacity, lock_token)
-        wait_until_free([{"CPU": 1}], job.config.cluster.resource_timeout)  # for Ray Data
-        plan = planner.encode_data()
+        wait_until_free([{"CPU": 1}], config.cluster.resource_timeout)  # for Ray Data
+        job, plan = planner.encode_data()
+        job = replace(job, config=config)
         if uses_gpus(job.config, capacity):
             placement = planner.placement = _place_on_gpus(sweep, job, capacity, plan.longest_group)
         max_concurrent = planner.max_concurrent = _max_concurrent_trials(sweep, placement, capacity)
@@ -315,8 +316,11 @@ class TrialPlanner:
         self._encoded: dict[str, EncodedRows] = {}
         self.deployments: tuple[str, Any] | None = None
 
-    def encode_data(self) -> Plan:
-        """Encodes the base config's data on Ray Data, before any trial holds a resource."""
+    def encode_data(self) -> tuple[Job, Plan]:
+        """Encodes the base config's data on Ray Data, before any trial holds a resource.
+
+        The job's models keep their vision towers if those rows need them.
+        """
         sweep, config = self._sweep, self._sweep.job.config
         # A Run looks in its folder for a run to resume, so give it an unused one. It writes none.
         unused = replace(config.run, output_dir=(sweep.folder / ".planning").name)
@@ -326,7 +330,7 @@ class TrialPlanner:
         plan = run.plan(rows.encode, rows.keep, self.placement.workers)
         if sweep.chose_held_out and plan.held_out_rows > MAX_HELD_OUT:
             sweep.keys["val_size"] = MAX_HELD_OUT
-        return plan
+        return run.job, plan
 
     def put_spec(self, trial: Trial) -> "ray.ObjectRef[TrialSpec]":
         """Puts the spec in the object store, since Tune copies and logs each trial's config."""

@@ -85,6 +85,8 @@ def _uncounted_part(worker: WorkerEstimate) -> str | None:
         return "this model's attention"
     if isinstance(config, PpoConfig) and config.ppo.critic == "reward_model":
         return "the training of a separate critic"
+    if worker.shape.vision and any(layer.trained for layer in worker.shape.vision.layers):
+        return "the training of a vision tower closely"
     return None
 
 

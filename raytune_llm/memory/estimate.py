@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.memory.need import PROCESS, USEFUL_TOKENS, Need
 from raytune_llm.memory.shape import LayerShape, ModelShape
@@ -9,6 +10,7 @@ from raytune_llm.models.base import load_meta_model
 from raytune_llm.models.budgets import KEYS_WITH_KEPT_SCORES, logit_rows, micro_batch_tokens
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.stored_formats import stored_settings
+from raytune_llm.models.tuners import apply_freezing
 
 USABLE = 0.9  # of a device's memory; the rest goes to the process itself, and to fragmentation
 
@@ -31,7 +33,9 @@ class Device(NamedTuple):
 _BYTES_PER_QUANTIZED = {4: 0.53, 8: 1.0}  # with the scales
 _SCAN_CHUNK = {False: 32, True: 64}  # by `is_gpu`: a scan keeps its state after so many tokens
 BYTES_PER_LOGIT = {"training": 12, "scoring": 6, "sampling": 16}  # with its copies in fp32
+_MOST_IMAGE_TOKENS = 16_384  # of one image, with Qwen's processors
 _USEFUL_SEQUENCES = 8  # a sampler whose state pool holds fewer hardly batches
+_IN_FULL = TuningSettings(finetuning_type="full")
 _UNUSED_BY_VLLM = 0.1  # of its share
 
 
@@ -82,7 +86,9 @@ class ModelSize(NamedTuple):
 
     @classmethod
     def of(cls, source: ModelSource) -> "ModelSize":
-        shape = ModelShape.of(load_meta_model(source, source.labels))
+        model = load_meta_model(source, source.labels)
+        # As a critic is tuned in full: with its vision tower frozen.
+        shape = ModelShape.of(apply_freezing(model, source, _IN_FULL), source)
         return cls(shape, quantized_of(source), bool(source.labels))
 
     def need(self, device: Device, row: int, sampling: Sampling | None = None) -> Need:
@@ -95,7 +101,8 @@ class ModelSize(NamedTuple):
         if not sampling:
             logits = logit_rows(shape.vocabulary, is_gpu) * shape.vocabulary
             logits *= BYTES_PER_LOGIT["scoring"] * (not self.is_classifier)
-            return need._replace(work=max(micro_batch_tokens(is_gpu), row) * per_token + logits)
+            work = max(micro_batch_tokens(is_gpu), row) * per_token + logits
+            return need._replace(work=max(work, tower_work(shape, device, row)))
 
         settings, longest, sequences, tokens = sampling
         if not (is_gpu or self.quantized) and device.dtype == "bfloat16":  # a packed copy
@@ -113,12 +120,20 @@ class ModelSize(NamedTuple):
             weights += max(_UNUSED_BY_VLLM * weights, PROCESS)
         return need._replace(
             weights=weights,
-            work=settings.chunk(is_gpu) * per_token + logits,
+            work=max(settings.chunk(is_gpu) * per_token + logits, tower_work(shape, device, row)),
             cache=cache_bytes(shape, device, least, running),
             full_cache=cache_bytes(
                 shape, device, given or max(least, tokens), max(running, sequences)
             ),
         )
+
+
+def tower_work(shape: ModelShape, device: Device, row: int) -> float:
+    """The bytes of a vision tower's widest layer. It runs on one image, which may fill a `row`."""
+    if not (vision := shape.vision):
+        return 0
+    widest = max((layer_bytes(layer, device, row) for layer in vision.layers), default=0)
+    return min(row, _MOST_IMAGE_TOKENS) * vision.patches * widest
 
 
 def layer_bytes(layer: LayerShape, device: Device, row: int, fused_lora: bool = False) -> float:

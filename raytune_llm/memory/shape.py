@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
+from raytune_llm.config.model import VisionPart
 from raytune_llm.models.adapters import Network, unwrap
 from raytune_llm.models.indexer import is_indexer
 from raytune_llm.models.parts import (
@@ -20,12 +21,15 @@ from raytune_llm.models.parts import (
     tower_paths,
 )
 from raytune_llm.models.recurrent import is_mixer
+from raytune_llm.models.source import ModelSource
 from raytune_llm.models.targets import is_experts
+from raytune_llm.models.towers import VisionParts, unused_towers
 
 _Linear = nn.Linear | transformers.Conv1D
 _ADAPTER = "default"  # PEFT keeps what it adds under the adapter's name
 _ATTENTION = re.compile("Attention|MLA$")  # in a class's name
 _ACTIVE_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_top_k", "moe_topk", "moe_k")
+_MERGED_SIDES = ("spatial_merge_size", "scale_factor", "pooling_kernel_size")
 _STATE_SIZES = ("head_k_dim", "ssm_state_size", "head_dim")
 
 
@@ -58,8 +62,35 @@ class LayerShape:
 
 
 @dataclass(frozen=True)
+class VisionShape:
+    """Of a vision tower that a run keeps. Its widths are those of one patch."""
+
+    layers: tuple[LayerShape, ...]
+    hidden: int
+    patches: float  # for each of an image's tokens
+    is_trained: bool  # the tower or its projector, so the gradient passes the whole decoder
+
+    @classmethod
+    def of(cls, model: Any) -> "VisionShape":
+        parts, config = VisionParts.of(model), getattr(model.config, "vision_config", None)
+        stacks = [
+            each
+            for name, each in model.named_modules()
+            if isinstance(each, nn.ModuleList) and parts.part_of(name) is VisionPart.TOWER
+        ]
+        layers = max(stacks, key=lambda each: _count(each.parameters()), default=nn.ModuleList())
+        hidden = _first(config, "embed_dim", "hidden_size")
+        return cls(
+            tuple(_layer_shape(layer, config, hidden) for layer in layers if hidden),
+            hidden,
+            _patches_per_token(model.config, config),
+            any(w.requires_grad and parts.part_of(name) for name, w in model.named_parameters()),
+        )
+
+
+@dataclass(frozen=True)
 class ModelShape:
-    """Of the language model, with its tuner. Towers stay off the device, and are not counted."""
+    """Of a model with its tuner. Unused towers stay off the device, and are not counted."""
 
     layers: tuple[LayerShape, ...]
     weights: int
@@ -69,11 +100,14 @@ class ModelShape:
     hidden: int
     vocabulary: int
     has_own_attention: bool = False  # neither SDPA nor replaceable, so it may keep all scores
+    vision: VisionShape | None = None
 
     @classmethod
-    def of(cls, network: Network) -> "ModelShape":
+    def of(cls, network: Network, source: ModelSource | None = None) -> "ModelShape":
+        """Without a `source` that keeps them, no tower is counted."""
         model = unwrap(network)
-        config, towers = model.config.get_text_config(), tower_paths(model)
+        config = model.config.get_text_config()
+        towers = unused_towers(model, source) if source else tower_paths(model)
         weights = [w for name, w in model.named_parameters() if not is_within(name, towers)]
         embeddings = model.get_input_embeddings()
         vocabulary, width = embeddings.weight.shape
@@ -91,6 +125,7 @@ class ModelShape:
             hidden=hidden,
             vocabulary=vocabulary,
             has_own_attention=not (model.is_backend_compatible() or attention_of(model) == "sdpa"),
+            vision=VisionShape.of(model) if towers != tower_paths(model) else None,
         )
 
     def total(self, field: str) -> int:
@@ -121,6 +156,13 @@ def _first(holder: Any, *names: str) -> int:
     """The first of these sizes that a module or a config has, or else 0."""
     found = (getattr(holder, name, None) for name in names)
     return next((size for size in found if isinstance(size, int) and size), 0)
+
+
+def _patches_per_token(whole: Any, vision: Any) -> float:
+    """Most projectors merge a square of patches. Gemma 3's pools to a fixed number of tokens."""
+    if tokens := _first(whole, "mm_tokens_per_image"):
+        return (_first(vision, "image_size") // (_first(vision, "patch_size") or 1)) ** 2 / tokens
+    return (_first(whole, *_MERGED_SIDES) or _first(vision, *_MERGED_SIDES) or 2) ** 2
 
 
 def _layer_shape(layer: nn.Module, config: Any, hidden: int) -> LayerShape:

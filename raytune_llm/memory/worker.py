@@ -18,6 +18,7 @@ from raytune_llm.memory.estimate import (
     Sampling,
     layer_bytes,
     quantized_of,
+    tower_work,
     weight_bytes,
 )
 from raytune_llm.memory.need import Need
@@ -85,7 +86,7 @@ class WorkerEstimate:
     ) -> "WorkerEstimate":
         """`network` is the tuned meta model. `longest` group and `step` are in tokens."""
         (model,) = models["policy"]
-        shape, load = ModelShape.of(network), Workload(longest, step // device.workers)
+        shape, load = ModelShape.of(network, model), Workload(longest, step // device.workers)
         others = {
             role: [ModelSize.of(source) for source in models[role] if source is not model]
             for role in (*config.roles, "critic")
@@ -272,7 +273,8 @@ class WorkerEstimate:
         shape, device = self.shape, self.device
         # The backward pass ends at the first layer that is trained.
         first = next((n for n, layer in enumerate(shape.layers) if layer.trained), 0)
-        reached = shape.layers[0 if shape.trains_embeddings else first :]
+        trains_input = shape.trains_embeddings or (shape.vision and shape.vision.is_trained)
+        reached = shape.layers[0 if trains_input else first :]
         row = self.load.longest_group
         sizes = [layer_bytes(layer, device, row, self._has_fused_lora) for layer in reached]
         inputs = len(reached) * shape.hidden * device.itemsize
@@ -280,7 +282,20 @@ class WorkerEstimate:
         rows = min(logit_rows(shape.vocabulary, device.is_gpu), self.tokens)
         logits = rows * shape.vocabulary * BYTES_PER_LOGIT["training"] * (self.config.stage != "rm")
         states = self.tokens * (kept + max(sizes, default=0))
+        # The tower runs before the decoder, and its backward pass after the decoder's.
+        states = self._kept_by_tower() + max(states, tower_work(shape, device, row))
         return logits + (states if device.is_gpu else _CPU_SLACK * states + _CPU_BUFFERS)
+
+    def _kept_by_tower(self) -> float:
+        """For the backward pass, if every token of a micro-batch is an image's."""
+        vision, device = self.shape.vision, self.device
+        if not (vision and any(layer.trained for layer in vision.layers)):
+            return 0
+        inputs = len(vision.layers) * vision.hidden * device.itemsize
+        whole = sum(layer_bytes(layer, device, self.load.longest_group) for layer in vision.layers)
+        # Every worker of a sequence-parallel group runs the tower on all of the images.
+        tokens = self.tokens * self.config.cluster.sequence_parallel_size
+        return tokens * vision.patches * (inputs if self.uses_checkpointing else whole)
 
 
 def _stays_on_device(zero: dict[str, dict[str, str]], key: str) -> bool:

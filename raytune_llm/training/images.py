@@ -33,6 +33,8 @@ def settle_images(job: Job, counts: Mapping[str, RowCounts]) -> Job:
     has_images = any(each.images for each in counts.values())
     if not (has_images or (job.has_uncounted_rows and job.config.row_kind != "text")):
         return _without_towers(job, "the rows have no images")
+    if not (has_images or job.model.tokenizer.processor):  # it encodes no row that has one
+        return _without_towers(job, "the model takes no images")
     try:
         _require_sight(job)
     except UserError as error:

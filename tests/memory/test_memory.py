@@ -1,5 +1,7 @@
 """The memory estimate's counts and advice. benchmarks/memory.py compares it with real runs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -17,10 +19,12 @@ from raytune_llm.models.hardware import Hardware, cast
 from raytune_llm.models.loading import load_trainable, tuned_meta_model
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.models.parts import decoder_of
+from raytune_llm.models.vision import tower_of
 from raytune_llm.placement.runs import DoesNotFit
 from tests.support import tiny
 from tests.support.families import FAMILIES
 from tests.support.sizes import config_only
+from tests.support.vision import save_vision_family
 
 BFLOAT16, ON_CPU = Hardware.detect("bfloat16", gpu=False), Device(False, "bfloat16", 1, None)
 LLAMA_8B = {
@@ -85,6 +89,29 @@ def test_the_activations_are_near_what_autograd_keeps(family, name, tuner):
         layer_bytes(layer, ON_CPU, 256, tuner == "lora") for layer in shape.layers
     )
     assert estimated == pytest.approx(sum(kept.values()), rel=0.3)
+
+
+@pytest.mark.parametrize("name", ["gemma3", pytest.param("qwen3_vl", marks=pytest.mark.exhaustive)])
+def test_a_kept_vision_tower_is_counted(tmp_path, name):
+    source = replace(find_model(tiny.named(save_vision_family(tmp_path, name))), uses_towers=True)
+    tuning = TuningSettings(finetuning_type="full", freeze_vision_tower=False)
+    shape = ModelShape.of(tuned_meta_model(source, tuning, None), source)
+    model, kept = cast(load_trainable(source, tuning, BFLOAT16), BFLOAT16), {}
+    assert weight_bytes(shape, None, ON_CPU) == sum(each.nbytes for each in model.parameters())
+    assert shape.trained == model.num_parameters(only_trainable=True)
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        features = tower_of(model).dummy_call().features
+    for weight in model.parameters():
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+    patches = features.is_feature.sum() * shape.vision.patches
+    estimated = patches * sum(layer_bytes(each, ON_CPU, patches) for each in shape.vision.layers)
+    print(estimated, sum(kept.values()))
+    assert 0.5 < estimated / sum(kept.values()) < 2
 
 
 @pytest.fixture
