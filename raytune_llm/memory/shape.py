@@ -67,6 +67,7 @@ class VisionShape:
 
     layers: tuple[LayerShape, ...]
     hidden: int
+    pixels: int  # the values in a patch, which a trained tower keeps as its input
     patches: float  # for each of an image's tokens
     is_trained: bool  # the tower or its projector, so the gradient passes the whole decoder
 
@@ -83,6 +84,7 @@ class VisionShape:
         return cls(
             tuple(_layer_shape(layer, config, hidden) for layer in layers if hidden),
             hidden,
+            3 * _first(config, "patch_size") ** 2 * (_first(config, "temporal_patch_size") or 1),
             _patches_per_token(model.config, config),
             any(w.requires_grad and parts.part_of(name) for name, w in model.named_parameters()),
         )

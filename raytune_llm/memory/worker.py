@@ -295,7 +295,8 @@ class WorkerEstimate:
         whole = sum(layer_bytes(layer, device, self.load.longest_group) for layer in vision.layers)
         # Every worker of a sequence-parallel group runs the tower on all of the images.
         tokens = self.tokens * self.config.cluster.sequence_parallel_size
-        return tokens * vision.patches * (inputs if self.uses_checkpointing else whole)
+        kept = vision.pixels * device.itemsize + (inputs if self.uses_checkpointing else whole)
+        return tokens * vision.patches * kept
 
 
 def _stays_on_device(zero: dict[str, dict[str, str]], key: str) -> bool:

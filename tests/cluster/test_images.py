@@ -35,7 +35,7 @@ def test_replicas_see_the_images(cluster, train, keys, tmp_path, capfd):
 def test_trials_and_their_shared_models_see_the_images(cluster, train, keys, tmp_path):
     sweep = {"space": {"vit_lr": {"grid": [1e-2, 1e-4]}}}
     raytune_llm.sweep(**keys, sweep=sweep, output_dir=tmp_path / "sweep")
-    with (tmp_path / "sweep" / "results.csv").open() as file:
+    with (tmp_path / "sweep" / "trials.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 2
     for row in rows:

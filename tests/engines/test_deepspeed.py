@@ -298,7 +298,7 @@ def keys_of(stage_keys, tmp_path_factory):
         keys = {"dataset": write_image_rows(folder, stage, shown=(0, 4, 5), count=6)[0]}
         keys |= {"disable_shuffling": True, "global_batch_size": 2}
         if stage == "grpo":
-            keys |= {"reward_model": [], "reward_funcs": "tests.support.image_runs:checksum"}
+            keys |= {"reward_model": [], "reward_funcs": "tests.support.checksum:checksum"}
             keys |= {"global_batch_size": 4}
         return keys
 

@@ -110,7 +110,7 @@ def test_a_kept_vision_tower_is_counted(tmp_path, name):
         kept.pop(weight.untyped_storage().data_ptr(), None)
     patches = features.is_feature.sum() * shape.vision.patches
     estimated = patches * sum(layer_bytes(each, ON_CPU, patches) for each in shape.vision.layers)
-    print(estimated, sum(kept.values()))
+    estimated += patches * shape.vision.pixels * 2
     assert 0.5 < estimated / sum(kept.values()) < 2
 
 

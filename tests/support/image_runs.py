@@ -28,11 +28,6 @@ def write_image_rows(folder, stage="sft", seed=0, shown=(0, 1, 3), count=4):
     return str(folder / "rows.jsonl"), rows
 
 
-def checksum(completions):
-    """A reward that differs between nearly any two completions."""
-    return [sum(map(ord, each)) % 7 for each in completions]
-
-
 def question_of(row):
     images = [Image.of(Path(file).read_bytes()) for file in row.get("images", ())]
     turn = {"role": "user", "content": row.get("instruction") or row["prompt"]}

@@ -27,7 +27,7 @@ UNFROZEN = {"freeze_vision_tower": False, "freeze_multi_modal_projector": False}
 FULL = {"finetuning_type": "full"}
 # Where each family has its projector. All else outside the language model is its tower.
 PROJECTORS = ("merger", "multi_modal_projector", "embed_vision", "connector")
-CHECKSUM = "tests.support.image_runs:checksum"
+CHECKSUM = "tests.support.checksum:checksum"
 
 
 def usually(*names, among):
@@ -142,14 +142,19 @@ def test_only_what_is_not_frozen_moves(run, vision, rows, tmp_path, keys, moved)
 
 
 def test_the_tower_follows_the_schedule_and_resumes(run):
-    keys = UNFROZEN | {"max_steps": 3, "save_steps": 1, "vit_lr": 1e-3, "warmup_steps": 1}
+    keys = UNFROZEN | {"max_steps": 3, "save_steps": 1, "vit_lr": 1e-3, "warmup_steps": 3}
     with pytest.raises(KeyboardInterrupt):
         run(adjust=stop_after(2), **keys)
-    assert_same(run(**keys), run(name="unbroken", **keys))
-    assert any("visual" in name for name in weights_of(run(name="first", **keys)))
-    run(name="warm", adjust=(watched := Watched()), **keys | {"max_steps": 1, "warmup_steps": 4})
-    moves = largest_moves(watched)
-    assert moves.get("tower", 0) == pytest.approx(moves.get("language", 0) / 10, rel=0.01)
+    assert_same(folder := run(**keys), run(name="unbroken", **keys))
+    # Adam's first step with a rate moves a weight by that rate. A LoRA's B starts at zero.
+    first = next(step for step, rate in enumerate(curve(folder, "lr"), 1) if rate)
+    rate, moves = curve(folder, "lr")[first - 1], {}
+    for name, weight in weights_of(folder / f"checkpoint-{first}").items():
+        if "lora_B" in name:
+            moves[part_of(name)] = max(moves.get(part_of(name), 0), float(weight.abs().max()))
+    assert rate < 1e-2
+    expected = {"language": rate, "projector": rate, "tower": rate / 10}
+    assert moves == pytest.approx(expected, rel=0.01)
 
 
 def test_qlora_leaves_the_tower_unquantised(run, vision, rows, tmp_path):
@@ -323,7 +328,11 @@ def test_what_cannot_see_is_refused_before_weights_load(
         ("gkd", {"teacher_model": other}, "teacher .* another `image_mean`"),
         ("grpo", {"reward_model": server}, "reward server"),
         ("gkd", {"teacher_model_server": server, "gkd_logits_topk": 4}, "teacher server"),
-        ("grpo", rewards | {"vllm_server_base_url": server}, "rollout server"),
+        (
+            "grpo",
+            rewards | {"vllm_mode": "server", "vllm_server_base_url": server},
+            "rollout server",
+        ),
     ]:
         with pytest.raises(UserError, match=f"The rows have images. .*{cause}"):
             run(stage, **keys)
