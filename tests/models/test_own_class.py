@@ -112,7 +112,8 @@ def test_no_model_holds_a_tower_unless_its_source_uses_them(family, name):
         assert not of_towers([*network.named_parameters(), *network.named_buffers()])
         assert_close(logits(network.eval()), logits(own))
     kept = load_frozen(replace(source, uses_towers=True), CPU)
-    torch.testing.assert_close(kept.state_dict(), own.state_dict(), atol=0, rtol=0)
+    but_audio = {name: each for name, each in own.state_dict().items() if "audio" not in name}
+    torch.testing.assert_close(kept.state_dict(), but_audio, atol=0, rtol=0)
 
 
 def test_a_text_only_checkpoint_stays_text_only(family, export, tmp_path):

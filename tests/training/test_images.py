@@ -321,6 +321,7 @@ def test_what_cannot_see_is_refused_before_weights_load(
     config = json.loads((file := other / "preprocessor_config.json").read_text())
     file.write_text(json.dumps(config | {"image_mean": [0.1] * 3}))
     server, rewards = "http://127.0.0.1:9", {"reward_funcs": CHECKSUM}
+    outside = {"use_vllm": True, "vllm_mode": "server"}
     for stage, keys, cause in [
         ("grpo", {"reward_model": classifier_folder}, "reward model .* cannot see"),
         ("dpo", {"ref_model": blind}, "reference .* cannot see"),
@@ -330,7 +331,7 @@ def test_what_cannot_see_is_refused_before_weights_load(
         ("gkd", {"teacher_model_server": server, "gkd_logits_topk": 4}, "teacher server"),
         (
             "grpo",
-            rewards | {"vllm_mode": "server", "vllm_server_base_url": server},
+            rewards | {"vllm_server_base_url": server} | outside,
             "rollout server",
         ),
     ]:
