@@ -1,20 +1,26 @@
 """Batches with images, against each model's own processor and forward pass, row by row."""
 
+import json
+import shutil
+
 import pytest
 import torch
 
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
+from raytune_llm.generation.protocol import Request
+from raytune_llm.hub.repo import Repo
 from raytune_llm.models import vision
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.kernels import require_padded
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.models.vision import VisionTower, attach_tower
+from tests.support import tiny
 from tests.support.families import load_family
 from tests.support.models import CPU
-from tests.support.seeing import conversations, own_log_probs, source_of, template_for
-from tests.support.vision import VISION_FAMILIES, own_inputs
+from tests.support.seeing import conversations, own_greedy, own_log_probs, source_of, template_for
+from tests.support.vision import VISION_FAMILIES, own_inputs, smolvlm
 
 ANSWERS = [[40, 41, 42, 43], [40, 51, 52], [60, 61]]
 
@@ -66,6 +72,25 @@ def test_a_packed_batch_of_mixed_rows_has_the_models_own_log_probs_and_gradients
         if weight.grad is not None:
             gap = (ours.grad - weight.grad).norm()
             assert gap <= 1e-3 * weight.grad.norm() + 1e-4, path
+
+
+@pytest.mark.exhaustive
+@torch.no_grad()
+def test_smolvlm_has_its_own_log_probs_and_greedy_answers(tmp_path):
+    """With one tile for each image, where its default makes up to 17."""
+    folder = shutil.copytree(Repo(smolvlm(), "hf").folder(), tmp_path / "model")
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"size": {"longest_edge": 512}}))
+    own, network = load_family(folder), load_frozen(source_of(folder), CPU)
+    found, expected = log_probs(LanguageModel(network), groups_of(folder)), expected_of(own, folder)
+    print("largest gap", (found - expected).abs().max().item())
+    torch.testing.assert_close(found, expected, atol=5e-4, rtol=0)
+
+    tokenizer = template_for(folder).tokenizer
+    requests = [Request(group.prompt, 8, temperature=0) for group in groups_of(folder)]
+    samples = tiny.sampler_of(network, 2048, tokenizer).sample(requests)
+    expected = [own_greedy(own, folder, messages, 8) for messages in conversations()]
+    assert [sample.ids for sample in samples] == expected
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "idefics3"])
