@@ -61,7 +61,7 @@ class Training:
     def prepare(cls, name: str, data: Path, scratch: Path, dtype: str, steps: int) -> "Training":
         work, file, changes, reward = WORKLOADS[name], scratch / "rows.json", {}, {}
         model = str(work.save_model(scratch / "model", dtype)) if work.save_model else MODEL
-        rows, tokens = work.read(data, steps, model)
+        rows, tokens = work.read(data, steps, model, scratch)
         credit = sum(tokens[work.rows_per_step :]) or (steps - 1) * work.batch_size
         if work.turns > 1:
             changes["dataset"] = str(ours := scratch / "conversations.json")

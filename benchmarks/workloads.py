@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.resources import files
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+from benchmarks.images import length_with_image, save_with_one_tile, with_pictures
 from benchmarks.measure import MODEL
 
 ROLES = {"system": "system", "human": "user", "gpt": "assistant"}
 LONG_PROMPT = 1000  # tokens
 TURNS, TURN_TOKENS = 8, range(60, 125)
 
-Row = dict[str, list[dict[str, str]]]  # a prompt, and its answers if it has any
+Row = dict[str, list[Any]]  # a prompt, and its answers and its `images` if it has any
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,25 @@ class Workload:
     limit: int = 512  # tokens in a row
     sampling: dict[str, Any] = field(default_factory=dict)  # keys that every side is given
     turns: int = 1  # trained in each row; a peer gets each as a row of its own
+    shows_images: bool = False  # each row gets a picture of its own
 
     @property
     def batch_size(self) -> int:
         return self.rows_per_step * self.sampling.get("num_generations", 1)
 
-    def read(self, data: Path, steps: int, model: str) -> tuple[list[Row], list[int]]:
+    def read(
+        self, data: Path, steps: int, model: str, scratch: Path
+    ) -> tuple[list[Row], list[int]]:
         """The first rows that no side would cut or drop, and their tokens: each answer's with its
         prompt's."""
-        tokenize = transformers.AutoTokenizer.from_pretrained(model).apply_chat_template
+        rows, length = self.rows(data), _length_of_text(model)
+        if self.shows_images:
+            rows, length = with_pictures(rows, scratch / "pictures"), length_with_image(model)
 
         def that_fit() -> Iterator[tuple[Row, int]]:
-            for row in self.rows(data):
-                prompt, *answers = row.values()
-                lengths = [len(tokenize(prompt + each).input_ids) for each in answers]
+            for row in rows:
+                prompt, *answers = (turns for name, turns in row.items() if name != "images")
+                lengths = [length(prompt + each) for each in answers]
                 are_distinct = all(answers.count(each) == 1 for each in answers)
                 if max(lengths, default=0) <= self.limit and are_distinct:
                     yield row, sum(lengths)
@@ -53,6 +59,11 @@ class Workload:
         if len(kept := list(islice(that_fit(), wanted))) < wanted:
             raise SystemExit(f"There are fewer than {wanted} rows of at most {self.limit} tokens.")
         return [row for row, _ in kept], [tokens for _, tokens in kept]
+
+
+def _length_of_text(model: str) -> Callable[[list[Any]], int]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return lambda messages: len(tokenizer.apply_chat_template(messages).input_ids)
 
 
 def as_conversation(row: Row) -> Row:
@@ -153,6 +164,10 @@ def _long_prompts(data: Path) -> Iterator[Row]:
     return ({"prompt": _asking(question)} for question in long_questions(data))
 
 
+def _descriptions(_: Path) -> Iterator[Row]:
+    return repeat({"prompt": _asking("Describe this picture in detail.")})
+
+
 def _conversations(data: Path) -> Iterator[Row]:
     """Short exchanges, joined."""
     encode = transformers.AutoTokenizer.from_pretrained(MODEL).encode
@@ -191,6 +206,8 @@ _SFT = Workload("sft", _answers, 8, 1)
 _GROUPS = {"num_generations": 8, "max_completion_length": 64, "beta": 0.04}
 _GRPO = Workload("grpo", _problems, 4, 8, sampling=_GROUPS)
 _LONG_GROUPS = {"num_generations": 16, "max_completion_length": 256, "beta": 0.0}
+_IMAGE_GROUPS = {"num_generations": 8, "max_completion_length": 32, "beta": 0.0}
+_WITH_IMAGES = partial(Workload, save_model=save_with_one_tile, limit=256, shows_images=True)
 
 WORKLOADS = {
     "sft": _SFT,
@@ -203,4 +220,6 @@ WORKLOADS = {
     ),
     "hybrid-sft": replace(_SFT, save_model=save_hybrid),
     "hybrid-grpo": replace(_GRPO, save_model=save_hybrid),
+    "images-dpo": _WITH_IMAGES("dpo", _pairs, 4, 1),
+    "images-grpo": _WITH_IMAGES("grpo", _descriptions, 2, 8, sampling=_IMAGE_GROUPS),
 }

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,19 @@ LORA = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_typ
 IN_ORDER = {"train_sampling_strategy": "sequential"}
 
 
+def lora_for(rows: datasets.Dataset) -> peft.LoraConfig:
+    """With images, all-linear would train the vision tower too. Ours trains the language model."""
+    has_images = "images" in rows.column_names
+    return replace(LORA, target_modules=r".*text_model.*_proj") if has_images else LORA
+
+
+def read_rows(data: str) -> datasets.Dataset:
+    rows = datasets.Dataset.from_list(json.loads(Path(data).read_text()))
+    if "images" in rows.column_names:
+        rows = rows.cast_column("images", datasets.List(datasets.Image()))
+    return rows
+
+
 def sft(model: str, rows: datasets.Dataset, dtype: str, **keys: Any) -> Any:
     keys["max_length"] = 512 if "packing" in keys else None  # the rows were chosen to fit
     settings = trl.SFTConfig(model_init_kwargs={"dtype": dtype}, **IN_ORDER, **keys)
@@ -24,7 +38,7 @@ def sft(model: str, rows: datasets.Dataset, dtype: str, **keys: Any) -> Any:
 
 def dpo(model: str, rows: datasets.Dataset, dtype: str, **keys: Any) -> Any:
     settings = trl.DPOConfig(model_init_kwargs={"dtype": dtype}, max_length=512, **IN_ORDER, **keys)
-    return trl.DPOTrainer(model, args=settings, train_dataset=rows, peft_config=LORA)
+    return trl.DPOTrainer(model, args=settings, train_dataset=rows, peft_config=lora_for(rows))
 
 
 def grpo(model: str, rows: datasets.Dataset, dtype: str, **keys: Any) -> Any:
@@ -35,7 +49,7 @@ def grpo(model: str, rows: datasets.Dataset, dtype: str, **keys: Any) -> Any:
         shuffle_dataset=False,
         **keys,
     )
-    return trl.GRPOTrainer(model, length, settings, rows, peft_config=LORA)
+    return trl.GRPOTrainer(model, length, settings, rows, peft_config=lora_for(rows))
 
 
 def ppo(model: str, rows: datasets.Dataset, dtype: str, reward_model: str, **keys: Any) -> Any:
@@ -69,7 +83,7 @@ def ppo(model: str, rows: datasets.Dataset, dtype: str, reward_model: str, **key
 def main(stage: str, model: str, data: str, dtype: str, log: str, **keys: Any) -> None:
     trainer = {"sft": sft, "dpo": dpo, "grpo": grpo, "ppo": ppo}[stage](
         model,
-        datasets.Dataset.from_list(json.loads(Path(data).read_text())),
+        read_rows(data),
         dtype,
         bf16=dtype == "bfloat16",
         use_cpu=True,
