@@ -13,17 +13,20 @@ import transformers
 from raytune_llm.config.inputs import read_file
 from raytune_llm.config.load import load_serve_config
 from raytune_llm.config.option import changed, warn_of_unused
+from raytune_llm.config.paths import is_url
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.console import show_messages
 from raytune_llm.data.chat.replies import Reply
 from raytune_llm.data.groups import Call, Message
+from raytune_llm.data.images.access import ImageAccess
+from raytune_llm.data.images.image import Image
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import raise_errors
 from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.rewards.scorer import Scorer, load_scorer
 from raytune_llm.serving.errors import describe_invalid
-from raytune_llm.serving.input_processor import ProcessedInput, scorable
+from raytune_llm.serving.input_processor import ProcessedInput, read_messages, scorable
 from raytune_llm.serving.registry import ModelSources, in_memory
 from raytune_llm.serving.schema import ChatRequest, ScoreRequest
 
@@ -41,11 +44,21 @@ class Response:
     response_length: int
 
 
+class _LocalImages(ImageAccess):
+    def load(self, given: Any) -> Image:
+        if isinstance(given, str) and is_url(given.strip()):
+            raise UserError("No URL is fetched here. Download the image, and give that.")
+        return super().load(given)
+
+
 class ChatModel:
     """It takes the config of `serve`. Calls from several threads share one batch.
 
     `messages` are OpenAI's, or one user's text. Other keywords are fields of the chat route, such
     as `model`, `temperature`, `max_tokens`, `n`, `stop` and `tools`.
+
+    An image is a PIL image, a path, a file's bytes or a data URI. It goes in a typed part, or in
+    `images`: then it is shown at an `<image>` mark, or else at the start of the first user turn.
     """
 
     def __init__(self, config: str | PathLike[str] | None = None, /, **keys: Any) -> None:
@@ -63,10 +76,15 @@ class ChatModel:
             self._sampler = load_sampler(self._sources.base, self._sources.sampler, self._hardware)
 
     def chat(
-        self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
+        self,
+        messages: str | Sequence[Message],
+        system: str | None = None,
+        *,
+        images: Any = None,
+        **fields: Any,
     ) -> list[Response]:
         """One response, or `n`."""
-        requests, reader = self._process(messages, system, fields)
+        requests, reader = self._process(messages, system, images, fields)
         responses = []
         for request, sample in zip(requests, self._sampler.sample(requests), strict=True):
             reply = reader().read(sample.text, is_last=True)
@@ -76,12 +94,18 @@ class ChatModel:
         return responses
 
     def stream_chat(
-        self, messages: str | Sequence[Message], system: str | None = None, **fields: Any
+        self,
+        messages: str | Sequence[Message],
+        system: str | None = None,
+        *,
+        images: Any = None,
+        **fields: Any,
     ) -> Iterator[str]:
         """Yields `response_text` in parts, as it is generated."""
         if fields.get("tools"):
             raise UserError("A stream of text cannot hold tool calls. Use `chat`.")
-        return (each.content for each in self._replies(messages, system, fields) if each.content)
+        replies = self._replies(messages, system, images, fields)
+        return (each.content for each in replies if each.content)
 
     def get_scores(
         self, items: Sequence[str | Sequence[Message]], max_length: int | None = None
@@ -92,8 +116,9 @@ class ChatModel:
         bodies = [
             _validated(ScoreRequest, messages=[each], max_length=max_length) for each in items
         ]
-        scores = self._scorer.score([scorable(body.messages[0]) for body in bodies], max_length)
-        return [score.value for score in scores]
+        access, refusal = _LocalImages.local(), self._sources.reward_image_refusal
+        scorables = [scorable(body.messages[0], access, refusal) for body in bodies]
+        return [score.value for score in self._scorer.score(scorables, max_length)]
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -101,8 +126,10 @@ class ChatModel:
             raise UserError("There is no reward model. Set `reward_model`.")
         return load_scorer(self._sources.reward, self._hardware)
 
-    def _replies(self, messages: Any, system: str | None, fields: Any) -> Iterator[Reply]:
-        requests, make_reader = self._process(messages, system, fields)
+    def _replies(
+        self, messages: Any, system: str | None, images: Any, fields: Any
+    ) -> Iterator[Reply]:
+        requests, make_reader = self._process(messages, system, images, fields)
         if len(requests) > 1:
             raise UserError("A stream has one response. Use `chat` for `n` of them.")
         reader = make_reader()
@@ -110,7 +137,9 @@ class ChatModel:
             for _, delta in deltas:
                 yield reader.read(raise_errors([delta])[0].text, bool(delta.finish))
 
-    def _process(self, messages: Any, system: str | None, fields: dict[str, Any]) -> ProcessedInput:
+    def _process(
+        self, messages: Any, system: str | None, images: Any, fields: dict[str, Any]
+    ) -> ProcessedInput:
         if not self._processors:
             raise UserError("A reward model cannot write text. Use `get_scores`.")
         if unsupported := _ONLY_OVER_HTTP & fields.keys():
@@ -121,7 +150,7 @@ class ChatModel:
         body = _validated(ChatRequest, messages=[*first, *turns], **fields)
         if not (processor := self._processors.get(body.model or next(iter(self._processors)))):
             raise UserError(f"There is no model {body.model}, only {', '.join(self._processors)}.")
-        return processor.chat(body)
+        return processor.chat(body, read_messages(body.messages, _LocalImages.local(), images))
 
 
 def _validated(body: type[_Body], **fields: Any) -> _Body:

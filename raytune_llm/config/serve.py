@@ -48,7 +48,12 @@ class ApiSettings:
         256, help="Maximum requests running or waiting; further ones get status 429.", ge=1
     )
     max_body_bytes: int = option(
-        2**22, help="Maximum size of a request's body; a larger one gets status 413.", ge=1
+        2**22,
+        help="Maximum size of a request's body, apart from images; a larger one gets status 413.",
+        ge=1,
+    )
+    max_image_bytes: int = option(
+        2**25, help="Further bytes that a request's body may have for its images' data URIs.", ge=0
     )
 
 

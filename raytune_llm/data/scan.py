@@ -23,7 +23,7 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import RowCounts, layouts
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.groups import Completion, Example
-from raytune_llm.data.images.tokens import ImageToken, images_in
+from raytune_llm.data.images.tokens import text_with_images
 from raytune_llm.data.rows.columns import no_such_column, plain_name, read_mapping
 from raytune_llm.data.sources.source import Source
 from raytune_llm.data.stream import DatasetMix, HeldOutBy
@@ -161,11 +161,6 @@ def _warn_of_imbalance(settings: KtoSettings, labels: Mapping[str, int]) -> None
         )
 
 
-def _describe(token: ImageToken) -> str:
-    width, height = token.image.size
-    return f"<image: {width}x{height}, {len(token.ids):,} tokens>"
-
-
 def show_example(example: Example, template: ChatTemplate, marks: Marks, most: int) -> str:
     """An example as text, with its trained tokens marked.
 
@@ -173,11 +168,7 @@ def show_example(example: Example, template: ChatTemplate, marks: Marks, most: i
     """
 
     def span(ids: list[int]) -> str:
-        pieces, start = [], 0
-        for image in images_in(ids):
-            pieces += [text_of(ids[start : image.start]), _describe(image.token)]
-            start = image.stop
-        return "".join(pieces) + text_of(ids[start:])
+        return text_with_images(ids, text_of)
 
     def text_of(ids: list[int]) -> str:
         text = template.tokenizer.decode(ids, skip_special_tokens=False)

@@ -18,11 +18,13 @@ from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.data import TemplateSettings
 from raytune_llm.config.online import ExternalServerSettings
 from raytune_llm.config.option import flat_keys
+from raytune_llm.config.paths import is_url
 from raytune_llm.config.rewards import RewardSettings
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.serve import GeneratorConfig
 from raytune_llm.config.stages import SftConfig
 from raytune_llm.data.groups import Example
+from raytune_llm.data.images.tokens import text_with_images
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.errors import UserError
 from raytune_llm.evaluation.task import BatchRunner, Scores, summarise
@@ -35,9 +37,10 @@ from raytune_llm.rewards.extraction import without_reasoning
 from raytune_llm.rewards.functions import RewardFunctions, find_functions, start_functions
 from raytune_llm.rewards.manager import LocalRewardModels, RewardManager
 from raytune_llm.rewards.pool import FunctionPool
-from raytune_llm.rewards.scorer import load_scorer
+from raytune_llm.rewards.scorer import load_scorer, require_scoring_images
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
-from raytune_llm.serving.batch import BatchInference, BatchWorker, Record, RowRequest
+from raytune_llm.serving.batch import FIRST_ROWS, BatchInference, BatchWorker, Record, RowRequest
+from raytune_llm.serving.images import image_refusal
 from raytune_llm.storage.location import Location
 from raytune_llm.training.find_models import find_rewards
 from raytune_llm.training.job import Job
@@ -48,7 +51,6 @@ from raytune_llm.user_code import UserFunction
 log = logging.getLogger(__name__)
 
 
-_DRY_RUN_ROWS = 64
 _PREFERRED_SPLITS = ("test", "validation", "train")
 _ROUGES = ("rouge-1", "rouge-2", "rouge-l")
 _OVERLAP_METRICS = ("bleu-4", *_ROUGES)
@@ -75,13 +77,17 @@ class GenerationTask:
         sample_rows: dict[tuple[str, ...], Example] = {}
         for source in sources:
             one_source = replace(inference, sources=[source])
-            records, prepared = one_source.prepare(list(islice(one_source.items(), _DRY_RUN_ROWS)))
+            records, prepared = one_source.prepare(list(islice(one_source.items(), FIRST_ROWS)))
             if not prepared:
                 raise UserError("{row} cannot be evaluated: {error}".format(**records[0]))
             sample_rows |= {tuple(each.example.columns): each.example for each in prepared}
         rewards = config.rewards
         functions = find_functions(rewards.reward_funcs, flat_keys(config))
         models = find_rewards(rewards, config.model, inference.model)
+        if inference.model.uses_towers:
+            refusal = _rewards_image_refusal(rewards, models)
+            inference = inference.refusing_images(refusal)
+            models = [replace(each, uses_towers=not refusal) for each in models]
         task = cls(
             inference, rewards, config.servers, functions, models, list(sample_rows.values())
         )
@@ -152,9 +158,11 @@ class GenerationTask:
         records, generated = self.inference.generate(items, sampler)
         trajectories = [_trajectory(decoder, *pair) for pair in generated]
         manager.score([[trajectory] for trajectory in trajectories], 0)
-        tokenizer = self.inference.processor.template.tokenizer
+        decode = partial(
+            self.inference.processor.template.tokenizer.decode, skip_special_tokens=False
+        )
         for ((record, _, request, _), _), trajectory in zip(generated, trajectories, strict=True):
-            record["prompt"] = tokenizer.decode(request.prompt, skip_special_tokens=False)
+            record["prompt"] = text_with_images(request.prompt, decode)
             label = without_reasoning(record.get("label", ""))
             scores = bleu_and_rouge(without_reasoning(record["predict"]), label) if label else {}
             record["scores"] = scores | {f"rewards/{k}": v for k, v in trajectory.rewards.items()}
@@ -163,6 +171,21 @@ class GenerationTask:
             elif self.rewards.count > 1:
                 record["scores"]["reward"] = trajectory.reward
         return records
+
+
+def _rewards_image_refusal(rewards: RewardSettings, models: list[ModelSource]) -> str | None:
+    """No reward model may score a conversation without its images."""
+    if any(map(is_url, rewards.reward_model)):
+        return "A reward server is sent only text. Give its model as `reward_model`."
+    for model in models:
+        if refusal := image_refusal(model):
+            return refusal
+        try:
+            if model.stage != "rm":
+                require_scoring_images(model)
+        except UserError as error:
+            return str(error)
+    return None
 
 
 def _trajectory(decoder: CompletionDecoder, prepared: RowRequest, sample: Sample) -> Trajectory:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable
 from itertools import takewhile
 from string import ascii_uppercase as LETTERS
@@ -15,6 +16,7 @@ from raytune_llm.errors import BadRow, UserError
 log = logging.getLogger(__name__)
 
 _PASSAGES = ("context", "passage", "article")
+_MEDIA = re.compile(r"(image|audio|video)(s|_\d+)?")
 COLUMNS = Columns(names=tuple((name, name) for name in ("a", "b", "choices", "options")))
 
 
@@ -89,6 +91,12 @@ def _read(row: RawRow) -> tuple[QuestionRow, _Answer]:
     cells = {plain_name(name): cell for name, cell in cells.items() if cell is not None}
     if not (text := _text(cells.get("question"))).strip():
         raise BadRow("bad question", f"it has no `question`; its columns are {', '.join(cells)}")
+    if any(_MEDIA.fullmatch(name) and _text(cell).strip("[] ") for name, cell in cells.items()):
+        raise BadRow(
+            "bad question",
+            "it has an image, audio or video, and `task` asks only with text. For images, write "
+            "the options into a prompt, and give `eval_dataset` with `reward_funcs: accuracy`",
+        )
     passages = filter(str.strip, (_text(cells.get(name)) for name in _PASSAGES))
     question = Question("\n\n".join([*passages, text]), _options(cells), None)
     subject, category = (_text(cells.get(name)).strip() for name in ("subject", "category"))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Completion, Group
+from raytune_llm.data.images.tokens import has_images
 from raytune_llm.errors import UserError
 from raytune_llm.external_server import ExternalServer
 from raytune_llm.generation.protocol import Request, Sample, by_prompt
@@ -61,7 +62,7 @@ class CompletionsClient:
         request = run[0]
         choices = self._complete(
             model=model or self.model,
-            prompt=request.prompt,
+            prompt=self._text_only(request.prompt),
             n=len(run),
             max_tokens=request.max_new_tokens,
             temperature=request.temperature,
@@ -85,7 +86,7 @@ class CompletionsClient:
         return samples
 
     def _read(self, prompt: list[int], completion: Completion, top_n: int) -> CompletionOutputs:
-        ids = prompt + completion.ids
+        ids = self._text_only(prompt + completion.ids)
         (choice,) = self._complete(
             prompt=[ids], max_tokens=1, temperature=1.0, prompt_logprobs=top_n
         )
@@ -104,6 +105,14 @@ class CompletionsClient:
             return CompletionOutputs(
                 [table[id] for id, table in scored], [], None, top_log_probs=top_log_probs
             )
+
+    def _text_only(self, ids: list[int]) -> list[int]:
+        if has_images(ids):
+            raise UserError(
+                f"{self.server} is sent token ids, which cannot show it an image. Leave the "
+                "server out, so that the run loads that model itself."
+            )
+        return ids
 
     def _complete(self, **body: Any) -> list[Any]:
         response = self.server.json(

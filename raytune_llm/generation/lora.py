@@ -47,6 +47,19 @@ def read_factors(source: ModelSource, adapter: Adapter) -> Factors:
     return factors_of(network, stored, str(repo))
 
 
+def changes_towers(source: ModelSource, adapter: Adapter) -> bool:
+    """Whether an image needs weights that `read_factors` leaves out.
+
+    A LoRA on all linear layers that was trained on text has a B of zeros in the towers.
+    """
+    model = load_meta_model(source, None)
+    towers = [PEFT_PREFIX + path for path in tower_paths(model)]
+    return any(
+        is_within(key, towers) and ".lora_A." not in key and (".lora_B." not in key or weight.any())
+        for key, weight in read_stored(model, adapter)[1].items()
+    )
+
+
 def factors_of(network: Network, weights: Mapping[str, Tensor], name: str) -> Factors:
     """`network` may be a meta model. `weights` are named as PEFT stores or holds them."""
     model, factors = unwrap(network), {}

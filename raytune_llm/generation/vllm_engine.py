@@ -15,6 +15,7 @@ from typing import Any
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
+from raytune_llm.data.images.tokens import has_images
 from raytune_llm.errors import UserError
 from raytune_llm.generation.lora import (
     TrainedLora,
@@ -80,6 +81,8 @@ class VllmEngine:
         from vllm.exceptions import VLLMValidationError
         from vllm.inputs import tokens_input
 
+        if has_images(request.prompt):
+            raise UserError("vLLM is sent only text. For images, leave `infer_backend` out.")
         self._set_temperature(request)
         lora = self._lora_of(request)
         # The salt keeps prefixes of older weights from being reused. A reset of the cache would

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from raytune_llm.config.paths import user_path
 from raytune_llm.config.serve import GeneratorConfig, InferConfig
+from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.data.rows.images import without_inline_images
@@ -21,8 +24,11 @@ from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.find import find_language_model, require_packages, with_rope_scaling
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
+from raytune_llm.serving.images import with_towers
 from raytune_llm.serving.input_processor import InputProcessor
 from raytune_llm.serving.schema import Sampling
+
+FIRST_ROWS = 64  # of each source, which are checked before a model loads
 
 Record = dict[str, Any]
 BatchWorker = Callable[[list[Any]], list[Record]]
@@ -77,8 +83,20 @@ class BatchInference:
         for source in sources:
             if next(source.rows(), None) is None:
                 raise UserError(f"{source.name} has no rows.")
-        model = find_generation_model(config)
-        return cls(config, model, InputProcessor.build(model.name, model, config), sources, seed)
+        model = with_towers(find_generation_model(config), config.sampler)
+        processor = InputProcessor.build(model.name, model, config)
+        return cls(config, model, processor, sources, seed).refusing_images(processor.image_refusal)
+
+    def refusing_images(self, refusal: str | None) -> "BatchInference":
+        """With a `refusal`, an image in the first rows raises. A later one fails its row."""
+        if not refusal:
+            return self
+        for source in self.sources:
+            for raw in islice(source.rows(), FIRST_ROWS):
+                with suppress(BadRow):
+                    if images_of(read_conversation(source.reader(raw)).prompt):
+                        raise UserError(f"{raw.place} has an image. {refusal}")
+        return replace(self, processor=replace(self.processor, image_refusal=refusal))
 
     @property
     def models(self) -> list[ModelSource]:

@@ -1,6 +1,7 @@
 """The routes: OpenAI's, LLaMA-Factory's for scores, and vLLM's for adapters."""
 
 import asyncio
+import json
 import math
 import time
 import uuid
@@ -15,13 +16,17 @@ from starlette.exceptions import HTTPException
 
 from raytune_llm.config.serve import ApiSettings
 from raytune_llm.errors import UserError
+from raytune_llm.rewards.scorer import Scorable
 from raytune_llm.serving import schema
 from raytune_llm.serving.choices import ChatChoice, Choice, Json, TextChoice
 from raytune_llm.serving.errors import ApiError
-from raytune_llm.serving.input_processor import scorable
+from raytune_llm.serving.images import RequestImages
+from raytune_llm.serving.input_processor import read_messages, scorable
 from raytune_llm.serving.middleware import HEALTH, RequestGuard
 from raytune_llm.serving.registry import ModelRegistry, ServedModel
 from raytune_llm.serving.responses import ResponseWriter
+
+_CHAT, _SCORE = "/v1/chat/completions", "/v1/score/evaluation"
 
 
 def make_routes(
@@ -31,7 +36,8 @@ def make_routes(
     api = FastAPI(title="raytune-llm", redoc_url=None)
     for kind in (HTTPException, RequestValidationError, UserError, Exception):
         api.add_exception_handler(kind, _error_response)
-    api.add_middleware(RequestGuard, settings=settings)
+    image_routes = (_CHAT, _SCORE) if registry.has_vision_model else ()
+    api.add_middleware(RequestGuard, settings=settings, image_routes=image_routes)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         api.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
@@ -54,19 +60,20 @@ def make_routes(
             raise registry.unknown(name)
         return {"id": name} | card
 
-    @api.post("/v1/chat/completions")
+    @api.post(_CHAT)
     async def chat(body: schema.ChatRequest) -> Response:
-        return await (await asyncio.to_thread(_chat, body, registry.find(body.model))).respond()
+        served = registry.find(body.model)
+        return await (await asyncio.to_thread(_chat, body, served, settings)).respond()
 
     @api.post("/v1/completions")
     async def complete(body: schema.CompletionRequest) -> Response:
         return await (await asyncio.to_thread(_complete, body, registry.find(body.model))).respond()
 
-    @api.post("/v1/score/evaluation")
+    @api.post(_SCORE)
     async def score(body: schema.ScoreRequest) -> Json:
         if "reward" not in registry.backends:
             raise ApiError(405, "This server has no reward model. Set `reward_model`.")
-        items = list(map(scorable, body.messages))
+        items = await asyncio.to_thread(_scorables, body, registry.reward_image_refusal, settings)
         scores = await registry.backends["reward"].score(items, body.max_length)
         if not all(math.isfinite(score.value) for score in scores):
             raise ApiError(500, "The reward model gave a score that is not finite.")
@@ -91,11 +98,29 @@ def make_routes(
     return api
 
 
-def _chat(body: schema.ChatRequest, served: ServedModel) -> ResponseWriter:
-    requests, reader = served.processor.chat(body)
+def _chat(body: schema.ChatRequest, served: ServedModel, settings: ApiSettings) -> ResponseWriter:
+    messages = read_messages(body.messages, RequestImages())
+    _limit_text([messages, body.model_dump(exclude={"messages"}, exclude_unset=True)], settings)
+    requests, reader = served.processor.chat(body, messages)
     template = served.processor.template
     choices: list[Choice] = [ChatChoice(body, each, template, reader()) for each in requests]
     return ResponseWriter(body, served, requests, choices)
+
+
+def _scorables(
+    body: schema.ScoreRequest, image_refusal: str | None, settings: ApiSettings
+) -> list[Scorable]:
+    images = RequestImages()
+    items = [scorable(item, images, image_refusal) for item in body.messages]
+    _limit_text(items, settings)
+    return items
+
+
+def _limit_text(read: Any, settings: ApiSettings) -> None:
+    """The room for images must not go to text, which takes far more memory to tokenise."""
+    text = json.dumps(read, ensure_ascii=False, separators=(",", ":"), default=lambda image: 0)
+    if len(text.encode()) > (limit := settings.max_body_bytes):
+        raise ApiError(413, f"Apart from images, the body may have {limit:,} bytes at most.")
 
 
 def _complete(body: schema.CompletionRequest, served: ServedModel) -> ResponseWriter:

@@ -1,6 +1,6 @@
 """From a caller's messages and sampling fields to the sampler's requests."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,13 +12,16 @@ from raytune_llm.config.data import fault_in_kwargs
 from raytune_llm.config.serve import GeneratorConfig
 from raytune_llm.data.chat.capabilities import fit_to_template
 from raytune_llm.data.chat.escaping import unescape
+from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.chat.response_template import ReplyFormat
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Message, Tool
+from raytune_llm.data.images.access import ImageAccess
 from raytune_llm.data.rows.content import read_tools
+from raytune_llm.data.rows.images import listed_images, load_image, place_images
 from raytune_llm.data.rows.shapes import Conversation
 from raytune_llm.data.rows.turns import TurnReader, check_order
 from raytune_llm.errors import BadRow, UserError
@@ -26,6 +29,7 @@ from raytune_llm.generation.protocol import Request, ServedAdapter
 from raytune_llm.generation.sampler import require_room
 from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.scorer import Chat, Scorable
+from raytune_llm.serving.images import RequestImages, image_refusal
 from raytune_llm.serving.schema import ChatRequest, NamedTool, Sampling
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -45,6 +49,7 @@ class InputProcessor:
     positions: int | None
     defaults: Request
     do_sample: bool  # the default, where a request does not say
+    image_refusal: str | None = None  # why it cannot see images
 
     @classmethod
     def build(cls, name: str, source: ModelSource, config: GeneratorConfig) -> "InputProcessor":
@@ -71,7 +76,11 @@ class InputProcessor:
             **keys,
         )
         by_default = bool(model_config.do_sample) and given.num_beams == 1
-        return cls(name, template, source.positions, defaults, _should_sample(given, by_default))
+        do_sample, refusal = (
+            _should_sample(given, by_default),
+            image_refusal(source, config.sampler),
+        )
+        return cls(name, template, source.positions, defaults, do_sample, refusal)
 
     def with_adapter(self, adapter: ServedAdapter) -> "InputProcessor":
         return replace(self, defaults=replace(self.defaults, adapter=adapter))
@@ -98,7 +107,9 @@ class InputProcessor:
             return [request] * body.n
         return [replace(request, seed=(body.seed + n) % 2**63) for n in range(body.n)]
 
-    def chat(self, body: ChatRequest) -> ProcessedInput:
+    def chat(self, body: ChatRequest, messages: list[Message] | None = None) -> ProcessedInput:
+        """`messages` are the body's, if the caller has read them already."""
+        messages = messages or read_messages(body.messages, RequestImages())
         if body.top_logprobs and not body.logprobs:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         if fault := fault_in_kwargs(body.chat_template_kwargs):
@@ -107,7 +118,6 @@ class InputProcessor:
         if unread := self.template.describe_unread(kwargs):
             raise UserError(f"Cannot use these `chat_template_kwargs`: {unread}.")
         with _as_user_error():
-            messages = TurnReader({}).read(body.messages, "messages", "user")
             check_order(messages)
             tools = [] if body.tool_choice == "none" else read_tools(body.tools, "tools")
             conversation = Conversation(messages, tools=tools, template_kwargs=kwargs)
@@ -125,6 +135,7 @@ class InputProcessor:
         **overrides: Any,
     ) -> ProcessedInput:
         """Renders the prompt exactly as training does. Raises BadRow if it cannot."""
+        _refuse_images(conversation.prompt, self.image_refusal)
         template = self.template.with_kwargs(conversation.template_kwargs)
         prompt = fit_to_template(replace(conversation, answers=[]), template, {}).prompt
         tools = conversation.tools
@@ -134,7 +145,7 @@ class InputProcessor:
         text = template.render(prompt, tools, add_generation_prompt=True)
         prefix = self._forced_prefix(tool_choice, tools, text)
         kept_special_ids = self.format.special_ids(with_calls=bool(tools))
-        ids = self.template.encode(text + prefix)
+        ids = self.template.encode(text + prefix, images=images_of(prompt))
         requests = self.requests(
             ids, body, continues_text=bool(prefix), kept_special_ids=kept_special_ids, **overrides
         )
@@ -157,12 +168,30 @@ class InputProcessor:
         return self.format.forced_call(prompt, name)
 
 
-def scorable(item: str | list[Message]) -> Scorable:
+def read_messages(given: list[Message], access: ImageAccess, images: Any = None) -> list[Message]:
+    """Decodes their images. Further `images` are placed as those of a row's column are."""
+    with _as_user_error():
+        listed = [load_image(each, "images", access) for each in listed_images(images, "images")]
+        messages = TurnReader({}, access, bool(listed)).read(given, "messages", "user")
+        if not listed:
+            return messages
+        if all(each["role"] != "user" for each in messages):
+            raise UserError("`images` need a turn of the user's.")
+        return place_images(messages, listed, "images")
+
+
+def _refuse_images(messages: Sequence[Message], refusal: str | None) -> None:
+    if refusal and images_of(messages):
+        raise UserError(refusal)
+
+
+def scorable(item: str | list[Message], access: ImageAccess, refusal: str | None) -> Scorable:
     """Validates an item to score. A conversation must end with the assistant's turn."""
     if isinstance(item, str):
         return item
+    messages = read_messages(item, access)
+    _refuse_images(messages, refusal)
     with _as_user_error():
-        messages = TurnReader({}).read(item, "messages", "user")
         if not messages or messages[-1]["role"] != "assistant":
             raise UserError("A conversation must end with the assistant's turn to be scored.")
         check_order(messages[:-1])

@@ -6,6 +6,7 @@ loaded and unloaded.
 """
 
 import asyncio
+import logging
 import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from raytune_llm.config.option import changed
 from raytune_llm.config.paths import user_path
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.serve import ServeConfig
@@ -30,9 +32,12 @@ from raytune_llm.models.find import (
 from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.scorer import Scorable, Score
 from raytune_llm.serving.errors import ApiError
+from raytune_llm.serving.images import adapters_image_refusal, image_refusal, with_towers
 from raytune_llm.serving.input_processor import InputProcessor
 from raytune_llm.serving.schema import LoadRequest
 from raytune_llm.storage.location import Location
+
+log = logging.getLogger(__name__)
 
 MAX_ADAPTERS = 256
 REFERENCE = "reference"
@@ -61,12 +66,13 @@ class ModelSources:
         if model.labels or config.reward.reward_model:
             name = config.reward.reward_model
             given = config.reward.model_beside(config.model, name) if name else config.model
-            reward = find_reward_model(given)
+            reward = with_towers(find_reward_model(given))
         if config.ref.is_own_model:
-            reference = find_reference_model(config.ref, model)
+            reference = with_towers(find_reference_model(config.ref, model), config.sampler)
         for source in filter(None, (model, reward, reference)):
             require_packages(source)
-        return cls(config, None if model.labels else model, reward, reference)
+        policy = None if model.labels else with_towers(model, config.sampler)
+        return cls(config, policy, reward, reference)
 
     @property
     def base(self) -> ModelSource:
@@ -81,6 +87,10 @@ class ModelSources:
         more = {"enable_lora": True} if _shares_base(self.config) else {}
         return replace(given, vllm_config=more | given.vllm_config)
 
+    @property
+    def reward_image_refusal(self) -> str | None:
+        return image_refusal(self.reward) if self.reward else None
+
     def processors(self, store: AdapterStore) -> dict[str, InputProcessor]:
         """By name, the policy and then each of `adapters`."""
         if not self.policy:
@@ -88,7 +98,7 @@ class ModelSources:
         name = self.config.served.served_model_name or public_name(self.policy)
         default = InputProcessor.build(name, self.policy, self.config)
         if self.policy.adapters != self.base.adapters:
-            default = default.with_adapter(_pack_adapter(self.policy, store))
+            default = self._on_base(default, self.policy, store)
         if name in self.config.served.adapters:
             raise UserError(f"`adapters` has {name}, which is the model's own name. Rename one.")
         given = self.config.served.adapters.items()
@@ -109,9 +119,18 @@ class ModelSources:
                 f"{source.name} was trained on a base that is quantised otherwise than the served "
                 "one. Serve it by itself, or set `quantization_bit` as it was trained."
             )
-        return InputProcessor.build(name, source, self.config).with_adapter(
-            _pack_adapter(source, store)
-        )
+        if changed(self.config.model, "image_"):  # they win over the sizes that it was trained on
+            source = source.seeing_with(base.tokenizer.processor)
+        return self._on_base(InputProcessor.build(name, source, self.config), source, store)
+
+    def _on_base(
+        self, processor: InputProcessor, source: ModelSource, store: AdapterStore
+    ) -> InputProcessor:
+        """The processor of a model whose adapters go with each request to the shared base."""
+        refusal = processor.image_refusal or image_refusal(self.base, self.config.sampler)
+        if not refusal and (refusal := adapters_image_refusal(source, self.base)):
+            log.warning("%s: %s", processor.name, refusal)
+        return replace(processor, image_refusal=refusal).with_adapter(_pack_adapter(source, store))
 
 
 def public_name(model: ModelSource) -> str:
@@ -166,6 +185,9 @@ class ModelRegistry:
             self._models[REFERENCE] = ServedModel(processor, backends[REFERENCE])
             self._permanent.add(REFERENCE)
         self.reward_name = public_name(sources.reward) if sources.reward else None
+        self.reward_image_refusal = sources.reward_image_refusal
+        models = filter(None, (sources.policy, sources.reward, sources.reference))
+        self.has_vision_model = any(each.tokenizer.processor for each in models)
         self._load_lock = asyncio.Lock()
 
     @property

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
+from raytune_llm.data.images.tokens import vocabulary_ids
 from raytune_llm.generation.protocol import Request, Sample, raise_errors
 from raytune_llm.serving.choices import Choice, Json
 from raytune_llm.serving.errors import ApiError
@@ -71,7 +72,7 @@ class ResponseWriter:
             "model": self.model.processor.name,
         }
         if is_chat and self.body.return_token_ids:
-            header["prompt_token_ids"] = self.requests[0].prompt
+            header["prompt_token_ids"] = vocabulary_ids(self.requests[0].prompt)
         return header
 
     def _write(self, deltas: dict[int, Sample]) -> list[Json]:

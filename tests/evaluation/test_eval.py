@@ -342,6 +342,13 @@ def test_a_question_keeps_its_passage_and_its_category(tmp_path):
         asked_from(tmp_path, [each | {"subject": "same"} for each in rows])
 
 
+def test_a_question_is_never_asked_without_its_image(tmp_path):
+    row = {"question": "Who?", "choices": ["x", "y"], "answer": "A", "images": []}
+    assert asked_from(tmp_path, [row])
+    with pytest.raises(UserError, match="it has an image"):
+        asked_from(tmp_path, [row | {"image_1": {"path": "x.png"}}])
+
+
 def test_a_folder_of_several_archives_is_refused(tmp_path, model_folder):
     for name in ("one.zip", "two.zip"):
         (tmp_path / name).touch()

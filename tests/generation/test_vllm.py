@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
+from raytune_llm.data.images.tokens import ImageToken
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import Request
 from raytune_llm.generation.sampler import load_sampler
@@ -25,6 +26,7 @@ from tests.support import tiny
 from tests.support.families import load_family
 from tests.support.models import reloaded
 from tests.support.serving import expected, said, serve
+from tests.support.vision import image_of
 from tests.support.with_vllm import either_vllm, only_real  # noqa: F401
 
 EAGER = {"vllm_config": {"enforce_eager": True}, "max_num_seqs": 8, "prefill_chunk_size": 64}
@@ -80,6 +82,8 @@ def test_an_adapter_is_served_as_the_model(vllm, model_folder, tmp_path):
     assert_sampled_from(reloaded(tmp_path / "one"), sampler)
     with pytest.raises(UserError, match="temperature must be"):
         sampler.sample([Request(PROMPT, 1, temperature=3, tempered=False)])
+    with pytest.raises(UserError, match="vLLM is sent only text"):
+        sampler.sample([Request(PROMPT + ImageToken(image_of(0), [9, 9]).repeated(), 1)])
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,9 @@ from tests.support.on_ray import (
     without_cluster,
     write_config,
 )
+from tests.support.seeing import about, answer_of, asking
 from tests.support.serving import ASK, expected, serving
+from tests.support.vision import image_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
@@ -140,15 +142,18 @@ def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path
 
 
 def test_serve_run_on_a_running_cluster_gets_the_config_that_its_shell_names(
-    cluster, models, tmp_path
+    cluster, vision_family, tmp_path
 ):
     """The cluster has neither the variable nor that working folder."""
-    shutil.copytree(models / "one", tmp_path / "mine")
-    keys = {"model_name_or_path": os.path.relpath(models / "base", tmp_path), "api_key": "key"}
+    shutil.copytree(vision_family("gemma3"), base := tmp_path / "base")
+    tiny.save_adapter(tmp_path / "mine", base, 0, target_modules=".*language_model.*_proj")
+    keys = {"model_name_or_path": "base", "api_key": "key", "torch_dtype": "float32"}
     write_config(tmp_path, keys | {"adapters": {"mine": "mine"}})
     env = cluster | {"RAYTUNE_LLM_CONFIG": "config.yaml"}
     with serving([BIN / "serve", "run", ROOT / "serve/app.py"], env, tmp_path) as client:
         assert [each.id for each in client.models.list()] == ["base", "mine"]
+        own = answer_of(base, [asking("<image>What is it?", image_of(0))], tmp_path / "mine")
+        assert said(client, "mine", messages=about(image_of(0)), max_tokens=6, temperature=0) == own
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
 

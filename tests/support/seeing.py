@@ -1,8 +1,12 @@
 """Models with their vision towers, and the oracles for rows with images."""
 
+import base64
 from dataclasses import replace
+from functools import cache
 
+import peft
 import torch
+import transformers
 
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.models.find import find_model
@@ -53,3 +57,29 @@ def own_log_probs(model, folder, messages, ids):
         inputs[name] = torch.cat([inputs[name], torch.full_like(added, _PER_TOKEN[name])], 1)
     logits = model(**inputs).logits[0, length - 1 : -1]
     return logits.float().log_softmax(-1).gather(1, added.T)[:, 0]
+
+
+def uri_of(content):
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"
+
+
+def showing(*urls, role="user", text="What is it?"):
+    parts = [{"type": "image_url", "image_url": {"url": url, "detail": "auto"}} for url in urls]
+    return {"role": role, "content": [*parts, {"type": "text", "text": text}]}
+
+
+def about(image):
+    return [showing(uri_of(image.read()))]
+
+
+@cache
+def own_model(folder, adapter=None):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    return peft.PeftModel.from_pretrained(model, adapter) if adapter else model
+
+
+def answer_of(folder, messages, adapter=None, count=6):
+    model, inputs = own_model(folder, adapter), own_inputs(folder, messages)
+    row = model.generate(**inputs, max_new_tokens=count, do_sample=False)[0]
+    ids = row[inputs["input_ids"].shape[1] :]
+    return transformers.AutoTokenizer.from_pretrained(folder).decode(ids, skip_special_tokens=True)

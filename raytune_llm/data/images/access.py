@@ -22,7 +22,7 @@ from raytune_llm.storage.location import Location
 
 _DATA_URI = re.compile(r"data:([^,]{0,200}),", re.IGNORECASE)
 # How JPEG, PNG, GIF and WebP files start in base64.
-_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40}")
+BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[A-Za-z0-9+/\s]{40}")
 
 _FETCH_SECONDS = 30
 _MAX_REDIRECTS = 5
@@ -64,7 +64,7 @@ class ImageAccess:
             if (kind := header[1].lower().partition("/")[0]) in ("video", "audio"):
                 raise BadRow(kind, f"it is {kind}, and only text and images are supported")
             return Image.of(_from_base64(name[header.end() :]))
-        if _BARE_BASE64.match(name):
+        if BARE_BASE64.match(name):
             return Image.of(_from_base64(name))
         if self.folder is None:
             raise BadRow(

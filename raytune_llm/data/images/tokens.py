@@ -12,7 +12,7 @@ A list never holds a part of an image.
 """
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raytune_llm.data.images.image import Image
@@ -63,6 +63,19 @@ def vocabulary_ids(ids: Sequence[int]) -> list[int]:
 
 def without_images(ids: Sequence[int]) -> list[int]:
     return [id for id in ids if id >= 0]
+
+
+def text_with_images(ids: list[int], decode: Callable[[list[int]], str]) -> str:
+    """For a reader: the text, with a short note in the place of each image."""
+    pieces, start = [], 0
+    for placed in images_in(ids):
+        (width, height), count = placed.token.image.size, len(placed.token.ids)
+        pieces += [
+            decode(ids[start : placed.start]),
+            f"<image: {width}x{height}, {count:,} tokens>",
+        ]
+        start = placed.stop
+    return "".join(pieces) + decode(ids[start:])
 
 
 def _images_in(ids: Sequence[int]) -> Iterator[PlacedImage]:

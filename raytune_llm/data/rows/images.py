@@ -3,7 +3,7 @@
 from typing import Any
 
 from raytune_llm.data.groups import Message
-from raytune_llm.data.images.access import ImageAccess
+from raytune_llm.data.images.access import BARE_BASE64, ImageAccess
 from raytune_llm.data.images.image import IMAGE_MARK, Image, check_bytes
 from raytune_llm.data.rows.values import structure_of
 from raytune_llm.errors import BadRow
@@ -98,13 +98,15 @@ def place_images(messages: list[Message], images: list[Image], field: str) -> li
 
 
 def without_inline_images(value: Any) -> Any:
-    """A copy of a JSON value in which each data URI ends at its comma."""
+    """A copy of a JSON value in which each data URI ends at its comma, and bare base64 is cut."""
     if isinstance(value, dict):
         return {key: without_inline_images(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(without_inline_images, value))
     if isinstance(value, str) and value.startswith("data:") and ";base64," in value[:200]:
         return value.partition(",")[0] + ",..."
+    if isinstance(value, str) and (start := BARE_BASE64.match(value)):
+        return f"{start[1]}..."
     return value
 
 
