@@ -12,7 +12,8 @@ import gradio as gr
 from raytune_llm.chat import ChatModel
 from raytune_llm.data.groups import Message
 from raytune_llm.errors import UserError
-from raytune_llm.ui import markup
+from raytune_llm.ui import attachments, markup
+from raytune_llm.ui.attachments import Attachment
 from raytune_llm.ui.form import Form
 from raytune_llm.ui.page import Page, Updates
 from raytune_llm.ui.submission import Submission
@@ -47,21 +48,33 @@ class ChatTab:
             for box in self._boxes:
                 box.render()
         self._message.render()
+        self._attached = gr.State([])  # the images of the next message
+        self._thumbnails = gr.HTML(elem_id="attached")
         self._question = labelled(gr.Textbox, "Message", submit_btn=True, elem_id="question")
         with gr.Row():
             system = labelled(gr.Textbox, "System prompt", scale=3)
             sampling = [gr.Textbox(label=key, max_lines=1, elem_id=key) for key in _SAMPLING]
         with gr.Row():
+            attach = page.button("Attach an image")
             stop, clear = page.button("Stop"), page.button("Clear")
 
+        picked, attached = gr.Textbox(visible=False), [self._attached, self._thumbnails]
+        attach.click(
+            self._attach,
+            [picked, self._attached],
+            [self._message, *attached],
+            js=attachments.PICK_FILE,
+            show_progress="hidden",
+        )
         shown = [self._message, self._histories, *self._boxes]
-        inputs = [self._histories, self._question, system, *sampling]
+        inputs = [self._histories, self._attached, self._question, system, *sampling]
         answering = self._question.submit(
-            self._reply, inputs, [*shown, self._question], show_progress="hidden"
+            self._reply, inputs, [*shown, *attached, self._question], show_progress="hidden"
         )
         stop.click(None, cancels=[answering])
         clearing = [clear.click, *(box.clear for box in self._boxes)]
         gr.on(clearing, self._cleared, None, shown, cancels=[answering])
+        gr.on(clearing, partial(self._showing, []), None, attached)
         page.app.load(self._cleared, None, shown, show_progress="hidden")
 
     def _loader(self, side: int) -> None:
@@ -96,30 +109,46 @@ class ChatTab:
             updates[box] = gr.update(value=[], label=name, visible=bool(name))
         return updates
 
+    def _attach(self, uri: str, attached: list[Attachment]) -> Updates:
+        try:
+            attached = attachments.with_another(attached, uri) if uri else attached
+        except UserError as error:
+            return {self._message: markup.error(error)}
+        return {self._message: ""} | self._showing(attached)
+
+    def _showing(self, attached: list[Attachment]) -> Updates:
+        return {self._attached: attached, self._thumbnails: _thumbnails(attached)}
+
     def _reply(
-        self, histories: Histories, question: str, system: str, *sampling: str
+        self,
+        histories: Histories,
+        attached: list[Attachment],
+        question: str,
+        system: str,
+        *sampling: str,
     ) -> Iterator[Updates]:
         """Streams each model's reply. An error restores the typed message and the history."""
         given = zip(_SAMPLING, sampling, strict=True)
         fields = {key: _number(text) for key, text in given if text and text.strip()}
         models = {side: model for side, (_, model) in self._models.items()}
-        prompts = {
-            side: [*histories[side], {"role": "user", "content": question}] for side in models
-        }
+        turn = {"role": "user", "content": question, "images": [each.image for each in attached]}
+        turn["thumbnails"] = _thumbnails(attached)
+        prompts = {side: [*histories[side], turn] for side in models}
         replies = dict.fromkeys(models, "")
         try:
             if not models:
                 raise UserError("Load a model first.")
-            if not question.strip():
+            if not (question.strip() or attached):
                 raise UserError("Type a message.")
             streams = [each.stream_chat(prompts[n], system, **fields) for n, each in models.items()]
-            yield self._display(histories, prompts, replies) | {self._question: ""}
+            emptied = {self._question: ""} | self._showing([])
+            yield self._display(histories, prompts, replies) | emptied
             for pieces in zip_longest(*streams, fillvalue=""):
                 replies = {n: replies[n] + piece for n, piece in zip(models, pieces, strict=True)}
                 yield self._display(histories, prompts, replies)
         except UserError as error:
             failed = {self._message: markup.error(error), self._question: question}
-            yield self._display(histories, {}, {}) | failed
+            yield self._display(histories, {}, {}) | failed | self._showing(attached)
 
     def _display(
         self, histories: Histories, prompts: dict[int, list[Message]], replies: dict[int, str]
@@ -130,11 +159,19 @@ class ChatTab:
             else own
             for side, own in enumerate(histories)
         ]
-        # Even with Markdown off, gr.Chatbot renders its text as HTML.
-        shown = ([turn | {"content": escape(turn["content"])} for turn in own] for own in now)
+        shown = (list(map(_shown, own)) for own in now)
         return {self._message: "", self._histories: now} | dict(
             zip(self._boxes, shown, strict=True)
         )
+
+
+def _shown(turn: Message) -> Message:
+    """Even with Markdown off, gr.Chatbot renders its text as HTML."""
+    return {"role": turn["role"], "content": turn.get("thumbnails", "") + escape(turn["content"])}
+
+
+def _thumbnails(attached: list[Attachment]) -> str:
+    return "".join(markup.thumbnail(each.thumbnail) for each in attached)
 
 
 def _number(text: str) -> Any:

@@ -1,5 +1,6 @@
 """All of the UI's own HTML and CSS. Every function escapes its input."""
 
+import base64
 import re
 from collections.abc import Mapping, Sequence
 from html import escape
@@ -19,6 +20,7 @@ CSS = """
 .rt-table { border-collapse: collapse; width: 100%; font-size: 13px; }
 .rt-table td, .rt-table th { border: 1px solid var(--border-color-primary) !important;
   padding: 4px 8px; white-space: pre-wrap; text-align: left; vertical-align: top; }
+.rt-thumbnail { display: inline-block; margin: 0 8px 0 0 !important; vertical-align: bottom; }
 .rt-progress { width: 100%; accent-color: var(--color-accent); }
 .rt-page { width: 100%; height: 80vh; border: 0; background: white; }
 """
@@ -41,6 +43,11 @@ def coloured(output: str) -> str:
 
 def progress(done: int, total: int) -> str:
     return f'<progress class="rt-progress" value="{done:d}" max="{total:d}"></progress>'
+
+
+def thumbnail(jpeg: bytes) -> str:
+    uri = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    return f'<img class="rt-thumbnail" src="{uri}">'
 
 
 def table(rows: Sequence[Mapping[str, Any]]) -> str:

@@ -18,6 +18,7 @@ page:
   Load: 加载
   Unload: 卸载
   Clear: 清空
+  Attach an image: 附加图片
   Message: 消息
   System prompt: 系统提示词
   Model A: 模型 A

@@ -10,9 +10,11 @@ from peft import PeftModel
 from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import raytune_llm
 from tests.support import tiny
 from tests.support.browser import JOB, opened, served
 from tests.support.on_ray import without_cluster
+from tests.support.vision import image_of, picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ui")]
 
@@ -160,9 +162,10 @@ def export(screen, checkpoint, tuned, folder):
     torch.testing.assert_close(merged(ids).logits, tuned(ids).logits, atol=1e-3, rtol=1e-3)
 
 
-def test_a_demo_with_a_password_shows_runs_and_changes_nothing(folder):
+def test_a_demo_with_a_password_shows_runs_chats_and_changes_nothing(folder, vision_family):
+    model = vision_family("qwen3_vl")
     env = without_cluster(os.environ) | {"RAYTUNE_LLM_UI_PASSWORD": "s3cret"}
-    with served(folder, env, "--demo_mode") as url, opened(url) as screen:
+    with served(folder, env, "--demo_mode", f"--demo_model={model}") as url, opened(url) as screen:
         assert httpx.get(f"{url}/config").status_code == 401
         screen.page.get_by_label("username").fill("admin")
         screen.page.get_by_label("password").fill("s3cret")
@@ -174,3 +177,28 @@ def test_a_demo_with_a_password_shows_runs_and_changes_nothing(folder):
         screen.choose("run", "first")
         expect(screen["summary"]).to_contain_text("succeeded · step 3 of 3")
         expect(screen.button("Resume")).to_be_disabled()
+        chat_about_an_image(screen, model)
+
+
+def chat_about_an_image(screen, model):
+    def attach(content):
+        with screen.page.expect_file_chooser() as chooser:
+            screen.button("Attach an image").click()
+        chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": content})
+
+    screen.tab("Chat")
+    attach(MARKUP.encode())
+    expect(screen["message"]).to_contain_text("broken image")
+    attach(image_of(0).read())
+    expect(screen["attached"].locator("img")).to_have_js_property("naturalWidth", 96)
+    screen.box("max_new_tokens").fill("6")
+    screen.box("question").fill("What is it?")
+    screen.box("question").press("Enter")
+
+    own = raytune_llm.ChatModel(model_name_or_path=model, max_new_tokens=6)
+    seen, blind = (own.chat("What is it?", images=i)[0].response_text for i in (picture(0), None))
+    assert seen != blind
+    expect(screen["chat-0"].get_by_test_id("bot")).to_have_text(seen)
+    asked = screen["chat-0"].get_by_test_id("user")
+    expect(asked.locator("img")).to_have_js_property("naturalWidth", 96)
+    expect(screen["attached"].locator("img")).to_have_count(0)
