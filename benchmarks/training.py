@@ -97,7 +97,7 @@ class Training:
     def _variants(self, peer: str) -> Iterator[tuple[str, dict[str, Any], dict[str, str]]]:
         work = self.workload
         whole, best = work.batch_size * work.turns, work.best_micro_batch
-        usual = min(whole, _MOST_PADDED_TOKENS // work.limit)
+        usual = min(whole, _MOST_PADDED_TOKENS // max(work.limit, 512))
         yield "", _accumulated(usual, whole // usual), {}
         # On a CPU, TRL's packing lets a hybrid's state run on from one row into the next.
         if (peer, self.stage, self.model) == ("TRL", "sft", MODEL):
