@@ -61,7 +61,7 @@ class Training:
     def prepare(cls, name: str, data: Path, scratch: Path, dtype: str, steps: int) -> "Training":
         work, file, changes, reward = WORKLOADS[name], scratch / "rows.json", {}, {}
         model = str(work.save_model(scratch / "model", dtype)) if work.save_model else MODEL
-        rows, tokens = work.read(data, steps, model)
+        rows, tokens = work.read(data, steps, model, scratch)
         credit = sum(tokens[work.rows_per_step :]) or (steps - 1) * work.batch_size
         if work.turns > 1:
             changes["dataset"] = str(ours := scratch / "conversations.json")
@@ -97,7 +97,7 @@ class Training:
     def _variants(self, peer: str) -> Iterator[tuple[str, dict[str, Any], dict[str, str]]]:
         work = self.workload
         whole, best = work.batch_size * work.turns, work.best_micro_batch
-        usual = min(whole, _MOST_PADDED_TOKENS // work.limit)
+        usual = min(whole, _MOST_PADDED_TOKENS // max(work.limit, 512))
         yield "", _accumulated(usual, whole // usual), {}
         # On a CPU, TRL's packing lets a hybrid's state run on from one row into the next.
         if (peer, self.stage, self.model) == ("TRL", "sft", MODEL):
