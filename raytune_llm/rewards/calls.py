@@ -47,6 +47,13 @@ class CallFailure(NamedTuple):
     is_timeout: bool = False
 
 
+class DriverCall(NamedTuple):
+    """A worker asks its pool to run this on the driver's node, such as to read an image there."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
 class _WatchedText(str):
     """A text that records when a function indexes it like a list of messages.
 

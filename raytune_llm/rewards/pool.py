@@ -1,9 +1,11 @@
 """A pool of subprocesses for users' functions, so that a hang or a crash spares the trainer.
 
     pool                             worker
-    (functions, timeout)    -->      loads them
+    (functions, settings)   -->      loads them
                             <--      None, or a UserError
     a Call                  -->      runs it
+                            <--      a DriverCall, for an image that this node lacks
+    what that returns       -->
                             <--      its result, a CallFailure or a UserError
 
 After a timeout or a crash the worker exits, and leaves its stack trace in a file that the pool
@@ -16,16 +18,19 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from queue import LifoQueue
 from typing import Any, Protocol
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.calls import Call, CallFailure, InvalidFunction, Loadable
+from raytune_llm.rewards.calls import Call, CallFailure, DriverCall, InvalidFunction, Loadable
+from raytune_llm.storage.copies import DriverNode
 from raytune_llm.user_code import users_traceback
 
 _LOAD_TIMEOUT_SECONDS = 600
@@ -102,7 +107,7 @@ class _Worker:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
-        setup = self._functions, self._timeout
+        setup = self._functions, self._timeout, bool(DriverNode.call)
         if failure := self._request(setup, _LOAD_TIMEOUT_SECONDS, "Loading the functions"):
             raise UserError(failure.cause)
 
@@ -111,10 +116,12 @@ class _Worker:
         timed_out = False
         with suppress(EOFError, OSError):
             self._connection.send(message)
-            if not (timed_out := not self._connection.poll(seconds)):
+            while not (timed_out := not self._connection.poll(seconds)):
                 if isinstance(result := self._connection.recv(), UserError):
                     raise result
-                return result
+                if not (isinstance(result, DriverCall) and DriverNode.call):
+                    return result
+                self._connection.send(DriverNode.call(result.function, *result.arguments))
         self.stop()
         self._crash_log.seek(0)
         lines = self._crash_log.read().decode(errors="replace").strip().splitlines()
@@ -134,18 +141,28 @@ def _worker_main(descriptor: int, crash_log: int) -> None:
     faulthandler.enable(crash_log)
     with suppress(EOFError, ConnectionError), Connection(descriptor) as connection:
         loadables: Mapping[str, Loadable]
-        loadables, timeout = connection.recv()
+        loadables, timeout, is_on_other_node = connection.recv()
         try:
             functions = {name: each.get() for name, each in loadables.items()}
         except UserError as error:
             return connection.send(error)
         connection.send(None)
+        if is_on_other_node:
+            DriverNode.call = partial(_call_through_pool, connection, threading.Lock())
         while call := connection.recv():
             # This timer fires even while a function holds the GIL, or after the pool has died.
             faulthandler.dump_traceback_later(timeout, exit=True, file=crash_log)
             result = _run_call(call, functions[call.function], str(loadables[call.function]))
             faulthandler.cancel_dump_traceback_later()
             connection.send(result)
+
+
+def _call_through_pool(
+    connection: Connection, lock: threading.Lock, function: Callable[..., Any], *arguments: Any
+) -> Any:
+    with lock:  # a function may read its images in several threads
+        connection.send(DriverCall(function, arguments))
+        return connection.recv()
 
 
 def _run_call(call: Call, function: Callable[..., Any], name: str) -> Any:

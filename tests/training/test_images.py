@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -14,7 +15,11 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.models.classes import loader_of
 from raytune_llm.models.find import find_reward_model
+from raytune_llm.rewards.calls import RewardCall
+from raytune_llm.rewards.pool import FunctionPool
 from raytune_llm.rewards.scorer import Chat, load_scorer
+from raytune_llm.storage.copies import DriverNode
+from raytune_llm.user_code import UserFunction
 from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.image_runs import in_parts, own_loss, plain_model, write_image_rows
@@ -281,6 +286,21 @@ def test_reward_functions_get_each_completions_images(run, tmp_path):
         file = tmp_path / "run-rows" / f"{int(place.split()[-1].split(':')[-1]) - 1}.png"
         assert red == (Image.open(file).getpixel((0, 0))[0] if file.exists() else 0)
         assert len(str(prompt[0].get("images"))) < 30
+
+
+def test_a_function_on_another_node_gets_an_image_from_the_drivers(tmp_path, monkeypatch):
+    image, asked = image_of(0), []
+    elsewhere = replace(image, source=str(tmp_path / "absent.png"))
+    monkeypatch.setattr(DriverNode, "call", lambda _, path, __: asked.append(path) or image.read())
+    arguments = {"completions": ["a"], "rollout_infos": [b""], "images": [[elsewhere]]}
+    call = RewardCall("red", arguments, {}, False, frozenset(), True)
+    code = own_code(
+        tmp_path, "def red(completions, images): return images[0][0].getpixel((0, 0))[:1]"
+    )
+    with closing(FunctionPool({"red": UserFunction.find(f"{code}:red")}, 1, 30)) as pool:
+        (result,) = pool.run([call])
+    assert result.values == [image.open().getpixel((0, 0))[0]]
+    assert asked == [elsewhere.source]
 
 
 def test_a_scheduler_may_reply_with_an_image(run, tmp_path):
