@@ -315,10 +315,10 @@ class Decoder:
             hidden = (self._packed if self.is_packed else self._padded)(batch, images=probe.inputs)
         except UserError as error:
             return str(error)
-        except (TypeError, AttributeError, RuntimeError, ValueError, LookupError) as failure:
+        except Exception as failure:  # whatever a tower raises, the model still takes text
             return f"its vision tower does not run apart from its decoder ({first_line(failure)})."
-        found = hidden.at(torch.arange(len(batch.ids), device=model.device))
-        if not self._agree(found, probe.expected, len(probe.group.prompt)):
+        found = hidden.at(torch.arange(probe.start, len(batch.ids), device=model.device))
+        if not self._agree(found, probe.expected, len(probe.group.prompt) - probe.start):
             return "its decoder needs more of an image than features and positions."
         return None
 

@@ -77,6 +77,8 @@ class Model(nn.Module):
                 layer.training = mode
                 if not self.uses_dropout and isinstance(getattr(layer, "dropout", None), float):
                     setattr(layer, "dropout", 0.0)  # noqa: B010
+        if self.decoder.tower:
+            self.decoder.tower.eval_if_frozen()
         return self
 
     def enable_gradient_checkpointing(self) -> None:

@@ -13,7 +13,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -36,7 +36,8 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 CACHE_BYTES = 2**30
-_FOLLOWING = "Is it a red cat, or is it a dog?"  # its first token shows the next position
+# The words show whether an image's positions follow those before it, and where the next ones start.
+_ROW = "Look at this one.{}Is it a red cat, or is it a dog?"
 
 
 class ImageFeatures(NamedTuple):
@@ -59,6 +60,7 @@ class DecoderCall(NamedTuple):
     run: Callable[[], object]
     arguments: Mapping[str, Any]
     ids: list[int]  # the processor's
+    embedded: Tensor  # [tokens, hidden] what the embedding layer gave
     start: int  # of the image in them
     features: ImageFeatures
 
@@ -104,6 +106,7 @@ class VisionTower:
         self._model, self._processor = model, processor
         self._owner, self._child = _caller_of_decoder(model)
         self._paths = tower_paths(model)
+        self._modules = [each for name, each in model.named_modules() if name in self._paths]
         self._is_sharded = is_sharded
         self._is_trained = any(weight.requires_grad for weight in self._weights())
         self._advances: _LruCache[int] = _LruCache(2**16)
@@ -155,6 +158,11 @@ class VisionTower:
         """For a sampler, whose weights change only between requests."""
         self._is_trained = False
 
+    def eval_if_frozen(self) -> None:
+        """Its features are cached, so it must have no dropout, and its batch norms stay fixed."""
+        for module in () if self._is_trained else self._modules:
+            module.eval()
+
     def notice_changes(self, names: list[str]) -> None:
         """After the named weights of the model, or of its adapter, have been replaced."""
         if any(is_within(name.removeprefix(PEFT_PREFIX), self._paths) for name in names):
@@ -186,12 +194,12 @@ class VisionTower:
 
     def _decoder_call(self, picture: "PIL.Image.Image") -> DecoderCall:
         embeddings = self._model.get_input_embeddings()
-        inputs = self._processor.model_inputs(picture, _FOLLOWING)
+        inputs = self._processor.model_inputs(picture, _ROW)
         ids = inputs["input_ids"][0].numpy()
-        embedded: list[Tensor] = []
+        lookups: list[tuple[Tensor, Tensor]] = []
 
         def record(given: Tensor, output: Tensor) -> Tensor:
-            embedded.append(given)
+            lookups.append((given, output.detach()))
             return output.detach()
 
         owner, child = self._owner, self._owner.get_submodule(self._child)
@@ -204,13 +212,14 @@ class VisionTower:
             args, arguments = call.args
         else:
             raise TypeError("it never calls its language model")
+        if not lookups or arguments.get("inputs_embeds") is None:
+            raise TypeError("it does not put an image among the embeddings")
         places = np.flatnonzero(ids == self._processor.placeholder_id)
         own = slice(int(places[0]), int(places[-1]) + 1)
-        given = embedded[0].flatten().cpu().numpy()
-        features = _features_in(arguments, given, places, own)
-        return DecoderCall(
-            lambda: child(*args, **arguments), arguments, ids.tolist(), own.start, features
-        )
+        given, embedded = lookups[0]
+        features = _features_in(arguments, given.flatten().cpu().numpy(), places, own)
+        run = partial(child, *args, **arguments)
+        return DecoderCall(run, arguments, ids.tolist(), embedded[0], own.start, features)
 
     def _on_device(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         model = self._model

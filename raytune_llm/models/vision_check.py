@@ -10,16 +10,18 @@ from torch import Tensor
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.data.images.image import Image
 from raytune_llm.data.images.tokens import ImageToken
+from raytune_llm.errors import UserError
 from raytune_llm.models.image_inputs import ImageInputs, lay_out, stretches_of
 from raytune_llm.models.vision import DecoderCall, VisionTower
 
 
 class ImageProbe(NamedTuple):
-    """A row with an image and a few words."""
+    """A row with an image among a few words."""
 
-    group: Group
+    group: Group  # its prompt ends with the image
+    start: int  # of the image
     inputs: ImageInputs
-    expected: Tensor  # [tokens, hidden] the decoder's last states, in the model's own pass
+    expected: Tensor  # [tokens, hidden] the model's own last states, from the image on
 
 
 def probe_tower(tower: VisionTower, decoder: Any) -> ImageProbe:
@@ -36,7 +38,26 @@ def probe_tower(tower: VisionTower, decoder: Any) -> ImageProbe:
     inputs = lay_out(
         stretches_of([group]), {token: call.features}, lambda _: advance, tower.two_way
     )
-    return ImageProbe(group, inputs, states[0])
+    _require_plain_text(call, inputs)
+    _require_same_positions(call, inputs)
+    return ImageProbe(group, call.start, inputs, states[0][call.start :])
+
+
+def _require_plain_text(call: DecoderCall, inputs: ImageInputs) -> None:
+    """Gemma 3n has other embeddings for an image's two delimiters, which a median would miss."""
+    is_text = torch.from_numpy(inputs.rows < 0)
+    given = call.arguments["inputs_embeds"][0][is_text]
+    if not torch.equal(given, call.embedded[is_text].to(given)):
+        raise UserError("it changes the embeddings of the tokens around an image.")
+
+
+def _require_same_positions(call: DecoderCall, inputs: ImageInputs) -> None:
+    """An image's positions must move with its place in the row. HunYuan-VL's start at 0."""
+    if inputs.positions is None or call.features.offsets is None:
+        return
+    own = call.arguments["position_ids"][:, 0].cpu().numpy()
+    if call.features.offsets.min() < 0 or not np.array_equal(own, inputs.positions):
+        raise UserError("it has its own way to number the positions of an image.")
 
 
 def _two_way_layers(call: DecoderCall) -> frozenset[bool]:
@@ -52,7 +73,7 @@ def _two_way_layers(call: DecoderCall) -> frozenset[bool]:
         if isinstance(mask, Tensor) and mask.ndim == 4:
             later = (mask if mask.dtype == torch.bool else mask == 0)[0, 0].cpu().triu(1)
             if later.any() and not torch.equal(later, later_in_block):
-                raise TypeError("its attention is not causal outside an image")
+                raise UserError("its attention is not causal outside an image.")
             if later.any():
                 layers.add(kind.startswith("sliding"))
     return frozenset(layers)

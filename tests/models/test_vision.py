@@ -110,21 +110,65 @@ def test_padded_rows_refuse_a_model_that_attends_both_ways(vision_family):
         log_probs(LanguageModel(network), groups_of(vision_family("gemma3")))
 
 
-def test_a_model_whose_decoder_needs_more_is_refused_and_still_takes_text(vision_family):
-    folder = vision_family("idefics3")
-    network = load_frozen(source_of(folder), CPU)
-    decoder = network.model.text_model
-
+def with_other_decoder(network):
     def by_other_rules(_, args, keys):
         if keys.get("input_ids") is None:  # as the multimodal class calls it
             return args, keys | {"inputs_embeds": keys["inputs_embeds"].flip(-1)}
 
-    decoder.register_forward_pre_hook(by_other_rules, with_kwargs=True)
+    network.model.language_model.register_forward_pre_hook(by_other_rules, with_kwargs=True)
+
+
+def with_positions_from_zero(network):
+    """As in HunYuan-VL."""
+    own = network.model.get_vision_position_ids
+    network.model.get_vision_position_ids = lambda _, *args, **keys: own(0, *args, **keys)
+
+
+def with_other_delimiter(network):
+    """As in Gemma 3n, a token outside the image gets an embedding from elsewhere."""
+    own = network.model.get_input_embeddings()
+
+    def embed(ids):
+        return own(ids) + (torch.arange(ids.shape[1]) == ids.shape[1] - 1)[:, None]
+
+    network.model.get_input_embeddings = lambda: embed
+    network.get_input_embeddings = lambda: own
+
+
+def with_failing_tower(network):
+    def fail(*_):
+        raise ImportError("It needs timm.")
+
+    network.model.visual.register_forward_pre_hook(fail)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (with_other_decoder, "its decoder needs more"),
+        (with_positions_from_zero, "its own way to number the positions"),
+        (with_other_delimiter, "changes the embeddings of the tokens around"),
+        (with_failing_tower, "It needs timm"),
+    ],
+)
+def test_a_model_with_other_rules_is_refused_and_still_takes_text(vision_family, change, reason):
+    folder = vision_family("qwen3_vl")
+    change(network := load_frozen(source_of(folder), CPU))
     network.head_reads_decoder = True
     model, groups = LanguageModel(network), groups_of(folder)
     assert log_probs(model, groups[3:4]).isfinite().all()
-    with pytest.raises(UserError, match="cannot take images here: its decoder needs more"):
+    with pytest.raises(UserError, match=f"cannot take images here: .*{reason}"):
         log_probs(model, groups)
+
+
+def test_a_frozen_tower_has_no_dropout(vision_family, tower_passes):
+    folder = vision_family("gemma3")
+    network = load_frozen(source_of(folder), CPU)
+    network.model.vision_tower.encoder.layers[0].self_attn.dropout = 0.5
+    model = LanguageModel(network)
+    model.uses_dropout = True
+    found = log_probs(model.train(), groups_of(folder))
+    torch.testing.assert_close(found, expected_of(load_family(folder), folder), atol=1e-4, rtol=0)
 
 
 def test_a_frozen_tower_runs_once_for_an_image_whatever_model_reads_it(vision_family, tower_passes):

@@ -39,15 +39,15 @@ class ProcessorSource:
         """The text that replaces `image_token`, for an image of that width and height."""
         return _expansion(self, size)
 
-    def model_inputs(self, picture: "PIL.Image.Image", following: str = "") -> dict[str, Any]:
-        """The tensors for the model's own forward pass on one row: the image, and then a text."""
-        return dict(_process(self, picture, following, return_tensors="pt"))
+    def model_inputs(self, picture: "PIL.Image.Image", text: str = "{}") -> dict[str, Any]:
+        """The tensors for the model's own forward pass on one row: a text, with the image at {}."""
+        return dict(_process(self, picture, text, return_tensors="pt"))
 
 
 def _process(
-    source: ProcessorSource, picture: "PIL.Image.Image", following: str = "", **kwargs: Any
+    source: ProcessorSource, picture: "PIL.Image.Image", text: str = "{}", **kwargs: Any
 ) -> Any:
-    text = source.image_token + following
+    text = text.format(source.image_token)
     return source.load()(images=[[picture]], text=[text], add_special_tokens=False, **kwargs)
 
 
