@@ -55,6 +55,9 @@ class ApiSettings:
     max_image_bytes: int = option(
         2**25, help="Further bytes that a request's body may have for its images' data URIs.", ge=0
     )
+    max_request_pixels: int = option(
+        64_000_000, help="Maximum pixels of all of a request's images, before resizing.", ge=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

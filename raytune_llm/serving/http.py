@@ -6,6 +6,7 @@ import math
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI
@@ -15,12 +16,13 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 
 from raytune_llm.config.serve import ApiSettings
+from raytune_llm.data.images.access import ImageAccess
 from raytune_llm.errors import UserError
 from raytune_llm.rewards.scorer import Scorable
 from raytune_llm.serving import schema
 from raytune_llm.serving.choices import ChatChoice, Choice, Json, TextChoice
 from raytune_llm.serving.errors import ApiError
-from raytune_llm.serving.images import RequestImages
+from raytune_llm.serving.images import read_request
 from raytune_llm.serving.input_processor import read_messages, scorable
 from raytune_llm.serving.middleware import HEALTH, RequestGuard
 from raytune_llm.serving.registry import ModelRegistry, ServedModel
@@ -63,7 +65,8 @@ def make_routes(
     @api.post(_CHAT)
     async def chat(body: schema.ChatRequest) -> Response:
         served = registry.find(body.model)
-        return await (await asyncio.to_thread(_chat, body, served, settings)).respond()
+        read, refusal = partial(_chat, body, served, settings), served.processor.image_refusal
+        return await (await read_request(read, refusal, settings.max_request_pixels)).respond()
 
     @api.post("/v1/completions")
     async def complete(body: schema.CompletionRequest) -> Response:
@@ -73,7 +76,8 @@ def make_routes(
     async def score(body: schema.ScoreRequest) -> Json:
         if "reward" not in registry.backends:
             raise ApiError(405, "This server has no reward model. Set `reward_model`.")
-        items = await asyncio.to_thread(_scorables, body, registry.reward_image_refusal, settings)
+        read, refusal = partial(_scorables, body, settings), registry.reward_image_refusal
+        items = await read_request(read, refusal, settings.max_request_pixels)
         scores = await registry.backends["reward"].score(items, body.max_length)
         if not all(math.isfinite(score.value) for score in scores):
             raise ApiError(500, "The reward model gave a score that is not finite.")
@@ -98,8 +102,10 @@ def make_routes(
     return api
 
 
-def _chat(body: schema.ChatRequest, served: ServedModel, settings: ApiSettings) -> ResponseWriter:
-    messages = read_messages(body.messages, RequestImages())
+def _chat(
+    body: schema.ChatRequest, served: ServedModel, settings: ApiSettings, access: ImageAccess
+) -> ResponseWriter:
+    messages = read_messages(body.messages, access)
     _limit_text([messages, body.model_dump(exclude={"messages"}, exclude_unset=True)], settings)
     requests, reader = served.processor.chat(body, messages)
     template = served.processor.template
@@ -108,10 +114,9 @@ def _chat(body: schema.ChatRequest, served: ServedModel, settings: ApiSettings) 
 
 
 def _scorables(
-    body: schema.ScoreRequest, image_refusal: str | None, settings: ApiSettings
+    body: schema.ScoreRequest, settings: ApiSettings, access: ImageAccess
 ) -> list[Scorable]:
-    images = RequestImages()
-    items = [scorable(item, images, image_refusal) for item in body.messages]
+    items = [scorable(item, access) for item in body.messages]
     _limit_text(items, settings)
     return items
 

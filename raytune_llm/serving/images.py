@@ -1,8 +1,11 @@
 """Which served models see images, and the limits on the images of a client's request."""
 
+import asyncio
 import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.data.images.access import ImageAccess
@@ -13,14 +16,41 @@ from raytune_llm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 MAX_IMAGES = 128
-MAX_PIXELS = 200_000_000  # of all of a request's images: 16 photos of 12 megapixels
+# A small file can take a gigabyte and seconds to decode and measure.
+_IMAGE_THREADS = ThreadPoolExecutor(4, "images")
 
 
-@dataclass(frozen=True)
-class RequestImages(ImageAccess):
+async def read_request(read: Callable[[ImageAccess], T], refusal: str | None, max_pixels: int) -> T:
+    """Runs `read` in a thread. Requests with images share a few, so text never queues behind them.
+
+    With a `refusal`, no image is decoded.
+    """
+    try:
+        return await asyncio.to_thread(read, _NoImages())
+    except _HasImages:
+        if refusal:
+            raise UserError(refusal) from None
+    access = _RequestImages(max_pixels=max_pixels)
+    return await asyncio.wrap_future(_IMAGE_THREADS.submit(read, access))
+
+
+class _HasImages(Exception):
+    pass
+
+
+class _NoImages(ImageAccess):
+    def load(self, given: Any) -> Image:
+        raise _HasImages
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RequestImages(ImageAccess):
     """For one request. It opens no path, fetches no URL, and stops decoding at the limits."""
 
+    max_pixels: int
     _pixels: list[int] = field(default_factory=list)
 
     def load(self, given: Any) -> Image:
@@ -28,9 +58,9 @@ class RequestImages(ImageAccess):
             raise UserError(f"A request may have {MAX_IMAGES} images at most.")
         image = super().load(given)
         self._pixels.append(image.size[0] * image.size[1])
-        if sum(self._pixels) > MAX_PIXELS:
+        if sum(self._pixels) > self.max_pixels:
             raise UserError(
-                f"A request's images may have {MAX_PIXELS:,} pixels in all. Scale them down."
+                f"A request's images may have {self.max_pixels:,} pixels in all. Scale them down."
             )
         return image
 

@@ -29,7 +29,7 @@ from raytune_llm.generation.protocol import Request, ServedAdapter
 from raytune_llm.generation.sampler import require_room
 from raytune_llm.models.source import ModelSource
 from raytune_llm.rewards.scorer import Chat, Scorable
-from raytune_llm.serving.images import RequestImages, image_refusal
+from raytune_llm.serving.images import image_refusal
 from raytune_llm.serving.schema import ChatRequest, NamedTool, Sampling
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -76,10 +76,8 @@ class InputProcessor:
             **keys,
         )
         by_default = bool(model_config.do_sample) and given.num_beams == 1
-        do_sample, refusal = (
-            _should_sample(given, by_default),
-            image_refusal(source, config.sampler),
-        )
+        do_sample = _should_sample(given, by_default)
+        refusal = image_refusal(source, config.sampler)
         return cls(name, template, source.positions, defaults, do_sample, refusal)
 
     def with_adapter(self, adapter: ServedAdapter) -> "InputProcessor":
@@ -109,7 +107,7 @@ class InputProcessor:
 
     def chat(self, body: ChatRequest, messages: list[Message] | None = None) -> ProcessedInput:
         """`messages` are the body's, if the caller has read them already."""
-        messages = messages or read_messages(body.messages, RequestImages())
+        messages = messages or read_messages(body.messages, ImageAccess())
         if body.top_logprobs and not body.logprobs:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
         if fault := fault_in_kwargs(body.chat_template_kwargs):
@@ -185,7 +183,9 @@ def _refuse_images(messages: Sequence[Message], refusal: str | None) -> None:
         raise UserError(refusal)
 
 
-def scorable(item: str | list[Message], access: ImageAccess, refusal: str | None) -> Scorable:
+def scorable(
+    item: str | list[Message], access: ImageAccess, refusal: str | None = None
+) -> Scorable:
     """Validates an item to score. A conversation must end with the assistant's turn."""
     if isinstance(item, str):
         return item

@@ -3,6 +3,7 @@
 The oracle is the checkpoint's own processor, and transformers' `generate`.
 """
 
+import asyncio
 import base64
 import io
 import json
@@ -28,8 +29,8 @@ from raytune_llm.evaluation.generation import GenerationTask
 from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Request
 from raytune_llm.models.vision import VisionTower
-from raytune_llm.serving import images as served_images
 from raytune_llm.serving.batch import prepare_infer
+from raytune_llm.serving.images import read_request
 from raytune_llm.serving.registry import ModelSources, in_memory
 from raytune_llm.serving.schema import ChatRequest
 from raytune_llm.terminal import _printable
@@ -193,11 +194,11 @@ def test_a_photo_passes_and_a_request_over_a_limit_never_reaches_the_tower(api, 
     assert ask(api, [showing(uri_of(photo.getvalue()))]).usage.completion_tokens == TOKENS
 
     monkeypatch.setattr(VisionTower, "features", tower := Mock())
-    monkeypatch.setattr(served_images, "MAX_PIXELS", 5_000_000)
-    red, large = uri_of(RED.read()), uri_of(image_of(0, (2000, 1500)).read())
+    PIL.Image.new("1", (6000, 6000)).save(blank := io.BytesIO(), "PNG")
+    red, large = uri_of(RED.read()), uri_of(blank.getvalue())
     for message, status, cause in [
         (showing(*[red] * 129), 400, "128 images at most"),
-        (showing(large, large), 400, "5,000,000 pixels in all"),
+        (showing(large, large), 400, "64,000,000 pixels in all"),
         (showing(*[uri_of(image_of(0, (192, 192)).read())] * 128), 400, "context_length_exceeded"),
         (showing(uri_of(b"not a picture")), 400, "broken image"),
         (showing(uri_of(bytes(28 * 2**20))), 413, "more than 37,748,736 bytes"),
@@ -209,6 +210,25 @@ def test_a_photo_passes_and_a_request_over_a_limit_never_reaches_the_tower(api, 
     tower.assert_not_called()
 
 
+def test_text_does_not_wait_for_the_images_of_others():
+    """More of them wait than asyncio has threads."""
+    may_go_on = threading.Event()
+
+    def slow(access):
+        image = access.load(RED.read())
+        assert may_go_on.wait(10)
+        return image
+
+    async def main():
+        waiting = asyncio.gather(*(read_request(slow, None, 10**6) for _ in range(40)))
+        await asyncio.sleep(0.1)
+        assert await asyncio.wait_for(read_request(lambda _: "text", None, 10**6), 5) == "text"
+        may_go_on.set()
+        assert await waiting == [RED] * 40
+
+    asyncio.run(main())
+
+
 def test_a_model_that_cannot_see_serves_text_and_says_why(folder, model_folder, tmp_path):
     shutil.copytree(folder, broken := tmp_path / "broken")
     (broken / "preprocessor_config.json").write_text('{"image_processor_type": "Unknown"}')
@@ -218,7 +238,7 @@ def test_a_model_that_cannot_see_serves_text_and_says_why(folder, model_folder, 
         said(api, about(RED))
     assert str(tmp_path) not in str(refused.value)
     with pytest.raises(openai.BadRequestError, match="it has no vision tower"):
-        said(serve(model_folder), about(RED))
+        said(serve(model_folder), [showing(uri_of(b"it is never decoded"))])
 
 
 def test_a_reward_model_scores_the_image(vision_family, classifier_folder, tmp_path):

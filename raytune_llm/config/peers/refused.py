@@ -19,7 +19,6 @@ class Refusal(NamedTuple):
         return is_null(value) or plain(value).lower() in map(plain, self.accepted)
 
 
-TEXT_ONLY = "Only text is supported. Use a text model, and leave it out."
 _SOME_LAYERS = "The nearest is `finetuning_type: freeze`, with `freeze_trainable_layers`."
 _REFT = "ReFT is not implemented. The nearest is `finetuning_type: ia3`, or lora."
 _SAFETENSORS = "Weights are written as safetensors. Leave it out."
@@ -29,10 +28,15 @@ _GALORE = "GaLore has one form here: the standard projection of every layer's ma
 
 _MULTIMODAL = [
     Refusal(
-        "video_max_pixels video_min_pixels video_resolution video_fps "
-        "video_maxlen use_audio_in_video audio_sampling_rate visual_inputs "
-        "norm_bbox vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb",
-        TEXT_ONLY,
+        "video_max_pixels video_min_pixels video_resolution video_fps video_maxlen "
+        "use_audio_in_video audio_sampling_rate",
+        "Only text and images are supported. Leave it out.",
+    ),
+    Refusal("visual_inputs", "A vision model sees the rows' images without it. Leave it out."),
+    Refusal("norm_bbox", "Boxes are not rescaled. Write them into the text as the model has them."),
+    Refusal(
+        "vllm_limit_mm_per_prompt vllm_mm_processor_cache_gb",
+        "vLLM is sent only text. For images, leave it and `infer_backend` out.",
     ),
     Refusal(
         "train_mm_proj_only",

@@ -29,6 +29,7 @@ from raytune_llm.data.rows.columns import listed
 from raytune_llm.errors import BadRow, UserError, first_line
 
 _LONG = 20_000  # characters
+_MAX_STRETCHES = 256  # that are cached; a processor may have thousands, each of thousands of ids
 _QUESTION: Message = {"role": "user", "content": "Quokka"}
 _DIRECTIVE = re.compile(r"(?<!\{)%[-_0^#]?[A-Za-z]")  # of strftime
 
@@ -66,14 +67,8 @@ class ChatTemplate:
         if not (given := {key: value for key, value in kwargs.items() if value is not None}):
             return self
         other = replace(self, kwargs=self.kwargs | given)
-        shared = (
-            "_escaper",
-            "_program",
-            "_directives",
-            "_boundaries",
-            "_stretches",
-        )  # slow to make
-        vars(other).update({name: getattr(self, name) for name in shared})
+        slow_to_make = ("_escaper", "_program", "_directives", "_boundaries", "_stretches")
+        vars(other).update({name: getattr(self, name) for name in slow_to_make})
         return other
 
     @property
@@ -250,15 +245,17 @@ class ChatTemplate:
     def _stretch(self, processor: ProcessorSource, size: tuple[int, int]) -> tuple[int, ...]:
         """The ids of an image of that size, from its first placeholder to its last."""
         expansion, placeholder = processor.expansion(size), processor.placeholder_id
-        if expansion not in self._stretches:
+        if (stretch := self._stretches.get(expansion)) is None:
             if placeholder not in (ids := self._tokenize(expansion)):
                 raise UserError(
                     f"The processor of {processor.repo} does not write token {placeholder}, which "
                     "the model's config gives for images. Use the model's own tokenizer."
                 )
             stop = len(ids) - ids[::-1].index(placeholder)
-            self._stretches[expansion] = tuple(ids[ids.index(placeholder) : stop])
-        return self._stretches[expansion]
+            if len(self._stretches) >= _MAX_STRETCHES:
+                self._stretches.clear()
+            stretch = self._stretches[expansion] = tuple(ids[ids.index(placeholder) : stop])
+        return stretch
 
     @cached_property
     def _stretches(self) -> dict[str, tuple[int, ...]]:
