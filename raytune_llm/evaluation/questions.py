@@ -91,7 +91,8 @@ def _read(row: RawRow) -> tuple[QuestionRow, _Answer]:
     cells = {plain_name(name): cell for name, cell in cells.items() if cell is not None}
     if not (text := _text(cells.get("question"))).strip():
         raise BadRow("bad question", f"it has no `question`; its columns are {', '.join(cells)}")
-    if any(_MEDIA.fullmatch(name) and _text(cell).strip("[] ") for name, cell in cells.items()):
+    media = (cell for name, cell in cells.items() if cell and _MEDIA.fullmatch(name))
+    if any(_text(cell).strip("[] ") for cell in media):
         raise BadRow(
             "bad question",
             "it has an image, audio or video, and `task` asks only with text. For images, write "

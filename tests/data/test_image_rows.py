@@ -163,6 +163,13 @@ def test_a_part_without_a_type_is_what_it_holds(folder):
     assert read(folder, {"messages": [user(parts)]}).prompt == [user("<image>q", A)]
 
 
+def test_an_image_inside_a_text_part_is_not_passed_over(folder):
+    with pytest.raises(BadRow, match="`image` in a text part"):
+        read(folder, {"prompt": [user([text("q") | {"image": "a.png"}])]})
+    parts = [{"image_url": {"url": "a.png"}}, text("q") | {"image": ""}]
+    assert read(folder, {"prompt": [user(parts)]}).prompt == [user("<image>q", A)]
+
+
 def test_a_mark_is_text_in_a_turn_that_no_image_is_left_for(folder):
     row = {"messages": turns([url(A_URI)], "An <image>.", "Why <image>?", "So.")}
     assert read(folder, row).prompt[::2] == [user("<image>", A), user("Why <image>?")]

@@ -343,7 +343,7 @@ def test_a_question_keeps_its_passage_and_its_category(tmp_path):
 
 
 def test_a_question_is_never_asked_without_its_image(tmp_path):
-    row = {"question": "Who?", "choices": ["x", "y"], "answer": "A", "images": []}
+    row = {"question": "Who?", "choices": ["x", "y"], "answer": "A", "images": [], "video": False}
     assert asked_from(tmp_path, [row])
     with pytest.raises(UserError, match="it has an image"):
         asked_from(tmp_path, [row | {"image_1": {"path": "x.png"}}])

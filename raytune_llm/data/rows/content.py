@@ -16,6 +16,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text")
 _CALL_TYPES = ("tool_call", "function_call", "tool_use")
 _RESULT_TYPE = "tool_result"
 _MEDIA = ("image", "audio", "video", "file")
+_MEDIA_KEYS = ("image", "image_url", "audio", "video")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
@@ -36,8 +37,8 @@ def read_content(content: Any, field: str) -> Content:
         if not isinstance(part, dict | str):
             raise BadRow("wrong type", f"`{field}` is a list, and not of parts; write it as text")
         part = part if isinstance(part, dict) else {"text": part}
-        untyped = next((key for key in ("text", *_MEDIA) if part.get(key) is not None), "text")
-        kind = str(part.get("type", untyped))
+        held = [key for key in _MEDIA_KEYS if not is_blank(part.get(key))]
+        kind = str(part.get("type", held[0] if held and is_blank(part.get("text")) else "text"))
         if media := next((word for word in _MEDIA if word in kind), None):
             if media != "image":
                 raise media_refused(media, f"{field} ({kind:.40})")
@@ -46,6 +47,8 @@ def read_content(content: Any, field: str) -> Content:
             continue
         value = first_of(part, kind, "text", "value", "content")
         if kind in _TEXT_TYPES:
+            if held:
+                raise BadRow("wrong type", f"`{field}` has `{held[0]}` in a text part; divide it")
             texts[-1].append(text_of(value, field))
         elif kind in REASONING_KEYS:
             thoughts.append(text_of(value, field))
