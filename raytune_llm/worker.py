@@ -38,6 +38,7 @@ from raytune_llm.models.saving import Saver
 from raytune_llm.models.sequence_parallel import join_sequence_parallel_group
 from raytune_llm.models.source import ModelSource
 from raytune_llm.models.unsloth import load_with_unsloth
+from raytune_llm.models.vision import require_tower
 from raytune_llm.rl.distill import distill_stage
 from raytune_llm.rl.grpo import grpo_stage
 from raytune_llm.rl.ppo import ppo_stage
@@ -177,6 +178,8 @@ def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
 def _make_learner(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> Learner:
     config, hardware = job.config, context.hardware
     model = _make_model(job, stage, plan.checkpoint, context)
+    if any(each.images for each in plan.counts.values()):
+        require_tower(model.decoder.tower)  # now, since the first image may be many steps away
     model.set_sequence_parallel(join_sequence_parallel_group(config.cluster.sequence_parallel_size))
     total_updates = plan.total_steps * config.updates_per_step(plan.global_batch_size)
     layers, interval = config.tuning.lisa_activated_layers, config.tuning.lisa_step_interval

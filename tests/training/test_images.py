@@ -14,6 +14,7 @@ import transformers
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.models.classes import loader_of
+from raytune_llm.models.decoder import Decoder
 from raytune_llm.models.find import find_reward_model
 from raytune_llm.rewards.calls import RewardCall
 from raytune_llm.rewards.pool import FunctionPool
@@ -357,6 +358,12 @@ def test_what_cannot_see_is_refused_before_weights_load(
     ]:
         with pytest.raises(UserError, match=f"The rows have images. .*{cause}"):
             run(stage, **keys)
+
+
+def test_a_model_that_fails_the_check_at_load_takes_no_step(run, monkeypatch):
+    monkeypatch.setattr(Decoder, "_try_images", lambda *_: "it differs.")
+    with pytest.raises(UserError, match="cannot take images here: it differs"):
+        run(rows={"shown": (3,)}, global_batch_size=1, disable_shuffling=True)
 
 
 def test_an_image_late_in_a_stream_is_seen_or_stops_the_run(run, classifier_folder, monkeypatch):
