@@ -147,6 +147,36 @@ def test_only_what_is_not_frozen_moves(run, vision, rows, tmp_path, keys, moved)
     assert final_loss(folder) == pytest.approx(saved, abs=1e-4)
 
 
+OTHER_WAYS = {
+    **{name: {"finetuning_type": name} for name in ("adalora", "vera", "oft", "ia3", "miss")},
+    "dora": {"use_dora": True},
+    "pissa": {"init_lora_weights": "pissa"},
+    "int8": {"quantization_bit": 8},
+    "muon": FULL | {"use_muon": True},
+    "bfloat16": {"torch_dtype": "bfloat16", "upcast_layernorm": True},
+    "float16": FULL | {"torch_dtype": "float16", "gradient_checkpointing": True},
+}
+
+
+@pytest.mark.parametrize("way", usually("float16", among=OTHER_WAYS))
+def test_other_tuners_and_precisions_train_a_tower(run, way):
+    folder = run(adjust=(watched := Watched()), **UNFROZEN | OTHER_WAYS[way])
+    assert set(largest_moves(watched)) == {"language", "tower", "projector"}
+    assert math.isfinite(curve(folder, "grad_norm")[0])
+
+
+def test_check_shows_the_tower_that_train_would_tune(check, vision, tmp_path):
+    dataset, keys = write_image_rows(tmp_path / "rows")[0], {"model_name_or_path": vision("gemma3")}
+    tuned = check(dataset, **keys | UNFROZEN)["tuned"]
+    assert tuned["adapted"]["mlp.fc1"] == 2 and tuned["whole"] == {"multi_modal_projector": 1}
+
+
+def test_text_streams_through_a_checkpoint_whose_processor_cannot_load(train, family):
+    keys = {"model_name_or_path": family("qwen3_vl"), "disable_shuffling": True, "max_steps": 2}
+    expected = pytest.approx(curve(train("sft", "counted", **keys)), abs=1e-6)
+    assert curve(train("sft", streaming=True, **keys)) == expected
+
+
 def test_the_tower_follows_the_schedule_and_resumes(run):
     keys = UNFROZEN | {"max_steps": 3, "save_steps": 1, "vit_lr": 1e-3, "warmup_steps": 3}
     with pytest.raises(KeyboardInterrupt):
