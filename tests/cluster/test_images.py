@@ -5,6 +5,7 @@ import csv
 import pytest
 
 import raytune_llm
+from tests.support.families import without
 from tests.support.image_runs import write_image_rows
 from tests.support.online import column
 from tests.support.vision import save_vision_family
@@ -20,11 +21,11 @@ def keys(train, stage_keys, tmp_path):
     own = {"reward_model": train("rm", "scorer", dataset=pairs, max_steps=1, **model)}
     own |= {"dataset": prompts, "eval_dataset": prompts, "max_completion_length": 4}
     own |= {"num_generations": 2, "global_batch_size": 8, "max_steps": 2, "beta": 0.1}
-    return stage_keys["grpo"] | model | own | {"freeze_vision_tower": False}
+    return without(stage_keys["grpo"], "stage") | model | own | {"freeze_vision_tower": False}
 
 
 def test_replicas_see_the_images(cluster, train, keys, tmp_path, capfd):
-    raytune_llm.train(**keys, output_dir=tmp_path / "job", num_workers=1)
+    raytune_llm.train(**keys, stage="grpo", output_dir=tmp_path / "job", num_workers=1)
     assert "1 x policy" in capfd.readouterr().out
     local = train("grpo", **keys)
     for key in ("reward", "kl", "eval_reward"):
@@ -34,7 +35,7 @@ def test_replicas_see_the_images(cluster, train, keys, tmp_path, capfd):
 
 def test_trials_and_their_shared_models_see_the_images(cluster, train, keys, tmp_path):
     sweep = {"space": {"vit_lr": {"grid": [1e-2, 1e-4]}}}
-    raytune_llm.sweep(**keys, sweep=sweep, output_dir=tmp_path / "sweep")
+    raytune_llm.sweep(**keys, stage="grpo", sweep=sweep, output_dir=tmp_path / "sweep")
     with (tmp_path / "sweep" / "trials.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == 2

@@ -54,12 +54,14 @@ def own_loss(model, base, rows):
             tokenizer.encode(row["output"]),
         )
         start = max(at for at in range(len(whole)) if whole[at : at + len(text)] == text)
-        answer = torch.tensor([whole[start : start + len(text) + 1]])
-        inputs = dict(own_inputs(base, turns[:1], enable_thinking=False))
+        inputs, stop = dict(own_inputs(base, turns[:1], enable_thinking=False)), start + len(text)
+        if whole[: len(prompt := inputs["input_ids"][0].tolist())] == prompt:
+            start = len(prompt)  # SmolVLM's answer begins with a space
+        answer = torch.tensor([whole[start : stop + 1]])
         added = {"input_ids": answer, "attention_mask": torch.ones_like(answer)}
         added |= {key: torch.zeros_like(answer) for key in inputs if key.endswith("token_type_ids")}
         inputs |= {key: torch.cat([inputs[key], more], 1) for key, more in added.items()}
-        logits = model(**inputs).logits[0, -len(text) - 2 : -1]
+        logits = model(**inputs).logits[0, -answer.shape[1] - 1 : -1]
         losses.append(torch.nn.functional.cross_entropy(logits, answer[0], reduction="none"))
     return float(torch.cat(losses).mean())
 

@@ -87,7 +87,7 @@ def rows(tmp_path):
 
 
 def part_of(name):
-    if "language_model" in name or "lm_head" in name:
+    if any(each in name for each in ("language_model", "text_model", "lm_head")):
         return "language"
     return "projector" if any(each in name for each in PROJECTORS) else "tower"
 
@@ -148,7 +148,8 @@ def test_only_what_is_not_frozen_moves(run, vision, rows, tmp_path, keys, moved)
 
 
 OTHER_WAYS = {
-    **{name: {"finetuning_type": name} for name in ("adalora", "vera", "oft", "ia3", "miss")},
+    **{name: {"finetuning_type": name} for name in ("adalora", "vera", "oft", "ia3")},
+    "miss": {"finetuning_type": "miss", "lora_rank": 8},
     "dora": {"use_dora": True},
     "pissa": {"init_lora_weights": "pissa"},
     "int8": {"quantization_bit": 8},
