@@ -215,6 +215,7 @@ IMAGES = {
         ("qwen", "full", "dpo", PRESETS[2:4], UNFROZEN | FULL | RECOMPUTED),
         ("qwen", "only", "sft", PRESETS[2:4], UNFROZEN | {"freeze_language_model": True}),
         ("qwen", "grpo", "grpo", PRESETS[3:4], UNFROZEN | {"num_generations": 2}),
+        ("qwen", "shared", "sft", PRESETS[3:4], UNFROZEN),  # sequence-parallel
         ("gemma", "frozen", "rm", PRESETS[3:4], FULL),
         ("gemma", "lora", "sft", PRESETS[2:4], UNFROZEN),
     ]
