@@ -12,7 +12,7 @@ import transformers
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.images.sizes import limited
 from raytune_llm.data.images.tokens import vocabulary_ids
-from raytune_llm.errors import UserError
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.models.find import find_model
 from tests.support import tiny
 from tests.support.families import load_family
@@ -202,3 +202,17 @@ def test_cached_tokens_are_not_used_for_another_size(vision_family, check, tmp_p
     keys = {"model_name_or_path": vision_family("qwen3_vl"), "tokenized_path": tmp_path / "cache"}
     usual, small = (check(rows, **keys, image_max_pixels=most) for most in (None, 96 * 96))
     assert len(usual["groups"][0]["prompt"]) - len(small["groups"][0]["prompt"]) == 36 - 9
+
+
+def test_a_processor_that_sizes_images_by_their_number_takes_only_one(vision_family, tmp_path):
+    """LLaVA-OneVision's tiles a lone image, and none of several."""
+    folder = shutil.copytree(vision_family("idefics3"), tmp_path / "model")
+    named = {"processor_class": "LlavaOnevisionProcessor"}
+    images = {"image_processor_type": "LlavaOnevisionImageProcessor"}
+    (folder / "processor_config.json").write_text(json.dumps(named | {"num_image_tokens": 729}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(named | images))
+    template = load_template(find_model(tiny.named(folder)).tokenizer)
+    own = own_inputs(folder, asking(LARGE))["input_ids"][0].tolist()
+    assert vocabulary_ids(template.prompt_ids(asking(LARGE))) == own
+    with pytest.raises(BadRow, match="several images"):
+        template.prompt_ids(asking(LARGE, LARGE, text="<image><image>"))

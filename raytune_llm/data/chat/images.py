@@ -42,6 +42,9 @@ def render_with_images(
     """The rendered text, with each image's tag and expansion."""
     if processor is None:
         raise BadRow("image for a text model", "the model takes no images; use one that does")
+    if len(images_of(messages)) > 1 and not processor.treats_images_apart:
+        detail = "the model's processor sizes each by the others, which is not supported; keep one"
+        raise BadRow("several images", detail)
     typed, token = list(map(_typed, messages)), processor.image_token
     try:
         first, *pieces = render(typed).split(token)

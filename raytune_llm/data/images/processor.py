@@ -39,6 +39,11 @@ class ProcessorSource:
         """The text that replaces `image_token`, for an image of that width and height."""
         return _expansion(self, size)
 
+    @property
+    def treats_images_apart(self) -> bool:
+        """Whether an image's tokens are the same beside another. LLaVA-OneVision's are not."""
+        return _treats_images_apart(self)
+
     def model_inputs(self, picture: "PIL.Image.Image", text: str = "{}") -> dict[str, Any]:
         """The tensors for the model's own forward pass on one row: a text, with the image at {}."""
         return dict(_process(self, picture, text, return_tensors="pt"))
@@ -64,6 +69,20 @@ def _expansion(source: ProcessorSource, size: tuple[int, int]) -> str:
     if offsets := inputs.get("text_replacement_offsets"):
         return sys.intern(offsets[0][0]["replacement"])  # many sizes have one long text
     return sys.intern(processor.tokenizer.decode(inputs["input_ids"][0]))
+
+
+@cache
+def _treats_images_apart(source: ProcessorSource) -> bool:
+    import PIL.Image
+
+    def placeholders(*sizes: tuple[int, int]) -> int:
+        pictures = [PIL.Image.new("RGB", size) for size in sizes]
+        text = source.image_token * len(sizes)
+        inputs = source.load()(images=[pictures], text=[text], **_CHEAPLY)
+        return list(inputs["input_ids"][0]).count(source.placeholder_id)
+
+    wide, small = (1024, 512), (224, 224)
+    return placeholders(wide, small) == placeholders(wide) + placeholders(small)
 
 
 @cache
