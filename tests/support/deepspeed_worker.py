@@ -60,6 +60,8 @@ def main(runs_file):
         print("running", keys["output_dir"], flush=True)
         config = load_train_config(keys)
         given = zero_config(config)
+        if given["zero_optimization"]["stage"] == 3:  # several of them, as a large model has
+            given["zero_optimization"]["sub_group_size"] = 2000
         # Without this, ZeRO-3 would keep weights as small as these whole.
         if not run.get("persists"):
             given["zero_optimization"]["stage3_param_persistence_threshold"] = 0
