@@ -267,10 +267,11 @@ def _complete(given: dict[str, Any], hardware: Hardware) -> dict[str, Any]:
     if hardware.dtype == torch.float16 and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("This device cannot train in float16. Use bfloat16 or float32.")
     sharding.setdefault("allgather_bucket_size", _BUCKET_ELEMENTS)
-    if sharding["stage"] == 3:
-        # By default its step copies 4 GB of the gradient at once, and it keeps up to 2 GB of
-        # gathered weights for the backward pass.
+    if sharding["stage"] == 3:  # its step copies this much of the gradient at once, by default 4 GB
         sharding.setdefault("sub_group_size", _BUCKET_ELEMENTS)
+    if sharding["stage"] == 3 and not hardware.is_gpu:
+        # It would gather a billion weights ahead of their use, which hides waits only on a GPU.
+        sharding.setdefault("stage3_max_live_parameters", _BUCKET_ELEMENTS)
         sharding.setdefault("stage3_max_reuse_distance", _BUCKET_ELEMENTS)
     sharding.setdefault("overlap_comm", hardware.is_gpu and sharding["stage"] == 2)
     config.setdefault("data_types", {})["keep_in_fp32_modules"] = []  # `Fp32Copies` sees to them

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
@@ -28,6 +28,7 @@ from raytune_llm.models.budgets import logit_rows, micro_batch_tokens
 from raytune_llm.models.source import ModelSource
 
 # Measured on a CPU: the factor that heap fragmentation adds, and the kernels' own buffers.
+_MOST_GATHERED = 10**9  # weights that ZeRO-3 prefetches, by DeepSpeed's default
 _CPU_SLACK = 1.4
 _CPU_BUFFERS = 150 * 2**20
 
@@ -240,15 +241,19 @@ class WorkerEstimate:
         if shards[3] > 1:  # a layer's experts are gathered whole, and are large
             weights += max((layer.experts for layer in shape.layers), default=0) * device.itemsize
         if device.is_gpu and zero["stage"] >= 2:
-            activations += self._held_whole(zero["stage"]) * device.itemsize
+            activations += self._held_whole(zero) * device.itemsize
         return Footprint(weights, gradients, state, activations)
 
-    def _held_whole(self, stage: int) -> int:
-        """The gradients of the head and a layer; under ZeRO-3 also the head and two layers."""
+    def _held_whole(self, zero: dict[str, Any]) -> int:
+        """The gradients of the head and a layer; under ZeRO-3 also the weights that it gathers."""
         layers, head = self.shape.layers, self.shape.vocabulary * self.shape.hidden
-        gathers = stage == 3
-        each = (2 * gathers * (layer.weights - layer.experts) + layer.trained for layer in layers)
-        return head * (gathers + self.shape.trains_embeddings) + max(each, default=0)
+        largest_trained = max((layer.trained for layer in layers), default=0)
+        gradients = head * self.shape.trains_embeddings + largest_trained
+        if zero["stage"] < 3:
+            return gradients
+        in_use = head + 2 * max((layer.weights - layer.experts for layer in layers), default=0)
+        ahead = min(self.shape.weights, int(zero.get("stage3_max_live_parameters", _MOST_GATHERED)))
+        return gradients + max(in_use, ahead if self.device.workers > 1 else 0)
 
     def _resting_layers(self) -> list[LayerShape]:
         """Those that LISA does not train while it has drawn the largest."""
