@@ -199,6 +199,7 @@ def test_a_folder_that_a_node_does_not_share_is_refused_at_the_start(cluster, st
         raytune_llm.train(**stage_keys["sft"] | keys)
 
 
+@pytest.mark.exhaustive
 def test_a_data_task_that_is_killed_loses_no_row(cluster, stage_keys, tmp_path):
     many = tiny.write_rows(tmp_path / "many.jsonl", tiny.sft_rows(30_000))
     job = prepare_job(load_train_config(stage_keys["sft"], {"dataset": many}))

@@ -147,6 +147,7 @@ def test_streamed_and_mixed_rows_give_the_steps_of_one_plain_process(
     assert counts["dropped"] == {"unknown columns": 1} and 30 < counts["kept"] < 30_000
 
 
+@pytest.mark.exhaustive
 def test_ray_data_fills_the_cache_that_check_reads(cluster, check, stage_keys, tmp_path, caplog):
     """From two shards, of which the last has no row."""
     tiny.write_rows(tmp_path / "1.jsonl", tiny.sft_rows(30_000))
@@ -224,6 +225,7 @@ def test_replicas_and_sharded_workers_take_turns(cluster, train, stage_keys, tmp
     assert_same_log(tmp_path / "ray", train("grpo", **keys), ["reward", "loss", "sampler_gap"])
 
 
+@pytest.mark.exhaustive
 def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_keys, tmp_path):
     keys = {"seq_kd": True, "max_steps": 4, "learning_rate": 1e-3}
     local = {"deployments.policy.local": True, "output_dir": tmp_path / "ray"}

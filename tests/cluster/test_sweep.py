@@ -126,6 +126,7 @@ def test_asha_stops_poor_trials_and_a_killed_sweep_repeats_none(
         assert len(tiny.read_log(folder / "trials" / row["trial"])) == int(row["steps"])
 
 
+@pytest.mark.exhaustive
 def test_a_trial_whose_driver_dies_is_retried_from_its_checkpoint(train, stage_keys, tmp_path):
     keys, folder = {"val_size": 3, "max_steps": 120, "save_steps": 10}, tmp_path / "sweep"
     trial = folder / "trials/trial-001"
@@ -165,6 +166,7 @@ def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, cap
         assert float(row["eval_loss"]) == pytest.approx(last(fresh), abs=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_grpo_trials_share_their_frozen_models(train, stage_keys, tmp_path, capfd):
     sweep = {"space": {"beta": {"uniform": [0.01, 0.5]}}, "num_samples": 2, "scheduler": "none"}
     keys = {"val_size": 2, "max_steps": 2}

@@ -48,7 +48,7 @@ def command(hub, name, **keys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["hf", "ms"])
+@pytest.mark.parametrize("name", ["hf", pytest.param("ms", marks=pytest.mark.exhaustive)])
 def test_two_workers_download_a_gated_revision_once(hub, stage_keys, tmp_path, name):
     """By its catalogue name. The tokenizer has no template, so it gets the family's."""
     id = {"hf": "01-ai/Yi-34B-Chat", "ms": "01ai/Yi-34B-Chat"}[name]

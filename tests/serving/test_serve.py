@@ -141,6 +141,7 @@ def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path
         wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
 
 
+@pytest.mark.exhaustive
 def test_serve_run_on_a_running_cluster_gets_the_config_that_its_shell_names(
     cluster, vision_family, tmp_path
 ):
@@ -178,6 +179,7 @@ def test_infer_writes_a_line_for_each_row_in_order(cluster, models, tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_eval_on_two_replicas_equals_one_process(cluster, model_folder, tmp_path):
     keys = {"model_name_or_path": model_folder, "torch_dtype": "float32", "max_num_seqs": 2}
     keys |= {"task": "mmlu", "task_dir": write_mmlu(tmp_path), "n_shot": 2}
