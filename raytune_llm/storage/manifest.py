@@ -186,7 +186,9 @@ class Manifest:
 
     def _read(self) -> _Record:
         self._file.refuse_link()
-        if not (content := self._file.read()):
+        with _UPDATING:  # an object store gives the size first, which an update would outdate
+            content = self._file.read()
+        if not content:
             return dict(self._adopted)
         try:
             files = json.loads(content)["files"].items()
