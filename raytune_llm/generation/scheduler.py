@@ -68,7 +68,7 @@ class Chunk(NamedTuple):
 
     @property
     def has_images(self) -> bool:
-        return any(i.start < self.stop and self.start < i.stop for i in self.sequence.images)
+        return any(image.overlaps(self.start, self.stop) for image in self.sequence.images)
 
 
 class Scheduler:

@@ -35,7 +35,7 @@ class Stretch(NamedTuple):
     def shown(self) -> list[PlacedImage]:
         """The images that have tokens in it."""
         stop = self.start + len(self.ids)
-        return [each for each in self.images if each.start < stop and each.stop > self.start]
+        return [each for each in self.images if each.overlaps(self.start, stop)]
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,9 @@ class PlacedImage(NamedTuple):
     def stop(self) -> int:
         return self.start + len(self.token.ids)
 
+    def overlaps(self, start: int, stop: int) -> bool:
+        return self.start < stop and start < self.stop
+
 
 def has_images(ids: Sequence[int]) -> bool:
     return min(ids, default=0) < 0
