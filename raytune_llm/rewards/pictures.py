@@ -1,7 +1,6 @@
 """A conversation's images as users' functions and logs get them. Messages there hold only text."""
 
 import base64
-import io
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -47,9 +46,10 @@ def as_data_uri(value: Any) -> str:
     """`json.dumps`'s `default` for a scheduler's reply, which may hold PIL images and files."""
     import PIL.Image
 
+    from raytune_llm.data.images.access import as_png
+
     if isinstance(value, PIL.Image.Image):
-        value.convert("RGB").save(file := io.BytesIO(), "PNG", compress_level=1)
-        value = file.getvalue()
+        value = as_png(value)
     if not isinstance(value, bytes):
         raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
     return f"data:image/*;base64,{base64.b64encode(value).decode()}"

@@ -58,7 +58,7 @@ class ImageAccess:
         if isinstance(given, bytes | bytearray | memoryview):
             return Image.of(bytes(given))
         if not isinstance(given, str | os.PathLike):
-            return Image.of(_as_png(given))
+            return Image.of(as_png(given))
         name = os.fspath(given).strip()
         if header := _DATA_URI.match(name):
             if (kind := header[1].lower().partition("/")[0]) in ("video", "audio"):
@@ -183,7 +183,7 @@ def _from_base64(text: str) -> bytes:
         raise BadRow("broken image", "its data is not base64; encode it again") from None
 
 
-def _as_png(given: Any) -> bytes:
+def as_png(given: Any) -> bytes:
     from PIL import Image, ImageOps
 
     if not isinstance(given, Image.Image):
