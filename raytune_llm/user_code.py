@@ -60,14 +60,21 @@ class UserFunction:
         """The function, wrapped so that what it raises becomes a UserError with its traceback."""
         return self.blamed()(self.get())
 
-    def get(self) -> Callable[..., Any]:
-        """The unwrapped function. A class is instantiated."""
+    def resolve(self) -> Any:
+        """The object that it names, as it is."""
         if (folder := self.on_this_node().neighbours) and folder not in sys.path:
             sys.path.append(folder)
         with self.blamed():
             origin, source = self.origin, self.source
             module = importlib.import_module(origin) if source is None else _run(origin, source)
-            function = getattr(module, self.name, None)
+        if not hasattr(module, self.name):
+            raise UserError(f"{self.origin} has no function `{self.name}`.")
+        return getattr(module, self.name)
+
+    def get(self) -> Callable[..., Any]:
+        """The unwrapped function. A class is instantiated."""
+        function = self.resolve()
+        with self.blamed():
             if isinstance(function, type):
                 takes_args = "args" in inspect.signature(function).parameters  # as ms-swift's do
                 function = function(

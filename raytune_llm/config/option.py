@@ -32,14 +32,17 @@ def option(
     aliases: Mapping[str, str] | None = None,
     choices: Collection[str] = (),
     secret: bool = False,
+    code: bool = False,
     **bounds: float,
 ) -> Any:
     """A field with a help text. `bounds` are pydantic's: `ge`, `gt`, `le`, `lt`, `min_length`.
 
     `aliases` are other spellings of its values. `choices` is a table of the valid values, for a
-    `str` option that has no `Literal` type. A secret is never shown or saved.
+    `str` option that has no `Literal` type. A secret is never shown or saved. An option for `code`
+    takes `file.py:name` or, in Python, the object itself.
     """
     metadata = {"help": help, "bounds": bounds, "aliases": aliases or {}, "choices": choices}
+    metadata["code"] = code
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata, repr=not secret)
