@@ -11,9 +11,9 @@ from raytune_llm.errors import UserError
 if TYPE_CHECKING:
     from raytune_llm.api import check, evaluate, export, infer, sweep, train
     from raytune_llm.chat import ChatModel
+    from raytune_llm.environments.scheduler import Episode
     from raytune_llm.evaluation.reward_function import reward_function
     from raytune_llm.losses.pairs import Pairs
-    from raytune_llm.rewards.calls import Episode
 
 __all__ = [
     "ChatModel",
@@ -31,7 +31,7 @@ __all__ = [
 
 _MODULES = {
     "ChatModel": "chat",
-    "Episode": "rewards.calls",
+    "Episode": "environments.scheduler",
     "Pairs": "losses.pairs",
     "reward_function": "evaluation.reward_function",
 }

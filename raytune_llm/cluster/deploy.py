@@ -59,6 +59,7 @@ def deployed(
             spec = ReplicaSpec(
                 load, dtype, resources, overlaps=job.config.overlaps, concurrent_loads=loads
             )
+            spec = replace(spec, has_sessions=role == "policy" and job.config.turns.has_episodes)
             applications[f"{prefix}-{role}"] = bind(
                 role, _REPLICAS[role], spec, *[store] * (role == "policy")
             )

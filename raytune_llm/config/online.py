@@ -44,6 +44,7 @@ class TurnSettings:
         None,
         help="A function that replies to the model between its turns, as file.py:function.",
         min_length=1,
+        code=True,
     )
     max_turns: int | None = option(
         None, help="The most turns that the model takes in an episode.", ge=1
@@ -51,6 +52,38 @@ class TurnSettings:
     completion_length_limit_scope: Literal["per_round", "total"] = option(
         "per_round", help="Whether `max_completion_length` is for each turn, or for all together."
     )
+    episode_timeout: float = option(
+        3600.0, help="Seconds that an episode may take, sampling included.", gt=0
+    )
+    tool_timeout: float = option(
+        120.0, help="Seconds for a turn's tool calls, or an environment's `reset` or `close`.", gt=0
+    )
+    max_concurrent_episodes: int | None = option(
+        None,
+        help="Episodes that a worker plays at once, each in a process of its own (default: as many "
+        "as half of the free memory holds, up to 256).",
+        ge=1,
+    )
+
+    @property
+    def code(self) -> list[str]:
+        """The references to the user's code that episodes run."""
+        return [self.multi_turn_scheduler] if self.multi_turn_scheduler else []
+
+    @property
+    def has_episodes(self) -> bool:
+        """If not, a completion is one turn."""
+        return bool(self.code)
+
+    @property
+    def turn_limit(self) -> int | None:
+        return self.max_turns
+
+    @property
+    def limits_each_turn(self) -> bool:
+        """Whether `max_completion_length` is for each turn. Unlimited turns share one budget."""
+        is_each = self.completion_length_limit_scope == "per_round"
+        return is_each and self.has_episodes and bool(self.max_turns)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -71,7 +71,7 @@ class OnlineConfig(TrainConfig):
             "reward": self.rewards.loaded_models,
             "reference": self.has_reference and is_separate,
             "teacher": self.teacher.teacher_model and not self.teacher_is_base_model,
-            "functions": self.rewards.reward_funcs or self.turns.multi_turn_scheduler,
+            "functions": self.rewards.reward_funcs,
         }
         return [role for role, is_needed in needed.items() if is_needed]
 
@@ -123,9 +123,8 @@ class OnlineConfig(TrainConfig):
     @property
     def max_sampled_tokens(self) -> int:
         """The most tokens that the model samples for a prompt, over all of its turns."""
-        is_each = self.turns.completion_length_limit_scope == "per_round"
-        takes_turns = is_each and self.turns.multi_turn_scheduler
-        return self.completion_budget * ((takes_turns and self.turns.max_turns) or 1)
+        turns = self.turns
+        return self.completion_budget * ((turns.limits_each_turn and turns.turn_limit) or 1)
 
     @property
     def max_sequence_tokens(self) -> int:

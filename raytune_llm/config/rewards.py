@@ -89,8 +89,7 @@ class RewardSettings(_RewardModelDetails):
     )
     reward_num_workers: int = option(
         4,
-        help="Processes that run reward functions and the multi-turn scheduler, for each worker "
-        "or replica.",
+        help="Processes that run reward functions, for each worker or replica.",
         ge=1,
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
 
 from raytune_llm.config.sampling import SleepLevel
 
@@ -135,6 +135,14 @@ class Sampler(Protocol):
 
         No one may be sampling. After `SleepLevel.DISCARD`, weights must be published again.
         """
+
+
+@runtime_checkable
+class AsyncSampler(Protocol):
+    """A `Sampler` that episodes can wait for without a thread each."""
+
+    async def sample_async(self, request: Request, version: int, session: str) -> Sample:
+        """Cancelling it aborts the request. The requests of a `session` share a KV cache."""
 
 
 class Engine(Protocol):

@@ -113,6 +113,23 @@ class LocalSampler:
         """One completion for each request, in order. Raises if any request failed."""
         return raise_errors(list(join_deltas(self.stream(requests, version)).values()))
 
+    async def sample_async(self, request: Request, version: int, session: str = "") -> Sample:
+        """It wakes the event loop once, and not for each token."""
+        loop, sample, finished = asyncio.get_running_loop(), Sample(), asyncio.Event()
+
+        def deliver(delta: tuple[int, Sample]) -> None:
+            sample.extend(delta[1])
+            if sample.finish:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(finished.set)
+
+        cancel = self._submit([request], version, deliver)
+        try:
+            await finished.wait()
+        finally:
+            cancel()
+        return raise_errors([sample])[0]
+
     def stream(
         self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> Generator[tuple[int, Sample], None, None]:

@@ -54,7 +54,7 @@ def longest_possible(config: TrainConfig, longest: int) -> int:
     limit = config.length.cutoff_len
     if not isinstance(config, OnlineConfig):
         return limit * (2 if "pair" in config.row_kind else 1) if config.data.streaming else longest
-    is_unseen = config.data.streaming or config.turns.multi_turn_scheduler
+    is_unseen = config.data.streaming or config.turns.has_episodes
     prompt = limit if is_unseen else longest - config.completion_budget
     if not isinstance(config, GrpoConfig):
         return prompt + config.max_sampled_tokens

@@ -1,22 +1,19 @@
-"""The calls that a `FunctionPool` worker runs: to a reward function, or to a turn scheduler.
+"""A call of a reward function, as a `FunctionPool` worker runs it.
 
 A call is pickled in the trainer, and its `run` executes in the worker that holds the user's code.
 """
 
 import asyncio
 import inspect
-import json
 import pickle
 import re
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, Protocol
 
-from raytune_llm.data.groups import Message, Tool
-from raytune_llm.data.images.image import Image
-from raytune_llm.rewards.pictures import Pictures, as_data_uri
+from raytune_llm.rewards.pictures import Pictures
 
 _COMPLETION_ARGUMENTS = {
     "completions",
@@ -113,7 +110,7 @@ class RewardCall:
         texts = {name: list(map(_WatchedText, self.arguments[name])) for name in self.as_messages}
         arguments: dict[str, Any] = self.arguments | (self.as_messages if takes_messages else texts)
         arguments |= {
-            "rollout_infos": list(map(_unpickle_info, arguments["rollout_infos"])),
+            "rollout_infos": list(map(unpickle_info, arguments["rollout_infos"])),
             "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
             "log_extra": lambda name, values: extras.update({str(name): list(map(str, values))}),
         }
@@ -147,7 +144,7 @@ def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: froz
     if "images" in names:  # a function that takes only `**kwargs` may never read them
         keywords["images"] = list(keywords["images"])
     try:
-        return _awaited(function(*positional, **keywords))
+        return awaited(function(*positional, **keywords))
     except KeyError as error:  # `kwargs["solution"]` also asks for a column
         line = traceback.extract_tb(error.__traceback__)[-1].line or ""
         key = str(error.args[0]) if error.args else ""
@@ -174,59 +171,11 @@ def _as_rewards(result: Any, count: int) -> list[float | None]:
     return values
 
 
-@dataclass
-class Episode:
-    """What a `multi_turn_scheduler` is given after each of the model's turns.
-
-    It returns None to end the episode, messages to reply with, or a text to write on in the
-    model's own turn.
-    """
-
-    messages: list[Message]  # the last is the model's, with any `tool_calls`
-    tools: list[Tool]
-    columns: dict[str, Any]  # the row's other columns
-    turn: int  # from 1
-    is_last: bool  # no turn can follow, so the reply is not used
-    info: dict[str, Any] = field(default_factory=dict)  # yours; rewards get it in `rollout_infos`
-    image_files: list[Image] = field(default_factory=list, repr=False)
-
-    @cached_property
-    def images(self) -> list[Any]:
-        """A PIL image for each `<image>` mark of the messages that show images, in order."""
-        return [image.open() for image in self.image_files]
-
-
-class TurnResult(NamedTuple):
-    reply: list[Message] | str | None  # as `Episode` describes
-    info: bytes  # `Episode.info`, pickled
-
-
-@dataclass(frozen=True)
-class TurnCall:
-    """Asks the `multi_turn_scheduler` for its reply to the policy's turn."""
-
-    function: str
-    episode: Episode
-    info: bytes  # pickled, since only the workers can import the user's classes
-
-    def run(self, function: Callable[..., Any]) -> TurnResult:
-        self.episode.info = _unpickle_info(self.info)
-        reply = _awaited(function(self.episode))
-        reply = [reply] if isinstance(reply, dict) else reply
-        if not isinstance(reply, list | str | None):
-            raise InvalidFunction(f"must return messages, a text or None, and gave {reply!r:.200}")
-        plain = json.loads(json.dumps(reply, default=as_data_uri))
-        return TurnResult(plain, pickle.dumps(self.episode.info))
-
-
-Call = RewardCall | TurnCall
-
-
-def _unpickle_info(pickled: bytes) -> dict[str, Any]:
+def unpickle_info(pickled: bytes) -> dict[str, Any]:
     return pickle.loads(pickled) if pickled else {}
 
 
-def _awaited(result: Any) -> Any:
+def awaited(result: Any) -> Any:
     return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 

@@ -166,7 +166,10 @@ def start_functions(
     max_completion_tokens: int,
     scheduler: str | None = None,
 ) -> FunctionPool:
-    """Makes the process pool for the reward functions and the multi-turn scheduler."""
+    """Makes the process pool for the reward functions.
+
+    It loads the `scheduler` too, whose classes may be in `rollout_infos`.
+    """
     user_functions = {name: function.on_this_node() for name, function in found.items()}
     functions: dict[str, Loadable] = {
         name: user_functions.get(given) or BuiltIn(given, rewards, max_completion_tokens)

@@ -99,8 +99,12 @@ class RewardManager:
         template: ChatTemplate,
         functions: RewardFunctions | None,
         loaded: RewardModels | None,
+        of_episodes: Sequence[str] = (),
     ) -> "RewardManager":
-        """`loaded` are the entries of `reward_model` that are not URLs, in their order."""
+        """`loaded` are the entries of `reward_model` that are not URLs, in their order.
+
+        `of_episodes` names the rewards that trajectories come with. Each has weight 1.
+        """
         names = rewards.names
         named = list(zip(rewards.reward_model, names[len(rewards.reward_funcs) :], strict=True))
         models: list[tuple[RewardModels, list[str]]] = []
@@ -110,6 +114,7 @@ class RewardManager:
             server = ExternalServer("reward", url, servers.server_timeout, servers.server_api_key)
             models.append((RewardServer(server, template), [name]))
         weights = dict(zip(names, rewards.reward_weights or [1.0] * len(names), strict=True))
+        weights |= dict.fromkeys(of_episodes, 1.0)
         return cls(weights, functions, models, find_reply_format(template))
 
 

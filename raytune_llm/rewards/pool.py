@@ -3,7 +3,7 @@
     pool                             worker
     (functions, settings)   -->      loads them
                             <--      None, or a UserError
-    a Call                  -->      runs it
+    a RewardCall            -->      runs it
                             <--      a DriverCall, for an image that this node lacks
     what that returns       -->
                             <--      its result, a CallFailure or a UserError
@@ -29,7 +29,7 @@ from queue import LifoQueue
 from typing import Any, Protocol
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.calls import Call, CallFailure, DriverCall, InvalidFunction, Loadable
+from raytune_llm.rewards.calls import CallFailure, DriverCall, InvalidFunction, Loadable, RewardCall
 from raytune_llm.storage.copies import DriverNode
 from raytune_llm.user_code import users_traceback
 
@@ -39,7 +39,7 @@ _LOAD_TIMEOUT_SECONDS = 600
 class FunctionRunner(Protocol):
     """A `FunctionPool`, or the client of a Serve deployment that holds one."""
 
-    def run(self, calls: Sequence[Call]) -> list[Any]:
+    def run(self, calls: Sequence[RewardCall]) -> list[Any]:
         """Runs the calls concurrently. Each gives its result, or a `CallFailure`."""
 
 
@@ -53,7 +53,7 @@ class FunctionPool:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(size, "functions")
 
-    def run(self, calls: Sequence[Call]) -> list[Any]:
+    def run(self, calls: Sequence[RewardCall]) -> list[Any]:
         return list(self._threads.map(self._run, calls))
 
     def start(self) -> None:
@@ -65,7 +65,7 @@ class FunctionPool:
         for worker in self._workers:
             worker.stop()
 
-    def _run(self, call: Call) -> Any:
+    def _run(self, call: RewardCall) -> Any:
         worker = self._idle.get()
         try:
             return worker.run(call)
@@ -80,7 +80,7 @@ class _Worker:
         self._functions, self._timeout = functions, timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: RewardCall) -> Any:
         if self._process is None or self._process.poll() is not None:
             self.start()
         # The worker exits by itself at the timeout, with a stack trace. The 5 s let it do so.
@@ -165,7 +165,7 @@ def _call_through_pool(
         return connection.recv()
 
 
-def _run_call(call: Call, function: Callable[..., Any], name: str) -> Any:
+def _run_call(call: RewardCall, function: Callable[..., Any], name: str) -> Any:
     """Returns errors instead of raising them: a UserError ends the run, a CallFailure does not."""
     try:
         return call.run(function)

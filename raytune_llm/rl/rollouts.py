@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from threading import Thread
 from typing import NamedTuple
 
@@ -33,8 +34,10 @@ from raytune_llm.rewards.trajectory import (
     flatten,
     without_failed,
 )
+from raytune_llm.rl.episodes import Episodes
 from raytune_llm.rl.offloading import GpuSharing
-from raytune_llm.rl.turns import Turns, awaits_model
+from raytune_llm.rl.players import start_episodes
+from raytune_llm.rl.turns import Turns
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.plan import Plan
@@ -48,7 +51,6 @@ Generate = Callable[[Sequence[Request]], list[Sample]]
 EVAL_STEP = 0
 
 _BUCKET_BYTES = 2**28
-_TURN_STRIDE = 0x9E3779B97F4A7C15  # keeps a turn's seed apart from every other's
 
 
 class Timer(dict[str, float]):
@@ -85,12 +87,14 @@ class Rollouts:
         self, config: OnlineConfig, job: Job, plan: Plan, services: Services, learner: Learner
     ) -> None:
         self._config, self._services, self._learner = config, services, learner
-        self.turns = Turns(
-            config, job.template, job.max_length, services.functions, job.image_refusal
-        )
+        self.turns = Turns(config, job.template, job.max_length, job.image_refusal)
         functions = reward_functions(job, plan, services.functions) if services.functions else None
+        self._episodes: Episodes | None = None
+        if config.turns.has_episodes:
+            self._episodes = start_episodes(job, self.turns, services)
+        own = self._episodes.player.reward_names if self._episodes else ()
         self.rewards = RewardManager.build(
-            config.rewards, config.servers, job.template, functions, services.reward
+            config.rewards, config.servers, job.template, functions, services.reward, own
         )
         self._reference = (
             ReferencePolicy(learner, services.reference) if config.has_reference else None
@@ -151,29 +155,36 @@ class Rollouts:
         return self._learner.comm.unshard(local)
 
     def sample(self, prompts: Prompts, generate: Generate) -> TrajectoryGroups:
-        """This worker's share, sampled while the trainer leaves the GPU to the sampler."""
-        with self._sharing.sampling():
-            groups = self._take_turns(prompts, generate)
-        if self._config.offloading.sampler is SleepLevel.DISCARD:
-            self._synced_at = None
+        """This worker's share, as one turn for each trajectory and one call for them all."""
+        groups, seeds = self._empty_groups(prompts)
+        requests = list(map(self.turns.request, flatten(groups), chain(*seeds)))
+        with self._sampling():
+            samples = generate(requests)
+        for trajectory, sample in zip(flatten(groups), samples, strict=True):
+            self.turns.add_sample(trajectory, sample)
         return groups
 
-    def _take_turns(self, prompts: Prompts, generate: Generate) -> TrajectoryGroups:
-        """All trajectories take a turn together, and those that are replied to go on."""
-        comm, settings, size = self._learner.comm, self._config.turns, prompts.num_generations
+    def _play(self, episodes: Episodes, prompts: Prompts, version: int) -> TrajectoryGroups:
+        groups, seeds = self._empty_groups(prompts)
+        with self._sampling():
+            episodes.play(groups, seeds, prompts.step, version)
+        return groups
+
+    def _empty_groups(self, prompts: Prompts) -> tuple[TrajectoryGroups, list[list[int]]]:
+        """This worker's share of the trajectories, and a seed for each."""
+        comm, size = self._learner.comm, prompts.num_generations
         random = np.random.default_rng([self._config.run.seed, prompts.step, prompts.resample])
         seeds = comm.shard(random.integers(2**63, size=(len(prompts.examples), size)).tolist())
         groups = [[Trajectory(row) for _ in range(size)] for row in comm.shard(prompts.examples)]
-        live = list(zip(flatten(groups), (seed for row in seeds for seed in row), strict=True))
-        for turn in range(settings.max_turns or 1):
-            requests = [self._request(each, seed + turn * _TURN_STRIDE) for each, seed in live]
-            for (trajectory, _), sample in zip(live, generate(requests), strict=True):
-                self.turns.add_sample(trajectory, sample)
-            if not (settings.multi_turn_scheduler and live):
-                break
-            self.turns.add_replies([trajectory for trajectory, _ in live], turn + 1)
-            live = [(each, seed) for each, seed in live if awaits_model(each)]
-        return groups
+        return groups, seeds
+
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        """The trainer leaves the GPU to the sampler meanwhile."""
+        with self._sharing.sampling():
+            yield
+        if self._config.offloading.sampler is SleepLevel.DISCARD:
+            self._synced_at = None
 
     def policy_outputs(self, groups: TrajectoryGroups) -> list[CompletionOutputs]:
         """The trainer's own log-probs, values and entropy now, for each trajectory."""
@@ -196,24 +207,15 @@ class Rollouts:
                 pass
         self._version = comm.broadcast(self._version)
 
-    def _request(self, trajectory: Trajectory, seed: int) -> Request:
-        settings = self._config.rollout
-        return Request(
-            trajectory.sequence,
-            self.turns.max_new_tokens(len(trajectory.log_probs), len(trajectory.sequence)),
-            settings.temperature,
-            settings.top_p,
-            settings.top_k,
-            seed % 2**63,
-            stop_ids=self.turns.template.stop_ids,
-        )
-
     def _sample_and_score(self, prompts: Prompts, version: int) -> tuple[TrajectoryGroups, Timer]:
         """This worker's share. On a thread, if rollouts overlap; it then makes no collective."""
         sampler, timer = self._services.policy, Timer()
         assert sampler
         with timer("sampling"):
-            groups = self.sample(prompts, partial(sampler.sample, version=version))
+            if self._episodes:
+                groups = self._play(self._episodes, prompts, version)
+            else:
+                groups = self.sample(prompts, partial(sampler.sample, version=version))
         with timer("scoring"), ThreadPoolExecutor(1) as thread:
             sampled = without_failed(groups)
             scoring = thread.submit(self.rewards.score, sampled, prompts.step)

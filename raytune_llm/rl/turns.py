@@ -1,11 +1,10 @@
-"""Adding turns to a trajectory: the model's samples, and a multi-turn scheduler's replies."""
+"""Adding turns to a trajectory: the model's samples, and the replies to them."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from raytune_llm.config.online_stages import OnlineConfig
-from raytune_llm.config.rewards import SCHEDULER
 from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
@@ -13,10 +12,7 @@ from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.data.groups import Message
 from raytune_llm.data.rows.turns import TurnReader
 from raytune_llm.errors import BadRow, UserError
-from raytune_llm.generation.protocol import Sample
-from raytune_llm.rewards.calls import CallFailure, Episode, TurnCall
-from raytune_llm.rewards.pictures import text_only
-from raytune_llm.rewards.pool import FunctionRunner
+from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 
 
@@ -25,15 +21,27 @@ class Turns:
     config: OnlineConfig
     template: ChatTemplate
     max_length: int  # the most tokens in a prompt with all of its turns
-    functions: FunctionRunner | None  # runs the scheduler
     image_refusal: str | None = None  # the error for a reply that has an image
 
     def max_new_tokens(self, sampled: int, length: int) -> int:
         """For the next turn of a sequence of `length` tokens, of which the model has `sampled`."""
         limit = self.config.rollout.max_completion_length
-        if self.config.turns.completion_length_limit_scope == "total":
+        if not self.config.turns.limits_each_turn:
             limit -= sampled
         return min(limit, self.max_length - length)
+
+    def request(self, trajectory: Trajectory, seed: int) -> Request:
+        """For the model's next turn."""
+        settings, sequence = self.config.rollout, trajectory.sequence
+        return Request(
+            sequence,
+            self.max_new_tokens(len(trajectory.log_probs), len(sequence)),
+            settings.temperature,
+            settings.top_p,
+            settings.top_k,
+            seed,
+            stop_ids=self.template.stop_ids,
+        )
 
     def add_sample(self, trajectory: Trajectory, sample: Sample) -> None:
         """Adds a turn of the model's, or the rest of one that a text reply has left open."""
@@ -47,26 +55,6 @@ class Turns:
         trajectory.log_probs += sample.log_probs
         trajectory.is_truncated = not sample.stopped
         trajectory.turns.append(self._message(trajectory))
-
-    def add_replies(self, trajectories: list[Trajectory], turn: int) -> None:
-        """Calls the scheduler after the model's turn of that number, which counts from 1."""
-        assert self.functions
-        calls, too_long = [self._call(each, turn) for each in trajectories], []
-        for each, call, result in zip(trajectories, calls, self.functions.run(calls), strict=True):
-            try:
-                if isinstance(result, CallFailure):
-                    each.failure = result.cause
-                elif call.episode.is_last or not result.reply or self.add_reply(each, result.reply):
-                    each.info = result.info
-                else:
-                    each.is_truncated = True
-                    too_long.append(each)
-            except BadRow as error:
-                each.failure = (
-                    f"The scheduler's reply cannot be used ({error.reason}): {error.detail}."
-                )
-        if too_long:  # that turn was the last after all, which the scheduler may need to know
-            self.add_replies(too_long, turn)
 
     def add_reply(self, trajectory: Trajectory, reply: list[Message] | str) -> bool:
         """Adds it as masked tokens. False if it would leave the model no room for another turn."""
@@ -99,9 +87,9 @@ class Turns:
         return CompletionDecoder(self.template)
 
     def _message(self, trajectory: Trajectory) -> Message:
-        """The model's last turn. Its tool calls are parsed if a scheduler is to see them."""
+        """The model's last turn. Its tool calls are parsed if something is to reply."""
         tools = trajectory.example.tools
-        if self.config.turns.multi_turn_scheduler and tools:
+        if self.config.turns.has_episodes and tools:
             reply = ReplyReader(self._decoder.format, tools).read(trajectory.text, True)
             if reply.calls:
                 turn = {"role": "assistant", "content": reply.content, "tool_calls": reply.calls}
@@ -109,15 +97,3 @@ class Turns:
                 with suppress(BadRow):
                     return TurnReader({}).read(turn, "the completion", "assistant")[0]
         return {"role": "assistant", "content": trajectory.text}
-
-    def _call(self, trajectory: Trajectory, turn: int) -> TurnCall:
-        row = trajectory.example
-        is_last = trajectory.is_truncated or turn == self.config.turns.max_turns
-        messages, images = text_only(trajectory.messages), images_of(trajectory.messages)
-        episode = Episode(messages, row.tools, row.columns, turn, is_last, image_files=images)
-        return TurnCall(SCHEDULER, episode, trajectory.info)
-
-
-def awaits_model(trajectory: Trajectory) -> bool:
-    """Whether it ends with a reply, whose tokens are masked."""
-    return not trajectory.weights[-1]

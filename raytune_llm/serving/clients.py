@@ -26,7 +26,7 @@ from raytune_llm.generation.protocol import Request, Sample, by_prompt, raise_er
 from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.model import Weights
-from raytune_llm.rewards.calls import Call
+from raytune_llm.rewards.calls import RewardCall
 from raytune_llm.rewards.scorer import Scorable, Score
 from raytune_llm.serving.errors import ApiError
 from raytune_llm.training.services import Services
@@ -87,6 +87,14 @@ class RemoteSampler(_Client):
     def sample(self, requests: Sequence[Request], version: int) -> list[Sample]:
         return raise_errors(self._map_groups("sample", by_prompt(requests), version))
 
+    async def sample_async(self, request: Request, version: int, session: str) -> Sample:
+        handle = self._handle.options(method_name="sample", session_id=session)
+        for attempt in _attempts(self._application):
+            with attempt:
+                samples = await _cancellable(handle.remote([request], version))
+                break
+        return raise_errors(samples)[0]
+
     def sleep(self) -> bool:
         """A replica that was lost holds no memory, and the one that replaces it starts asleep."""
         try:
@@ -118,7 +126,7 @@ class RemoteTeacher(RemoteReference):
 
 
 class RemoteFunctions(_Client):
-    def run(self, calls: Sequence[Call]) -> list[Any]:
+    def run(self, calls: Sequence[RewardCall]) -> list[Any]:
         return self._map("run", calls)
 
 
@@ -176,12 +184,16 @@ class RemoteBackend:
     async def _call(self, method: str, *arguments: Any) -> Any:
         for attempt in _attempts(self._name):
             with _lost_replica_as_503(), attempt:
-                call = getattr(self._handle, method).remote(*arguments)
-                try:
-                    return await call
-                except asyncio.CancelledError:
-                    call.cancel()
-                    raise
+                return await _cancellable(getattr(self._handle, method).remote(*arguments))
+
+
+async def _cancellable(call: Any) -> Any:
+    """The result of a deployment's call, which is cancelled if the task that awaits it is."""
+    try:
+        return await call
+    except asyncio.CancelledError:
+        call.cancel()
+        raise
 
 
 @contextmanager

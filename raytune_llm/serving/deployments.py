@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 from ray import cloudpickle, serve
+from ray.serve.config import RequestRouterConfig
 from ray.serve.metrics import Counter, Gauge, Histogram
 
 from raytune_llm.config.cluster import Deployment
@@ -38,11 +39,13 @@ if TYPE_CHECKING:
     from raytune_llm.models.head import OutputHead
     from raytune_llm.models.inference import CompletionOutputs
     from raytune_llm.models.model import Weights
-    from raytune_llm.rewards.calls import Call
+    from raytune_llm.rewards.calls import RewardCall
     from raytune_llm.rewards.scorer import Scorable, Score
 
 GRACEFUL_SHUTDOWN_SECONDS = 60  # for the open requests of a replica that is being stopped
 _REPORT_SECONDS = 2.0
+_SESSION_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_UNLIMITED = 2**20  # a session's calls wait in its replica's sampler, and not for another replica
 _TTFT_BUCKETS = [0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60]
 
 
@@ -54,6 +57,7 @@ class ReplicaSpec:
     dtype: DtypeName
     resources: Deployment
     max_ongoing_requests: int = 64  # Serve queues the rest, for the first free replica
+    has_sessions: bool = False  # the calls of a session all go to one replica, for its KV cache
     overlaps: bool = False  # it runs while the trainer does, so they split the node's cores
     concurrent_loads: int = 1  # these split the cores too, or their threads would spin
     driver_node: str | None = field(default_factory=this_node)  # where the config was read
@@ -160,7 +164,7 @@ class Teacher(Reference):
 
 
 class Functions(_Replica):
-    async def run(self, calls: Sequence[Call]) -> list[Any]:
+    async def run(self, calls: Sequence[RewardCall]) -> list[Any]:
         return await asyncio.to_thread(self._model.run, calls)
 
 
@@ -173,10 +177,12 @@ def bind(name: str, role: type[_Replica], spec: ReplicaSpec, *arguments: Any) ->
         timing = {"upscale_delay_s": 5, "metrics_interval_s": 2, "look_back_period_s": 10}
         load = {"target_ongoing_requests": resources.target_requests}
         scale = {"autoscaling_config": limits | timing | load}
+    if spec.has_sessions and resources.most > 1:
+        scale["request_router_config"] = RequestRouterConfig(request_router_class=_SESSION_ROUTER)
     deployment = serve.deployment(
         role,
         name=name,
-        max_ongoing_requests=spec.max_ongoing_requests,
+        max_ongoing_requests=_UNLIMITED if spec.has_sessions else spec.max_ongoing_requests,
         max_constructor_retry_count=2,
         health_check_period_s=5,
         graceful_shutdown_wait_loop_s=0.1,

@@ -5,7 +5,7 @@ Preparing one loads no weights and seldom imports torch, so a mistake shows at o
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.encode import Encoder
 from raytune_llm.data.sources.find import find_sources
 from raytune_llm.data.sources.source import Source
+from raytune_llm.environments.probe import Probe, probe_episodes
 from raytune_llm.errors import UserError
 from raytune_llm.models.lineage import Adapter
 from raytune_llm.models.source import ModelSource
@@ -53,6 +54,7 @@ class Job:
     sources: dict[str, list[Source]]  # by split
     functions: dict[str, UserFunction]  # by the name that the config gives
     image_refusal: str | None = None  # the error for an image in a row that was not counted
+    probe: Probe = field(default_factory=Probe)  # what the episodes' code was found to be
 
     @property
     def folder(self) -> Location:
@@ -76,8 +78,8 @@ class Job:
 
     @property
     def has_uncounted_rows(self) -> bool:
-        """The plan counts neither the rest of a stream nor a scheduler's replies."""
-        return bool(self.config.data.streaming or self.config.turns.multi_turn_scheduler)
+        """The plan counts neither the rest of a stream nor what episodes add to a row."""
+        return bool(self.config.data.streaming or self.config.turns.has_episodes)
 
     @property
     def max_length(self) -> int:
@@ -139,12 +141,13 @@ def prepare_job(config: TrainConfig) -> Job:
     config, model = find_policy(config, config.length.cutoff_len + config.completion_budget)
     rewards = find_rewards(config.rewards, config.model, model)
     is_text = config.row_kind == "text"
+    probe = probe_episodes(config.turns, functions)
     template = (
         load_for_text(model.tokenizer) if is_text else load_template(model.tokenizer, config.chat)
     ).at(datetime.now())  # a run that passes midnight keeps its prompts
     config = _within_positions(config, model, config.completion_budget)
     reference, teacher = find_reference(config, model), find_teacher(config)
-    job = Job(config, model, template, rewards, reference, teacher, sources, functions)
+    job = Job(config, model, template, rewards, reference, teacher, sources, functions, probe=probe)
     for role in ("reference", "teacher", "critic"):
         for other in job.models[role]:
             if other is not model:
@@ -153,7 +156,7 @@ def prepare_job(config: TrainConfig) -> Job:
 
 
 def _user_rewards(config: TrainConfig) -> dict[str, UserFunction]:
-    names = [*config.rewards.reward_funcs, config.turns.multi_turn_scheduler or ""]
+    names = [*config.rewards.reward_funcs, *config.turns.code]
     return find_functions(names, config.flat())
 
 

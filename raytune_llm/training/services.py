@@ -6,8 +6,8 @@ A loader builds one in this process. Ray Serve's replicas call the same loaders.
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -105,6 +105,7 @@ class LocalTeacher(LocalReference):
 class Services:
     """A run has those that its config's `roles` name."""
 
+    cleanup: ExitStack = field(default_factory=ExitStack)  # of what uses the others, so it is first
     policy: Sampler | None = None
     reward: RewardModels | None = None
     reference: Reference | None = None

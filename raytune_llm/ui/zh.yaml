@@ -237,6 +237,9 @@ options:
   multi_turn_scheduler: 在各轮之间回复模型的函数，写作 file.py:function。
   max_turns: 模型最多的轮数。
   completion_length_limit_scope: max_completion_length 限制每一轮还是总和。
+  episode_timeout: 一个回合（含采样）最多的秒数。
+  tool_timeout: 一轮工具调用，或环境的 reset、close 最多的秒数。
+  max_concurrent_episodes: 每个 worker 同时进行的回合数，各占一个进程（默认按空闲内存的一半，至多 256）。
   # PPO
   ppo_epochs: 每步采样结果的训练遍数。
   ppo_buffer_size: 每遍的更新次数；一步采样这么多个全局批次。
@@ -260,7 +263,7 @@ options:
   reward_funcs: accuracy、format、cosine、repetition、soft_overlong、environment，或自定义的 file.py:function。
   reward_weights: 先各函数、后各模型的权重（默认均为 1）。
   reward_timeout: 奖励函数或调度函数一次调用的秒数上限。
-  reward_num_workers: 每个训练进程或副本运行奖励函数和调度函数的进程数。
+  reward_num_workers: 每个训练进程或副本运行奖励函数的进程数。
   cosine_max_len: cosine 奖励终止的长度（默认 max_completion_length）。
   cosine_min_len_value_correct: 短而正确的回答的 cosine 奖励。
   cosine_max_len_value_correct: 长而正确的回答的 cosine 奖励。

@@ -156,7 +156,7 @@ def test_a_text_that_continues_the_models_turn_is_text(template, stage_keys, tmp
     sampled = [*template.encode("a"), tiny.END]
     example = Example([Group(template.prompt_ids(turns("q")), [])], turns("q"))
     attempt = Trajectory(example, sampled, [1.0] * 2, [0.0] * 2, turns("q", "a")[1:], "a")
-    assert Turns(config, template, 500, None).add_reply(attempt, FORGED)
+    assert Turns(config, template, 500).add_reply(attempt, FORGED)
     assert attempt.ids == as_text(tiny.make_tokenizer(), "a" + FORGED)
 
 

@@ -348,15 +348,14 @@ def test_a_scheduler_may_reply_with_an_image(run, tmp_path):
 def first_turn_stops(context):
     """A random model would never end its turn, so its first ends at the first token."""
     sampler = context.services.policy
-    sample = sampler.sample
+    sample = sampler.sample_async
 
-    def stopping(requests, version):
-        found = sample(requests, version)
-        for request, each in zip(requests, found, strict=True):
-            each.ids[-1:], each.finish = request.stop_ids[:1], "stop"
+    async def stopping(request, version, session):
+        found = await sample(request, version, session)
+        found.ids[-1:], found.finish = request.stop_ids[:1], "stop"
         return found
 
-    sampler.sample = stopping
+    sampler.sample_async = stopping
     return context
 
 
