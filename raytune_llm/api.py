@@ -18,6 +18,7 @@ from raytune_llm.config.load import (
     load_train_config,
     merged_keys,
 )
+from raytune_llm.config.objects import current_objects, objects_named
 from raytune_llm.config.option import warn_of_unused
 from raytune_llm.config.parse import parse
 from raytune_llm.config.paths import output_path
@@ -36,10 +37,11 @@ def train(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     """Run a training stage, and return its final metrics.
 
     `config` is a YAML or JSON file, and `keys` win over it. A mistake in either, or in the data,
-    raises `UserError`.
+    raises `UserError`. Datasets and functions may be given as objects.
     """
     show_messages()
-    return run_config(_load(config, keys))
+    with objects_named(keys) as keys:
+        return run_config(_load(config, keys))
 
 
 def check(
@@ -56,7 +58,8 @@ def check(
     place the run on, in place of this machine: GPUs such as "2x8x80", or a cluster's file.
     """
     show_messages()
-    return preview_config(_load(config, keys), dump, fspath(cluster) if cluster else None)
+    with objects_named(keys) as keys:
+        return preview_config(_load(config, keys), dump, fspath(cluster) if cluster else None)
 
 
 def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
@@ -65,7 +68,9 @@ def sweep(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     Returns the best `trial`, its metric, its `config` and its `run_folder`.
     """
     show_messages()
-    return sweep_keys(read_file(config), keys, config_file=fspath(config or ""))
+    with objects_named(keys) as keys:
+        best = sweep_keys(read_file(config), keys, config_file=fspath(config or ""))
+        return current_objects().restored(best)
 
 
 def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, Any]:
@@ -75,7 +80,8 @@ def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[
     the second model on, the `difference` from the first comes with a 95% interval, `low` to `high`.
     """
     show_messages()
-    return evaluate_configs(load_eval_configs(read_file(config), keys))
+    with objects_named(keys) as keys:
+        return evaluate_configs(load_eval_configs(read_file(config), keys))
 
 
 def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
@@ -93,7 +99,8 @@ def infer(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str
     Returns the number of `rows`, and of those that `failed`.
     """
     show_messages()
-    return infer_config(load_infer_config(read_file(config), keys))
+    with objects_named(keys) as keys:
+        return infer_config(load_infer_config(read_file(config), keys))
 
 
 def _load(config: str | PathLike[str] | None, keys: dict[str, Any]) -> TrainConfig:

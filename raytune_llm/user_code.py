@@ -1,4 +1,4 @@
-"""A function that the user names as `file.py:function` or `module:function`."""
+"""A function that the user names as `file.py:function` or `module:function`, or gives as it is."""
 
 import contextlib
 import hashlib
@@ -15,23 +15,35 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from raytune_llm.config.objects import current_objects, is_object, name_of
 from raytune_llm.config.paths import user_path
 from raytune_llm.errors import UserError, is_out_of_memory
+from raytune_llm.user_objects import Bundle, digest_of
 
 
 @dataclass(frozen=True)
 class UserFunction:
-    """A reference to a user's function. It carries its file's source, so any node can load it."""
+    """A reference to a user's function. It carries its source or pickle, for any node to load."""
 
-    origin: str  # a path, or a module's name
+    origin: str  # a path, a module's name, or for an object its option, as <reward_funcs>
     name: str
     source: str | None
     settings: dict[str, Any] = field(default_factory=dict)  # for a class that takes `args`
     neighbours: str | None = None  # the folder of the modules beside it, on this node
+    bundle: Bundle | None = field(default=None, repr=False, compare=False)  # holds an object
+    object_digest: str | None = None
 
     @classmethod
     def find(cls, reference: str) -> "UserFunction":
         origin, _, name = reference.rpartition(":")
+        if is_object(reference):
+            objects = current_objects(reference)
+            if origin not in objects.made:
+                together = {n: f for n, f in objects.by_name.items() if n.startswith(f"{origin}:")}
+                digests = {n: digest_of(function) for n, function in together.items()}
+                objects.made[origin] = Bundle(together), digests
+            bundle, digests = objects.made[origin]
+            return cls(origin, name, None, bundle=bundle, object_digest=digests[reference])
         if not origin.endswith(".py"):
             return cls(origin, name, None)
         path = user_path(origin)
@@ -40,9 +52,18 @@ class UserFunction:
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
             raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
 
+    @classmethod
+    def of(cls, given: Callable[..., Any] | str, key: str) -> "UserFunction":
+        """From an argument that is no part of a config. `key` is what errors call it."""
+        if isinstance(given, str):
+            return cls.find(given)
+        origin, name = f"<{key}>", name_of(given)
+        bundle = Bundle({f"{origin}:{name}": given})
+        return cls(origin, name, None, bundle=bundle, object_digest=digest_of(given))
+
     @property
     def digest(self) -> str:
-        return hashlib.sha256((self.source or "").encode()).hexdigest()[:16]
+        return self.object_digest or hashlib.sha256((self.source or "").encode()).hexdigest()[:16]
 
     def __str__(self) -> str:
         return f"{self.origin}:{self.name}"
@@ -62,6 +83,9 @@ class UserFunction:
 
     def resolve(self) -> Any:
         """The object that it names, as it is."""
+        if self.bundle:
+            with self.blamed():
+                return self.bundle.get(str(self))
         if (folder := self.on_this_node().neighbours) and folder not in sys.path:
             sys.path.append(folder)
         with self.blamed():

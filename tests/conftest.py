@@ -149,11 +149,14 @@ def stage_keys(tmp_path_factory, model_folder, classifier_folder):
 def train(tmp_path, stage_keys):
     """Runs a stage in this process, and returns its run folder."""
     from raytune_llm.config.load import load_train_config
+    from raytune_llm.config.objects import objects_named
     from raytune_llm.worker import train_locally
 
     def run(stage, name="run", adjust=lambda context: context, **keys):
         folder = tmp_path / name
-        train_locally(load_train_config(stage_keys[stage], keys, {"output_dir": folder}), adjust)
+        with objects_named(keys) as keys:
+            config = load_train_config(stage_keys[stage], keys, {"output_dir": folder})
+            train_locally(config, adjust)
         return folder
 
     return run

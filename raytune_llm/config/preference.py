@@ -47,6 +47,7 @@ class DpoSettings(_Smoothed):
     pref_loss: tuple[str, ...] = option(
         ("sigmoid",),
         help="Preference losses by name, or your own as file.py:function.",
+        code=True,
         min_length=1,
     )
     loss_weights: tuple[float, ...] = option(
@@ -76,6 +77,7 @@ class CpoSettings(_WithCrossEntropy):
     pref_loss: tuple[str, ...] = option(
         ("sigmoid",),
         help="The preference loss: sigmoid, hinge, ipo, or your own as file.py:function.",
+        code=True,
         min_length=1,
         max_length=1,
     )

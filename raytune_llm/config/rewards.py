@@ -77,7 +77,9 @@ class RewardSettings(_RewardModelDetails):
         "(default: as its name and files say).",
     )
     reward_funcs: tuple[str, ...] = option(
-        (), help=f"Reward functions: your own as file.py:function, and any of {_BUILT_IN_NAMES}."
+        (),
+        help=f"Reward functions: your own as file.py:function, and any of {_BUILT_IN_NAMES}.",
+        code=True,
     )
     reward_weights: tuple[float, ...] = option(
         (), help="Weight of each reward function, then of each reward model (default: all 1)."

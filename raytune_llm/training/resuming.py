@@ -200,7 +200,7 @@ def _differences(job: Job, earlier: Record) -> str:
     lengths = LENGTH_KEYS if job.config.run.resume_from_checkpoint else set()
     found = [change for key, change in changes.items() if key not in {*free, *lengths}]
     found += [
-        f"{name} has been edited"
+        f"{name} has been edited" + ", or holds other values" * bool(function.bundle)
         for name, function in job.functions.items()
         if earlier["functions"].get(name, function.digest) != function.digest
     ]
