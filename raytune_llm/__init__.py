@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from raytune_llm.chat import ChatModel
     from raytune_llm.environments.scheduler import Episode
     from raytune_llm.evaluation.reward_function import reward_function
+    from raytune_llm.losses.own import ScoredTokens
     from raytune_llm.losses.pairs import Pairs
 
 __all__ = [
     "ChatModel",
     "Episode",
     "Pairs",
+    "ScoredTokens",
     "UserError",
     "check",
     "evaluate",
@@ -33,6 +35,7 @@ _MODULES = {
     "ChatModel": "chat",
     "Episode": "environments.scheduler",
     "Pairs": "losses.pairs",
+    "ScoredTokens": "losses.own",
     "reward_function": "evaluation.reward_function",
 }
 

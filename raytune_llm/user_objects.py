@@ -8,6 +8,7 @@ import dis
 import hashlib
 import io
 import linecache
+import marshal
 import re
 import sys
 import sysconfig
@@ -70,13 +71,17 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _CACHED_FUNCTION) and _is_own(value.__module__):  # else only its name
             return _cached, (value.__wrapped__, value.cache_parameters())
-        # A lambda's line is left out, since it may be the call of `train`, with a token.
-        if isinstance(value, CodeType) and not value.co_name.startswith("<"):
-            file, numbers = value.co_filename, {n for *_, n in value.co_lines() if n}
-            found = {n: line for n in numbers if (line := linecache.getline(file, n))}
-            if found:
+        if not isinstance(value, CodeType):
+            return super().reducer_override(value)
+        self._keep_lines(value)
+        return marshal.loads, (marshal.dumps(value),)  # cloudpickle would drop its file's name
+
+    def _keep_lines(self, code: CodeType) -> None:
+        """Not a lambda's, since its line may be the call of `train`, with a token."""
+        if code.co_name != "<lambda>":
+            file, numbers = code.co_filename, {n for *_, n in code.co_lines() if n}
+            if found := {n: line for n in numbers if (line := linecache.getline(file, n))}:
                 self.lines.setdefault(file, {}).update(found)
-        return super().reducer_override(value)
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -122,7 +122,7 @@ def _local_services(
 def make_stage(job: Job, services: Services) -> Stage:
     config = job.config
     if config.stage == "sft":
-        return Stage(LanguageModel, sft_loss, OfflineTrainer, predict_loss)
+        return Stage(LanguageModel, job.token_loss() or sft_loss, OfflineTrainer, predict_loss)
     if config.stage == "pt":
         return Stage(LanguageModel, sft_loss, OfflineTrainer, predict_loss, _perplexity)
     if isinstance(config, RmConfig):

@@ -102,9 +102,10 @@ def test_objects_reward_a_run_which_resumes_and_saves_nothing_that_they_hold(tra
         run("run", than=7)
     folder = run("run")
     lines = read_completions(folder)
-    assert {line["step"] for line in lines} == {1, 2, 3}
-    assert all(line["lambda"] == len(line["completion"]) for line in lines)
-    assert all(line["longer"] == (line["lambda"] > 6) for line in lines)
+    assert [line["step"][0] for line in lines] == [1, 2, 3]
+    for line in lines:
+        assert line["lambda"] == list(map(len, line["completion"]))
+        assert line["longer"] == [length > 6 for length in line["lambda"]]
     assert len(column(folder, "rewards/longer/mean")) == 3
     saved = b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
     assert secret.encode() not in saved and b"cloudpickle" not in saved

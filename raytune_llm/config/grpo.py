@@ -57,6 +57,11 @@ class GrpoConfig(RewardedConfig):
     def trains_on_sampler_log_probs(self) -> bool:
         return self.overlaps or self.grpo.off_policy_sequence_mask_delta is not None
 
+    @property
+    def loss_columns(self) -> list[str]:
+        others = ["reference"] * self.has_reference + ["teacher"] * self.teacher.is_given
+        return ["advantages", *(f"{each}_log_probs" for each in ("old", "sampler", *others))]
+
     def check(self) -> Unused:
         return super().check() | _check_groups(self) | _check_loss(self)
 

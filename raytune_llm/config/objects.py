@@ -129,7 +129,7 @@ def _code_keys() -> set[str]:
     options = (
         each for config in (STAGES | COMMANDS).values() for each in options_of(config).values()
     )
-    return {each.name for each in options if each.metadata["code"]} | {"loss_type"}
+    return {each.name for each in options if each.metadata["code"]}
 
 
 def _is_row(value: Any) -> bool:

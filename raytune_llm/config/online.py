@@ -43,7 +43,6 @@ class TurnSettings:
     multi_turn_scheduler: str | None = option(
         None,
         help="A function that replies to the model between its turns, as file.py:function.",
-        code=True,
         min_length=1,
         code=True,
     )

@@ -41,8 +41,8 @@ def option(
     `str` option that has no `Literal` type. A secret is never shown or saved. An option for `code`
     takes `file.py:name` or, in Python, the object itself.
     """
-    metadata = {"help": help, "bounds": bounds, "aliases": aliases or {}, "choices": choices}
-    metadata["code"] = code
+    metadata: dict[str, Any] = {"help": help, "bounds": bounds, "aliases": aliases or {}}
+    metadata |= {"choices": choices, "code": code}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata, repr=not secret)

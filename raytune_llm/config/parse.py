@@ -35,6 +35,7 @@ _IS_CHOICE: dict[str, Callable[[str], bool]] = {
     "teacher_deepspeed": lambda name: name in PRESETS,
     "lora_target": lambda name: name in ("all", "default", *VALUES["lora_target"]),
     "pref_loss": lambda name: ":" not in name,
+    "loss_type": lambda name: ":" not in name,
     "reward_funcs": lambda name: name in BUILT_IN_REWARDS,
     "template": lambda name: not name.endswith((".jinja", ".jinja2", ".j2")),
 }
@@ -71,6 +72,8 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     if isinstance(given, bool) and bool not in (kind, *get_args(kind)):
         raise UserError(f"`{name}` needs a value. {option.metadata['help']}")
 
+    if option.metadata["code"] and choices_of(option) and isinstance(given, str) and ":" in given:
+        return given
     value = in_lower_case(given) if choices_of(option) else _path_as_text(given)
     if get_origin(kind) is dict:
         value = as_mapping(value, name)

@@ -10,7 +10,7 @@ from raytune_llm.config.data import (
 from raytune_llm.config.evaluation import PredictSettings
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.online_stages import GkdConfig, OnlineConfig, PpoConfig
-from raytune_llm.config.option import Unused, changed, warn_of_unused
+from raytune_llm.config.option import Unused, changed, option, warn_of_unused
 from raytune_llm.config.preference import (
     CpoSettings,
     DpoSettings,
@@ -35,11 +35,23 @@ class PtConfig(TrainConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SftSettings:
+    loss_type: str = option(
+        "cross_entropy",
+        help="The SFT loss. Your own is file.py:function.",
+        aliases={"nll": "cross_entropy", "chunked_nll": "cross_entropy"},
+        choices=("cross_entropy",),
+        code=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SftConfig(TrainConfig):
     stage = "sft"
     row_kind = "supervised"
     uses_dropout = True
 
+    sft: SftSettings
     mask: MaskSettings
     prediction: PredictSettings
     generation: GenerationSettings
@@ -168,7 +180,7 @@ def _check_best_metric(config: TrainConfig) -> None:
     """A first check only: the first evaluation knows which metrics this run really has."""
     name = config.evaluation.metric_for_best_model.removeprefix("eval_")
     known = ["loss", *_METRICS.get(config.row_kind, ())]
-    has_own_metrics = isinstance(config, OnlineConfig)  # named after its reward functions
+    has_own_metrics = isinstance(config, OnlineConfig) or config.own_token_loss  # the user's names
     if config.evaluation.seeks_best and name not in known and not has_own_metrics:
         raise UserError(
             f"`metric_for_best_model` cannot be {name}. Choose from: {', '.join(known)}."

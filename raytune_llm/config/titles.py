@@ -17,6 +17,7 @@ from raytune_llm.config import (
     run,
     sampling,
     serve,
+    stages,
     sweep,
     teacher,
 )
@@ -49,6 +50,7 @@ TITLES: dict[Any, Words] = {
     evaluation.PredictSettings: Words("Predictions", "预测"),
     sampling.GenerationSettings: Words("Generation", "生成"),
     sampling.SamplerSettings: Words("The sampler", "采样引擎"),
+    stages.SftSettings: Words("SFT", "SFT"),
     preference.RmSettings: Words("Reward modelling", "奖励建模"),
     preference.DpoSettings: Words("DPO", "DPO"),
     preference.KtoSettings: Words("KTO", "KTO"),

@@ -148,8 +148,19 @@ class TrainConfig:
         return self._section(DeploymentSettings).deployments
 
     @property
+    def own_token_loss(self) -> str | None:
+        """The user's loss function in sft or grpo, as `file.py:function`."""
+        names = (getattr(section, "loss_type", "") for section in vars(self).values())
+        return next((name for name in names if ":" in name), None)
+
+    @property
+    def loss_columns(self) -> list[str]:
+        """The columns that such a function is given."""
+        return []
+
+    @property
     def own_losses(self) -> list[str]:
-        """The user's loss functions, as `file.py:function`."""
+        """The user's pair losses, as `file.py:function`."""
         names = getattr(getattr(self, "pair", None), "pref_loss", ())
         return [name for name in names if ":" in name]
 

@@ -9,16 +9,18 @@ methods only: `a.where(condition, b)` in place of `torch.where(condition, a, b)`
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 from raytune_llm.config.option import option
 from raytune_llm.losses.terms import (
+    ByCompletion,
     PolicyLogProbs,
     Sum,
     Terms,
     clipped_surrogate,
+    completion_index,
     optional_column,
     token_sum,
 )
@@ -27,10 +29,11 @@ if TYPE_CHECKING:
     from numpy import ndarray as Array
     from torch import Tensor
 
+    from raytune_llm.losses.own import OwnLoss
     from raytune_llm.models.batch import Batch
     from raytune_llm.models.model import Outputs
 else:  # the settings' own annotations are read at run time, so none can be postponed
-    Array = Tensor = Batch = Outputs = Any
+    Array = Tensor = Batch = Outputs = OwnLoss = Any
 
 _MAX_EXPONENT = 20
 
@@ -39,7 +42,7 @@ PolicyTerm = tuple[Tensor, dict[str, Tensor]]  # the losses, and metrics for eac
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(ByCompletion):
     """What a policy term is given: a micro-batch's sampled tokens, one completion after another.
 
     Tensors are [tokens] unless they say otherwise.
@@ -50,18 +53,8 @@ class Tokens:
     stale_log_probs: Tensor | None  # the sampler's, if its weights may be older still
     staleness_weights: Tensor  # importance weights that correct for that; else 1
     advantages: Tensor
-    completion_index: Tensor  # which completion each token belongs to
-    lengths: Tensor  # [completions]
     group_sizes: list[int]  # completions in each group
     max_length: int  # the most tokens that a completion may have
-
-    def sums(self, values: Tensor) -> Tensor:
-        """[tokens] to [completions]"""
-        return values.new_zeros(len(self.lengths)).index_add(0, self.completion_index, values)
-
-    def means(self, values: Tensor) -> Tensor:
-        """[tokens] to [completions]"""
-        return self.sums(values) / self.lengths.clamp(min=1)
 
     def ratio(self, level: str) -> Tensor:
         """The importance ratio to the old policy, at an `importance_sampling_level`."""
@@ -192,7 +185,7 @@ def group_mean(losses: Tensor, t: Tokens) -> Sum:
 class LossType:
     """An entry of `GRPO_LOSSES`: all that the step and the config need to know of a loss."""
 
-    policy_term: Callable[[Tokens, "GrpoSettings"], PolicyTerm]
+    policy_term: Callable[[Tokens, "GrpoSettings"], PolicyTerm] | None  # None for the user's own
     reduction: Callable[[Tensor, Tokens], Sum]
     # The settings that the policy term reads. Under a loss that does not list one, it is unused.
     options: tuple[str, ...] = ()
@@ -238,6 +231,7 @@ GRPO_LOSSES: dict[str, LossType] = {
     "luspo": LossType(clipped, seq_mean_token_sum, _CLIP),
     "vespo": LossType(vespo, token_mean, _VESPO),
 }
+_OWN_LOSS = LossType(None, token_mean, vanishes_with_advantages=False)
 
 
 @dataclass(frozen=True)
@@ -247,6 +241,7 @@ class GrpoLoss:
     settings: "GrpoSettings"
     max_length: int  # the most tokens that a completion may have
     staleness_cap: float | None = None  # None if the sampler has the trainer's weights
+    own: OwnLoss | None = None  # the policy term, if `loss_type` names a function
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
         s, entry, log_probs = self.settings, self.settings.loss, PolicyLogProbs.of(outputs, batch)
@@ -260,8 +255,19 @@ class GrpoLoss:
             metrics["teacher_kl"] = _kl_estimate(teacher - log_probs.old)
 
         tokens = self._tokens(log_probs, advantages, batch)
-        losses, own_metrics = entry.policy_term(tokens, s)
-        sums = {name: token_sum(m, batch.weights) for name, m in (metrics | own_metrics).items()}
+        sums = {name: token_sum(values, batch.weights) for name, values in metrics.items()}
+        if self.own:
+            losses, own_sums = self.own.on(
+                outputs, batch, advantages=advantages, old_log_probs=log_probs.old
+            )
+            if not self.own.is_per_token:
+                losses = losses[tokens.completion_index]
+                entry = replace(entry, reduction=seq_mean_token_mean)
+            losses, sums = tokens.staleness_weights * losses, own_sums | sums
+        else:
+            assert entry.policy_term
+            losses, metrics = entry.policy_term(tokens, s)
+            sums |= {name: token_sum(values, batch.weights) for name, values in metrics.items()}
         sums |= log_probs.sampler_gap(batch.weights)
         if entry.couples_group:
             kl_term = token_sum(kl_penalty, batch.weights)
@@ -277,9 +283,7 @@ class GrpoLoss:
             stale_log_probs=log_probs.sampler if self.staleness_cap else None,
             staleness_weights=log_probs.staleness_weights(self.staleness_cap),
             advantages=advantages,
-            completion_index=(lengths.new_ones(len(lengths)).cumsum(0) - 1).repeat_interleave(
-                lengths, output_size=len(advantages)
-            ),
+            completion_index=completion_index(lengths, len(advantages)),
             lengths=lengths,
             group_sizes=[len(group.completions) for group in batch.groups],
             max_length=self.max_length,
@@ -376,7 +380,10 @@ def _slices(sizes: Sequence[int]) -> list[slice]:
 @dataclass(frozen=True, kw_only=True)
 class GrpoSettings:
     loss_type: str = option(
-        "grpo", help="The GRPO loss: its policy term and its averaging.", choices=GRPO_LOSSES
+        "grpo",
+        help="The GRPO loss: its policy term and its averaging. Your own is file.py:function.",
+        choices=GRPO_LOSSES,
+        code=True,
     )
     beta: float = option(0.04, help="Weight of the KL penalty to the reference model.", ge=0)
     advantage_estimator: str = option(
@@ -447,7 +454,7 @@ class GrpoSettings:
 
     @property
     def loss(self) -> LossType:
-        return GRPO_LOSSES[self.loss_type]
+        return _OWN_LOSS if ":" in self.loss_type else GRPO_LOSSES[self.loss_type]
 
     @property
     def estimator(self) -> AdvantageEstimator:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -60,6 +61,28 @@ def count_units(groups: Iterable[Group]) -> dict[Unit, float]:
             counts["chosen" if is_chosen else "rejected"] += 1
             counts["chosen_tokens" if is_chosen else "rejected_tokens"] += tokens
     return counts
+
+
+@dataclass(frozen=True)
+class ByCompletion:
+    """How a micro-batch's scored tokens, one completion after another, divide among those."""
+
+    completion_index: Tensor  # [tokens] which completion each belongs to
+    lengths: Tensor  # [completions]
+
+    def sums(self, values: Tensor) -> Tensor:
+        """[tokens] to [completions]"""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.completion_index, values)
+
+    def means(self, values: Tensor) -> Tensor:
+        """[tokens] to [completions]"""
+        return self.sums(values) / self.lengths.clamp(min=1)
+
+
+def completion_index(lengths: Tensor, tokens: int) -> Tensor:
+    """Given the sum of `lengths` as `tokens`, the host need not wait for the device."""
+    numbers = lengths.new_ones(len(lengths)).cumsum(0) - 1
+    return numbers.repeat_interleave(lengths, output_size=tokens)
 
 
 def token_sum(per_token: Tensor, weights: Tensor) -> Sum:

@@ -29,7 +29,9 @@ def grpo_stage(config: GrpoConfig, job: Job, services: Services) -> Stage:
     temperature, entropy = config.rollout.temperature, config.grpo.needs_entropy
     return Stage(
         model=partial(LanguageModel, temperature=temperature, entropy=entropy),
-        loss=GrpoLoss(config.grpo, config.max_sampled_tokens, config.staleness_cap),
+        loss=GrpoLoss(
+            config.grpo, config.max_sampled_tokens, config.staleness_cap, job.token_loss()
+        ),
         trainer=partial(OnlineTrainer, grpo_step, grpo_eval, config, job, services),
     )
 

@@ -30,7 +30,7 @@ _SEARCH_KEYS = ("seed", "search", "scheduler", "grace_period", "reduction_factor
 _FROZEN_ROLES = ("reward", "reference", "teacher")
 # Config sections and key prefixes that no frozen model depends on, so trials can share those.
 _TRAINER_SECTIONS = ("optimizer", "batch", "run", "order", "forward", "evaluation")
-_LOSS_SECTIONS = ("pair", "kto", "ppo", "grpo", "groups")
+_LOSS_SECTIONS = ("sft", "pair", "kto", "ppo", "grpo", "groups")
 _TRAINER_KEY_PREFIXES = ("lora_", "use_rslora", "use_dora", "lmbda", "beta", "sft_alpha")
 
 

@@ -36,6 +36,7 @@ from raytune_llm.training.find_models import (
 from raytune_llm.user_code import UserFunction
 
 if TYPE_CHECKING:
+    from raytune_llm.losses.own import OwnLoss
     from raytune_llm.placement.capacity import Capacity
     from raytune_llm.placement.layout import Placement
     from raytune_llm.placement.runs import PlacedRun
@@ -118,6 +119,10 @@ class Job:
         """The user's function of that name, or else the name of a built-in loss."""
         return self.functions[name].load() if name in self.functions else name
 
+    def token_loss(self) -> "OwnLoss | None":
+        """The user's loss in sft or grpo, if `loss_type` names one."""
+        return _tried_token_loss(self.config, self.functions)
+
     @property
     def encoder(self) -> Encoder:
         config = self.config
@@ -167,7 +172,18 @@ def _user_losses(config: TrainConfig) -> dict[str, UserFunction]:
 
         assert isinstance(config, PairConfig)
         try_pair_loss(function, config.pair)
+    if name := config.own_token_loss:
+        functions[name] = UserFunction.find(name)
+        _tried_token_loss(config, functions)
     return functions
+
+
+def _tried_token_loss(config: TrainConfig, functions: dict[str, UserFunction]) -> "OwnLoss | None":
+    if not (name := config.own_token_loss):
+        return None
+    from raytune_llm.losses.own import OwnLoss
+
+    return OwnLoss.tried(functions[name], dict.fromkeys(config.loss_columns, ()))
 
 
 def _within_positions(

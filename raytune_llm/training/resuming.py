@@ -184,6 +184,8 @@ def changed_settings(earlier: Record, now: Record, format_version: int) -> dict[
     earlier, now = as_stored(earlier), as_stored(now)
     if now.get("chat_template_kwargs"):  # a record from before that option had none
         earlier = {"chat_template_kwargs": {}} | earlier
+    if now.get("stage") == "sft" and "loss_type" in now:  # nor had one from before this option
+        earlier = {"loss_type": "cross_entropy"} | earlier
     if format_version == 1:
         now |= format1.resolved_settings(earlier, now)
     return {

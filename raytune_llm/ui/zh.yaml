@@ -281,7 +281,8 @@ options:
   steps_per_generation: 一步采样的微批次数（默认梯度累积步数）。
   dynamic_sample: 替换奖励全部相同的提示。
   max_resample_times: 最多再抽取的批次数。
-  loss_type: 策略项的形式及其平均方式。
+  loss_type: 策略项的形式及其平均方式，或自定义的 file.py:function。
+  SftSettings.loss_type: SFT 的损失函数，或自定义的 file.py:function。
   beta: 相对参考模型的 KL 的权重。
   advantage_estimator: 优势的基线。
   scale_rewards: 用谁的标准差缩放优势（默认由估计方法决定）。

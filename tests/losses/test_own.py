@@ -1,0 +1,60 @@
+"""A loss of one's own, in sft and grpo."""
+
+import pytest
+import torch
+
+from raytune_llm.errors import UserError
+from tests.support import tiny
+from tests.support.online import Scripted, own_code, scorer, with_services
+from tests.support.runs import assert_same, curve, weights_of
+
+
+def test_cross_entropy_written_out_is_sfts_own_and_may_add_metrics(train, tmp_path):
+    source = "def Loss(t):\n    return -t.log_probs, {'length': t.lengths, 'nll': -t.log_probs}"
+    own = train("sft", "own", loss_type=f"{own_code(tmp_path, source)}:Loss")
+    assert_same(own, train("sft"))
+    assert curve(own, "nll") == pytest.approx(curve(own, "loss"))
+
+
+def test_a_loss_for_each_completion_is_averaged_over_the_step_however_it_is_split(train):
+    rows = tiny.sft_rows(11)[:5]
+    keys = {"loss_type": lambda t: t.sums(-t.log_probs), "disable_shuffling": True}
+    whole, split = train("sft", "whole", **keys), train("sft", max_tokens_per_pass=1, **keys)
+    assert curve(split) == pytest.approx(curve(whole), rel=1e-5)
+    torch.testing.assert_close(weights_of(split), weights_of(whole), atol=1e-4, rtol=0)
+    tokens = sum(len(tiny.make_tokenizer().encode(row["output"] + "<|end|>")) for row in rows)
+    token_mean = curve(train("sft", "plain", disable_shuffling=True, max_steps=1))[0]
+    assert curve(whole)[0] == pytest.approx(token_mean * tokens / len(rows))
+
+
+@pytest.mark.parametrize(("name", "is_per_token"), [("dapo", True), ("grpo", False)])
+def test_the_clipped_surrogate_written_out_is_grpos_own(train, name, is_per_token):
+    def clipped(t):
+        assert t.reference_log_probs.shape == t.sampler_log_probs.shape
+        ratio = (t.log_probs - t.old_log_probs).exp()
+        losses = -torch.min(ratio * t.advantages, ratio.clamp(0.8, 1.2) * t.advantages)
+        return losses if is_per_token else t.means(losses)
+
+    services = with_services(policy=Scripted(), reward=scorer(len))
+    keys = {"adjust": services, "num_iterations": 2, "max_steps": 2}
+    own = train("grpo", "own", loss_type=clipped, max_tokens_per_pass=40, **keys)
+    built_in = train("grpo", loss_type=name, **keys)
+    for key in ("loss", "kl", "grad_norm"):
+        assert curve(own, key) == pytest.approx(curve(built_in, key), rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("loss", "error"),
+    [
+        (lambda t: -t.log_probs.mean(), r"one loss for each token or .* not the shape \[\]"),
+        (lambda t: (-t.log_probs, {"n": 3}), "one `n` for each token"),
+        (lambda t: -t.log_probs.detach(), "has no gradient"),
+        (lambda t: -t.log_probs / len(t.log_probs), "depends on the other completions"),
+        (lambda t: (t.log_probs - t.log_probs.detach()) * t.lengths.max(), "depends on the other"),
+        (lambda t: -t.log_probs * t.advantages, "There is no column `advantages`"),
+        ("focal", "`loss_type` cannot be"),
+    ],
+)
+def test_a_mistake_shows_before_the_model_is_looked_for(train, loss, error):
+    with pytest.raises(UserError, match=error):
+        train("sft", loss_type=loss, model_name_or_path="/no/such/model")
