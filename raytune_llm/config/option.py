@@ -8,7 +8,6 @@ A `check_*` function raises UserError for options that contradict each other, an
 are set to no effect.
 """
 
-import difflib
 import logging
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, Field, asdict, field, fields
@@ -16,6 +15,7 @@ from importlib.util import find_spec
 from typing import Any, Literal, get_args, get_origin
 
 from raytune_llm.config.syntax import shown_key
+from raytune_llm.config.typos import intended
 from raytune_llm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 Unused = dict[str, str]  # the options that have no effect, each with the reason
 
 _MAX_REPORTED = 20  # unknown keys in one error
+_MAX_LISTED = 50  # valid keys in one error
 
 
 def option(
@@ -103,10 +104,10 @@ def require_package(module: str, needed_by: str, extra: str) -> None:
 
 
 def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str = "") -> None:
-    """Raises UserError for keys that do not exist, suggesting the nearest valid one for each."""
+    """Raises UserError for keys that do not exist. A typo is told the key that was meant."""
     unknown = [shown_key(key) for key in given if key not in valid]
     lines = [
-        f"Unknown option `{prefix}{key}`. Did you mean `{prefix}{_nearest(key, valid)}`?"
+        f"Unknown option `{prefix}{key}`. {_advice(key, valid, prefix)}"
         for key in unknown[:_MAX_REPORTED]
     ]
     if len(unknown) > _MAX_REPORTED:
@@ -115,14 +116,9 @@ def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str =
         raise UserError("\n".join(lines))
 
 
-def _nearest(key: str, valid: Collection[str]) -> str:
-    # A likely typo first, then initials (`lr`), then a part of a name (`epochs`).
-    initials = [
-        name for name in sorted(valid) if key == "".join(word[0] for word in name.split("_"))
-    ]
-    return (
-        difflib.get_close_matches(key, valid, n=1, cutoff=0.8)
-        or initials
-        or [name for name in valid if key in name]
-        or difflib.get_close_matches(key, valid, n=1, cutoff=0)
-    )[0]
+def _advice(key: str, valid: Collection[str], prefix: str) -> str:
+    if meant := intended(key, valid):
+        return f"Did you mean `{prefix}{meant}`?"
+    if len(valid) <= _MAX_LISTED:
+        return f"Choose from: {', '.join(valid)}."
+    return "docs/options.md lists the options."

@@ -1,1 +1,1 @@
-"""Configs of LLaMA-Factory and ms-swift: each key is translated, ignored or refused."""
+"""Configs of LLaMA-Factory, ms-swift, TRL and verl: each key is translated, ignored or refused."""

@@ -107,6 +107,56 @@ _ONLINE = {
         "vllm_disable_cascade_attn"
     ),
 }
+_TRL = {
+    "the stage gives the adapter its task": "lora_task_type",
+    "only pt and sft use dropout": "disable_dropout",
+    "a model's config.json says what it is": "is_encoder_decoder",
+    "`gradient_checkpointing` has no settings, and is the way to save activations' memory": (
+        "activation_checkpointing_kwargs activation_offloading"
+    ),
+    "the kernels, caches and batching are chosen for the device": (
+        "torch_compile_backend torch_compile_mode liger_kernel_config torch_empty_cache_steps "
+        "cache_implementation use_transformers_paged use_transformers_continuous_batching "
+        "transformers_continuous_batching_config"
+    ),
+    "padding is left out wherever the model allows it, and never trained": (
+        "pad_token pad_to_multiple_of padding_value eval_packing length_column_name"
+    ),
+    "the order of the rows is always repeatable": "dataloader_in_order",
+    "the stage knows its labels, and computes its own metrics": (
+        "label_names prediction_loss_only eval_do_concat_batches eval_use_gather_object "
+        "include_for_metrics batch_eval_metrics"
+    ),
+    "the driver writes one log for all workers": (
+        "log_on_each_node log_level_replica logging_nan_inf_filter debug"
+    ),
+    "a tracker of `report_to` reads its project from its own variable": (
+        "project trackio_space_id trackio_bucket_id trackio_static_space_id"
+    ),
+    "a run that is stopped always saves a checkpoint, with all that a resume needs": (
+        "enable_jit_checkpoint restore_callback_states_from_checkpoint"
+    ),
+    "only `raytune-llm export` uploads": "hub_always_push hub_revision log_completions_hub_repo",
+    "Ray and DeepSpeed run the workers, without Accelerate or DDP": (
+        "accelerator_config ddp_static_graph ignore_bias_buffers"
+    ),
+    "the reference model scores each batch when it is trained": (
+        "precompute_ref_log_probs precompute_ref_batch_size"
+    ),
+    "`log_completions` writes all completions, and prints a few": (
+        "log_multimodal num_completions_to_print log_unique_prompts"
+    ),
+    "the engine's arguments go in `vllm_config`, with `infer_backend: vllm`": (
+        "vllm_model_impl vllm_max_model_length"
+    ),
+    "weights reach the sampler without a process group": "vllm_group_port",
+    "the sampler's log-probs are corrected for only under `async_generate`, up to "
+    "`staleness_weight_cap`": (
+        "vllm_importance_sampling_correction vllm_importance_sampling_mode "
+        "vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min "
+        "vllm_importance_sampling_cap"
+    ),
+}
 # The switch of each of these features is refused when it is on.
 _OF_REFUSED_FEATURES = {
     "`finetuning_type` is another": "oft_target adapter_act adapter_length",
@@ -135,6 +185,10 @@ _OF_REFUSED_FEATURES = {
         "rlsd_lambda rlsd_reweight_clip_range rlsd_lambda_warmup_steps rlsd_lambda_decay_steps "
         "rlsd_negative_only"
     ),
+    "`f_divergence_type` is reverse_kl": "f_alpha_divergence_coef",
+    "`use_adaptive_entropy` is off": (
+        "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target"
+    ),
     "`sdar_loss_coef` is 0": "sdar_gate_beta",
     "`sync_ref_model` is off": "ref_model_sync_steps ref_model_mixup_alpha",
     "`rollout_importance_sampling_mode` is not set": "rollout_importance_sampling_threshold",
@@ -146,7 +200,7 @@ _OF_REFUSED_FEATURES = {
         "export_quantization_dataset export_quantization_nsamples export_quantization_maxlen"
     ),
 }
-IGNORED = _by_key(_MODEL | _DATA | _RUN | _ONLINE | _OF_REFUSED_FEATURES)
+IGNORED = _by_key(_MODEL | _DATA | _RUN | _ONLINE | _TRL | _OF_REFUSED_FEATURES)
 
 IGNORED_OUTSIDE_TRAINING = _by_key(
     {

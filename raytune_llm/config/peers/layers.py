@@ -14,6 +14,7 @@ from raytune_llm.config.peers.renames import (
     RENAMES,
     RENAMES_OUTSIDE_TRAINING,
     SWITCHES,
+    TRL_KEYS,
     Rename,
 )
 from raytune_llm.config.peers.state import Translation
@@ -24,8 +25,8 @@ from raytune_llm.errors import UserError
 
 TRAINING_KEYS = {key for config in STAGES.values() for key in options_of(config)}
 _WITHOUT_A_SECTION = ("stage", "eval_strategy")
-_PEER_ONLY_KEYS = (
-    {*RENAMES, *SWITCHES, *IGNORED, *by_key(REFUSED, None), "eval_strategy"}
+PEER_ONLY_KEYS = (
+    {*RENAMES, *SWITCHES, *TRL_KEYS, *IGNORED, *by_key(REFUSED, None), "eval_strategy"}
     - TRAINING_KEYS
     - DTYPE_SWITCHES.keys()
 )
@@ -52,8 +53,9 @@ def merge_layers(state: Translation, layers: Iterable[Mapping[str, Any]]) -> Non
     """Only a value that wins is converted, so a flag can replace one that would be refused."""
     merged: dict[str, _Given] = {}
     for layer in map(merge, layers):
-        is_from_peer = any(key in _PEER_ONLY_KEYS and key not in state.own for key in layer)
+        is_from_peer = any(key in PEER_ONLY_KEYS and key not in state.own for key in layer)
         state.is_swift |= any(key in layer for key in _SWIFT_ONLY_KEYS)
+        state.is_trl |= not TRL_KEYS.isdisjoint(layer)
         for ours, given in _under_our_names(state, layer, merged).items():
             if isinstance(given.value, Mapping) and ours in merged:
                 both = merge({ours: merged[ours].value}, {ours: given.value})
@@ -62,6 +64,9 @@ def merge_layers(state: Translation, layers: Iterable[Mapping[str, Any]]) -> Non
             state.from_peer.discard(ours)
             if is_from_peer:
                 state.from_peer.add(ours)
+
+    # ms-swift takes many of TRL's keys too.
+    state.is_trl &= not state.is_swift
 
     for ours, given in merged.items():
         if is_null(given.value) and (ours in state.from_peer or ours in _WITHOUT_A_SECTION):

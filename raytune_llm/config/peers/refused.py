@@ -147,6 +147,43 @@ _RUN = [
     ),
     Refusal("batch_size", "Training has `global_batch_size`; benchmarks are `raytune-llm eval`."),
 ]
+_TRL = [
+    Refusal(
+        "model_init_kwargs",
+        "Set `torch_dtype`, `flash_attn`, `model_revision` and `quantization_bit` themselves.",
+    ),
+    Refusal("teacher_model_init_kwargs", "The nearest is `teacher_model_revision`."),
+    Refusal("sft_model_path", "Name it as `model_name_or_path`, or else as `ref_model`."),
+    Refusal("cast_lm_head_to_fp32", "The nearest is `torch_dtype: float32`, for all layers."),
+    Refusal("lora_target_parameters", "`lora_target` takes experts too, and `all` has them."),
+    Refusal("optim_target_modules", _GALORE),
+    Refusal("eos_token", _OWN_TEMPLATE),
+    Refusal("datasets", "List them in `dataset`, as id or id:subset, with one `split`."),
+    Refusal("dataset_kwargs", "Rows are always tokenised here. `tokenized_path` keeps the tokens."),
+    Refusal("max_prompt_length", "Use `cutoff_len`, which limits the prompt in ppo and grpo."),
+    Refusal("total_episodes", "Use `max_steps`: the episodes divided by `global_batch_size`."),
+    Refusal("average_tokens_across_devices", "A step's loss is over all workers.", (True,)),
+    Refusal("parallelism_config", f"{_ZERO} `sequence_parallel_size` splits a row."),
+    Refusal("eval_delay", "Evaluations come every `eval_steps` from the start."),
+    Refusal("generate_during_eval", "Run `raytune-llm infer` on the trained model."),
+    Refusal("ignore_data_skip", "A resume is exact. `resume_only_model` starts the rows again."),
+    Refusal(
+        "full_determinism", "`seed` fixes all random draws, but not the order of a GPU's sums."
+    ),
+    Refusal("f_divergence_type", "Give such a loss as `pref_loss: file.py:name`.", ("reverse_kl",)),
+    Refusal("use_weighting", "WPO is not built in. The nearest is `pref_loss: file.py:name`."),
+    Refusal("alpha", "AlphaPO is not built in; `stage: simpo` is nearest. LoRA has `lora_alpha`."),
+    Refusal(
+        "generation_kwargs vllm_structured_outputs_regex",
+        "Sampling is shaped by `temperature`, `top_p` and `top_k`.",
+    ),
+    Refusal(
+        "entropy_coef use_adaptive_entropy",
+        "There is no entropy bonus. A higher `epsilon_high` also keeps the entropy up.",
+    ),
+    Refusal("use_bias_correction_kl", "The KL term that `beta` weighs has no importance ratio."),
+    Refusal("reward_clip_range", "Clip the values in your function of `reward_funcs`."),
+]
 # That trainer has other defaults, and a `peft_config` that is not ours, so no part is translated.
 _V1 = [
     Refusal(keys, f"LLaMA-Factory's v1 format is not read. {advice}")
@@ -161,7 +198,7 @@ _V1 = [
         "init_config sample_backend": "Leave it out.",
     }.items()
 ]
-REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN + _V1
+REFUSED = _MULTIMODAL + _MODEL + _DATA + _TUNING + _ALIGNMENT + _RUN + _TRL + _V1
 
 REFUSED_TUNERS = {
     "reft": _REFT,

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from raytune_llm.config.peers import values
-from raytune_llm.config.peers.values import Conversion, inverse, one_of, share
+from raytune_llm.config.peers.values import Conversion, either, inverse, names, one_of, share
 
 
 class Rename(NamedTuple):
@@ -105,7 +105,54 @@ _SWIFT = {
     "max_new_tokens": Rename("max_completion_length"),
     "vllm_max_num_seqs": Rename("max_num_seqs"),
 }
-RENAMES = _EARLY_LLAMA_FACTORY | _LLAMA_FACTORY | _SWIFT
+_IS_SEQUENTIAL = {"sequential": True} | dict.fromkeys(
+    ("random", "group_by_length", "batch_rebalance"), False
+)
+_TRANSFORMERS = {
+    "activation_checkpointing": Rename("gradient_checkpointing"),
+    "train_sampling_strategy": Rename("disable_shuffling", one_of(_IS_SEQUENTIAL)),
+}
+_TRL = {
+    "attn_implementation": Rename("flash_attn", one_of(_ATTENTION)),
+    "use_bnb_nested_quant": Rename("double_quantization"),
+    "chat_template_path": Rename("template", values.jinja_file),
+    # Data
+    "dataset_name": Rename("dataset"),
+    "dataset_config": Rename("subset"),
+    "dataset_train_split": Rename("split"),
+    "dataset_test_split": Rename("eval_split"),
+    "dataset_streaming": Rename("streaming"),
+    "test_split_size": Rename("val_size"),
+    "max_seq_length": Rename("cutoff_len"),
+    "truncation_mode": Rename(
+        "truncation_strategy", one_of({"keep_start": "right", "keep_end": "left"})
+    ),
+    # Tuning
+    "use_peft": Rename("finetuning_type", either("lora", "full")),
+    "lora_r": Rename("lora_rank"),
+    "lora_target_modules": Rename("lora_target"),
+    "lora_modules_to_save": Rename("additional_target"),
+    # Alignment
+    "reward_model_name_or_path": Rename("reward_model"),
+    "reward_model_path": Rename("reward_model"),
+    "teacher_model_name_or_path": Rename("teacher_model"),
+    "mask_truncated_completions": Rename("overlong_filter"),
+    "off_policy_mask_threshold": Rename("off_policy_sequence_mask_delta"),
+    "sapo_temperature_pos": Rename("tau_pos"),
+    "sapo_temperature_neg": Rename("tau_neg"),
+    "max_tool_calling_iterations": Rename("max_turns", values.one_more),  # the answer is a turn
+}
+RENAMES = _EARLY_LLAMA_FACTORY | _LLAMA_FACTORY | _SWIFT | _TRANSFORMERS | _TRL
+
+# These mark a config as TRL's. The last are translated by `trl_rules`.
+TRL_KEYS = {
+    *_TRL,
+    *names("load_in_4bit load_in_8bit vllm_enable_sleep_mode"),
+    *names(
+        "dtype assistant_only_loss completion_only_loss dataset_text_field shuffle_dataset "
+        "normalize_advantages multi_objective_aggregation"
+    ),
+}
 
 RENAMES_OUTSIDE_TRAINING = {
     "infer_dtype": Rename("torch_dtype"),
@@ -125,6 +172,9 @@ SWITCHES = DTYPE_SWITCHES | {
     "pure_bf16": Switch("torch_dtype", "bfloat16"),
     "pissa_init": Switch("init_lora_weights", "pissa"),
     "disable_gradient_checkpointing": Switch("gradient_checkpointing", False),
+    "load_in_4bit": Switch("quantization_bit", 4),
+    "load_in_8bit": Switch("quantization_bit", 8),
+    "vllm_enable_sleep_mode": Switch("sleep_level", 2),
 }
 
 # For a key of ours, the peers' values and what we call them.

@@ -37,6 +37,33 @@ _SWIFT_DEFAULTS = [
     ("lora_alpha", "32", "twice the rank", "lora"),
     ("critic", "reward_model", "head", "ppo"),
 ]
+_TRL_DEFAULTS = [
+    ("stage", "the command's or the trainer's", "sft", ""),
+    ("finetuning_type", "full", "lora", ""),
+    ("learning_rate", "2e-5 in sft, 1e-4 in rm, else 1e-6", "1e-4 for an adapter, else 1e-5", ""),
+    ("cutoff_len", "1024 (no limit if it is null)", "2048", "pt sft rm dpo kto orpo simpo cpo"),
+    ("cutoff_len", "no limit", "2048", "grpo"),
+    ("truncation_strategy", "right", "delete", "sft dpo"),
+    ("loss_scale", "all, for rows of `messages`,", "the assistant's turns", "sft"),
+    ("lora_rank", "16", "8", "lora"),
+    ("lora_alpha", "32", "twice the rank", "lora"),
+    ("lora_dropout", "0.05", "0", "lora"),
+    ("lora_target", "default", "all", "lora"),
+    ("router_aux_loss_coef", "the model's own", "0", "sft dpo kto grpo"),
+    ("simpo_gamma", "0.5", "1", "simpo"),
+    ("temperature", "1", "0.9", "grpo"),
+    ("beta", "0 (RLOO: 0.05)", "0.04", "grpo"),
+    ("loss_type", "dapo", "grpo", "grpo"),
+    ("beta", "1 for DistillationConfig", "0.5", "gkd"),
+    ("lmbda", "1 for DistillationConfig", "0.5", "gkd"),
+]
+_VERL_DEFAULTS = [
+    ("learning_rate", "1e-6", "1e-4 for an adapter, else 1e-5", ""),
+    ("lr_scheduler_type", "constant", "linear", ""),
+    ("weight_decay", "0.01", "0", ""),
+    ("temperature", "1", "0.9", ""),
+    ("loss_type", "dapo", "grpo", ""),
+]
 
 
 def count_workers(state: Translation) -> None:
@@ -96,7 +123,8 @@ def allow_for_no_held_out_rows(state: Translation) -> None:
     actions = [
         key for key in ("do_eval", "do_predict") if key in state.from_peer and state.is_on(key)
     ]
-    if actions and "dataset" in keys and not (state.is_on("do_train") or state.is_swift):
+    trains = state.is_on("do_train") or state.is_swift or state.is_trl
+    if actions and "dataset" in keys and not trains:
         # Early LLaMA-Factory evaluates `dataset` when it does not train.
         for given, ours in (("dataset", "eval_dataset"), ("split", "eval_split")):
             if given in keys:
@@ -115,11 +143,15 @@ def report_differing_defaults(state: Translation) -> None:
     """A key that a peer's config leaves unset gets our default. Reports where the two differ."""
     if state.is_swift:
         peer, defaults = "ms-swift", _SWIFT_DEFAULTS
+    elif state.is_verl:
+        peer, defaults = "verl", _VERL_DEFAULTS
+    elif state.is_trl:
+        peer, defaults = "TRL", _TRL_DEFAULTS
     elif "stage" in state.from_peer and "dataset" in state.keys:
         peer, defaults = "LLaMA-Factory", _LLAMA_FACTORY_DEFAULTS
     else:
         return
-    run = {state.stage, str(state.keys.get("finetuning_type", "lora"))}
+    run = {state.keys.get("stage", state.stage), str(state.keys.get("finetuning_type", "lora"))}
     for key, theirs, ours, where in defaults:
         if key not in state.keys and (not where or run & set(names(where))):
             state.changes.append(f"unset: {key} is {ours} here, and {theirs} in {peer}")

@@ -20,6 +20,11 @@ _STAGES_AS_LOSSES: dict[tuple[str, str], Keys] = {
     ("dpo", "simpo"): {"pref_beta": 0.1, "simpo_gamma": 0.5, "cpo_alpha": 0},
     ("cpo", "simpo"): {"pref_beta": 0.1},
 }
+_AS_ANOTHER_STAGE = {
+    "rloo": "Use grpo, with `advantage_estimator: rloo`.",
+    "distillation": "Use gkd, with `lmbda: 1`.",
+    "reward": "Use rm.",
+}
 _ADDRESS = ("vllm_server_base_url", "vllm_server_host", "vllm_server_port")
 _EVERY_TURN = Refusal("loss_scale", "Each of the model's turns is trained.", ("default",))
 
@@ -32,7 +37,8 @@ def named_stage(layers: Iterable[Mapping[str, Any]]) -> str:
             key = min(spellings, key=lambda each: is_null(layer[each]))
             stage = "sft" if is_null(layer[key]) else str(layer[key])
     if stage not in STAGES:
-        raise UserError(f"`{key}` cannot be {shown(stage)}. Choose one of: {', '.join(STAGES)}.")
+        advice = _AS_ANOTHER_STAGE.get(stage, f"Choose one of: {', '.join(STAGES)}.")
+        raise UserError(f"`{key}` cannot be {shown(stage)}. {advice}")
     return stage
 
 
@@ -103,11 +109,11 @@ def divide_rollout(state: Translation) -> None:
     state.put(key, int(whole // parts), "num_mini_batches")
 
 
-def sample_without_swifts_server(state: Translation) -> None:
-    """`swift rollout` can be sent whole weights, on several hosts. We send one an adapter."""
+def sample_without_peers_server(state: Translation) -> None:
+    """A peer's server can be sent whole weights, on several hosts. We send one an adapter."""
     keys = state.keys
     is_server = keys.get("vllm_mode") == "server" and "vllm_mode" in state.from_peer
-    if not (state.is_swift and is_server):
+    if not ((state.is_swift or state.is_trl) and is_server):
         return
     lists = {key: keys[key] for key in _ADDRESS if isinstance(keys.get(key), list)}
     if keys.get("finetuning_type") == "full":
@@ -116,7 +122,8 @@ def sample_without_swifts_server(state: Translation) -> None:
         reason = "the adapter cannot be sent to several servers"
     else:
         keys.update({key: each[0] for key, each in lists.items() if each})
-        state.changes.append("vllm_mode: server is `vllm serve` here, and not `swift rollout`")
+        if state.is_swift:
+            state.changes.append("vllm_mode: server is `vllm serve` here, and not `swift rollout`")
         return
     for key in [k for k in keys if k.startswith(("use_vllm", "vllm_mode", "vllm_server"))]:
         state.drop(key, f"{reason}, so Ray Serve samples")

@@ -22,6 +22,8 @@ class Translation:
     original_names: dict[str, str] = field(default_factory=dict)  # each key as the user wrote it
     from_peer: set[str] = field(default_factory=set)  # keys from a layer written for a peer
     is_swift: bool = False  # whether any layer was written for ms-swift
+    is_trl: bool = False  # or for TRL
+    is_verl: bool = False
 
     changes: list[str] = field(default_factory=list)
     redundant: list[str] = field(default_factory=list)  # they ask for what happens anyway
@@ -71,7 +73,8 @@ class Translation:
         if self.redundant:
             lines.append(f"already so here: {', '.join(self.redundant)}")
         if lines:
-            log.info("Translated from LLaMA-Factory or ms-swift:\n  %s", "\n  ".join(lines))
+            peer = "verl" if self.is_verl else "TRL" if self.is_trl else "LLaMA-Factory or ms-swift"
+            log.info("Translated from %s:\n  %s", peer, "\n  ".join(lines))
         warn_of_unused(self.ignored)
         return self.keys
 

@@ -9,17 +9,20 @@ from typing import Any
 
 from raytune_llm.config.inputs import Keys
 from raytune_llm.config.option import options_of
-from raytune_llm.config.peers import model_rules, row_rules, run_rules, stage_rules
+from raytune_llm.config.peers import model_rules, row_rules, run_rules, stage_rules, trl_rules
 from raytune_llm.config.peers.ignored import IGNORED, IGNORED_OUTSIDE_TRAINING
-from raytune_llm.config.peers.layers import merge_layers
+from raytune_llm.config.peers.layers import PEER_ONLY_KEYS, TRAINING_KEYS, merge_layers
 from raytune_llm.config.peers.model_rules import use_own_template
 from raytune_llm.config.peers.plugins import name_plugin_rewards
-from raytune_llm.config.peers.refused import REFUSED, by_key
-from raytune_llm.config.peers.renames import VALUES
+from raytune_llm.config.peers.refused import REFUSED, Refusal, by_key
+from raytune_llm.config.peers.renames import RENAMES, SWITCHES, VALUES
 from raytune_llm.config.peers.run_rules import report_differing_defaults
 from raytune_llm.config.peers.state import Translation, as_written
 from raytune_llm.config.peers.values import plain
+from raytune_llm.config.peers.verl import translate_verl
 from raytune_llm.config.stages import STAGES
+from raytune_llm.config.syntax import shown_key
+from raytune_llm.config.typos import intended
 
 Layers = Iterable[Mapping[str, Any]]
 _Rule = Callable[[Translation], None]
@@ -27,16 +30,28 @@ _Rule = Callable[[Translation], None]
 _ALWAYS: list[_Rule] = [
     use_own_template,
     model_rules.choose_hub,
+    trl_rules.choose_precision,
     model_rules.load_full_checkpoint,
     row_rules.refuse_remote_registry,
     row_rules.translate_sample_counts,
     row_rules.invert_columns,
 ]
 _IN_TRAINING: list[_Rule] = [
+    translate_verl,
+    trl_rules.check_sft_loss,
     stage_rules.leave_out_other_stages,
+    trl_rules.choose_trained_tokens,
+    trl_rules.name_text_column,
+    trl_rules.evaluate_on_test_split,
+    trl_rules.train_regardless,
+    trl_rules.order_rows,
+    trl_rules.leave_sigmoid_unsmoothed,
+    trl_rules.choose_advantages,
+    trl_rules.place_vllm,
+    trl_rules.report_longer_steps,
     stage_rules.ignore_reward_architecture,
     stage_rules.divide_rollout,
-    stage_rules.sample_without_swifts_server,
+    stage_rules.sample_without_peers_server,
     name_plugin_rewards,
     model_rules.choose_tuner,
     model_rules.replace_example_zero_file,
@@ -87,4 +102,22 @@ def _translate(
             state.drop(key, ignored[key])
         elif key in refusals:
             state.apply_refusal(key, refusals[key])
+        elif key not in TRAINING_KEYS | PEER_ONLY_KEYS:
+            _refuse_typo_of_peers_key(state, shown_key(key), ignored, refusals)
     return state.finish()
+
+
+def _refuse_typo_of_peers_key(
+    state: Translation, key: str, ignored: dict[str, str], refusals: dict[str, Refusal]
+) -> None:
+    """Any other unknown key is left to `parse`."""
+    if intended(key, state.own) or not (meant := intended(key, PEER_ONLY_KEYS)):
+        return
+    fate = ""
+    if renamed := RENAMES.get(meant) or SWITCHES.get(meant):
+        fate = f" It sets `{renamed.ours}` here."
+    elif meant in ignored:
+        fate = f" It has no effect, because {ignored[meant]}."
+    elif meant in refusals:
+        fate = f" {refusals[meant].advice}"
+    state.errors.append(f"Unknown option `{key}`. Did you mean `{meant}`?{fate}")

@@ -69,6 +69,23 @@ def inverse(key: str, value: Any) -> bool:
     return not switch(key, value)
 
 
+def either(on: Any, off: Any) -> Conversion:
+    return lambda key, value: on if switch(key, value) else off
+
+
+def one_more(key: str, value: Any) -> float:
+    return number(key, value) + 1
+
+
+def jinja_file(key: str, value: Any) -> Any:
+    if not str(value).endswith((".jinja", ".j2")):
+        raise UserError(
+            f"`{key}` names another model. Save its chat template as a .jinja file, give that as "
+            "`template`, and list its new tokens in `add_tokens`."
+        )
+    return value
+
+
 def share(key: str, value: Any) -> Any:
     """Accepts only a fraction, because our option would take 1 or more as a count."""
     if not 0 <= number(key, value) < 1:
