@@ -14,6 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple, Protocol
 
 from raytune_llm.rewards.pictures import Pictures
+from raytune_llm.rewards.verl import batched_if_verls
 
 _COMPLETION_ARGUMENTS = {
     "completions",
@@ -116,7 +117,7 @@ class RewardCall:
         }
         if "images" not in self.columns:
             arguments["images"] = Pictures(arguments["images"])
-        result = _call(function, arguments, self.columns)
+        result = _call(batched_if_verls(function), arguments, self.columns)
         return RewardResult(
             _as_rewards(result, len(arguments["completions"])), takes_messages, metrics, extras
         )
