@@ -144,6 +144,18 @@ def divert_output(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def undiverted() -> Iterator[None]:
+    """Lets what the block prints reach the user."""
+    out, err = _Terminal.streams()
+    with redirect_stdout(out), redirect_stderr(err):
+        try:
+            yield
+        finally:
+            out.flush()
+            err.flush()
+
+
+@contextmanager
 def _diverted(descriptor: int, stream: TextIO, file: TextIO) -> Iterator[TextIO]:
     """Diverts one descriptor. Yields a stream that still reaches the user, even in a notebook."""
     native = sys.__stdout__ if descriptor == 1 else sys.__stderr__

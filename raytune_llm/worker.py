@@ -6,7 +6,7 @@ calls it in this process.
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -45,6 +45,7 @@ from raytune_llm.rl.ppo import ppo_stage
 from raytune_llm.storage.location import Location
 from raytune_llm.storage.outages import best_effort
 from raytune_llm.training.auto_checkpointing import asking_for_checkpointing, settle_checkpointing
+from raytune_llm.training.callbacks import StopRequested
 from raytune_llm.training.distributed import Communicator
 from raytune_llm.training.dry_run import critic_tuning
 from raytune_llm.training.evaluation import predict_loss, predict_scores
@@ -85,6 +86,7 @@ class WorkerContext:
     on_record: Callable[[Record], None] = lambda record: None  # after each step, on rank 0
     on_micro_batch_size: Callable[[int], None] = lambda tokens: None  # once it is chosen
     should_pause: Callable[[], bool] = bool  # asked after each step
+    should_stop: Callable[[], bool] = bool  # whether a callback has ended the run
     base_cache: BaseModelCache | None = None  # in a process that takes run after run
     gpu_share: float = 1  # deployments may have the rest of its GPU
 
@@ -160,7 +162,7 @@ def _run_stage(
     if context.comm.is_rank0:
         folder.start(job, plan)
     try:
-        is_finished = loop.run(context.should_pause)
+        is_finished = loop.run(context.should_pause, context.should_stop)
     finally:
         learner.engine.close()
         with best_effort():  # a run that fails still shows how far it got
@@ -298,7 +300,10 @@ def train_locally(
         def on_record(record: Record) -> None:
             report(record)
             context.on_record(record)
+            with suppress(StopRequested):
+                run.callbacks(record)
 
-        is_finished = run_worker(job, plan, replace(context, on_record=on_record))
+        own = replace(context, on_record=on_record, should_stop=lambda: run.callbacks.wants_stop)
+        is_finished = run_worker(job, plan, own)
     if is_finished and context.comm.is_rank0:
         run.finish()

@@ -1,7 +1,7 @@
 """The event queue: one small actor through which the workers and their driver talk.
 
     workers --put: logs, metrics, heartbeats--> EventQueue <--get--------- driver
-            <------continue, pause or cancel---            <--the command-
+            <--continue, pause, stop or cancel-            <--the command-
 
 It also holds the values that the driver publishes for processes that it started early.
 """
@@ -25,7 +25,8 @@ from ray.util.placement_group import get_current_placement_group
 from raytune_llm.nodes import on_node, this_node
 from raytune_llm.storage import outages
 
-Command = Literal["continue", "pause", "cancel"]  # to pause is to save a checkpoint and return
+# To pause is to save a checkpoint and return. To stop is to finish the run after this step.
+Command = Literal["continue", "pause", "stop", "cancel"]
 Key = Literal["data_checked", "data", "deployments_running"]
 
 _HEARTBEAT_SECONDS = 5
@@ -135,14 +136,15 @@ class EventQueue:
 class Reporter:
     """A worker's side of the queue."""
 
-    def __init__(self, queue: EventQueue, rank: int) -> None:
-        self._queue, self._rank = queue, rank
+    def __init__(self, queue: EventQueue, rank: int, has_callbacks: bool = False) -> None:
+        self._queue, self._rank, self._has_callbacks = queue, rank, has_callbacks
         self._command: Command = "continue"
 
     def report(self, record: dict[str, Any]) -> None:
-        """Send a step's metrics. After an evaluation, wait until the driver has handled them."""
+        """Send a step's metrics. Wait for the driver to handle those that may end the run."""
         is_evaluation = any(name.startswith("eval_") for name in record)
-        self._command = self._queue.put(record, wait_until_handled=is_evaluation)
+        waits = is_evaluation or (self._has_callbacks and record["logged"])
+        self._command = self._queue.put(record, wait_until_handled=waits)
         if self._command == "cancel":
             raise RunCancelled
 
@@ -151,6 +153,9 @@ class Reporter:
 
     def should_pause(self) -> bool:
         return self._command == "pause"
+
+    def should_stop(self) -> bool:
+        return self._command == "stop"
 
     def put_nowait(self, record: logging.LogRecord) -> None:
         """What `QueueHandler` calls."""

@@ -52,6 +52,7 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
         def on_record(record: Record) -> None:
             for listener in listeners:
                 listener(record)
+            run.callbacks(record)
 
         def read_data(workers: Workers) -> TrainingData:
             """Encode the rows with Ray Data, plan the steps, and start the trackers."""

@@ -30,11 +30,12 @@ from raytune_llm.cluster.reservations import ScaleUpRequest
 from raytune_llm.nodes import this_node
 from raytune_llm.process import handled
 from raytune_llm.ray_compat import draining_nodes
+from raytune_llm.training.callbacks import StopRequested
 from raytune_llm.training.run_folder import Record
 
 log = logging.getLogger(__name__)
 
-OnRecord = Callable[[Record], None]  # it may block, and may raise RunCancelled
+OnRecord = Callable[[Record], None]  # it may block, and may raise RunCancelled or StopRequested
 
 _POLL_SECONDS = 0.5
 _ABORT_SECONDS = 60
@@ -120,11 +121,14 @@ class Monitor:
             case dict():
                 # Not before the first step, or it would compete with these workers for resources.
                 self._scale_up = self._scale_up or self._request_more_workers()
-                self._stalls.on_progress(time.monotonic())
                 try:
                     self._on_record(event)
                 except RunCancelled:
                     self._command = "cancel"
+                except StopRequested:
+                    self._command = "stop"
+                finally:  # the workers may have waited for a slow callback
+                    self._stalls.on_progress(time.monotonic())
 
     @contextmanager
     def _pausing_on_error(self) -> Iterator[None]:

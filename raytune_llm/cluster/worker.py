@@ -66,7 +66,7 @@ def train_worker(
     spec: WorkerSpec, queue: EventQueue, ranks: Ranks, base_cache: "BaseModelCache | None" = None
 ) -> bool:
     """True if the run finished, and False if it paused. The process group must exist."""
-    reporter = Reporter(queue, ranks.rank)
+    reporter = Reporter(queue, ranks.rank, bool(spec.job.config.reports.callbacks))
     with reporter.reporting(spec.job.config.cluster.stall_timeout):
         _require_shared_folder(*spec.lock)
         read_paths_from(spec.driver_node)
@@ -131,6 +131,7 @@ def _train(
         on_record=reporter.report,
         on_micro_batch_size=reporter.report_micro_batch_size,
         should_pause=reporter.should_pause,
+        should_stop=reporter.should_stop,
         base_cache=base_cache,
         gpu_share=spec.gpu_share,
     )

@@ -98,6 +98,12 @@ class ReportSettings:
     run_name: str | None = option(
         None, help="Name of the run in experiment trackers (default: its folder's name)."
     )
+    callbacks: tuple[str, ...] = option(
+        (),
+        help="Functions that the driver calls with each logged record, as file.py:function. One "
+        'that returns "stop" ends the run.',
+        code=True,
+    )
 
     @property
     def trackers(self) -> list[str]:
@@ -146,6 +152,11 @@ def check_evaluation(evaluation: EvalSettings, has_dataset: bool) -> Unused:
 
 
 def check_reports(reports: ReportSettings) -> Unused:
+    if not all(":" in name for name in reports.callbacks):
+        raise UserError(
+            "`callbacks` takes your own functions, as file.py:function. For other tools' "
+            "callbacks, `report_to` and `early_stopping_steps` are the nearest."
+        )
     for name in reports.trackers:
         require_package(TRACKER_PACKAGES[name], f"`report_to: {name}`", name)
     keys = [] if reports.trackers else changed(reports, "run_name")

@@ -163,5 +163,7 @@ def _base_job(keys: Keys, space: Space) -> Job:
 def _check_config(config: TrainConfig) -> None:
     if isinstance(config.cluster.num_workers, tuple):
         raise UserError("In a sweep, `num_workers` is one number: the workers of each trial.")
+    if config.reports.callbacks:
+        raise UserError("A sweep's trials run in other processes. Leave `callbacks` out.")
     if not config.evaluation.do_train:
         raise UserError("A sweep trains, and `do_train` is false.")

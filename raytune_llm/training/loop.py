@@ -95,14 +95,14 @@ class Loop:
         self._skips_in_a_row = 0
         self._is_prune_due = bool(plan.steps_done)
 
-    def run(self, should_pause: Callable[[], bool]) -> bool:
+    def run(self, should_pause: Callable[[], bool], should_stop: Callable[[], bool] = bool) -> bool:
         """Returns whether the run finished. If rank 0 asks for a pause, it saves and returns."""
         with closing(self._checkpoints.uploads) as uploads:
-            is_finished = self._run_steps(should_pause)
+            is_finished = self._run_steps(should_pause, should_stop)
             uploads.finish()
         return is_finished
 
-    def _run_steps(self, should_pause: Callable[[], bool]) -> bool:
+    def _run_steps(self, should_pause: Callable[[], bool], should_stop: Callable[[], bool]) -> bool:
         run, is_save_due = self._config.run, False  # after a skipped step, the save stays due
         saves_best = self._config.evaluation.load_best_model_at_end or run.save_strategy == "best"
         self._start()
@@ -112,6 +112,10 @@ class Loop:
                 log.info(
                     "Stopping early: no evaluation has beaten that of step %s.", self._best.step
                 )
+                break
+            if self._config.reports.callbacks and self._comm.broadcast(should_stop()):
+                if self._evaluate_after_all(step - 1) and saves_best:
+                    self._save(step - 1)
                 break
             metrics, was_skipped = self._train_step(step, self._loader.start_step())
             self._checkpoints.uploads.poll()
@@ -169,13 +173,25 @@ class Loop:
         settings, run, rows = self._config.evaluation, self._config.run, self._loader.current
         is_last, interval = step == self._plan.total_steps, settings.eval_steps
         is_eval_due = self._is_due("steps", interval, step) if interval else rows.ends_epoch
-        is_wanted = settings.has_rows and (settings.do_eval is not False or interval)
-        exact: Record = self._evaluator.metrics() if is_wanted and (is_eval_due or is_last) else {}
+        evaluates = self._evaluates and (is_eval_due or is_last)
+        exact: Record = self._evaluator.metrics() if evaluates else {}
         if was_skipped:
             exact["skipped_rows"] = self._row_places()
         logs = bool(exact) or is_last or self._is_due(run.logging_strategy, run.logging_steps, step)
         exact["lr"] = self._learning_rate(step)
         self._best.update(self._logger.add(step, rows.epoch, metrics, exact, logs))
+
+    def _evaluate_after_all(self, step: int) -> bool:
+        """Evaluates a logged step that has turned out to be the last. True if it is a new best."""
+        if not self._evaluates or any(name.startswith("eval_") for name in self._logger.last):
+            return False
+        self._best.update(self._logger.amend(self._evaluator.metrics()))
+        return self._best.step == step
+
+    @property
+    def _evaluates(self) -> bool:
+        settings = self._config.evaluation
+        return settings.has_rows and bool(settings.do_eval is not False or settings.eval_steps)
 
     def _start(self) -> None:
         plan, evaluation = self._plan, self._config.evaluation

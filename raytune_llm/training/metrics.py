@@ -1,5 +1,6 @@
 """Turning each step's metrics into the lines of trainer_log.jsonl, and into live progress."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ class MetricsLogger:
     on_record: Callable[[Record], None]  # gets every step's record, logged or not
     started: float = field(default_factory=time.perf_counter)
     unlogged: list[Metrics] = field(default_factory=list)  # of the steps since the last line
+    last: Record = field(default_factory=dict)  # the last line
 
     def add(self, step: int, epoch: float, metrics: Metrics, exact: Record, logs: bool) -> Record:
         """The step's record, which becomes a line of the log if `logs`.
@@ -35,7 +37,17 @@ class MetricsLogger:
             )
         if logs:
             self.unlogged.clear()
+            self.last = record
         return record
+
+    def amend(self, exact: Record) -> Record:
+        """Adds to the last line of the log, and returns it."""
+        self.last = self.last | without_nans(exact)
+        if self.folder:
+            self.folder.flush()
+            lines = map(json.dumps, [*self.folder.records()[:-1], self.last])
+            self.folder.replace_log("".join(f"{line}\n" for line in lines).encode())
+        return self.last
 
     def _progress(self, step: int, epoch: float) -> Record:
         elapsed, taken = time.perf_counter() - self.started, step - self.plan.steps_done

@@ -46,6 +46,7 @@ FREE_KEYS = {
     "do_predict",
     "predict_with_generate",
     "report_to",
+    "callbacks",
     "run_name",
     "num_workers",
     "resources_per_worker",

@@ -10,6 +10,7 @@ from raytune_llm.data.cache import Encode
 from raytune_llm.data.scan import BRACKETS, DataScan, TableSink, show_example
 from raytune_llm.data.tables import ROWS_PER_TABLE, encode_here
 from raytune_llm.errors import UserError
+from raytune_llm.training.callbacks import Callbacks
 from raytune_llm.training.images import settle_images
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan, Workers, log_counts, make_plan
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 class Run:
     def __init__(self, job: Job, like: Stored | None = None) -> None:
         """`like` is a sweep's record: its trials share one template date and one held-out split."""
+        self.callbacks = Callbacks(job.config)
         self.folder = RunFolder(job.folder)
         self._resumption = find_resumption(job, self.folder)
         recorded = self._resumption.run or like

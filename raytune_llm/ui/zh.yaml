@@ -154,6 +154,7 @@ options:
   save_steps: 每隔多少步保存检查点；小于 1 时为总步数的比例。
   save_total_limit: 只保留最近这么多个检查点，以及最好的一个。
   report_to: tensorboard、wandb、mlflow、swanlab 中的任意几个。
+  callbacks: 每记录一行日志就在驱动进程上调用的函数，写作 file.py:function；返回 "stop" 则结束训练。
   run_name: 在 report_to 各平台上的名称（默认目录名）。
   num_workers: 训练进程数，或随集群伸缩的范围如 2-8（默认每个 GPU 一个，或一个占用全部核心）。
   sequence_parallel_size: 分担同一条序列的进程数。

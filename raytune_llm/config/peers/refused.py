@@ -138,7 +138,6 @@ _RUN = [
     ),
     Refusal("ENV", "Export those variables. NPROC_PER_NODE is `num_workers` here."),
     Refusal("use_cpu", "Set `resources_per_worker` to CPUs only, such as {CPU: 8}."),
-    Refusal("callbacks", "`report_to` and `early_stopping_steps` are the nearest."),
     Refusal("swanlab_mode", "Set the variable SWANLAB_MODE.", ("cloud",)),
     Refusal("push_to_hub", "`raytune-llm export` takes it, and uploads the trained model."),
     Refusal(

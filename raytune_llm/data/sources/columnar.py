@@ -54,6 +54,10 @@ def as_rows(
         yield RawRow(decoder.place, json.dumps(row, ensure_ascii=False, default=str))
 
 
+def may_hold_images(columns: Columns, column: str) -> bool:
+    return _holds(columns, column) is not None
+
+
 def _holds(columns: Columns, column: str) -> _Holds:
     if columns.may_hold("images", column):
         return "images"

@@ -1,4 +1,4 @@
-"""Resolving each name in `dataset` and `eval_dataset` to files or a hub dataset."""
+"""Resolving each name in `dataset` and `eval_dataset` to files, a hub dataset or an object."""
 
 import difflib
 import hashlib
@@ -12,12 +12,14 @@ from itertools import islice
 
 from raytune_llm.config.data import SourceSettings
 from raytune_llm.config.model import HubSettings
+from raytune_llm.config.objects import is_object
 from raytune_llm.config.paths import user_folder, user_path
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.rows.columns import Columns, no_such_column, plain_name, read_mapping
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hub import HubDataset
+from raytune_llm.data.sources.objects import has_splits, object_file
 from raytune_llm.data.sources.paths import find_files
 from raytune_llm.data.sources.registry import Entry, Registry
 from raytune_llm.data.sources.source import Part, Source
@@ -111,6 +113,9 @@ class _Finder:
 
     def _unregistered(self, name: str) -> tuple[Part, ...]:
         splits = (self.split,) if self.split else self.default_splits
+        if is_object(name):
+            columns = Columns().renamed(self.data.columns)
+            return (object_file(name, splits, columns, self.data.max_samples),)
         places = [name] if "://" in name else [name, str(self.registry.folder / name)]
         for place in places:
             if files := find_files(place, splits):
@@ -171,9 +176,12 @@ def _sha1(file: DataFile) -> str:
 
 
 def _report_unused(config: TrainConfig, sources: dict[str, list[Source]]) -> None:
-    def any_part(split: str, has_splits: bool) -> bool:
+    def is_divided(name: str) -> bool:
+        return has_splits(name) if is_object(name) else not format_of(name)
+
+    def any_part(split: str, or_divided: bool) -> bool:
         return any(
-            isinstance(part, HubDataset) or (has_splits and not format_of(source.name))
+            isinstance(part, HubDataset) or (or_divided and is_divided(source.name))
             for source in sources.get(split, [])
             for part in source.parts
         )

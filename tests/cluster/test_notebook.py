@@ -1,0 +1,76 @@
+"""The Python API in a real Jupyter kernel, with its running event loop and its own stdout."""
+
+import json
+import os
+
+import nbformat
+import pytest
+from jupyter_client import AsyncKernelManager
+from nbclient import NotebookClient
+
+from tests.support import tiny
+from tests.support.on_ray import without_cluster
+from tests.support.online import read_completions
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
+
+SETUP = """
+import datasets, raytune_llm
+
+rows = datasets.Dataset.from_dict({"prompt": ["One", "Two", "Three"], "bonus": [100, 200, 300]})
+SCALE = 2
+
+def train(callback):
+    return raytune_llm.train(
+        dataset=rows,
+        reward_funcs=lambda completions, bonus: [
+            SCALE * len(text) + more for text, more in zip(completions, bonus)
+        ],
+        callbacks=[callback],
+        **KEYS,
+    )
+"""
+FAILS = """
+try:
+    train(lambda record: 1 / (record["current_steps"] - 2))
+except raytune_llm.UserError as error:
+    print(error)
+"""
+RESUMES = """
+def watch(record):
+    print("watching", record["current_steps"])
+    return "stop" if record["current_steps"] == 4 else None
+
+train(watch)["steps"]
+"""
+
+
+def run_notebook(folder, *cells):
+    """What each cell shows. The kernel is reached through files in `folder`, and opens no port."""
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    kernel = AsyncKernelManager(transport="ipc", ip=str(folder / "k"))
+    environment = without_cluster(os.environ) | {"IPYTHONDIR": str(folder / "ipython")}
+    NotebookClient(notebook, kernel, timeout=900).execute(env=environment, cleanup_kc=True)
+    return [
+        "".join(each.get("text") or each.data["text/plain"] for each in cell.outputs)
+        for cell in notebook.cells
+    ]
+
+
+def test_a_notebook_trains_twice_on_a_dataset_with_a_lambda(stage_keys, tmp_path_factory):
+    folder = (home := tmp_path_factory.mktemp("nb")) / "run"
+    keys = {k: v for k, v in stage_keys["grpo"].items() if k not in ("dataset", "reward_model")}
+    keys |= {"output_dir": folder, "max_steps": 9, "global_batch_size": 6, "beta": 0}
+    keys |= {"log_completions": True, "reward_num_workers": 1, "deployments.policy.local": True}
+    setup = f"KEYS = {json.loads(json.dumps(keys, default=str))}{SETUP}"
+    _, failed, resumed = run_notebook(home, setup, FAILS, RESUMES)
+
+    assert "grpo 2/9: loss" in failed and "ZeroDivisionError" in failed
+    assert f"Resuming from {folder / 'checkpoint-2'}" in resumed and "grpo 3/9: loss" in resumed
+    assert "watching 3\n" in resumed and resumed.endswith("\n4")
+    assert [record["current_steps"] for record in tiny.read_log(folder)] == [1, 2, 3, 4]
+    assert (folder / "adapter_model.safetensors").exists()
+    bonus = {f"<dataset>, row {number}": 100 * number for number in (1, 2, 3)}
+    for line in read_completions(folder):
+        pairs = zip(line["completion"], line["row"], strict=True)
+        assert line["lambda"] == [2 * len(text) + bonus[row] for text, row in pairs]
