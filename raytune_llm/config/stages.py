@@ -39,7 +39,6 @@ class SftSettings:
     loss_type: str = option(
         "cross_entropy",
         help="The SFT loss. Your own is file.py:function.",
-        aliases={"nll": "cross_entropy", "chunked_nll": "cross_entropy"},
         choices=("cross_entropy",),
         code=True,
     )

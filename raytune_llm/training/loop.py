@@ -113,7 +113,7 @@ class Loop:
                     "Stopping early: no evaluation has beaten that of step %s.", self._best.step
                 )
                 break
-            if self._config.reports.callbacks and self._comm.broadcast(should_stop()):
+            if bool(self._config.reports.callbacks) and self._comm.broadcast(should_stop()):
                 if self._evaluate_after_all(step - 1) and saves_best:
                     self._save(step - 1)
                 break
