@@ -16,7 +16,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from enum import Enum
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from importlib import metadata
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -71,6 +71,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, _CACHED_FUNCTION) and _is_own(value.__module__):  # else only its name
             return _cached, (value.__wrapped__, value.cache_parameters())
+        if type(value) is cached_property:  # it holds a lock before Python 3.12
+            return cached_property, (value.func,), {"attrname": value.attrname}
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         self._keep_lines(value)
@@ -185,6 +187,8 @@ class _Describer:
                 return [value.__func__]
             case property():
                 return [value.fget]
+            case cached_property():
+                return [value.func]
             case CodeType():
                 return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
             case FunctionType():

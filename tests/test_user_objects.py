@@ -36,7 +36,8 @@ WORDS, DIGIT = {"a", "b", "c"}, re.compile("[0-9]")
 def factorial(n): return n * factorial(n - 1) if n else 1
 
 class Counter:
-    start = 10
+    @functools.cached_property
+    def start(self): return 10
     def __init__(self): self.count = self.start
     def add(self, x): self.count += x
     def read(self, x): return self.count

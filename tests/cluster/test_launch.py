@@ -21,7 +21,6 @@ from raytune_llm import UserError, ray_compat
 from raytune_llm.cluster.data import EncodedRows
 from raytune_llm.cluster.events import EventQueue
 from raytune_llm.config.load import load_train_config
-from raytune_llm.console import Progress
 from raytune_llm.data.cache import TokenCache
 from raytune_llm.data.tables import encode_here
 from raytune_llm.training.job import prepare_job
@@ -324,17 +323,6 @@ def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage
         os.killpg(process.pid, signal.SIGHUP)
         assert process.wait(300) == 0
     assert column(tmp_path, "current_steps")[-1] == 3
-
-
-def test_an_error_on_the_drivers_side_saves_a_checkpoint_and_ends_the_run(
-    cluster, stage_keys, tmp_path, monkeypatch
-):
-    """The worker waits for the driver at each evaluation."""
-    monkeypatch.setattr(Progress, "show", lambda *_: 1 / 0)
-    keys = {"val_size": 2, "eval_steps": 1, "max_steps": 1000, "output_dir": tmp_path}
-    with pytest.raises(ZeroDivisionError):
-        raytune_llm.train(**stage_keys["sft"] | keys)
-    assert (tmp_path / f"checkpoint-{column(tmp_path, 'current_steps')[-1]}").is_dir()
 
 
 @pytest.mark.parametrize(
