@@ -10,8 +10,9 @@ from functools import partial
 import pytest
 import torch.nn.functional as F
 
+from raytune_llm.api import read_sweep
 from raytune_llm.config.load import load_train_config
-from raytune_llm.config.objects import objects_named
+from raytune_llm.config.objects import current_objects, objects_named
 from raytune_llm.errors import UserError
 from raytune_llm.user_code import UserFunction
 from tests.support.configs import REQUIRED
@@ -112,6 +113,24 @@ def test_objects_reward_a_run_which_resumes_and_saves_nothing_that_they_hold(tra
     assert secret.encode() not in saved and b"cloudpickle" not in saved
 
 
+def test_a_scheduler_passes_a_local_instance_to_a_reward(train):
+    class Tally:
+        turns = 0
+
+    def again(episode):
+        episode.info.setdefault("tally", Tally()).turns += 1
+        return [{"role": "user", "content": "Again."}]
+
+    folder = train(
+        "grpo",
+        adjust=with_services(policy=Scripted()),
+        multi_turn_scheduler=again,
+        reward_funcs=lambda rollout_infos: [each["tally"].turns for each in rollout_infos],
+        **{"reward_model": None, "max_turns": 2, "max_steps": 1, "global_batch_size": 3},
+    )
+    assert column(folder, "reward") == [2]
+
+
 def test_a_lambda_is_a_pair_loss(train):
     own = train("dpo", "own", pref_loss=lambda pairs: -F.logsigmoid(pairs.margin))
     assert_same(own, train("dpo"))
@@ -126,6 +145,15 @@ def test_mistakes_with_objects_are_named(train, tmp_path):
     with pytest.raises(UserError, match="<reward_funcs>:mine stands for a Python object"):
         train("grpo", reward_funcs="<reward_funcs>:mine")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_sweeps_space_may_hold_objects():
+    rows = [{"text": "a"}]
+    space = {"dataset": {"grid": [rows, "b.jsonl"]}, "loss_type": {"grid": [abs, round]}}
+    with objects_named({"sweep": {"space": space}}) as keys:
+        found = read_sweep(keys)[2]
+        assert list(found["dataset"].values) == ["<dataset>", "b.jsonl"]
+        assert current_objects().restored(list(found["loss_type"].values)) == [abs, round]
 
 
 def test_the_driver_keeps_the_object_itself():

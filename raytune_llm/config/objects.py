@@ -42,7 +42,8 @@ class Objects:
 
     def named(self, key: str, value: Any) -> Any:
         """The value of a key, with names in place of its objects."""
-        key = key.removeprefix("sweep.").removeprefix("space.")
+        if key.startswith(("sweep.", "space.")):
+            return self._named_in_sweep(key.partition(".")[2], value)
         if key in ("sweep", "space") and isinstance(value, Mapping):
             return {name: self._named_in_sweep(str(name), each) for name, each in value.items()}
         if key in _DATA_KEYS:
@@ -51,7 +52,9 @@ class Objects:
         return self._code(option, value) if option in _code_keys() and _is_finite(value) else value
 
     def _named_in_sweep(self, key: str, value: Any) -> Any:
-        return value if key in _DATA_KEYS and isinstance(value, Mapping) else self.named(key, value)
+        if key in _DATA_KEYS and _is_row(value):  # such as {"grid": [one, other]}
+            return {kind: self._datasets(key, values) for kind, values in value.items()}
+        return self.named(key, value)
 
     def _code(self, key: str, value: Any) -> Any:
         if callable(value):

@@ -1,10 +1,11 @@
 """Calling a `multi_turn_scheduler`, inside an episode's process."""
 
 import json
-import pickle
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
+
+import cloudpickle
 
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.images.image import Image
@@ -49,4 +50,4 @@ def ask_scheduler(reference: str, episode: Episode, info: bytes, host: Host) -> 
     if not isinstance(reply, list | str | None):
         raise InvalidFunction(f"must return messages, a text or None, and gave {reply!r:.200}")
     plain = json.loads(json.dumps(reply, default=as_data_uri))
-    return TurnResult(plain, pickle.dumps(episode.info))
+    return TurnResult(plain, cloudpickle.dumps(episode.info))  # it may hold a notebook's class

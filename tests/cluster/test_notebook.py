@@ -113,7 +113,7 @@ print("mean", [each["mean"] for name, each in metrics.items() if "lambda" in nam
 SWEEPS = """
 keys = KEYS | {"output_dir": KEYS["output_dir"] + "-sweep", "num_workers": 1, "max_steps": 2}
 loss = lambda tokens: -tokens.log_probs
-space = {"space": {"learning_rate": [1e-2, 1e-3]}, "search": "grid", "max_concurrent_trials": 1}
+space = {"space": {"learning_rate": {"grid": [1e-2, 1e-3]}}, "max_concurrent_trials": 1}
 best = raytune_llm.sweep(dataset=ROWS, loss_type=loss, sweep=space, **keys)["config"]
 print(best["dataset"] is ROWS, best["loss_type"] is loss, ray.is_initialized())
 cluster.close()
