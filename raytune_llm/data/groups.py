@@ -21,6 +21,9 @@ class Completion:
     weights: list[float]
     # What a loss needs besides the tokens, such as advantages: a row for each scored token.
     columns: Mapping[str, Any] = field(default_factory=dict)
+    # An episode of several sequences is as many completions in a row, which count as one.
+    branch: int = 0  # its number among them
+    share: float = 1.0  # its part of their scored tokens
 
     def with_columns(self, **columns: Any) -> "Completion":
         return replace(self, columns={**self.columns, **columns})

@@ -29,11 +29,12 @@ if TYPE_CHECKING:
     from numpy import ndarray as Array
     from torch import Tensor
 
+    from raytune_llm.data.groups import Completion
     from raytune_llm.losses.own import OwnLoss
     from raytune_llm.models.batch import Batch
     from raytune_llm.models.model import Outputs
 else:  # the settings' own annotations are read at run time, so none can be postponed
-    Array = Tensor = Batch = Outputs = OwnLoss = Any
+    Array = Tensor = Batch = Completion = Outputs = OwnLoss = Any
 
 _MAX_EXPONENT = 20
 
@@ -45,7 +46,7 @@ PolicyTerm = tuple[Tensor, dict[str, Tensor]]  # the losses, and metrics for eac
 class Tokens(ByCompletion):
     """What a policy term is given: a micro-batch's sampled tokens, one completion after another.
 
-    Tensors are [tokens] unless they say otherwise.
+    Tensors are [tokens] unless they say otherwise. An episode's branches are one completion here.
     """
 
     log_probs: Tensor  # with gradient
@@ -53,6 +54,8 @@ class Tokens(ByCompletion):
     stale_log_probs: Tensor | None  # the sampler's, if its weights may be older still
     staleness_weights: Tensor  # importance weights that correct for that; else 1
     advantages: Tensor
+    branch_index: Tensor  # which sequence each token belongs to
+    shares: Tensor  # [completions] 1, unless some of its branches are in other micro-batches
     group_sizes: list[int]  # completions in each group
     max_length: int  # the most tokens that a completion may have
 
@@ -107,7 +110,7 @@ def fipo(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
     losses, metrics = _clip(ratio, t.advantages, s)
 
     future_kl = (t.log_probs - t.old_log_probs).detach() * (ratio <= (s.delta or math.inf))
-    decay, index = 2 ** (-1 / s.fipo_decay_rate), t.completion_index
+    decay, index = 2 ** (-1 / s.fipo_decay_rate), t.branch_index
     for reach in (2**power for power in range(len(index).bit_length())):  # a scan by doubling
         future_kl[:-reach] += decay**reach * (index[:-reach] == index[reach:]) * future_kl[reach:]
 
@@ -166,7 +169,7 @@ def token_mean(losses: Tensor, t: Tokens) -> Sum:
 
 
 def seq_mean_token_mean(losses: Tensor, t: Tokens) -> Sum:
-    return Sum(t.means(losses).sum(), "completions")
+    return Sum((t.means(losses) * t.shares).sum(), "completions")
 
 
 def seq_mean_token_sum(losses: Tensor, t: Tokens) -> Sum:
@@ -193,6 +196,8 @@ class LossType:
     ratio_cap: float | None = None
     # The term gives one loss for each group, and not each token. Groups are then never divided.
     couples_group: bool = False
+    # A token's loss depends on all of its completion. An episode's branches then stay together.
+    couples_tokens: bool = False
     # It reads only the advantages' signs, so `scale_rewards` does not apply.
     uses_signs_only: bool = False
     # Advantages may differ between a completion's tokens, as they do with a teacher.
@@ -229,9 +234,9 @@ GRPO_LOSSES: dict[str, LossType] = {
         takes_token_advantages=False,
     ),
     "luspo": LossType(clipped, seq_mean_token_sum, _CLIP),
-    "vespo": LossType(vespo, token_mean, _VESPO),
+    "vespo": LossType(vespo, token_mean, _VESPO, couples_tokens=True),
 }
-_OWN_LOSS = LossType(None, token_mean, vanishes_with_advantages=False)
+_OWN_LOSS = LossType(None, token_mean, couples_tokens=True, vanishes_with_advantages=False)
 
 
 @dataclass(frozen=True)
@@ -276,7 +281,9 @@ class GrpoLoss:
         return Terms(entry.reduction(masked + kl_penalty, tokens), sums)
 
     def _tokens(self, log_probs: PolicyLogProbs, advantages: Tensor, batch: Batch) -> Tokens:
-        lengths = batch.scored_counts
+        by_group = [_episodes(group.completions) for group in batch.groups]
+        episodes, scored = [each for own in by_group for each in own], iter(batch.scored_lengths)
+        lengths = batch.on_device([sum(next(scored) for _ in each) for each in episodes])
         return Tokens(
             log_probs=log_probs.current,
             old_log_probs=log_probs.old,
@@ -284,8 +291,10 @@ class GrpoLoss:
             staleness_weights=log_probs.staleness_weights(self.staleness_cap),
             advantages=advantages,
             completion_index=completion_index(lengths, len(advantages)),
+            branch_index=completion_index(batch.scored_counts, len(advantages)),
             lengths=lengths,
-            group_sizes=[len(group.completions) for group in batch.groups],
+            shares=batch.on_device([sum(b.share for b in each) for each in episodes]),
+            group_sizes=list(map(len, by_group)),
             max_length=self.max_length,
         )
 
@@ -297,6 +306,12 @@ class GrpoLoss:
             drop = t.means(batch.column("sampler_log_probs") - t.log_probs.detach())
             losses = losses * ((t.advantages >= 0) | (drop[t.completion_index] <= limit))
         return losses
+
+
+def _episodes(completions: Sequence[Completion]) -> list[Sequence[Completion]]:
+    """A group's completions, with the branches of each episode together."""
+    starts = [at for at, each in enumerate(completions) if not (at and each.branch)]
+    return [completions[start:end] for start, end in pairwise([*starts, len(completions)])]
 
 
 def _kl_estimate(log_ratio: Tensor) -> Tensor:
@@ -470,6 +485,12 @@ class GrpoSettings:
     def has_kl_in_reward(self) -> bool:
         given = self.kl_in_reward
         return self.beta > 0 and (self.estimator.kl_in_reward if given is None else given)
+
+    @property
+    def couples_tokens(self) -> bool:
+        """Whether a token's loss depends on the other tokens of its completion."""
+        is_masked = self.off_policy_sequence_mask_delta is not None
+        return self.loss.couples_tokens or is_masked or self.importance_sampling_level != "token"
 
     @property
     def upper_epsilon(self) -> float:

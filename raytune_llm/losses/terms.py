@@ -56,7 +56,7 @@ def count_units(groups: Iterable[Group]) -> dict[Unit, float]:
         counts["positions"] += group.size
         for number, completion in enumerate(group.completions):
             is_chosen, tokens = group.columns.get("desirable", number == 0), sum(completion.weights)
-            counts["completions"] += 1
+            counts["completions"] += completion.share
             counts["tokens"] += tokens
             counts["chosen" if is_chosen else "rejected"] += 1
             counts["chosen_tokens" if is_chosen else "rejected_tokens"] += tokens

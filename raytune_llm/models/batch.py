@@ -46,7 +46,10 @@ class Batch:
     @property
     def scored_counts(self) -> Tensor:
         """[completions] `scored_lengths`, on the device."""
-        return to_device(self.scored_lengths, self.ids.device)
+        return self.on_device(self.scored_lengths)
+
+    def on_device(self, values: Sequence[float]) -> Tensor:
+        return to_device(values, self.ids.device)
 
     def group_column(self, name: str, default: float | None = None) -> Tensor:
         """A per-group column, as [groups] or [groups, n]."""

@@ -1,12 +1,26 @@
-"""A trajectory: one sampled completion, as tokens and as text, with its rewards."""
+"""A trajectory: one sampled completion or episode, as tokens and as text, with its rewards.
 
-from dataclasses import dataclass, field
+An episode whose turns do not all extend one another is several sequences, its branches. Each
+sampled token is in one branch with weight 1; another that has it as context gives it weight 0.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
-from raytune_llm.data.groups import Completion, Example, Group, Message
+from raytune_llm.data.groups import Completion, Example, Group, Message, Tool
 from raytune_llm.data.images.tokens import without_images
 from raytune_llm.rewards.extraction import DELIMITERS, opened_by
+
+T = TypeVar("T")
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    messages: list[Message]
+    tools: list[Tool]
 
 
 @dataclass
@@ -21,6 +35,9 @@ class Trajectory:
     text: str = ""  # of the policy's last turn
     is_truncated: bool = False  # by a length limit
     info: bytes = b""  # the multi-turn scheduler's `Episode.info`, pickled
+    own_prompt: Prompt | None = None  # in place of the row's, as from an environment or an agent
+    # The episode's further sequences. Each has only a prompt, tokens, turns and a `reference`.
+    other_branches: list["Trajectory"] = field(default_factory=list)
 
     rewards: dict[str, float | None] = field(default_factory=dict)  # by name; None if it gave none
     reward: float = 0.0  # their weighted sum; meaningless if `failure` is set
@@ -30,21 +47,43 @@ class Trajectory:
     reference: list[float] | None = None  # the reference model's log-probs
 
     @property
+    def prompt(self) -> Prompt:
+        row = self.example
+        return self.own_prompt or Prompt(self._prompt_ids, row.messages, row.tools)
+
+    @property
     def messages(self) -> list[Message]:
-        return self.example.messages + self.turns
+        return self.prompt.messages + self.turns
 
     @property
     def sequence(self) -> list[int]:
-        return self.example.groups[0].prompt + self.ids
+        return self.prompt.ids + self.ids
+
+    @property
+    def branches(self) -> list["Trajectory"]:
+        return [self, *self.other_branches]
 
     @property
     def sampled_ids(self) -> list[int]:
-        return [id for id, weight in zip(self.ids, self.weights, strict=True) if weight]
+        """Those of all branches."""
+        pairs = (zip(each.ids, each.weights, strict=True) for each in self.branches)
+        return [id for branch in pairs for id, weight in branch if weight]
+
+    def group(self, columns: Sequence[dict[str, Any]] = ()) -> Group:
+        """A completion for each branch. `columns`, if given, has an entry for each too."""
+        total, parts = sum(sum(each.weights) for each in self.branches), []
+        for number, each in enumerate(self.branches):
+            own = {"sampler_log_probs": each.log_probs} if each.log_probs else {}
+            own |= columns[number] if columns else {}
+            share = sum(each.weights) / total if total else 1.0
+            completion = Completion(each.ids, each.weights, own, number, share)
+            parts.append(Group(each.prompt.ids, [completion]))
+        return joined(parts)
 
     @property
-    def completion(self) -> Completion:
-        columns = {"sampler_log_probs": self.log_probs} if self.log_probs else {}
-        return Completion(self.ids, self.weights, columns)
+    def _prompt_ids(self) -> list[int]:
+        """The row's. One that is only scored, as by `reward_function`, has none."""
+        return self.example.groups[0].prompt if self.example.groups else []
 
 
 TrajectoryGroups = list[list[Trajectory]]  # a group holds the trajectories of one prompt
@@ -59,11 +98,33 @@ def without_failed(groups: TrajectoryGroups) -> TrajectoryGroups:
     return [kept for group in groups if (kept := [each for each in group if not each.failure])]
 
 
+def all_branches(groups: TrajectoryGroups) -> list[Trajectory]:
+    return [branch for trajectory in flatten(groups) for branch in trajectory.branches]
+
+
+def by_episode(groups: TrajectoryGroups, values: Sequence[T]) -> list[list[T]]:
+    """Values that follow `all_branches`, as a list for each trajectory."""
+    each_value = iter(values)
+    return [[next(each_value) for _ in each.branches] for each in flatten(groups)]
+
+
 def as_group(trajectories: list[Trajectory]) -> Group:
-    """One prompt's trajectories as the `Group` that the learner takes."""
-    return Group(
-        trajectories[0].example.groups[0].prompt, [each.completion for each in trajectories]
-    )
+    """One row's trajectories as the `Group` that the learner takes."""
+    return joined([each.group() for each in trajectories])
+
+
+def joined(groups: Sequence[Group]) -> Group:
+    """One group, whose prompt is what all the prompts start with. Their rests get weight 0."""
+    first, last = min(each.prompt for each in groups), max(each.prompt for each in groups)
+    differing = (at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
+    common = len(first) if first == last else next(differing, len(first))
+    completions = [
+        replace(each, ids=rest + each.ids, weights=[0.0] * len(rest) + each.weights)
+        for group in groups
+        for rest in [group.prompt[common:]]
+        for each in group.completions
+    ]
+    return Group(first[:common], completions)
 
 
 _PROMPT_END_TOKENS = 48  # enough for any delimiter, at a token for each byte

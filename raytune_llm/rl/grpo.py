@@ -1,5 +1,6 @@
 """A GRPO step. `losses/grpo.py` has the losses and the advantage estimators."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from statistics import fmean
@@ -11,7 +12,14 @@ from raytune_llm.data.groups import Completion, Example, Group
 from raytune_llm.losses.grpo import GrpoLoss, gdpo_advantages, group_advantages, std
 from raytune_llm.losses.terms import count_units
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
+from raytune_llm.rewards.trajectory import (
+    Trajectory,
+    TrajectoryGroups,
+    by_episode,
+    flatten,
+    joined,
+    without_failed,
+)
 from raytune_llm.rl.monitor import rollout_metrics
 from raytune_llm.rl.online import OnlineTrainer
 from raytune_llm.rl.rollouts import Prompts, Timer
@@ -22,7 +30,7 @@ from raytune_llm.training.services import Services
 from raytune_llm.training.trainer import EvalBatch, Stage, StepResult
 
 Run = OnlineTrainer[GrpoConfig]
-Columns = dict[str, list[list[float]]]  # by name: for each completion, a value for each token
+Columns = dict[str, list[list[float]]]  # by name: for each branch, a value for each token
 
 
 def grpo_stage(config: GrpoConfig, job: Job, services: Services) -> Stage:
@@ -116,7 +124,7 @@ def _log_probs(run: Run, groups: TrajectoryGroups, needs_old: bool) -> Columns:
 
 
 def _advantages(run: Run, groups: TrajectoryGroups, log_probs: Columns) -> list[list[float]]:
-    """A completion's tokens all get its advantage, which is also noted for completions.jsonl."""
+    """An episode's tokens all get its advantage, which is also noted for completions.jsonl."""
     settings, weights = run.config.grpo, run.rollouts.rewards.weights
     trajectories, sizes = flatten(groups), list(map(len, groups))
     if settings.scaling == "gdpo":
@@ -126,29 +134,32 @@ def _advantages(run: Run, groups: TrajectoryGroups, log_probs: Columns) -> list[
         rewards = _rewards(trajectories)
         if settings.has_kl_in_reward:
             pairs = zip(log_probs["old_log_probs"], log_probs["reference_log_probs"], strict=True)
-            rewards -= settings.beta * np.array([sum(old) - sum(ref) for old, ref in pairs])
+            kl = by_episode(groups, [sum(old) - sum(ref) for old, ref in pairs])
+            rewards -= settings.beta * np.array(list(map(sum, kl)))
         advantages = group_advantages(rewards, sizes, settings)
     per_token = []
     for trajectory, advantage in zip(trajectories, advantages.tolist(), strict=True):
         trajectory.extras["advantages"] = advantage
-        per_token.append([advantage] * len(trajectory.log_probs))
+        per_token += [[advantage] * len(each.log_probs) for each in trajectory.branches]
     return per_token
 
 
 def _mini_batches(
     run: Run, groups: TrajectoryGroups, columns: Columns, count: int
 ) -> list[list[Group]]:
-    """`count` equal parts, one for each update. Groups stay whole if they can, or must."""
+    """`count` equal parts, one for each update. Episodes stay whole, and groups if they can."""
     settings, rows = run.config.grpo, []
-    for number, trajectory in enumerate(flatten(groups)):
-        own = {name: column[number] for name, column in columns.items()}
-        completion = trajectory.completion.with_columns(**own)
+    of_branches = [
+        dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True)
+    ]
+    for trajectory, own in zip(flatten(groups), by_episode(groups, of_branches), strict=True):
+        episode = trajectory.group(own)
         if settings.overlong_filter and trajectory.is_truncated:
             # No token is trained, but it still counts among the completions in a denominator.
-            completion = Completion(
-                completion.ids[:1], [0.0], dict.fromkeys(completion.columns, ())
-            )
-        rows.append((trajectory.example, completion))
+            first = episode.completions[0]
+            masked = Completion(first.ids[:1], [0.0], dict.fromkeys(first.columns, ()))
+            episode = Group(episode.prompt, [masked])
+        rows.append((trajectory.example, episode))
 
     if settings.loss.couples_group or len(groups) % count == 0:
         starts = np.cumsum([0, *map(len, groups)])
@@ -158,14 +169,13 @@ def _mini_batches(
     return [_as_batch(run, rows[start:end]) for start, end in pairwise(bounds) if start < end]
 
 
-def _as_batch(run: Run, rows: list[tuple[Example, Completion]]) -> list[Group]:
+def _as_batch(run: Run, rows: list[tuple[Example, Group]]) -> list[Group]:
     """Completions of one prompt share it, as far as they fit a micro-batch."""
     examples: list[Example] = []
     batch: list[Group] = []
     for _, same_prompt in groupby(rows, lambda row: id(row[0])):
-        (example, *_), completions = zip(*same_prompt, strict=True)
-        group = Group(example.groups[0].prompt, list(completions))
-        parts = [group] if run.config.grpo.loss.couples_group else run.learner.split(group)
+        (example, *_), episodes = zip(*same_prompt, strict=True)
+        parts = _split(run, episodes)
         examples += [example] * len(parts)
         batch += parts
     if run.config.teacher.is_given:
@@ -173,6 +183,16 @@ def _as_batch(run: Run, rows: list[tuple[Example, Completion]]) -> list[Group]:
             log_probs = [each.log_probs for each in outputs]
             batch[index] = batch[index].with_token_column("teacher_log_probs", log_probs)
     return batch
+
+
+def _split(run: Run, episodes: Sequence[Group]) -> list[Group]:
+    """One row's episodes, as groups that are each small or must be in one micro-batch."""
+    settings = run.config.grpo
+    if settings.loss.couples_group:
+        return [joined(episodes)]
+    if settings.couples_tokens and any(len(each.completions) > 1 for each in episodes):
+        return list(episodes)
+    return run.learner.split(joined(episodes))
 
 
 def _update(run: Run, batch: list[Group], learning_rate: float) -> Metrics:

@@ -40,9 +40,10 @@ def rollout_metrics(groups: TrajectoryGroups, reward_names: list[str]) -> Metric
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": fmean(each.is_truncated for each in every),
     }
-    if any(len(each.turns) > 1 for each in every):
-        turns = ([turn["role"] for turn in each.turns].count("assistant") for each in every)
-        metrics["completions/mean_turns"] = fmean(turns)
+    if any(len(each.turns) > 1 or each.other_branches for each in every):
+        metrics["completions/mean_turns"] = fmean(map(_count_turns, every))
+    if any(each.other_branches for each in every):
+        metrics["completions/mean_branches"] = fmean(len(each.branches) for each in every)
     if reward_names or len(kept) < len(every):
         metrics["reward_failures"] = len(every) - len(kept)
     if reward_names and kept:
@@ -56,18 +57,27 @@ def rollout_metrics(groups: TrajectoryGroups, reward_names: list[str]) -> Metric
 
 def completion_record(trajectory: Trajectory, reward_names: list[str]) -> dict[str, Any]:
     """Its entry in completions.jsonl or generated_predictions.jsonl."""
-    turns = with_image_names(trajectory.turns)
-    record: dict[str, Any] = {
-        "row": trajectory.example.place,
-        "prompt": with_image_names(trajectory.example.messages),
-        "completion": turns if len(turns) > 1 else trajectory.text,
-    }
+    record = {"row": trajectory.example.place} | _conversation(trajectory)
+    if trajectory.other_branches:
+        record["other_branches"] = list(map(_conversation, trajectory.other_branches))
     record |= {name: trajectory.rewards.get(name) for name in reward_names}
     if reward_names:
         record["total_reward"] = None if trajectory.failure else trajectory.reward
     if trajectory.failure:
         record["failure"] = trajectory.failure
     return record | {key: value for key, value in trajectory.extras.items() if key not in record}
+
+
+def _conversation(branch: Trajectory) -> dict[str, Any]:
+    turns = with_image_names(branch.turns)
+    return {
+        "prompt": with_image_names(branch.prompt.messages),
+        "completion": turns if len(turns) > 1 else branch.text,
+    }
+
+
+def _count_turns(trajectory: Trajectory) -> int:
+    return sum(turn["role"] == "assistant" for each in trajectory.branches for turn in each.turns)
 
 
 class RolloutMonitor:
@@ -141,7 +151,7 @@ def _worst_and_best(step: int, groups: TrajectoryGroups) -> str:
     lines = [f"Completions of step {step}:"]
     for each in ranked[:1] + ranked[1:][-1:]:
         rewards = [f"{name} {v:.3g}" for name, v in each.rewards.items() if v is not None]
-        lines.append(f"  > {_shortened(each.example.messages[-1]['content'])}")
+        lines.append(f"  > {_shortened(each.prompt.messages[-1]['content'])}")
         lines.append(f"    {_shortened(each.text)}" + f"  [{', '.join(rewards)}]" * bool(rewards))
     return "\n".join(lines)
 

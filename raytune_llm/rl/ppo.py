@@ -5,6 +5,7 @@ The old log-probs are the trainer's own and not the sampler's, so the first rati
 
 from dataclasses import replace
 from functools import partial
+from math import fsum
 from statistics import fmean
 
 import numpy as np
@@ -20,7 +21,7 @@ from raytune_llm.losses.ppo import (
 )
 from raytune_llm.losses.terms import LossFn
 from raytune_llm.models.model import LanguageModel
-from raytune_llm.rewards.trajectory import TrajectoryGroups, as_group, flatten, without_failed
+from raytune_llm.rewards.trajectory import TrajectoryGroups, by_episode, flatten, without_failed
 from raytune_llm.rl.monitor import rollout_metrics
 from raytune_llm.rl.online import OnlineTrainer
 from raytune_llm.rl.rollouts import Prompts, Timer
@@ -85,7 +86,8 @@ def ppo_eval(run: Run, examples: list[Example]) -> EvalBatch:
     scored = without_failed(groups)
     scores, _ = _scores(run, scored)
     rows, metrics = _with_advantages(run, scored, scores)
-    return run.eval_batch(groups, rows, rollout_metrics(groups, run.reward_names) | metrics)
+    batch = [part for row in rows for part in run.learner.split(row)]
+    return run.eval_batch(groups, batch, rollout_metrics(groups, run.reward_names) | metrics)
 
 
 def _scores(run: Run, groups: TrajectoryGroups) -> tuple[list[float], RunningMoments]:
@@ -101,26 +103,27 @@ def _scores(run: Run, groups: TrajectoryGroups) -> tuple[list[float], RunningMom
 def _with_advantages(
     run: Run, groups: TrajectoryGroups, scores: list[float]
 ) -> tuple[list[Group], Metrics]:
-    """A group for each trajectory, with the columns that `ppo_loss` reads."""
+    """A group for each trajectory, with the columns that `ppo_loss` reads.
+
+    GAE runs along each branch of an episode, and each branch ends with the episode's score.
+    """
     settings = replace(run.config.ppo, kl_coef=run.state["kl_coef"])
     outputs = run.rollouts.policy_outputs(groups)
     references = run.rollouts.reference_log_probs(groups)
+    ends = [score for t, score in zip(flatten(groups), scores, strict=True) for _ in t.branches]
     experiences = [
         Experience(np.array(own.log_probs), np.array(reference), np.array(own.values), score)
-        for own, reference, score in zip(outputs, references, scores, strict=True)
+        for own, reference, score in zip(outputs, references, ends, strict=True)
     ]
-    columns = ppo_columns(experiences, settings)
-    rows = [
-        Group(group.prompt, [group.completions[0].with_columns(**own)])
-        for group, own in zip(map(as_group, groups), columns, strict=True)
-    ]
+    columns = by_episode(groups, ppo_columns(experiences, settings))
+    rows = [each.group(own) for each, own in zip(flatten(groups), columns, strict=True)]
 
-    kl = fmean((each.log_probs - each.reference_log_probs).sum() for each in experiences)
+    kl = fsum((each.log_probs - each.reference_log_probs).sum() for each in experiences) / len(rows)
     return rows, {
         "kl": kl,
         "objective/kl": kl,
         "objective/kl_coef": settings.kl_coef,
-        "objective/entropy": fmean(-each.log_probs.sum() for each in experiences),
+        "objective/entropy": fsum(-each.log_probs.sum() for each in experiences) / len(rows),
         "objective/scores": fmean(scores),
         "objective/non_score_reward": -settings.kl_coef * kl,
         "objective/rlhf_reward": fmean(scores) - settings.kl_coef * kl,
@@ -134,7 +137,7 @@ def _mini_batches(run: Run, rows: list[Group], step: int) -> list[list[Group]]:
     settings, random = run.config.ppo, np.random.default_rng([run.config.run.seed, step])
     parts = min(settings.ppo_buffer_size, len(rows))
     return [
-        [rows[index] for index in indices]
+        [part for index in indices for part in run.learner.split(rows[index])]
         for _ in range(settings.ppo_epochs)
         for indices in np.array_split(random.permutation(len(rows)), parts)
     ]

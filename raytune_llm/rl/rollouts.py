@@ -30,6 +30,7 @@ from raytune_llm.rewards.manager import RewardManager
 from raytune_llm.rewards.trajectory import (
     Trajectory,
     TrajectoryGroups,
+    all_branches,
     as_group,
     flatten,
     without_failed,
@@ -187,14 +188,14 @@ class Rollouts:
             self._synced_at = None
 
     def policy_outputs(self, groups: TrajectoryGroups) -> list[CompletionOutputs]:
-        """The trainer's own log-probs, values and entropy now, for each trajectory."""
+        """The trainer's own log-probs, values and entropy now, for each branch."""
         return self._outputs(self._learner.forward, groups)
 
     def reference_log_probs(self, groups: TrajectoryGroups) -> list[list[float]]:
-        """For each trajectory. They are computed now, unless they were beside the rewards."""
+        """For each branch. They are computed now, unless they were beside the rewards."""
         assert self._reference
         self._add_reference(self._reference.forward, groups)
-        return [each.reference or [] for each in flatten(groups)]
+        return [each.reference or [] for each in all_branches(groups)]
 
     def _publish_weights(self) -> None:
         comm, sampler = self._learner.comm, self._services.policy
@@ -228,7 +229,7 @@ class Rollouts:
         return groups, timer
 
     def _add_reference(self, forward: Forward, groups: TrajectoryGroups) -> None:
-        trajectories = flatten(groups)
+        trajectories = all_branches(groups)
         if any(each.reference is None for each in trajectories):
             for each, outputs in zip(trajectories, self._outputs(forward, groups), strict=True):
                 each.reference = outputs.log_probs

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.groups import Example, Group
+from raytune_llm.errors import UserError
 from raytune_llm.external_server import ExternalServer
 from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Request, Sample
@@ -49,7 +50,10 @@ class Teacher:
     ) -> dict[int, list[CompletionOutputs]]:
         """By index, for the groups that this worker will train on. Every worker calls it."""
         indices = self._learner.local_indices(groups)
-        groups = [replace(g, prompt=_prompt(row)) for row, g in zip(examples, groups, strict=True)]
+        groups = [
+            replace(g, prompt=_prompt(row, g.prompt))
+            for row, g in zip(examples, groups, strict=True)
+        ]
         local = [groups[index] for index in indices]
         if self._model:
             with self._taking_turn():
@@ -64,7 +68,7 @@ class Teacher:
 
     def sample(self, examples: list[Example], requests: Sequence[Request]) -> list[Sample]:
         pairs = zip(examples, requests, strict=True)
-        own = [replace(request, prompt=_prompt(row)) for row, request in pairs]
+        own = [replace(request, prompt=_prompt(row, request.prompt)) for row, request in pairs]
         if self._model:
             with self._taking_turn():
                 return self._model.sample(own)
@@ -96,6 +100,11 @@ class Teacher:
         return [next(results[server]) for server in servers]
 
 
-def _prompt(example: Example) -> list[int]:
+def _prompt(example: Example, students: list[int]) -> list[int]:
     (group,) = example.groups
-    return group.columns.get("teacher_prompt", group.prompt)
+    if "teacher_prompt" in group.columns and students != group.prompt:
+        raise UserError(
+            f"The `teacher_prompt` of {example.place} stands for the row's prompt, but an agent or "
+            "an environment has given the model another. Remove that column."
+        )
+    return group.columns.get("teacher_prompt", students)
