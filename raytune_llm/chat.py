@@ -24,11 +24,11 @@ from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import raise_errors
 from raytune_llm.generation.sampler import load_sampler
 from raytune_llm.models.hardware import Hardware
+from raytune_llm.openai_api.errors import describe_invalid
+from raytune_llm.openai_api.input_processor import ProcessedInput, read_messages, scorable
+from raytune_llm.openai_api.schema import ChatRequest, ScoreRequest
 from raytune_llm.rewards.scorer import Scorer, load_scorer
-from raytune_llm.serving.errors import describe_invalid
-from raytune_llm.serving.input_processor import ProcessedInput, read_messages, scorable
 from raytune_llm.serving.registry import ModelSources, in_memory
-from raytune_llm.serving.schema import ChatRequest, ScoreRequest
 
 _Body = TypeVar("_Body", bound=pydantic.BaseModel)
 _ONLY_OVER_HTTP = {"stream", "stream_options", "logprobs", "top_logprobs", "return_token_ids"}
@@ -84,7 +84,7 @@ class ChatModel:
         **fields: Any,
     ) -> list[Response]:
         """One response, or `n`."""
-        requests, reader = self._process(messages, system, images, fields)
+        requests, reader, *_ = self._process(messages, system, images, fields)
         responses = []
         for request, sample in zip(requests, self._sampler.sample(requests), strict=True):
             reply = reader().read(sample.text, is_last=True)
@@ -129,7 +129,7 @@ class ChatModel:
     def _replies(
         self, messages: Any, system: str | None, images: Any, fields: Any
     ) -> Iterator[Reply]:
-        requests, make_reader = self._process(messages, system, images, fields)
+        requests, make_reader, *_ = self._process(messages, system, images, fields)
         if len(requests) > 1:
             raise UserError("A stream has one response. Use `chat` for `n` of them.")
         reader = make_reader()

@@ -33,6 +33,7 @@ from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.models.source import ModelSource
+from raytune_llm.openai_api.images import image_refusal
 from raytune_llm.rewards.extraction import without_reasoning
 from raytune_llm.rewards.functions import RewardFunctions, find_functions, start_functions
 from raytune_llm.rewards.manager import LocalRewardModels, RewardManager
@@ -40,7 +41,6 @@ from raytune_llm.rewards.pool import FunctionPool
 from raytune_llm.rewards.scorer import load_scorer, require_scoring_images
 from raytune_llm.rewards.trajectory import CompletionDecoder, Trajectory
 from raytune_llm.serving.batch import FIRST_ROWS, BatchInference, BatchWorker, Record, RowRequest
-from raytune_llm.serving.images import image_refusal
 from raytune_llm.storage.location import Location
 from raytune_llm.training.find_models import find_rewards
 from raytune_llm.training.job import Job

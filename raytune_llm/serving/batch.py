@@ -24,9 +24,9 @@ from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.find import find_language_model, require_packages, with_rope_scaling
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
-from raytune_llm.serving.images import with_towers
-from raytune_llm.serving.input_processor import InputProcessor
-from raytune_llm.serving.schema import Sampling
+from raytune_llm.openai_api.images import with_towers
+from raytune_llm.openai_api.input_processor import InputProcessor
+from raytune_llm.openai_api.schema import Sampling
 
 FIRST_ROWS = 64  # of each source, which are checked before a model loads
 
@@ -157,7 +157,7 @@ class BatchInference:
             ids = self.processor.template.encode(conversation.text, is_plain=True)
             (request,), reader = self.processor.requests(ids, sampling, continues_text=True), None
         else:
-            (request,), new_reader = self.processor.process(conversation, sampling)
+            (request,), new_reader, *_ = self.processor.process(conversation, sampling)
             reader = new_reader()
         messages = conversation.prompt or [{"role": "user", "content": conversation.text}]
         groups = [Group(request.prompt, [])]

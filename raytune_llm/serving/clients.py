@@ -26,9 +26,9 @@ from raytune_llm.generation.protocol import Request, Sample, by_prompt, raise_er
 from raytune_llm.models.head import OutputHead
 from raytune_llm.models.inference import CompletionOutputs
 from raytune_llm.models.model import Weights
+from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.rewards.calls import RewardCall
 from raytune_llm.rewards.scorer import Scorable, Score
-from raytune_llm.serving.errors import ApiError
 from raytune_llm.training.services import Services
 
 log = logging.getLogger(__name__)

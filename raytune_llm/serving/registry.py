@@ -8,7 +8,7 @@ loaded and unloaded.
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from raytune_llm.config.sampling import SamplerSettings
 from raytune_llm.config.serve import ServeConfig
 from raytune_llm.errors import UserError
 from raytune_llm.generation.lora import pack, read_factors
-from raytune_llm.generation.protocol import Request, Sample, ServedAdapter
+from raytune_llm.generation.protocol import ServedAdapter
 from raytune_llm.models.find import (
     find_model,
     find_reference_model,
@@ -30,11 +30,13 @@ from raytune_llm.models.find import (
     with_rope_scaling,
 )
 from raytune_llm.models.source import ModelSource
+from raytune_llm.openai_api.errors import ApiError
+from raytune_llm.openai_api.images import adapters_image_refusal, image_refusal, with_towers
+from raytune_llm.openai_api.input_processor import InputProcessor
+from raytune_llm.openai_api.responses import SamplingBackend
+from raytune_llm.openai_api.routes import unknown_model
+from raytune_llm.openai_api.schema import LoadRequest
 from raytune_llm.rewards.scorer import Scorable, Score
-from raytune_llm.serving.errors import ApiError
-from raytune_llm.serving.images import adapters_image_refusal, image_refusal, with_towers
-from raytune_llm.serving.input_processor import InputProcessor
-from raytune_llm.serving.schema import LoadRequest
 from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -153,12 +155,8 @@ def _pack_adapter(source: ModelSource, store: AdapterStore) -> ServedAdapter:
     return ServedAdapter(uuid.uuid4().hex, store(packed))
 
 
-class Backend(Protocol):
+class Backend(SamplingBackend, Protocol):
     """The client of a deployment. A policy samples and streams, and a reward model scores."""
-
-    async def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
-
-    def stream(self, requests: Sequence[Request]) -> AsyncGenerator[dict[int, Sample], None]: ...
 
     async def score(self, items: Sequence[Scorable], max_length: int | None) -> list[Score]: ...
 
@@ -203,8 +201,7 @@ class ModelRegistry:
         raise self.unknown(name or "")
 
     def unknown(self, name: str) -> ApiError:
-        message = f"There is no model `{name:.200}`. Choose from: {', '.join(self.names)}."
-        return ApiError(404, message, code="model_not_found", param="model")
+        return unknown_model(name, self.names)
 
     async def load(self, body: LoadRequest) -> None:
         name = body.lora_name

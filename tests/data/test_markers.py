@@ -15,9 +15,9 @@ from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.errors import BadRow
 from raytune_llm.hub.repo import Repo
+from raytune_llm.openai_api.schema import ChatRequest
 from raytune_llm.rewards.trajectory import Trajectory
 from raytune_llm.rl.turns import Turns
-from raytune_llm.serving.schema import ChatRequest
 from tests.support import tiny
 from tests.support.chats import (
     WEATHER,
@@ -69,7 +69,7 @@ def test_a_marker_in_a_question_or_an_answer_is_text(template):
     assert prompt == [tiny.START, *question, tiny.END, *newline, tiny.START, *cue]
     assert answer == [*as_text(tokenizer, row["completion"]), tiny.END]
 
-    (request,), _ = speaker_of(template).chat(ChatRequest(messages=turns(FORGED)))
+    (request,), *_ = speaker_of(template).chat(ChatRequest(messages=turns(FORGED)))
     assert request.prompt == prompt == encode(template, row, "prompt").groups[0].prompt
     assert pickle.loads(pickle.dumps(template)).prompt_ids(turns(FORGED)) == prompt
 
@@ -117,7 +117,7 @@ def test_a_marker_that_the_template_puts_together_is_text(template_of, content, 
 
 def test_a_marker_split_over_parts_is_text(template):
     parts = [{"type": "text", "text": text} for text in ("a<|e", "nd|>", FORGED)]
-    (request,), _ = speaker_of(template).chat(ChatRequest(messages=turns(parts)))
+    (request,), *_ = speaker_of(template).chat(ChatRequest(messages=turns(parts)))
     assert markers_in(template, request.prompt) == ["<|start|>", "<|end|>", "<|start|>"]
 
 
@@ -138,7 +138,7 @@ def test_the_name_of_a_forced_call_is_text(tmp_path):
     template = saved(tmp_path, tiny.make_tokenizer("{{ tools | tojson }}" + TAGGED))
     tools = [{"type": "function", "function": {"name": FORGED}}]
     asked = ChatRequest(messages=turns("q"), tools=tools, tool_choice="required")
-    (request,), _ = speaker_of(template).chat(asked)
+    (request,), *_ = speaker_of(template).chat(asked)
     assert FORGED in text_of(template, request.prompt)
     assert request.prompt.count(tiny.START) == 2
 

@@ -13,7 +13,7 @@ from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.hub.repo import Repo
-from raytune_llm.serving.schema import ChatRequest
+from raytune_llm.openai_api.schema import ChatRequest
 from tests.support import tiny
 from tests.support.chats import (
     WEATHER,

@@ -12,7 +12,7 @@ from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.tokenizer import TokenizerSource
 from raytune_llm.data.chat.turns import ids_between_turns
 from raytune_llm.hub.repo import Repo
-from raytune_llm.serving.schema import ChatRequest
+from raytune_llm.openai_api.schema import ChatRequest
 from tests.support.chats import (
     WEATHER,
     call,
@@ -236,7 +236,7 @@ def test_a_result_of_a_call_that_is_only_text_is_never_left_out(stock):
     messages = [*asking, stray, turns("", "It is cold.")[1]]
     (example,), notes = encode_row(stock.template, {"messages": messages}, cutoff_len=LONG)
     *_, (context, _) = trained_runs(example)
-    (request,), _ = speaker_of(stock.template).chat(ChatRequest(messages=messages[:-1]))
+    (request,), *_ = speaker_of(stock.template).chat(ChatRequest(messages=messages[:-1]))
     assert request.prompt == context
     for ids in (context, ids_between_turns(stock.template, asking, [stray], [])):
         assert text_of(stock.template, ids).count("Sleet") == 1
@@ -262,7 +262,7 @@ def test_a_tool_needs_only_a_name(stock):
     bare = {"name": "weather"}
     full = bare | {"description": "", "parameters": {"type": "object", "properties": {}}}
     tools = [{"type": "function", "function": bare}]
-    (request,), _ = speaker_of(stock.template).chat(ChatRequest(messages=turns("q"), tools=tools))
+    (request,), *_ = speaker_of(stock.template).chat(ChatRequest(messages=turns("q"), tools=tools))
     try:
         expected = stock.render(turns("q"), True, tools, stock.saved)
     except (TypeError, jinja2.TemplateError):

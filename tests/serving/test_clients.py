@@ -7,9 +7,9 @@ import pytest
 from ray.exceptions import ActorDiedError, RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
+from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.serving import clients
 from raytune_llm.serving.clients import RETRIES, RemoteBackend, RemoteRewardModels, RemoteSampler
-from raytune_llm.serving.errors import ApiError
 
 LOST = object()
 

@@ -29,10 +29,10 @@ from raytune_llm.evaluation.generation import GenerationTask
 from raytune_llm.generation.completions_client import CompletionsClient
 from raytune_llm.generation.protocol import Request
 from raytune_llm.models.vision import VisionTower
+from raytune_llm.openai_api.images import read_request
+from raytune_llm.openai_api.schema import ChatRequest
 from raytune_llm.serving.batch import prepare_infer
-from raytune_llm.serving.images import read_request
 from raytune_llm.serving.registry import ModelSources, in_memory
-from raytune_llm.serving.schema import ChatRequest
 from raytune_llm.terminal import _printable
 from tests.support import tiny
 from tests.support.chats import WEATHER, call
@@ -177,7 +177,9 @@ def test_the_server_opens_no_path_and_fetches_no_url(api, tmp_path):
 
 def test_token_ids_cannot_stand_for_an_image(api, folder):
     processor = ModelSources.find(load_serve_config({"model_name_or_path": folder})).processors
-    (request,), _ = next(iter(processor(in_memory).values())).chat(ChatRequest(messages=about(RED)))
+    (request,), *_ = next(iter(processor(in_memory).values())).chat(
+        ChatRequest(messages=about(RED))
+    )
     seen = ask(api, about(RED), extra_body={"return_token_ids": True})  # it is cached now
     with pytest.raises(openai.BadRequestError, match="an id that no token has"):
         api.openai.completions.create(model="base", prompt=list(map(int, request.prompt)))

@@ -13,8 +13,8 @@ from raytune_llm.data.rows.row import Row
 from raytune_llm.generation.detokenizer import Detokenizer
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.hub.repo import Repo
-from raytune_llm.serving.input_processor import InputProcessor
-from raytune_llm.serving.schema import ChatRequest
+from raytune_llm.openai_api.input_processor import InputProcessor
+from raytune_llm.openai_api.schema import ChatRequest
 from tests.support import tiny
 
 WEATHER = {
@@ -113,7 +113,7 @@ def read_back(template, answer, tools=()):
     row = {"messages": [*turns("Well?"), answer], "tools": list(tools)}
     ((_, ids),) = trained_runs(encode(template, row))
     asked = ChatRequest(messages=turns("Well?"), tools=list(tools))
-    (request,), make_reader = speaker_of(template).chat(asked)
+    (request,), make_reader, *_ = speaker_of(template).chat(asked)
     added = template.tokenizer.get_added_tokens_decoder()
     text = Detokenizer(request, template.tokenizer, frozenset(added))
     reader, whole = make_reader(), Reply()

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from raytune_llm.generation.detokenizer import Detokenizer
 from raytune_llm.generation.protocol import Sample
-from raytune_llm.serving.schema import ChatRequest
+from raytune_llm.openai_api.schema import ChatRequest
 from tests.support.chats import encode, speaker_of, trained_runs, turns
 
 ARGUMENTS = {
@@ -53,7 +53,7 @@ def served(template, ids, tools=TOOLS, history=None, **fields):
     """The texts that the sampler gives for those tokens, and a function that makes a reader."""
     messages = history or turns("Well?")
     asked = ChatRequest(messages=messages, tools=tools, max_tokens=len(ids), **fields)
-    (request,), make_reader = speaker_of(template).chat(asked)
+    (request,), make_reader, *_ = speaker_of(template).chat(asked)
     added = template.tokenizer.get_added_tokens_decoder()
     special = frozenset(id for id, token in added.items() if token.special)
     detokenizer = Detokenizer(request, template.tokenizer, special)

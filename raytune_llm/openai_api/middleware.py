@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from raytune_llm.config.serve import ApiSettings
-from raytune_llm.serving.errors import ApiError
+from raytune_llm.openai_api.errors import ApiError
 
 HEALTH = "/health"
 

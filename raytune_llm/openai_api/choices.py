@@ -13,7 +13,7 @@ from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.generation.detokenizer import text_lengths_of
 from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
-from raytune_llm.serving.schema import ChatRequest, CompletionRequest
+from raytune_llm.openai_api.schema import ChatRequest, CompletionRequest
 
 Json = dict[str, Any]
 

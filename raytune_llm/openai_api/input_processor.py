@@ -28,9 +28,9 @@ from raytune_llm.errors import BadRow, UserError
 from raytune_llm.generation.protocol import Request, ServedAdapter
 from raytune_llm.generation.sampler import require_room
 from raytune_llm.models.source import ModelSource
+from raytune_llm.openai_api.images import image_refusal
+from raytune_llm.openai_api.schema import ChatRequest, NamedTool, Sampling
 from raytune_llm.rewards.scorer import Chat, Scorable
-from raytune_llm.serving.images import image_refusal
-from raytune_llm.serving.schema import ChatRequest, NamedTool, Sampling
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
@@ -38,6 +38,8 @@ _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 class ProcessedInput(NamedTuple):
     requests: list[Request]
     reader: Callable[..., ReplyReader]  # makes a parser for one completion
+    conversation: Conversation  # as the template was given it
+    forced: str  # the start of a tool call, with which the prompt ends
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,9 @@ class InputProcessor:
             conversation = Conversation(messages, tools=tools, template_kwargs=kwargs)
             limit = body.max_completion_tokens or body.max_tokens or self.defaults.max_new_tokens
             overrides = {"max_new_tokens": limit, "top_log_probs": body.top_logprobs}
-            requests, reader = self.process(conversation, body, body.tool_choice, **overrides)
+            read = self.process(conversation, body, body.tool_choice, **overrides)
         most_calls = None if body.parallel_tool_calls else 1
-        return ProcessedInput(requests, partial(reader, most_calls=most_calls))
+        return read._replace(reader=partial(read.reader, most_calls=most_calls))
 
     def process(
         self,
@@ -135,8 +137,8 @@ class InputProcessor:
         """Renders the prompt exactly as training does. Raises BadRow if it cannot."""
         _refuse_images(conversation.prompt, self.image_refusal)
         template = self.template.with_kwargs(conversation.template_kwargs)
-        prompt = fit_to_template(replace(conversation, answers=[]), template, {}).prompt
-        tools = conversation.tools
+        conversation = fit_to_template(replace(conversation, answers=[]), template, {})
+        prompt, tools = conversation.prompt, conversation.tools
         for function in (tool.get("function") for tool in tools):
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
                 raise UserError("Each of `tools` must be a function with a name.")
@@ -147,9 +149,8 @@ class InputProcessor:
         requests = self.requests(
             ids, body, continues_text=bool(prefix), kept_special_ids=kept_special_ids, **overrides
         )
-        return ProcessedInput(
-            requests, partial(ReplyReader, self.format, tools, text, unescape(prefix))
-        )
+        reader = partial(ReplyReader, self.format, tools, text, unescape(prefix))
+        return ProcessedInput(requests, reader, conversation, prefix)
 
     def _forced_prefix(self, choice: Any, tools: list[Tool], prompt: str) -> str:
         """A tool call is forced by appending its opening tokens to the prompt."""

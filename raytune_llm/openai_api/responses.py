@@ -1,21 +1,27 @@
-"""Running one HTTP request on a deployment, and responding with JSON or server-sent events."""
+"""Running one HTTP request on a sampler, and responding with JSON or server-sent events."""
 
 import asyncio
 import json
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Protocol
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 
 from raytune_llm.data.images.tokens import vocabulary_ids
 from raytune_llm.generation.protocol import Request, Sample, raise_errors
-from raytune_llm.serving.choices import Choice, Json
-from raytune_llm.serving.errors import ApiError
-from raytune_llm.serving.registry import ServedModel
-from raytune_llm.serving.schema import ChatRequest, Sampling
+from raytune_llm.openai_api.choices import Choice, Json
+from raytune_llm.openai_api.errors import ApiError
+from raytune_llm.openai_api.schema import ChatRequest, Sampling
+
+
+class SamplingBackend(Protocol):
+    async def sample(self, requests: Sequence[Request]) -> list[Sample]: ...
+
+    def stream(self, requests: Sequence[Request]) -> AsyncGenerator[dict[int, Sample], None]: ...
 
 
 @dataclass
@@ -23,17 +29,17 @@ class ResponseWriter:
     """`requests` and `choices` are parallel: one of each for every completion."""
 
     body: Sampling
-    model: ServedModel
+    model: str
     requests: list[Request]  # `n` for each prompt
     choices: list[Choice]
     _completion_tokens: int = 0
     _cached_tokens: int = 0
 
-    async def respond(self) -> Response:
+    async def respond(self, backend: SamplingBackend) -> Response:
         if not self.body.stream:
-            samples = await self.model.backend.sample(self.requests)
+            samples = await backend.sample(self.requests)
             return await asyncio.to_thread(self._json_response, samples)
-        events = self._events()
+        events = self._events(backend)
         await anext(events)  # an error before the first delta still gets its own HTTP status
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
@@ -42,12 +48,11 @@ class ResponseWriter:
         choices = self._write(dict(enumerate(samples)))
         return JSONResponse(self._header() | {"choices": choices, "usage": self._usage()})
 
-    async def _events(self) -> AsyncIterator[str]:
+    async def _events(self, backend: SamplingBackend) -> AsyncIterator[str]:
         header, with_usage = self._header(), self.body.stream_options.include_usage
         if with_usage:
             header["usage"] = None
-        stream: AsyncGenerator[dict[int, Sample], None] = self.model.backend.stream(self.requests)
-        async with aclosing(stream):
+        async with aclosing(backend.stream(self.requests)) as stream:
             choices = await asyncio.to_thread(self._write, await anext(stream))
             yield ""
             try:
@@ -69,7 +74,7 @@ class ResponseWriter:
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.model.processor.name,
+            "model": self.model,
         }
         if is_chat and self.body.return_token_ids:
             header["prompt_token_ids"] = vocabulary_ids(self.requests[0].prompt)
