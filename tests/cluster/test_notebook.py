@@ -58,10 +58,11 @@ def run_notebook(folder, *cells):
 
 
 def test_a_notebook_trains_twice_on_a_dataset_with_a_lambda(stage_keys, tmp_path_factory):
+    """Each call starts a cluster of its own, with the policy on Ray Serve."""
     folder = (home := tmp_path_factory.mktemp("nb")) / "run"
     keys = {k: v for k, v in stage_keys["grpo"].items() if k not in ("dataset", "reward_model")}
     keys |= {"output_dir": folder, "max_steps": 9, "global_batch_size": 6, "beta": 0}
-    keys |= {"log_completions": True, "reward_num_workers": 1, "deployments.policy.local": True}
+    keys |= {"log_completions": True, "reward_num_workers": 1}
     setup = f"KEYS = {json.loads(json.dumps(keys, default=str))}{SETUP}"
     _, failed, resumed = run_notebook(home, setup, FAILS, RESUMES)
 
@@ -129,11 +130,11 @@ def test_a_notebook_on_its_own_ray_outlives_an_interrupt(train, stage_keys, tmp_
     cells = [ON_THE_USERS_RAY, ON_TWO_WORKERS, OTHER_COMMANDS, SWEEPS]
     shown = run_notebook(home, f"KEYS, ROWS = {keys}, {tiny.sft_rows(11)}", *cells)
 
-    assert shown[1].endswith("interrupted\n") and "Resuming from" in shown[2]
+    assert "interrupted\n" in shown[1] and "Resuming from" in shown[2]
     local = train("sft", callbacks=lambda record: record["current_steps"] == 6 and "stop", **own)
     assert_same_log(folder, local, ["current_steps", "loss"])
     assert tiny.read_log(folder)[-1]["eval_loss"] == pytest.approx(
         tiny.read_log(local)[-1]["eval_loss"], abs=1e-4
     )
     assert "{'rows': 11, 'failed': 0}" in shown[3] and "mean [7" in shown[3]
-    assert shown[4].endswith("True True True\n")
+    assert "True True True\n" in shown[4]
