@@ -263,7 +263,7 @@ class GrpoLoss:
         sums = {name: token_sum(values, batch.weights) for name, values in metrics.items()}
         if self.own:
             losses, own_sums = self.own.on(
-                outputs, batch, advantages=advantages, old_log_probs=log_probs.old
+                outputs, batch, tokens, advantages=advantages, old_log_probs=log_probs.old
             )
             if not self.own.is_per_token:
                 losses = losses[tokens.completion_index]

@@ -5,7 +5,7 @@ over the whole step, so the result cannot depend on how the step is split.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -102,10 +102,12 @@ class OwnLoss:
         return self.units[_LOSS] == "tokens"
 
     def on(
-        self, outputs: "Outputs", batch: Batch, **columns: Tensor
+        self, outputs: "Outputs", batch: Batch, episodes: ByCompletion, **columns: Tensor
     ) -> tuple[Tensor, dict[str, Sum]]:
-        """`run` with further columns, for a loss that adds terms of its own to these losses."""
-        return self.run(ScoredTokens.of(outputs, batch, **columns))
+        """`run` with further columns, and with each episode's branches as one completion."""
+        tokens = ScoredTokens.of(outputs, batch, **columns)
+        index, lengths = episodes.completion_index, episodes.lengths
+        return self.run(replace(tokens, completion_index=index, lengths=lengths))
 
     def run(self, tokens: ScoredTokens) -> tuple[Tensor, dict[str, Sum]]:
         """The losses as the function gives them, and the sums of its metrics."""

@@ -1,9 +1,16 @@
 """A loss of one's own, in sft and grpo."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
+from raytune_llm.losses.grpo import GrpoLoss, GrpoSettings
+from raytune_llm.losses.own import OwnLoss
+from raytune_llm.models.batch import make_batch
+from raytune_llm.user_code import UserFunction
 from tests.support import tiny
 from tests.support.online import Scripted, own_code, scorer, with_services
 from tests.support.runs import assert_same, curve, weights_of
@@ -41,6 +48,19 @@ def test_the_clipped_surrogate_written_out_is_grpos_own(train, name, is_per_toke
     built_in = train("grpo", loss_type=name, **keys)
     for key in ("loss", "kl", "grad_norm"):
         assert curve(own, key) == pytest.approx(curve(built_in, key), rel=1e-3, abs=1e-6)
+
+
+def test_an_episodes_branches_are_one_completion():
+    def branch(length, number, share):
+        columns = {"advantages": [1.0] * length}
+        return Completion([5] * length, [1.0] * length, columns, branch=number, share=share)
+
+    group = Group([5], [branch(1, 0, 0.25), branch(3, 1, 0.75), branch(2, 0, 1.0)])
+    function = UserFunction.of(lambda t: t.sums(t.log_probs) ** 2, "loss_type")
+    loss = GrpoLoss(GrpoSettings(loss_type=str(function)), 9, own=OwnLoss.tried(function, {}))
+    outputs = SimpleNamespace(log_probs=-torch.arange(1.0, 7.0))
+    found = loss(outputs, make_batch([group], torch.device("cpu"))).loss
+    assert (found.value.item(), found.over) == (10**2 + 11**2, "completions")
 
 
 @pytest.mark.parametrize(
