@@ -93,7 +93,7 @@ class GrpoConfig(RewardedConfig):
 
 
 def _check_groups(config: GrpoConfig) -> Unused:
-    groups, has_rewards = config.groups, bool(config.rewards.count)
+    groups, has_rewards = config.groups, config.has_rewards
     if not (has_rewards or config.teacher.is_given):
         raise UserError("grpo needs `reward_funcs`, `reward_model` or a teacher.")
     if has_rewards and groups.num_generations == 1:

@@ -111,7 +111,7 @@ def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     only_evaluates = not config.data.dataset and (evaluation.do_eval or evaluation.do_predict)
     if only_evaluates and "do_train" not in given:
         evaluation = replace(evaluation, do_train=False)
-    if config.rewards.count and evaluation.seeks_best and "metric_for_best_model" not in given:
+    if config.has_rewards and evaluation.seeks_best and "metric_for_best_model" not in given:
         evaluation = replace(evaluation, metric_for_best_model="reward")
     if isinstance(config, GrpoConfig) and config.teacher.routes and "temperature" not in given:
         # A server scores at temperature 1, and its log-probs are compared with the student's.

@@ -40,6 +40,18 @@ class RolloutSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TurnSettings:
+    tools: tuple[str, ...] = option(
+        (), help="Functions that the model may call, each as file.py:function.", code=True
+    )
+    environment_factory: str | dict[str, str] | None = option(
+        None,
+        help="A class, as file.py:Class, whose instance lives for an episode and whose methods are "
+        "tools. Or several by name, for each row's `environment` to choose from.",
+        code=True,
+    )
+    max_tool_calling_iterations: int | None = option(
+        None, help="The most turns in an episode whose tool calls are run.", ge=0
+    )
     multi_turn_scheduler: str | None = option(
         None,
         help="A function that replies to the model between its turns, as file.py:function.",
@@ -50,7 +62,8 @@ class TurnSettings:
         None, help="The most turns that the model takes in an episode.", ge=1
     )
     completion_length_limit_scope: Literal["per_round", "total"] = option(
-        "per_round", help="Whether `max_completion_length` is for each turn, or for all together."
+        "per_round",
+        help="Whether `max_completion_length` is for each of `max_turns` turns, or for all.",
     )
     episode_timeout: float = option(
         3600.0, help="Seconds that an episode may take, sampling included.", gt=0
@@ -68,7 +81,13 @@ class TurnSettings:
     @property
     def code(self) -> list[str]:
         """The references to the user's code that episodes run."""
-        return [self.multi_turn_scheduler] if self.multi_turn_scheduler else []
+        given = self.environment_factory
+        factories = given.values() if isinstance(given, dict) else [given]
+        return list(filter(None, [*self.tools, *factories, self.multi_turn_scheduler]))
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment_factory)
 
     @property
     def has_episodes(self) -> bool:
@@ -77,11 +96,13 @@ class TurnSettings:
 
     @property
     def turn_limit(self) -> int | None:
-        return self.max_turns
+        rounds = self.max_tool_calling_iterations
+        limits = [self.max_turns, rounds + 1 if self.has_tools and rounds is not None else None]
+        return min(filter(None, limits), default=None)
 
     @property
     def limits_each_turn(self) -> bool:
-        """Whether `max_completion_length` is for each turn. Unlimited turns share one budget."""
+        """Whether `max_completion_length` is for each turn. As in TRL, not without `max_turns`."""
         is_each = self.completion_length_limit_scope == "per_round"
         return is_each and self.has_episodes and bool(self.max_turns)
 
@@ -157,10 +178,21 @@ class PpoSettings:
 
 
 def check_turns(turns: TurnSettings) -> Unused:
+    if not turns.has_episodes:
+        reason = "there is no `tools`, `environment_factory` or `multi_turn_scheduler`"
+        return dict.fromkeys(changed(turns), reason)
+    for reference in turns.code:
+        if ":" not in reference:
+            key = "tools" if reference in turns.tools else "environment_factory"
+            key = "multi_turn_scheduler" if reference == turns.multi_turn_scheduler else key
+            raise UserError(f"Give `{key}` as file.py:function, or module:function.")
     if not turns.multi_turn_scheduler:
-        return dict.fromkeys(changed(turns), "`multi_turn_scheduler` is not set")
-    if ":" not in turns.multi_turn_scheduler:
-        raise UserError("Give `multi_turn_scheduler` as file.py:function, or module:function.")
+        return {}
+    if turns.has_tools:
+        raise UserError(
+            "`multi_turn_scheduler` replies to the model in place of `tools` and "
+            "`environment_factory`. Keep one of the two ways."
+        )
     if not turns.max_turns:
         raise UserError("`multi_turn_scheduler` needs `max_turns`.")
-    return {}
+    return dict.fromkeys(changed(turns, "max_tool_", "tool_"), "the scheduler runs its own tools")

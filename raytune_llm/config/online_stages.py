@@ -134,12 +134,16 @@ class OnlineConfig(TrainConfig):
     def check(self) -> Unused:
         """Raises on keys that contradict each other, and returns those that have no effect."""
         has_scheduler = bool(self.turns.multi_turn_scheduler)
+        if self.trains_without_dataset:
+            _check_without_dataset(self)
         return (
             check_sampler(self.sampler)
             | _check_rollout(self)
             | _check_servers(self)
             | check_turns(self.turns)
-            | check_rewards(self.rewards, self.max_sampled_tokens, has_scheduler)
+            | check_rewards(
+                self.rewards, self.max_sampled_tokens, has_scheduler, self.turns.has_episodes
+            )
             | check_teacher(self.teacher)
             | _check_offloading(self)
         )
@@ -199,6 +203,17 @@ class GkdConfig(OnlineConfig):
 
     def check(self) -> Unused:
         return super().check() | _check_gkd(self)
+
+
+def _check_without_dataset(config: OnlineConfig) -> None:
+    if isinstance(config.turns.environment_factory, dict):
+        raise UserError(
+            "Several environments need a `dataset`, whose column `environment` chooses among them."
+        )
+    if config.run.max_steps < 0:
+        raise UserError("A run without a `dataset` has no epochs. Set `max_steps`.")
+    if config.data.streaming or config.evaluation.val_size:
+        raise UserError("`streaming` and `val_size` need a `dataset`.")
 
 
 def _check_rollout(config: OnlineConfig) -> Unused:
@@ -268,7 +283,7 @@ def _check_servers(config: OnlineConfig) -> Unused:
 
 
 def _check_ppo(config: PpoConfig) -> None:
-    if not config.rewards.count:
+    if not config.has_rewards:
         raise UserError("ppo needs `reward_model` or `reward_funcs`.")
     if config.ppo.critic == "reward_model" and not config.rewards.loaded_models:
         raise UserError("`critic: reward_model` needs a `reward_model` that is not a URL.")

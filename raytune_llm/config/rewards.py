@@ -86,7 +86,7 @@ class RewardSettings(_RewardModelDetails):
     )
     reward_timeout: float = option(
         60.0,
-        help="Seconds that one call of a reward function or the multi-turn scheduler may take.",
+        help="Seconds that one call of a reward function, `get_reward` or the scheduler may take.",
         gt=0,
     )
     reward_num_workers: int = option(
@@ -151,11 +151,14 @@ class RewardSettings(_RewardModelDetails):
 
 
 def check_rewards(
-    rewards: RewardSettings, max_completion_length: int, has_scheduler: bool = False
+    rewards: RewardSettings,
+    max_completion_length: int,
+    has_scheduler: bool = False,
+    has_episodes: bool = False,
 ) -> Unused:
     if "environment" in rewards.reward_funcs and not has_scheduler:
         raise UserError("The reward `environment` needs a `multi_turn_scheduler`.")
-    return _check_models(rewards) | _check_functions(rewards, max_completion_length, has_scheduler)
+    return _check_models(rewards) | _check_functions(rewards, max_completion_length, has_episodes)
 
 
 def _check_models(rewards: RewardSettings) -> Unused:
@@ -173,7 +176,7 @@ def _check_models(rewards: RewardSettings) -> Unused:
 
 
 def _check_functions(
-    rewards: RewardSettings, max_completion_length: int, has_scheduler: bool
+    rewards: RewardSettings, max_completion_length: int, has_episodes: bool
 ) -> Unused:
     unused: Unused = {}
     for name in rewards.reward_funcs:
@@ -196,7 +199,7 @@ def _check_functions(
     for name, prefix in BUILT_IN_REWARDS.items():
         if prefix and name not in rewards.reward_funcs:
             unused |= dict.fromkeys(changed(rewards, prefix), f"{name} is not in `reward_funcs`")
-    if not (rewards.reward_funcs or has_scheduler):
+    if not (rewards.reward_funcs or has_episodes):
         keys = changed(rewards, "reward_timeout", "reward_num_")
         unused |= dict.fromkeys(keys, "`reward_funcs` is not set")
     return unused

@@ -140,6 +140,17 @@ class TrainConfig:
         return self._section(TurnSettings)
 
     @property
+    def has_rewards(self) -> bool:
+        """An environment counts, though only running its code shows if it has `get_reward`."""
+        return bool(self.rewards.count or self.turns.environment_factory)
+
+    @property
+    def trains_without_dataset(self) -> bool:
+        """The environment's `reset` then writes the prompts."""
+        has_none = self.evaluation.do_train and not self.data.dataset
+        return has_none and bool(self.turns.environment_factory)
+
+    @property
     def teacher(self) -> TeacherSettings:
         return self._section(TeacherSettings)
 
@@ -221,7 +232,8 @@ def check_shared_sections(config: TrainConfig) -> Unused:
     unused = check_run(config.run) | check_reports(config.reports)
     check_cluster(config.cluster)
     unused |= check_training(config)
-    unused |= check_evaluation(config.evaluation, has_dataset=bool(config.data.dataset))
+    has_dataset = bool(config.data.dataset) or config.trains_without_dataset
+    unused |= check_evaluation(config.evaluation, has_dataset)
     unused |= check_data(config.data, config.length, config.order)
     check_masking(config.masking)
     _check_streaming(config)

@@ -36,6 +36,7 @@ from raytune_llm.data.rows.shapes import (
 )
 from raytune_llm.data.rows.turns import weight_of, without_marks
 from raytune_llm.data.rows.values import is_blank, text_of
+from raytune_llm.data.toolset import Toolset
 from raytune_llm.data.truncation import Truncator, trained_whole
 from raytune_llm.errors import BadRow
 
@@ -59,12 +60,16 @@ class Encoder:
     length: LengthSettings
     scale: LossScale = "default"
     reads_teacher_prompt: bool = False
+    toolset: Toolset | None = None  # the run's tools, which every prompt shows
 
     def __call__(self, row: Row) -> Encoded:
         """Raises BadRow if the row cannot be used. Lesser remarks go to `row.notes`."""
         if self.kind == "prompt" and isinstance(row.peek("response"), list | dict):
             row.ignore("response")  # only rewards read it, and it can be anything
-        conversation = _READERS.get(self.kind, read_conversation)(row)
+        if self.toolset:
+            conversation = _with_tools(row, self.toolset)
+        else:
+            conversation = _READERS.get(self.kind, read_conversation)(row)
         if not (kwargs := conversation.template_kwargs):
             return self._encode(row, conversation)
         if unread := self.template.describe_unread(kwargs):
@@ -86,7 +91,10 @@ class Encoder:
             messages = messages or [{"role": "user", "content": conversation.text}]
             if self.reads_teacher_prompt and (own := self._teacher_prompt(row, conversation)):
                 groups = [groups[0].with_columns(teacher_prompt=own)]
-            context = messages, conversation.tools, row.extras, conversation.template_kwargs
+            extras = row.extras
+            if self.toolset and self.toolset.has_environments:
+                extras |= _for_reset(row)
+            context = messages, conversation.tools, extras, conversation.template_kwargs
             return encoded._replace(examples=[Example(groups, *context)])
         if columns:
             return encoded._replace(examples=[Example([groups[0].with_columns(**columns)])])
@@ -209,6 +217,23 @@ class Encoder:
         tokens, reserved = self.length.cutoff_len, self.length.reserved_label_len
         suffix = len(template.encode(template.generation_prompt))
         return Truncator(tokens, reserved, suffix, template.bos_id)
+
+
+def _with_tools(row: Row, toolset: Toolset) -> Conversation:
+    row.turns = replace(row.turns, allows_empty_prompt=toolset.has_environments)
+    conversation = read_conversation(row)
+    if conversation.text is not None:
+        raise _wrong_kind("plain text, which cannot show tools", '{"prompt": "..."}')
+    if conversation.tools:
+        row.notes["the row's `tools` not shown"] = "the model is shown those that the run can call"
+    return replace(conversation, tools=toolset.schemas[toolset.environment_of(row.extras)])
+
+
+def _for_reset(row: Row) -> dict[str, Any]:
+    """The columns that went into the prompt under another name than TRL's, such as `question`."""
+    fields = ("prompt", "query", "system")
+    names = {row.column(field) for field in fields} & row.cells.keys() - {"prompt"}
+    return {name: row.cells[name] for name in sorted(names) if isinstance(row.cells[name], str)}
 
 
 def scored_group(

@@ -33,6 +33,7 @@ from raytune_llm.data.index import (
     entries_of,
     examples_of,
 )
+from raytune_llm.data.sources.blank import NO_DATASET
 from raytune_llm.data.tables import example_at
 from raytune_llm.errors import UserError
 
@@ -211,8 +212,9 @@ class ExampleStream:
     def steps(self, skip: int = 0) -> Iterator[StepRows]:
         """The steps, epoch after epoch without end, from step `skip`. No step spans two epochs."""
         steps = chain.from_iterable(map(self._numbered_steps, count()))
+        names = self.mix.config.data.dataset or (NO_DATASET,)
         for refs, epoch, is_last in islice(steps, skip, None):
-            yield StepRows(_examples(self.mix.config.data.dataset, refs), epoch, is_last)
+            yield StepRows(_examples(names, refs), epoch, is_last)
 
     def evaluation(self, size: int) -> Iterator[list[Example]]:
         """The evaluation examples, unshuffled, in batches of `size`."""

@@ -89,7 +89,8 @@ class ForkServer:
         """Returns when every process has cleaned up and ended."""
         if process := self._process:
             self._process = None
-            self._control.close()
+            with suppress(OSError), self._control:
+                self._control.shutdown(socket.SHUT_RDWR)  # a copy of it may still be open
             with suppress(subprocess.TimeoutExpired):
                 process.wait(patience)
             with suppress(OSError):

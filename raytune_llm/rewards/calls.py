@@ -8,8 +8,9 @@ import inspect
 import pickle
 import re
 import traceback
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +23,7 @@ _COMPLETION_ARGUMENTS = {
     "response_token_ids",
     "messages",
     "rollout_infos",
+    "environments",
 }
 
 
@@ -74,11 +76,26 @@ class _WatchedText(str):
         raise AttributeError(f"'str' object has no attribute {name!r}")
 
 
+class _ReadsEnvironments(BaseException):
+    """Of this class, so that a function's own `except Exception` does not hide it."""
+
+
+class _AbsentEnvironments(Sequence[Any]):
+    """Stands in for `environments` outside their episodes, to find the functions that read them."""
+
+    def __len__(self) -> int:
+        raise _ReadsEnvironments
+
+    def __getitem__(self, index: Any) -> Any:
+        raise _ReadsEnvironments
+
+
 class RewardResult(NamedTuple):
     values: list[float | None]
     takes_messages: bool  # the function expects message lists, not texts
     metrics: dict[str, float]  # from `log_metric`
     extras: dict[str, list[str]]  # from `log_extra`
+    needs_environments: bool = False  # so it has no values, and must run inside the episodes
 
 
 @dataclass(frozen=True)
@@ -91,8 +108,20 @@ class RewardCall:
     takes_messages: bool
     columns: frozenset[str]  # the arguments that are columns of the dataset
     has_whole_groups: bool  # false when a failed group is retried one completion at a time
+    has_environments: bool = False  # the run has an `environment_factory`
 
-    def run(self, function: Callable[..., Any]) -> RewardResult:
+    def run(self, function: Callable[..., Any], environments: Sequence[Any] = ()) -> RewardResult:
+        """Only an episode's own process can give the live `environments`."""
+        if not self.has_environments:
+            return self._run_either_way(function)
+        if environments or not _names_environments(function):
+            given = {"environments": environments or _AbsentEnvironments()}
+            with suppress(_ReadsEnvironments):
+                return replace(self, arguments=self.arguments | given)._run_either_way(function)
+        return RewardResult([], False, {}, {}, needs_environments=True)
+
+    def _run_either_way(self, function: Callable[..., Any]) -> RewardResult:
+        """With texts, or else with messages."""
         _WatchedText.was_used_as_messages = False
         try:
             result = self._run(function, self.takes_messages)
@@ -121,6 +150,13 @@ class RewardCall:
         return RewardResult(
             _as_rewards(result, len(arguments["completions"])), takes_messages, metrics, extras
         )
+
+
+def _names_environments(function: Callable[..., Any]) -> bool:
+    """In its signature, or as in `kwargs["environments"]`."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    constants = code.co_consts if code else ()
+    return "environments" in (*inspect.signature(function).parameters, *constants)
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any], columns: frozenset[str]) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 from raytune_llm.config.rewards import SCHEDULER, RewardSettings
 from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.groups import Example
+from raytune_llm.errors import UserError
 from raytune_llm.rewards.builtin import BuiltIn
 from raytune_llm.rewards.calls import CallFailure, Loadable, RewardCall, RewardResult
 from raytune_llm.rewards.pictures import text_only
@@ -34,6 +35,8 @@ class RewardFunctions:
     sample_rows: Sequence[Example]  # together they have every column of the dataset
     total_steps: int
     group_size: int
+    has_environments: bool = False
+    live: set[str] = field(default_factory=set)  # they read `environments`, so episodes call them
     _take_messages: set[str] = field(default_factory=set)  # found to expect messages, not texts
 
     def dry_run(self) -> None:
@@ -48,16 +51,22 @@ class RewardFunctions:
         trajectories = [
             Trajectory(row, [0], [1.0], turns=turns, text=_DUMMY_COMPLETION) for row in rows
         ]
-        self._run([(name, trajectories) for name in self.names], 0)
+        results = self.pool.run([self.make_call(name, trajectories, 0) for name in self.names])
+        for name, result in zip(self.names, results, strict=True):
+            if isinstance(result, RewardResult) and result.needs_environments:
+                self.live.add(name)
+            elif isinstance(result, RewardResult):
+                self.record(name, trajectories, result)
 
     def score(self, groups: TrajectoryGroups, step: int) -> None:
         """Sets each trajectory's `rewards` or its `failure`. No group is split between calls."""
         count = self.num_workers
         ends = sorted({len(groups) * part // count for part in range(count + 1)})
         parts = [groups[start:end] for start, end in pairwise(ends)]
-        jobs = list(product(self.names, parts))
+        names = [name for name in self.names if name not in self.live]
+        jobs = list(product(names, parts))
         failures = self._run([(name, flatten(part)) for name, part in jobs], step)
-        failed_groups: dict[str, TrajectoryGroups] = {name: [] for name in self.names}
+        failed_groups: dict[str, TrajectoryGroups] = {name: [] for name in names}
         for (name, part), failure in zip(jobs, failures, strict=True):
             failed_groups[name] += part if failure else []
         for name, failed in failed_groups.items():
@@ -75,12 +84,12 @@ class RewardFunctions:
         while pending and (has_worked or len(timeouts) < max(_MAX_TIMEOUTS, self.num_workers + 1)):
             batch = [pending.popleft() for _ in range(min(self.num_workers, len(pending)))]
             calls = [
-                self._make_call(name, trajectories, step, has_whole_groups)
+                self.make_call(name, trajectories, step, has_whole_groups)
                 for trajectories, has_whole_groups in batch
             ]
             for (trajectories, _), result in zip(batch, self.pool.run(calls), strict=True):
                 if isinstance(result, RewardResult):
-                    self._record(name, trajectories, result)
+                    self.record(name, trajectories, result)
                     has_worked = True
                     continue
                 timeouts += [result] * result.is_timeout
@@ -93,14 +102,19 @@ class RewardFunctions:
 
     def _run(self, jobs: list[tuple[str, list[Trajectory]]], step: int) -> list[CallFailure | None]:
         results = self.pool.run(
-            [self._make_call(name, trajectories, step) for name, trajectories in jobs]
+            [self.make_call(name, trajectories, step) for name, trajectories in jobs]
         )
         for (name, trajectories), result in zip(jobs, results, strict=True):
             if isinstance(result, RewardResult):
-                self._record(name, trajectories, result)
+                self.record(name, trajectories, result)
         return [result if isinstance(result, CallFailure) else None for result in results]
 
-    def _record(self, name: str, trajectories: list[Trajectory], result: RewardResult) -> None:
+    def record(self, name: str, trajectories: list[Trajectory], result: RewardResult) -> None:
+        if result.needs_environments:
+            raise UserError(
+                f"The reward {name} reads `environments` only for some completions. Name "
+                "`environments` among its parameters."
+            )
         if result.takes_messages:
             self._take_messages.add(name)
         for trajectory, value in zip(trajectories, result.values, strict=True):
@@ -110,7 +124,7 @@ class RewardFunctions:
             for trajectory, text in zip(trajectories, texts, strict=False):
                 trajectory.extras[column] = text
 
-    def _make_call(
+    def make_call(
         self, name: str, trajectories: list[Trajectory], step: int, has_whole_groups: bool = True
     ) -> RewardCall:
         """Builds the keyword arguments: the rows' columns, and TRL's and ms-swift's names."""
@@ -127,7 +141,7 @@ class RewardFunctions:
             column: [row.columns.get(column) for row in rows] for column in columns
         }
         provided = {
-            "prompts": [row.messages[-1]["content"] for row in rows],
+            "prompts": [each.prompt.messages[-1]["content"] for each in trajectories],
             "completions": [each.text for each in trajectories],
             "completion_ids": ids,
             "response_token_ids": ids,
@@ -142,7 +156,7 @@ class RewardFunctions:
         if "images" not in columns:  # it is one if `columns` says that those are no images
             provided["images"] = [images_of(each.messages) for each in trajectories]
         as_messages = {
-            "prompts": [text_only(row.messages) for row in rows],
+            "prompts": [text_only(each.prompt.messages) for each in trajectories],
             "completions": [text_only(each.turns) for each in trajectories],
         }
         return RewardCall(
@@ -152,6 +166,7 @@ class RewardFunctions:
             name in self._take_messages,
             frozenset(columns.keys() - provided.keys()),
             has_whole_groups,
+            self.has_environments,
         )
 
 

@@ -79,7 +79,7 @@ class RewardManager:
 
     def _as_chat(self, trajectory: Trajectory) -> Chat:
         turns = list(map(self._without_markers, trajectory.turns))
-        return Chat(trajectory.example.messages + turns, trajectory.example.tools)
+        return Chat(trajectory.prompt.messages + turns, trajectory.prompt.tools)
 
     def _without_markers(self, turn: Message) -> Message:
         """A reward model would read markers such as gpt-oss's `<|channel|>` as text."""

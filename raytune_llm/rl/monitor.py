@@ -44,6 +44,9 @@ def rollout_metrics(groups: TrajectoryGroups, reward_names: list[str]) -> Metric
         metrics["completions/mean_turns"] = fmean(map(_count_turns, every))
     if any(each.other_branches for each in every):
         metrics["completions/mean_branches"] = fmean(len(each.branches) for each in every)
+    if calls := metrics.get("tools/call_frequency"):  # the others are shares of the calls
+        for name in ("tools/failure_frequency", "tools/truncation_frequency"):
+            metrics[name] /= calls
     if reward_names or len(kept) < len(every):
         metrics["reward_failures"] = len(every) - len(kept)
     if reward_names and kept:

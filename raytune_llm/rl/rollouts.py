@@ -92,7 +92,7 @@ class Rollouts:
         functions = reward_functions(job, plan, services.functions) if services.functions else None
         self._episodes: Episodes | None = None
         if config.turns.has_episodes:
-            self._episodes = start_episodes(job, self.turns, services)
+            self._episodes = start_episodes(job, self.turns, services, functions)
         own = self._episodes.player.reward_names if self._episodes else ()
         self.rewards = RewardManager.build(
             config.rewards, config.servers, job.template, functions, services.reward, own

@@ -58,7 +58,7 @@ def metrics_of(config: TrainConfig) -> list[str]:
     names = _METRICS[config.stage]
     if "reward" not in names:
         return names
-    if not config.rewards.count:  # GRPO with a teacher and no reward
+    if not config.has_rewards:  # GRPO with a teacher and no reward
         return ["teacher_kl", *names[1:]]
     return [*names, *(f"rewards/{name}/mean" for name in config.rewards.names)]
 

@@ -132,6 +132,7 @@ class Job:
             config.length,
             config.masking.scale,
             config.reads_teacher_prompt,
+            self.probe.toolset,
         )
 
 

@@ -6,7 +6,7 @@ The driver makes it once the rows are counted, and sends it to every worker.
 import logging
 import uuid
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -71,7 +71,7 @@ def make_plan(scan: DataScan, workers: Workers, global_batch_size: int | None = 
     check_step_size(config, size)
     rows_per_step = config.rows_per_step(size)
     steps = config.run.max_steps if config.evaluation.do_train else 0
-    index = mix.index()
+    index = (replace(mix, draws=[rows_per_step]) if config.trains_without_dataset else mix).index()
     if steps < 0:
         stream = ExampleStream(mix, rows_per_step, index)
         steps = stream.count_steps(config.run.num_train_epochs)

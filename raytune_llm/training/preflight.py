@@ -10,8 +10,11 @@ from typing import Any
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
 from raytune_llm.config.teacher import TeacherSettings
+from raytune_llm.data.chat.probe import QUESTION
+from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.groups import Example
-from raytune_llm.errors import UserError
+from raytune_llm.data.toolset import Toolset
+from raytune_llm.errors import BadRow, UserError
 from raytune_llm.rewards.functions import RewardFunctions, start_functions
 from raytune_llm.rewards.pool import FunctionPool, FunctionRunner
 from raytune_llm.training.job import Job
@@ -20,6 +23,8 @@ from raytune_llm.training.plan import Plan
 
 def preflight(job: Job, plan: Plan) -> None:
     config = job.config
+    if job.probe.toolset:
+        _check_tools(job, job.probe.toolset)
     if "functions" in config.roles:
         with closing(load_functions(job)) as pool:
             pool.start()
@@ -32,6 +37,33 @@ def preflight(job: Job, plan: Plan) -> None:
             "A model learns nothing from itself on the same prompt. Set `teacher_model` or "
             "`teacher_model_server`, or give the rows a `teacher_prompt`."
         )
+
+
+def _check_tools(job: Job, toolset: Toolset) -> None:
+    config, template = job.config, job.template
+    own = set(job.probe.reward_names.values())
+    if not (config.rewards.count or config.teacher.is_given):
+        lacking = toolset.schemas.keys() - job.probe.reward_names.keys()
+        if lacking:
+            name = "".join(f" `{each}`" for each in sorted(filter(None, lacking))[:1])
+            raise UserError(
+                f"The environment{name} has no `get_reward`. Add one, or set `reward_funcs` or "
+                "`reward_model`."
+            )
+    if taken := own.intersection(config.rewards.names):
+        raise UserError(f"A reward and an environment are both named {min(taken)}. Rename one.")
+    for schemas in filter(None, toolset.schemas.values()):
+        try:
+            text = template.render([QUESTION], schemas, add_generation_prompt=True)
+        except BadRow as error:
+            raise UserError(f"The chat template cannot show the tools: {error.detail}.") from None
+        is_shown = all(each["function"]["name"] in text for each in schemas)
+        if not (is_shown and find_reply_format(template).calls):
+            fault = "writes tool calls in a form that cannot be parsed"
+            raise UserError(
+                f"The chat template {fault if is_shown else 'does not show the tools'}. Choose "
+                "another `template`, such as chatml."
+            )
 
 
 def teacher_servers_of(examples: Sequence[Example], settings: TeacherSettings) -> list[int]:
@@ -66,5 +98,6 @@ def reward_functions(job: Job, plan: Plan, pool: FunctionRunner) -> RewardFuncti
     width = rewards.reward_num_workers * config.deployments.functions.most
     size = config.groups.num_generations if isinstance(config, GrpoConfig) else 1
     functions = RewardFunctions(names, pool, width, plan.probe_rows, plan.total_steps, size)
+    functions.has_environments = bool(config.turns.environment_factory)
     functions.dry_run()
     return functions

@@ -235,6 +235,9 @@ options:
   vllm_server_host: vLLM 服务的主机，代替 vllm_server_base_url。
   vllm_server_port: vllm_server_host 上 vLLM 服务的端口。
   vllm_server_timeout: vLLM 服务不可用时等待的秒数。
+  tools: 模型可以调用的函数，各写作 file.py:function。
+  environment_factory: 环境类（file.py:Class），实例存活一个回合，其方法即工具；也可按名称给出多个，由各行的 environment 选择。
+  max_tool_calling_iterations: 一个回合中执行工具调用的最多轮数。
   multi_turn_scheduler: 在各轮之间回复模型的函数，写作 file.py:function。
   max_turns: 模型最多的轮数。
   completion_length_limit_scope: max_completion_length 限制每一轮还是总和。

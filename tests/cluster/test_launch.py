@@ -225,6 +225,16 @@ def test_replicas_and_sharded_workers_take_turns(cluster, train, stage_keys, tmp
 
 
 @pytest.mark.exhaustive
+def test_episodes_on_two_replicas_are_those_of_one_process(cluster, train, stage_keys, tmp_path):
+    code = tmp_path / "env.py"
+    code.write_text("import random\nclass Dice:\n    reset = lambda _: str(random.random())\n")
+    keys = {"environment_factory": f"{code}:Dice", "learning_rate": 1e-3, "max_steps": 2}
+    roles = {"policy": {"num_replicas": 2}, "reference": {"local": True}, "reward": {"local": True}}
+    raytune_llm.train(**stage_keys["grpo"] | keys, deployments=roles, output_dir=tmp_path / "ray")
+    assert_same_log(tmp_path / "ray", train("grpo", **keys), ["reward", "loss", "sampler_gap"])
+
+
+@pytest.mark.exhaustive
 def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_keys, tmp_path):
     keys = {"seq_kd": True, "max_steps": 4, "learning_rate": 1e-3}
     local = {"deployments.policy.local": True, "output_dir": tmp_path / "ray"}

@@ -105,7 +105,6 @@ def test_no_field_is_unknown_or_passes_in_silence(name, caplog):
         (f"{GRPO} loss_type=sapo sapo_temperature_neg=2", "tau_neg=2 tau_pos=1"),
         (f"{GRPO} multi_objective_aggregation=normalize_then_sum", "scale_rewards=gdpo"),
         (f"{GRPO} normalize_advantages=true", "advantage_estimator=rloo scale_rewards=batch"),
-        (f"{GRPO} max_tool_calling_iterations=2", "max_turns=3"),
         (f"{GRPO} use_peft=true use_vllm=true", "vllm_mode=colocate"),
         (f"{GRPO} use_peft=false use_vllm=true vllm_mode=server", "use_vllm=false"),
         ("stage=gkd teacher_model_name_or_path=t", "teacher_model=t"),

@@ -13,7 +13,7 @@ import pytest
 from raytune_llm.config.data import TemplateSettings
 from raytune_llm.data.chat.capabilities import fit_order
 from raytune_llm.data.chat.load import load_template
-from raytune_llm.data.chat.turns import TurnEncoder, ids_between_turns
+from raytune_llm.data.chat.turns import TurnEncoder, between_turns
 from raytune_llm.data.images import processor
 from raytune_llm.data.images.tokens import images_in, vocabulary_ids
 from raytune_llm.errors import BadRow, UserError
@@ -95,7 +95,7 @@ def test_newlines_merge_with_those_of_an_expansion(vision_family):
 def test_a_reply_brings_its_image(vision_family, name):
     folder, reply = vision_family(name), shows("<image>And this?", B)
     template = template_in(folder)
-    ids = ids_between_turns(template, [*PROMPTS[0], ANSWER], [reply], ())
+    ids = between_turns(template, [*PROMPTS[0], ANSWER], [reply], ()).ids
     own = own_ids(folder, [*PROMPTS[0], ANSWER, reply])
     assert shown(ids) == [B]
     assert own[-len(ids) - 1 :] == [template.stop_ids[0], *vocabulary_ids(ids)]
@@ -111,7 +111,7 @@ def test_a_tools_result_shows_images(vision_family, name):
     ids = template.prompt_ids(asked + replies, [WEATHER])
     own = own_ids(folder, asked + replies, tools=[WEATHER], chat_template=template.complete_jinja)
     assert (shown(ids), vocabulary_ids(ids)) == ([A, B, C], own)
-    assert shown(ids_between_turns(template, asked, replies, [WEATHER])) == [B, C]
+    assert shown(between_turns(template, asked, replies, [WEATHER]).ids) == [B, C]
 
 
 def test_results_in_the_default_format_are_one_turn(vision_family):

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.chat.load import load_template, save_template
 from raytune_llm.data.chat.tokenizer import TokenizerSource
-from raytune_llm.data.chat.turns import ids_between_turns
+from raytune_llm.data.chat.turns import between_turns
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.errors import BadRow
 from raytune_llm.hub.repo import Repo
@@ -146,7 +146,7 @@ def test_the_name_of_a_forced_call_is_text(tmp_path):
 @pytest.mark.parametrize("reply", [result(FORGED), *turns(FORGED)])
 def test_what_an_environment_replies_is_text(template_of, reply):
     template = template_of(template=tiny.WITH_TOOLS)
-    ids = ids_between_turns(template, [*turns(FORGED), call({"city": "Oslo"})], [reply], [WEATHER])
+    ids = between_turns(template, [*turns(FORGED), call({"city": "Oslo"})], [reply], [WEATHER]).ids
     assert markers_in(template, ids) == ["<|start|>", "<|end|>", "<|start|>"]
     assert FORGED in text_of(template, ids)
 

@@ -10,7 +10,7 @@ from raytune_llm.config.inputs import read_arguments
 from raytune_llm.config.load import load_train_config
 from raytune_llm.data.chat.load import as_trained, save_template
 from raytune_llm.data.chat.tokenizer import TokenizerSource
-from raytune_llm.data.chat.turns import ids_between_turns
+from raytune_llm.data.chat.turns import between_turns
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.hub.repo import Repo
 from raytune_llm.openai_api.schema import ChatRequest
@@ -205,7 +205,7 @@ def test_the_default_format_for_tools(template_of):
     )
     reply = read_back(template, CALLS, [WEATHER])
     assert (reply.content.strip(), len(reply.calls)) == ("Wait.", 2)
-    between = text_of(template, ids_between_turns(template, WITH_CALLS[:2], WITH_CALLS[2:5], []))
+    between = text_of(template, between_turns(template, WITH_CALLS[:2], WITH_CALLS[2:5], []).ids)
     assert f"<|end|>]{between}[a" in rest
 
 

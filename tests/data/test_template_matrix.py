@@ -10,7 +10,7 @@ import transformers
 from raytune_llm.data.chat.load import as_trained, save_template
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.tokenizer import TokenizerSource
-from raytune_llm.data.chat.turns import ids_between_turns
+from raytune_llm.data.chat.turns import between_turns
 from raytune_llm.hub.repo import Repo
 from raytune_llm.openai_api.schema import ChatRequest
 from tests.support.chats import (
@@ -238,7 +238,7 @@ def test_a_result_of_a_call_that_is_only_text_is_never_left_out(stock):
     *_, (context, _) = trained_runs(example)
     (request,), *_ = speaker_of(stock.template).chat(ChatRequest(messages=messages[:-1]))
     assert request.prompt == context
-    for ids in (context, ids_between_turns(stock.template, asking, [stray], [])):
+    for ids in (context, between_turns(stock.template, asking, [stray], []).ids):
         assert text_of(stock.template, ids).count("Sleet") == 1
     if "tool result given as the user's" in notes:
         assert "Sleet" not in stock.render(messages[:-1], True)
@@ -250,7 +250,7 @@ def test_a_rollout_does_not_repeat_the_end_of_the_models_call(stock):
     history = [*turns("Rain?"), call({"city": "Oslo"})]
     (example,), _ = encode_row(stock.template, {"messages": history}, cutoff_len=LONG)
     ((_, sampled),) = trained_runs(example)
-    ids = ids_between_turns(stock.template, history, [result("Sleet")], [])
+    ids = between_turns(stock.template, history, [result("Sleet")], []).ids
     served = stock.render([*history, result("Sleet")], True, tokenizer=stock.saved)
     written = text_of(stock.template, sampled[:-1]).rpartition("Oslo")[2]
     rest = served.rpartition("Oslo")[2].removeprefix(written)

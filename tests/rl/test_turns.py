@@ -1,8 +1,17 @@
 """Episodes of several turns, with a scheduler that replies in between."""
 
+from dataclasses import replace
+
 import pytest
 
+from raytune_llm.config.load import load_train_config
+from raytune_llm.data.groups import Example, Group
 from raytune_llm.errors import UserError
+from raytune_llm.generation.protocol import Sample
+from raytune_llm.generation.sampler import LocalSampler
+from raytune_llm.rewards.trajectory import Trajectory
+from raytune_llm.rl.turns import Turns
+from raytune_llm.training.job import prepare_job
 from raytune_llm.training.learner import Learner
 from tests.support import tiny
 from tests.support.online import Scripted, own_code, with_services
@@ -105,3 +114,41 @@ def test_a_reply_that_does_not_fit_makes_that_turn_the_last(conversed):
 def test_a_reply_that_cannot_be_written_is_a_failure(conversed):
     with pytest.raises(UserError, match=r"reply cannot be used \(unknown role"):
         conversed("broken", lambda _: conversed.ids("a<|end|>"))
+
+
+def test_each_turn_reuses_the_cache_and_a_group_shares_its_prompt(conversed, monkeypatch):
+    found, sample_async = {}, LocalSampler.sample_async
+
+    async def sample(sampler, request, version, session):
+        result = await sample_async(sampler, replace(request, max_new_tokens=9), version, session)
+        found[tuple(request.prompt), request.seed] = result
+        return replace(result, finish="stop")
+
+    monkeypatch.setattr(LocalSampler, "sample_async", sample)
+    conversed("hint", num_generations=4, global_batch_size=4)
+    first = min(len(prompt) for prompt, _ in found)
+    cached = [(len(prompt), each.cached_tokens) for (prompt, _), each in found.items()]
+    assert sorted(count for length, count in cached if length == first) == [0, *[first - 1] * 3]
+    later = [length - count for length, count in cached if length > first]
+    assert len(later) == 8 and max(later) <= len(" Wait,")
+
+
+def test_a_stop_token_that_the_template_rewrites_is_trained_as_a_branch(stage_keys, tmp_path):
+    """As in gpt-oss and OLMo, only the last turn ends with the token that the model stops with."""
+    end = "{{ '</s>' if loop.last and m.role == 'assistant' else '<|end|>' }}"
+    tokenizer = tiny.make_tokenizer(tiny.CHATML.replace("<|end|>", end))
+    keys = {"model_name_or_path": tiny.save_model(tmp_path / "model", None, tokenizer)}
+    job = prepare_job(load_train_config(stage_keys["grpo"], keys, {"max_completion_length": 9}))
+    turns, asked = Turns(job.config, job.template, 99), [{"role": "user", "content": "q"}]
+    trajectory = Trajectory(Example([Group(job.template.prompt_ids(asked), [])], asked))
+    sampled = tokenizer.encode("a</s>", add_special_tokens=False)
+    turns.add_sample(trajectory, Sample(sampled, [-1.0, -2.0], finish="stop"))
+    assert turns.add_reply(trajectory, [{"role": "user", "content": "r"}])
+
+    served = tokenizer.apply_chat_template(
+        trajectory.messages, add_generation_prompt=True, tokenize=False
+    )
+    assert trajectory.sequence == tokenizer.encode(served, add_special_tokens=False)
+    (branch,) = trajectory.other_branches
+    assert (branch.ids, branch.weights, branch.log_probs) == (sampled, [0, 1], [-2.0])
+    assert (trajectory.sampled_ids, trajectory.log_probs) == (sampled, [-1.0])

@@ -304,6 +304,11 @@ def zoom(episode):
     from PIL import Image
     crop = episode.images[0].crop((0, 0, 64, 64)) if episode.images else Image.new("RGB", (64, 64))
     return {"role": "user", "content": [{"type": "image", "image": crop}]}
+
+class Camera:
+    def reset(self, **row):
+        from PIL import Image
+        return [{"type": "image", "image": Image.new("RGB", (64, 64))}]
 """
 
 
@@ -343,6 +348,15 @@ def test_a_scheduler_may_reply_with_an_image(run, tmp_path):
     (logged,) = read_completions(folder)
     assert logged["count"] == [1] * 8
     assert curve(folder, "kl") == pytest.approx([0], abs=1e-6)
+
+
+def test_an_environment_may_add_an_image_to_the_prompt(run, tmp_path):
+    code = own_code(tmp_path, SEEING)
+    keys = {"reward_funcs": f"{code}:count,{CHECKSUM}", "environment_factory": f"{code}:Camera"}
+    folder = run("grpo", log_completions=True, **keys)
+    (logged,) = read_completions(folder)
+    assert sorted(logged["count"]) == [1, 1, 2, 2, 2, 2, 2, 2]
+    assert max(curve(folder, "sampler_gap")) < 1e-4
 
 
 def first_turn_stops(context):

@@ -114,7 +114,7 @@ _ALIGNMENT = [
     Refusal("sync_ref_model", "The reference stays fixed. A new run from this one renews it."),
     Refusal("chord_sft_dataset", "Run `stage: sft` on those rows first."),
     Refusal("reward_model_plugin", "Call that model from a function in `reward_funcs`."),
-    Refusal("use_gym_env gym_env", "Write the environment as a `multi_turn_scheduler`."),
+    Refusal("use_gym_env gym_env", "Write the environment as an `environment_factory`."),
     Refusal("advantage_reweight sdar_loss_coef", "A teacher's signal has only `teacher_kl_coef`."),
     Refusal("rollout_importance_sampling_mode", "`async_generate` has its own correction."),
     Refusal(

@@ -140,7 +140,6 @@ _TRL = {
     "off_policy_mask_threshold": Rename("off_policy_sequence_mask_delta"),
     "sapo_temperature_pos": Rename("tau_pos"),
     "sapo_temperature_neg": Rename("tau_neg"),
-    "max_tool_calling_iterations": Rename("max_turns", values.one_more),  # the answer is a turn
 }
 RENAMES = _EARLY_LLAMA_FACTORY | _LLAMA_FACTORY | _SWIFT | _TRANSFORMERS | _TRL
 

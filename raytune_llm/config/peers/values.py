@@ -73,10 +73,6 @@ def either(on: Any, off: Any) -> Conversion:
     return lambda key, value: on if switch(key, value) else off
 
 
-def one_more(key: str, value: Any) -> float:
-    return number(key, value) + 1
-
-
 def jinja_file(key: str, value: Any) -> Any:
     if not str(value).endswith((".jinja", ".j2")):
         raise UserError(

@@ -59,8 +59,13 @@ class ReplyReader:
         prompt: str = "",
         start: str = "",
         most_calls: int | None = None,
+        takes_any_name: bool = False,
     ) -> None:
-        """`prompt` may leave reasoning open. `start` follows it, and counts as the model's text."""
+        """`prompt` may leave reasoning open. `start` follows it, and counts as the model's text.
+
+        A call of a tool that is not among `tools` stays text, unless it `takes_any_name`.
+        """
+        self._takes_any_name = takes_any_name
         self._format, self._most_calls = format, most_calls
         functions = (tool.get("function", tool) for tool in tools)
         self._schemas = {each.get("name"): each.get("parameters") for each in functions}
@@ -144,7 +149,8 @@ class ReplyReader:
         self._reasoning.add("\n" + rest.reasoning)
 
     def _call(self, name: Any, arguments: Any) -> Call:
-        if not (isinstance(name, str) and name in self._schemas and isinstance(arguments, dict)):
+        is_known = isinstance(name, str) and (self._takes_any_name or name in self._schemas)
+        if not (is_known and isinstance(arguments, dict)):
             raise ValueError("not a call of one of the tools")
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         text.encode()  # raises for half of a surrogate pair, which no response could carry

@@ -154,15 +154,25 @@ class TurnEncoder:
         )
 
 
-def ids_between_turns(
+class BetweenTurns(NamedTuple):
+    stop: int | None  # the stop token that the template writes before them, if it writes one
+    ids: list[int]
+
+
+def between_turns(
     template: ChatTemplate, messages: list[Message], replies: list[Message], tools: Sequence[Tool]
-) -> list[int]:
+) -> BetweenTurns:
     """The tokens from the stop token of the last of `messages` to the model's next turn.
 
     They are `replies` and the generation prompt. The conversation is never tokenised again as a
     whole: a template may rewrite earlier turns, and training must see the very ids that were
     sampled.
     """
+    if not template.capabilities.parallel_calls:  # the model has written them all the same
+        messages = [
+            each | {"tool_calls": each["tool_calls"][-1:]} if "tool_calls" in each else each
+            for each in messages
+        ]
     marked = [*messages[:-1], _marked(messages[-1]), *replies]
     marked = fit_results(marked, template.capabilities, {})
     text = template.render(marked, tools, add_generation_prompt=True)
@@ -178,11 +188,13 @@ def ids_between_turns(
     ids = template.encode_continuation(after, images := images_of(replies))
     ends = (at for at, id in enumerate(ids, 1) if id in (*template.stop_ids, template.call_stop_id))
     if end := next(ends, 0):
-        return ids[end:]
+        return BetweenTurns(ids[end - 1], ids[end:])
     # Only a conversation's last turn has the stop token. The model wrote all that precedes it.
     last = template.render(marked[: len(messages)], tools).partition(_MARK)[2]
     written, has_stop, _ = last.partition(template.id_to_token(template.stop_ids[0]))
-    return template.encode_continuation(after.removeprefix(written), images) if has_stop else ids
+    if has_stop:
+        ids = template.encode_continuation(after.removeprefix(written), images)
+    return BetweenTurns(None, ids)
 
 
 def _marked(answer: Message) -> Message:

@@ -43,7 +43,7 @@ def read_conversation(row: Row) -> Conversation:
     for media in ("videos", "audios"):
         if row.has(media) and row.peek(media) != "[]":
             raise media_refused(media.removesuffix("s"), row.column(media))
-    if (text := _plain_text(row)) is not None:
+    if not row.turns.allows_empty_prompt and (text := _plain_text(row)) is not None:
         _refuse_images(row)
         row.shape = "text"
         return Conversation(text=text, is_desirable=read_label(row))
@@ -179,6 +179,9 @@ def _turns(row: Row) -> list[Message]:
         is_alpaca = plain_name(row.column("prompt")) == "instruction"
         row.shape = "alpaca" if is_alpaca else "prompt and response"
         return _history(row) + _question_and_answer(row)
+    if row.turns.allows_empty_prompt:
+        row.shape = "no prompt"
+        return [{"role": "user", "content": ""}]
     lacks_prompt = isinstance(row.peek("chosen"), str) and row.column("prompt") in row.names
     if row.has("chosen") and not lacks_prompt:
         row.shape = "whole conversations"
@@ -232,7 +235,7 @@ def _question_and_answer(row: Row) -> list[Message]:
     if isinstance(row.peek("prompt"), list | dict):
         turns = row.take_turns("prompt", "user")
     else:
-        turns = [text_message("user", _question(row), row.column("prompt"))]
+        turns = [row.turns.text("user", _question(row), row.column("prompt"))]
     if row.peek("response") is None or row.has("chosen") or _lists_two_answers(row):
         return turns
     # A row that sets its prompt apart does not have the answers in it trained.

@@ -58,6 +58,7 @@ class TurnReader:
     access: ImageAccess = _WHOLE_IMAGES_ONLY
     # Whether a typed part may only mark a place. Its image is then None, for `place_images`.
     has_listed_images: bool = False
+    allows_empty_prompt: bool = False  # an environment's `reset` will write it
 
     @cached_property
     def _roles(self) -> dict[str, str]:
@@ -84,6 +85,11 @@ class TurnReader:
             else:
                 self._add(messages, turn, field)
         return messages
+
+    def text(self, role: str, value: Any, field: str) -> Message:
+        if self.allows_empty_prompt and is_blank(value):
+            return {"role": role, "content": value if isinstance(value, str) else ""}
+        return text_message(role, value, field)
 
     def _add(self, messages: list[Message], turn: dict[str, Any], field: str) -> None:
         role = self._role(turn, field)
@@ -125,7 +131,7 @@ class TurnReader:
                 "wrong type", f"`{field}` has reasoning or a call; make it an assistant turn"
             )
         if not (images := self._images(turn, parts.images, field)):
-            return text_message(role, parts.text, field)
+            return self.text(role, parts.text, field)
         text = "" if parts.text is None else text_of(parts.text, field)
         return with_images({"role": role, "content": text}, images, field)
 

@@ -17,6 +17,7 @@ from raytune_llm.config.paths import user_folder, user_path
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.rows.columns import Columns, no_such_column, plain_name, read_mapping
 from raytune_llm.data.rows.row import Row
+from raytune_llm.data.sources.blank import blank_source
 from raytune_llm.data.sources.files import DataFile, format_of
 from raytune_llm.data.sources.hub import HubDataset
 from raytune_llm.data.sources.objects import has_splits, object_file
@@ -41,6 +42,8 @@ def find_sources(config: TrainConfig) -> dict[str, list[Source]]:
     train = finder(data.split, ("train",), config.order.num_samples)
     is_read = evaluation.do_train or evaluation.val_size
     sources = {"train": [train.source(name) for name in data.dataset if is_read]}
+    if config.trains_without_dataset:
+        sources["train"] = [blank_source()]
     if evaluation.eval_dataset:
         held = finder(evaluation.eval_split, _EVAL_SPLITS)
         sources["eval"] = [held.source(name) for name in evaluation.eval_dataset]
