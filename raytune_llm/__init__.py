@@ -11,6 +11,7 @@ from raytune_llm.errors import UserError
 if TYPE_CHECKING:
     from raytune_llm.api import check, evaluate, export, infer, sweep, train
     from raytune_llm.chat import ChatModel
+    from raytune_llm.environments.agent import Endpoint
     from raytune_llm.environments.scheduler import Episode
     from raytune_llm.evaluation.reward_function import reward_function
     from raytune_llm.losses.own import ScoredTokens
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ChatModel",
+    "Endpoint",
     "Episode",
     "Pairs",
     "ScoredTokens",
@@ -33,6 +35,7 @@ __all__ = [
 
 _MODULES = {
     "ChatModel": "chat",
+    "Endpoint": "environments.agent",
     "Episode": "environments.scheduler",
     "Pairs": "losses.pairs",
     "ScoredTokens": "losses.own",

@@ -58,6 +58,13 @@ class TurnSettings:
         min_length=1,
         code=True,
     )
+    agent: str | None = option(
+        None,
+        help="A function that plays an episode against an OpenAI-compatible endpoint and returns "
+        "its reward, as file.py:function.",
+        min_length=1,
+        code=True,
+    )
     max_turns: int | None = option(
         None, help="The most turns that the model takes in an episode.", ge=1
     )
@@ -83,7 +90,7 @@ class TurnSettings:
         """The references to the user's code that episodes run."""
         given = self.environment_factory
         factories = given.values() if isinstance(given, dict) else [given]
-        return list(filter(None, [*self.tools, *factories, self.multi_turn_scheduler]))
+        return list(filter(None, [*self.tools, *factories, self.multi_turn_scheduler, self.agent]))
 
     @property
     def has_tools(self) -> bool:
@@ -179,13 +186,21 @@ class PpoSettings:
 
 def check_turns(turns: TurnSettings) -> Unused:
     if not turns.has_episodes:
-        reason = "there is no `tools`, `environment_factory` or `multi_turn_scheduler`"
+        reason = "there is no `tools`, `environment_factory`, `multi_turn_scheduler` or `agent`"
         return dict.fromkeys(changed(turns), reason)
     for reference in turns.code:
         if ":" not in reference:
             key = "tools" if reference in turns.tools else "environment_factory"
             key = "multi_turn_scheduler" if reference == turns.multi_turn_scheduler else key
+            key = "agent" if reference == turns.agent else key
             raise UserError(f"Give `{key}` as file.py:function, or module:function.")
+    if turns.agent:
+        if len(turns.code) > 1:
+            raise UserError(
+                "`agent` plays the whole episode, so it takes no `tools`, `environment_factory` or "
+                "`multi_turn_scheduler`. Call those from the agent."
+            )
+        return dict.fromkeys(changed(turns, "max_tool_", "tool_"), "the agent runs its own tools")
     if not turns.multi_turn_scheduler:
         return {}
     if turns.has_tools:

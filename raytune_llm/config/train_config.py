@@ -142,7 +142,7 @@ class TrainConfig:
     @property
     def has_rewards(self) -> bool:
         """An environment counts, though only running its code shows if it has `get_reward`."""
-        return bool(self.rewards.count or self.turns.environment_factory)
+        return bool(self.rewards.count or self.turns.environment_factory or self.turns.agent)
 
     @property
     def trains_without_dataset(self) -> bool:

@@ -9,6 +9,7 @@ from functools import partial
 
 from raytune_llm.config.online import TurnSettings
 from raytune_llm.data.toolset import Toolset
+from raytune_llm.environments.agent import check_agent
 from raytune_llm.environments.capacity import own_memory
 from raytune_llm.environments.host import Host
 from raytune_llm.environments.processes import EpisodeFailed, EpisodeProcess, ForkServer, Timeout
@@ -47,6 +48,8 @@ async def _probe(settings: TurnSettings, functions: Mapping[str, UserFunction]) 
 def _try(settings: TurnSettings, host: Host) -> Probe:
     if settings.multi_turn_scheduler:
         host.get(settings.multi_turn_scheduler)
+    if settings.agent:
+        check_agent(settings.agent, host)
     if not settings.has_tools:
         return Probe(own_memory())
     found = Toolbox(settings.tools, settings.environment_factory).describe(host)

@@ -29,6 +29,10 @@ def start_episodes(
 
 def _player(job: Job, turns: Turns, functions: RewardFunctions | None) -> Player:
     settings = job.config.turns
+    if settings.agent:
+        from raytune_llm.rl.agent_player import AgentPlayer  # other runs need no web framework
+
+        return AgentPlayer(turns, settings.agent)
     if settings.has_tools:
         return ToolPlayer(turns, job.probe, functions)
     assert settings.multi_turn_scheduler

@@ -239,6 +239,7 @@ options:
   environment_factory: 环境类（file.py:Class），实例存活一个回合，其方法即工具；也可按名称给出多个，由各行的 environment 选择。
   max_tool_calling_iterations: 一个回合中执行工具调用的最多轮数。
   multi_turn_scheduler: 在各轮之间回复模型的函数，写作 file.py:function。
+  agent: 通过 OpenAI 兼容端点完成一个回合并返回奖励的函数，写作 file.py:function。
   max_turns: 模型最多的轮数。
   completion_length_limit_scope: max_completion_length 限制每一轮还是总和。
   episode_timeout: 一个回合（含采样）最多的秒数。
