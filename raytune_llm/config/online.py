@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raytune_llm.config.option import Unused, changed, option
+from raytune_llm.config.option import Unused, changed, option, require_package
+from raytune_llm.config.paths import is_url
 from raytune_llm.errors import UserError
+
+OPENENV = "raytune_llm.environments.openenv_client:connect"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +49,8 @@ class TurnSettings:
     environment_factory: str | dict[str, str] | None = option(
         None,
         help="A class, as file.py:Class, whose instance lives for an episode and whose methods are "
-        "tools. Or several by name, for each row's `environment` to choose from.",
+        "tools, or the URL of an OpenEnv server. Or several by name, "
+        "for each row's `environment` to choose from.",
         code=True,
     )
     max_tool_calling_iterations: int | None = option(
@@ -89,7 +93,9 @@ class TurnSettings:
     def code(self) -> list[str]:
         """The references to the user's code that episodes run."""
         given = self.environment_factory
-        factories = given.values() if isinstance(given, dict) else [given]
+        factories = list(given.values()) if isinstance(given, dict) else [given]
+        # For a server that is its client, so that no episode's process waits to import it.
+        factories = [OPENENV if each and is_url(each) else each for each in factories]
         return list(filter(None, [*self.tools, *factories, self.multi_turn_scheduler, self.agent]))
 
     @property
@@ -201,6 +207,8 @@ def check_turns(turns: TurnSettings) -> Unused:
                 "`multi_turn_scheduler`. Call those from the agent."
             )
         return dict.fromkeys(changed(turns, "max_tool_", "tool_"), "the agent runs its own tools")
+    if OPENENV in turns.code:
+        require_package("openenv", "A URL as `environment_factory`", "openenv")
     if not turns.multi_turn_scheduler:
         return {}
     if turns.has_tools:

@@ -52,7 +52,9 @@ def _try(settings: TurnSettings, host: Host) -> Probe:
         check_agent(settings.agent, host)
     if not settings.has_tools:
         return Probe(own_memory())
-    found = Toolbox(settings.tools, settings.environment_factory).describe(host)
+    found = Toolbox(settings.tools, settings.environment_factory, settings.tool_timeout).describe(
+        host
+    )
     schemas = {name: each.schemas for name, each in found.items()}
     return Probe(
         max(each.memory for each in found.values()),

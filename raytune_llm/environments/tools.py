@@ -10,8 +10,11 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+from raytune_llm.config.online import OPENENV
+from raytune_llm.config.paths import is_url
 from raytune_llm.data.groups import Call, Tool
 from raytune_llm.data.images.image import Image
 from raytune_llm.data.rows.content import are_parts
@@ -44,6 +47,7 @@ class Toolbox:
 
     tools: tuple[str, ...]
     factory: str | Mapping[str, str] | None
+    timeout: float  # `tool_timeout`
 
     def describe(self, host: Host) -> dict[str | None, Description]:
         """By environment. Each is made and closed, but not reset."""
@@ -104,9 +108,14 @@ class Toolbox:
 
     def _factories(self, host: Host) -> dict[str | None, Any]:
         if not isinstance(self.factory, str):
-            return {name: host.functions[f].resolve() for name, f in (self.factory or {}).items()}
-        given = host.functions[self.factory].resolve()
+            return {name: self._resolve(f, host) for name, f in (self.factory or {}).items()}
+        given = self._resolve(self.factory, host)
         return {str(n): f for n, f in given.items()} if isinstance(given, dict) else {None: given}
+
+    def _resolve(self, factory: str, host: Host) -> Any:
+        if is_url(factory):
+            return partial(host.functions[OPENENV].resolve(), factory, self.timeout)
+        return host.functions[factory].resolve()
 
     def _open(self, name: str | None, host: Host) -> Any:
         kept = host.state.setdefault(_KEPT, {})
@@ -230,6 +239,8 @@ def _schema(tool: Any) -> Tool:
 
     if not inspect.isroutine(tool):
         raise UserError(f"A tool must be a function or a method, and one is {tool!r:.100}.")
+    if schema := getattr(tool, "json_schema", None):  # an OpenEnv server's own
+        return schema
     try:
         return json.loads(json.dumps(get_json_schema(tool)))
     except Exception as error:

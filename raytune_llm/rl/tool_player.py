@@ -133,7 +133,7 @@ class ToolPlayer:
     @property
     def _toolbox(self) -> Toolbox:
         settings = self.turns.config.turns
-        return Toolbox(settings.tools, settings.environment_factory)
+        return Toolbox(settings.tools, settings.environment_factory, settings.tool_timeout)
 
     @property
     def _timeout(self) -> Timeout:
