@@ -36,6 +36,17 @@ class UserError(Exception):
         super().__init__(redact(message))
 
 
+class Refusal(UserError):
+    """Every worker raises it alike and stays in a known state, so a client can go on."""
+
+
+class WorkersLost(Exception):
+    """A `TrainingClient` has lost its workers. The message says which state it has gone back to."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redact(message))
+
+
 class StorageOutage(ConnectionError):
     """A store or a network disk is unreachable or overloaded. It is a fault, and may pass."""
 

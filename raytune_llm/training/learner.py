@@ -28,7 +28,14 @@ from raytune_llm.engines.optimizers import (
     set_learning_rate,
     updates_taken,
 )
-from raytune_llm.errors import MicroBatchTooLarge, UserError, first_line, is_out_of_memory, some_of
+from raytune_llm.errors import (
+    MicroBatchTooLarge,
+    Refusal,
+    UserError,
+    first_line,
+    is_out_of_memory,
+    some_of,
+)
 from raytune_llm.losses.terms import LossFn, Sum, Terms, Unit, count_units, sft_loss
 from raytune_llm.models.batch import Batch, make_batch
 from raytune_llm.models.hardware import Hardware
@@ -70,6 +77,7 @@ class Learner:
         self.micro_batch_tokens = per_worker * self._sp_size
         self._pending: _PendingStep | None = None
         self._has_optimizer_state = False
+        self._last_total: tuple[Unit, float] | None = None  # of the last step of several calls
 
     @torch.no_grad()
     def forward(self, groups: Sequence[Group]) -> list[list[CompletionOutputs]]:
@@ -105,11 +113,11 @@ class Learner:
         if must_check := bool(groups) and step.has_groups:
             self._common_unit(step.units)  # the earlier calls' terms; this one's are checked below
         elif not step.has_groups:
-            step.divisors = counts
+            step.expect(counts, self._last_total if self.hardware.dtype == torch.float16 else None)
         for indices, batch in self._micro_batches(groups):
             with self._explaining_oom(batch):
                 outputs = self.engine.forward(batch)
-                anchor = torch.cat([each.flatten() for each in outputs if each is not None]).sum()
+                anchor = _anchor(outputs)
                 terms, parts = _loss_terms(loss, outputs, batch) if indices else (None, [])
                 if must_check:  # before the gradient changes, so that the step can still be taken
                     self._common_unit(step.units | {part.over for part in parts})
@@ -127,15 +135,29 @@ class Learner:
         If that is not finite, the weights and the optimiser state stay as they were.
         """
         if not (step := self._pending):
-            raise UserError("There is no gradient to apply. Call `forward_backward` first.")
-        scale = 1.0
-        if step.counts != step.divisors:  # there were several calls
+            raise Refusal("There is no gradient to apply. Call `forward_backward` first.")
+        scale = step.headroom
+        if step.counts != step.first:  # there were several calls
             unit = self._common_unit(step.units)
-            scale = (step.divisors[unit] or 1) / (step.counts[unit] or 1)
+            scale *= (step.first[unit] or 1) / (step.counts[unit] or 1)
+            self._last_total = unit, step.counts[unit]
         self._pending = None
         set_learning_rate(self.engine.optimizers, learning_rate)
         norm = self.engine.step(scale)
         return step.sums.means(step.counts, self.comm, self._sp_size) | {"grad_norm": norm}
+
+    def discard_gradient(self) -> None:
+        """Forget the calls since the last `optim_step`.
+
+        Each ZeRO stage keeps the gradient in private buffers, and clears them in a skipped step.
+        """
+        if not self._pending:
+            return
+        self._pending, scaling = None, self.engine.loss_scale()
+        for _, batch in self._micro_batches([_DUMMY]):
+            self.engine.backward(math.nan * _anchor(self.engine.forward(batch)))
+        self.engine.step()
+        self.engine.restore_loss_scale(scaling)
 
     def save(self, folder: Path) -> None:
         """Write this worker's part of the fp32 weights and of the optimiser state.
@@ -154,7 +176,7 @@ class Learner:
     def load(self, folder: Path | Location, *, weights_only: bool = False) -> None:
         """Restore what `save` wrote. `weights_only` is for a new learner, to start a new run."""
         if self._pending:
-            raise UserError("A gradient is waiting to be applied. Call `optim_step` before `load`.")
+            raise Refusal("A gradient is waiting to be applied. Call `optim_step` before `load`.")
         self.comm.barrier()  # rank 0 may still be writing it
         stored = StoredState(Location.of(folder) if isinstance(folder, Path) else folder, self.comm)
         names = self._stored_names(stored.shapes(), str(folder))
@@ -223,7 +245,7 @@ class Learner:
         """The one denominator of a step of several calls. Some workers may have seen no loss."""
         unit, *others = sorted({unit for each in self.comm.all_gather(local) for unit in each})
         if others:
-            raise UserError(
+            raise Refusal(
                 f"The terms of this step's loss have different denominators ({unit}, "
                 f"{', '.join(others)}), so calls of `forward_backward` cannot be added up. Pass "
                 "all of the step's groups in one call, and then call `optim_step`."
@@ -236,7 +258,7 @@ class Learner:
         stored = {(now, shapes[old]) for old, now in names.items()}
         trained = {(n, tuple(shape)) for n, shape in self.engine.shapes().items()}
         if different := {n for n, _ in stored ^ trained}:
-            raise UserError(
+            raise Refusal(
                 f"{name} does not hold the weights that this run trains; see "
                 f"{some_of(different, most=1)}. Tune as it did, or give it as `model_name_or_path`."
             )
@@ -287,11 +309,13 @@ class _PendingStep:
     """What the calls of `forward_backward` have accumulated since the last `optim_step`.
 
     The step's count is not known until its last call, and an undivided sum would overflow fp16.
-    So every call divides by the first one's counts, and `optim_step` corrects the gradient.
+    So every call divides by the first one's counts, and `optim_step` corrects the gradient. In
+    fp16, a small first call is no guide to the others, and the last step's total is.
     """
 
     counts: Counts = field(default_factory=lambda: count_units([]))  # over all the calls
-    divisors: Counts = field(default_factory=lambda: count_units([]))  # of the first with groups
+    first: Counts = field(default_factory=lambda: count_units([]))  # of the first with groups
+    headroom: float = 1.0  # a further divisor of every term
     units: set[Unit] = field(default_factory=set)  # the denominators that this worker has seen
     sums: _MetricSums = field(default_factory=_MetricSums)
 
@@ -299,12 +323,23 @@ class _PendingStep:
     def has_groups(self) -> bool:
         return bool(self.counts["groups"])
 
+    def expect(self, first: Counts, last_total: tuple[Unit, float] | None) -> None:
+        self.first = first
+        if last_total and first["groups"]:
+            unit, total = last_total
+            self.headroom = max(total / (first[unit] or 1), 1.0)
+
     def add(self, terms: Terms, parts: Sequence[Sum]) -> Tensor:
         """Record a micro-batch's metrics, and return its share of the step's loss."""
         self.units |= {part.over for part in parts}
         self.sums.add(terms)
-        shares = [value / (self.divisors[unit] or 1) for value, unit in parts]
+        shares = [value / ((self.first[unit] or 1) * self.headroom) for value, unit in parts]
         return torch.stack(shares).sum().float()
+
+
+def _anchor(outputs: Outputs) -> Tensor:
+    """A number that depends on all of the outputs."""
+    return torch.cat([each.flatten() for each in outputs if each is not None]).sum()
 
 
 def _loss_terms(loss: LossFn, outputs: Outputs, batch: Batch) -> tuple[Terms, list[Sum]]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import subprocess
 import sys
@@ -29,11 +30,11 @@ GROUPS = tiny.random_groups(0)
 SETTINGS = OptimizerSettings(adam_epsilon=1.0, weight_decay=0.0, max_grad_norm=1e6)
 
 
-def learner_of(network=None, forward=None, **settings):
+def learner_of(network=None, forward=None, dtype="float32", **settings):
     return Learner(
         LanguageModel(network or tiny.make_model(), forward or ForwardSettings()),
         OptimizerFactory(replace(SETTINGS, **settings)),
-        hardware=Hardware.detect("float32", gpu=False),
+        hardware=Hardware.detect(dtype, gpu=False),
         micro_batch_tokens=30,
     )
 
@@ -232,3 +233,20 @@ def test_two_workers_add_up_calls_under_zero_and_save_what_any_layout_loads(tmp_
             found = stored_slot(tmp_path / f"zero{stage}-through-{other}", slot)
             written = stored_slot(tmp_path / f"zero{stage}", slot)
             torch.testing.assert_close(found, written, atol=0, rtol=0)
+
+
+def test_in_float16_a_tiny_first_call_does_not_make_the_later_ones_overflow():
+    def loud(outputs, batch):  # as a loss scale makes it
+        return Terms(Sum(2000 * sft_loss(outputs, batch).loss.value, "tokens"), {})
+
+    def norms(dtype):
+        learner = learner_of(tiny.make_model().to(getattr(torch, dtype)), dtype=dtype)
+        calls = (
+            [Group([5], [Completion.trained([6])])],
+            *[[Group([5], [Completion.trained([7] * 200)])]] * 2,
+        )
+        return [step(learner, *calls, loss=loud, learning_rate=0.0)["grad_norm"] for _ in range(2)]
+
+    unprepared, prepared = norms("float16")
+    assert not math.isfinite(unprepared)
+    assert prepared == pytest.approx(norms("float32")[1], rel=0.02)
