@@ -19,7 +19,6 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.stages import RmConfig
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.chat.load import as_trained
-from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.counts import CountingTables, RowCounts, Tables
 from raytune_llm.data.stream import DatasetMix, ExampleStream
 from raytune_llm.data.tables import encode_here
@@ -107,7 +106,7 @@ def run_worker(job: Job, plan: Plan, context: WorkerContext) -> bool:
             if services.policy:
                 services.policy.sleep()  # the last workers may have been lost during a rollout
         stage = make_stage(job, services)
-        learner = _make_learner(settled, stage, plan, context)
+        learner = make_learner(settled, stage, plan, context)
         return _run_stage(job, stage, learner, plan, context)
 
 
@@ -140,14 +139,7 @@ def _perplexity(means: Metrics) -> Metrics:
 def _run_stage(
     job: Job, stage: Stage, learner: Learner, plan: Plan, context: WorkerContext
 ) -> bool:
-    saver = Saver(
-        learner.model.network,
-        job.model,
-        _saved_template(job, plan),
-        job.config.stage,
-        job.merged_adapters,
-        saves_template=job.config.row_kind != "text",
-    )
+    saver = make_saver(job, plan, learner)
     tables, streamed = dict(context.tables), RowCounts()
     if job.config.data.streaming:
         if refusal := job.image_refusal:
@@ -173,11 +165,18 @@ def _run_stage(
     return is_finished
 
 
-def _saved_template(job: Job, plan: Plan) -> ChatTemplate:
-    return as_trained(job.template, None if job.has_uncounted_rows else plan.counts.values())
+def make_saver(job: Job, plan: Plan, learner: Learner) -> Saver:
+    return Saver(
+        learner.model.network,
+        job.model,
+        as_trained(job.template, None if job.has_uncounted_rows else plan.counts.values()),
+        job.config.stage,
+        job.merged_adapters,
+        saves_template=job.config.row_kind != "text",
+    )
 
 
-def _make_learner(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> Learner:
+def make_learner(job: Job, stage: Stage, plan: Plan, context: WorkerContext) -> Learner:
     config, hardware = job.config, context.hardware
     model = _make_model(job, stage, plan.checkpoint, context)
     if any(each.images for each in plan.counts.values()):

@@ -64,7 +64,7 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
 
         data = None
         if uses_gpus(config, capacity):
-            place = cache(lambda longest: _place_on_gpus(run.job, capacity, longest))
+            place = cache(lambda longest: place_on_gpus(run.job, capacity, longest))
             data = read_data(lambda longest: place(longest)[1].workers)
             job, placement = place(data.plan.longest_group)
         elif job.model.tokenizer.processor:
@@ -112,7 +112,7 @@ def train_on_ray(run: Run, lock_token: str) -> dict[str, float]:
     return results
 
 
-def _place_on_gpus(job: Job, capacity: Capacity, longest: int) -> tuple[Job, Placement]:
+def place_on_gpus(job: Job, capacity: Capacity, longest: int) -> tuple[Job, Placement]:
     """The job has a smaller micro-batch, if the default would not fit."""
     placed = job.placed_on(capacity, longest)
     log.info("%s", "\n".join(placed.describe()))

@@ -44,43 +44,18 @@ log = logging.getLogger(__name__)
 _SECONDS_TO_GRANT = 5  # a busy cluster takes over a second to grant resources that are free
 
 
-@dataclass
-class RestartLoop:
-    """A subclass may run its workers another way, by overriding `count_workers` and `fit`."""
+class WorkerGroups:
+    """Starts and stops one group of workers at a time, and adapts the next to a failure."""
 
-    run: Run
+    monitor_class = Monitor
     spec: WorkerSpec
     placement: Placement
     queue: EventQueue
     on_record: OnRecord
+    _group: tuple[Future[bool], Monitor] | None
 
-    def __post_init__(self) -> None:
-        self.spec = replace(self.spec, gpu_share=self.placement.worker_share)
-        config = self.spec.job.config
-        self._settings = config.cluster
-        self._policy = RestartPolicy(
-            max_failures=self._settings.max_failures,
-            micro_batch_tokens=micro_batch_tokens(self.spec.uses_gpu, config),
-            advice=f"See {self.run.folder.location / RAY_LOG}. {self.run.resume_hint}",
-        )
-        self._group: tuple[Future[bool], Monitor] | None = None
-        self._was_drained = False
-
-    def start(self) -> None:
-        """Start the first workers now, so that they import while the caller reads the data."""
-        workers = self.count_workers()
-        if self.placement.min_workers < self.placement.workers:
-            log.info("Starting on %d worker(s).", workers)
-        self._start_group(workers)
-
-    def run_until_finished(self, data: TrainingData) -> None:
-        self.spec = replace(self.spec, data=data)
-        if not self._group:
-            self.start()
-        while not self._wait_for_group():
-            plan, workers = self._rewind_through_outages(), self.count_workers()
-            log.info("Continuing from step %d, on %d worker(s).", plan.steps_done, workers)
-            self._start_group(workers)
+    def fit(self, spec: ray.ObjectRef, workers: int) -> bool:
+        raise NotImplementedError
 
     def close(self) -> None:
         """Stop the workers, if any are running."""
@@ -103,10 +78,18 @@ class RestartLoop:
                 more.wait(_SECONDS_TO_GRANT)
                 return placement.min_workers + more.granted() * group_size
 
-    def fit(self, spec: ray.ObjectRef, workers: int) -> bool:
-        """Run one group of workers on that `WorkerSpec`. True if it finished, False if paused."""
-        train = partial(train_fn, spec, self.queue)
-        return trainer.fit(train, workers, self.placement.per_worker, self._settings.stall_timeout)
+    def _prepare(self, advice: str) -> None:
+        """`advice` ends the message when the faults are too many."""
+        self.spec = replace(self.spec, gpu_share=self.placement.worker_share)
+        config = self.spec.job.config
+        self._settings = config.cluster
+        self._policy = RestartPolicy(
+            max_failures=self._settings.max_failures,
+            micro_batch_tokens=micro_batch_tokens(self.spec.uses_gpu, config),
+            advice=advice,
+        )
+        self._group = None
+        self._was_drained = False
 
     def _start_group(self, workers: int) -> None:
         fit: Future[bool] = Future()
@@ -122,9 +105,65 @@ class RestartLoop:
                 self.queue.put_async(None)  # wakes the monitor
 
         more = partial(self._request_more_workers, workers)
-        self._group = fit, Monitor(self.queue, self.on_record, self._settings.stall_timeout, more)
+        self._group = (
+            fit,
+            self.monitor_class(self.queue, self.on_record, self._settings.stall_timeout, more),
+        )
         # Off the main thread, `fit()` also leaves the handling of Ctrl-C to us.
         threading.Thread(target=run_fit, daemon=True).start()
+
+    def _on_failure(self, error: Exception, monitor: Monitor) -> None:
+        tokens = monitor.micro_batch_tokens or self._policy.micro_batch_tokens
+        self._policy.micro_batch_tokens = tokens
+        self._policy.on_failure(error, monitor.stall, monitor.is_drained)
+        config = self.spec.job.config
+        if self._policy.micro_batch_tokens < tokens:
+            batch = replace(config.batch, max_tokens_per_pass=self._policy.micro_batch_tokens)
+            config = replace(config, batch=batch)
+        if self._policy.needs_checkpointing:
+            config = replace(config, forward=replace(config.forward, gradient_checkpointing=True))
+        self.spec = replace(self.spec, job=replace(self.spec.job, config=config))
+
+    def _request_more_workers(self, workers: int) -> ScaleUpRequest:
+        """Up to the most of the `num_workers` range, in whole sequence-parallel groups."""
+        size = self._settings.sequence_parallel_size
+        groups = (self.placement.workers - workers) // size
+        return ScaleUpRequest([self.placement.per_worker] * size, groups)
+
+
+@dataclass
+class RestartLoop(WorkerGroups):
+    """A subclass may run its workers another way, by overriding `count_workers` and `fit`."""
+
+    run: Run
+    spec: WorkerSpec
+    placement: Placement
+    queue: EventQueue
+    on_record: OnRecord
+
+    def __post_init__(self) -> None:
+        self._prepare(f"See {self.run.folder.location / RAY_LOG}. {self.run.resume_hint}")
+
+    def start(self) -> None:
+        """Start the first workers now, so that they import while the caller reads the data."""
+        workers = self.count_workers()
+        if self.placement.min_workers < self.placement.workers:
+            log.info("Starting on %d worker(s).", workers)
+        self._start_group(workers)
+
+    def run_until_finished(self, data: TrainingData) -> None:
+        self.spec = replace(self.spec, data=data)
+        if not self._group:
+            self.start()
+        while not self._wait_for_group():
+            plan, workers = self._rewind_through_outages(), self.count_workers()
+            log.info("Continuing from step %d, on %d worker(s).", plan.steps_done, workers)
+            self._start_group(workers)
+
+    def fit(self, spec: ray.ObjectRef, workers: int) -> bool:
+        """Run one group of workers on that `WorkerSpec`. True if it finished, False if paused."""
+        train = partial(train_fn, spec, self.queue)
+        return trainer.fit(train, workers, self.placement.per_worker, self._settings.stall_timeout)
 
     def _wait_for_group(self) -> bool:
         """True if the run is finished, and False if it needs new workers. Raises if it must end."""
@@ -151,18 +190,6 @@ class RestartLoop:
             raise monitor.error
         return is_finished
 
-    def _on_failure(self, error: Exception, monitor: Monitor) -> None:
-        tokens = monitor.micro_batch_tokens or self._policy.micro_batch_tokens
-        self._policy.micro_batch_tokens = tokens
-        self._policy.on_failure(error, monitor.stall, monitor.is_drained)
-        config = self.spec.job.config
-        if self._policy.micro_batch_tokens < tokens:
-            batch = replace(config.batch, max_tokens_per_pass=self._policy.micro_batch_tokens)
-            config = replace(config, batch=batch)
-        if self._policy.needs_checkpointing:
-            config = replace(config, forward=replace(config.forward, gradient_checkpointing=True))
-        self.spec = replace(self.spec, job=replace(self.spec.job, config=config))
-
     def _rewind(self) -> Plan:
         """Make the next workers start from the last checkpoint."""
         assert self.spec.data
@@ -177,9 +204,3 @@ class RestartLoop:
                 return self._rewind()
             except StorageOutage as outage:
                 self._policy.on_failure(outage)
-
-    def _request_more_workers(self, workers: int) -> ScaleUpRequest:
-        """Up to the most of the `num_workers` range, in whole sequence-parallel groups."""
-        size = self._settings.sequence_parallel_size
-        groups = (self.placement.workers - workers) // size
-        return ScaleUpRequest([self.placement.per_worker] * size, groups)

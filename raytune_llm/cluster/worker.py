@@ -4,7 +4,6 @@ The driver imports this module too, so the models' libraries are imported inside
 """
 
 import os
-import socket
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,18 +12,17 @@ import ray.train
 
 from raytune_llm.cluster.events import EventQueue, Reporter
 from raytune_llm.cluster.timeouts import collective_timeout, set_timeout_of_new_groups
-from raytune_llm.errors import UserError
 from raytune_llm.nodes import read_paths_from, use_cores
 from raytune_llm.process import hidden, never_collected
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.lock import holder
-from raytune_llm.storage.outages import mark_reachable
+from raytune_llm.storage.lock import require_shared
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 
 if TYPE_CHECKING:
     from raytune_llm.cluster.data import EncodedRows
     from raytune_llm.models.base import BaseModelCache
+    from raytune_llm.worker import WorkerContext
 
 
 class TrainingData(NamedTuple):
@@ -40,7 +38,7 @@ class WorkerSpec:
     uses_gpu: bool
     zero_config: dict[str, Any]
     deployments: tuple[str, Any] | None
-    lock: tuple[Location, str]  # the folder that the driver has locked, and its token
+    lock: tuple[Location, str] | None  # the folder that the driver has locked, and its token
     driver_node: str | None
     concurrent_runs: int = 1  # that share a node's cores, in a sweep
     gpu_share: float = 1  # of its GPU; deployments may have the rest
@@ -57,9 +55,12 @@ class Ranks(NamedTuple):
 
 def train_fn(spec: ray.ObjectRef, queue: EventQueue) -> bool:
     """The function that `TorchTrainer` calls on each worker, with a reference to the spec."""
+    return train_worker(ray.get(spec), queue, ranks_in_trainer())
+
+
+def ranks_in_trainer() -> Ranks:
     context = ray.train.get_context()
-    ranks = context.get_world_rank(), context.get_world_size(), context.get_local_world_size()
-    return train_worker(ray.get(spec), queue, Ranks(*ranks))
+    return Ranks(context.get_world_rank(), context.get_world_size(), context.get_local_world_size())
 
 
 def train_worker(
@@ -68,27 +69,27 @@ def train_worker(
     """True if the run finished, and False if it paused. The process group must exist."""
     reporter = Reporter(queue, ranks.rank, bool(spec.job.config.reports.callbacks))
     with reporter.reporting(spec.job.config.cluster.stall_timeout):
-        _require_shared_folder(*spec.lock)
-        read_paths_from(spec.driver_node)
-        return _train(spec, queue, reporter, ranks, base_cache)
+        if spec.lock:
+            require_shared(*spec.lock)
+        context = worker_context(spec, reporter, ranks)
+        from raytune_llm.worker import run_worker
 
-
-def _require_shared_folder(folder: Location, token: str) -> None:
-    mark_reachable(folder.store)  # the driver has locked it
-    if holder(folder) != token:
-        raise UserError(
-            f"The node {socket.gethostname()} does not share {folder} with the driver. On several "
-            "nodes, `output_dir` must be a URI such as s3://bucket/run, or on a shared disk."
+        plan, rows = spec.data or queue.wait_for("data")
+        context = replace(
+            context,
+            tables={
+                split: [partial(rows.tables, split, number) for number in range(len(sources))]
+                for split, sources in spec.job.sources.items()
+            },
+            wait_for_services=bool if spec.data else partial(queue.wait_for, "deployments_running"),
+            base_cache=base_cache,
         )
+        return run_worker(spec.job, plan, context)
 
 
-def _train(
-    spec: WorkerSpec,
-    queue: EventQueue,
-    reporter: Reporter,
-    ranks: Ranks,
-    base_cache: "BaseModelCache | None",
-) -> bool:
+def worker_context(spec: WorkerSpec, reporter: Reporter, ranks: Ranks) -> "WorkerContext":
+    """Set this process up for a model. The context has no data yet."""
+    read_paths_from(spec.driver_node)
     # DeepSpeed would take any GPU that it sees, whether or not Ray gave it to this worker.
     os.environ["DS_ACCELERATOR"] = "cuda" if spec.uses_gpu else "cpu"
 
@@ -98,9 +99,9 @@ def _train(
         from raytune_llm.models.hardware import Hardware
         from raytune_llm.training.distributed import Communicator
         from raytune_llm.training.services import Services
-        from raytune_llm.worker import WorkerContext, run_worker
+        from raytune_llm.worker import WorkerContext
 
-    job, config = spec.job, spec.job.config
+    config = spec.job.config
     set_timeout_of_new_groups(collective_timeout(config.cluster.stall_timeout))
     sharers = ranks.local_world_size * spec.concurrent_runs * (1 + config.overlaps)
     use_cores(config.cluster.resources_per_worker.get("CPU", 0), sharers)
@@ -117,22 +118,15 @@ def _train(
         scorers = [config.deployed.get(role) for role in ("reward", "reference")]
         is_unreserved = all(each and not (each.num_cpus or each.num_gpus) for each in scorers)
         services = replace(services, share_cores=is_unreserved and not hardware.is_gpu)
-    plan, rows = spec.data or queue.wait_for("data")
-    context = WorkerContext(
-        tables={
-            split: [partial(rows.tables, split, number) for number in range(len(sources))]
-            for split, sources in job.sources.items()
-        },
+    return WorkerContext(
+        tables={},
         hardware=hardware,
         comm=Communicator(ranks.rank, ranks.world_size),
         backend=DeepSpeed(spec.zero_config),
         services=services,
-        wait_for_services=bool if spec.data else partial(queue.wait_for, "deployments_running"),
         on_record=reporter.report,
         on_micro_batch_size=reporter.report_micro_batch_size,
         should_pause=reporter.should_pause,
         should_stop=reporter.should_stop,
-        base_cache=base_cache,
         gpu_share=spec.gpu_share,
     )
-    return run_worker(job, plan, context)

@@ -41,7 +41,7 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
         warn_of_unused({"sweep": "only `raytune-llm sweep` searches"})
     stage = str(keys.pop("stage", "sft"))
     _refuse_other_stages(keys, stage)
-    config = _with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys), keys)
+    config = with_defaults(parse(STAGES[stage], STAGES[stage].defaults | keys), keys)
     check_config(config)
     return config
 
@@ -105,7 +105,7 @@ def _refuse_other_stages(keys: Keys, stage: str) -> None:
             )
 
 
-def _with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
+def with_defaults(config: TrainConfig, given: Keys) -> TrainConfig:
     """Fills in the defaults that depend on other options, and makes the run's paths absolute."""
     evaluation = config.evaluation
     only_evaluates = not config.data.dataset and (evaluation.do_eval or evaluation.do_predict)

@@ -9,7 +9,7 @@ thread while the step before it trains.
 """
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -18,14 +18,12 @@ from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.config.sampling import SleepLevel
 from raytune_llm.data.groups import Example
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.models.inference import CompletionOutputs
-from raytune_llm.models.model import NETWORK
 from raytune_llm.rewards.manager import RewardManager
 from raytune_llm.rewards.trajectory import (
     Trajectory,
@@ -39,6 +37,7 @@ from raytune_llm.rl.episodes import Episodes
 from raytune_llm.rl.offloading import GpuSharing
 from raytune_llm.rl.players import start_episodes
 from raytune_llm.rl.turns import Turns
+from raytune_llm.rl.weight_sync import publish_weights
 from raytune_llm.training.job import Job
 from raytune_llm.training.learner import Learner
 from raytune_llm.training.plan import Plan
@@ -50,8 +49,6 @@ Generate = Callable[[Sequence[Request]], list[Sample]]
 
 # Steps count from 1. Evaluations sample with this step's seeds, and reward functions are told it.
 EVAL_STEP = 0
-
-_BUCKET_BYTES = 2**28
 
 
 class Timer(dict[str, float]):
@@ -198,15 +195,8 @@ class Rollouts:
         return [each.reference or [] for each in all_branches(groups)]
 
     def _publish_weights(self) -> None:
-        comm, sampler = self._learner.comm, self._services.policy
-        assert sampler
-        weights = self._learner.engine.whole_weights(NETWORK)  # not a value head or critic
-        if comm.is_rank0 or not sampler.is_shared:
-            self._version = sampler.publish(_buckets(weights))
-        else:
-            for _ in weights:  # drawing them is a collective
-                pass
-        self._version = comm.broadcast(self._version)
+        assert self._services.policy
+        self._version = publish_weights(self._learner, self._services.policy)
 
     def _sample_and_score(self, prompts: Prompts, version: int) -> tuple[TrajectoryGroups, Timer]:
         """This worker's share. On a thread, if rollouts overlap; it then makes no collective."""
@@ -239,16 +229,3 @@ class Rollouts:
         tokens = self._learner.micro_batch_tokens
         parts = [part for group in groups for part in as_group(group).split_completions(tokens)]
         return [outputs for part in forward(parts) for outputs in part]
-
-
-def _buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """CPU copies, a few at a time, under the names that the sampler's network has."""
-    bucket, size = {}, 0
-    for name, weight in weights:
-        bucket[name.removeprefix(NETWORK)] = weight.to("cpu", copy=True).contiguous()
-        size += weight.nbytes
-        if size >= _BUCKET_BYTES:
-            yield bucket
-            bucket, size = {}, 0
-    if bucket:
-        yield bucket

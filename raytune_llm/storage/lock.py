@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import signal
+import socket
 import threading
 import time
 import uuid
@@ -17,7 +18,7 @@ from pathlib import Path
 
 from raytune_llm.errors import UserError
 from raytune_llm.storage.location import STAGING_SUFFIX, Location
-from raytune_llm.storage.outages import best_effort
+from raytune_llm.storage.outages import best_effort, mark_reachable
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,16 @@ def locked(folder: Location) -> Iterator[str]:
 def holder(folder: Location) -> str:
     """The token in the folder's lock file, as this node sees it."""
     return (folder / LOCK_FILE).read().decode().partition(" ")[0]
+
+
+def require_shared(folder: Location, token: str) -> None:
+    """On a worker: the folder must be the very one that the driver has locked."""
+    mark_reachable(folder.store)
+    if holder(folder) != token:
+        raise UserError(
+            f"The node {socket.gethostname()} does not share {folder} with the driver. On several "
+            "nodes, `output_dir` must be a URI such as s3://bucket/run, or on a shared disk."
+        )
 
 
 def _refuse_foreign(lock: Location) -> None:

@@ -137,8 +137,7 @@ class Loop:
     def _train_step(self, step: int, examples: list[Example]) -> tuple[Metrics, bool]:
         """Returns the step's metrics, and whether it was skipped."""
         started = time.perf_counter()
-        # Dropout then depends on no earlier step, so a resumed run repeats an unbroken one.
-        torch.manual_seed(hash((self._config.run.seed, step, self._comm.rank)))
+        seed_step(self._config.run.seed, step, self._comm.rank)
         result = self._trainer.train_step(examples, step, self._learning_rate(step))
         speed = {
             "tokens": result.tokens,
@@ -257,6 +256,11 @@ class Loop:
     def _row_places(self) -> list[str]:
         """The file and line of each row of the current step."""
         return list(dict.fromkeys(example.place for example in self._loader.current.examples))
+
+
+def seed_step(seed: int, step: int, rank: int) -> None:
+    """Dropout then depends on no earlier step, so a resumed run repeats an unbroken one."""
+    torch.manual_seed(hash((seed, step, rank)))
 
 
 def is_due(strategy: str, interval: float, step: int, total_steps: int, ends_epoch: bool) -> bool:

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytune_llm.config.stages import check_step_size
+from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.data.counts import RowCounts
 from raytune_llm.data.groups import Example
 from raytune_llm.data.index import ExampleIndex
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 Workers = int | Callable[[int], int]
 
 
-def _new_id() -> str:
+def new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
@@ -45,8 +46,8 @@ class Plan:
     index: ExampleIndex | None  # None under `streaming`
     longest_group: int  # in tokens, with a sampled completion; of a stream, in its first rows
     template_date: datetime | None = None  # if the template prints one
-    run_id: str = field(default_factory=_new_id)  # kept when the run is resumed
-    launch_id: str = field(default_factory=_new_id)  # new for each command
+    run_id: str = field(default_factory=new_id)  # kept when the run is resumed
+    launch_id: str = field(default_factory=new_id)  # new for each command
     fingerprints: dict[str, list[str | None]] = field(default_factory=dict)  # of each role's models
     checkpoint: Location | None = None  # if `steps_done` is 0, only its weights are taken
     steps_done: int = 0
@@ -87,6 +88,23 @@ def make_plan(scan: DataScan, workers: Workers, global_batch_size: int | None = 
         held_out_by=mix.held_out_by,
         longest_group=longest,
         index=index,
+    )
+
+
+def plan_without_data(config: TrainConfig, longest: int) -> Plan:
+    """For a `TrainingClient`, whose rows come with its calls."""
+    return Plan(
+        counts={},
+        global_batch_size=1,
+        rows_per_step=1,
+        total_steps=max(config.run.max_steps, 1),
+        held_out_rows=0,
+        probe_rows=[],
+        rows_to_predict=set(),
+        draws=[],
+        held_out_by="tokens",
+        index=None,
+        longest_group=longest,
     )
 
 

@@ -37,7 +37,7 @@ def _dpo(config: configs.DpoConfig, job: Job, services: Services) -> Stage:
     def trainer(learner: Learner, loss: LossFn, loader: StepLoader) -> Trainer:
         cache = ReferenceCache(ReferencePolicy(learner, services.reference), pair_loss.totals)
         return OfflineTrainer(
-            learner, loss, loader, partial(_dpo_columns, pair_loss, learner, cache)
+            learner, loss, loader, partial(dpo_columns, pair_loss, learner, cache)
         )
 
     return _pair_stage(pair_loss)._replace(trainer=trainer)
@@ -85,7 +85,7 @@ def _pair_stage(pair_loss: PreferenceLoss) -> Stage:
 def _kto(config: configs.KtoConfig, job: Job, services: Services) -> Stage:
     def trainer(learner: Learner, loss: LossFn, loader: StepLoader) -> Trainer:
         cache = ReferenceCache(ReferencePolicy(learner, services.reference), completion_sums)
-        return OfflineTrainer(learner, loss, loader, partial(_kto_columns, config, learner, cache))
+        return OfflineTrainer(learner, loss, loader, partial(kto_columns, config, learner, cache))
 
     def margin(means: Metrics) -> Metrics:
         if {"rewards/chosen", "rewards/rejected"} - means.keys():
@@ -105,7 +105,7 @@ PREFERENCE_STAGES: dict[str, Callable[[Any, Job, Services], Stage]] = {
 }
 
 
-def _dpo_columns(
+def dpo_columns(
     loss: PreferenceLoss, learner: Learner, cache: ReferenceCache, groups: list[Group]
 ) -> list[Group]:
     """The reference's log-probs and, for AOT, each pair's partners in the step's sort."""
@@ -119,7 +119,7 @@ def _dpo_columns(
     return [g.with_columns(partners=each) for g, each in zip(groups, partners, strict=True)]
 
 
-def _kto_columns(
+def kto_columns(
     config: configs.KtoConfig, learner: Learner, cache: ReferenceCache, groups: list[Group]
 ) -> list[Group]:
     """The reference's log-probs, and the step's KL baseline."""

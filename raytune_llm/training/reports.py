@@ -79,8 +79,9 @@ def _model_card(job: Job, results: Record) -> str:
     config, tuning = job.config, job.config.tuning
     data = ", ".join(f"`{Path(name).name}`" for name in without_secrets(config.data.dataset))
     name = without_secrets(job.model.name)
+    how = f"{config.stage} stage on {data}" if data else "`TrainingClient`"
     text = (
-        f"`{name}`, trained with raytune-llm's {config.stage} stage on {data}. "
+        f"`{name}`, trained with raytune-llm's {how}. "
         "`run.json` has the settings, the library versions and the row counts."
     )
     if tuning.makes_adapter:

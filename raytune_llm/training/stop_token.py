@@ -35,7 +35,7 @@ def load_with_stop_token(
         return load(tuning)
     if checkpoint:  # train the same tokens as the run that wrote it
         stored = json.loads((checkpoint / ADAPTER_CONFIG).read() or "{}")
-        return load(_with_tokens(job, trained_token_ids(peft_config_in(stored))))
+        return load(with_tokens(job, trained_token_ids(peft_config_in(stored))))
     network = load(tuning)
     with access.usable(network):
         ids = _untrained_ids(job, network)
@@ -48,7 +48,7 @@ def load_with_stop_token(
     )
     del network
     gc.collect()
-    return load(_with_tokens(job, ids))
+    return load(with_tokens(job, ids))
 
 
 def warn_if_unable_to_stop(job: Job, network: Network) -> None:
@@ -86,6 +86,7 @@ def _untrained_ids(job: Job, network: Network) -> list[int]:
     return untrained(vocabulary_layers(model).values(), {*markers, stop})
 
 
-def _with_tokens(job: Job, ids: Iterable[int]) -> TuningSettings:
+def with_tokens(job: Job, ids: Iterable[int]) -> TuningSettings:
     tuning = job.config.tuning
-    return replace(tuning, add_tokens=(*tuning.add_tokens, *map(job.template.id_to_token, ids)))
+    tokens = dict.fromkeys((*tuning.add_tokens, *map(job.template.id_to_token, ids)))
+    return replace(tuning, add_tokens=tuple(tokens))

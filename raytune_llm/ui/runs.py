@@ -53,6 +53,8 @@ class RunSnapshot:
             return self.job.submission
         if not (stored := RunFolder(self.folder).stored_run()):
             raise UserError(f"{self.folder} holds no training run, and its job is gone.")
+        if stored["config"]["stage"] not in STAGES:
+            raise UserError(f"{self.folder} was saved by a TrainingClient, so it has no command.")
         return Submission(
             "train", _non_default_keys(stored["config"]) | {"output_dir": self.folder.name}
         )

@@ -17,7 +17,7 @@ from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
 from torch.distributed import DistNetworkError
 
 from raytune_llm import UserError
-from raytune_llm.cluster import monitor, restarts, worker
+from raytune_llm.cluster import monitor, restarts
 from raytune_llm.cluster.events import (
     Heartbeat,
     MicroBatchSize,
@@ -35,7 +35,7 @@ from raytune_llm.models.budgets import NeedsCheckpointing
 from raytune_llm.placement.layout import Placement
 from raytune_llm.ray_compat import startup_timeout_error
 from raytune_llm.storage.location import Location
-from raytune_llm.storage.lock import locked
+from raytune_llm.storage.lock import locked, require_shared
 
 LOST = WorkerHealthCheckFailedError("lost", ActorDiedError())
 PEER = RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed by peer")
@@ -133,9 +133,9 @@ def test_a_heartbeat_changes_only_when_its_thread_moves():
 
 def test_a_worker_refuses_a_folder_that_is_not_the_one_that_the_driver_locked(tmp_path):
     with locked(Location(str(tmp_path / "driver"))) as token:
-        worker._require_shared_folder(Location(str(tmp_path / "driver")), token)
+        require_shared(Location(str(tmp_path / "driver")), token)
         with pytest.raises(UserError, match=r"does not share .* must be a URI"):
-            worker._require_shared_folder(Location(str(tmp_path / "elsewhere")), token)
+            require_shared(Location(str(tmp_path / "elsewhere")), token)
 
 
 class LocalQueue:

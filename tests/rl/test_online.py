@@ -30,7 +30,7 @@ from tests.support.runs import weights_of
 def test_grpos_sampler_and_reference_agree_with_the_trainer(
     train, monkeypatch, finetuning_type, reference
 ):
-    monkeypatch.setattr("raytune_llm.rl.rollouts._BUCKET_BYTES", 4000)
+    monkeypatch.setattr("raytune_llm.rl.weight_sync._BUCKET_BYTES", 4000)
     keys = {"temperature": 0.6, "top_k": 40, "top_p": 0.9, "deployments": {"reference": reference}}
     sft = train("sft", "sft", lora_dropout=0.3)
     folder = train("grpo", model_name_or_path=sft, finetuning_type=finetuning_type, **keys)

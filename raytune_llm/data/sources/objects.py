@@ -43,7 +43,7 @@ def object_file(
             if (tables := _tables_of(given, limit)) is not None:
                 _write_arrow(tables, path := Path(folder, "rows.arrow"))
             else:
-                rows = _as_json(name, given, columns, limit)
+                rows = as_json(name, given, columns, limit)
                 _write_json(rows, path := Path(folder, "rows.json"))
         except UserError:
             raise
@@ -105,7 +105,7 @@ def _write_json(rows: Iterable[str], path: Path) -> None:
         file.write("]\n")
 
 
-def _as_json(name: str, given: Any, columns: Columns, limit: int | None) -> Iterator[str]:
+def as_json(name: str, given: Any, columns: Columns, limit: int | None) -> Iterator[str]:
     from_arrow = _is(given, "ray.data", "Dataset")
     for number, row in enumerate(islice(_rows_of(name, given), limit), 1):
         if not isinstance(row, Mapping):
