@@ -1,5 +1,6 @@
 """Inside an episode's process: it runs calls on the user's code, and cleans up after them."""
 
+import asyncio
 import faulthandler
 import gc
 import os
@@ -19,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 import psutil
 
 from raytune_llm.errors import UserError
-from raytune_llm.rewards.calls import CallFailure, DriverCall, InvalidFunction
+from raytune_llm.rewards.calls import CallFailure, DriverCall, InvalidFunction, awaited
 from raytune_llm.storage.copies import DriverNode
 from raytune_llm.user_code import UserFunction, users_traceback
 
@@ -84,6 +85,7 @@ def serve(host: Host, connection: socket.socket, log: str, is_on_other_node: boo
         faulthandler.register(signal.SIGTERM, log_file, all_threads=False, chain=True)
         with suppress(EOFError, ConnectionError):
             while True:
+                awaited(_until_readable(connection))
                 connection.sendall(_run(host, receive(stream)))
     finally:
         signal.signal(signal.SIGTERM, lambda *_: None)
@@ -100,6 +102,16 @@ def kill_tree(process: psutil.Process) -> None:
         for each in [*process.children(recursive=True), process]:
             with suppress(psutil.Error):
                 each.kill()
+
+
+async def _until_readable(connection: socket.socket) -> None:
+    """Meanwhile the user's background tasks run, such as one that answers a websocket's pings."""
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(connection)
 
 
 def _stop(*_: Any) -> None:

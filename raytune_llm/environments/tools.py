@@ -9,6 +9,7 @@ import inspect
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,7 +65,8 @@ class Toolbox:
             )
             found[name] = Description(schemas, reward_name, memory - importing)
             importing += own_memory() - memory  # transformers, which no episode needs
-            host.cleanup.close()
+            with suppress(Exception):  # `close` may need what only `reset` makes
+                host.cleanup.close()
         return found
 
     def reset(
@@ -76,7 +78,7 @@ class Toolbox:
             pictures = [image.open() for image in images]
             row = {"image": pictures[0], "images": pictures} | row
         observation = awaited(reset(**_arguments_for(reset, row)))
-        if not (isinstance(observation, str | None) or are_parts(observation)):
+        if not (isinstance(observation, str | None) or _is_content(observation)):
             raise InvalidFunction(
                 f"must return a text, content parts or None, and gave {observation!r:.200}"
             )
@@ -203,10 +205,21 @@ async def _finish_all(outcomes: list[_Outcome]) -> list[_Outcome]:
 
 def _content(value: Any) -> Content:
     """Half of a surrogate pair, as a file name may hold, becomes `?`: no tokenizer takes it."""
-    if not are_parts(value):
+    if not _is_content(value):
         return str(value).encode(errors="replace").decode()
     text = json.dumps(value, default=as_data_uri, ensure_ascii=False)
     return json.loads(text.encode(errors="replace"))
+
+
+def _is_content(value: Any) -> bool:
+    """A list of records, such as [{"type": "file", "path": "a.py"}], is data and not parts."""
+    return are_parts(value) and all(map(_holds_text_or_image, value))
+
+
+def _holds_text_or_image(part: dict[str, Any]) -> bool:
+    if "image" in part["type"]:
+        return len(part) == 2 or "image" in part or "image_url" in part
+    return "text" in part["type"] and isinstance(part.get("text"), str)
 
 
 def _closes(environment: Any) -> bool:

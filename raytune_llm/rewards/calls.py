@@ -25,6 +25,7 @@ _COMPLETION_ARGUMENTS = {
     "rollout_infos",
     "environments",
 }
+_MESSAGE_KEYS = ("role", "content", "reasoning_content", "tool_calls", "name")
 
 
 class InvalidFunction(Exception):
@@ -66,14 +67,22 @@ class _WatchedText(str):
     def __getitem__(self, key: Any) -> str:
         _WatchedText.was_used_as_messages |= isinstance(key, str)
         result = super().__getitem__(key)
-        return _WatchedText(result) if isinstance(key, int) else result
+        return _WatchedCharacter(result) if isinstance(key, int) else result
 
     def __iter__(self) -> Iterator[str]:
-        return map(_WatchedText, super().__iter__())
+        return map(_WatchedCharacter, super().__iter__())
 
     def __getattr__(self, name: str) -> Any:
         _WatchedText.was_used_as_messages |= name == "get"
         raise AttributeError(f"'str' object has no attribute {name!r}")
+
+
+class _WatchedCharacter(_WatchedText):
+    """What a function gets in place of a message. `"tool_calls" in message` raises no error."""
+
+    def __contains__(self, key: Any) -> bool:
+        _WatchedText.was_used_as_messages |= key in _MESSAGE_KEYS
+        return super().__contains__(key)
 
 
 class _ReadsEnvironments(BaseException):

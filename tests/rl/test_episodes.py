@@ -18,6 +18,7 @@ import pytest
 from raytune_llm.config.online import TurnSettings
 from raytune_llm.data.groups import Example
 from raytune_llm.environments.capacity import concurrent_episodes
+from raytune_llm.environments.host import Host
 from raytune_llm.environments.processes import Timeout
 from raytune_llm.environments.tools import Toolbox
 from raytune_llm.rewards.trajectory import Trajectory
@@ -56,7 +57,7 @@ def start(folder, environment, concurrency=8, source=CODE, **settings):
     """Each episode's tool evaluates its row's `code`, and the result is the trajectory's text."""
     (file := Path(folder, "mine.py")).write_text(source)
     reference = f"{file}:{environment}"
-    toolbox = Toolbox((), reference)
+    toolbox = Toolbox((), reference, 30)
 
     async def play(episode):
         call, trajectory = episode.process.call, episode.trajectory
@@ -99,6 +100,47 @@ def test_an_episode_that_waits_holds_up_no_other(tmp_path):
         first, _ = played(episodes, [waits], ["1", "2", "(HERE / 'third').touch()"])
     assert (first.text, first.failure) == ("released", None)
     assert (tmp_path / "loads").read_text() == "x"
+
+
+BACKGROUND = """
+import asyncio
+
+class Pinged(Plain):
+    async def reset(self):
+        self.task = asyncio.create_task(self._answer())
+
+    async def _answer(self):
+        while not (HERE / "ping").exists():
+            await asyncio.sleep(0.01)
+        (HERE / "pong").touch()
+"""
+
+
+def test_an_environments_background_task_runs_between_calls(tmp_path):
+    with closing(start(tmp_path, "Pinged", source=CODE + BACKGROUND)) as episodes:
+        assert played(episodes, ["1"])[0].text == "1"
+        (tmp_path / "ping").touch()
+        wait_until((tmp_path / "pong").exists)
+
+
+@pytest.mark.parametrize(
+    ("value", "is_parts"),
+    [
+        ([{"type": "text", "text": "a"}, {"type": "image", "image": "data:,"}], True),
+        ([{"type": "image", "url": "data:,"}], True),
+        ([{"type": "file", "path": "a.py"}], False),
+        ([{"type": "text", "name": "owner"}], False),
+        ([{"type": "image", "title": "A cat", "url": "cat.png"}], False),
+    ],
+)
+def test_records_that_have_a_type_are_shown_as_text(value, is_parts):
+    def listing():
+        return value
+
+    host = Host({"listing": SimpleNamespace(resolve=lambda: listing)})
+    calls = [{"function": {"name": "listing", "arguments": {}}}]
+    (result,) = Toolbox(("listing",), None, 30).call(calls, 100, host)
+    assert result.content == (value if is_parts else str(value))
 
 
 def test_the_number_of_processes_is_limited_and_changes_no_result(tmp_path):

@@ -50,6 +50,7 @@ class Database:
     def close(self):
         with Path(__file__).with_name("closed").open("a") as file:
             file.write("x")
+        self.conn.close()
 
 class Guess:
     def __init__(self):
@@ -89,6 +90,9 @@ def counted(completions, **kwargs):
 def group_size(completions, prompts, **kwargs):
     assert all(prompt[-1]["content"] == "Find it. Use t." for prompt in prompts)
     return [len(completions)] * len(completions)
+
+def calling_turns(completions, **kwargs):
+    return [sum("tool_calls" in turn for turn in turns) for turns in completions]
 
 def undocumented(n):
     pass
@@ -146,7 +150,7 @@ def test_an_environment_written_for_trl_trains_on_exactly_the_sampled_ids(agent,
         [*turns, "14<|end|>"],
         tools=f"{code}:twice",
         environment_factory=f"{code}:Database",
-        reward_funcs=[f"{code}:{name}" for name in ("stored", "counted", "group_size")],
+        reward_funcs=[f"{code}:{n}" for n in ("stored", "counted", "group_size", "calling_turns")],
         num_generations=2,
         global_batch_size=2,
     )
@@ -173,9 +177,9 @@ def test_an_environment_written_for_trl_trains_on_exactly_the_sampled_ids(agent,
         tokenize=False,
     )
     assert group.prompt == ids(prompt)
-    rewards = {"stored": 7, "counted": 2, "group_size": 2, "Database": 2}
+    rewards = {"stored": 7, "counted": 2, "group_size": 2, "calling_turns": 4, "Database": 2}
     assert {name: logged[f"rewards/{name}/mean"] for name in rewards} == rewards
-    assert logged["reward"] == 13
+    assert logged["reward"] == 17
     assert (logged["tools/call_frequency"], logged["tools/failure_frequency"]) == (4, 0.5)
     assert (tmp_path / "closed").read_text() == "xxx"  # the probe's instance, and the episodes'
 
