@@ -18,8 +18,10 @@ from contextlib import ExitStack, contextmanager
 from enum import Enum
 from functools import cache, cached_property, lru_cache, partial
 from importlib import metadata
+from numbers import Number
+from operator import attrgetter, itemgetter, methodcaller
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -28,7 +30,10 @@ from raytune_llm.errors import UserError, first_line
 
 _CACHED_FUNCTION = type(cache(len))
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
-_SECRET_NAME = re.compile(r"(key|token|secret|password|passwd|credentials?|auth\w*)$", re.I)
+_SECRET_NAME = re.compile(r"(api.?key|secret|password|passwd|credentials?|authorization)$", re.I)
+# An `answer_key` or a `stop_token` is no secret, so under these names the text decides.
+_DOUBTFUL_NAME = re.compile(r"(key|token|auth)$", re.I)
+_SECRET_TEXT = re.compile(r"[\w.+/=~:-]{20,}")
 
 Lines = dict[str, dict[int, str]]  # by file and number
 
@@ -160,11 +165,11 @@ class _Describer:
         self._seen: dict[int, tuple[Any, str]] = {}  # holding each value keeps its id its own
 
     def text(self, value: Any) -> str:
-        if isinstance(value, str | bytes | int | float | complex | Enum | PurePath | None):
+        if isinstance(value, str | bytes | Number | range | Enum | PurePath | None):
             return ascii(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value, "itself"
-            text = " ".join([type(value).__name__, *map(self.text, self._parts(value))])
+            text = " ".join(map(self.text, [_kind_of(value), *self._parts(value)]))
             self._seen[id(value)] = value, hashlib.sha256(ascii(text).encode()).hexdigest()
         return self._seen[id(value)][1]
 
@@ -183,6 +188,10 @@ class _Describer:
                 return [value.func, value.args, value.keywords]
             case MethodType():
                 return [value.__func__, value.__self__]
+            case BuiltinMethodType():  # also a function, whose `__self__` is its module
+                return [value.__qualname__, value.__self__]
+            case attrgetter() | itemgetter() | methodcaller():
+                return list(value.__reduce__())
             case staticmethod() | classmethod():
                 return [value.__func__]
             case property():
@@ -203,7 +212,15 @@ class _Describer:
                 return [vars(value)]
         if isinstance(value, _CACHED_FUNCTION):
             return [value.__wrapped__]
-        return [type(value), _attributes(value) if _is_own(type(value).__module__) else None]
+        if _is_own(type(value).__module__):
+            return [_attributes(value)]
+        return [getattr(value, "__name__", None)] if callable(value) else []  # such as `np.mean`
+
+
+def _kind_of(value: Any) -> type | str:
+    """A class of the user's own has code, even if it is a kind of tuple or dict."""
+    kind = type(value)
+    return kind if _is_own(kind.__module__) else kind.__name__
 
 
 def _parts_of_function(function: FunctionType) -> list[Any]:
@@ -246,4 +263,7 @@ def _attributes(value: Any) -> Mapping[str, Any]:
 
 
 def _is_secret(name: Any, value: Any) -> bool:
-    return isinstance(name, str) and isinstance(value, str) and bool(_SECRET_NAME.search(name))
+    if not (isinstance(name, str) and isinstance(value, str)):
+        return False
+    is_likely = _DOUBTFUL_NAME.search(name) and _SECRET_TEXT.fullmatch(value)
+    return bool(is_likely or _SECRET_NAME.search(name))

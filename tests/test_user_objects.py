@@ -1,20 +1,29 @@
 """Callables that are given as objects."""
 
+import math
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
 from functools import partial
+from operator import itemgetter
+from typing import NamedTuple
 
+import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 
 from raytune_llm.api import read_sweep
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.objects import current_objects, objects_named
 from raytune_llm.errors import UserError
+from raytune_llm.search.sweep import Sweep
 from raytune_llm.user_code import UserFunction
+from raytune_llm.user_objects import digest_of
+from tests.support import tiny
 from tests.support.configs import REQUIRED
 from tests.support.online import Scripted, column, read_completions, with_services
 from tests.support.runs import assert_same, stop_after
@@ -163,3 +172,70 @@ def test_the_driver_keeps_the_object_itself():
     with objects_named({"stage": "grpo", "reward_funcs": ["accuracy", Mine]}) as keys:
         names = load_train_config(REQUIRED, keys).rewards.reward_funcs
         assert UserFunction.find(names[1]).resolve() is Mine
+
+
+class Scaled(NamedTuple):
+    by: int
+
+    def __call__(self, x):
+        return x * self.by
+
+
+class Shifted(NamedTuple):
+    by: int
+
+    def __call__(self, x):
+        return x + self.by
+
+
+Shifted.__name__ = "Scaled"  # as if its cell had been edited
+
+
+@pytest.mark.parametrize(
+    ("name", "one", "other"),
+    [
+        ("reduce", max, min),
+        ("shape", math.sqrt, math.log),
+        ("shape", np.mean, np.median),
+        ("shape", torch.exp, torch.tanh),
+        ("find", re.compile("a").search, re.compile("b").search),
+        ("look_up", {"a": 1}.get, {"a": 2}.get),
+        ("pick", itemgetter("a"), itemgetter("b")),
+        ("limit", np.int64(1), np.int64(2)),
+        ("lengths", range(3), range(4)),
+        ("score", Scaled(2), Shifted(2)),
+        ("answer_key", "solution", "answer"),
+        ("stop_token", "</answer>", "<|im_end|>"),
+        ("author", "Austen", "Dickens"),
+    ],
+)
+def test_a_digest_notices_what_a_callable_holds(name, one, other):
+    def digest(value):
+        return digest_of(partial(dict, **{name: value}))
+
+    assert digest(one) == digest(one) != digest(other)
+
+
+@pytest.mark.parametrize("name", ["HF_TOKEN", "key", "api_key", "Authorization"])
+def test_a_digest_stays_when_a_credential_is_replaced(name):
+    assert len({digest_of(partial(dict, **{name: f"hf_{each * 30}"})) for each in "ab"}) == 1
+
+
+def test_a_sweep_notices_another_function_in_its_space(model_folder, tmp_path):
+    def open_sweep(scale):
+        losses = [lambda tokens: -tokens.log_probs, lambda tokens: -scale * tokens.log_probs]
+        keys = {
+            "model_name_or_path": model_folder,
+            "dataset": tiny.sft_rows(30),
+            "output_dir": tmp_path / "sweep",
+            "sweep": {"space": {"loss_type": {"grid": losses}}},
+        }
+        with objects_named(keys) as keys:
+            state = Sweep.prepare(*read_sweep(keys)).state
+        state.open(overwrites=False)
+        state.save()
+
+    open_sweep(2)
+    open_sweep(2)
+    with pytest.raises(UserError, match="holds another sweep"):
+        open_sweep(3)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from raytune_llm.config.cluster import Deployment, DeploymentSettings
 from raytune_llm.config.inputs import Keys, merge
 from raytune_llm.config.load import load_train_config
+from raytune_llm.config.objects import is_object
 from raytune_llm.config.option import options_of
 from raytune_llm.config.parse import as_list
 from raytune_llm.config.paths import new_run_folder
@@ -22,6 +23,7 @@ from raytune_llm.training.folder_checks import refuse_losing_inputs
 from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.resuming import fingerprints
 from raytune_llm.training.run_folder import as_stored
+from raytune_llm.user_code import UserFunction
 
 log = logging.getLogger(__name__)
 
@@ -75,6 +77,7 @@ class Sweep:
             "the workers of a trial": config.cluster.num_workers,  # they set its batch size
             "the models' weights": fingerprints(job),
             "the functions' code": {name: each.digest for name, each in job.functions.items()},
+            "the code of the space's objects": _object_digests(space),
         }
         state = SweepState(job.folder, metric, identity, space)
         records = {f"{name}/": each.manifest for name, each in state.run_folders().items()}
@@ -146,6 +149,12 @@ def _texts(space: Space) -> list[str]:
     """The space's values as text: any of them may name a model or a file."""
     values = (as_list(value) for each in space.values() for value in each.values)
     return [str(item) for value in values if isinstance(value, list) for item in value]
+
+
+def _object_digests(space: Space) -> dict[str, str]:
+    """Of its callables. Their names, such as `lambda_2`, say too little."""
+    names = (text for text in _texts(space) if is_object(text) and ":" in text)
+    return {name: UserFunction.find(name).digest for name in names}
 
 
 def _base_job(keys: Keys, space: Space) -> Job:
