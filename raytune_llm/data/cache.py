@@ -98,6 +98,7 @@ def _key(source: Source, encoder: Encoder) -> str:
         encoder.length,
         encoder.scale,
         encoder.reads_teacher_prompt,
+        encoder.toolset,
         template.complete_jinja,
         template.kwargs,
         template.special_tokens,

@@ -114,3 +114,24 @@ def test_a_run_resumes_on_the_same_rows_in_any_form_and_notices_others(train):
         train("sft", dataset=[*rows[:-1], rows[-1] | {"output": "other"}], **keys)
     resumed = train("sft", dataset=datasets.Dataset.from_list(rows), **keys)
     assert_same(resumed, train("sft", "from a file", **keys))
+
+
+def test_cached_tokens_are_not_those_of_other_tools(check, tmp_path):
+    def clock() -> str:
+        """Tells the time."""
+
+    def calendar() -> str:
+        """Tells the date."""
+
+    def prompt(tool, **keys):
+        keys |= {"stage": "grpo", "reward_funcs": lambda completions: [0] * len(completions)}
+        found = check([{"prompt": "When?"}] * 8, tools=[tool], max_completion_length=8, **keys)
+        return found["groups"][0]["prompt"]
+
+    keys = {
+        "model_name_or_path": tiny.save_model(
+            tmp_path / "model", tiny.make_model(max_position_embeddings=2048)
+        )
+    }
+    cached = [prompt(tool, tokenized_path=tmp_path / "cache", **keys) for tool in (clock, calendar)]
+    assert cached[0] != cached[1] == prompt(calendar, **keys)
