@@ -19,6 +19,7 @@ from raytune_llm.client.groups import (
     SAMPLER_LOG_PROBS,
     GroupChecker,
     SampledCompletion,
+    has_log_probs,
     temperature_of,
 )
 from raytune_llm.client.losses import CrossEntropy, StageLoss, UserLoss, choose_loss
@@ -179,7 +180,8 @@ class TrainingClient:
         if isinstance(chosen, CrossEntropy | StageLoss):
             temperature = None if isinstance(chosen, CrossEntropy) else 1.0
         else:
-            default = 0 if isinstance(chosen, UserLoss) else self._config.rollout.temperature
+            compares = not isinstance(chosen, UserLoss) or has_log_probs(checked[0])
+            default = self._config.rollout.temperature if compares else 0
             temperature = temperature_of(groups, default) or None
         with _finishing_first():
             self._call("forward_backward", checked, chosen, temperature, self.step + 1)

@@ -114,6 +114,11 @@ def temperature_of(groups: Any, default: float) -> float:
     return found.pop() if found else default
 
 
+def has_log_probs(group: Group) -> bool:
+    """Whether a column holds some, which a loss of the user's own then compares with its own."""
+    return any(name.endswith("log_probs") for name in column_shapes(group, group.completions[0]))
+
+
 def column_shapes(group: Group, completion: Completion) -> dict[str, tuple[int, ...]]:
     """Of one token's value in each column."""
     shapes = {name: np.shape(value) for name, value in group.columns.items()}

@@ -144,6 +144,10 @@ class Engine(ABC):
         """Go on as if from that many updates. Call it after a step at learning rate 0."""
         set_updates_taken(self.optimizers, updates)
 
+    @abstractmethod
+    def clear_optimizer_state(self) -> None:
+        """Forget what the updates so far have left there. Take a step before reading it again."""
+
     def loss_scale(self) -> dict[str, float]:
         """The state of float16's dynamic loss scaling. Empty if there is none."""
         return {}
@@ -228,6 +232,10 @@ class PlainEngine(Engine):
         super().set_updates_taken(updates)
         if self._lisa:
             self._lisa.go_to(updates, self._masters, self.optimizers)
+
+    def clear_optimizer_state(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
 
     def _slots_of(self, name: str) -> list[str]:
         return [slot for slot in self._state(name) if slot != WEIGHT]

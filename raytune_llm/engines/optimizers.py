@@ -212,6 +212,8 @@ class _RankPruner(Optimizer):
             return
         step = updates_taken([self]) + 1 if self.state else 0
         allocator = self._allocator
+        if not self.state:
+            allocator.reset_ipt()
         allocator.update_and_allocate(SimpleNamespace(named_parameters=self._weights.items), step)
         for name, weight in self._weights.items():
             importance, uncertainty = allocator.exp_avg_ipt[name], allocator.exp_avg_unc[name]

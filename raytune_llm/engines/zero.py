@@ -192,6 +192,12 @@ class _ShardedEngine(Engine):
         if dist.get_world_size() == 1:  # a group of several ends with its run
             self._engine.destroy()
 
+    def clear_optimizer_state(self) -> None:
+        for slot in self.slots():  # in place, since DeepSpeed keeps views of it
+            for name in (name for name, part in self.parts(slot).items() if part.elements):
+                with self.editing_part(name, slot) as values:
+                    values.zero_()
+
     def loss_scale(self) -> dict[str, float]:
         scaler = self._scaler()
         return {name: getattr(scaler, name) for name in _SCALER_STATE} if scaler else {}

@@ -174,7 +174,7 @@ class Learner:
             (folder / STATE_FILE).write_text(json.dumps(state))
 
     def load(self, folder: Path | Location, *, weights_only: bool = False) -> None:
-        """Restore what `save` wrote. `weights_only` is for a new learner, to start a new run."""
+        """Restore what `save` wrote. With `weights_only`, the optimiser starts anew."""
         if self._pending:
             raise Refusal("A gradient is waiting to be applied. Call `optim_step` before `load`.")
         self.comm.barrier()  # rank 0 may still be writing it
@@ -183,6 +183,8 @@ class Learner:
         if not self.is_finite():  # the step that hands over the loaded weights would be skipped
             self.engine.zero_weights()
         stored.load(self.engine, [WEIGHT], names)
+        if weights_only and self._has_optimizer_state:
+            self.engine.clear_optimizer_state()
         self.init_optimizer_state(0 if weights_only else stored.about["updates"])
         if not weights_only:
             self.engine.restore_loss_scale(stored.about["loss_scale"])

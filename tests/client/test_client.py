@@ -134,6 +134,17 @@ def test_a_policy_loss_is_its_formula_over_all_calls(make, loss):
     assert client.optim_step()["loss"] == pytest.approx(expected, abs=1e-5)
 
 
+def test_an_own_loss_has_the_log_probs_of_forward_on_groups_built_by_hand(make):
+    def gap(tokens):
+        return (tokens.log_probs - tokens.old_log_probs).abs()
+
+    client, groups = make(temperature=0.7, lora_dropout=0.5), tiny.random_groups(0)
+    run_steps(client, ROWS, [0])
+    pairs = zip(groups, client.forward(groups), strict=True)
+    client.forward_backward([g.with_token_column("old_log_probs", old) for g, old in pairs], gap)
+    assert client.optim_step()["loss"] < 1e-5
+
+
 def test_beta_adds_the_kl_to_the_first_weights(make):
     client = make()
     run_steps(client, ROWS, range(2))
@@ -240,6 +251,26 @@ def test_load_restores_the_weights_the_optimiser_and_the_seeds(make, tmp_path, e
         tiny.own_scored_log_probs(merged, groups), flat(client.forward(groups)), atol=1e-4, rtol=0
     )
     assert make(lora_dropout=0.1, resume_from_checkpoint=folder / "checkpoint-1").step == 1
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"finetuning_type": "full", "use_muon": True},
+        {"finetuning_type": "adalora", "max_steps": 5},
+        {"finetuning_type": "full", "lisa_activated_layers": 1, "lisa_step_interval": 1},
+    ],
+)
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_load_leaves_nothing_of_the_steps_before_it(make, tmp_path, keys, weights_only):
+    used, new = make(**keys), make(**keys)
+    run_steps(used, ROWS, [0])
+    folder = used.save(tmp_path / "own")
+    run_steps(used, ROWS, [1, 2])
+    for client in (used, new):
+        client.load(folder, weights_only=weights_only)
+    assert_same_steps(run_steps(used, ROWS, range(3)), run_steps(new, ROWS, range(3)))
 
 
 def test_a_save_behind_a_uri_loads_and_chats(make, bucket):

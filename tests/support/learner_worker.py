@@ -64,4 +64,9 @@ if __name__ == "__main__":
         learner.optim_step(0.5)
         learner.load(root / f"zero{written}")
         learner.save(root / f"zero{written}-through-{stage}")
+    for stage, learner in learners.items():
+        learner.load(root / f"zero{stage}", weights_only=True)
+        for slot in (engine := learner.engine).slots():
+            held = [name for name, part in engine.parts(slot).items() if part.elements]
+            assert held and not any(engine.read_part(name, slot).any() for name in held)
     dist.destroy_process_group()
