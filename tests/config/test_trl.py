@@ -180,3 +180,14 @@ def test_verls_grpo_command_line(caplog):
     assert "`trainer.nnodes` has no effect" in caplog.text
     off = {"actor_rollout_ref.actor.use_kl_loss": False, "actor_rollout_ref.model.lora_rank": 4}
     assert_has(load.load_train_config(flags, off), "beta=0 finetuning_type=lora lora_rank=4")
+
+    other = {
+        "algorithm.adv_estimator": "reinforce_plus_plus_baseline",
+        "actor_rollout_ref.actor.clip_ratio_low": 0.1,
+    }
+    assert_has(
+        load.load_train_config(flags, other),
+        "advantage_estimator=reinforce_plus_plus kl_in_reward=false epsilon=0.1 epsilon_high=0.2",
+    )
+    with pytest.raises(UserError, match="Choose one of: grpo, rloo, reinforce_plus_plus_baseline"):
+        load.load_train_config(flags, {"algorithm.adv_estimator": "reinforce_plus_plus"})

@@ -28,6 +28,12 @@ def _trackers(key: str, value: Any) -> Any:
 
 
 _LOSSES = {"token-mean": "dapo", "seq-mean-token-mean": "grpo"}
+# verl's plain `reinforce_plus_plus` has no group baseline, and ours has.
+_ESTIMATORS = {
+    "grpo": "grpo",
+    "rloo": "rloo",
+    "reinforce_plus_plus_baseline": "reinforce_plus_plus",
+}
 _RENAMES = {
     "data.train_files": Rename("dataset", _listed),
     "data.val_files": Rename("eval_dataset", _listed),
@@ -49,7 +55,7 @@ _RENAMES = {
     f"{_ROLLOUT}.n": Rename("num_generations"),
     f"{_ROLLOUT}.temperature": Rename("temperature"),
     f"{_ROLLOUT}.top_p": Rename("top_p"),
-    "algorithm.adv_estimator": Rename("advantage_estimator"),
+    "algorithm.adv_estimator": Rename("advantage_estimator", one_of(_ESTIMATORS)),
     "trainer.total_epochs": Rename("num_train_epochs"),
     "trainer.total_training_steps": Rename("max_steps"),
     "trainer.save_freq": Rename("save_steps"),
@@ -149,7 +155,9 @@ def _size_batches(state: Translation, given: dict[str, Any]) -> None:
 
 
 def _take_defaults(state: Translation, given: dict[str, Any]) -> None:
-    """Two keys switch a feature on in verl, so that leaving them out means it is off."""
+    """What it means in verl to leave a key out, where that differs from ours."""
+    if f"{_ACTOR}.clip_ratio_low" in given:  # `epsilon` alone would set both sides
+        given.setdefault(f"{_ACTOR}.clip_ratio_high", 0.2)
     if is_off(given.get(key := f"{_MODEL}.lora_rank")):
         given.pop(key, None)
         if not state.keys.keys() & {"finetuning_type", "lora_rank"}:
@@ -162,3 +170,6 @@ def _take_defaults(state: Translation, given: dict[str, Any]) -> None:
             state.put("beta", 0, f"no {key}")
     else:
         given.setdefault(f"{_ACTOR}.kl_loss_coef", 0.001)
+        is_grpo = plain(given.get("algorithm.adv_estimator", "grpo")) == "grpo"
+        if not is_grpo and "kl_in_reward" not in state.keys:  # the others' default is true
+            state.put("kl_in_reward", False, key)
