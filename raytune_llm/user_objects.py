@@ -14,15 +14,15 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum
-from functools import cache, cached_property, lru_cache, partial
+from functools import WRAPPER_ASSIGNMENTS, cache, cached_property, lru_cache, partial
 from importlib import metadata
 from numbers import Number
 from operator import attrgetter, itemgetter, methodcaller
 from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, get_type_hints
 
 import cloudpickle
 
@@ -78,6 +78,8 @@ class _Pickler(cloudpickle.Pickler):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if type(value) is cached_property:  # it holds a lock before Python 3.12
             return cached_property, (value.func,), {"attrname": value.attrname}
+        if isinstance(value, FunctionType) and value.__doc__ and _is_own(value.__module__):
+            value = _with_evaluated_hints(value)  # it may be a tool
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
         self._keep_lines(value)
@@ -89,6 +91,18 @@ class _Pickler(cloudpickle.Pickler):
             file, numbers = code.co_filename, {n for *_, n in code.co_lines() if n}
             if found := {n: line for n in numbers if (line := linecache.getline(file, n))}:
                 self.lines.setdefault(file, {}).update(found)
+
+
+def _with_evaluated_hints(function: FunctionType) -> FunctionType:
+    """A pickle lacks the globals that only postponed annotations name, such as `Literal`."""
+    if not any(isinstance(hint, str) for hint in function.__annotations__.values()):
+        return function
+    copy = FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in (*WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__"):
+        setattr(copy, name, getattr(function, name))
+    with suppress(Exception):  # a hint may name what only a type checker imports
+        copy.__annotations__ = get_type_hints(function, include_extras=True)
+    return copy
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -7,6 +7,8 @@ import pytest
 from transformers.utils import get_json_schema
 
 from raytune_llm.config.load import load_train_config
+from raytune_llm.config.online import TurnSettings
+from raytune_llm.environments.probe import probe_episodes
 from raytune_llm.errors import UserError
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.learner import Learner
@@ -233,6 +235,36 @@ def test_code_that_cannot_work_is_refused_before_weights_load(stage_keys, tmp_pa
     keys = {key: f"{code}:{name}" for key, name in keys.items()} | {"output_dir": tmp_path / "run"}
     with pytest.raises(UserError, match=error):
         prepare_job(load_train_config(stage_keys["grpo"], keys))
+
+
+NOTEBOOK = '''
+from __future__ import annotations
+from typing import Literal
+
+Side = Literal["left", "right"]
+
+class Maze:
+    def reset(self) -> Undefined:
+        """It is no tool."""
+
+    def turn(self, side: Side = "left") -> str:
+        """Turns.
+
+        Args:
+            side: It.
+        """
+'''
+
+
+def test_a_notebooks_environment_may_have_postponed_annotations():
+    exec(NOTEBOOK, cell := {"__name__": "__main__"})
+    function = UserFunction.of(cell["Maze"], "environment_factory")
+    settings = TurnSettings(environment_factory=str(function))
+    (schema,) = probe_episodes(settings, {str(function): function}).toolset.schemas[None]
+    assert schema["function"]["parameters"] == {
+        "type": "object",
+        "properties": {"side": {"type": "string", "enum": ["left", "right"], "description": "It."}},
+    }
 
 
 def test_an_environment_needs_a_reward(agent):
