@@ -119,7 +119,8 @@ class TextChoice:
         body, prompt, is_first = self.body, self.request.prompt, self._offset is None
         choice: Json = {"text": delta.text, "logprobs": None, "finish_reason": delta.finish}
         tokens = self._visible.take(delta, self.request)
-        if body.return_token_ids:  # then there is a log-prob for each, as in vLLM
+        # Then there is a log-prob for each, as in vLLM. lm-eval finds the prompt's end by count.
+        if body.return_token_ids or body.echo:
             tokens = _tokens_of(delta)
         if is_first:
             self._offset = 0 if body.echo else len(self.prompt_text)
@@ -159,11 +160,16 @@ class TextChoice:
         return {
             "tokens": texts,
             "token_logprobs": [t.log_prob and max(t.log_prob, _MIN_LOG_PROB) for t in tokens],
-            "top_logprobs": [
-                top and {self._text(id): max(p, _MIN_LOG_PROB) for id, p in top} for top in tops
-            ],
+            "top_logprobs": [top and self._by_text(top) for top in tops],
             "text_offset": offsets,
         }
+
+    def _by_text(self, top: list[tuple[int, float]]) -> dict[str, float]:
+        """Of tokens with the same text, the likeliest, so that the table's maximum is right."""
+        table: dict[str, float] = {}
+        for id, log_prob in top:
+            table.setdefault(self._text(id), max(log_prob, _MIN_LOG_PROB))
+        return table
 
     def _prompt_log_probs(self, id: int, scored: PromptLogProb) -> Json:
         """One position in vLLM's format: the top tokens, and the prompt's own."""

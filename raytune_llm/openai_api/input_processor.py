@@ -89,13 +89,23 @@ class InputProcessor:
     def format(self) -> ReplyFormat:
         return find_reply_format(self.template)
 
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = self.template.tokenizer.get_added_tokens_decoder()
+        return {token.content: id for id, token in added.items() if token.special}
+
     def requests(self, prompt: list[int], body: Sampling, **overrides: Any) -> list[Request]:
         """One request for each of the `n` completions."""
         require_room(prompt, self.positions)
         fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_SAMPLING_KEYS}
-        given = body.model_dump(include=fields, exclude_none=True) | overrides
-        request = replace(self.defaults, prompt=prompt, stop=tuple(body.stop), **given)
-        stop_ids = (*request.stop_ids, *body.stop_token_ids)
+        fields |= {"max_new_tokens", "num_beams"}
+        given = overrides | body.model_dump(include=fields, exclude_none=True)
+        stop = tuple(filter(None, body.stop))
+        request = replace(self.defaults, prompt=prompt, stop=stop, **given)
+        # The text leaves special tokens out, so as stop strings they would never be found.
+        named = [self._special_ids[each] for each in stop if each in self._special_ids]
+        unseen = [id for id in named if id not in request.kept_special_ids]
+        stop_ids = (*request.stop_ids, *body.stop_token_ids, *unseen)
         request = replace(request, top_k=max(request.top_k, 0), stop_ids=stop_ids)
         if not _should_sample(body, self.do_sample or body.n > 1) or request.top_p == 0:
             request = replace(request, temperature=0.0, top_p=1.0)

@@ -11,7 +11,7 @@ MAX_LOG_PROBS = 2**20  # of a request's prompts, top log-probs included
 
 _Object = dict[str, Any]
 _Text = Annotated[str, Field(min_length=1)]
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Stop = Annotated[str, Field(max_length=256)]  # an empty one stops nothing
 
 
 def _as_list(value: Any) -> Any:
@@ -47,7 +47,7 @@ class Sampling(_Body):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = None
-    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=16)
+    stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=64)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
@@ -59,6 +59,10 @@ class Sampling(_Body):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     return_token_ids: bool = False
     stop_token_ids: list[int] = Field([], max_length=64)
+
+    # lm-eval passes these on from a task's settings for transformers, beside its own `max_tokens`.
+    max_new_tokens: int | None = Field(None, ge=1)
+    num_beams: Literal[1] | None = None
 
 
 class _Named(_Body):

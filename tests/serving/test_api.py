@@ -263,7 +263,7 @@ def test_texts_and_conversations_are_scored(api, classifier_folder):
         ),
         ("chat/completions", ASK | {"temperature": 3}, "`temperature`"),
         ("chat/completions", ASK | {"n": 129}, "less than or equal to 128"),
-        ("chat/completions", ASK | {"stop": ""}, "`stop.0`"),
+        ("chat/completions", ASK | {"stop": "a" * 257}, "`stop.0`"),
         ("chat/completions", ASK | {"top_logprobs": 2}, "needs `logprobs`"),
         ("chat/completions", ASK | {"logit_bias": {"999": 1}, "stream": True}, "from 0 to 260"),
         ("chat/completions", ASK | {"reasoning_effort": "low"}, "is not supported"),
