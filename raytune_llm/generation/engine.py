@@ -89,7 +89,7 @@ class BatchingEngine:
     def check_health(self) -> None:
         """It can fail only in a step."""
 
-    def add(self, key: int, request: Request, priority: int) -> None:
+    def add(self, key: int, request: Request, priority: int, owner: int = 0) -> None:
         if request.adapter:  # load it here, so that a bad adapter fails only its own request
             self.runner.adapters.load(request.adapter)
         if images := images_in(request.prompt):
@@ -104,6 +104,7 @@ class BatchingEngine:
             is_packed=self.runner.can_pack(request),
             uses_prefix_cache=request.prompt_log_probs is None,
             priority=priority,
+            owner=owner,
             images=images,
             splits_images=self.runner.splits_images,
         )

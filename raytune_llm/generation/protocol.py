@@ -155,8 +155,11 @@ class Engine(Protocol):
     def waiting(self) -> int:
         """The number of requests that are not yet in the running batch."""
 
-    def add(self, key: int, request: Request, priority: int) -> None:
-        """Among waiting requests, the lowest `priority` should start first."""
+    def add(self, key: int, request: Request, priority: int, owner: int = 0) -> None:
+        """Among waiting requests, the lowest `priority` should start first.
+
+        Each `owner` should get an equal share of the engine. A later one has a higher number.
+        """
 
     def remove(self, key: int) -> None: ...
 

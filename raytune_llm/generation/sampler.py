@@ -81,7 +81,7 @@ class LocalSampler:
         added = tokenizer.get_added_tokens_decoder()
         self._special = frozenset(id for id, token in added.items() if token.special)
         self._thread = ThreadPoolExecutor(1, "sampler")
-        self._keys = count()
+        self._keys, self._owners = count(), count(1)
         self._calls = 0
         self._running: dict[int, _Running] = {}
         self._is_stepping = False
@@ -149,8 +149,13 @@ class LocalSampler:
         requests: Sequence[Request],
         version: int = INITIAL_VERSION,
         pause: Callable[[], float] = lambda: 0.0,
+        is_client: bool = True,
     ) -> AsyncGenerator[dict[int, Sample], None]:
-        """Like `stream`, but yields joined deltas every `pause()` seconds, or when one ends."""
+        """Like `stream`, but yields joined deltas every `pause()` seconds, or when one ends.
+
+        A client's call gets a fair share of the engine, for which others' sequences are preempted.
+        All other calls have one owner: to preempt part of a rollout would only slow the whole.
+        """
         deltas: asyncio.Queue[tuple[int, Sample]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -158,7 +163,8 @@ class LocalSampler:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
-        cancel, unfinished = self._submit(requests, version, deliver), len(requests)
+        owner = next(self._owners) if is_client else 0
+        cancel, unfinished = self._submit(requests, version, deliver, owner), len(requests)
         buffered: list[tuple[int, Sample]] = []
         due = 0.0
         try:
@@ -175,11 +181,11 @@ class LocalSampler:
             cancel()
 
     def _submit(
-        self, requests: Sequence[Request], version: int, deliver: Deliver
+        self, requests: Sequence[Request], version: int, deliver: Deliver, owner: int = 0
     ) -> Callable[[], None]:
         """Queues the requests, and returns a function that aborts them."""
         by_key = {next(self._keys): request for request in requests}
-        self._thread.submit(self._add, by_key, version, deliver)
+        self._thread.submit(self._add, by_key, version, deliver, owner)
 
         def cancel() -> None:
             with suppress(RuntimeError):  # the interpreter is closing
@@ -187,7 +193,7 @@ class LocalSampler:
 
         return cancel
 
-    def _add(self, by_key: dict[int, Request], version: int, deliver: Deliver) -> None:
+    def _add(self, by_key: dict[int, Request], version: int, deliver: Deliver, owner: int) -> None:
         # Priority is the call's number plus the request's index. So a later call overtakes the
         # tail of a large one, instead of waiting for all of it.
         self._calls += 1
@@ -196,7 +202,7 @@ class LocalSampler:
                 self._ensure_version(version)
                 self._wake()
                 request = _fit_to_limits(given, self.engine.limit, self.engine.vocab_size)
-                self.engine.add(key, request, self._calls + index)
+                self.engine.add(key, request, self._calls + index, owner)
             except Exception as error:  # fails only this request
                 deliver((index, Sample.failed(error)))
             else:

@@ -4,13 +4,15 @@ Sequences start in order of priority. A prompt is prefilled in chunks, within a 
 shares with the decoding sequences. If the KV cache runs out, the newest sequence is preempted: it
 frees its slots, waits, and is later recomputed from its tokens.
 
+Where sequences have several owners, `fair_queue.py` says whose starts next, and whose is preempted
+to make room for it. A long prefill then also leaves part of the budget to a much shorter one.
+
 In a model with recurrent layers a sequence also holds a slot of the state pool. A snapshot of its
 state is kept where another sequence is likely to start: before its prompt's last token, where its
 prompt leaves a cached one, and at its end.
 """
 
-from bisect import insort
-from collections import deque
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from raytune_llm.data.images.tokens import PlacedImage
+from raytune_llm.generation.fair_queue import FairQueue
 from raytune_llm.generation.slot_manager import NO_SLOTS, SlotManager, Slots
 from raytune_llm.generation.state_manager import StateManager, StateUpdate
 
@@ -32,9 +35,11 @@ class Sequence:
     is_packed: bool = True  # else it uses the model's own cache: no sharing, no chunked prefill
     uses_prefix_cache: bool = True
     priority: int = 0  # the lowest starts first
+    owner: int = 0  # owners get equal shares; a later one has a higher number
     slots: Slots = field(default_factory=NO_SLOTS.copy)
     computed: int = 0  # tokens whose keys and values are in the cache
     cached_tokens: int = 0  # of those, how many came from the prefix cache
+    shared_tokens: int = 0  # of those, how many a running sequence held already
     state: int | None = None  # its own slot in the state pool
     source: int | None = None  # the slot with its state after `computed` tokens
     snapshot_lengths: tuple[int, ...] = ()  # where its prefill keeps a snapshot, ascending
@@ -77,14 +82,14 @@ class Scheduler:
     ) -> None:
         self.slot_manager = SlotManager(capacity)
         self.state_manager = states
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = FairQueue(capacity, max_running)
         self.running: list[Sequence] = []
         self._max_running = max_running
         self._token_budget = token_budget
         self._resumes_prefill = states is None or states.carries_states
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda each: each.priority)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -93,18 +98,21 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """The next step's chunks. They count as computed; if the step fails, call `invalidate`."""
         chunks: list[Chunk] = []
-        budget = self._token_budget
+        budget, longest = self._token_budget, math.inf  # of the prompts that may start
         if self.state_manager:
             self.state_manager.start_step()
-        while len(chunks) < len(self.running) or (budget > 0 and self._admit()):
+        if is_contended := self.waiting.is_contended(self.running):
+            self._make_room()
+        while len(chunks) < len(self.running) or (budget > 0 and self._admit(longest)):
             sequence = self.running[len(chunks)]
             if self._allocate(sequence):
-                chunks.append(self._next_chunk(sequence, max(budget, 1)))
+                spared = self._spared_budget(len(chunks), budget) if is_contended else 0
+                chunks.append(self._next_chunk(sequence, max(budget - spared, 1)))
                 budget -= chunks[-1].stop - chunks[-1].start
-            else:  # preempt the newest
-                self.waiting.appendleft(self.running.pop())
-                self.waiting[0].priority = -1
-                self._free(self.waiting[0])
+                if spared and not chunks[-1].is_last:
+                    longest = min(longest, (len(sequence.tokens) - chunks[-1].start) / 2)
+            else:
+                self._preempt(self.running[-1])
                 budget = min(budget, 0)  # admit nothing in a step that preempts
         return chunks
 
@@ -119,20 +127,71 @@ class Scheduler:
         if self.state_manager:
             self.state_manager.reset_prefix_cache()
 
-    def _admit(self) -> bool:
-        if not self.waiting or len(self.running) >= self._max_running:
+    def _make_room(self) -> None:
+        """Preempts the largest shares, until the rest can grow and the next in turn can start."""
+        while self._spare_slots() < 0 and (victim := self.waiting.victim(self.running)):
+            self._preempt(victim)
+        if claimant := next(self.waiting.candidates(self.running), None):
+            while victim := self.waiting.victim(self.running, claimant):
+                if self._has_room(claimant):
+                    break
+                self._preempt(victim)
+
+    def _spare_slots(self) -> int:
+        """What is left of the KV cache once each running sequence has a slot for its new token."""
+        missing = sum(len(each.tokens) - len(each.slots) for each in self.running)
+        return self.slot_manager.available - missing
+
+    def _has_room(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self._max_running:
             return False
-        sequence = self.waiting[0]
-        if sequence.is_packed and sequence.uses_prefix_cache:
-            # Without the last token, which must run to give logits.
-            sequence.slots = self.slot_manager.match_prefix(sequence.scope, sequence.tokens[:-1])
+        cached = NO_SLOTS if self.state_manager else self._match_prefix(sequence)
+        has_room = len(sequence.tokens) - len(cached) <= self._spare_slots()
+        self.slot_manager.free(cached)
+        return has_room
+
+    def _spared_budget(self, place: int, budget: int) -> int:
+        """What a running prefill leaves to another owner's that is at most half as long."""
+        sequence = self.running[place]
+        if (left := len(sequence.tokens) - sequence.computed) == 1:
+            return 0
+        later = self.running[place + 1 :]
+        if len(self.running) < self._max_running:
+            later += self.waiting.heads
+        others = (
+            len(each.tokens) - each.computed for each in later if each.owner != sequence.owner
+        )
+        return min(sum(each for each in others if 2 * each <= left), max(budget, 0) // 2)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.waiting.add_preempted(sequence)
+        self._free(sequence)
+
+    def _match_prefix(self, sequence: Sequence) -> Slots:
+        if not (sequence.is_packed and sequence.uses_prefix_cache):
+            return NO_SLOTS
+        # Without the last token, which must run to give logits.
+        return self.slot_manager.match_prefix(sequence.scope, sequence.tokens[:-1])
+
+    def _admit(self, longest: float) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
+        candidates = self.waiting.candidates(self.running, longest)
+        return any(map(self._start, candidates))
+
+    def _start(self, sequence: Sequence) -> bool:
+        available = self.slot_manager.available
+        sequence.slots = self._match_prefix(sequence)
         has_state = self._start_state(sequence)
         cached = len(sequence.slots)
         if not (has_state and self._allocate(sequence)):
             self._free(sequence)
             return False
         sequence.computed = sequence.cached_tokens = cached
-        self.running.append(self.waiting.popleft())
+        sequence.shared_tokens = len(sequence.tokens) - (available - self.slot_manager.available)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return True
 
     def _start_state(self, sequence: Sequence) -> bool:

@@ -77,7 +77,7 @@ class VllmEngine:
     def check_health(self) -> None:
         self._vllm.check_health()
 
-    def add(self, key: int, request: Request, priority: int) -> None:
+    def add(self, key: int, request: Request, priority: int, owner: int = 0) -> None:
         from vllm.exceptions import VLLMValidationError
         from vllm.inputs import tokens_input
 

@@ -103,6 +103,7 @@ class Policy(_Replica):
     async def __init__(self, spec: ReplicaSpec, store: Any = None) -> None:  # type: ignore[misc]
         await super().__init__(spec)
         self._model.fetch = partial(_fetch_weights, store) if store else None
+        self._serves_clients = store is None  # and not a run's rollouts
         # On a CPU, sending messages competes with the model for cores.
         self._seconds_per_message = 0.002 if spec.resources.num_gpus else 0.05
         self._metrics = SamplerMetrics(self._model)
@@ -117,7 +118,8 @@ class Policy(_Replica):
         self, requests: Sequence[Request], version: int = INITIAL_VERSION
     ) -> AsyncIterator[dict[int, Sample]]:
         count = self._metrics.start_call()
-        async with aclosing(self._model.stream_async(requests, version, self._pause)) as stream:
+        stream = self._model.stream_async(requests, version, self._pause, self._serves_clients)
+        async with aclosing(stream):
             async for deltas in stream:
                 count(deltas)
                 yield deltas

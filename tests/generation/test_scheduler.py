@@ -1,6 +1,7 @@
 """The scheduler, with caches in which each slot holds the whole prefix that made it."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -31,9 +32,10 @@ def update_states(pool, chunks, carries_states):
             assert pool[source] == (sequence.scope, sequence.tokens[:start])
 
 
+@pytest.mark.parametrize("clients", [False, True])
 @pytest.mark.parametrize("kind", ["attention", "hybrid", "mamba"])
 @pytest.mark.parametrize("seed", range(30))
-def test_every_sequence_sees_its_own_prefix_and_ends_whatever_comes_and_goes(seed, kind):
+def test_every_sequence_sees_its_own_prefix_and_ends_whatever_comes_and_goes(seed, kind, clients):
     rng = random.Random(seed)
     capacity, most, budget = rng.randint(70, 300), rng.randint(1, 9), rng.randint(1, 60)
     states = None if kind == "attention" else StateManager(rng.randint(2, 20), kind == "hybrid")
@@ -43,7 +45,8 @@ def test_every_sequence_sees_its_own_prefix_and_ends_whatever_comes_and_goes(see
     for turn in range(10_000):
         if turn < 150 and rng.random() < 0.3:
             tokens = rng.choice(stems)[: rng.randint(1, 50)]
-            scheduler.add(sequence := Sequence(turn, tokens, rng.choice("ab")))
+            owner = turn // 20 + rng.randrange(2) if clients else 0
+            scheduler.add(sequence := Sequence(turn, tokens, rng.choice("ab"), owner=owner))
             ends[sequence] = len(tokens) + rng.randint(1, 20)
         if ends and rng.random() < 0.03:
             scheduler.remove(gone := rng.choice(list(ends)))
@@ -112,3 +115,68 @@ def test_every_turn_of_a_hybrids_rollout_resumes_the_last_one():
     for length in (32, 45, 58):
         sequences = complete(scheduler, [each.tokens + [9] * 10 for each in sequences])
         assert [each.cached_tokens for each in sequences] == [length] * 16
+
+
+def ask(scheduler, owner, count, length):
+    """One client's request, whose prompts share no prefix."""
+    keys = range(1000 * owner, 1000 * owner + count)
+    sequences = [Sequence(key, [key] * length, "", priority=key, owner=owner) for key in keys]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def step(scheduler):
+    """How many tokens each owner sampled."""
+    ready = [chunk.sequence for chunk in scheduler.schedule() if chunk.is_last]
+    for sequence in ready:
+        sequence.tokens.append(0)
+    return Counter(sequence.owner for sequence in ready)
+
+
+def test_a_lone_request_has_the_whole_batch_and_others_get_their_share_at_once():
+    scheduler = Scheduler(99_999, 12, 999)
+    ask(scheduler, 1, 128, 5)
+    assert step(scheduler) == {1: 12}
+    (short,) = ask(scheduler, 2, 1, 5)
+    assert step(scheduler) == {1: 11, 2: 1}
+    scheduler.remove(short)
+    assert step(scheduler) == {1: 12}
+    ask(scheduler, 3, 128, 5), ask(scheduler, 4, 128, 5)
+    shares = [step(scheduler) for _ in range(20)]
+    assert shares[1].keys() == {1, 3, 4} and shares[8:] == [{1: 4, 3: 4, 4: 4}] * 12
+    running = list(scheduler.running)
+    step(scheduler)
+    assert scheduler.running == running  # equal shares are left in peace
+
+
+def test_a_request_that_fills_the_kv_cache_makes_way_and_is_the_one_preempted():
+    scheduler = Scheduler(1010, 64, 9999)
+    ask(scheduler, 1, 30, 100)
+    assert step(scheduler) == {1: 10}
+    (short,) = ask(scheduler, 2, 1, 20)
+    shares = [step(scheduler) for _ in range(100)]
+    assert [each[2] for each in shares] == [1] * 100 and short.cached_tokens == 0
+    assert shares[-1][1] == (1010 - 119) // 200
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_prefill():
+    scheduler = Scheduler(99_999, 8, 100)
+    (long,) = ask(scheduler, 1, 1, 5000)
+    step(scheduler)
+    ask(scheduler, 2, 1, 4000), ask(scheduler, 3, 1, 30)
+    assert step(scheduler) == {3: 1} and long.computed == 100 + 70
+
+
+def test_a_prompt_without_room_is_overtaken_only_while_older_requests_run():
+    scheduler = Scheduler(1000, 8, 9999)
+    (first,) = ask(scheduler, 1, 1, 600)
+    step(scheduler)
+    ask(scheduler, 2, 1, 990)
+    (third,) = ask(scheduler, 3, 1, 20)
+    assert step(scheduler) == {1: 1, 3: 1}
+    scheduler.remove(first)
+    ask(scheduler, 4, 1, 5)
+    assert step(scheduler) == {3: 1}
+    scheduler.remove(third)
+    assert step(scheduler) == {2: 1, 4: 1}
