@@ -7,6 +7,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 import uvicorn
+
+pytest.importorskip("openenv")
+
 from fastmcp import FastMCP
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment

@@ -13,6 +13,7 @@ import transformers
 
 from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
+from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.classes import loader_of
 from raytune_llm.models.decoder import Decoder
 from raytune_llm.models.find import find_reward_model
@@ -25,7 +26,7 @@ from raytune_llm.worker import train_locally
 from tests.support import tiny
 from tests.support.image_runs import in_parts, own_loss, plain_model, write_image_rows
 from tests.support.models import CPU, Watched
-from tests.support.online import own_code, read_completions
+from tests.support.online import Scripted, own_code, read_completions, with_services
 from tests.support.runs import assert_same, curve, stop_after, weights_of
 from tests.support.vision import VISION_FAMILIES, image_of, own_inputs, save_vision_family
 
@@ -309,6 +310,10 @@ class Camera:
     def reset(self, **row):
         from PIL import Image
         return [{"type": "image", "image": Image.new("RGB", (64, 64))}]
+
+def look() -> list:
+    "Looks."
+    return [*Camera().reset(), {"type": "text", "text": "Here."}]
 """
 
 
@@ -357,6 +362,24 @@ def test_an_environment_may_add_an_image_to_the_prompt(run, tmp_path):
     (logged,) = read_completions(folder)
     assert sorted(logged["count"]) == [1, 1, 2, 2, 2, 2, 2, 2]
     assert max(curve(folder, "sampler_gap")) < 1e-4
+
+
+def test_a_tool_may_return_an_image(run, vision, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(vision("qwen3_vl"))
+    call = tokenizer.encode('<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>')
+
+    class Calling(Scripted):
+        def sample(self, requests, version):
+            ids = [*call, requests[0].stop_ids[0]]
+            return [Sample(ids, [-5.0] * len(ids), finish="stop")]
+
+    code = own_code(tmp_path, SEEING)
+    keys = {"reward_funcs": f"{code}:count", "tools": f"{code}:look", "max_turns": 2}
+    keys |= {"max_completion_length": 128, "log_completions": True}
+    folder = run("grpo", adjust=with_services(policy=Calling()), **keys)
+    (logged,) = read_completions(folder)
+    assert sorted(logged["count"]) == [1, 1, 2, 2, 2, 2, 2, 2]
+    assert curve(folder, "tools/failure_frequency") == [0]
 
 
 def first_turn_stops(context):
