@@ -20,6 +20,7 @@ from raytune_llm.config.option import (
 from raytune_llm.config.parse import as_list, parse, with_choices
 from raytune_llm.config.paths import new_run_folder, output_path, user_folder, user_path
 from raytune_llm.config.peers import translate
+from raytune_llm.config.sampling import FILLS_CONTEXT
 from raytune_llm.config.serve import InferConfig, ServeConfig, check_infer, check_serving
 from raytune_llm.config.stages import (
     STAGES,
@@ -47,7 +48,7 @@ def load_train_config(*layers: Mapping[str, Any]) -> TrainConfig:
 
 
 def load_serve_config(*layers: Mapping[str, Any]) -> ServeConfig:
-    config: ServeConfig = _parsed(ServeConfig, layers)
+    config: ServeConfig = _parsed(ServeConfig, ({"max_new_tokens": FILLS_CONTEXT}, *layers))
     check_serving(config)
     return config
 

@@ -98,11 +98,19 @@ class OffloadSettings:
         return SleepLevel.CACHE if self.sleep_level is None else by_number[self.sleep_level]
 
 
+FILLS_CONTEXT = 2**31 - 1  # `max_new_tokens` in `serve` and `chat`, unless it is set
+
+
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
     """Defaults for a request. What is unset here comes from the model's generation config."""
 
-    max_new_tokens: int = option(1024, help="Maximum tokens in a completion.", ge=1)
+    max_new_tokens: int = option(
+        1024,
+        help="Maximum tokens in a completion. If it is not set, `serve` and `chat` go on to the "
+        "end of the context.",
+        ge=1,
+    )
     do_sample: bool | None = option(None, help="Whether to sample. If false, decode greedily.")
     temperature: float | None = option(
         None, help="Sampling temperature, which divides the logits; 0 is greedy.", ge=0

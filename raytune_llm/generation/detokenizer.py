@@ -30,15 +30,15 @@ class Detokenizer:
             return replace(new, ids=[], log_probs=[], top_log_probs=[], finish="length")
         for count, id in enumerate(new.ids, 1):
             self._tokens_left -= 1
-            if id in self._request.stop_ids:
+            if is_stop := id in self._request.stop_ids:
                 new.finish = "stop"
-            elif id not in self._skipped:
+            if id not in self._skipped and (self._request.keeps_stop or not is_stop):
                 self._window.append(id)
             if self._tokens_left <= 0:
                 new.finish = new.finish or "length"
             self._pending += (text := self._decode(is_last=bool(new.finish)))
             new.text_lengths.append(len(text))
-            self._emit(new)
+            self._emit(new, len(text))
             if new.finish:
                 del new.ids[count:], new.log_probs[count:], new.top_log_probs[count:]
                 break
@@ -55,11 +55,11 @@ class Detokenizer:
         self._decoded = len(self._window)
         return text[len(known) :]
 
-    def _emit(self, delta: Sample) -> None:
+    def _emit(self, delta: Sample, added: int) -> None:
         """Moves pending text into the delta, up to a stop string or the possible start of one."""
         pending, stops = self._pending, self._request.stop
-        if found := [pending.index(stop) for stop in stops if stop in pending]:
-            safe, delta.finish = min(found), "stop"
+        if (end := self._end_at_stop(added)) is not None:
+            safe, delta.finish = end, "stop"
         elif delta.finish:
             safe = len(pending)
         else:
@@ -67,6 +67,15 @@ class Detokenizer:
             safe = next(starts, len(pending))
         delta.text += pending[:safe]
         self._pending = pending[safe:]
+
+    def _end_at_stop(self, added: int) -> int | None:
+        """Where the pending text ends, if its last `added` characters complete a stop string."""
+        request, old = self._request, len(self._pending) - added
+        if request.max_new_tokens - self._tokens_left <= request.min_tokens:
+            return None
+        found = [(self._pending.find(s, max(old - len(s) + 1, 0)), len(s)) for s in request.stop]
+        ends = [at + length * request.keeps_stop for at, length in found if at >= 0]
+        return min(ends, default=None)
 
 
 def text_lengths_of(ids: list[int], tokenizer: Tokenizer) -> list[int]:

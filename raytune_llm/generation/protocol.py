@@ -39,6 +39,9 @@ class Request:
     length_penalty: float = 1.0
     stop_ids: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
+    min_tokens: int = 0  # that come before any stop token or stop string counts
+    bad_words: tuple[tuple[int, ...], ...] = ()  # sequences that the completion must not have
+    keeps_stop: bool = False  # the text ends with the stop string, or the stop token's text
     adapter: ServedAdapter | None = None
 
     # Log-probs are always taken before penalties, top-k and top-p. If `tempered`, they are taken

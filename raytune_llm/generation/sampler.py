@@ -27,6 +27,7 @@ from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
 from raytune_llm.data.images.tokens import ImageToken
 from raytune_llm.errors import UserError, first_line
+from raytune_llm.generation.bans import bannable_ids
 from raytune_llm.generation.cache_sizes import Allowance
 from raytune_llm.generation.detokenizer import Detokenizer
 from raytune_llm.generation.engine import BatchingEngine
@@ -283,6 +284,7 @@ def _fit_to_limits(request: Request, limit: int, vocab_size: int) -> Request:
     """Validates the prompt, and lowers `max_new_tokens` to what the length limit leaves."""
     require_room(request.prompt, limit)
     ids = [id for id in (*request.prompt, *request.logit_bias) if not isinstance(id, ImageToken)]
+    ids += bannable_ids(request)
     if min(ids, default=0) < 0 or max(ids, default=0) >= vocab_size:
         raise UserError(f"Token ids go from 0 to {vocab_size - 1}.")
     return replace(request, max_new_tokens=min(request.max_new_tokens, limit - len(request.prompt)))

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raytune_llm.data.images.tokens import vocabulary_ids
+from raytune_llm.generation.bans import banned_ids
 from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 
 _BLOCK = 128
@@ -95,6 +96,7 @@ def _apply_penalties(logits: Tensor, state: SamplingState) -> bool:
         for id, count in Counter(state.tokens[len(request.prompt) :]).items():
             cost = request.presence_penalty + request.frequency_penalty * count
             changes[id] = changes.get(id, 0.0) - cost
+    changes |= dict.fromkeys(banned_ids(request, state.tokens), -math.inf)
     if changes:
         logits[list(changes)] += logits.new_tensor(list(changes.values()))
     return bool(changes) or penalty != 1

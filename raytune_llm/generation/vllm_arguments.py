@@ -45,7 +45,7 @@ def check_for_vllm(source: ModelSource, tuning: TuningSettings | None, min_lengt
             f"vLLM keeps {source.base} as {source.dequantized_format}, and so cannot take "
             "trained weights. Start from the copy that `raytune-llm export` writes."
         )
-    if min_length > (unscaled := _unscaled_length(source) or min_length):
+    if min_length > (unscaled := unscaled_length(source) or min_length):
         raise UserError(
             f"This model's RoPE changes for sequences of over {unscaled} tokens, and vLLM does not "
             f"follow that. A prompt with its completion may have {min_length}. Shorten them, or "
@@ -71,7 +71,7 @@ def engine_arguments(
         "dtype": str(hardware.dtype).removeprefix("torch."),
         "skip_tokenizer_init": True,
         "generation_config": "vllm",  # each request has all of its settings
-        "max_model_len": min_length or _unscaled_length(source) or _WHAT_FITS,
+        "max_model_len": min_length or unscaled_length(source) or _WHAT_FITS,
         "max_num_seqs": sequences,
         "max_num_batched_tokens": max(settings.chunk(hardware.is_gpu), sequences),
         "max_logprobs": 128,
@@ -94,7 +94,7 @@ def engine_arguments(
     return arguments | given
 
 
-def _unscaled_length(source: ModelSource) -> int | None:
+def unscaled_length(source: ModelSource) -> int | None:
     """The length above which the model's RoPE changes, if it does.
 
     transformers goes by each sequence's length. vLLM gives every sequence LongRoPE's long factors

@@ -216,6 +216,9 @@ def _sampling_parameters(request: Request, divisor: float) -> Any:
         frequency_penalty=request.frequency_penalty / divisor,
         logit_bias={id: bias / divisor for id, bias in request.logit_bias.items()} or None,
         max_tokens=max(request.max_new_tokens, 1),
+        min_tokens=min(request.min_tokens, request.max_new_tokens),
+        # vLLM fills this in from `bad_words` only if it has a tokenizer.
+        _bad_words_token_ids=list(map(list, request.bad_words)) or None,
         stop_token_ids=list(request.stop_ids),
         ignore_eos=True,  # `stop_ids` decide
         logprobs=request.top_log_probs,

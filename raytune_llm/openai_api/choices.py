@@ -42,14 +42,16 @@ def _tokens_of(delta: Sample) -> list[_Token]:
 class _VisibleTokens:
     """Holds a token's log-prob back until its text is emitted.
 
-    A stop token and the tokens of a stop string have no text, so they are never reported.
+    A stop token and the tokens of a stop string are reported only if the text keeps them.
     """
 
     pending: list[_Token] = field(default_factory=list)
     characters: int = 0  # emitted as text, and not yet matched to a token
 
     def take(self, delta: Sample, request: Request) -> list[_Token]:
-        self.pending += [token for token in _tokens_of(delta) if token.id not in request.stop_ids]
+        self.pending += [
+            t for t in _tokens_of(delta) if t.text_length or t.id not in request.stop_ids
+        ]
         self.characters += len(delta.text)
         count = end = 0
         for number, token in enumerate(self.pending, 1):

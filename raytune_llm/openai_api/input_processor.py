@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import transformers
 
 from raytune_llm.config.data import fault_in_kwargs
+from raytune_llm.config.sampling import FILLS_CONTEXT, GenerationSettings
 from raytune_llm.config.serve import GeneratorConfig
 from raytune_llm.data.chat.capabilities import fit_to_template
 from raytune_llm.data.chat.escaping import unescape
@@ -25,11 +26,14 @@ from raytune_llm.data.rows.images import listed_images, load_image, place_images
 from raytune_llm.data.rows.shapes import Conversation
 from raytune_llm.data.rows.turns import TurnReader, check_order
 from raytune_llm.errors import BadRow, UserError
+from raytune_llm.generation.bans import bad_word_ids
 from raytune_llm.generation.protocol import Request, ServedAdapter
 from raytune_llm.generation.sampler import require_room
+from raytune_llm.generation.vllm_arguments import unscaled_length
 from raytune_llm.models.source import ModelSource
+from raytune_llm.openai_api import prompts
 from raytune_llm.openai_api.images import image_refusal
-from raytune_llm.openai_api.schema import ChatRequest, NamedTool, Sampling
+from raytune_llm.openai_api.schema import ChatRequest, NamedTool, Rendering, Sampling
 from raytune_llm.rewards.scorer import Chat, Scorable
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -52,6 +56,7 @@ class InputProcessor:
     defaults: Request
     do_sample: bool  # the default, where a request does not say
     image_refusal: str | None = None  # why it cannot see images
+    steady_length: int | None = None  # past which its RoPE changes, and it is sampled unbatched
 
     @classmethod
     def build(cls, name: str, source: ModelSource, config: GeneratorConfig) -> "InputProcessor":
@@ -80,7 +85,9 @@ class InputProcessor:
         by_default = bool(model_config.do_sample) and given.num_beams == 1
         do_sample = _should_sample(given, by_default)
         refusal = image_refusal(source, config.sampler)
-        return cls(name, template, source.positions, defaults, do_sample, refusal)
+        return cls(
+            name, template, source.positions, defaults, do_sample, refusal, unscaled_length(source)
+        )
 
     def with_adapter(self, adapter: ServedAdapter) -> "InputProcessor":
         return replace(self, defaults=replace(self.defaults, adapter=adapter))
@@ -96,46 +103,83 @@ class InputProcessor:
 
     def requests(self, prompt: list[int], body: Sampling, **overrides: Any) -> list[Request]:
         """One request for each of the `n` completions."""
+        limit = body.max_new_tokens or overrides.get("max_new_tokens", self.defaults.max_new_tokens)
+        if body.min_tokens > limit:
+            raise UserError(f"`min_tokens` must not be above `max_tokens`, which is {limit}.")
+        room = body.min_tokens if limit == FILLS_CONTEXT else limit
+        prompt = prompts.truncated(prompt, body, self.positions, room)
         require_room(prompt, self.positions)
         fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_SAMPLING_KEYS}
-        fields |= {"max_new_tokens", "num_beams"}
+        fields |= {"max_new_tokens", "num_beams", "min_tokens"}
         given = overrides | body.model_dump(include=fields, exclude_none=True)
-        stop = tuple(filter(None, body.stop))
-        request = replace(self.defaults, prompt=prompt, stop=stop, **given)
-        # The text leaves special tokens out, so as stop strings they would never be found.
-        named = [self._special_ids[each] for each in stop if each in self._special_ids]
-        unseen = [id for id in named if id not in request.kept_special_ids]
-        stop_ids = (*request.stop_ids, *body.stop_token_ids, *unseen)
-        request = replace(request, top_k=max(request.top_k, 0), stop_ids=stop_ids)
+        request = self._with_stops(replace(self.defaults, prompt=prompt, **given), body)
+        encode = partial(self.template.encode_plain, add_special_tokens=False)
+        bad_words = bad_word_ids(body.bad_words, encode)
+        request = replace(request, top_k=max(request.top_k, 0), bad_words=bad_words)
         if not _should_sample(body, self.do_sample or body.n > 1) or request.top_p == 0:
             request = replace(request, temperature=0.0, top_p=1.0)
         needs_logits = request.logit_bias or request.presence_penalty or request.frequency_penalty
         needs_logits = needs_logits or request.top_log_probs or request.prompt_log_probs is not None
+        needs_logits = needs_logits or request.min_tokens or request.bad_words
         if needs_logits or not request.is_greedy:  # beam search supports none of these
             request = replace(request, num_beams=1)
+        if request.max_new_tokens == FILLS_CONTEXT:
+            request = replace(request, max_new_tokens=self._open_limit(request))
         if body.seed is None:
             return [request] * body.n
         return [replace(request, seed=(body.seed + n) % 2**63) for n in range(body.n)]
+
+    def _with_stops(self, request: Request, body: Sampling) -> Request:
+        special, stop = self._special_ids, tuple(filter(None, body.stop))
+        kept = request.kept_special_ids if body.skip_special_tokens else frozenset(special.values())
+        # As a stop string, a special token that the text leaves out would never be found.
+        unseen = [special[each] for each in stop if each in special and special[each] not in kept]
+        own = () if body.ignore_eos else request.stop_ids
+        return replace(
+            request,
+            stop=stop,
+            stop_ids=(*own, *body.stop_token_ids, *unseen),
+            keeps_stop=body.include_stop_str_in_output,
+            kept_special_ids=kept,
+        )
+
+    def _open_limit(self, request: Request) -> int:
+        """The rest of the context, unless only a shorter completion could share a batch."""
+        usual = max(GenerationSettings.max_new_tokens, request.min_tokens)
+        if request.num_beams > 1:
+            return usual
+        room = (self.steady_length or 0) - len(request.prompt)
+        return room if room >= usual else (self.positions or FILLS_CONTEXT) - len(request.prompt)
 
     def chat(self, body: ChatRequest, messages: list[Message] | None = None) -> ProcessedInput:
         """`messages` are the body's, if the caller has read them already."""
         messages = messages or read_messages(body.messages, ImageAccess())
         if body.top_logprobs and not body.logprobs:
             raise UserError("`top_logprobs` needs `logprobs` to be true.")
-        if fault := fault_in_kwargs(body.chat_template_kwargs):
-            raise UserError(f"{fault}.")
-        kwargs = {k: value for k, value in body.chat_template_kwargs.items() if value is not None}
-        if unread := self.template.describe_unread(kwargs):
-            raise UserError(f"Cannot use these `chat_template_kwargs`: {unread}.")
         with _as_user_error():
-            check_order(messages)
-            tools = [] if body.tool_choice == "none" else read_tools(body.tools, "tools")
-            conversation = Conversation(messages, tools=tools, template_kwargs=kwargs)
+            conversation = self._conversation(body, messages)
             limit = body.max_completion_tokens or body.max_tokens or self.defaults.max_new_tokens
             overrides = {"max_new_tokens": limit, "top_log_probs": body.top_logprobs}
             read = self.process(conversation, body, body.tool_choice, **overrides)
         most_calls = None if body.parallel_tool_calls else 1
         return read._replace(reader=partial(read.reader, most_calls=most_calls))
+
+    def chat_prompt(self, body: ChatRequest, messages: list[Message]) -> list[int]:
+        """The ids that `chat` would prompt with, however many they are."""
+        with _as_user_error():
+            conversation, text = self._render(self._conversation(body, messages), body)
+            return self._encode(text, conversation, body)
+
+    def _conversation(self, body: ChatRequest, messages: list[Message]) -> Conversation:
+        if fault := fault_in_kwargs(body.chat_template_kwargs):
+            raise UserError(f"{fault}.")
+        kwargs = {k: value for k, value in body.chat_template_kwargs.items() if value is not None}
+        if unread := self.template.describe_unread(kwargs):
+            raise UserError(f"Cannot use these `chat_template_kwargs`: {unread}.")
+        kwargs = prompts.effort_kwargs(body.reasoning_effort, self.template) | kwargs
+        check_order(messages)
+        tools = [] if body.tool_choice == "none" else read_tools(body.tools, "tools")
+        return Conversation(messages, tools=tools, template_kwargs=kwargs)
 
     def process(
         self,
@@ -145,6 +189,27 @@ class InputProcessor:
         **overrides: Any,
     ) -> ProcessedInput:
         """Renders the prompt exactly as training does. Raises BadRow if it cannot."""
+        rendering = body if isinstance(body, Rendering) else Rendering()
+        if not rendering.starts_a_turn and tool_choice not in ("auto", "none"):
+            raise UserError("That `tool_choice` needs a prompt that starts a new turn.")
+        conversation, text = self._render(conversation, rendering)
+        tools = conversation.tools
+        prefix = self._forced_prefix(tool_choice, tools, text)
+        begun = conversation.prompt[-1]["content"] if rendering.continue_final_message else ""
+        kept_special_ids = self.format.special_ids(with_calls=bool(tools))
+        ids = self._encode(text + prefix, conversation, rendering)
+        continues_text = bool(prefix or begun)
+        requests = self.requests(
+            ids, body, continues_text=continues_text, kept_special_ids=kept_special_ids, **overrides
+        )
+        end = prompts.open_thought(self.format, begun) or text
+        reader = partial(
+            ReplyReader, self.format, tools, end, unescape(prefix), continues=bool(begun)
+        )
+        return ProcessedInput(requests, reader, conversation, prefix)
+
+    def _render(self, conversation: Conversation, fields: Rendering) -> tuple[Conversation, str]:
+        """The conversation as the template takes it, and its text."""
         _refuse_images(conversation.prompt, self.image_refusal)
         template = self.template.with_kwargs(conversation.template_kwargs)
         conversation = fit_to_template(replace(conversation, answers=[]), template, {})
@@ -152,15 +217,16 @@ class InputProcessor:
         for function in (tool.get("function") for tool in tools):
             if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
                 raise UserError("Each of `tools` must be a function with a name.")
-        text = template.render(prompt, tools, add_generation_prompt=True)
-        prefix = self._forced_prefix(tool_choice, tools, text)
-        kept_special_ids = self.format.special_ids(with_calls=bool(tools))
-        ids = self.template.encode(text + prefix, images=images_of(prompt))
-        requests = self.requests(
-            ids, body, continues_text=bool(prefix), kept_special_ids=kept_special_ids, **overrides
-        )
-        reader = partial(ReplyReader, self.format, tools, text, unescape(prefix))
-        return ProcessedInput(requests, reader, conversation, prefix)
+        if not fields.continue_final_message:
+            text = template.render(prompt, tools, add_generation_prompt=fields.starts_a_turn)
+            return conversation, text
+        if fields.add_generation_prompt:
+            raise UserError("Set only one of `continue_final_message` and `add_generation_prompt`.")
+        return conversation, prompts.render_unfinished(template, prompt, tools)
+
+    def _encode(self, text: str, conversation: Conversation, fields: Rendering) -> list[int]:
+        ids = self.template.encode(text, images=images_of(conversation.prompt))
+        return prompts.with_special_tokens(ids, self.template) if fields.add_special_tokens else ids
 
     def _forced_prefix(self, choice: Any, tools: list[Tool], prompt: str) -> str:
         """A tool call is forced by appending its opening tokens to the prompt."""

@@ -4,9 +4,11 @@ import asyncio
 import json
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -32,8 +34,8 @@ class ResponseWriter:
     model: str
     requests: list[Request]  # `n` for each prompt
     choices: list[Choice]
-    _completion_tokens: int = 0
-    _cached_tokens: int = 0
+    _completion_tokens: Counter[int] = field(default_factory=Counter)  # by choice
+    _cached_tokens: Counter[int] = field(default_factory=Counter)
 
     async def respond(self, backend: SamplingBackend) -> Response:
         if not self.body.stream:
@@ -45,33 +47,50 @@ class ResponseWriter:
         return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
     def _json_response(self, samples: list[Sample]) -> Response:
-        choices = self._write(dict(enumerate(samples)))
-        return JSONResponse(self._header() | {"choices": choices, "usage": self._usage()})
+        return JSONResponse(self._whole(self._write(dict(enumerate(samples)))))
 
     async def _events(self, backend: SamplingBackend) -> AsyncIterator[str]:
-        header, with_usage = self._header(), self.body.stream_options.include_usage
-        if with_usage:
-            header["usage"] = None
         async with aclosing(backend.stream(self.requests)) as stream:
             choices = await asyncio.to_thread(self._write, await anext(stream))
             yield ""
             try:
-                yield _sse(*(header | {"choices": [choice]} for choice in choices))
+                yield self._chunks(choices)
                 async for deltas in stream:
                     if choices := self._write(deltas):
-                        yield _sse(*(header | {"choices": [choice]} for choice in choices))
+                        yield self._chunks(choices)
             except Exception as error:
-                yield _sse(ApiError.from_exception(error).body)
+                yield self._failure(ApiError.from_exception(error))
                 return
-        if with_usage:
-            yield _sse(header | {"choices": [], "usage": self._usage()})
-        yield "data: [DONE]\n\n"
+        yield self._closing()
 
+    # The Responses API's writer replaces the next four.
+
+    def _whole(self, choices: list[Json]) -> Json:
+        return self._header | {"choices": choices, "usage": self._usage()}
+
+    def _chunks(self, choices: list[Json]) -> str:
+        options = self.body.stream_options
+        chunks = [self._header | {"choices": [choice]} for choice in choices]
+        for chunk, choice in zip(chunks, choices, strict=True):
+            if options.continuous_usage_stats:
+                chunk["usage"] = self._usage(choice["index"])
+            elif options.include_usage:
+                chunk["usage"] = None
+        return _sse(*chunks)
+
+    def _failure(self, error: ApiError) -> str:
+        return _sse(error.body)
+
+    def _closing(self) -> str:
+        usage = _sse(self._header | {"choices": [], "usage": self._usage()})
+        return usage * self.body.stream_options.include_usage + "data: [DONE]\n\n"
+
+    @cached_property
     def _header(self) -> Json:
         is_chat = isinstance(self.body, ChatRequest)
         kind = "chat.completion" + ".chunk" * self.body.stream if is_chat else "text_completion"
         header = {
-            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{self.body.request_id or uuid.uuid4().hex}",
             "object": kind,
             "created": int(time.time()),
             "model": self.model,
@@ -84,19 +103,24 @@ class ResponseWriter:
         raise_errors(list(deltas.values()))
         choices = []
         for index, delta in deltas.items():
-            self._completion_tokens += len(delta.ids)
-            self._cached_tokens += delta.cached_tokens * (index % self.body.n == 0)
+            self._completion_tokens[index] += len(delta.ids)
+            self._cached_tokens[index] += delta.cached_tokens
             if choice := self.choices[index].write(delta):
                 choices.append({"index": index} | choice)
         return choices
 
-    def _usage(self) -> Json:
-        prompt_tokens = sum(len(request.prompt) for request in self.requests[:: self.body.n])
+    def _usage(self, index: int | None = None) -> Json:
+        """Of one choice, or of all. A prompt counts once for its `n` choices."""
+        indices = range(len(self.requests)) if index is None else [index]
+        firsts = indices[:: self.body.n]
+        prompt_tokens = sum(len(self.requests[each].prompt) for each in firsts)
+        completion_tokens = sum(self._completion_tokens[each] for each in indices)
+        cached_tokens = sum(self._cached_tokens[each] for each in firsts)
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 

@@ -9,6 +9,7 @@ MAX_CHOICES = 128  # over all of a request's prompts
 MAX_TEXTS = 256
 MAX_LOG_PROBS = 2**20  # of a request's prompts, top log-probs included
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Object = dict[str, Any]
 _Text = Annotated[str, Field(min_length=1)]
 _Stop = Annotated[str, Field(max_length=256)]  # an empty one stops nothing
@@ -34,10 +35,26 @@ class _Body(BaseModel):
 
 class StreamOptions(_Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's
     include_obfuscation: Literal[False] = False
 
 
-class Sampling(_Body):
+class Hints(_Body):
+    """Fields that do not affect the completion."""
+
+    user: str | None = None
+    metadata: dict[str, str] = {}
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: _Object = {}
+    request_id: str | None = Field(None, max_length=256)  # vLLM's, like the next two
+    session_id: str | None = None
+    priority: Literal[0] = 0
+
+
+class Sampling(Hints):
     model: str | None = None
     max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
@@ -50,7 +67,6 @@ class Sampling(_Body):
     stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=64)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: str | None = None
 
     # These are not OpenAI's. vLLM and LLaMA-Factory have them.
     do_sample: bool | None = None
@@ -59,6 +75,13 @@ class Sampling(_Body):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     return_token_ids: bool = False
     stop_token_ids: list[int] = Field([], max_length=64)
+    min_tokens: int = Field(0, ge=0)
+    ignore_eos: bool = False
+    bad_words: list[Annotated[_Stop, Field(pattern=r"\S")]] = Field([], max_length=64)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=1)] | Literal[-1] | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     # lm-eval passes these on from a task's settings for transformers, beside its own `max_tokens`.
     max_new_tokens: int | None = Field(None, ge=1)
@@ -78,7 +101,20 @@ class _PlainText(_Body):
     type: Literal["text"]
 
 
-class ChatRequest(Sampling):
+class Rendering(_Body):
+    """vLLM's fields for how messages become a prompt."""
+
+    chat_template_kwargs: _Object = Field({}, max_length=64)
+    add_generation_prompt: bool | None = None  # unset: true, unless the last message is continued
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    @property
+    def starts_a_turn(self) -> bool:
+        return self.add_generation_prompt is not False and not self.continue_final_message
+
+
+class ChatRequest(Sampling, Rendering):
     messages: list[_Object] = Field(min_length=1, examples=[[{"role": "user", "content": "Hi"}]])
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -89,13 +125,9 @@ class ChatRequest(Sampling):
     response_format: _PlainText | None = None
     store: Literal[False] = False
     modalities: list[Literal["text"]] = ["text"]
-    chat_template_kwargs: _Object = Field({}, max_length=64)  # vLLM's
-
-    # Like `user`, these do not affect the completion.
-    metadata: dict[str, str] = {}
-    service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
+    reasoning_effort: Effort | None = None
+    verbosity: Literal["medium"] = "medium"
+    prediction: _Object | None = None  # which could only make the same completion faster
 
 
 class CompletionRequest(Sampling):
@@ -107,6 +139,7 @@ class CompletionRequest(Sampling):
     logprobs: int | None = Field(None, ge=0, le=20)
     prompt_logprobs: int | None = Field(None, ge=0, le=128)
     best_of: Literal[1] = 1
+    add_special_tokens: bool = True
 
 
 def _not_a_turn(item: Any) -> Any:

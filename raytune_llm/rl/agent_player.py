@@ -24,6 +24,7 @@ from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.input_processor import InputProcessor, ProcessedInput
 from raytune_llm.openai_api.private import private_server
+from raytune_llm.openai_api.prompts import effort_kwargs
 from raytune_llm.openai_api.routes import CHAT, new_api, read_chat, unknown_model
 from raytune_llm.openai_api.schema import ChatRequest
 from raytune_llm.rewards.trajectory import CompletionDecoder, Prompt, Trajectory
@@ -44,6 +45,16 @@ _NEUTRAL: dict[str, object] = {
     "logit_bias": {},
     "do_sample": True,
     "seed": None,
+    "min_tokens": 0,
+    "ignore_eos": False,
+    "bad_words": [],
+}
+# With other values of these, a prompt could not be built from the ids of earlier calls.
+_WHOLE_PROMPT = {
+    "add_generation_prompt": True,
+    "continue_final_message": False,
+    "add_special_tokens": False,
+    "truncate_prompt_tokens": None,
 }
 
 
@@ -83,11 +94,16 @@ class AgentPlayer:
     async def _chat(self, body: ChatRequest, request: fastapi.Request) -> fastapi.Response:
         if body.model not in (None, MODEL):
             raise unknown_model(body.model or "", [MODEL])
+        for name, value in _WHOLE_PROMPT.items():
+            if getattr(body, name) not in (None, value):
+                raise ApiError(400, f"`{name}` cannot be used in training.", param=name)
         self._warn_of_ignored(body)
+        body.ignore_eos, body.min_tokens = False, 0
         calls: _Calls = request.scope[_CALLS]
         known = self.turns.template.variables
         of_row = {key: value for key, value in calls.row.template_kwargs.items() if key in known}
-        body.chat_template_kwargs = of_row | body.chat_template_kwargs
+        effort = effort_kwargs(body.reasoning_effort, self.turns.template)
+        body.chat_template_kwargs = of_row | effort | body.chat_template_kwargs
         read, writer = await read_chat(body, self._processor, _SETTINGS)
         writer.requests, samples = await calls.answer(read)
         return await writer.respond(_Finished(samples))
@@ -156,6 +172,7 @@ class _Calls:
             max_new_tokens=min(asked.max_new_tokens, room),
             stop_ids=asked.stop_ids,
             stop=asked.stop,
+            keeps_stop=asked.keeps_stop,
             top_log_probs=asked.top_log_probs,
             continues_text=asked.continues_text,
             kept_special_ids=asked.kept_special_ids,

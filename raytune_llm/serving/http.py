@@ -101,7 +101,11 @@ def _complete(body: schema.CompletionRequest, processor: InputProcessor) -> Resp
     top_n = max((each for each in requested if each is not None), default=None)
     template, writer = processor.template, ResponseWriter(body, processor.name, [], [])
     for prompt in body.prompt:
-        ids = template.encode(prompt, is_plain=True) if isinstance(prompt, str) else prompt
+        ids = (
+            template.encode_plain(prompt, body.add_special_tokens)
+            if isinstance(prompt, str)
+            else prompt
+        )
         if not all(0 <= id < 2**31 for id in ids):
             raise ApiError(400, "The prompt has an id that no token has.", param="prompt")
         requests = processor.requests(
@@ -112,7 +116,9 @@ def _complete(body: schema.CompletionRequest, processor: InputProcessor) -> Resp
             prompt_log_probs=top_n,
             continues_text=True,
         )
-        text = prompt if isinstance(prompt, str) else template.tokenizer.decode(ids, False)
+        kept = requests[0].prompt  # after `truncate_prompt_tokens`
+        is_given = isinstance(prompt, str) and len(kept) == len(ids)
+        text = str(prompt) if is_given else template.tokenizer.decode(kept, False)
         writer.requests += requests
         writer.choices += [TextChoice(body, each, template, text) for each in requests]
     tokens = sum(len(request.prompt) for request in writer.requests)

@@ -65,6 +65,14 @@ def test_the_routes_give_the_same_on_either_engine(vllm, model_folder, tmp_path)
     theirs = serve(model_folder, adapters={"one": one}, infer_backend="vllm", **EAGER)
     assert said(theirs, "base") == expected(tiny.make_model())
     assert said(theirs, "one") == expected(reloaded(tmp_path / "one"))
+    greedy = tiny.greedy(tiny.make_model(), PROMPT, 2)
+    bans = [{"min_tokens": 2, "stop_ids": (greedy[0],)}, {"bad_words": (tuple(greedy),)}]
+    requests = [Request(PROMPT, 3, temperature=0, **each) for each in bans]
+    own, other = (
+        [each.ids for each in api.backends["policy"].model.sample(requests)]
+        for api in (ours, theirs)
+    )
+    assert own == other and own[0][0] != greedy[0] and own[1][:2] != greedy
     body = {"prompt": "a lamp", "max_tokens": 3, "prompt_logprobs": 2, "logprobs": 2}
     first, second = (
         api.post("/v1/completions", json=body).json()["choices"][0] for api in (ours, theirs)

@@ -41,12 +41,18 @@ async def branching(row, endpoint):
 
     async def ask(messages, **fields):
         fields |= {"temperature": 0, "seed": 1, "presence_penalty": 2, "logprobs": True}
+        more = {"return_token_ids": True, "ignore_eos": True, "min_tokens": 300, "bad_words": ["e"]}
         reply = await client.chat.completions.create(
-            model=endpoint.model, messages=messages, extra_body={"return_token_ids": True}, **fields
+            model=endpoint.model, messages=messages, extra_body=more, **fields
         )
         seen.extend([reply.prompt_token_ids, each.token_ids] for each in reply.choices)
         return [*messages, reply.choices[0].message.model_dump()]
 
+    try:
+        cut = {"messages": row["messages"], "extra_body": {"truncate_prompt_tokens": 2}}
+        return await client.chat.completions.create(model=endpoint.model, **cut)
+    except openai.BadRequestError as error:
+        assert error.param == "truncate_prompt_tokens"
     first = await ask(row["messages"], max_tokens=400)
     await asyncio.gather(ask([*first, user("Sure?")], max_tokens=9), ask([*first, user("Why?")]))
     await ask([{"role": "system", "content": "Sum up."}, user("All")], n=2, max_tokens=5)

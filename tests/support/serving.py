@@ -4,6 +4,7 @@ import signal
 from contextlib import contextmanager, suppress
 
 import requests
+import torch
 from fastapi.testclient import TestClient
 
 from raytune_llm.config.load import load_serve_config
@@ -67,6 +68,17 @@ def expected(model, messages=ASK["messages"], count=12):
     """The text that transformers' greedy `generate` gives."""
     ids = tiny.greedy(model, prompt_of(messages), count, eos_token_id=[tiny.END, tiny.EOS])
     return TOKENIZER.decode(ids, skip_special_tokens=True)
+
+
+def scripted(monkeypatch, text):
+    """Makes the model write the text, in any request that has a temperature."""
+    ids = TOKENIZER(text).input_ids
+    monkeypatch.setattr(
+        "raytune_llm.generation.sampling._draw",
+        lambda _, states: torch.tensor(
+            [ids[len(s.tokens) - len(s.request.prompt)] for s in states]
+        ),
+    )
 
 
 def said(api, model, **fields):

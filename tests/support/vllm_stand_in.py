@@ -125,12 +125,19 @@ class Engine:
                 pairs = zip(logits.log_softmax(-1), ids[1:], strict=False)
                 scored = [None, *(_table(*at, params.prompt_logprobs) for at in pairs)]
             last = logits[-1] / self.temperature
-            ids.append(_sample(last, params, random))
+            ids.append(_sample(_allowed(last, params, ids[len(ids) - count :]), params, random))
             logprobs = [_table(last.log_softmax(-1), ids[-1], params.logprobs)]
             new = Names(token_ids=ids[-1:], logprobs=logprobs, finish_reason=None)
             yield Names(
                 request_id=request_id, outputs=[new], prompt_logprobs=scored, num_cached_tokens=0
             )
+
+
+def _allowed(logits, params, written):
+    words = params._bad_words_token_ids or []
+    banned = [word[-1] for word in words if written[len(written) - len(word) + 1 :] == word[:-1]]
+    banned += params.stop_token_ids * (len(written) < params.min_tokens)
+    return logits.index_fill(0, torch.tensor(banned, dtype=torch.long), -torch.inf)
 
 
 def _sample(logits, params, random):

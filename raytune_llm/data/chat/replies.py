@@ -60,10 +60,12 @@ class ReplyReader:
         start: str = "",
         most_calls: int | None = None,
         takes_any_name: bool = False,
+        continues: bool = False,
     ) -> None:
         """`prompt` may leave reasoning open. `start` follows it, and counts as the model's text.
 
-        A call of a tool that is not among `tools` stays text, unless it `takes_any_name`.
+        A call of a tool that is not among `tools` stays text, unless it `takes_any_name`. A
+        reply that `continues` a text of the prompt keeps its leading white space.
         """
         self._takes_any_name = takes_any_name
         self._format, self._most_calls = format, most_calls
@@ -74,6 +76,9 @@ class ReplyReader:
         self._may_trim_end = CALLS in template["fields"] or bool(format.end_space)
         self._unfed, self._fed, self._held = start, 0, 0
         self._reasoning, self._content = _Text(), _Text()
+        begun = self._reasoning if format.opened_by(prompt) else self._content
+        begun.has_begun = continues
+        self._is_prompts_thought = self._reasoning.has_begun
         self._calls_text: list[str] = []
         is_closed = prompt.endswith(tuple(format.thoughts.values()))
         self._has_thought = is_closed or bool(format.opened_by(prompt))
@@ -112,7 +117,9 @@ class ReplyReader:
                 self._content.add(text)
             elif event["type"] == "region_open":
                 self._has_thought |= not self._content.has_begun
-                self._reasoning.add("\n")  # which separates it from an earlier thought
+                if not self._is_prompts_thought:
+                    self._reasoning.add("\n")  # which separates it from an earlier thought
+                self._is_prompts_thought = False
                 if not self._content.has_begun:
                     self._content.space = []
             else:

@@ -177,6 +177,10 @@ class ChatTemplate:
         text, shown = untagged(text, images)
         return self._showing(self._escaper.encode(text, self._tokenize), shown)
 
+    def encode_plain(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Like `encode` with `is_plain`, where the tokenizer's own tokens may be unwanted."""
+        return self._tokenize(text, add_special_tokens)
+
     def encode_continuation(self, text: str, images: Sequence[Image] = ()) -> list[int]:
         """Tokenises text that follows a special token, without a tokenizer's leading space."""
         return self.encode(self.id_to_token(self.stop_ids[0]) + text, images=images)[1:]
