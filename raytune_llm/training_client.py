@@ -70,6 +70,7 @@ class TrainingClient:
         )
         self._rows = RowEncoder(self._job)
         self._progress = saves.Progress()
+        self._sampled_at: set[float] = set()  # the temperatures, but for greedy decoding
         self._saved: tuple[Location, bool] | None = None  # and whether only its weights were taken
         self._must_load = False  # the workers are new, and lack what was saved
         self._unreported: WorkersLost | None = None
@@ -147,6 +148,8 @@ class TrainingClient:
         with _finishing_first():
             samples = self._call("sample", requests) if prompts else []
             self._progress.samples += 1
+        if not request.is_greedy:
+            self._sampled_at.add(request.temperature)
         return [
             Group(ids, [_completion(sample, request) for sample in each])
             for ids, each in zip(prompts, samples, strict=True)
@@ -179,10 +182,10 @@ class TrainingClient:
             raise UserError("`forward_backward` needs at least one group.")
         if isinstance(chosen, CrossEntropy | StageLoss):
             temperature = None if isinstance(chosen, CrossEntropy) else 1.0
+        elif isinstance(chosen, UserLoss) and not has_log_probs(checked[0]):
+            temperature = temperature_of(groups, 0) or None
         else:
-            compares = not isinstance(chosen, UserLoss) or has_log_probs(checked[0])
-            default = self._config.rollout.temperature if compares else 0
-            temperature = temperature_of(groups, default) or None
+            temperature = temperature_of(groups, self._config.rollout.temperature, self._sampled_at)
         with _finishing_first():
             self._call("forward_backward", checked, chosen, temperature, self.step + 1)
 

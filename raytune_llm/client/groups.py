@@ -1,7 +1,7 @@
 """Checking a user's groups on the driver, so that a mistake reaches no worker and no gradient."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -102,14 +102,23 @@ class GroupChecker:
         return Completion(ids, weights.tolist())
 
 
-def temperature_of(groups: Any, default: float) -> float:
-    """That at which the completions were sampled, so that all their log-probs are comparable."""
+def temperature_of(groups: Any, default: float, sampled_at: Collection[float] = ()) -> float:
+    """That at which the completions were sampled, so that all their log-probs are comparable.
+
+    `sampled_at` are those of the client's samples so far, from which completions may be rebuilt.
+    """
     every = (each for group in _listed(groups) for each in group.completions)
     found = {each.temperature for each in every if isinstance(each, SampledCompletion)}
     if len(found) > 1:
         raise UserError(
             f"These completions were sampled at the temperatures {sorted(found)}. Give each "
             "temperature a call of its own."
+        )
+    if not found and sampled_at and default not in sampled_at:
+        raise UserError(
+            f"These completions do not say at which temperature they were sampled. The client's is "
+            f"{default:g}, and it has only sampled at {', '.join(f'{t:g}' for t in sampled_at)}. "
+            "Give `temperature` to the client, in place of `sample`."
         )
     return found.pop() if found else default
 

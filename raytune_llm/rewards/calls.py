@@ -63,6 +63,14 @@ class _WatchedText(str):
     """
 
     was_used_as_messages = False
+    was_measured = False  # `len` takes either form, and so cannot show which is meant
+
+    def __len__(self) -> int:
+        _WatchedText.was_measured = True
+        return super().__len__()
+
+    def __bool__(self) -> bool:
+        return self != ""
 
     def __getitem__(self, key: Any) -> str:
         _WatchedText.was_used_as_messages |= isinstance(key, str)
@@ -105,6 +113,7 @@ class RewardResult(NamedTuple):
     metrics: dict[str, float]  # from `log_metric`
     extras: dict[str, list[str]]  # from `log_extra`
     needs_environments: bool = False  # so it has no values, and must run inside the episodes
+    measures_text: bool = False  # it took the `len` of a prompt or a completion
 
 
 @dataclass(frozen=True)
@@ -131,7 +140,7 @@ class RewardCall:
 
     def _run_either_way(self, function: Callable[..., Any]) -> RewardResult:
         """With texts, or else with messages."""
-        _WatchedText.was_used_as_messages = False
+        _WatchedText.was_used_as_messages = _WatchedText.was_measured = False
         try:
             result = self._run(function, self.takes_messages)
         except Exception as error:
@@ -141,7 +150,7 @@ class RewardCall:
                 raise
         if _WatchedText.was_used_as_messages:
             return self._run(function, takes_messages=True)
-        return result
+        return result._replace(measures_text=_WatchedText.was_measured)
 
     def _run(self, function: Callable[..., Any], takes_messages: bool) -> RewardResult:
         metrics: dict[str, float] = {}

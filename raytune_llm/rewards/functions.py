@@ -37,6 +37,7 @@ class RewardFunctions:
     group_size: int
     has_environments: bool = False
     live: set[str] = field(default_factory=set)  # they read `environments`, so episodes call them
+    measuring: set[str] = field(default_factory=set)  # they take the `len` of a text
     _take_messages: set[str] = field(default_factory=set)  # found to expect messages, not texts
 
     def dry_run(self) -> None:
@@ -115,6 +116,8 @@ class RewardFunctions:
                 f"The reward {name} reads `environments` only for some completions. Name "
                 "`environments` among its parameters."
             )
+        if result.measures_text:
+            self.measuring.add(name)
         if result.takes_messages:
             self._take_messages.add(name)
         for trajectory, value in zip(trajectories, result.values, strict=True):

@@ -3,12 +3,14 @@
 They start the reward functions and route rows to teachers with the same code that the run uses.
 """
 
+import logging
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Any
 
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.online_stages import GkdConfig, OnlineConfig
+from raytune_llm.config.rewards import BUILT_IN_REWARDS, RewardSettings
 from raytune_llm.config.teacher import TeacherSettings
 from raytune_llm.data.chat.probe import QUESTION
 from raytune_llm.data.chat.reply_format import find_reply_format
@@ -20,6 +22,8 @@ from raytune_llm.rewards.pool import FunctionPool, FunctionRunner
 from raytune_llm.training.job import Job
 from raytune_llm.training.plan import Plan
 
+log = logging.getLogger(__name__)
+
 
 def preflight(job: Job, plan: Plan) -> None:
     config = job.config
@@ -28,7 +32,9 @@ def preflight(job: Job, plan: Plan) -> None:
     if "functions" in config.roles:
         with closing(load_functions(job)) as pool:
             pool.start()
-            reward_functions(job, plan, pool)
+            functions = reward_functions(job, plan, pool)
+        if job.probe.toolset:
+            _warn_of_lengths(config.rewards, functions.measuring)
     if config.teacher.routes:
         teacher_servers_of(plan.probe_rows, config.teacher)
     is_self_distillation = isinstance(config, GkdConfig) and not config.teacher.is_given
@@ -37,6 +43,17 @@ def preflight(job: Job, plan: Plan) -> None:
             "A model learns nothing from itself on the same prompt. Set `teacher_model` or "
             "`teacher_model_server`, or give the rows a `teacher_prompt`."
         )
+
+
+def _warn_of_lengths(rewards: RewardSettings, measuring: set[str]) -> None:
+    """With tools TRL always gives messages, so the same function means something else there."""
+    for name, reference in zip(rewards.names, rewards.reward_funcs, strict=False):
+        if name in measuring and reference not in BUILT_IN_REWARDS:
+            log.warning(
+                "The reward %s takes the `len` of a completion or a prompt, which counts its last "
+                "turn's characters. In TRL it counts turns: for those, use `messages`.",
+                name,
+            )
 
 
 def _check_tools(job: Job, toolset: Toolset) -> None:

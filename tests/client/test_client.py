@@ -145,6 +145,16 @@ def test_an_own_loss_has_the_log_probs_of_forward_on_groups_built_by_hand(make):
     assert client.optim_step()["loss"] < 1e-5
 
 
+def test_a_rebuilt_completion_is_not_scored_at_a_temperature_that_nothing_was_sampled_at(make):
+    client = make()
+    (group,) = client.sample("a lamp", max_new_tokens=4, temperature=0.5)
+    (sampled,) = group.completions
+    columns = {"advantages": 1, "old_log_probs": sampled.log_probs}
+    rebuilt = Group(group.prompt, [Completion(sampled.ids, sampled.weights, columns)])
+    with pytest.raises(UserError, match=r"only sampled at 0\.5"):
+        client.forward_backward([rebuilt], "ppo")
+
+
 def test_beta_adds_the_kl_to_the_first_weights(make):
     client = make()
     run_steps(client, ROWS, range(2))

@@ -96,6 +96,12 @@ def group_size(completions, prompts, **kwargs):
 def calling_turns(completions, **kwargs):
     return [sum("tool_calls" in turn for turn in turns) for turns in completions]
 
+def length(completions):
+    return list(map(len, completions))
+
+def has_text(completions):
+    return [bool(each) for each in completions]
+
 def undocumented(n):
     pass
 
@@ -184,6 +190,15 @@ def test_an_environment_written_for_trl_trains_on_exactly_the_sampled_ids(agent,
     assert logged["reward"] == 17
     assert (logged["tools/call_frequency"], logged["tools/failure_frequency"]) == (4, 0.5)
     assert (tmp_path / "closed").read_text() == "xxx"  # the probe's instance, and the episodes'
+
+
+def test_a_reward_that_trl_would_let_count_turns_is_told_that_it_counts_characters(agent, caplog):
+    names = [f"{agent.code}:{name}" for name in ("length", "has_text", "calling_turns")]
+    keys = {"tools": f"{agent.code}:twice", "num_generations": 2, "global_batch_size": 2}
+    (logged,) = agent.run([{"prompt": "Go."}], ["12345<|end|>"], reward_funcs=names, **keys)
+    assert logged["rewards/length/mean"] == 5
+    (warning,) = [text for text in caplog.messages if "`len`" in text]
+    assert warning.startswith("The reward length ")
 
 
 def test_without_a_dataset_each_reset_writes_a_prompt_of_its_own(agent, tmp_path):
