@@ -2,8 +2,12 @@
 
 import logging
 import threading
+from contextlib import suppress
+from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from raytune_llm import ray_compat
 from raytune_llm.cluster.applications import running
@@ -22,6 +26,7 @@ from raytune_llm.serving.registry import ModelSources, in_memory
 log = logging.getLogger(__name__)
 
 _NAME = "llm"  # as in serve/app.py
+_DRAIN_MARGIN_SECONDS = 5
 
 
 def serve_until_stopped(sources: ModelSources) -> None:
@@ -36,8 +41,18 @@ def serve_until_stopped(sources: ModelSources) -> None:
         with running({_NAME: build_app(sources, roles)}, ClusterSettings.resource_timeout, "/"):
             host = as_in_url(api.host)
             models = ", ".join(names) or "scores"
-            log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)
-            threading.Event().wait()
+            ingress = serve.get_app_handle(_NAME)
+            try:
+                log.info("Serving %s at http://%s:%d/v1. Ctrl-C stops it.", models, host, api.port)
+                threading.Event().wait()
+            finally:
+                _drain(ingress, api)
+
+
+def _drain(ingress: Any, api: ApiSettings) -> None:
+    """Before the application is deleted, which would stop the models under waiting requests."""
+    with suppress(TimeoutError, RayError, RayServeException):  # it is stopped all the same
+        ingress.drain.remote().result(timeout_s=api.shutdown_timeout + _DRAIN_MARGIN_SECONDS)
 
 
 def _start_proxy(api: ApiSettings) -> None:

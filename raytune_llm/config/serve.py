@@ -47,6 +47,12 @@ class ApiSettings:
     max_queued_requests: int = option(
         256, help="Maximum requests running or waiting; further ones get status 429.", ge=1
     )
+    shutdown_timeout: float = option(
+        60.0,
+        help="Seconds that running requests get after Ctrl-C or SIGTERM; then they end with "
+        "status 503.",
+        ge=0,
+    )
     max_body_bytes: int = option(
         2**22,
         help="Maximum size of a request's body, apart from images; a larger one gets status 413.",

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from raytune_llm.data.images.image import Image
 from raytune_llm.errors import UserError
 from raytune_llm.generation.lora import changes_towers
 from raytune_llm.models.source import ModelSource
+from raytune_llm.openai_api.limits import on_thread
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +31,12 @@ async def read_request(read: Callable[[ImageAccess], T], refusal: str | None, ma
     With a `refusal`, no image is decoded.
     """
     try:
-        return await asyncio.to_thread(read, _NoImages())
+        return await on_thread(read, _NoImages())
     except _HasImages:
         if refusal:
             raise UserError(refusal) from None
     access = _RequestImages(max_pixels=max_pixels)
-    return await asyncio.wrap_future(_IMAGE_THREADS.submit(read, access))
+    return await asyncio.wrap_future(_IMAGE_THREADS.submit(copy_context().run, read, access))
 
 
 class _HasImages(Exception):

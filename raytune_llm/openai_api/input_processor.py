@@ -15,6 +15,7 @@ from raytune_llm.data.chat.capabilities import fit_to_template
 from raytune_llm.data.chat.escaping import unescape
 from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.load import load_template
+from raytune_llm.data.chat.long_text import overlong_part
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.chat.response_template import ReplyFormat
@@ -28,7 +29,7 @@ from raytune_llm.data.rows.turns import TurnReader, check_order
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.generation.bans import bad_word_ids
 from raytune_llm.generation.protocol import Request, ServedAdapter
-from raytune_llm.generation.sampler import require_room
+from raytune_llm.generation.sampler import PromptTooLong, require_room
 from raytune_llm.generation.vllm_arguments import unscaled_length
 from raytune_llm.models.source import ModelSource
 from raytune_llm.openai_api import prompts
@@ -37,6 +38,7 @@ from raytune_llm.openai_api.schema import ChatRequest, NamedTool, Rendering, Sam
 from raytune_llm.rewards.scorer import Chat, Scorable
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
+_LEAST_TOKENISED = 2**16  # tokens that `/tokenize` takes, however short the context is
 
 
 class ProcessedInput(NamedTuple):
@@ -100,6 +102,23 @@ class InputProcessor:
     def _special_ids(self) -> dict[str, int]:
         added = self.template.tokenizer.get_added_tokens_decoder()
         return {token.content: id for id, token in added.items() if token.special}
+
+    def worth_tokenising(self, text: str, body: Sampling, has_images: bool = False) -> str:
+        """Refuses a prompt that is far too long, or leaves out what truncation is sure to drop."""
+        tokenizer, at_end = self.template.tokenizer, body.truncation_side == "left"
+        part = overlong_part(tokenizer, text, self.positions, at_end)
+        if part and (has_images or body.truncate_prompt_tokens is None):
+            raise PromptTooLong(
+                f"The prompt has far more than the {self.positions} tokens that the model takes."
+            )
+        return part or text
+
+    def limit_tokenised(self, text: str) -> str:
+        """For a client that asks only for the tokens, maybe to cut the text to the context."""
+        limit = max(self.positions or 0, _LEAST_TOKENISED)
+        if overlong_part(self.template.tokenizer, text, limit):
+            raise PromptTooLong(f"The text has far more than {limit:,} tokens. Send it in parts.")
+        return text
 
     def requests(self, prompt: list[int], body: Sampling, **overrides: Any) -> list[Request]:
         """One request for each of the `n` completions."""
@@ -168,7 +187,7 @@ class InputProcessor:
         """The ids that `chat` would prompt with, however many they are."""
         with _as_user_error():
             conversation, text = self._render(self._conversation(body, messages), body)
-            return self._encode(text, conversation, body)
+            return self._encode(self.limit_tokenised(text), conversation, body)
 
     def _conversation(self, body: ChatRequest, messages: list[Message]) -> Conversation:
         if fault := fault_in_kwargs(body.chat_template_kwargs):
@@ -197,7 +216,8 @@ class InputProcessor:
         prefix = self._forced_prefix(tool_choice, tools, text)
         begun = conversation.prompt[-1]["content"] if rendering.continue_final_message else ""
         kept_special_ids = self.format.special_ids(with_calls=bool(tools))
-        ids = self._encode(text + prefix, conversation, rendering)
+        kept = self.worth_tokenising(text + prefix, body, bool(images_of(conversation.prompt)))
+        ids = self._encode(kept, conversation, rendering)
         continues_text = bool(prefix or begun)
         requests = self.requests(
             ids, body, continues_text=continues_text, kept_special_ids=kept_special_ids, **overrides

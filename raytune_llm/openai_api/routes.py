@@ -1,6 +1,5 @@
 """What every server of OpenAI's protocol here has: its errors, its models, and chat completions."""
 
-import json
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +17,7 @@ from raytune_llm.openai_api.choices import ChatChoice, Choice, Json
 from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.images import read_request
 from raytune_llm.openai_api.input_processor import InputProcessor, ProcessedInput, read_messages
+from raytune_llm.openai_api.limits import limit_log_probs, limit_text
 from raytune_llm.openai_api.responses import ResponseWriter
 from raytune_llm.openai_api.schema import ChatRequest
 
@@ -61,23 +61,19 @@ async def read_chat(
     return await read_request(read, processor.image_refusal, settings.max_request_pixels)
 
 
-def limit_text(read: Any, settings: ApiSettings) -> None:
-    """The room for images must not go to text, which takes far more memory to tokenise."""
-    text = json.dumps(read, ensure_ascii=False, separators=(",", ":"), default=lambda image: 0)
-    if len(text.encode()) > (limit := settings.max_body_bytes):
-        raise ApiError(413, f"Apart from images, the body may have {limit:,} bytes at most.")
-
-
 def _read_chat(
     body: ChatRequest, processor: InputProcessor, settings: ApiSettings, access: ImageAccess
 ) -> tuple[ProcessedInput, ResponseWriter]:
     messages = read_messages(body.messages, access)
-    limit_text([messages, body.model_dump(exclude={"messages"}, exclude_unset=True)], settings)
+    rest = partial(body.model_dump, exclude={"messages"}, exclude_unset=True)
+    limit_text(lambda: [messages, rest()], settings)
     read = processor.chat(body, messages)
+    has_max_tokens = bool(body.max_completion_tokens or body.max_tokens or body.max_new_tokens)
+    requests = limit_log_probs(read.requests, processor.positions, body.logprobs, has_max_tokens)
     choices: list[Choice] = [
-        ChatChoice(body, each, processor.template, read.reader()) for each in read.requests
+        ChatChoice(body, each, processor.template, read.reader()) for each in requests
     ]
-    return read, ResponseWriter(body, processor.name, read.requests, choices)
+    return read, ResponseWriter(body, processor.name, requests, choices)
 
 
 async def _error_response(request: Any, error: Exception) -> Response:

@@ -7,7 +7,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, m
 
 MAX_CHOICES = 128  # over all of a request's prompts
 MAX_TEXTS = 256
-MAX_LOG_PROBS = 2**20  # of a request's prompts, top log-probs included
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Object = dict[str, Any]

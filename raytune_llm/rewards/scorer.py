@@ -3,6 +3,7 @@
 A scorer takes text, never the policy's token ids, so its tokenizer and template are its own.
 """
 
+import copy
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -14,6 +15,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from raytune_llm.data.chat.capabilities import fit_order
 from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.load import load_template, load_unchanged
+from raytune_llm.data.chat.long_text import overlong_part
 from raytune_llm.data.chat.probe import asks_again, closes_otherwise
 from raytune_llm.data.chat.turns import TurnEncoder
 from raytune_llm.data.encode import scored_group
@@ -135,7 +137,8 @@ class TrainedScorer:
 
     def _ids(self, item: Scorable) -> list[int]:
         if isinstance(item, str):
-            return self._template.encode(item, is_plain=True)
+            end = overlong_part(self._template.tokenizer, item, self._limit)  # the rest is dropped
+            return self._template.encode(end or item, is_plain=True)
         try:
             turns = TurnEncoder(self._template, item.tools, {})
             messages = fit_order(item.messages, self._template.capabilities, {})
@@ -154,6 +157,9 @@ class ClassifierScorer:
 
     def __init__(self, source: ModelSource, hardware: Hardware) -> None:
         self._tokenizer = source.tokenizer.load()
+        self._backend = copy.deepcopy(self._tokenizer.backend_tokenizer)  # which never truncates
+        self._backend.no_truncation()
+        self._backend.no_padding()
         self._tokenizer.truncation_side = "left"  # the completion is at the end
         self._tokenizer.padding_side = "right"
         self._template = load_unchanged(source.tokenizer) if self._tokenizer.chat_template else None
@@ -207,7 +213,7 @@ class ClassifierScorer:
                 turn["content"] for turn in item.messages if turn["role"] != "system"
             )
         return self._tokenizer(
-            text,
+            overlong_part(self._backend, text, self._limit) or text,  # the rest is dropped
             split_special_tokens=not isinstance(item, str),
             truncation=bool(limit),
             max_length=limit,

@@ -27,6 +27,7 @@ from raytune_llm.nodes import (
     read_paths_from,
     this_node,
 )
+from raytune_llm.openai_api.open_requests import max_uploads
 from raytune_llm.placement.bundles import largest_first
 from raytune_llm.placement.capacity import Capacity, this_machine
 from raytune_llm.placement.describe import describe_layout
@@ -46,7 +47,7 @@ from raytune_llm.serving.registry import Backend, ModelRegistry, ModelSources
 
 log = logging.getLogger(__name__)
 
-# Our middleware rejects requests over the limit with 429, so Serve must let extra ones through.
+# Our middleware refuses or drops what is over its limits, so Serve must let extra ones through.
 _QUEUE_HEADROOM = 1024
 
 
@@ -141,7 +142,7 @@ def build_app(sources: ModelSources, roles: dict[str, Deployment]) -> serve.Appl
             models[name] = bind(
                 name, Policy, ReplicaSpec(load, dtype, resources, max_ongoing_requests=calls)
             )
-    max_ongoing = config.api.max_queued_requests + _QUEUE_HEADROOM
+    max_ongoing = config.api.max_queued_requests + max_uploads(config.api) + _QUEUE_HEADROOM
     api = Api.options(max_ongoing_requests=max_ongoing)  # type: ignore[attr-defined]
     return api.bind(sources, models, this_node(), Path.cwd())
 
@@ -177,6 +178,9 @@ class Api:
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._routes
+
+    async def drain(self) -> None:
+        await self._routes.state.open_requests.drain()
 
 
 def _without_replica(application: str) -> list[str]:

@@ -1,6 +1,5 @@
 """The routes: OpenAI's, LLaMA-Factory's for scores, and vLLM's for adapters."""
 
-import asyncio
 import math
 import uuid
 from collections.abc import Callable
@@ -17,9 +16,11 @@ from raytune_llm.openai_api.choices import Json, TextChoice
 from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.images import read_request
 from raytune_llm.openai_api.input_processor import InputProcessor, scorable
+from raytune_llm.openai_api.limits import limit_log_probs, limit_text, on_thread
 from raytune_llm.openai_api.middleware import HEALTH, RequestGuard
+from raytune_llm.openai_api.open_requests import OpenRequests
 from raytune_llm.openai_api.responses import ResponseWriter
-from raytune_llm.openai_api.routes import CHAT, limit_text, model_card, new_api, read_chat
+from raytune_llm.openai_api.routes import CHAT, model_card, new_api, read_chat
 from raytune_llm.rewards.scorer import Scorable
 from raytune_llm.serving.registry import ModelRegistry
 
@@ -32,7 +33,8 @@ def make_routes(
     """`find_down` names the deployments that have no running replica."""
     api = new_api(lambda: registry.names)
     image_routes = (CHAT, _SCORE) if registry.has_vision_model else ()
-    api.add_middleware(RequestGuard, settings=settings, image_routes=image_routes)
+    api.state.open_requests = OpenRequests(settings)
+    api.add_middleware(RequestGuard, settings, image_routes, api.state.open_requests)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
         api.add_middleware(
             CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
@@ -53,7 +55,7 @@ def make_routes(
     @api.post("/v1/completions")
     async def complete(body: schema.CompletionRequest) -> Response:
         processor, backend = registry.find(body.model)
-        writer = await asyncio.to_thread(_complete, body, processor)
+        writer = await on_thread(_complete, body, processor)
         return await writer.respond(backend)
 
     @api.post(_SCORE)
@@ -90,7 +92,7 @@ def _scorables(
     body: schema.ScoreRequest, settings: ApiSettings, access: ImageAccess
 ) -> list[Scorable]:
     items = [scorable(item, access) for item in body.messages]
-    limit_text(items, settings)
+    limit_text(lambda: items, settings)
     return items
 
 
@@ -102,7 +104,7 @@ def _complete(body: schema.CompletionRequest, processor: InputProcessor) -> Resp
     template, writer = processor.template, ResponseWriter(body, processor.name, [], [])
     for prompt in body.prompt:
         ids = (
-            template.encode_plain(prompt, body.add_special_tokens)
+            template.encode_plain(processor.worth_tokenising(prompt, body), body.add_special_tokens)
             if isinstance(prompt, str)
             else prompt
         )
@@ -121,7 +123,9 @@ def _complete(body: schema.CompletionRequest, processor: InputProcessor) -> Resp
         text = str(prompt) if is_given else template.tokenizer.decode(kept, False)
         writer.requests += requests
         writer.choices += [TextChoice(body, each, template, text) for each in requests]
-    tokens = sum(len(request.prompt) for request in writer.requests)
-    if top_n is not None and tokens * (top_n + 1) > schema.MAX_LOG_PROBS:
-        raise ApiError(400, f"The prompts may have {schema.MAX_LOG_PROBS:,} log-probs in all.")
+    has_log_probs = body.logprobs is not None
+    has_max_tokens = bool({"max_tokens", "max_new_tokens"} & body.model_fields_set)
+    writer.requests = limit_log_probs(
+        writer.requests, processor.positions, has_log_probs, has_max_tokens
+    )
     return writer
