@@ -1,6 +1,7 @@
 """Configs of the commands that generate with a model: `serve`, `chat` and `infer`."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from raytune_llm.config.cluster import DeploymentSettings
 from raytune_llm.config.data import SourceSettings, TemplateSettings
@@ -93,6 +94,12 @@ class ReplicaSettings(DeviceSettings):
 class InferSettings(ReplicaSettings):
     output_file: str = option(help="JSONL file that the completions are written to.", min_length=1)
     overwrite_output_file: bool = option(False, help="Replace `output_file` if it exists.")
+    response_format: dict[str, Any] = option(
+        {}, help="JSON that each answer must be, as the API's `response_format`."
+    )
+    structured_outputs: dict[str, Any] = option(
+        {}, help="What each answer must fit: one of `json` (a schema), `regex` and `choice`."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,5 +4,5 @@ sampler.py             requests from any thread, weight versions, text (detokeni
   engine.py            one step: schedule, run, sample (or vllm_engine.py)
     scheduler.py       which tokens to compute, and their KV slots (slot_manager.py)
     model_runner.py    the forward pass (kv_cache, decode_attention, cuda_graphs, fused_layers)
-    sampling.py        from logits to the next token
+    sampling.py        from logits to the next token, within a grammar if there is one (grammar.py)
 """

@@ -62,6 +62,8 @@ class CompletionsClient:
 
     def _sample(self, model: str | None, run: list[Request]) -> list[Sample]:
         request = run[0]
+        if request.grammar:
+            raise UserError("An external server is sent no constraint on its output.")
         choices = self._complete(
             model=model or self.model,
             prompt=self._text_only(request.prompt),

@@ -5,8 +5,10 @@ each sequence whose tokens are all computed samples one more.
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ from raytune_llm.generation.cache_sizes import (
     size_caches,
     size_on_gpus,
 )
+from raytune_llm.generation.grammar import GrammarCompiler
 from raytune_llm.generation.model_runner import ModelInput, ModelRunner
 from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 from raytune_llm.generation.sampling import SamplingState, sample_tokens, score_prompt
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 
 WHOLE_GPU = Allowance()
 _MAX_FAILURES = 3  # in a row; after some CUDA errors every later step fails
+_IDLE_SECONDS = 0.005  # that a step waits for a grammar, if it has nothing else to do
 
 
 @dataclass
@@ -63,10 +67,12 @@ class BatchingEngine:
         positions: int | None,
         min_length: int = 0,
         allowance: Allowance = WHOLE_GPU,
+        load_tokenizer: Callable[[], Any] | None = None,
     ) -> None:
         """Unless set, the KV cache holds at least `min_length` tokens.
 
         An engine that takes turns on a GPU starts without one, and is sized whenever it wakes.
+        Only a request with a grammar needs the tokenizer.
         """
         self._network, self._settings, self._allowance = network, settings, allowance
         self._positions, self._min_length = positions, min_length
@@ -80,11 +86,13 @@ class BatchingEngine:
             self.wake()
         self._requests: dict[int, _RequestState] = {}
         self._beam_searches: dict[int, Request] = {}
+        self._grammars = load_tokenizer and GrammarCompiler(load_tokenizer, self.vocab_size)
+        self._compiling: dict[int, tuple[_RequestState, Future[Any]]] = {}
         self._failures = 0
 
     @property
     def waiting(self) -> int:
-        return len(self.scheduler.waiting) + len(self._beam_searches)
+        return len(self.scheduler.waiting) + len(self._beam_searches) + len(self._compiling)
 
     def check_health(self) -> None:
         """It can fail only in a step."""
@@ -94,6 +102,8 @@ class BatchingEngine:
             self.runner.adapters.load(request.adapter)
         if images := images_in(request.prompt):
             self.runner.require_images(request)
+        if request.grammar and (request.num_beams > 1 or not self._grammars):
+            raise UserError("A constraint needs a tokenizer, and cannot be used with `num_beams`.")
         if request.num_beams > 1:
             self._beam_searches[key] = request
             return
@@ -108,15 +118,44 @@ class BatchingEngine:
             images=images,
             splits_images=self.runner.splits_images,
         )
-        self._requests[key] = _RequestState(SamplingState(request, sequence.tokens), sequence)
-        self.scheduler.add(sequence)
+        entry = _RequestState(SamplingState(request, sequence.tokens), sequence)
+        if request.grammar and self._grammars:
+            self._compiling[key] = entry, self._grammars.compile(request.grammar)
+        else:
+            self._enqueue(entry)
 
     def remove(self, key: int) -> None:
         self._beam_searches.pop(key, None)
+        self._compiling.pop(key, None)
         if entry := self._requests.pop(key, None):
             self.scheduler.remove(entry.sequence)
 
     def step(self) -> dict[int, Sample]:
+        return self._enqueue_compiled() or self._step_batch()
+
+    def _enqueue(self, entry: _RequestState) -> None:
+        self._requests[entry.sequence.key] = entry
+        self.scheduler.add(entry.sequence)
+
+    def _enqueue_compiled(self) -> dict[int, Sample]:
+        """Schedules the requests whose grammars are ready. Returns the failures."""
+        if not (self._compiling and self._grammars):
+            return {}
+        if not (self._requests or self._beam_searches):
+            wait({future for _, future in self._compiling.values()}, _IDLE_SECONDS, FIRST_COMPLETED)
+        failed = {}
+        for key in [key for key, (_, future) in self._compiling.items() if future.done()]:
+            entry, future = self._compiling.pop(key)
+            if error := future.exception():
+                is_users = isinstance(error, UserError)
+                failed[key] = Sample.failed((UserError if is_users else RuntimeError)(str(error)))
+            else:
+                stop_ids = entry.sampling.request.stop_ids
+                entry.sampling.matcher = self._grammars.start(future.result(), stop_ids)
+                self._enqueue(entry)
+        return failed
+
+    def _step_batch(self) -> dict[int, Sample]:
         chunks, searches = self.scheduler.schedule(), list(self._beam_searches)[:1]
         self.runner.serial.keep_only(chunk.sequence.key for chunk in chunks)
         try:

@@ -43,6 +43,7 @@ class Request:
     bad_words: tuple[tuple[int, ...], ...] = ()  # sequences that the completion must not have
     keeps_stop: bool = False  # the text ends with the stop string, or the stop token's text
     adapter: ServedAdapter | None = None
+    grammar: str | None = None  # that the completion must follow, in llguidance's Lark
 
     # Log-probs are always taken before penalties, top-k and top-p. If `tempered`, they are taken
     # after the temperature, as the trainer computes them.

@@ -356,4 +356,6 @@ def batching_engine(
         if also_scores and not allowance.takes_turns:  # it then scores beside its cache
             work = max(work, model.need(device, min_length).work)
         allowance = allowance._replace(work=MARGIN * work)
-    return BatchingEngine(network, settings, source.positions, min_length, allowance)
+    return BatchingEngine(
+        network, settings, source.positions, min_length, allowance, source.tokenizer.load
+    )

@@ -1,6 +1,6 @@
 """From logits to the next token, with each request's own sampling parameters.
 
-The order is: penalties and logit bias, temperature, top-k, top-p, min-p, and then the draw.
+The order is: penalties and logit bias, a grammar, temperature, top-k, top-p, min-p, and the draw.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from raytune_llm.data.images.tokens import vocabulary_ids
 from raytune_llm.generation.bans import banned_ids
+from raytune_llm.generation.grammar import Matcher, mask_logits
 from raytune_llm.generation.protocol import PromptLogProb, Request, Sample
 
 _BLOCK = 128
@@ -26,6 +27,7 @@ class SamplingState:
 
     request: Request
     tokens: list[int]  # the prompt, then the completion so far
+    matcher: Matcher | None = None  # if the request has a grammar
 
     def __post_init__(self) -> None:
         self.random = np.random.default_rng(self.request.seed)
@@ -38,6 +40,9 @@ def sample_tokens(logits: Tensor, states: Sequence[SamplingState]) -> list[Sampl
     is_tempered = set(divisors) != {1.0}
     log_probs = (logits / _column(divisors, logits) if is_tempered else logits).log_softmax(-1)
     penalized = [_apply_penalties(logits[row], state) for row, state in enumerate(states)]
+    if matchers := {row: state.matcher for row, state in enumerate(states) if state.matcher}:
+        mask_logits(logits, matchers)
+        penalized.append(True)
 
     drawn = [row for row, request in enumerate(requests) if not request.is_greedy]
     if len(drawn) == len(states) and all(r.tempered for r in requests) and not any(penalized):
@@ -56,6 +61,8 @@ def sample_tokens(logits: Tensor, states: Sequence[SamplingState]) -> list[Sampl
         if math.isnan(token_log_probs[row]):
             cause = "The model's output is not finite. Check its weights, or use a wider dtype."
             samples[row] = Sample.failed(FloatingPointError(cause))
+        elif row in matchers and (error := matchers[row].advance(samples[row].ids[0])):
+            samples[row] = Sample.failed(error)
         elif request.top_log_probs:
             samples[row].top_log_probs = _top_log_probs(log_probs[row, None], request.top_log_probs)
     return samples

@@ -13,6 +13,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerFast
+
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
 from raytune_llm.data.images.tokens import has_images
@@ -55,13 +57,15 @@ class VllmEngine:
             refuse_experts(factors)
         rank = self._trained.rank if self._trained else rank_of(fixed)
         arguments = engine_arguments(source, settings, hardware, tuning, min_length, rank)
+        self._folder, self._numbers = tempfile.TemporaryDirectory(), count(1)
+        if not tuning:
+            arguments |= _grammar_arguments(source, Path(self._folder.name, "tokenizer"))
         self._vllm = VllmProcess(arguments | {"enable_sleep_mode": sleep_level.frees_cache})
         weakref.finalize(self, self._vllm.close)
         self.limit = self._vllm.model_config.max_model_len
         self.vocab_size = self._vllm.model_config.get_vocab_size()
 
         self._source, self._max_rank = source, arguments.get("max_lora_rank", 0)
-        self._folder, self._numbers = tempfile.TemporaryDirectory(), count(1)
         self._requests: dict[int, Request] = {}
         self._unstarted: set[int] = set()
         self._temperature = 1.0  # that divides the logits before vLLM's sampler sees them
@@ -205,10 +209,24 @@ class VllmEngine:
         return delta
 
 
+def _grammar_arguments(source: ModelSource, folder: Path) -> dict[str, Any]:
+    """vLLM needs a tokenizer for grammars alone. Ours may have tokens that the base's lacks."""
+    own = source.tokenizer.load()
+    plain = PreTrainedTokenizerFast(tokenizer_object=own.backend_tokenizer, eos_token=own.eos_token)
+    plain.save_pretrained(folder)
+    return {
+        "skip_tokenizer_init": False,
+        "tokenizer": str(folder),
+        "tokenizer_mode": "hf",
+        "structured_outputs_config": {"backend": "guidance"},
+    }
+
+
 def _sampling_parameters(request: Request, divisor: float) -> Any:
     """For logits that have already been divided by `divisor`."""
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+    constraint = StructuredOutputsParams(grammar=request.grammar) if request.grammar else None
     return SamplingParams(
         **{name: getattr(request, name) for name in _SHARED_PARAMETERS},
         temperature=0.0 if request.is_greedy else request.temperature / divisor,
@@ -223,6 +241,7 @@ def _sampling_parameters(request: Request, divisor: float) -> Any:
         ignore_eos=True,  # `stop_ids` decide
         logprobs=request.top_log_probs,
         prompt_logprobs=request.prompt_log_probs,
+        structured_outputs=constraint,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )

@@ -32,9 +32,10 @@ from raytune_llm.generation.protocol import Request, ServedAdapter
 from raytune_llm.generation.sampler import PromptTooLong, require_room
 from raytune_llm.generation.vllm_arguments import unscaled_length
 from raytune_llm.models.source import ModelSource
-from raytune_llm.openai_api import prompts
+from raytune_llm.openai_api import constraints, prompts
 from raytune_llm.openai_api.images import image_refusal
-from raytune_llm.openai_api.schema import ChatRequest, NamedTool, Rendering, Sampling
+from raytune_llm.openai_api.lark import Markers
+from raytune_llm.openai_api.schema import ChatRequest, Rendering, Sampling
 from raytune_llm.rewards.scorer import Chat, Scorable
 
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
@@ -59,6 +60,7 @@ class InputProcessor:
     do_sample: bool  # the default, where a request does not say
     image_refusal: str | None = None  # why it cannot see images
     steady_length: int | None = None  # past which its RoPE changes, and it is sampled unbatched
+    is_trained: bool = False  # its completions are, so no grammar may change their distribution
 
     @classmethod
     def build(cls, name: str, source: ModelSource, config: GeneratorConfig) -> "InputProcessor":
@@ -103,6 +105,10 @@ class InputProcessor:
         added = self.template.tokenizer.get_added_tokens_decoder()
         return {token.content: id for id, token in added.items() if token.special}
 
+    @cached_property
+    def _markers(self) -> Markers:
+        return Markers(self.template.tokenizer)
+
     def worth_tokenising(self, text: str, body: Sampling, has_images: bool = False) -> str:
         """Refuses a prompt that is far too long, or leaves out what truncation is sure to drop."""
         tokenizer, at_end = self.template.tokenizer, body.truncation_side == "left"
@@ -128,6 +134,12 @@ class InputProcessor:
         room = body.min_tokens if limit == FILLS_CONTEXT else limit
         prompt = prompts.truncated(prompt, body, self.positions, room)
         require_room(prompt, self.positions)
+        if "grammar" not in overrides:
+            overrides["grammar"] = constraints.text_grammar(body, self.template, self._markers)
+        if overrides["grammar"] and (body.min_tokens or body.ignore_eos):
+            raise UserError(
+                "A constraint ends the output. Leave `min_tokens` and `ignore_eos` out."
+            )
         fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_SAMPLING_KEYS}
         fields |= {"max_new_tokens", "num_beams", "min_tokens"}
         given = overrides | body.model_dump(include=fields, exclude_none=True)
@@ -137,9 +149,11 @@ class InputProcessor:
         request = replace(request, top_k=max(request.top_k, 0), bad_words=bad_words)
         if not _should_sample(body, self.do_sample or body.n > 1) or request.top_p == 0:
             request = replace(request, temperature=0.0, top_p=1.0)
-        needs_logits = request.logit_bias or request.presence_penalty or request.frequency_penalty
+        needs_logits: Any = (
+            request.logit_bias or request.presence_penalty or request.frequency_penalty
+        )
         needs_logits = needs_logits or request.top_log_probs or request.prompt_log_probs is not None
-        needs_logits = needs_logits or request.min_tokens or request.bad_words
+        needs_logits = needs_logits or request.min_tokens or request.bad_words or request.grammar
         if needs_logits or not request.is_greedy:  # beam search supports none of these
             request = replace(request, num_beams=1)
         if request.max_new_tokens == FILLS_CONTEXT:
@@ -213,15 +227,16 @@ class InputProcessor:
             raise UserError("That `tool_choice` needs a prompt that starts a new turn.")
         conversation, text = self._render(conversation, rendering)
         tools = conversation.tools
-        prefix = self._forced_prefix(tool_choice, tools, text)
+        grammar = self._grammar(body, conversation, tool_choice, text)
+        if grammar and not rendering.starts_a_turn:
+            raise UserError("A constraint on the output needs a prompt that starts a new turn.")
+        prefix = "" if grammar else self._forced_prefix(tool_choice, tools, text)
         begun = conversation.prompt[-1]["content"] if rendering.continue_final_message else ""
         kept_special_ids = self.format.special_ids(with_calls=bool(tools))
         kept = self.worth_tokenising(text + prefix, body, bool(images_of(conversation.prompt)))
         ids = self._encode(kept, conversation, rendering)
-        continues_text = bool(prefix or begun)
-        requests = self.requests(
-            ids, body, continues_text=continues_text, kept_special_ids=kept_special_ids, **overrides
-        )
+        overrides |= {"grammar": grammar, "continues_text": bool(prefix or begun or grammar)}
+        requests = self.requests(ids, body, kept_special_ids=kept_special_ids, **overrides)
         end = prompts.open_thought(self.format, begun) or text
         reader = partial(
             ReplyReader, self.format, tools, end, unescape(prefix), continues=bool(begun)
@@ -248,17 +263,29 @@ class InputProcessor:
         ids = self.template.encode(text, images=images_of(conversation.prompt))
         return prompts.with_special_tokens(ids, self.template) if fields.add_special_tokens else ids
 
+    def _grammar(
+        self, body: Sampling, conversation: Conversation, choice: Any, prompt: str
+    ) -> str | None:
+        if not self.is_trained:
+            template = self.template.with_kwargs(conversation.template_kwargs)
+            return constraints.reply_grammar(
+                body, conversation.tools, choice, prompt, template, self.format, self._markers
+            )
+        if constraints.constrains_answer(body):
+            raise UserError(
+                "`response_format` and `structured_outputs` cannot be used in training, whose "
+                "loss assumes that any token could be sampled. Ask for the format in the prompt, "
+                "and reward it."
+            )
+        return None
+
     def _forced_prefix(self, choice: Any, tools: list[Tool], prompt: str) -> str:
-        """A tool call is forced by appending its opening tokens to the prompt."""
+        """Without a grammar, a call is forced by appending its opening tokens to the prompt."""
         if choice in ("auto", "none"):
             return ""
         if not (tools and self.format.calls and self.format.call_start):
             raise UserError("That `tool_choice` needs `tools`, and a template with tool calls.")
-        names = [tool["function"]["name"] for tool in tools]
-        if isinstance(choice, NamedTool):
-            if choice.function.name not in names:
-                raise UserError("`tool_choice` names a function that is not among `tools`.")
-            names = [choice.function.name]
+        names = constraints.callable_names(choice, tools)
         name = self.template.escape(names[0]) if len(names) == 1 else None
         return self.format.forced_call(prompt, name)
 

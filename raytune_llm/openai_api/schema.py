@@ -38,6 +38,37 @@ class StreamOptions(_Body):
     include_obfuscation: Literal[False] = False
 
 
+class JsonSchema(_Body):
+    name: str = ""
+    description: str = ""
+    schema_: _Object = Field({"type": "object"}, alias="schema")
+    strict: bool = False  # the schema is enforced either way
+
+
+class ResponseFormat(_Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("`json_schema` and that `type` need each other")
+        return self
+
+
+class StructuredOutputs(_Body):
+    json_: _Object | str | None = Field(None, alias="json")
+    json_object: Literal[True] | None = None
+    regex: str | None = Field(None, min_length=1)
+    choice: list[_Text] | None = Field(None, min_length=1, max_length=4096)
+
+    @model_validator(mode="after")
+    def _has_one(self) -> "StructuredOutputs":
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give one of `json`, `json_object`, `regex` and `choice`")
+        return self
+
+
 class Hints(_Body):
     """Fields that do not affect the completion."""
 
@@ -64,6 +95,7 @@ class Sampling(Hints):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = None
     stop: Annotated[list[_Stop], BeforeValidator(_as_list)] = Field([], max_length=64)
+    response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -72,6 +104,7 @@ class Sampling(Hints):
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
     stop_token_ids: list[int] = Field([], max_length=64)
     min_tokens: int = Field(0, ge=0)
@@ -96,10 +129,6 @@ class NamedTool(_Body):
     function: _Named
 
 
-class _PlainText(_Body):
-    type: Literal["text"]
-
-
 class Rendering(_Body):
     """vLLM's fields for how messages become a prompt."""
 
@@ -121,7 +150,6 @@ class ChatRequest(Sampling, Rendering):
     tools: list[_Object] = Field([], max_length=128)
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    response_format: _PlainText | None = None
     store: Literal[False] = False
     modalities: list[Literal["text"]] = ["text"]
     reasoning_effort: Effort | None = None

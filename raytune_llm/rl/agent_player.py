@@ -21,6 +21,7 @@ from raytune_llm.environments.agent import HOST, Endpoint, run_agent
 from raytune_llm.environments.processes import EpisodeFailed
 from raytune_llm.generation.detokenizer import Detokenizer
 from raytune_llm.generation.protocol import Request, Sample
+from raytune_llm.openai_api.constraints import is_strict
 from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.input_processor import InputProcessor, ProcessedInput
 from raytune_llm.openai_api.private import private_server
@@ -67,7 +68,9 @@ class AgentPlayer:
         added = template.tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id for id, token in added.items() if token.special)
         defaults = Request([], turns.max_length, stop_ids=template.stop_ids)
-        self._processor = InputProcessor(MODEL, template, None, defaults, True, turns.image_refusal)
+        self._processor = InputProcessor(
+            MODEL, template, None, defaults, True, turns.image_refusal, is_trained=True
+        )
         self._api = new_api(lambda: [MODEL])
         self._api.post(CHAT)(self._chat)
         self._warned: set[str] = set()
@@ -118,6 +121,9 @@ class AgentPlayer:
                 log.warning(
                     "The agent's `%s` is not used: the run's options decide sampling.", name
                 )
+        if any(map(is_strict, body.tools)) and "strict" not in self._warned:
+            self._warned.add("strict")
+            log.warning("A tool's `strict` is not used: no token is ruled out in training.")
 
 
 class _Calls:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+import pydantic
 
 from raytune_llm.config.paths import user_path
 from raytune_llm.config.serve import GeneratorConfig, InferConfig
@@ -24,6 +26,7 @@ from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.find import find_language_model, require_packages, with_rope_scaling
 from raytune_llm.models.hardware import Hardware
 from raytune_llm.models.source import ModelSource
+from raytune_llm.openai_api.errors import describe_invalid
 from raytune_llm.openai_api.images import with_towers
 from raytune_llm.openai_api.input_processor import InputProcessor
 from raytune_llm.openai_api.schema import Sampling
@@ -75,6 +78,7 @@ class BatchInference:
     sources: Sequence[Source]
     seed: int
     only: set[tuple[int, int]] | None = None  # only these rows, as (source index, row index)
+    constraint: dict[str, Any] = field(default_factory=dict)  # fields of each row's request
 
     @classmethod
     def build(
@@ -97,6 +101,15 @@ class BatchInference:
                     if images_of(read_conversation(source.reader(raw)).prompt):
                         raise UserError(f"{raw.place} has an image. {refusal}")
         return replace(self, processor=replace(self.processor, image_refusal=refusal))
+
+    def constrained(self, **fields: Any) -> "BatchInference":
+        """Raises if the constraint cannot be enforced. An empty field is left out."""
+        constraint = {name: value for name, value in fields.items() if value}
+        try:
+            self.processor.requests([0], Sampling.model_validate(constraint))
+        except pydantic.ValidationError as error:
+            raise UserError(describe_invalid(error.errors())[1]) from None
+        return replace(self, constraint=constraint)
 
     @property
     def models(self) -> list[ModelSource]:
@@ -148,7 +161,7 @@ class BatchInference:
         row = source.reader(raw)
         record["input"] = without_inline_images(row.cells)
         conversation = read_conversation(row)
-        sampling = Sampling.model_validate({"seed": self.seed << 31 | index})
+        sampling = Sampling.model_validate({"seed": self.seed << 31 | index} | self.constraint)
         if conversation.answers:
             record["label"] = conversation.answers[0]["content"]
         if unread := self.processor.template.describe_unread(conversation.template_kwargs):
@@ -175,7 +188,10 @@ def prepare_infer(config: InferConfig) -> tuple[BatchInference, Path]:
     read = (Path(part.path) for s in sources for part in s.parts if isinstance(part, DataFile))
     if output.exists() and any(path.exists() and output.samefile(path) for path in read):
         raise UserError(f"{output} is the data that is read. Name another `output_file`.")
-    job = BatchInference.build(config, sources, config.infer.seed)
+    job = BatchInference.build(config, sources, config.infer.seed).constrained(
+        response_format=config.infer.response_format,
+        structured_outputs=config.infer.structured_outputs,
+    )
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -138,7 +138,7 @@ def test_the_name_of_a_forced_call_is_text(tmp_path):
     template = saved(tmp_path, tiny.make_tokenizer("{{ tools | tojson }}" + TAGGED))
     tools = [{"type": "function", "function": {"name": FORGED}}]
     asked = ChatRequest(messages=turns("q"), tools=tools, tool_choice="required")
-    (request,), *_ = speaker_of(template).chat(asked)
+    (request,), *_ = speaker_of(template, is_trained=True).chat(asked)
     assert FORGED in text_of(template, request.prompt)
     assert request.prompt.count(tiny.START) == 2
 

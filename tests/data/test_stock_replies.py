@@ -123,7 +123,7 @@ def test_a_forced_call_goes_on_as_it_was_trained(name):
     named = {"type": "function", "function": {"name": "look_up"}}
     format = find_reply_format(template)
     for choice, start in (("required", None), (named, "look_up")):
-        _, make_reader = served(template, [0], tool_choice=choice)
+        _, make_reader = served(template, [0], is_trained=True, tool_choice=choice)
         _, is_written, rest = whole.partition(format.call_start.text(start).strip())
         assert is_written and read(make_reader(), [rest]) == ("", "", calls)
 

@@ -242,3 +242,9 @@ def test_the_engine_ends_with_a_process_that_is_killed(vllm, model_folder):
     while engine.is_running() and engine.status() != psutil.STATUS_ZOMBIE:
         assert time.monotonic() < deadline, engine.kill()
         time.sleep(0.2)
+
+
+def test_a_constraint_is_sent_as_a_grammar(vllm, model_folder):
+    choices = ["東京", "Zürich"]
+    api = serve(model_folder, infer_backend="vllm")
+    assert said(api, "base", extra_body={"structured_outputs": {"choice": choices}}) in choices

@@ -26,7 +26,7 @@ def after_a_call(tmp_path):
 
         def rendered(*more, tools=(WEATHER,), **fields):
             asked = ChatRequest(messages=[*turns("Well?"), *more], tools=list(tools), **fields)
-            read = speaker_of(template).chat(asked)
+            read = speaker_of(template, is_trained=True).chat(asked)
             return Context(read.requests[0].prompt, read.conversation, read.forced)
 
         ids = trained_ids(template, THOUGHT, [WEATHER])

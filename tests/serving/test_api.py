@@ -163,7 +163,7 @@ def test_tool_calls_and_reasoning_arrive_in_openais_fields(model_folder, tmp_pat
     assert not any(each.delta.content for each in chunks)
     assert chunks[-1].finish_reason == "tool_calls" and chunks[-1].delta.tool_calls[0].index == 0
 
-    script += TOKENIZER(end).input_ids
+    script += TOKENIZER(f'\n<call>\n{{"name": "weather", "arguments":{end}').input_ids
     (choice,) = api.openai.chat.completions.create(tool_choice="required", **fields).choices
     (made,) = choice.message.tool_calls
     assert (made.function.name, json.loads(made.function.arguments)) == (
@@ -268,7 +268,7 @@ def test_texts_and_conversations_are_scored(api, classifier_folder):
         ("chat/completions", ASK | {"logit_bias": {"999": 1}, "stream": True}, "from 0 to 260"),
         ("chat/completions", ASK | {"reasoning_effort": "low"}, "has no setting for"),
         ("chat/completions", ASK | {"cache_salt": "a"}, "is not supported"),
-        ("chat/completions", ASK | {"response_format": {"type": "json_object"}}, "response_format"),
+        ("chat/completions", ASK | {"response_format": {"type": "yaml"}}, "response_format"),
         ("chat/completions", ASK | {"chat_template_kwargs": {"mood": 1}}, "never reads `mood`"),
         ("chat/completions", ASK | {"tool_choice": "required"}, "needs `tools`"),
         ("chat/completions", [], "The body is not valid"),

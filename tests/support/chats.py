@@ -102,9 +102,14 @@ def marked(template, example):
     return texts
 
 
-def speaker_of(template):
+def speaker_of(template, is_trained=False):
     return InputProcessor(
-        "tiny", template, None, Request([], 999, stop_ids=template.stop_ids), False
+        "tiny",
+        template,
+        None,
+        Request([], 999, stop_ids=template.stop_ids),
+        False,
+        is_trained=is_trained,
     )
 
 

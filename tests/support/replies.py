@@ -49,11 +49,11 @@ def trained_ids(template, answer, tools=TOOLS):
     return ids
 
 
-def served(template, ids, tools=TOOLS, history=None, **fields):
+def served(template, ids, tools=TOOLS, history=None, is_trained=False, **fields):
     """The texts that the sampler gives for those tokens, and a function that makes a reader."""
     messages = history or turns("Well?")
     asked = ChatRequest(messages=messages, tools=tools, max_tokens=len(ids), **fields)
-    (request,), make_reader, *_ = speaker_of(template).chat(asked)
+    (request,), make_reader, *_ = speaker_of(template, is_trained).chat(asked)
     added = template.tokenizer.get_added_tokens_decoder()
     special = frozenset(id for id, token in added.items() if token.special)
     detokenizer = Detokenizer(request, template.tokenizer, special)

@@ -9,9 +9,11 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace as Names
 
+import llguidance.hf
 import peft
 import safetensors.torch
 import torch
+import transformers
 
 from tests.support.families import load_family
 
@@ -114,9 +116,18 @@ class Engine:
         self.running.wait()
         return [next(outputs) for outputs in self.requests.values()]
 
+    def _matcher(self, grammar):
+        """As vLLM's backend `guidance` makes one."""
+        assert not self.arguments.skip_tokenizer_init
+        assert self.arguments.structured_outputs_config == {"backend": "guidance"}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self.arguments.tokenizer)
+        vocabulary = llguidance.hf.from_tokenizer(tokenizer, self.model_config.get_vocab_size())
+        return llguidance.LLMatcher(vocabulary, llguidance.grammar_from("grammar", grammar))
+
     def _outputs(self, request_id, model, prompt, params):
         ids, random = list(prompt["prompt_token_ids"]), torch.Generator()
         random.manual_seed(params.seed or 0)
+        matcher = params.structured_outputs and self._matcher(params.structured_outputs.grammar)
         for count in range(params.max_tokens):
             with torch.no_grad():
                 logits = model(input_ids=torch.tensor([ids])).logits[0]
@@ -125,7 +136,11 @@ class Engine:
                 pairs = zip(logits.log_softmax(-1), ids[1:], strict=False)
                 scored = [None, *(_table(*at, params.prompt_logprobs) for at in pairs)]
             last = logits[-1] / self.temperature
-            ids.append(_sample(_allowed(last, params, ids[len(ids) - count :]), params, random))
+            allowed = torch.tensor(list(matcher.compute_logit_bias())) if matcher else torch.ones(1)
+            masked = last.masked_fill(allowed == 0, -torch.inf)
+            ids.append(_sample(_allowed(masked, params, ids[len(ids) - count :]), params, random))
+            if matcher:
+                matcher.consume_token(ids[-1])
             logprobs = [_table(last.log_softmax(-1), ids[-1], params.logprobs)]
             new = Names(token_ids=ids[-1:], logprobs=logprobs, finish_reason=None)
             yield Names(
@@ -168,6 +183,7 @@ def install(monkeypatch):
         __spec__=ModuleSpec("vllm", None),
         LLMEngine=Names(from_engine_args=Engine),
         EngineArgs=Names,
+        StructuredOutputsParams=Names,
         SamplingParams=_sampling_params,
         RequestOutputKind=Names(DELTA=1),
         LoRARequest=lambda _, id, path: Names(lora_int_id=id, lora_path=path),

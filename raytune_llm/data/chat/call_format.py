@@ -11,7 +11,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import regex
 
@@ -121,12 +121,43 @@ class _Pairs:
         raise ValueError("a value has no end")
 
 
+class PairLayout(NamedTuple):
+    """The texts around the keys and values of arguments that are written one by one."""
+
+    first: str  # before the first key
+    separator: str  # before any other
+    before_text: str
+    after_text: str
+    before_literal: str
+    after_literal: str
+    has_escapes: bool
+    instead: str  # what a call without arguments has in their place
+
+
+@dataclass(frozen=True)
+class CallLayout:
+    """The exact texts that the template writes, from which a call can be written and not read."""
+
+    NAME: ClassVar = _TEXTS[0]  # stands for the function's name
+    NEXT: ClassVar = _SECOND[0]  # in `joint`, for that of the next call
+
+    head: str
+    joint: str  # empty if a turn has one call
+    tail: str
+    pairs: PairLayout | None  # without it, the arguments are an object
+    raw_quote: str  # that object's, if it has bare keys and is not JSON
+    sorts_keys: bool
+    writes_repr: bool  # a list or an object may be written as Python does
+    other_heads: tuple[str, ...] = ()
+
+
 @dataclass(frozen=True)
 class CallFormat:
     head: Pattern
     arguments: _Object | _Pairs
     joint: Pattern
     tail: Pattern
+    layout: CallLayout | None  # None if the arguments are JSON inside a JSON string
 
     @property
     def opening(self) -> str:
@@ -205,6 +236,7 @@ def _inferred(write: Writer, after: str | None) -> CallFormat:
     joint = two[1].replace("heron", "gecko") if two else ""
     quote = texts.before_value.removeprefix(numbers.before_value)
     arguments: _Object | _Pairs
+    pairs, raw_quote = None, ""
 
     brace = regex.search(r"""(?:\{\s*["']?|"\{\s*\\")\Z""", texts.head)
     if brace and quote and numbers.tail.lstrip().startswith("}"):
@@ -212,17 +244,25 @@ def _inferred(write: Writer, after: str | None) -> CallFormat:
         arguments, to_arguments = _Object(quote), SPACE + rf"(?={outer}\{{)"
         head, tail = texts.head[: brace.start()], texts.tail.partition("}" + outer)[2]
         joint = joint.partition("}" + outer)[2].rpartition(outer + "{")[0]
+        raw_quote = "" if quote in ('"', "'") else quote
     else:
         head = shared_start(texts.head, write([(_TEXTS[0], {})]))
         after_text = shared_start(texts.between, texts.tail)
         tail = texts.tail.removeprefix(after_text)
         joint = joint.removeprefix(after_text).removesuffix(texts.head.removeprefix(head))
+        after_literal = shared_start(numbers.between, numbers.tail)
+        pairs = PairLayout(
+            *(texts.head.removeprefix(head), texts.between.removeprefix(after_text)),
+            *(texts.before_value, after_text, numbers.before_value, after_literal),
+            has_escapes=_TEXTS[1]["heron"] not in write([_TEXTS]),
+            instead=write([(_TEXTS[0], {})]).removeprefix(head).removesuffix(tail),
+        )
         arguments, to_arguments = (
             _pairs(
                 texts._replace(head=texts.head.removeprefix(head)),
                 numbers,
                 after_call=f"{_gap(joint) or _NEVER}|{_gap(tail)}",
-                has_escapes=_TEXTS[1]["heron"] not in write([_TEXTS]),
+                has_escapes=pairs.has_escapes,
             ),
             "",
         )
@@ -233,11 +273,16 @@ def _inferred(write: Writer, after: str | None) -> CallFormat:
     is_marked = head.lstrip().startswith(("<", "["))
     if (after is not None and not is_marked) or head.lstrip().startswith(_TEXTS[0]):
         start = at_message_start(after or "\n") + start
+    backwards = write([(_TEXTS[0], dict(reversed(_TEXTS[1].items())))])
+    sorts_keys = backwards.find("gecko") < backwards.find("heron")
+    writes_repr = "'ibis'" in write([(_TEXTS[0], {"gecko": [_SECOND[1]]})])
+    layout = CallLayout(head, joint, tail, pairs, raw_quote, sorts_keys, writes_repr)
     return CallFormat(
         head=regex.compile(start + to_arguments),
         arguments=arguments,
         joint=regex.compile((_gap(joint) or _NEVER) + to_arguments),
         tail=regex.compile(_gap(tail)),
+        layout=None if quote == _QUOTE_IN_STRING else layout,
     )
 
 

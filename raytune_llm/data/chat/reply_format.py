@@ -38,6 +38,7 @@ _HARMONY_CALL = (
     rf"(?:<\|channel\|>\w{{1,16}} )?to=functions\.(?P<name>{NAME}) ?(?:<\|channel\|>\w{{1,16}})? ?"
     r"(?:<\|constrain\|>)?(?:json)?<\|message\|>\s{0,32}"
 )
+_HARMONY_HEAD = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
 
 _ARGUMENTS: dict[str, Any] = {"a": "75001", "b": " x'\"\n}", "c": {"d": [1.5, True, None]}, "e": 3}
 _TYPES = {"a": "string", "b": "string", "c": "object", "e": "integer", "gecko": "string"}
@@ -137,13 +138,16 @@ def _with_calls(template: ChatTemplate, found: ReplyFormat) -> ReplyFormat:
     header, has_content, _ = write_turn(some[1:], _CONTENT).partition(_CONTENT)
     is_new = found.has_headers and has_content and header.strip() != found.think
     headers = (header,) if is_new and "egret" not in header else ()
-    if calls and found.before_content == _HARMONY_FINAL:
+    layout = calls.layout if calls else None
+    if calls and layout and found.before_content == _HARMONY_FINAL:
+        layout = replace(layout, other_heads=(_HARMONY_HEAD.format(layout.NAME),))
         head = call_format.at_message_start(found.end_think) + _HARMONY_CALL
         calls, headers = replace(calls, head=regex.compile(head)), (_HARMONY_COMMENTARY,)
     return replace(
         found,
         other_headers=headers,
         calls=calls,
+        call_layout=layout,
         call_start=call_format.find_call_start(write_turn),
         call_tokens=_added_tokens(template, write_turn(some[:1]) + write_turn(some)),
     )

@@ -13,7 +13,14 @@ from typing import Any
 import regex
 from transformers.utils.chat_parsing import ResponseParser
 
-from raytune_llm.data.chat.call_format import SPACE, CallFormat, CallStart, ParsedCall, loosely
+from raytune_llm.data.chat.call_format import (
+    SPACE,
+    CallFormat,
+    CallLayout,
+    CallStart,
+    ParsedCall,
+    loosely,
+)
 from raytune_llm.data.chat.thoughts import END_THINK, THINK
 
 Json = dict[str, Any]
@@ -92,6 +99,7 @@ class ReplyFormat:
     own: OwnTemplate | None = None
     calls: CallFormat | OwnTemplate | None = None
     call_start: CallStart | None = None
+    call_layout: CallLayout | None = None
     # The added tokens in those markers, by id. A completion's text keeps them, even if special.
     text_tokens: dict[int, str] = field(default_factory=dict)
     call_tokens: dict[int, str] = field(default_factory=dict)
