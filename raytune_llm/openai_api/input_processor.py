@@ -222,7 +222,7 @@ class InputProcessor:
         **overrides: Any,
     ) -> ProcessedInput:
         """Renders the prompt exactly as training does. Raises BadRow if it cannot."""
-        rendering = body if isinstance(body, Rendering) else Rendering()
+        rendering = body if isinstance(body, Rendering) else Rendering.model_validate({})
         if not rendering.starts_a_turn and tool_choice not in ("auto", "none"):
             raise UserError("That `tool_choice` needs a prompt that starts a new turn.")
         conversation, text = self._render(conversation, rendering)

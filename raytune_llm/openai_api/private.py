@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 
 from raytune_llm.config.serve import ApiSettings
 from raytune_llm.openai_api.middleware import RequestGuard
-from raytune_llm.openai_api.routes import CHAT
+from raytune_llm.openai_api.routes import CHAT, RESPONSES
 
 _KEEP_ALIVE_SECONDS = 24 * 3600  # so that a client never finds its idle connection closed
 
@@ -25,7 +25,7 @@ async def private_server(app: ASGIApp, settings: ApiSettings) -> AsyncIterator[t
     """
     key = secrets.token_urlsafe(32)
     config = uvicorn.Config(
-        RequestGuard(app, replace(settings, api_key=key), [CHAT]),
+        RequestGuard(app, replace(settings, api_key=key), [CHAT, RESPONSES]),
         lifespan="off",
         ws="none",
         log_config=None,

@@ -22,6 +22,7 @@ from raytune_llm.openai_api.responses import ResponseWriter
 from raytune_llm.openai_api.schema import ChatRequest
 
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
 _STARTED = int(time.time())
 
 

@@ -20,7 +20,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) or is_ids else value
 
 
-class _Body(BaseModel):
+class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -32,20 +32,20 @@ class _Body(BaseModel):
         return {key: value for key, value in body.items() if value is not None}
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False  # vLLM's
     include_obfuscation: Literal[False] = False
 
 
-class JsonSchema(_Body):
+class JsonSchema(Body):
     name: str = ""
     description: str = ""
     schema_: _Object = Field({"type": "object"}, alias="schema")
     strict: bool = False  # the schema is enforced either way
 
 
-class ResponseFormat(_Body):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -56,7 +56,7 @@ class ResponseFormat(_Body):
         return self
 
 
-class StructuredOutputs(_Body):
+class StructuredOutputs(Body):
     json_: _Object | str | None = Field(None, alias="json")
     json_object: Literal[True] | None = None
     regex: str | None = Field(None, min_length=1)
@@ -69,7 +69,7 @@ class StructuredOutputs(_Body):
         return self
 
 
-class Hints(_Body):
+class Hints(Body):
     """Fields that do not affect the completion."""
 
     user: str | None = None
@@ -120,16 +120,16 @@ class Sampling(Hints):
     num_beams: Literal[1] | None = None
 
 
-class _Named(_Body):
+class _Named(Body):
     name: str
 
 
-class NamedTool(_Body):
+class NamedTool(Body):
     type: Literal["function"]
     function: _Named
 
 
-class Rendering(_Body):
+class Rendering(Body):
     """vLLM's fields for how messages become a prompt."""
 
     chat_template_kwargs: _Object = Field({}, max_length=64)
@@ -178,13 +178,13 @@ def _not_a_turn(item: Any) -> Any:
 _Scored = Annotated[_Text | list[_Object], BeforeValidator(_not_a_turn)]
 
 
-class ScoreRequest(_Body):
+class ScoreRequest(Body):
     model: str | None = None
     messages: list[_Scored] = Field(min_length=1, max_length=MAX_TEXTS)
     max_length: int | None = Field(None, ge=4)
 
 
-class UnloadRequest(_Body):
+class UnloadRequest(Body):
     lora_name: str = Field(min_length=1, max_length=256)
 
 

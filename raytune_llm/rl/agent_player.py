@@ -26,7 +26,10 @@ from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.input_processor import InputProcessor, ProcessedInput
 from raytune_llm.openai_api.private import private_server
 from raytune_llm.openai_api.prompts import effort_kwargs
-from raytune_llm.openai_api.routes import CHAT, new_api, read_chat, unknown_model
+from raytune_llm.openai_api.responses import ResponseWriter
+from raytune_llm.openai_api.responses_events import ResponsesWriter
+from raytune_llm.openai_api.responses_request import ResponsesRequest
+from raytune_llm.openai_api.routes import CHAT, RESPONSES, new_api, read_chat, unknown_model
 from raytune_llm.openai_api.schema import ChatRequest
 from raytune_llm.rewards.trajectory import CompletionDecoder, Prompt, Trajectory
 from raytune_llm.rl.call_tree import CallTree, Context
@@ -73,6 +76,7 @@ class AgentPlayer:
         )
         self._api = new_api(lambda: [MODEL])
         self._api.post(CHAT)(self._chat)
+        self._api.post(RESPONSES)(self._respond)
         self._warned: set[str] = set()
 
     async def play(self, episode: LiveEpisode) -> None:
@@ -95,6 +99,16 @@ class AgentPlayer:
         episode.trajectory.rewards[self.reward_names[0]] = reward
 
     async def _chat(self, body: ChatRequest, request: fastapi.Request) -> fastapi.Response:
+        writer, finished = await self._answer(body, request)
+        return await writer.respond(finished)
+
+    async def _respond(self, body: ResponsesRequest, request: fastapi.Request) -> fastapi.Response:
+        writer, finished = await self._answer(body.as_chat(), request)
+        return await ResponsesWriter(writer, body, self.turns.template).respond(finished)
+
+    async def _answer(
+        self, body: ChatRequest, request: fastapi.Request
+    ) -> tuple[ResponseWriter, "_Finished"]:
         if body.model not in (None, MODEL):
             raise unknown_model(body.model or "", [MODEL])
         for name, value in _WHOLE_PROMPT.items():
@@ -109,7 +123,7 @@ class AgentPlayer:
         body.chat_template_kwargs = of_row | effort | body.chat_template_kwargs
         read, writer = await read_chat(body, self._processor, _SETTINGS)
         writer.requests, samples = await calls.answer(read)
-        return await writer.respond(_Finished(samples))
+        return writer, _Finished(samples)
 
     def _warn_of_ignored(self, body: ChatRequest) -> None:
         """The losses take the run's sampling for granted, and a group needs different seeds."""

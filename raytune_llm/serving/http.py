@@ -11,7 +11,7 @@ from fastapi.responses import Response
 
 from raytune_llm.config.serve import ApiSettings
 from raytune_llm.data.images.access import ImageAccess
-from raytune_llm.openai_api import schema
+from raytune_llm.openai_api import schema, tokenizing
 from raytune_llm.openai_api.choices import Json, TextChoice
 from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.images import read_request
@@ -20,7 +20,9 @@ from raytune_llm.openai_api.limits import limit_log_probs, limit_text, on_thread
 from raytune_llm.openai_api.middleware import HEALTH, RequestGuard
 from raytune_llm.openai_api.open_requests import OpenRequests
 from raytune_llm.openai_api.responses import ResponseWriter
-from raytune_llm.openai_api.routes import CHAT, model_card, new_api, read_chat
+from raytune_llm.openai_api.responses_events import ResponsesWriter
+from raytune_llm.openai_api.responses_request import ResponsesRequest
+from raytune_llm.openai_api.routes import CHAT, RESPONSES, model_card, new_api, read_chat
 from raytune_llm.rewards.scorer import Scorable
 from raytune_llm.serving.registry import ModelRegistry
 
@@ -32,7 +34,7 @@ def make_routes(
 ) -> FastAPI:
     """`find_down` names the deployments that have no running replica."""
     api = new_api(lambda: registry.names)
-    image_routes = (CHAT, _SCORE) if registry.has_vision_model else ()
+    image_routes = (CHAT, RESPONSES, _SCORE) if registry.has_vision_model else ()
     api.state.open_requests = OpenRequests(settings)
     api.add_middleware(RequestGuard, settings, image_routes, api.state.open_requests)
     if origins := [origin.rstrip("/") for origin in settings.allowed_origins]:
@@ -57,6 +59,23 @@ def make_routes(
         processor, backend = registry.find(body.model)
         writer = await on_thread(_complete, body, processor)
         return await writer.respond(backend)
+
+    @api.post(RESPONSES)
+    async def respond(body: ResponsesRequest) -> Response:
+        processor, backend = registry.find(body.model)
+        _, writer = await read_chat(await on_thread(body.as_chat), processor, settings)
+        return await ResponsesWriter(writer, body, processor.template).respond(backend)
+
+    @api.post("/tokenize")
+    async def tokenize(body: tokenizing.TokenizeRequest) -> Response:
+        processor, _ = registry.find(body.model)
+        read = partial(tokenizing.tokenize, body, processor)
+        return await read_request(read, processor.image_refusal, settings.max_request_pixels)
+
+    @api.post("/detokenize")
+    async def detokenize(body: tokenizing.DetokenizeRequest) -> Json:
+        processor, _ = registry.find(body.model)
+        return await on_thread(tokenizing.detokenize, body, processor)
 
     @api.post(_SCORE)
     async def score(body: schema.ScoreRequest) -> Json:

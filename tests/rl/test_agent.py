@@ -36,6 +36,16 @@ async def with_tools(row, endpoint):
         result = {"role": "tool", "tool_call_id": call["id"], "content": str(2 * arguments["n"])}
         messages += [message, result]
 
+async def with_responses(row, endpoint):
+    items, client = row["messages"], client_of(endpoint)
+    tools = [{"type": "function", "name": "twice"}]
+    while True:
+        reply = await client.responses.create(model=endpoint.model, input=items, tools=tools)
+        if reply.output_text:
+            return row["bonus"] + len(reply.output_text)
+        (call,) = reply.output
+        items += [call, {"type": "function_call_output", "call_id": call.call_id, "output": "42"}]
+
 async def branching(row, endpoint):
     client, seen = client_of(endpoint), []
 
@@ -141,11 +151,12 @@ def played(train, tmp_path, monkeypatch):
     return run
 
 
-def test_calls_that_extend_one_another_train_as_the_sampled_ids(played):
+@pytest.mark.parametrize("agent", ["with_tools", "with_responses"])
+def test_calls_that_extend_one_another_train_as_the_sampled_ids(played, agent):
     """The template would write the call with other spaces, and so does the agent."""
     call, answer = '{"name": "twice", "arguments": {"n":21}}<|end|>', "42<|end|>"
     folder, trained = played(
-        "with_tools",
+        agent,
         lambda prompt: answer if "tool\n42" in prompt else call,
         [{"tools": [{"name": "twice"}], "bonus": 10}],
         reward_funcs=f"{played.code}:half",

@@ -9,7 +9,7 @@ from tokenizers.processors import TemplateProcessing
 from raytune_llm.config.load import load_infer_config
 from raytune_llm.openai_api.prompts import with_special_tokens
 from tests.support import tiny
-from tests.support.chats import turns
+from tests.support.chats import WEATHER, turns
 from tests.support.serving import ASK, TOKENIZER, prompt_of, said, scripted, serve
 
 A, B = TOKENIZER("ab").input_ids
@@ -207,3 +207,24 @@ def test_answers_without_a_limit_share_a_small_cache(model_folder):
 def test_a_field_that_cannot_be_met_gets_400(api, fields, cause):
     response = api.post("/v1/chat/completions", json=ASK | fields)
     assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_tokenize_gives_a_prompts_ids_and_detokenize_its_text(tmp_path):
+    api, tokenizer = with_template(tmp_path, tiny.CHATML, adds_bos=True)
+    text = "aé<|end|>" * 200  # more than the model takes
+    for more, adds in [({}, True), ({"add_special_tokens": False}, False)]:
+        own = tokenizer(text, add_special_tokens=adds).input_ids
+        reply = api.post("/tokenize", json={"prompt": text, "return_token_strs": True} | more)
+        sizes = {"count": len(own), "max_model_len": 512}
+        texts = tokenizer.convert_ids_to_tokens(own)
+        assert reply.json() == sizes | {"tokens": own, "token_strs": texts}
+    assert api.post("/detokenize", json={"tokens": own}).json() == {"prompt": text}
+    for more in ({}, {"tools": [{"name": "now"}]}, {"continue_final_message": True}):
+        body = {"messages": turns("a", "b")} | more
+        tokens = api.post("/tokenize", json=body).json()["tokens"]
+        assert tokens == chat(api, **body)["prompt_token_ids"]
+    for body in ({}, {"prompt": "a", "messages": turns("a")}, {"prompt": "a", "tools": [WEATHER]}):
+        assert api.post("/tokenize", json=body).status_code == 400
+    assert "in parts" in api.post("/tokenize", json={"prompt": "a" * 2**20}).text
+    for id in (-1, 999, 2**40):
+        assert api.post("/detokenize", json={"tokens": [id]}).status_code == 400

@@ -108,6 +108,18 @@ def test_a_response_to_an_image_is_the_models_own(api, folder):
     assert streamed == answer_of(folder, [asking(QUESTION, GREEN)]) != answer_of(folder, messages)
 
 
+def test_responses_and_tokenize_take_images(api, folder):
+    messages = [asking(QUESTION, RED)]
+    image = {"type": "input_image", "image_url": uri_of(RED.read()), "detail": "auto"}
+    turn = {"role": "user", "content": [image, {"type": "input_text", "text": "What is it?"}]}
+    reply = api.openai.responses.create(
+        model="base", input=[turn], max_output_tokens=TOKENS, temperature=0
+    )
+    assert reply.output_text == answer_of(folder, messages)
+    tokens = api.post("/tokenize", json={"messages": about(RED)}).json()["tokens"]
+    assert tokens == own_inputs(folder, messages)["input_ids"][0].tolist()
+
+
 def test_images_may_come_in_later_turns_and_tool_results(api, folder):
     calling = call({"city": "Oslo"})
     result = showing(uri_of(WIDE.read()), role="tool", text="A map.")
