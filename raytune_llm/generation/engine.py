@@ -52,10 +52,14 @@ class _RequestState:
     def is_prefill(self) -> bool:
         return len(self.sequence.tokens) == len(self.sampling.request.prompt)
 
+    @property
+    def next_scored(self) -> int:
+        return self.sampling.request.first_scored + len(self.prompt_log_probs)
+
     def model_input(self, chunk: Chunk) -> ModelInput:
         request, rows = self.sampling.request, int(chunk.is_last)
         if self.is_prefill and request.prompt_log_probs is not None:
-            rows = max(chunk.stop - max(chunk.start, len(self.prompt_log_probs)), 0)
+            rows = max(chunk.stop - max(chunk.start, self.next_scored - 1), 0)
         return ModelInput(chunk, request.adapter, rows, len(request.prompt))
 
 
@@ -112,7 +116,7 @@ class BatchingEngine:
             list(request.prompt),
             scope=request.adapter.id if request.adapter else "",
             is_packed=self.runner.can_pack(request),
-            uses_prefix_cache=request.prompt_log_probs is None,
+            max_cached=None if request.prompt_log_probs is None else request.first_scored - 1,
             priority=priority,
             owner=owner,
             images=images,
@@ -249,7 +253,7 @@ class BatchingEngine:
     def _score_prompt(self, chunk: Chunk, logits: Tensor) -> None:
         if count := len(logits) - chunk.is_last:
             entry = self._requests[chunk.sequence.key]
-            ids = vocabulary_ids(entry.sequence.tokens)[len(entry.prompt_log_probs) + 1 :][:count]
+            ids = vocabulary_ids(entry.sequence.tokens)[entry.next_scored :][:count]
             top_n, rows = entry.sampling.request.prompt_log_probs or 0, 256
             for at in range(0, count, rows):
                 entry.prompt_log_probs += score_prompt(

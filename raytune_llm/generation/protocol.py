@@ -50,6 +50,7 @@ class Request:
     tempered: bool = True
     top_log_probs: int = 0  # how many of the likeliest tokens to report at each position
     prompt_log_probs: int | None = None  # also score the prompt, with this many top log-probs
+    first_scored: int = 1  # the index where scoring starts; earlier tokens can come from the cache
     continues_text: bool = False  # keep a leading space that joins the text to the prompt's
     kept_special_ids: frozenset[int] = frozenset()  # the special tokens that the text keeps
 
@@ -75,7 +76,7 @@ class Sample:
     top_log_probs: list[dict[int, float]] = field(default_factory=list)  # if requested
     text: str = ""  # without the stop token or the stop string
     text_lengths: list[int] = field(default_factory=list)  # characters that each token added
-    prompt_log_probs: list[PromptLogProb] = field(default_factory=list)  # from token 2 on
+    prompt_log_probs: list[PromptLogProb] = field(default_factory=list)  # from `first_scored` on
     cached_tokens: int = 0  # prompt tokens that came from the prefix cache
     finish: Literal["stop", "length", "error"] | None = None
     error: Exception | None = None  # a UserError if the request is to blame

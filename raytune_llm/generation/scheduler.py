@@ -33,7 +33,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the completion so far
     scope: str  # the adapter's id; prefixes are shared only within one scope
     is_packed: bool = True  # else it uses the model's own cache: no sharing, no chunked prefill
-    uses_prefix_cache: bool = True
+    max_cached: int | None = None  # how many tokens may come from the prefix cache, if not all
     priority: int = 0  # the lowest starts first
     owner: int = 0  # owners get equal shares; a later one has a higher number
     slots: Slots = field(default_factory=NO_SLOTS.copy)
@@ -169,10 +169,11 @@ class Scheduler:
         self._free(sequence)
 
     def _match_prefix(self, sequence: Sequence) -> Slots:
-        if not (sequence.is_packed and sequence.uses_prefix_cache):
+        if not sequence.is_packed or sequence.max_cached == 0:
             return NO_SLOTS
         # Without the last token, which must run to give logits.
-        return self.slot_manager.match_prefix(sequence.scope, sequence.tokens[:-1])
+        prefix = sequence.tokens[:-1][: sequence.max_cached]
+        return self.slot_manager.match_prefix(sequence.scope, prefix)
 
     def _admit(self, longest: float) -> bool:
         if len(self.running) >= self._max_running:

@@ -205,7 +205,7 @@ class VllmEngine:
                     _top_log_probs(table, request.prompt_log_probs),
                 )
                 for id, table in zip(request.prompt[1:], output.prompt_logprobs[1:], strict=True)
-            ]
+            ][request.first_scored - 1 :]
         return delta
 
 
