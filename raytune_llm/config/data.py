@@ -47,7 +47,7 @@ class TemplateSettings:
     )
 
     def __post_init__(self) -> None:
-        given = _typed(self.chat_template_kwargs)
+        given = typed_values(self.chat_template_kwargs)
         if fault := fault_in_kwargs(given):
             raise UserError(f"{fault}.")
         if {self.enable_thinking, given.get("enable_thinking")} == {True, False}:
@@ -59,7 +59,10 @@ class TemplateSettings:
     @property
     def template_kwargs(self) -> dict[str, Any]:
         """`chat_template_kwargs` as the template gets them, with `enable_thinking`."""
-        layers = ({"enable_thinking": self.enable_thinking}, _typed(self.chat_template_kwargs))
+        layers = (
+            {"enable_thinking": self.enable_thinking},
+            typed_values(self.chat_template_kwargs),
+        )
         return {key: value for each in layers for key, value in each.items() if value is not None}
 
 
@@ -83,12 +86,12 @@ def fault_in_kwargs(kwargs: Mapping[str, Any]) -> str:
     return ""
 
 
-def _typed(value: Any) -> Any:
+def typed_values(value: Any) -> Any:
     """Flags and YAML give every value as text, and to a template "false" would be true."""
     if isinstance(value, Mapping):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: typed_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_typed, value))
+        return list(map(typed_values, value))
     if not isinstance(value, str):
         return value
     if _JSON_SCALAR.fullmatch(value):

@@ -9,7 +9,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from raytune_llm.config.benchmark import EvalConfig, OutputSettings, check_eval
+from raytune_llm.config.benchmark import (
+    EvalConfig,
+    OutputSettings,
+    check_eval,
+    with_given_generation,
+)
 from raytune_llm.config.commands import ExportConfig, check_export
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.config.inputs import Keys
@@ -68,6 +73,8 @@ def load_export_config(*layers: Mapping[str, Any]) -> ExportConfig:
 def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
     """One config for each model that `model_name_or_path` lists."""
     keys = eval_keys(layers)
+    if isinstance(tasks := keys.get("task"), list | tuple):
+        keys["task"] = ",".join(map(str, tasks))
     first, *others = _model_names(keys.get("model_name_or_path"))
     config: EvalConfig = parse(EvalConfig, keys | ({"model_name_or_path": first} if first else {}))
     if others and config.model.adapter_name_or_path:
@@ -76,6 +83,7 @@ def load_eval_configs(*layers: Mapping[str, Any]) -> list[EvalConfig]:
             "`model_name_or_path`."
         )
     check_eval(config)
+    config = with_given_generation(config, keys)
     folder = output_path("save_dir", config.output.save_dir or new_run_folder("eval"))
     config = replace(config, output=OutputSettings(save_dir=folder))
     models = [replace(config.model, model_name_or_path=name) for name in (first, *others)]

@@ -71,6 +71,8 @@ TITLES: dict[Any, Words] = {
     teacher.TeacherSettings: Words("Teacher", "教师模型"),
     teacher.GkdSettings: Words("GKD", "GKD"),
     benchmark.TaskSettings: Words("Benchmark", "基准测试"),
+    benchmark.HarnessSettings: Words("lm-eval tasks", "lm-eval 任务"),
+    benchmark.PassAtSettings: Words("pass@k", "pass@k"),
     benchmark.OutputSettings: Words("Results", "结果"),
     serve.ReplicaSettings: Words("Model replicas", "模型副本"),
     serve.AdapterSettings: Words("Served models", "服务的模型"),

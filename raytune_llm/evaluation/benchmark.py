@@ -62,7 +62,7 @@ def load_benchmark(config: EvalConfig) -> Benchmark:
     asked = config.data.split or suffix or ("val" if name == "ceval" else "test")
     if not (split := _SPLITS.get(asked)):
         raise UserError(f"`split` cannot be {asked!r}. Choose test or validation.")
-    if split == "dev" and config.benchmark.n_shot:
+    if split == "dev" and config.benchmark.shots:
         raise UserError("The shots come from that split. Choose another, or set `n_shot: 0`.")
     read = _read_file(name, config) if format_of(name) else _read_benchmark(name, split, config)
 
@@ -73,7 +73,7 @@ def load_benchmark(config: EvalConfig) -> Benchmark:
         raise UserError(f"{unanswered[0]} has no answer, and other questions have one. Add it.")
     if unanswered:
         log.warning("These questions have no answers, so the choices are written and not scored.")
-    if few := [each.id for each in subjects if len(each.shots) < config.benchmark.n_shot]:
+    if few := [each.id for each in subjects if len(each.shots) < config.benchmark.shots]:
         log.info("With too few solved questions, %s get fewer shots than `n_shot`.", some_of(few))
     language = config.benchmark.lang or ("zh" if name in ("ceval", "cmmlu") else "en")
     return Benchmark(language, subjects, not unanswered)
@@ -91,7 +91,7 @@ def _subject(
         raise UserError(f"The subject {id} has no questions.")
     if unsolved := [row.place for row in solved if not row.question.answer]:
         raise UserError(f"{unsolved[0]} is a few-shot example, and has no answer.")
-    count = min(config.benchmark.n_shot, len(solved))
+    count = min(config.benchmark.shots, len(solved))
     shots = random.Random(f"{config.replicas.seed} {id}").sample(solved, count)
     return Subject(id, info, [row.question for row in rows], [row.question for row in shots])
 
@@ -127,7 +127,7 @@ def _read_benchmark(name: str, split: str, config: EvalConfig) -> _SubjectRows:
             log.warning("%s lacks %s, so this is not the whole benchmark.", name, some_of(absent))
         found: _SubjectRows = {}
         for id in _selected_subjects(parts[split], config):
-            solved = parts.get("dev", {}).get(id) if config.benchmark.n_shot else None
+            solved = parts.get("dev", {}).get(id) if config.benchmark.shots else None
             found[id] = (
                 (known | listed).get(id, SubjectInfo(_spaced(id), "")),
                 _read(parts[split][id], _MMLU_COLUMNS, config.data.max_samples),

@@ -13,7 +13,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.evaluation.benchmark import load_benchmark
 from raytune_llm.evaluation.generation import GenerationTask
 from raytune_llm.evaluation.multiple_choice import MultipleChoiceTask
-from raytune_llm.evaluation.task import BatchRunner, EvalTask, Scores, Summary, summarise
+from raytune_llm.evaluation.task import BatchRunner, EvalTask, Metrics, Summary, summarise_all
 from raytune_llm.storage.location import Location
 
 log = logging.getLogger(__name__)
@@ -34,25 +34,20 @@ class Comparison:
         folder = Location(str(configs[0].output.save_dir))
         if folder.contents() or (folder.is_local and Path(folder.name).is_file()):
             raise UserError(f"{folder} is not an empty folder. Choose another `save_dir`.")
-        benchmark = load_benchmark(configs[0]) if configs[0].benchmark.task else None
-        tasks: dict[str, EvalTask] = {
-            each.model.model_name_or_path: MultipleChoiceTask.of(each, benchmark)
-            if benchmark
-            else GenerationTask.of(each)
-            for each in configs
-        }
+        names = (each.model.model_name_or_path for each in configs)
+        tasks = dict(zip(names, _tasks(configs), strict=True))
         with folder.writing():  # a read-only folder fails now, and not after hours of work
             return cls(tasks, folder)
 
     def run(self, run_batch: BatchRunner) -> Summaries:
         summaries: Summaries = {}
-        baseline: Scores = {}
+        baseline: Metrics = {}
         for number, (name, task) in enumerate(self.tasks.items(), 1):
             log.info("Evaluating %s.", name)
             last_part = re.sub(r"[^\w.-]", "_", name.rstrip("/").rpartition("/")[2])
             own = self.folder / f"{number}-{last_part}" if len(self.tasks) > 1 else self.folder
-            scores = task.score(list(run_batch(task)), own)
-            summaries[name] = {k: summarise(v, baseline.get(k, ())) for k, v in scores.items()}
+            scores = task.run(run_batch, own)
+            summaries[name] = summarise_all(scores, baseline)
             baseline = scores if number == 1 else baseline
         if any(summaries.values()):
             report = _report(summaries)
@@ -61,6 +56,20 @@ class Comparison:
             log.info("\n%s", report)
         log.info("Saved to %s.", self.folder)
         return summaries
+
+
+def _tasks(configs: Sequence[EvalConfig]) -> list[EvalTask]:
+    if not configs[0].benchmark.task:
+        return [GenerationTask.of(each) for each in configs]
+    if not configs[0].benchmark.is_for_harness:
+        benchmark = load_benchmark(configs[0])
+        return [MultipleChoiceTask.of(each, benchmark) for each in configs]
+    from raytune_llm.evaluation.harness.encoder import Encoder  # lm-eval is an extra
+    from raytune_llm.evaluation.harness.suite import load_suite
+    from raytune_llm.evaluation.harness.task import HarnessTask
+
+    encoders, suite = list(map(Encoder, configs)), load_suite(configs[0])
+    return [HarnessTask(suite, encoder) for encoder in encoders]
 
 
 def _report(summaries: Summaries) -> str:
@@ -74,6 +83,8 @@ def _report(summaries: Summaries) -> str:
     lines = [f"model {number}: {name}" for number, name in enumerate(summaries, 1)]
     lines += ["", *(f"{name} {'   '.join(cells)}" for name, *cells in zip(*padded, strict=True))]
     lines += ["", "A mean has its standard error, and its count of questions or rows."]
+    if any(each["stderr"] is None for own in summaries.values() for each in own.values()):
+        lines.append("A figure without one is no mean of several questions, and has no interval.")
     if len(summaries) > 1:
         lines.append("A difference is paired, with a 95% interval; * marks one that excludes 0.")
     return "\n".join(lines) + "\n"

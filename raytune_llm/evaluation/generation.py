@@ -14,7 +14,7 @@ import jieba
 from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from rouge_chinese import Rouge
 
-from raytune_llm.config.benchmark import EvalConfig
+from raytune_llm.config.benchmark import EvalConfig, PassAtSettings
 from raytune_llm.config.data import TemplateSettings
 from raytune_llm.config.online import ExternalServerSettings
 from raytune_llm.config.option import flat_keys
@@ -27,6 +27,7 @@ from raytune_llm.data.groups import Example
 from raytune_llm.data.images.tokens import text_with_images
 from raytune_llm.data.sources.find import find_plain_sources
 from raytune_llm.errors import UserError
+from raytune_llm.evaluation.row_metrics import EXACT_MATCH, TOOL_CALL_ACCURACY, by_row, same_calls
 from raytune_llm.evaluation.task import BatchRunner, Scores, summarise
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.generation.sampler import LocalSampler, load_sampler
@@ -68,12 +69,15 @@ class GenerationTask:
     functions: dict[str, UserFunction] = field(default_factory=dict)
     reward_models: list[ModelSource] = field(default_factory=list)
     sample_rows: list[Example] = field(default_factory=list)  # one for each set of columns
+    pass_at: PassAtSettings = PassAtSettings()
 
     @classmethod
     def of(cls, config: EvalConfig) -> "GenerationTask":
         """Checks the first rows, and dry-runs the reward functions on them. Loads no model."""
         sources = find_plain_sources(config.data, config.model, _PREFERRED_SPLITS)
         inference = BatchInference.build(config, sources, config.replicas.seed)
+        if config.pass_at.samples > 1:
+            inference = replace(inference, processor=replace(inference.processor, do_sample=True))
         sample_rows: dict[tuple[str, ...], Example] = {}
         for source in sources:
             one_source = replace(inference, sources=[source])
@@ -88,9 +92,8 @@ class GenerationTask:
             refusal = _rewards_image_refusal(rewards, models)
             inference = inference.refusing_images(refusal)
             models = [replace(each, uses_towers=not refusal) for each in models]
-        task = cls(
-            inference, rewards, config.servers, functions, models, list(sample_rows.values())
-        )
+        rows = list(sample_rows.values())
+        task = cls(inference, rewards, config.servers, functions, models, rows, config.pass_at)
         if rewards.reward_funcs:
             with closing(task._start_pool()) as pool:
                 task._checked_functions(pool)
@@ -105,7 +108,10 @@ class GenerationTask:
         return [self.inference.model, *self.reward_models]
 
     def items(self) -> Iterator[Any]:
-        return self.inference.items()
+        """A row's completions follow one another. Each has its own index, and so its own seed."""
+        samples = self.pass_at.samples
+        for index, *row in self.inference.items():
+            yield from ((index * samples + number, *row) for number in range(samples))
 
     def start(self, hardware: Hardware) -> BatchWorker:
         """Loads the reward models first: the sampler sizes its KV cache by the memory left."""
@@ -119,6 +125,9 @@ class GenerationTask:
         sampler = load_sampler(self.inference.model, self.config.sampler, hardware)
         return partial(self._generate_and_score, sampler, manager, CompletionDecoder(template))
 
+    def run(self, run_batch: BatchRunner, folder: Location) -> Scores:
+        return self.score(list(run_batch(self)), folder)
+
     def score(self, records: list[Record], folder: Location) -> Scores:
         lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
         (folder / PREDICTIONS_FILE).write(lines.encode(errors="backslashreplace"))
@@ -126,15 +135,19 @@ class GenerationTask:
             first = "{row}: {error}".format(**failed[0])
             if len(failed) == len(records):
                 raise UserError(f"No row could be scored. {first}")
-            log.warning("%d of %d rows lack a score. %s", len(failed), len(records), first)
+            log.warning("%d of %d completions lack a score. %s", len(failed), len(records), first)
         if truncated := sum(record.get("finish_reason") == "length" for record in records):
             log.warning(
                 "%d of %d completions were truncated by `max_new_tokens`.", truncated, len(records)
             )
-        names = [*_OVERLAP_METRICS, *(f"rewards/{name}" for name in self.rewards.names)]
+        names = [*_OVERLAP_METRICS, EXACT_MATCH, TOOL_CALL_ACCURACY]
+        names += [f"rewards/{name}" for name in self.rewards.names]
         names += ["reward"] * (self.rewards.count > 1)
         scores = {name: [each.get("scores", {}).get(name) for each in records] for name in names}
-        return {name: own for name, own in scores.items() if any(v is not None for v in own)}
+        found = by_row(scores, self.pass_at.samples, self.pass_at.ks)
+        if self.pass_at.ks and not any("/pass@" in name for name in found):
+            log.warning("There is no pass@k: it needs a reference, or a reward of only 0 and 1.")
+        return found
 
     def _start_pool(self) -> FunctionPool:
         return start_functions(self.rewards, self.functions, self.config.generation.max_new_tokens)
@@ -161,16 +174,26 @@ class GenerationTask:
         decode = partial(
             self.inference.processor.template.tokenizer.decode, skip_special_tokens=False
         )
-        for ((record, _, request, _), _), trajectory in zip(generated, trajectories, strict=True):
+        for (prepared, _), trajectory in zip(generated, trajectories, strict=True):
+            record, example, request, _ = prepared
             record["prompt"] = text_with_images(request.prompt, decode)
-            label = without_reasoning(record.get("label", ""))
-            scores = bleu_and_rouge(without_reasoning(record["predict"]), label) if label else {}
+            scores = _against_reference(record, bool(example.tools))
             record["scores"] = scores | {f"rewards/{k}": v for k, v in trajectory.rewards.items()}
             if trajectory.failure:
                 record["error"] = trajectory.failure
             elif self.rewards.count > 1:
                 record["scores"]["reward"] = trajectory.reward
         return records
+
+
+def _against_reference(record: Record, has_tools: bool) -> dict[str, float]:
+    """A row that offers tools and whose reference calls none is right only if none is called."""
+    label, text = without_reasoning(record.get("label", "")), without_reasoning(record["predict"])
+    scores = bleu_and_rouge(text, label) | {EXACT_MATCH: float(text == label)} if label else {}
+    expected = record.get("label_tool_calls", [])
+    if expected or (has_tools and "label" in record):
+        scores[TOOL_CALL_ACCURACY] = float(same_calls(record.get("tool_calls", []), expected))
+    return scores
 
 
 def _rewards_image_refusal(rewards: RewardSettings, models: list[ModelSource]) -> str | None:

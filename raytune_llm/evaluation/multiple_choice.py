@@ -21,7 +21,7 @@ from raytune_llm.data.groups import Message
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.evaluation.benchmark import Benchmark, Subject
 from raytune_llm.evaluation.questions import Question
-from raytune_llm.evaluation.task import Scores
+from raytune_llm.evaluation.task import BatchRunner, Scores
 from raytune_llm.generation.protocol import Request
 from raytune_llm.generation.sampler import LocalSampler, load_sampler
 from raytune_llm.models.hardware import Hardware
@@ -93,6 +93,9 @@ class MultipleChoiceTask:
         if len(set(tokens)) < len(sequences):
             raise UserError(f"The tokenizer of {self.model.name} cannot tell the letters apart.")
         return Prompt(ids, dict(zip(tokens, question.letters, strict=True)))
+
+    def run(self, run_batch: BatchRunner, folder: Location) -> Scores:
+        return self.score(list(run_batch(self)), folder)
 
     def score(self, records: list[Record], folder: Location) -> Scores:
         self._report_shortened(records)

@@ -1,9 +1,9 @@
 """The interface of an eval task, and the statistics of the scores that it gives."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import NormalDist, fmean, stdev
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from raytune_llm.serving.batch import BatchJob, Record
 from raytune_llm.storage.location import Location
@@ -18,11 +18,34 @@ Summary = dict[str, float | None]
 _Z = NormalDist().inv_cdf(0.975)
 
 
-class EvalTask(BatchJob, Protocol):
-    """Batch inference that can be scored. Every model gets the same items, in the same order."""
+class Aggregate(NamedTuple):
+    """A figure that is no mean of the items' scores, such as perplexity. It has no interval."""
 
-    def score(self, records: list[Record], folder: Location) -> Scores:
-        """Scores a model's records, and writes its predictions to `folder`."""
+    value: float
+    items: int
+
+
+Metrics = Mapping[str, list[float | None] | Aggregate]
+
+
+class EvalTask(Protocol):
+    """One model's evaluation. Every model gets the same items, in the same order."""
+
+    def run(self, run_batch: BatchRunner, folder: Location) -> Metrics:
+        """Scores the model, and writes its predictions to `folder`."""
+
+
+def summarise_all(metrics: Metrics, baseline: Metrics) -> dict[str, Summary]:
+    found: dict[str, Summary] = {}
+    for name, own in metrics.items():
+        other = baseline.get(name)
+        if not isinstance(own, Aggregate):
+            found[name] = summarise(own, other if isinstance(other, list) else ())
+            continue
+        found[name] = {"mean": own.value, "stderr": None, "count": own.items}
+        if isinstance(other, Aggregate):
+            found[name] |= {"difference": own.value - other.value, "low": None, "high": None}
+    return found
 
 
 def summarise(scores: Sequence[float | None], baseline: Sequence[float | None] = ()) -> Summary:

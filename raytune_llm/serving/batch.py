@@ -164,6 +164,8 @@ class BatchInference:
         sampling = Sampling.model_validate({"seed": self.seed << 31 | index} | self.constraint)
         if conversation.answers:
             record["label"] = conversation.answers[0]["content"]
+            if calls := conversation.answers[0].get("tool_calls"):
+                record["label_tool_calls"] = calls
         if unread := self.processor.template.describe_unread(conversation.template_kwargs):
             record["warning"] = f"`chat_template_kwargs` not read: {unread}"
         if conversation.text is not None:

@@ -326,11 +326,20 @@ options:
   seq_kd: 不用学生回答的各步改用教师的回答训练。
   gkd_logits_topk: 只比较教师概率最大的这么多个词元。
   # eval
-  task: mmlu、ceval、cmmlu，或自己的选择题文件或目录。
-  task_dir: 基准数据所在的目录或 zip（默认 ./evaluation，否则从仓库下载）。
+  task: mmlu、ceval、cmmlu，或自己的选择题文件或目录；或 lm-eval 的任务名或 YAML 文件，以逗号分隔。
+  task_dir: 基准数据所在的目录或 zip（默认 ./evaluation，否则从仓库下载），或 lm-eval 任务的目录。
   subjects: 只评估这些科目（默认全部）。
   lang: 提示词的语言（默认 ceval 和 cmmlu 为 zh，其余为 en）。
-  n_shot: 每题之前的示例数。
+  n_shot: 每题之前的示例数（默认 5，lm-eval 任务用其自身的设置）。
+  apply_chat_template: 用对话模板提出 lm-eval 任务的问题。
+  fewshot_as_multiturn: 使用对话模板时，每个示例单独作为一轮。
+  fewshot_random_seed: lm-eval 任务抽取示例的随机种子。
+  system_instruction: lm-eval 任务每题之前的系统提示词。
+  gen_kwargs: 覆盖 lm-eval 任务的生成参数。
+  think_end_token: 结束推理的文本；lm-eval 任务只评估其后的内容。
+  confirm_run_unsafe_code: 允许 lm-eval 任务在本机运行模型写的代码（没有沙箱）。
+  PassAtSettings.num_generations: 每行采样的回答数（默认为最大的 pass_at_k，或 1）。
+  pass_at_k: 要估计 pass@k 的各个 k（默认为 num_generations）。
   TaskSettings.cutoff_len: 提示词最多的词元数（默认模型的上限）。
   save_dir: 保存结果的新目录（默认 saves/eval-日期-时间）。
   ReplicaSettings.seed: 采样和抽取示例的随机种子。
