@@ -135,7 +135,8 @@ class GenerationTask:
             first = "{row}: {error}".format(**failed[0])
             if len(failed) == len(records):
                 raise UserError(f"No row could be scored. {first}")
-            log.warning("%d of %d completions lack a score. %s", len(failed), len(records), first)
+            unit = "completions" if self.pass_at.samples > 1 else "rows"
+            log.warning("%d of %d %s lack a score. %s", len(failed), len(records), unit, first)
         if truncated := sum(record.get("finish_reason") == "length" for record in records):
             log.warning(
                 "%d of %d completions were truncated by `max_new_tokens`.", truncated, len(records)

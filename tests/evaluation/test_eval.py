@@ -1,10 +1,8 @@
 """`eval` in this process. The oracle is a plain forward pass on one question at a time."""
 
 import json
-import logging
 import math
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +12,6 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from raytune_llm import UserError
 from raytune_llm.config.load import load_eval_configs
 from raytune_llm.evaluation.benchmark import load_benchmark
-from raytune_llm.evaluation.comparison import Comparison
 from raytune_llm.evaluation.generation import bleu_and_rouge
 from raytune_llm.evaluation.task import summarise
 from raytune_llm.models.hardware import Hardware
@@ -38,30 +35,6 @@ def likeliest(model, ids, letters):
 @pytest.fixture
 def mmlu(tmp_path):
     return {"task": "mmlu", "task_dir": write_mmlu(tmp_path / "tasks"), "n_shot": 2}
-
-
-@pytest.fixture
-def evaluate(tmp_path, model_folder, caplog):
-    caplog.set_level(logging.INFO, "raytune_llm")
-
-    def run(name="out", **keys):
-        keys = {"model_name_or_path": model_folder, "torch_dtype": "float32"} | keys
-        folder, records = tmp_path / name, []
-
-        def here(work):
-            records[:] = work.start(CPU)(json.loads(json.dumps(list(work.items()))))
-            return records
-
-        scores = Comparison.prepare(load_eval_configs(keys, {"save_dir": folder})).run(here)
-        chosen = folder / "results.json"
-        return SimpleNamespace(
-            folder=folder,
-            records=records,
-            scores=list(scores.values()),
-            choices=json.loads(chosen.read_text()) if chosen.exists() else None,
-        )
-
-    return run
 
 
 @pytest.mark.parametrize("template", [None, "vanilla"])

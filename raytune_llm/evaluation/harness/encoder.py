@@ -152,7 +152,7 @@ class Encoder(TemplateLM):
             raise UserError(f"{task} samples with `num_beams`, and a beam search does not sample.")
         think_end = self.config.harness.think_end_token
         stops = [] if think_end else list(filter(None, until))  # reasoning may hold any of them
-        special = [self._special[each] for each in stops if each in self._special]
+        special = [id for text, id in self._special.items() if any(s in text for s in stops)]
         item |= {
             "prompt": self._last(self.tok_encode(context), self.max_length - most),
             "max_new_tokens": most,
