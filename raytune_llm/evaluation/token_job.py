@@ -96,7 +96,8 @@ def _work(sampler: LocalSampler, defaults: Request, bias: float, items: list[Ite
 def _request(item: Item, defaults: Request, bias: float) -> Request:
     """To score, the last token is forced as the completion. Log-probs are taken before the bias."""
     if "scored" not in item:
-        return replace(defaults, **item | {key: tuple(item[key]) for key in ("stop", "stop_ids")})
+        fields: Item = item | {key: tuple(item[key]) for key in ("stop", "stop_ids")}
+        return replace(defaults, **fields)
     *prompt, last = item["prompt"]
     return Request(
         prompt,
