@@ -78,7 +78,7 @@ def _value(option: Field[Any], given: Any, name: str) -> Any:
     if get_origin(kind) is dict:
         value = as_mapping(value, name)
     elif get_origin(kind) is tuple:
-        value = as_list(value)
+        value = [value] if kind == tuple[int, ...] and isinstance(value, int) else as_list(value)
     elif tuple[int, int] in get_args(kind) and isinstance(value, str):
         ends = re.fullmatch(r"(\d+) *[-,] *(\d+)", value.strip())
         value = ends.groups() if ends else value

@@ -156,7 +156,8 @@ def _load(manager: TaskManager, spec: str, settings: HarnessSettings) -> Any:
         return manager.load([spec])
     except ModuleNotFoundError as error:
         raise UserError(
-            f"The task {spec} needs a package that is not installed: {first_line(error)}"
+            f"The task {spec} needs a package that is not installed: {first_line(error)}\n"
+            "lm-eval has extras for its tasks, such as: pip install 'lm-eval[ifeval,math]'"
         ) from None
     except Exception as error:  # a task is a program, and `datasets` raises many kinds
         if _CODE_EVAL in str(error):
