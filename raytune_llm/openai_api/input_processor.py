@@ -136,9 +136,10 @@ class InputProcessor:
         require_room(prompt, self.positions)
         if "grammar" not in overrides:
             overrides["grammar"] = constraints.text_grammar(body, self.template, self._markers)
-        if overrides["grammar"] and (body.min_tokens or body.ignore_eos):
+        if overrides["grammar"] and (body.min_tokens or body.ignore_eos or body.bad_words):
             raise UserError(
-                "A constraint ends the output. Leave `min_tokens` and `ignore_eos` out."
+                "A constraint decides what is written, and where it ends. Leave `min_tokens`, "
+                "`ignore_eos` and `bad_words` out."
             )
         fields = {"presence_penalty", "frequency_penalty", "logit_bias", *_SAMPLING_KEYS}
         fields |= {"max_new_tokens", "num_beams", "min_tokens"}

@@ -95,7 +95,7 @@ class _Reasoning(Body):
 
 
 class _TextOptions(Body):
-    format: Json = Field({"type": "text"})
+    format: Json = Field(default={"type": "text"})
     verbosity: Literal["medium"] = "medium"
 
 

@@ -180,7 +180,7 @@ options:
   greater_is_better: 指标是否越大越好（默认是，损失、困惑度、散度、长度和被拒回答的奖励除外）。
   predict_with_generate: 让最终模型回答验证样本，并计算 BLEU 和 ROUGE。
   # Generation
-  max_new_tokens: 回答最多的词元数。
+  max_new_tokens: 回答最多的词元数。未设置时，`serve` 和 `chat` 可写到上下文末尾。
   do_sample: 关闭则取概率最大的词元。
   GenerationSettings.temperature: 采样温度；0 为贪心。
   temperature: 采样和训练时的温度。

@@ -201,6 +201,7 @@ def test_answers_without_a_limit_share_a_small_cache(model_folder):
         ({"truncate_prompt_tokens": -1, "max_tokens": 512}, "no room"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "only one of"),
         ({"continue_final_message": True, "tool_choice": "required"}, "starts a new turn"),
+        ({"bad_words": ["a"], "structured_outputs": {"choice": ["a"]}}, "A constraint decides"),
         ({"priority": 1}, "`priority`"),
     ],
 )

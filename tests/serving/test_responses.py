@@ -128,6 +128,24 @@ def test_parse_gives_the_clients_own_types(api, streams):
     assert made.name == "sky" and Sky.model_validate_json(made.arguments)
 
 
+def test_langchain_goes_through_a_tool_call(api, monkeypatch):
+    chat = pytest.importorskip("langchain_openai").ChatOpenAI(
+        model="base",
+        temperature=1,
+        use_responses_api=True,
+        api_key="none",
+        base_url="http://testserver/v1",
+        http_client=api,
+    )
+    chat = chat.bind_tools([WEATHER])
+    scripted(monkeypatch, SCRIPT)
+    answer = chat.invoke("Oslo?")
+    assert [each["args"] for each in answer.tool_calls] == [{"city": "Oslo"}] * 2
+    scripted(monkeypatch, "Mild.<|end|>")
+    messages = [*turns("Oslo?"), answer, *(result("3", each["id"]) for each in answer.tool_calls)]
+    assert "".join(chunk.text for chunk in chat.stream(messages)) == "Mild."
+
+
 def test_a_failure_in_a_stream_is_its_last_event(api, monkeypatch):
     scripted(monkeypatch, "abc")  # and then it raises
     last = events_of(api)[-1]
