@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
-from raytune_llm.data.images.tokens import images_in, vocabulary_ids
+from raytune_llm.data.images.tokens import ImageToken, images_in, vocabulary_ids
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation.cache_sizes import (
     CPU_BUDGET,
@@ -100,6 +100,9 @@ class BatchingEngine:
 
     def check_health(self) -> None:
         """It can fail only in a step."""
+
+    def prepare_image(self, token: ImageToken) -> None:
+        self.runner.prepare_image(token)
 
     def add(self, key: int, request: Request, priority: int, owner: int = 0) -> None:
         if request.adapter:  # load it here, so that a bad adapter fails only its own request

@@ -16,6 +16,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from raytune_llm.data.images.tokens import ImageToken
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation import scheduler
 from raytune_llm.generation.cuda_graphs import DecodeGraphs, can_use_graphs
@@ -121,6 +122,10 @@ class ModelRunner:
             raise UserError(
                 "This model would sample the request with its own cache, which takes no images."
             )
+
+    def prepare_image(self, token: ImageToken) -> None:
+        if self._tower:
+            self._tower.prepare(token)
 
     def allocate(self, tokens: int, states: int = 0) -> None:
         """Allocates a new KV cache and state pool, by running one token through them."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkab
 from raytune_llm.config.sampling import SleepLevel
 
 if TYPE_CHECKING:
+    from raytune_llm.data.images.tokens import ImageToken
     from raytune_llm.models.model import Weights
 
 INITIAL_VERSION = 0  # the version of the weights that a sampler starts with
@@ -165,6 +166,9 @@ class Engine(Protocol):
 
         Each `owner` should get an equal share of the engine. A later one has a higher number.
         """
+
+    def prepare_image(self, token: "ImageToken") -> None:
+        """Does ahead of `add` what an image needs of the CPU. Any thread may call this."""
 
     def remove(self, key: int) -> None: ...
 

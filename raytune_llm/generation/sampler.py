@@ -25,7 +25,7 @@ from tokenizers import Tokenizer
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
-from raytune_llm.data.images.tokens import ImageToken
+from raytune_llm.data.images.tokens import ImageToken, images_in
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation.bans import bannable_ids
 from raytune_llm.generation.cache_sizes import Allowance
@@ -82,6 +82,7 @@ class LocalSampler:
         added = tokenizer.get_added_tokens_decoder()
         self._special = frozenset(id for id, token in added.items() if token.special)
         self._thread = ThreadPoolExecutor(1, "sampler")
+        self._image_thread = ThreadPoolExecutor(1, "sampler-images")
         self._keys, self._owners = count(), count(1)
         self._calls = 0
         self._running: dict[int, _Running] = {}
@@ -164,6 +165,9 @@ class LocalSampler:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
+        if is_client:
+            for token in _images_of(requests):
+                await loop.run_in_executor(self._image_thread, self._prepare_image, token)
         owner = next(self._owners) if is_client else 0
         cancel, unfinished = self._submit(requests, version, deliver, owner), len(requests)
         buffered: list[tuple[int, Sample]] = []
@@ -180,6 +184,15 @@ class LocalSampler:
                     buffered, due = [], loop.time() + pause()
         finally:
             cancel()
+
+    def _prepare_image(self, token: ImageToken) -> None:
+        """Outside the steps, which a large image would hold up for seconds.
+
+        It runs on a thread that then ends, for the reason in `load_sampler`. If it fails, the step
+        meets the same error and reports it.
+        """
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(self.engine.prepare_image, token)
 
     def _submit(
         self, requests: Sequence[Request], version: int, deliver: Deliver, owner: int = 0
@@ -269,6 +282,12 @@ class LocalSampler:
     def _finish_all(self) -> None:
         while self._running:  # no request spans two versions
             self._step()
+
+
+def _images_of(requests: Sequence[Request]) -> list[ImageToken]:
+    prompts = {id(request.prompt): request.prompt for request in requests}  # `n` share one
+    found = (placed.token for prompt in prompts.values() for placed in images_in(prompt))
+    return list(dict.fromkeys(found))
 
 
 def require_room(prompt: list[int], limit: int | None) -> None:

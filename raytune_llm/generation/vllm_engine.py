@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerFast
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
-from raytune_llm.data.images.tokens import has_images
+from raytune_llm.data.images.tokens import ImageToken, has_images
 from raytune_llm.errors import UserError
 from raytune_llm.generation.lora import (
     TrainedLora,
@@ -80,6 +80,9 @@ class VllmEngine:
 
     def check_health(self) -> None:
         self._vllm.check_health()
+
+    def prepare_image(self, token: ImageToken) -> None:
+        """`add` refuses images."""
 
     def add(self, key: int, request: Request, priority: int, owner: int = 0) -> None:
         from vllm.exceptions import VLLMValidationError

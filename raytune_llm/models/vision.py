@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 Value = TypeVar("Value")
 
 CACHE_BYTES = 2**30
+_PREPARED_BYTES = 2**29  # of pixels that wait for the tower
 # The words show whether an image's positions follow those before it, and where the next ones start.
 _ROW = "Look at this one.{}Is it a red cat, or is it a dog?"
 
@@ -88,6 +89,12 @@ class _LruCache(Generic[Value]):
             self._entries.move_to_end(key)
             return self._entries[key][0]
 
+    def pop(self, key: object) -> Value | None:
+        with self._lock:
+            value, size = self._entries.pop(key, (None, 0))
+            self._room += size
+            return value
+
     def put(self, key: object, value: Value, size: int = 1) -> None:
         with self._lock:
             if key not in self._entries:
@@ -110,6 +117,7 @@ class VisionTower:
         self._is_sharded = is_sharded
         self._is_trained = any(weight.requires_grad for weight in self._weights())
         self._advances: _LruCache[int] = _LruCache(2**16)
+        self._prepared: _LruCache[dict[str, Any]] = _LruCache(_PREPARED_BYTES)
         # `Decoder` finds these out, by comparing its outputs with the model's own.
         self.is_checked = False
         self.obstacle: str | None = None  # why it cannot take images
@@ -141,6 +149,13 @@ class VisionTower:
         _features.put(key, features.to("cpu"), sum(each.nbytes for each in features.states))
         return features
 
+    def prepare(self, token: ImageToken) -> None:
+        """Decodes and resizes a new image ahead of `features`. Any thread may call this."""
+        if not (self._advances.get(int(token)) or self._prepared.get(int(token))):
+            inputs = self._inputs(token.image.open())
+            size = sum(each.nbytes for each in inputs.values() if isinstance(each, Tensor))
+            self._prepared.put(int(token), inputs, size)
+
     def advance(self, token: ImageToken) -> int:
         """`ImageFeatures.advance`, which is remembered for longer than the features are."""
         if not self.has_mrope:
@@ -152,7 +167,7 @@ class VisionTower:
         import PIL.Image
 
         colors = np.random.default_rng(0).integers(256, size=(64, 256, 3), dtype=np.uint8)
-        return self._decoder_call(PIL.Image.fromarray(colors))
+        return self._decoder_call(self._inputs(PIL.Image.fromarray(colors)))
 
     def freeze(self) -> None:
         """For a sampler, whose weights change only between requests."""
@@ -183,7 +198,9 @@ class VisionTower:
         return (w for name, w in self._model.named_parameters() if is_within(name, self._paths))
 
     def _computed(self, token: ImageToken) -> ImageFeatures:
-        call = self._decoder_call(token.image.open())
+        call = self._decoder_call(
+            self._prepared.pop(int(token)) or self._inputs(token.image.open())
+        )
         if tuple(call.ids[call.start : call.stop]) != token.ids:
             raise UserError(
                 f"An image was encoded as {len(token.ids)} tokens, and the processor of "
@@ -192,9 +209,11 @@ class VisionTower:
         self._advances.put(int(token), call.features.advance)
         return call.features
 
-    def _decoder_call(self, picture: "PIL.Image.Image") -> DecoderCall:
+    def _inputs(self, picture: "PIL.Image.Image") -> dict[str, Any]:
+        return self._processor.model_inputs(picture, _ROW)
+
+    def _decoder_call(self, inputs: Mapping[str, Any]) -> DecoderCall:
         embeddings = self._model.get_input_embeddings()
-        inputs = self._processor.model_inputs(picture, _ROW)
         ids = inputs["input_ids"][0].numpy()
         lookups: list[tuple[Tensor, Tensor]] = []
 

@@ -1,11 +1,16 @@
 """Sampling after images, against each model's own processor and `generate`."""
 
+import asyncio
+import threading
+
 import pytest
 import torch
 
+from raytune_llm.data.images.processor import ProcessorSource
 from raytune_llm.data.images.tokens import images_in
 from raytune_llm.errors import UserError
-from raytune_llm.generation.protocol import Request
+from raytune_llm.generation.protocol import Request, join_deltas
+from raytune_llm.models import vision
 from raytune_llm.models.loading import load_frozen
 from raytune_llm.models.vision import VisionTower
 from tests.support import tiny
@@ -55,6 +60,38 @@ def test_small_chunks_and_a_small_cache_change_nothing(vision_family, name):
     room = max(len(request.prompt) for request in requests) + 8
     sampler = sampler_of(folder, prefill_chunk_size=7, kv_cache_tokens=room)
     assert_own(folder, sampler.sample(requests))
+
+
+def test_others_are_answered_while_a_clients_image_is_resized(vision_family, monkeypatch):
+    folder = vision_family("qwen3_vl")
+    sampler, requests, resized = sampler_of(folder), requests_of(folder), []
+    entered, go_on, model_inputs = (
+        threading.Event(),
+        threading.Event(),
+        ProcessorSource.model_inputs,
+    )
+
+    def slow(*arguments):
+        entered.set()
+        resized.append(go_on.wait(60))
+        return model_inputs(*arguments)
+
+    monkeypatch.setattr(ProcessorSource, "model_inputs", slow)
+    monkeypatch.setattr(vision, "_features", vision._LruCache(vision.CACHE_BYTES))
+
+    async def answers(requests):
+        deltas = [each async for some in sampler.stream_async(requests) for each in some.items()]
+        return list(join_deltas(deltas).values())
+
+    async def main():
+        with_images = asyncio.create_task(answers(requests))
+        await asyncio.to_thread(entered.wait, 60)
+        assert len((await answers([Request([7], 3)]))[0].ids) == 3 and not resized
+        go_on.set()
+        return await with_images
+
+    assert_own(folder, asyncio.run(main()))
+    assert len(resized) == len({each.token for r in requests for each in images_in(r.prompt)})
 
 
 def test_a_group_runs_the_tower_once_and_new_weights_run_it_again(vision_family, monkeypatch):
