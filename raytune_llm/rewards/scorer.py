@@ -202,7 +202,9 @@ class ClassifierScorer:
             text = item
         elif self._template:
             try:
-                ids = self._template.conversation_ids(*item)
+                text, images = self._template.render(*item), images_of(item.messages)
+                end = None if images else overlong_part(self._backend, text, self._limit)
+                ids = self._template.encode(end or text, images=images)
             except BadRow as error:
                 raise _template_error(item, error.detail) from None
             return _end_of(ids, limit) if limit else ids

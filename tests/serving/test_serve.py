@@ -124,7 +124,11 @@ def test_serve_run_with_a_config_scores_keeps_its_limits_and_aborts_a_leaving_cl
 def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path):
     port = free_port()
     keys = {"model_name_or_path": models / "base", "torch_dtype": "float32", "port": port}
-    command = [BIN / "raytune-llm", "serve", write_config(tmp_path, keys)]
+    command = [
+        BIN / "raytune-llm",
+        "serve",
+        write_config(tmp_path, keys | {"shutdown_timeout": 15}),
+    ]
     with started(command, without_cluster(os.environ)) as process:
         next(line for line in process.stdout if line.startswith("Serving"))
         its_own = psutil.Process(process.pid).children(recursive=True)
@@ -137,6 +141,9 @@ def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path
             assert list(short)[-1].choices[0].finish_reason == "length"
             while time.monotonic() < long_after:
                 assert next(endless).choices[0].finish_reason is None
+            assert requests.get(f"http://127.0.0.1:{port}/health").status_code == 503
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(endless)
         assert process.communicate(timeout=120)[0] == "Stopped.\n" and process.returncode == 143
         wait_for(lambda: not any(map(is_alive, its_own)), seconds=30)
 
