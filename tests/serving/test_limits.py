@@ -160,6 +160,9 @@ def test_a_shutdown_refuses_new_requests_and_ends_running_ones_with_an_error(lon
     [
         ("/v1/completions", lambda text: {"prompt": ["a", text]}),
         ("/v1/chat/completions", lambda text: {"messages": turns(text)}),
+        ("/v1/responses", lambda text: {"input": text}),
+        ("/tokenize", lambda text: {"prompt": text}),
+        ("/tokenize", lambda text: {"messages": turns(text)}),
     ],
 )
 def test_an_overlong_prompt_is_refused_before_it_is_tokenised(api, monkeypatch, route, body):
