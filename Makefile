@@ -46,6 +46,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev,openenv]"
 	touch $@
 
-# An S3 server for one test, which skips without it.
+# An S3 server and llama.cpp. The tests that need them skip without them.
 tools: $(INSTALLED)
 	test -x .venv/tools/bin/weed || micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools --channel conda-forge seaweedfs
+	test -x .venv/tools/llama.cpp/bin/llama-server || micromamba create --quiet --yes --prefix $(CURDIR)/.venv/tools/llama.cpp --channel conda-forge "llama.cpp=*=cpu*"

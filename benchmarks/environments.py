@@ -41,8 +41,8 @@ def _without_media(python: Path) -> None:
 
 
 def llama_cpp() -> Path:
-    """The folder of its programs, from conda-forge."""
-    prefix = HOME / "llama.cpp"
+    """The folder of its programs, from conda-forge. `make tools` installs the same for tests."""
+    prefix = Path(sys.prefix, "tools/llama.cpp")
     if not (prefix / "bin/llama-server").exists():
         create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix]
         subprocess.run([*create, "--channel", "conda-forge", "llama.cpp=*=cpu*"], check=True)

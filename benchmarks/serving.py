@@ -18,8 +18,8 @@ from typing import Any
 
 import openai
 
+import raytune_llm
 from benchmarks.environments import llama_cpp, llama_cpp_version, versions_in
-from benchmarks.gguf_file import write_gguf
 from benchmarks.measure import KEEP_MEMORY, MODEL, OURS, Figures, Side, family_memory, serving
 from benchmarks.workloads import LONG_PROMPT, long_questions
 
@@ -58,7 +58,10 @@ class Serving:
         return self._timed(command, env)
 
     def _llama_cpp(self, folder: Path) -> Figures:
-        write_gguf(file := folder.with_suffix(".gguf"), self.dtype)
+        kind, export = {"float32": "f32", "bfloat16": "bf16"}[self.dtype], folder / "export"
+        keys = {"export_dir": export, "export_gguf": kind, "llama_cpp_dir": llama_cpp()}
+        raytune_llm.export(model_name_or_path=MODEL, **keys)
+        file = export / f"model-{kind}.gguf"
         command = [llama_cpp() / "llama-server", "--model", file, "--parallel", "16"]
         return self._timed(
             [*command, "--ctx-size", str(16 * (LONG_PROMPT + 2 * TOKENS)), "--offline"], {}

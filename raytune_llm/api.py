@@ -87,7 +87,8 @@ def evaluate(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[
 def export(config: str | PathLike[str] | None = None, /, **keys: Any) -> dict[str, float]:
     """Merge a model's adapters into one folder that plain transformers loads.
 
-    Returns how far its logits are from those of the base with the adapters.
+    Returns how far its logits are from those of the base with the adapters, and with
+    `export_gguf` how far that file is from it in llama.cpp.
     """
     show_messages()
     return export_config(load_export_config(read_file(config), keys))

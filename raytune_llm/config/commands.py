@@ -1,17 +1,20 @@
 """The table of commands that do not train, and the configs of `export` and `ui`."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from raytune_llm.config.benchmark import EvalConfig, Language
 from raytune_llm.config.data import TemplateSettings
 from raytune_llm.config.model import ModelSettings, check_bits, check_model
-from raytune_llm.config.option import changed, option, warn_of_unused
+from raytune_llm.config.option import changed, option, require_package, warn_of_unused
 from raytune_llm.config.paths import output_path, user_folder
 from raytune_llm.config.serve import InferConfig, ServeConfig
 from raytune_llm.errors import UserError
 
 LAUNCH_VARIABLE = "RAYTUNE_LLM_LAUNCH"  # passes the config to a job that the UI starts
+# llama-quantize makes these GGUF types only from an importance matrix.
+_NEEDS_IMATRIX = re.compile(r"iq[12]_\w+|iq3_xx?s|q2_k_s")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +24,18 @@ class ExportSettings:
         min_length=1,
     )
     export_size: float = option(5.0, help="Maximum size of a weight shard, in GB.", ge=1e-6)
+    export_gguf: str | None = option(
+        None,
+        help="Also write a GGUF file of this llama.cpp type, such as f16, q8_0 or q4_k_m, and an "
+        "Ollama Modelfile.",
+        min_length=1,
+    )
+    llama_cpp_dir: str | None = option(
+        None,
+        help="A checkout or an installation of llama.cpp, whose programs convert, quantise and "
+        "check the GGUF (default: those on PATH).",
+        min_length=1,
+    )
     push_to_hub: bool = option(
         False, help="Upload the exported folder to `hub_model_id` on Hugging Face."
     )
@@ -47,9 +62,26 @@ def check_export(config: ExportConfig) -> None:
     if not export.push_to_hub:
         output_path("export_dir", export.export_dir)
         unused |= dict.fromkeys(changed(export, "hub_"), "`push_to_hub` is off")
+    if export.export_gguf:
+        _check_gguf(export.export_gguf.lower())
+    else:
+        unused |= dict.fromkeys(changed(export, "llama_cpp_dir"), "`export_gguf` is not set")
     keys = changed(config.model, "flash_attn", "upcast_layernorm")
     unused |= dict.fromkeys(keys, "an export holds only weights")
     warn_of_unused(unused)
+
+
+def _check_gguf(kind: str) -> None:
+    if not re.fullmatch(r"b?f\d+|([it]?q|[a-z]+fp)\d\w*", kind):
+        raise UserError(
+            f"`export_gguf` is a llama.cpp type such as f16, q8_0 or q4_k_m, not {kind}."
+        )
+    if _NEEDS_IMATRIX.fullmatch(kind):
+        raise UserError(
+            f"{kind} needs an importance matrix. Export as f16, and run llama-imatrix and "
+            "llama-quantize on that file."
+        )
+    require_package("gguf", "`export_gguf`", "gguf")
 
 
 @dataclass(frozen=True, kw_only=True)

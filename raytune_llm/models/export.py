@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +60,11 @@ def export_model(config: ExportConfig) -> dict[str, float]:
         )
     source = trained.for_merging()
     template = load_template(source.tokenizer, config.chat)
+    gguf = None
+    if settings.export_gguf:
+        from raytune_llm.models.gguf.export import GgufExport  # it needs an extra
+
+        gguf = GgufExport(settings.export_gguf.lower(), settings.llama_cpp_dir, source, template)
 
     with _staged(folder) as staging:
         upload = None
@@ -67,14 +73,21 @@ def export_model(config: ExportConfig) -> dict[str, float]:
                 settings.hub_model_id, settings.hub_private_repo, config.model.hf_hub_token
             )
         ids = _probe(template, source)
-        merge = _merge(source, template, ids, staging, settings.export_size)
-        found = _logits(_load(find_model(config.model.of_another(str(staging))), merge.dtype), ids)
+        besides = gguf.bytes_per_weight if gguf else 0
+        merge = _merge(source, template, ids, staging, settings.export_size, besides)
+        saved = partial(_load, find_model(config.model.of_another(str(staging))), merge.dtype)
+        found = _logits(saved(), ids)
         gaps = {"gap": _gap(found, merge.expected), "adapter_effect": merge.effect}
         _check_logits(found, merge)
         if trained.quantization:
             model = with_adapters(_load(trained, merge.dtype), trained.adapters, keep_last=True)
             gaps["gap_to_quantized"] = _gap(found, _logits(model, ids))
+            del model
         text = _describe(source, gaps, merge)
+        if gguf:
+            model = saved()
+            report, figures = gguf.write(model, partial(_logits, model), staging, folder.last_part)
+            text, gaps = f"{text}\n{report}", gaps | figures
         card = model_card(
             folder.last_part, source.base, "transformers", filter(None, [source.stage]), text, gaps
         )
@@ -98,9 +111,17 @@ def _load(source: ModelSource, dtype: torch.dtype) -> Any:
 
 
 def _merge(
-    source: ModelSource, template: ChatTemplate, ids: Tensor, folder: Path, shard_gb: float
+    source: ModelSource,
+    template: ChatTemplate,
+    ids: Tensor,
+    folder: Path,
+    shard_gb: float,
+    besides: float,
 ) -> _Merge:
-    """Saves the merged model: unless a dtype is set, in the base's own if that keeps the update."""
+    """Saves the merged model: unless a dtype is set, in the base's own if that keeps the update.
+
+    `besides` is how many bytes for each weight other files will take on the disk.
+    """
     is_auto = source.settings.torch_dtype == "auto"
     dtype = getattr(torch, source.stored_dtype if is_auto else source.settings.torch_dtype)
     chooses = is_auto and bool(source.adapters)
@@ -108,7 +129,7 @@ def _merge(
     if source.stored_quantization:
         model = dequantize(model)
     keep_in_fp32(model, find_fp32(source, source.labels, dtype))
-    _require_disk_space(model, dtype, folder)
+    _require_disk_space(model, dtype.itemsize + besides, folder)
 
     before = before_last = _logits(model, ids)
     if earlier := source.adapters[:-1]:
@@ -133,9 +154,9 @@ def _merge(
     return _Merge(expected, effect, update, dtype, upcasts)
 
 
-def _require_disk_space(model: Any, dtype: torch.dtype, folder: Path) -> None:
+def _require_disk_space(model: Any, bytes_per_weight: float, folder: Path) -> None:
     """Fail early if the disk cannot hold even the weights."""
-    needed, free = model.num_parameters() * dtype.itemsize, shutil.disk_usage(folder).free
+    needed, free = model.num_parameters() * bytes_per_weight, shutil.disk_usage(folder).free
     if needed > free:
         raise UserError(
             f"The export needs {needed / 1e9:.3g} GB, and the disk of {folder.parent} has "

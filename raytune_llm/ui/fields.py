@@ -91,7 +91,9 @@ COMMON_KEYS = {
         "model_name_or_path adapter_name_or_path template task task_dir n_shot dataset "
         "reward_funcs max_new_tokens max_samples num_workers save_dir"
     ),
-    "export": names("model_name_or_path adapter_name_or_path template export_dir export_size"),
+    "export": names(
+        "model_name_or_path adapter_name_or_path template export_dir export_size export_gguf"
+    ),
     "chat": names("model_name_or_path adapter_name_or_path template"),
 }
 _TUNER_SPECIFIC_KEYS = {key for keys in TUNER_KEYS.values() for key in keys} | {"loraplus_lr_ratio"}

@@ -347,6 +347,8 @@ options:
   # export
   export_dir: 写入的目录，路径或 URI；必须不存在或为空。
   export_size: 单个分片的上限，单位 GB。
+  export_gguf: 另外写出该 llama.cpp 类型（如 f16、q8_0、q4_k_m）的 GGUF 文件和 Ollama 的 Modelfile。
+  llama_cpp_dir: llama.cpp 的源码目录或安装目录，用其中的程序转换、量化并检查 GGUF（默认：PATH 中的程序）。
   push_to_hub: 把目录上传到 hub_model_id。
   hub_model_id: 仓库，写作 owner/name。
   hub_private_repo: 新建的仓库是否私有。

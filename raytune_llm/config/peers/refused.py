@@ -53,7 +53,7 @@ _MODEL = [
         "Only bitsandbytes quantises here. Use `quantization_bit`, or name a quantised model.",
         ("bnb", "bitsandbytes"),
     ),
-    Refusal("export_quantization_bit", "Export without it, and quantise that folder."),
+    Refusal("export_quantization_bit", "Set `export_gguf`, or quantise the exported folder."),
     Refusal("export_legacy_format", _SAFETENSORS),
     Refusal("safe_serialization save_safetensors", _SAFETENSORS, (True,)),
     Refusal("merge_lora", "`export` always merges, and the run folder holds the adapter.", (True,)),
