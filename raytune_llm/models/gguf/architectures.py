@@ -110,6 +110,7 @@ def _gemma3_metadata(config: Any) -> Metadata:
     return {
         "attention.sliding_window": config.sliding_window,
         "rope.freq_base_swa": float(local["rope_theta"]),
+        "rope.local.freq_base": float(local["rope_theta"]),  # Ollama's name for it
     }
 
 

@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from raytune_llm.config.paths import user_path
 from raytune_llm.errors import UserError
 
@@ -27,7 +29,7 @@ _PATIENCE = 1800  # seconds, for a large model on a CPU to load or to answer
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """An installation may lack any of these: packages have no converter, and a checkout no more."""
+    """Any may be missing: a package has no converter, and an unbuilt checkout has only that."""
 
     converter: Path | None
     quantizer: Path | None
@@ -68,6 +70,7 @@ class LlamaCpp:
             server = Server(free.getsockname()[1], secrets.token_hex())
         command = [self.server, "--model", file, "--host", _HOST, "--port", server.port, "--jinja"]
         command += ["--ctx-size", context, "--parallel", 1, "--device", "none", "--offline"]
+        command += ["--threads", torch.get_num_threads()]
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             env = _environment() | {"LLAMA_API_KEY": server.key}
             process = subprocess.Popen(
