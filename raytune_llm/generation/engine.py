@@ -104,6 +104,11 @@ class BatchingEngine:
     def prepare_image(self, token: ImageToken) -> None:
         self.runner.prepare_image(token)
 
+    def prepare_grammars(self) -> None:
+        """Indexes the vocabulary now. That holds the GIL, and would pause other requests later."""
+        if self._grammars:
+            wait([self._grammars.compile('start: "."')])
+
     def add(self, key: int, request: Request, priority: int, owner: int = 0) -> None:
         if request.adapter:  # load it here, so that a bad adapter fails only its own request
             self.runner.adapters.load(request.adapter)

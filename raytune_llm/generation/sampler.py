@@ -316,6 +316,8 @@ def load_sampler(
     tuning: TuningSettings | None = None,
     min_length: int = 0,
     sleep_level: SleepLevel = SleepLevel.AWAKE,
+    *,
+    expects_grammars: bool = False,
 ) -> LocalSampler:
     """Loads the model into the engine that `infer_backend` names.
 
@@ -334,6 +336,8 @@ def load_sampler(
         loading = loader.submit(load, source, settings, hardware, tuning, min_length, sleep_level)
     tokenizer = source.tokenizer.load().backend_tokenizer
     sampler = LocalSampler(loading.result(), tokenizer, sleep_level)
+    if expects_grammars and isinstance(sampler.engine, BatchingEngine):
+        sampler.engine.prepare_grammars()
     sampler.sleep()
     return sampler
 

@@ -137,7 +137,7 @@ def build_app(sources: ModelSources, roles: dict[str, Deployment]) -> serve.Appl
             spec = ReplicaSpec(partial(load_scorer, source), dtype, resources)
             models[name] = bind(name, Reward, spec)
         else:
-            load = partial(load_sampler, source, sources.sampler)
+            load = partial(load_sampler, source, sources.sampler, expects_grammars=True)
             calls = 2 * config.sampler.sequences(bool(resources.num_gpus))
             models[name] = bind(
                 name, Policy, ReplicaSpec(load, dtype, resources, max_ongoing_requests=calls)

@@ -141,6 +141,29 @@ def test_whatever_is_allowed_is_read_as_valid(name):
             assert reply[0] in ("ja", "nej")
 
 
+@pytest.mark.parametrize("name", ["diffusion_gemma", "nemotron_3_nano", "lfm2_2_5", "qwen3"])
+def test_a_schema_may_refer_to_itself(name):
+    tree = closed(["n"], n=SMALL, more={"type": "array", "items": {"$ref": "#"}})
+    fields = {"tools": tools_of({"f": tree}), "tool_choice": "required"}
+    for deepest, fits in ((3, True), (31, False)):
+        arguments = {"n": 1, "more": [{"n": 2, "more": [{"n": deepest}]}]}
+        assert takes(name, turn(calls=[("f", arguments)]), **fields) == fits
+
+
+@pytest.mark.parametrize("name", ["nemotron_3_nano", "llama3", "qwen3"])
+def test_text_may_come_before_a_strict_call_and_does_not_free_it(name):
+    tools = tools_of(SCHEMAS, strict=True)
+    for city, fits in (("東京", True), ("Rome", False)):
+        answer = turn("A <b> look.", calls=[("plan-stop", {"city": city})])
+        assert takes(name, answer, tools=tools) == fits
+
+
+@pytest.mark.parametrize("name", ["qwen3", "nemotron_3_nano", "glm4moe", "diffusion_gemma"])
+def test_without_thinking_the_answer_starts_at_once(name):
+    matcher = matcher_for(name, chat_template_kwargs={"enable_thinking": False}, **AS_JSON)
+    assert {text_of(stock(name), [id]) for id in allowed_by(matcher)} - {"\n"} == {"{"}
+
+
 def test_gpt_oss_may_name_the_recipient_after_the_channel():
     matcher = matcher_for("gptoss", tools=tools_of(SCHEMAS, strict=True))
     text = "<|channel|>commentary to=functions.now <|constrain|>json<|message|>{}<|call|>"

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -12,6 +13,7 @@ import pydantic
 import pytest
 import torch
 import transformers
+import uvicorn
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from raytune_llm import ChatModel, UserError
@@ -79,7 +81,14 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def api(folder, tmp_path_factory):
     adapter = tiny.save_adapter(tmp_path_factory.mktemp("adapter"), folder, 1)
-    return serve(folder, adapters={"tuned": adapter})
+    api = serve(folder, adapters={"tuned": adapter})
+    server = uvicorn.Server(uvicorn.Config(api.app, log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as thread:
+        thread.submit(server.run, [listener])
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        api.openai = openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=60)
+        yield api
+        server.should_exit = True
 
 
 @pytest.mark.parametrize("make", [tiny.make_tokenizer, byte_fallback_tokenizer])
@@ -123,9 +132,7 @@ def test_langchains_structured_output(api, method):
     # In JSON mode nothing but the model ends the object.
     bias = dict.fromkeys(TOKENIZER('"}').input_ids, 8)
     fields = {key: FIELDS[key] for key in ("model", "max_tokens", "temperature", "seed")}
-    chat = ChatOpenAI(
-        base_url="http://testserver/v1", api_key="none", http_client=api, logit_bias=bias, **fields
-    )
+    chat = ChatOpenAI(base_url=str(api.openai.base_url), api_key="none", logit_bias=bias, **fields)
     is_free = method == "json_mode"
     structured = chat.with_structured_output(
         None if is_free else Trip, method=method, strict=None if is_free else True

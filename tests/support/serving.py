@@ -47,7 +47,9 @@ def serve(model, **keys):
     found = ModelSources.find(config)
     sources = {"policy": found.policy and found.base, "reference": found.reference}
     backends = {
-        k: LocalBackend(load_sampler(v, found.sampler, CPU)) for k, v in sources.items() if v
+        k: LocalBackend(load_sampler(v, found.sampler, CPU, expects_grammars=True))
+        for k, v in sources.items()
+        if v
     }
     if found.reward:
         backends["reward"] = LocalBackend(load_scorer(found.reward, CPU))
