@@ -217,10 +217,10 @@ class _Arguments:
         return self._lark.either(map(literal, (json.dumps(value, ensure_ascii=False), repr(value))))
 
     def _single_quoted(self, schema: Schema) -> str:
-        """An escape would count as two characters, so a text with limits needs JSON for one."""
-        body = r"/([^'\\\n]|\\['\\nrt])*/"
-        if limits := self._text_limits(schema):
-            body = " & ".join([r"/[^'\\\n]*/", *limits])
+        """A pattern is for the text and not for its escapes, so with one there are none."""
+        body = r"/([^'\\\n]|\\['\\nrt])" + _lengths(schema) + "/"
+        if "pattern" in schema or "format" in schema:
+            body = " & ".join([r"/[^'\\\n]*/", *self._text_limits(schema)])
         return self._lark.terminal(f'"\'" ({body}) "\'"')
 
     def _raw_text(self, schema: Schema, end: str) -> str:
@@ -233,8 +233,7 @@ class _Arguments:
     def _text_limits(self, schema: Schema) -> list[str]:
         limits = []
         if "minLength" in schema or "maxLength" in schema:
-            bounds = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
-            limits.append(f"/(?s:.){{{bounds}}}/")
+            limits.append(f"/(?s:.){_lengths(schema)}/")
         if pattern := schema.get("pattern"):  # it may match anywhere, unless it has anchors
             before = ANY_TEXT * (not re.search(r"(?<![\[\\])\^", pattern))
             after = ANY_TEXT * (not re.search(r"(?<!\\)\$", pattern))
@@ -283,6 +282,10 @@ class _Arguments:
         more = f"{{{max(least - 1, 0)},{most - 1 if most else ''}}}"
         items = item + f" ({_COMMA} {item}){more}" * (most != 1)
         return f'"[" {items if least else self._lark.optional(items)} "]"'
+
+
+def _lengths(schema: Schema) -> str:
+    return f"{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
 
 
 def _has_type(value: Any, types: list[str]) -> bool:

@@ -173,14 +173,14 @@ def _start(lark: Lark, prompt: str, template: ChatTemplate, format: ReplyFormat)
     has_token = template.tokenizer.token_to_id(format.think.strip()) is not None
     knows_how = template.capabilities.thought.is_native or has_token
     if template.kwargs.get("enable_thinking", knows_how) or format.has_headers:
-        opening = template.capabilities.thought.opening
-        lead = lark.optional(
-            lark.marker(opening.partition(format.think)[0] or format.before_content)
-        )
+        before = template.capabilities.thought.opening.partition(format.think)[0]
+        # The lexer must meet the space as it does before an answer: in a header, or by itself.
+        space = lark.optional(lark.marker(before or format.before_content))
+        opening = f"{space} {lark.marker(format.think)}"
+        if format.has_headers:
+            opening = lark.marker(before + format.think)
         thought = lark.until(text_without(format.end_think), format.end_think)
-        starts.append(
-            f"{lead * (not format.has_headers)} {lark.marker(format.think)} {thought} {gap}"
-        )
+        starts.append(f"{opening} {thought} {gap}")
     header = "" if prompt.endswith(format.role_header) else format.role_header
     return f"{lark.optional(lark.marker(header))} {lark.either(starts)}"
 
