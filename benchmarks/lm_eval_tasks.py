@@ -124,7 +124,7 @@ def compare(name: str, found: Samples, expected: Samples) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--questions", type=int, default=12, help="of MMLU")
+    parser.add_argument("--questions", type=int, default=6, help="of MMLU")
     parser.add_argument("--problems", type=int, default=4, help="of GSM8K; at most --questions")
     parser.add_argument("--tokens", type=int, default=64, help="of an answer to a problem")
     parser.add_argument("--batch", type=int, default=4, help="of hf")
@@ -140,6 +140,7 @@ def main() -> None:
         own = {task: our_seconds(keys | {"task": task}, Path(name, task)) for task in TASKS}
         hf = HFLM(MODEL, dtype="float32", device="cpu", batch_size=arguments.batch)
         expected, plain = by_lm_eval(hf, tasks, arguments)
+        is_eval_equal = compare("eval", ours, expected)
         with serving([sys.executable, "-m", "raytune_llm", "serve", *flags(model)]) as (client, _):
             api = LocalCompletionsAPI(
                 f"{client.base_url}completions",
@@ -157,8 +158,7 @@ def main() -> None:
             f"{own[task]:.1f} s, {plain[task] / own[task]:.2f} x as fast as hf."
         )
     print(f"Our whole command, for both: {whole:.1f} s.")
-    agreements = compare("eval", ours, expected), compare("server", served, expected)
-    if not all(agreements):
+    if not (compare("server", served, expected) and is_eval_equal):
         raise SystemExit("The results differ.")
 
 

@@ -12,6 +12,7 @@ import pytest
 import uvicorn
 import yaml
 
+import raytune_llm
 from raytune_llm import UserError
 from raytune_llm.config.load import load_eval_configs
 from raytune_llm.evaluation import token_job
@@ -291,3 +292,12 @@ def test_a_models_code_runs_only_with_consent(evaluate, tmp_path, monkeypatch):
             evaluate(**keys)
     (scores,) = evaluate(task=task, confirm_run_unsafe_code=True).scores
     assert scores["code/exact_match"]["count"] == 6 and "HF_ALLOW_CODE_EVAL" not in os.environ
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.xdist_group("ray")
+def test_two_replicas_give_the_results_of_hf(cluster, tasks, model_folder, tmp_path):
+    keys = {"model_name_or_path": model_folder, "torch_dtype": "float32", "max_num_seqs": 2}
+    raytune_llm.evaluate(**keys, task=ALL, task_dir=tasks, num_workers=2, save_dir=tmp_path / "out")
+    assert_same(samples_in(tmp_path / "out"), by_hf(tasks, ALL, model_folder)[1])

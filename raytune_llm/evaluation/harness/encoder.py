@@ -53,7 +53,9 @@ class Encoder(TemplateLM):
         is_chat = config.harness.apply_chat_template
         if not is_chat and self.tokenizer.chat_template:
             log.info("%s is asked in plain text, without `apply_chat_template`.", self.model.name)
-        chat = config.chat if is_chat else TemplateSettings(template="vanilla")
+        chat = (
+            config.chat if is_chat else TemplateSettings(template="default")
+        )  # for its stop tokens
         unset = replace(config, chat=chat, generation=GenerationSettings())  # now in `gen_kwargs`
         self.processor = InputProcessor.build(self.model.name, self.model, unset)
         # vLLM needs a position for the last token too.
