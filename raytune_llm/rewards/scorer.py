@@ -140,7 +140,7 @@ class TrainedScorer:
             end = overlong_part(self._template.tokenizer, item, self._limit)  # the rest is dropped
             return self._template.encode(end or item, is_plain=True)
         try:
-            turns = TurnEncoder(self._template, item.tools, {})
+            turns = TurnEncoder(self._template, item.tools, {}, self._limit)
             messages = fit_order(item.messages, self._template.capabilities, {})
             group = scored_group(turns, messages[:-1], messages[-1:])
         except BadRow as error:

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.errors import UserError
 from raytune_llm.models.find import find_language_model, find_reward_model
 from raytune_llm.rewards.scorer import Chat, load_scorer
@@ -50,6 +51,25 @@ def test_a_reloaded_reward_model_gives_the_scores_of_training(
     plain = loader.from_pretrained(folder, num_labels=1, pad_token_id=tokenizer.pad_token_id)
     padded = tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt")
     torch.testing.assert_close(plain.eval()(**padded).logits[:, 0], ours, atol=1e-4, rtol=0)
+
+
+def test_only_the_end_of_an_overlong_conversation_is_tokenised(train, monkeypatch):
+    folder = train("rm", finetuning_type="full", max_steps=1)
+    scorer, plain = scorer_of(folder), CLASSIFIER.from_pretrained(folder).eval()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    lengths, tokenize = [], ChatTemplate._tokenize
+
+    def noting(template, text, *rest, **keys):
+        lengths.append(len(text))
+        return tokenize(template, text, *rest, **keys)
+
+    monkeypatch.setattr(ChatTemplate, "_tokenize", noting)
+    long = " ".join(map(str, range(30_000)))
+    for texts in ([long, "Yes"], ["Count", long], [long[:100], "Yes"] * 1000):
+        ids = tokenizer.apply_chat_template(turns(*texts)).input_ids[-64:]
+        (score,) = scorer.score([Chat(turns(*texts))], 64)
+        assert score == (pytest.approx(plain(torch.tensor([ids])).logits.item(), abs=1e-5), True)
+    assert max(lengths) < len(long) / 4
 
 
 def test_a_reward_model_that_read_another_text_in_training_says_so(train, tmp_path, caplog):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from raytune_llm.data.chat.capabilities import fit_results, without_reasoning
 from raytune_llm.data.chat.escaping import unescape
 from raytune_llm.data.chat.images import images_of, texts_of
+from raytune_llm.data.chat.long_text import overlong_part
 from raytune_llm.data.chat.template import ChatTemplate, Tokenized
 from raytune_llm.data.groups import Message, Notes, Tool
 from raytune_llm.data.images.image import Image
@@ -33,7 +34,11 @@ class Turn(NamedTuple):
 class TurnEncoder:
     """Encodes the turns of one conversation. `notes` gets what the template changed or lost."""
 
-    def __init__(self, template: ChatTemplate, tools: Sequence[Tool], notes: Notes) -> None:
+    def __init__(
+        self, template: ChatTemplate, tools: Sequence[Tool], notes: Notes, kept: int | None = None
+    ) -> None:
+        """If only a turn's last `kept` tokens are used, those far before them may be wrong."""
+        self._kept = kept
         self._template = template
         self._tools = tools
         self._notes = notes
@@ -48,6 +53,9 @@ class TurnEncoder:
         template = self._template
         prompt_text, text = self._texts(history, answer, is_scored)
         images = images_of(history)
+        text = overlong_part(template.tokenizer, text, self._kept) or text
+        if not images:
+            prompt_text = overlong_part(template.tokenizer, prompt_text, self._kept) or prompt_text
         prompt = self._encode(prompt_text, images)
         whole = self._encode(prompt_text + text, images)
         if whole[: len(prompt)] == prompt:
