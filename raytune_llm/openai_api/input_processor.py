@@ -155,7 +155,7 @@ class InputProcessor:
         )
         needs_logits = needs_logits or request.top_log_probs or request.prompt_log_probs is not None
         needs_logits = needs_logits or request.min_tokens or request.bad_words or request.grammar
-        if needs_logits or not request.is_greedy:  # beam search supports none of these
+        if needs_logits or body.ignore_eos or not request.is_greedy:  # beam search has none of it
             request = replace(request, num_beams=1)
         if request.max_new_tokens == FILLS_CONTEXT:
             request = replace(request, max_new_tokens=self._open_limit(request))

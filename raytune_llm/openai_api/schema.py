@@ -9,6 +9,7 @@ MAX_CHOICES = 128  # over all of a request's prompts
 MAX_TEXTS = 256
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TokenId = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 _Object = dict[str, Any]
 _Text = Annotated[str, Field(min_length=1)]
 _Stop = Annotated[str, Field(max_length=256)]  # an empty one stops nothing
@@ -106,7 +107,7 @@ class Sampling(Hints):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
-    stop_token_ids: list[int] = Field([], max_length=64)
+    stop_token_ids: list[TokenId] = Field([], max_length=64)
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
     bad_words: list[Annotated[_Stop, Field(pattern=r"\S")]] = Field([], max_length=64)

@@ -1,16 +1,16 @@
 """vLLM's `/tokenize` and `/detokenize`. The ids are those of a completion's prompt."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from fastapi.responses import JSONResponse, Response
-from pydantic import Field, StrictInt, model_validator
+from pydantic import Field, model_validator
 
 from raytune_llm.data.images.access import ImageAccess
 from raytune_llm.data.images.tokens import vocabulary_ids
 from raytune_llm.openai_api.choices import Json
 from raytune_llm.openai_api.errors import ApiError
 from raytune_llm.openai_api.input_processor import InputProcessor, read_messages
-from raytune_llm.openai_api.schema import Body, ChatRequest, Rendering
+from raytune_llm.openai_api.schema import Body, ChatRequest, Rendering, TokenId
 
 _OF_MESSAGES = {"messages", "tools", *Rendering.model_fields} - {"add_special_tokens"}
 
@@ -36,7 +36,7 @@ class TokenizeRequest(Rendering):
 
 class DetokenizeRequest(Body):
     model: str | None = None
-    tokens: list[Annotated[StrictInt, Field(ge=0, lt=2**31)]]
+    tokens: list[TokenId]
 
 
 def tokenize(body: TokenizeRequest, processor: InputProcessor, access: ImageAccess) -> Response:

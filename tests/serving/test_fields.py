@@ -179,6 +179,17 @@ def test_without_a_limit_an_answer_may_fill_the_context(tmp_path):
     assert (limit(folder), limit(folder, 1501)) == (2048 - size, 4096 - size - 1500)
 
 
+def test_a_server_with_beam_search_follows_the_fields_for_stop_tokens(tmp_path):
+    model = tiny.make_model()
+    greedy = tiny.greedy(model, prompt_of(ASK["messages"]), 12)
+    model.generation_config.eos_token_id = greedy[:1]
+    api = serve(tiny.save_model(tmp_path, model), num_beams=3)
+    assert chat(api, ignore_eos=True)["token_ids"] == greedy
+    for id in (-1, 10**30):  # the second would fail the step, and all requests in it
+        reply = api.post("/v1/chat/completions", json=ASK | {"stop_token_ids": [id]})
+        assert reply.status_code == 400 and "stop_token_ids" in reply.text
+
+
 def test_answers_without_a_limit_share_a_small_cache(model_folder):
     api = serve(model_folder, kv_cache_tokens=128)
     model, batches = api.backends["policy"].model, []
