@@ -106,6 +106,8 @@ def regex(pattern: str) -> str:
     """As in JSON Schema, a digit or a word character is one of ASCII."""
     from llguidance import regex_to_lark
 
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise UserError("A regex cannot end with a lone backslash. Write two for one.")
     return f"/{regex_to_lark(pattern, 'dw')}/"
 
 

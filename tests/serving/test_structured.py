@@ -208,6 +208,7 @@ STRICT = {"type": "function", "function": {"name": "f", "strict": True, "paramet
         ({"response_format": as_format({"enum": ["x" * 2**17]})}, "131,072 bytes at most"),
         ({"response_format": {"type": "json_schema"}}, "need each other"),
         ({"structured_outputs": {"json": "{"}}, "not JSON"),
+        ({"structured_outputs": {"regex": "a\\"}}, "lone backslash"),
         ({"structured_outputs": {"regex": "(a"}}, "cannot be enforced"),
         ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "give one of"),
         ({"structured_outputs": {"regex": "a"}, "response_format": as_format({})}, "not both"),
