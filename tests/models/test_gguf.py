@@ -196,6 +196,24 @@ def test_without_llama_cpp_the_files_are_written_and_called_unchecked(export, ba
     assert "<go>" not in text  # Ollama adds it
 
 
+def test_the_modelfile_has_only_what_ollama_reads_as_it_is_written(export, tmp_path):
+    tokenizer = make_tokenizer()
+    tokenizer.add_tokens(odd := 'x"\nSYSTEM y', special_tokens=True)
+    model = make_model()
+    model.generation_config.eos_token_id = [tiny.EOS, tokenizer.convert_tokens_to_ids(odd)]
+    base = tiny.save_model(tmp_path / "base", model, tokenizer)
+    folder, _ = export(base, export_gguf="f16", default_system="好\u3000a\xa0b")
+    lines = (folder / "Modelfile").read_text().split("\n")
+    assert all(map(str.isprintable, lines)) and r"好\U00003000a\U000000a0b" in lines[2]
+    assert 'PARAMETER stop "<done>"' in lines and "SYSTEM" not in "".join(lines)
+    assert "PARAMETER temperature 0" in lines
+
+    model.generation_config.update(do_sample=True, top_p=0.5)
+    base = tiny.save_model(tmp_path / "samples", model, tokenizer)
+    text = (export(base, "sampled", export_gguf="f16")[0] / "Modelfile").read_text()
+    assert "PARAMETER temperature 1\nPARAMETER top_k 0\nPARAMETER top_p 0.5\n" in text
+
+
 def test_a_template_that_numbers_its_turns_gets_no_modelfile(export, base):
     folder, _ = export(base, export_gguf="bf16", template="chatglm2")
     assert not (folder / "Modelfile").exists()

@@ -28,8 +28,7 @@ def modelfile(template: ChatTemplate, file: str, generation_config: Any) -> str 
     """None if the template does more than put fixed texts between the messages."""
     if not (joints := _find_joints(template)):
         return None
-    # A JSON string is a Go string too, so no text can end the template or become its code.
-    text = _Joints(*(f"{{{{ {literal(each)} }}}}" for each in joints))
+    text = _Joints(*(f"{{{{ {_go_string(each)} }}}}" for each in joints))
     go = [
         f"{{{{ if .System }}}}{text.before_system}{{{{ .System }}}}{text.after_system}",
         f"{{{{- else }}}}{text.start}{{{{ end }}}}",
@@ -40,16 +39,33 @@ def modelfile(template: ChatTemplate, file: str, generation_config: Any) -> str 
         f"{{{{- if {_LAST} }}}}{text.end}{{{{ else }}}}{text.before_answer}{{{{ end }}}}",
         "{{- end }}{{ end }}",
     ]
-    parameters: list[tuple[str, Any]] = [
-        ("stop", f'"{template.id_to_token(id)}"') for id in template.stop_ids
-    ]
-    # Ollama's default is 1.1, which changes even greedy answers.
-    parameters.append(("repeat_penalty", generation_config.repetition_penalty or 1))
-    for key in ("temperature", "top_k", "top_p", "min_p"):
-        if (value := getattr(generation_config, key)) is not None:
-            parameters.append((key, value))
+    parameters = [("stop", f'"{text}"') for text in _stop_strings(template)]
+    parameters += _sampling(generation_config).items()
     lines = [f"FROM ./{file}", 'TEMPLATE """' + "\n".join(go) + '"""']
     return "\n".join([*lines, *(f"PARAMETER {key} {value}" for key, value in parameters), ""])
+
+
+def _go_string(text: str) -> str:
+    """A JSON string is a Go string too, so no text can end the template or become its code.
+
+    Ollama drops a Modelfile's unprintable characters, such as a no-break space, unless escaped.
+    """
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in literal(text))
+
+
+def _stop_strings(template: ChatTemplate) -> list[str]:
+    """A parameter has no escapes, so some tokens cannot be written. The GGUF has all their ids."""
+    added = template.tokenizer.get_added_tokens_decoder()
+    texts = [added[id].content for id in template.stop_ids if id in added]
+    return [text for text in texts if text.isprintable() and '"' not in text]
+
+
+def _sampling(config: Any) -> dict[str, Any]:
+    """As `serve` samples by default. What is left out would get Ollama's own defaults."""
+    neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    found = {k: v if getattr(config, k) is None else getattr(config, k) for k, v in neutral.items()}
+    found |= {} if config.do_sample else {"temperature": 0}
+    return found | {"repeat_penalty": config.repetition_penalty or 1}
 
 
 def _find_joints(template: ChatTemplate) -> _Joints | None:
