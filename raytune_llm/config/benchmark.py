@@ -139,8 +139,6 @@ def with_given_generation(config: EvalConfig, given: Collection[str]) -> EvalCon
     keys = {key: value for key, value in keys.items() if value is not None}
     if keys.keys() & {"temperature", "top_p", "top_k"}:
         keys.setdefault("do_sample", keys.get("temperature") != 0)
-    if keys.get("do_sample"):
-        keys.setdefault("temperature", 1.0)
     harness = replace(config.harness, gen_kwargs=keys | config.harness.gen_kwargs)
     return replace(config, harness=harness)
 

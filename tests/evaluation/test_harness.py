@@ -232,6 +232,21 @@ def test_repeats_are_sampled_apart_and_follow_the_seed(evaluate, tmp_path):
     assert len(set(runs[0].values())) > 12
 
 
+@pytest.mark.parametrize(("own", "expected"), [(0.2, 0.2), (0.0, 1.0)])
+def test_top_p_keeps_a_tasks_temperature_and_cut_answers_are_counted(
+    evaluate, tmp_path, monkeypatch, caplog, own, expected
+):
+    def work(items):
+        assert {(each["temperature"], each["top_p"]) for each in items} == {(expected, 0.9)}
+        return [{"ids": [9] * min(number, 4)} for number in range(len(items))]
+
+    monkeypatch.setattr(token_job, "_start", lambda *_: work)
+    keys = {"until": ["e"], "max_gen_toks": 4, "temperature": own, "do_sample": own > 0}
+    task = write_task(write_rows(tmp_path), "warm", **WRITE | {"generation_kwargs": keys})
+    evaluate(task=task, top_p=0.9)
+    assert "2 of 6 completions reached `max_new_tokens`" in caplog.text
+
+
 def test_only_what_follows_the_reasoning_is_scored(evaluate, tasks, monkeypatch):
     ids = tiny.make_tokenizer().encode("one\ntwo<|start|> 42\nQ")
     monkeypatch.setattr(token_job, "_start", lambda *_: lambda items: [{"ids": ids}] * len(items))
@@ -290,6 +305,9 @@ def test_a_models_code_runs_only_with_consent(evaluate, tmp_path, monkeypatch):
     for keys in ({"task": task}, {"task": "code", "task_dir": tmp_path}):
         with pytest.raises(UserError, match="set `confirm_run_unsafe_code: true`"):
             evaluate(**keys)
+    unmarked = write_task(tmp_path, "prompt_robustness_math_algebra", **WRITE)
+    with pytest.raises(UserError, match="set `confirm_run_unsafe_code: true`"):
+        evaluate(task=unmarked)
     (scores,) = evaluate(task=task, confirm_run_unsafe_code=True).scores
     assert scores["code/exact_match"]["count"] == 6 and "HF_ALLOW_CODE_EVAL" not in os.environ
 

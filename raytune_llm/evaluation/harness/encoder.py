@@ -53,9 +53,8 @@ class Encoder(TemplateLM):
         is_chat = config.harness.apply_chat_template
         if not is_chat and self.tokenizer.chat_template:
             log.info("%s is asked in plain text, without `apply_chat_template`.", self.model.name)
-        chat = (
-            config.chat if is_chat else TemplateSettings(template="default")
-        )  # for its stop tokens
+        # In plain text, a template gives only the stop tokens.
+        chat = config.chat if is_chat else TemplateSettings(template="default")
         unset = replace(config, chat=chat, generation=GenerationSettings())  # now in `gen_kwargs`
         self.processor = InputProcessor.build(self.model.name, self.model, unset)
         # vLLM needs a position for the last token too.
@@ -134,6 +133,8 @@ class Encoder(TemplateLM):
         overrides = self.config.harness.generation_overrides
         if any(key.startswith("max_") for key in overrides):  # the limit has several names
             given = {key: value for key, value in given.items() if not key.startswith("max_")}
+        if overrides.get("do_sample") and not given.get("temperature"):  # a greedy task's is 0
+            given = given | {"temperature": self.processor.defaults.temperature}
         try:
             keys: Any = dict(normalize_gen_kwargs(given | overrides, DEFAULT_MAX_GEN_TOKS))
             item: Item = {k: kind(keys.pop(k)) for k, kind in _SAMPLING_KEYS.items() if k in keys}

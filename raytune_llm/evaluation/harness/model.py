@@ -57,6 +57,7 @@ class BatchModel(LM):
                 "%d of %d prompts were too long, and lost their start.", truncated, len(items)
             )
         records, responses = self._run(items), defaultdict(list)
+        _warn_of_cut_answers(items, records)
         for request, work in works:
             responses[id(request)].append(work.read([records[id(item)] for item in work.items]))
         self.is_running = False
@@ -68,3 +69,10 @@ class BatchModel(LM):
         items = sorted(items, key=lambda each: ("scored" in each, each["prompt"]))
         job = TokenJob(encoder.config, encoder.model, encoder.processor.defaults, items)
         return dict(zip(map(id, items), self._run_batch(job), strict=True))
+
+
+def _warn_of_cut_answers(items: list[Item], records: dict[int, Record]) -> None:
+    """A task's limit, often 256 tokens, can end a model's reasoning before its answer."""
+    written = [item for item in items if "max_new_tokens" in item]
+    if cut := sum(len(records[id(item)]["ids"]) >= item["max_new_tokens"] for item in written):
+        log.warning("%d of %d completions reached `max_new_tokens`.", cut, len(written))

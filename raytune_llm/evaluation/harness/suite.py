@@ -4,6 +4,7 @@ import difflib
 import logging
 import os
 import random
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from raytune_llm.errors import UserError, first_line, some_of
 log = logging.getLogger(__name__)
 
 _CODE_EVAL = "HF_ALLOW_CODE_EVAL"  # what the metric of HumanEval and MBPP asks for
+# SCORE's maths lacks `unsafe_code`, though sympy's `parse_expr` passes its answers to `eval`.
+_UNMARKED_UNSAFE = re.compile(r"(prompt|non_greedy)_robustness_math_")
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ def _with_members(manager: TaskManager, names: list[Any]) -> set[str]:
 def _load(manager: TaskManager, spec: str, settings: HarnessSettings) -> Any:
     # Before loading too, since that imports the task's code and downloads its dataset.
     for name in sorted(_with_members(manager, [spec]) & manager.task_index.keys()):
-        if (manager.task_index[name].cfg or {}).get("unsafe_code"):
+        if (manager.task_index[name].cfg or {}).get("unsafe_code") or _UNMARKED_UNSAFE.match(name):
             _require_consent(name, settings)
     try:
         return manager.load([spec])
@@ -170,7 +173,7 @@ def _load(manager: TaskManager, spec: str, settings: HarnessSettings) -> Any:
 
 
 def _configure(name: str, task: Any, config: EvalConfig) -> None:
-    if getattr(task, "UNSAFE_CODE", False):
+    if getattr(task, "UNSAFE_CODE", False) or _UNMARKED_UNSAFE.match(name):
         _require_consent(name, config.harness)
     if getattr(task, "MULTIMODAL", False):
         raise UserError(f"The task {name} has images or audio, and `task` asks only with text.")
