@@ -211,6 +211,21 @@ def test_an_adapter_is_compared_and_only_means_get_intervals(
         assert [scores[name][key] for key in ("stderr", "low", "high")] == [None] * 3
 
 
+def test_a_group_that_weights_by_size_is_a_mean_over_its_questions(evaluate, tmp_path):
+    write_task(write_rows(tmp_path), "six", **CHOICE)
+    (inner := tmp_path / "inner").mkdir()
+    write_task(write_rows(inner), "four", **CHOICE | {"num_fewshot": 0})
+    rows = (inner / "test.jsonl").read_bytes().splitlines(keepends=True)
+    (inner / "test.jsonl").write_bytes(b"".join(rows[:4]))
+    group = {"group": "ten", "task": ["six", "four"]}
+    group["aggregate_metric_list"] = [{"metric": "acc", "weight_by_size": True}]
+    (tmp_path / "ten.yaml").write_text(yaml.safe_dump(group))
+    found = evaluate(task=tmp_path / "ten.yaml")
+    share = found.choices["results"]["ten"]["acc,none"]  # lm-eval's own
+    expected = {"mean": share, "stderr": (share * (1 - share) / 9) ** 0.5, "count": 10}
+    assert 0 < share < 1 and found.scores[0]["ten/acc"] == pytest.approx(expected)
+
+
 def test_generation_keys_override_the_tasks_own(evaluate, tasks, model_folder):
     keys = {"max_gen_toks": 5, "until": ["7"]}
     _, expected = by_hf(tasks, "write", model_folder, gen_kwargs=keys)

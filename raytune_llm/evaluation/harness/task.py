@@ -45,22 +45,29 @@ class HarnessTask:
     def _metrics(self, results: Any, samples: Any) -> Iterator[tuple[str, Any]]:
         """Each question's value where lm-eval takes their mean, and else lm-eval's own figure."""
         for name in (*self.suite.loaded["groups"], *self.suite.tasks):
-            figures, task = results.get(name, {}), self.suite.tasks.get(name)
+            figures = results.get(name, {})
             for key, figure in figures.items():
                 metric, _, filter = key.partition(",")
                 if not filter or metric.endswith("_stderr") or not _is_number(figure):
                     continue
+                values = math.isfinite(figure) and self._averaged(name, metric, filter, samples)
                 label = f"{name}/{key.removesuffix(',none')}"
-                values = [s.get(metric) for s in samples.get(name, ()) if s["filter"] == filter]
-                is_mean = task is not None and task.aggregation().get(metric, mean) is mean
-                if (
-                    is_mean
-                    and math.isfinite(figure)
-                    and all(each is None or _is_number(each) for each in values)
-                ):
-                    yield label, [None if each is None else float(each) for each in values]
-                else:
-                    yield label, Aggregate(float(figure), figures["sample_len"])
+                yield label, values or Aggregate(float(figure), figures["sample_len"])
+
+    def _averaged(self, name: str, metric: str, filter: str, samples: Any) -> list[float | None]:
+        """The questions' values, if the figure of this task or group is their plain mean."""
+        names = [name]
+        if (group := self.suite.loaded["groups"].get(name)) is not None:
+            rules = [each for each in group.aggregate_metric_list if each.metric == metric]
+            if not all(each.weight_by_size for each in rules):
+                return []
+            names = [each.task_name for each in group.get_all_tasks()]
+        if any(self.suite.tasks[n].aggregation().get(metric, mean) is not mean for n in names):
+            return []
+        values = [s.get(metric) for n in names for s in samples.get(n, ()) if s["filter"] == filter]
+        if not all(each is None or _is_number(each) for each in values):
+            return []
+        return [None if each is None else float(each) for each in values]
 
 
 def _is_number(value: Any) -> bool:
