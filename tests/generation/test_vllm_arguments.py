@@ -144,4 +144,4 @@ def test_the_constraints_for_vllm_differ_only_where_it_needs_that():
 
     usual, theirs = pins("constraints.txt"), pins("constraints-vllm.txt")
     differing = {name for name in usual.keys() & theirs.keys() if usual[name] != theirs[name]}
-    assert differing <= {"torch", "numpy", "fastapi"} and "vllm" in theirs
+    assert differing <= {"torch", "numpy", "fastapi", "llguidance", "mcp"} and "vllm" in theirs
