@@ -243,6 +243,7 @@ def test_gkd_with_a_local_policy_and_a_teacher_on_serve(cluster, train, stage_ke
     assert set(column(tmp_path / "ray", "on_policy")) == {0, 1}
 
 
+@pytest.mark.exhaustive
 def test_dpo_with_a_loss_of_the_users_and_a_reference_on_serve(
     cluster, train, stage_keys, tmp_path, capfd
 ):

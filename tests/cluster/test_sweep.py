@@ -149,6 +149,7 @@ def test_a_trial_whose_driver_dies_is_retried_from_its_checkpoint(train, stage_k
 
 
 @pytest.mark.parametrize("ranks", [[2], pytest.param([2, 4], marks=pytest.mark.exhaustive)])
+@pytest.mark.exhaustive
 def test_trials_of_two_workers_run_side_by_side(train, stage_keys, tmp_path, capfd, ranks):
     keys = {"val_size": 3, "max_steps": 2}
     own = {

@@ -200,6 +200,7 @@ def test_eval_on_two_replicas_equals_one_process(cluster, model_folder, tmp_path
     assert found[model_folder]["Average"]["count"] == 24
 
 
+@pytest.mark.exhaustive
 def test_a_run_predicts_its_held_out_rows_with_the_model_that_it_saved(
     cluster, stage_keys, tmp_path
 ):
@@ -287,6 +288,7 @@ class TestReplicas:
             assert float(wait_for(lambda name=name: exported(name), seconds=300)[0]) >= 1
         assert exported("queue_length") and exported("tokens_per_second")
 
+    @pytest.mark.exhaustive
     def test_load_adds_a_replica_and_to_lose_one_breaks_only_its_streams(self, client, answers):
         done, has_broken, answered = threading.Event(), threading.Event(), []
 
