@@ -28,6 +28,9 @@ errors. A key that another one leaves without effect gets a warning. \
 `stage` is `pt`, `sft` (the default), `rm`, `dpo`, `kto`, `orpo`, `simpo`, `cpo`, `ppo`, `grpo` or \
 `gkd`. `chat` takes the keys of `serve`, and `sweep` those of `train`.
 
+`raytune-llm COMMAND --help` shows the common keys. `--help WORD` searches all of them, \
+`--help SECTION` shows one of the sections below, and `--stage` leaves out other stages' keys.
+
 `python docs/options.py` writes this page from the settings."""
 
 

@@ -5,11 +5,9 @@ import logging
 import os
 import signal
 import sys
-import textwrap
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import MISSING, fields
 from importlib import metadata
 from importlib.util import find_spec
 from typing import Any, NoReturn
@@ -25,9 +23,8 @@ from raytune_llm.api import (
     serve_config,
     sweep,
 )
-from raytune_llm.config.benchmark import EvalConfig
-from raytune_llm.config.commands import ExportConfig, UiConfig
-from raytune_llm.config.conformance import ConformanceConfig, read_conformance
+from raytune_llm.config.commands import UiConfig
+from raytune_llm.config.conformance import read_conformance
 from raytune_llm.config.inputs import Keys, merge, read_arguments, read_file
 from raytune_llm.config.load import (
     load_eval_configs,
@@ -36,45 +33,26 @@ from raytune_llm.config.load import (
     load_serve_config,
     load_train_config,
 )
-from raytune_llm.config.option import options_of
 from raytune_llm.config.parse import as_choice, parse
-from raytune_llm.config.serve import InferConfig, ServeConfig
-from raytune_llm.config.stages import STAGES
-from raytune_llm.config.sweep import SweepSettings
 from raytune_llm.config.syntax import shown
 from raytune_llm.console import closable_output, show_messages
 from raytune_llm.errors import UserError, first_line, redact, with_disk_advice
+from raytune_llm.help import asks_for_help, describe, overview
 from raytune_llm.process import Terminated, handled, sigterm_as_ctrl_c
 from raytune_llm.serving.network import require_api_key, with_api_key
 
 log = logging.getLogger(__name__)
 
-_USAGE = """\
-usage: raytune-llm COMMAND [CONFIG.yaml|.json] [--key value ...]
-
-  chat         talk to a model in the terminal, without Ray
-  check        show what `train` would train on, without Ray or weights
-  conformance  check architectures, or your checkpoint, against transformers and PEFT
-  demo         SFT, a reward model and PPO on a small model, with responses before and after
-  eval         score models on a benchmark, or on their responses to a dataset
-  export       merge a run's adapters into one model folder
-  infer        generate a response to each row of a dataset
-  serve        an OpenAI-compatible API
-  sweep        search for good settings, with Ray Tune
-  train        run a stage: pt, sft, rm, dpo, kto, orpo, simpo, cpo, ppo, grpo or gkd
-  ui           all of that in a browser
-
-Flags win over the file. `raytune-llm COMMAND --help` lists the keys, and
-`raytune-llm --version` gives the version."""
-
 
 def main(arguments: Sequence[str] | None = None) -> None:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     with _exit_statuses():
-        if _asks_for_help([command]):
-            print(_USAGE)
+        if asks_for_help([command]):
+            print(overview())
         elif command == "--version":
             print("raytune-llm", metadata.version("raytune-llm"))
+        elif command in _COMMANDS and asks_for_help(rest):
+            print(describe(command, rest))
         elif command in _COMMANDS:
             with _signals_for(command):
                 _COMMANDS[command](rest)
@@ -85,13 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def run_job(stage: str, example: Keys | None = None) -> None:
     """`raytune-llm train` with the stage set. Without a config file, flags override `example`."""
     with _exit_statuses(), _signals_for("train"):
-        _train(sys.argv[1:], stage, example)
+        if asks_for_help(sys.argv[1:]):
+            print(describe("train", sys.argv[1:], stage))
+        else:
+            _train(sys.argv[1:], stage, example)
 
 
 def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | None = None) -> None:
-    if _asks_for_help(arguments):
-        print(_describe_options({stage: STAGES[stage]} if stage else STAGES))
-        return
     path, flags = read_arguments(arguments)
     keys = read_file(path) if path else example or {}
     if stage:
@@ -108,23 +86,11 @@ def _train(arguments: Sequence[str], stage: str | None = None, example: Keys | N
 
 
 def _sweep(arguments: Sequence[str]) -> None:
-    if _asks_for_help(arguments):
-        print("usage: raytune-llm sweep [CONFIG.yaml|.json] [--key value ...]\n")
-        print("It takes the keys of `train`, and these:\n")
-        for option in fields(SweepSettings):
-            print(f"--sweep.{option.name}\n{_indented(option.metadata['help'])}")
-        return
     path, flags = read_arguments(arguments)
     sweep(path, **flags)
 
 
 def _check(arguments: Sequence[str]) -> None:
-    if _asks_for_help(arguments):
-        print("usage: raytune-llm check [CONFIG.yaml|.json] [--dump FILE] [--cluster GPUS]")
-        print("                         [--key value ...]\n")
-        print("It takes the keys of `train`. --dump writes the token ids, a JSON line per group.")
-        print("--cluster plans for GPUs such as 4x24 or 2x8xH100, or for a cluster's YAML file.")
-        return
     path, flags = read_arguments(arguments)
     if not isinstance(dump := flags.pop("dump", None), str | None):
         raise UserError("`--dump` needs the name of one file.")
@@ -136,10 +102,6 @@ def _check(arguments: Sequence[str]) -> None:
 
 
 def _conformance(arguments: Sequence[str]) -> None:
-    if _asks_for_help(arguments):
-        usage = "usage: raytune-llm conformance [ARCHITECTURE ...] [--key value ...]"
-        print(_describe_options({"": ConformanceConfig}, usage))
-        return
     config = read_conformance(arguments)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # it compares in float32, in forked processes
     if not config.conformance.model_name_or_path:
@@ -152,26 +114,26 @@ def _conformance(arguments: Sequence[str]) -> None:
 
 
 def _eval(arguments: Sequence[str]) -> None:
-    evaluate_configs(load_eval_configs(*_layers(arguments, EvalConfig)))
+    evaluate_configs(load_eval_configs(*_layers(arguments)))
 
 
 def _export(arguments: Sequence[str]) -> None:
-    export_config(load_export_config(*_layers(arguments, ExportConfig)))
+    export_config(load_export_config(*_layers(arguments)))
 
 
 def _infer(arguments: Sequence[str]) -> None:
-    infer_config(load_infer_config(*_layers(arguments, InferConfig)))
+    infer_config(load_infer_config(*_layers(arguments)))
 
 
 def _serve(arguments: Sequence[str]) -> None:
-    config = load_serve_config(*_with_example(*_layers(arguments, ServeConfig)))
+    config = load_serve_config(*_with_example(*_layers(arguments)))
     config = with_api_key(config, os.environ)
     require_api_key(config.api.host, config.api.api_key)
     serve_config(config)
 
 
 def _chat(arguments: Sequence[str]) -> None:
-    config = load_serve_config(*_with_example(*_layers(arguments, ServeConfig)))
+    config = load_serve_config(*_with_example(*_layers(arguments)))
 
     from raytune_llm.terminal import converse
 
@@ -179,7 +141,7 @@ def _chat(arguments: Sequence[str]) -> None:
 
 
 def _ui(arguments: Sequence[str]) -> None:
-    settings = parse(UiConfig, merge(*_layers(arguments, UiConfig))).ui
+    settings = parse(UiConfig, merge(*_layers(arguments))).ui
     if not find_spec("gradio"):
         raise UserError('The UI needs Gradio: pip install "raytune-llm[ui]"')
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
@@ -189,11 +151,8 @@ def _ui(arguments: Sequence[str]) -> None:
         run_ui(settings)
 
 
-def _layers(arguments: Sequence[str], config: type) -> tuple[Keys, Keys]:
+def _layers(arguments: Sequence[str]) -> tuple[Keys, Keys]:
     """The file's keys, and the flags."""
-    if _asks_for_help(arguments):
-        print(_describe_options({"": config}))
-        sys.exit(0)
     path, flags = read_arguments(arguments)
     return read_file(path), flags
 
@@ -206,10 +165,6 @@ def _with_example(keys: Keys, flags: Keys) -> tuple[Keys, Keys]:
 
 
 def _demo(arguments: Sequence[str]) -> None:
-    if _asks_for_help(arguments):
-        print("usage: raytune-llm demo [--output_dir FOLDER] [--key value ...]\n")
-        print("Other keys of `train` apply to all three stages.")
-        return
     path, flags = read_arguments(arguments)
 
     from raytune_llm.demo import run_demo
@@ -230,31 +185,6 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": _train,
     "ui": _ui,
 }
-
-
-def _asks_for_help(arguments: Sequence[str]) -> bool:
-    return bool({"-h", "--help"} & set(arguments))
-
-
-def _describe_options(
-    configs: Mapping[str, Any], usage: str = "usage: [CONFIG.yaml|.json] [--key value ...]"
-) -> str:
-    stages, lines = list(configs), [f"{usage}\n"]
-    if len(stages) > 1:
-        lines.append(f"--stage  {', '.join(stages)}")
-    options = {stage: options_of(config) for stage, config in configs.items()}
-    for option in dict.fromkeys(option for each in options.values() for option in each.values()):
-        name, owners = option.name, [s for s in stages if option in options[s].values()]
-        notes = [f"[{', '.join(owners)}]"] if owners != stages else []
-        if option.default is not MISSING and isinstance(option.default, str | int | float):
-            notes.append(f"(default: {option.default})")
-        lines.append(" ".join([f"--{name}", *notes]))
-        lines.append(_indented(option.metadata["help"]))
-    return "\n".join(lines)
-
-
-def _indented(text: str) -> str:
-    return textwrap.indent(textwrap.fill(text, 90), "    ")
 
 
 @contextmanager

@@ -1,4 +1,5 @@
-# python jobs/ppo.py jobs/configs/ppo_7b.yaml, on three or more GPUs of 24 GB, or one of 80 GB
+# python jobs/ppo.py jobs/configs/ppo_7b.yaml, on three or more GPUs of 24 GB, or one of 80 GB.
+# It fits by the memory plan, and has not been run.
 stage: ppo
 model_name_or_path: Qwen/Qwen2.5-7B-Instruct
 reward_model: Skywork/Skywork-Reward-V2-Qwen3-8B

@@ -188,17 +188,15 @@ def test_a_bad_option_ends_with_status_2_before_anything_slow_is_imported():
 
 
 def test_help_and_the_manual_list_every_key(capsys):
-    cli.main(["train", "--help"])
-    for command in COMMANDS:
-        with pytest.raises(SystemExit, match="0"):
-            cli.main([command, "--help"])
+    for command in ("train", *COMMANDS):
+        cli.main([command, "--help", "all"])
     shown, manual = capsys.readouterr().out, (ROOT / "docs/options.md").read_text()
     assert manual == options.page(), "Run `python docs/options.py`."
     for config in (STAGES | COMMANDS).values():
         for key in options_of(config):
             assert f"--{key}" in shown
             assert f"`{key}`" in manual
-    cli.main(["sweep", "--help"])
+    cli.main(["sweep", "--help", "all"])
     shown = capsys.readouterr().out
     for option in fields(SweepSettings):
         assert f"--sweep.{option.name}" in shown and f"`sweep.{option.name}`" in manual
