@@ -41,8 +41,9 @@ def coloured(output: str) -> str:
     return _TRAINED.sub(r"<mark>\1</mark>", text(output))
 
 
-def progress(done: int, total: int) -> str:
-    return f'<progress class="rt-progress" value="{done:d}" max="{total:d}"></progress>'
+def progress(done: int, total: int, label: str) -> str:
+    attributes = f'aria-label="{escape(label)}" value="{done:d}" max="{total:d}"'
+    return f'<progress class="rt-progress" {attributes}></progress>'
 
 
 def thumbnail(jpeg: bytes) -> str:

@@ -1,31 +1,32 @@
 """What the UI knows of a run: its folder, and its job if the cluster still has that."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import MISSING, asdict, dataclass, is_dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
-from raytune_llm.errors import UserError
+from raytune_llm.errors import UserError, redact
 from raytune_llm.evaluation.comparison import EVAL_REPORT
-from raytune_llm.models.origin import RESULTS_FILE, RUN_FILE
+from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.search.state import BEST_FILE, BEST_FOLDER, SWEEP_FILE
-from raytune_llm.storage.location import Location
+from raytune_llm.storage.location import FileStat, Location
 from raytune_llm.training.run_folder import (
     COMPLETIONS,
     PREDICT_FILE,
     PREDICTIONS_FILE,
+    RAY_LOG,
     TRAINER_LOG,
     Record,
     RunFolder,
 )
-from raytune_llm.ui.jobs import RayJob
-from raytune_llm.ui.submission import Submission
+from raytune_llm.ui.jobs import RUN_MARKERS, RayJob, folder_stamp
+from raytune_llm.ui.submission import TRAINING_COMMANDS, Submission
 from raytune_llm.ui.text import as_text
 
-_MARKER_FILES = {RUN_FILE, SWEEP_FILE, EVAL_REPORT}
 _FINAL_FILES = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
 _TAIL_BYTES = 2**22
 _MAX_COMPLETIONS = 16
@@ -38,15 +39,30 @@ class RunSnapshot:
 
     folder: Location
     job: RayJob | None
+    owns_folder: bool = True  # or else the folder holds another run, and only the job is shown
+
+    @property
+    def name(self) -> str:
+        """What `find_run` finds it by."""
+        return self.job.id if self.job and not self.owns_folder else self.folder.name
 
     @property
     def status(self) -> str:
         """The job's status. Without a job (a command-line run): succeeded or unfinished."""
-        if self.job and (self.job.is_active or self.job.status == "failed"):
-            return self.job.status  # any results in the folder are an earlier run's
-        if self._has_ended():
+        if self.job and self.job.status != "stopped":
+            return self.job.status
+        if self._has_ended():  # a stop may come too late
             return "succeeded"
-        return self.job.status if self.job else "unfinished"
+        return "stopped" if self.job else "unfinished"
+
+    @property
+    def can_stop(self) -> bool:
+        return self.status in ("pending", "running")
+
+    @property
+    def can_resume(self) -> bool:
+        trains = not self.job or self.job.submission.command in TRAINING_COMMANDS
+        return trains and self.owns_folder and self.status in ("stopped", "failed", "unfinished")
 
     def submission(self) -> Submission:
         if self.job:
@@ -60,11 +76,27 @@ class RunSnapshot:
         )
 
     def text(self, name: str) -> str:
-        return (self.folder / name).read().decode(errors="replace")
+        return (self.folder / name).read().decode(errors="replace") if name in self._files else ""
+
+    def results(self) -> Record:
+        """The final figures of a training run."""
+        with suppress(ValueError):  # there are none yet, or the file was edited
+            return dict(json.loads(self.text(RESULTS_FILE)))
+        return {}
+
+    def ray_log(self) -> str:
+        """The end of what Ray and the libraries printed."""
+        if (self.folder / RAY_LOG).is_link:  # it could lead out of `saves_dir`
+            return ""
+        return redact(b"\n".join(self._tail(RAY_LOG)).decode(errors="replace"))
+
+    def checkpoint(self) -> str | None:
+        """The name of the last checkpoint that its job has left. The job must have ended."""
+        return _last_checkpoint(self.folder, self.job.id) if self.job else None
 
     @cached_property
     def records(self) -> list[Record]:
-        return RunFolder(self.folder).records(TRAINER_LOG)
+        return RunFolder(self.folder).records(TRAINER_LOG) if TRAINER_LOG in self._files else []
 
     @cached_property
     def sweep(self) -> Record:
@@ -78,26 +110,48 @@ class RunSnapshot:
         predicted = self._last_lines(PREDICTIONS_FILE)[:_MAX_COMPLETIONS]
         return [{key: value for key, value in each.items() if key != "input"} for each in predicted]
 
+    @cached_property
+    def _files(self) -> dict[str, FileStat]:
+        return self.folder.files(recursive=False) if self.owns_folder else {}
+
     def _last_lines(self, name: str) -> list[Record]:
-        if not (stamp := self.folder.files(recursive=False).get(name)):
+        return list(map(json.loads, self._tail(name)[:-1]))
+
+    def _tail(self, name: str) -> list[bytes]:
+        """A file's last lines. The final one is empty, or still being written."""
+        if not (stat := self._files.get(name)):
             return []
-        start = max(stamp.size - _TAIL_BYTES, 0)
-        lines = (self.folder / name).read(start).split(b"\n")
-        return list(map(json.loads, lines[bool(start) : -1]))
+        start = max(stat.size - _TAIL_BYTES, 0)
+        return (self.folder / name).read(start).split(b"\n")[bool(start) :]
 
     def _has_ended(self) -> bool:
-        names, stored = self.folder.names(), RunFolder(self.folder).stored_run()
+        if not (names := self._files):
+            return False
+        stored = RunFolder(self.folder).stored_run()
         if stored and stored["config"].get("predict_with_generate"):  # written last
             return PREDICT_FILE in names
         return bool(_FINAL_FILES.intersection(names))
 
 
-def find_runs(saves: Location, jobs: dict[str, RayJob]) -> dict[str, RunSnapshot]:
-    """Runs by folder: first those with a job, from the newest, and then the rest."""
-    found = {name: RunSnapshot(Location(name), job) for name, job in reversed(jobs.items())}
-    for folder in reversed(_folders(saves)):
-        found.setdefault(folder.name, RunSnapshot(folder, None))
-    return found
+def find_run(name: str, jobs: Sequence[RayJob]) -> RunSnapshot:
+    """The run of a job's id, or the one that a folder holds."""
+    named = next((job for job in jobs if job.id == name), None)
+    folder = Location(named.submission.folder if named else name)
+    theirs = [job for job in reversed(jobs) if job.submission.folder == folder.name]
+    stamp = folder_stamp(folder) if theirs else 0
+    owner = next((job for job in theirs if job.owns(stamp)), None)
+    if named and named is not owner:
+        return RunSnapshot(folder, named, owns_folder=False)
+    return RunSnapshot(folder, owner)
+
+
+def find_runs(saves: Location, jobs: Sequence[RayJob]) -> dict[str, RunSnapshot]:
+    """Runs by name: first each folder's last job, from the newest, and then the other folders."""
+    last_jobs: dict[str, str] = {}
+    for job in reversed(jobs):
+        last_jobs.setdefault(job.submission.folder, job.id)
+    names = [*last_jobs.values(), *(folder.name for folder in reversed(_folders(saves)))]
+    return {run.name: run for run in (find_run(name, jobs) for name in names)}
 
 
 def trained_models(saves: Location) -> dict[str, Record]:
@@ -110,10 +164,16 @@ def trained_models(saves: Location) -> dict[str, Record]:
     return {name: run for name, run in found.items() if run["config"]["do_train"]}
 
 
+@lru_cache  # once for each job, and not for each poll: it checks every file, and warns of damage
+def _last_checkpoint(folder: Location, job_id: str) -> str | None:
+    last = RunFolder(folder).last_checkpoint()
+    return last.location.last_part if last else None
+
+
 def _folders(top: Location, depth: int = _MAX_DEPTH) -> list[Location]:
     """The run folders under `top`. LLaMA-Factory's users nest them, as in saves/model/lora/sft."""
     names, files = top.names(), top.files(recursive=False)
-    if depth < _MAX_DEPTH and _MARKER_FILES.intersection(names):
+    if depth < _MAX_DEPTH and set(RUN_MARKERS).intersection(names):
         return [top]
     inner = [top / name for name in names if depth and name not in files]
     return [found for each in inner for found in _folders(each, depth - 1)]

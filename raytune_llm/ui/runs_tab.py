@@ -1,31 +1,34 @@
 """The Runs tab: follow a run, stop it, resume it, restore its form, and compare its curves."""
 
-from collections import defaultdict
 from collections.abc import Mapping
+from itertools import cycle
 from typing import Any
 
 import gradio as gr
 import pandas as pd
 
 from raytune_llm.errors import UserError
-from raytune_llm.evaluation.comparison import EVAL_REPORT
-from raytune_llm.search.state import REPORT_FILE, Trial
 from raytune_llm.storage.location import Location
-from raytune_llm.training.run_folder import Record
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
-from raytune_llm.ui.page import Page, Updates, show_errors_in, translate
-from raytune_llm.ui.runs import RunSnapshot, find_runs
-from raytune_llm.ui.submission import FOLDER_KEYS, TRAINING_COMMANDS, error_message
+from raytune_llm.ui.page import Page, Updates, show_errors_in
+from raytune_llm.ui.run_views import (
+    log_end,
+    metric_curves,
+    render_results,
+    render_summary,
+    stored_log,
+)
+from raytune_llm.ui.runs import RunSnapshot, find_run, find_runs
+from raytune_llm.ui.submission import FOLDER_KEYS
 
 _POLL_SECONDS = 3
-_LOG_CHARACTERS = 20_000
-# For each plot: it starts with the first of these that the run has logged.
-_DEFAULT_METRICS = (("loss",), ("reward", "accuracy", "divergence", "grad_norm"))
-_NOT_METRICS = ("current_steps", "total_steps", "epoch")
-_MAX_POINTS = 1000  # for each line of a plot
-
-Curves = dict[str, list[tuple[int, float, str]]]  # by metric: the step, the value and its line
+# For each plot, by its picker's label: it starts with the first of these that the run has logged.
+_DEFAULT_METRICS = {
+    "Metric of the first plot": ("loss",),
+    "Metric of the second plot": ("reward", "accuracy", "divergence", "grad_norm"),
+}
+_COLOURS = "#4c78a8 #f58518 #54a24b #e45756 #b279a2 #72b7b2 #9d755d #eeca3b #ff9da6 #79706e"
 
 
 class RunsTab:
@@ -36,81 +39,105 @@ class RunsTab:
             # Handlers validate the name themselves: a new run may not be among the choices yet.
             free: dict[str, Any] = {"allow_custom_value": True, "interactive": True}
             self._run = labelled(gr.Dropdown, "Run", elem_id="run", **free)
-            self._others = labelled(gr.Dropdown, "Compare with", multiselect=True, **free)
+            self._others = labelled(
+                gr.Dropdown, "Compare with", multiselect=True, elem_id="others", **free
+            )
         with gr.Row():
-            stop = page.button("Stop", writes=True, variant="stop")
-            resume = page.button("Resume", writes=True)
+            stop = labelled(gr.Button, "Stop", interactive=False, variant="stop")
+            resume = labelled(gr.Button, "Resume", interactive=False)
             restore = page.button("Restore its form")
+        self._stop_button, self._resume_button = stop, resume
         self._message, self._summary = gr.HTML(elem_id="message"), gr.HTML(elem_id="summary")
         self._metrics, self._plots = [], []
         axes: dict[str, Any] = {"x": "step", "y": "value", "color": "run", "y_title": " "}
         with gr.Row(visible=False) as self._curves:
-            for number in range(len(_DEFAULT_METRICS)):
+            for number, label in enumerate(_DEFAULT_METRICS):
                 with gr.Column():
-                    self._metrics.append(labelled(gr.Dropdown, "Metric", **free))
+                    self._metrics.append(labelled(gr.Dropdown, label, **free))
                     self._plots.append(gr.LinePlot(**axes, height=280, elem_id=f"curve-{number}"))
         self._results = gr.HTML(elem_id="results")
         self._log = labelled(gr.Textbox, "Log", lines=12, max_lines=12, elem_id="log")
-        self._sent = gr.State({})
+        self._sent, self._listed = gr.State({}), gr.State([])
+        self._lines = {plot: _redrawn_by_lines(plot) for plot in self._plots}
 
-        def on(triggers: Any, handler: Any, inputs: Any, *outputs: Any) -> None:
+        def on(triggers: Any, handler: Any, inputs: Any, *outputs: Any) -> Any:
             guarded = show_errors_in(self._message)(handler)
-            gr.on(triggers, guarded, inputs, [self._message, *outputs], show_progress="hidden")
+            return gr.on(
+                triggers, guarded, inputs, [self._message, *outputs], show_progress="hidden"
+            )
 
         lists = self._run, self._others
-        on(page.app.load, self._reattach, None, *lists, page.tabs)
-        on(tab.select, self._list, None, *lists)
-        on(page.last_started.change, self._watch, page.last_started, *lists)
-        on(stop.click, self._stop, [self._run, page.lang])
-        on(resume.click, self._resume, self._run)
-        on(restore.click, self._restore, self._run, page.tabs, *(f.state for f in forms.values()))
-        shown = self._summary, self._curves, self._results, self._log
-        gr.on(
-            [gr.Timer(_POLL_SECONDS).tick, self._run.change, self._others.change],
-            self._poll,
-            [self._sent, page.lang, *lists, *self._metrics],
-            [self._sent, *shown, *self._metrics, *self._plots],
-            show_progress="hidden",
-            trigger_mode="always_last",
+        listed = *lists, self._listed
+        on(page.app.load, self._reattach, None, *listed, page.tabs)
+        on(
+            [tab.select, self._run.focus, self._others.focus, self._run.change],
+            self._refresh,
+            self._listed,
+            *listed,
         )
+        on(
+            page.last_started.change,
+            lambda started: self._watch(started[1]),
+            page.last_started,
+            *listed,
+        )
+        stopped = on(stop.click, self._stop, self._run)
+        on(resume.click, self._resume, self._run, *listed)
+        on(restore.click, self._restore, self._run, page.tabs, *(f.state for f in forms.values()))
+        shown = self._summary, self._curves, self._results, self._log, stop, resume
+        changes = [each.change for each in (*lists, *self._metrics)]
+        poll: dict[str, Any] = {
+            "fn": self._poll,
+            "inputs": [self._sent, page.lang, *lists, *self._metrics],
+            "outputs": [
+                self._sent,
+                *listed,
+                *shown,
+                *self._metrics,
+                *self._plots,
+                *self._lines.values(),
+            ],
+            "show_progress": "hidden",
+        }
+        gr.on([gr.Timer(_POLL_SECONDS).tick, *changes], **poll, trigger_mode="always_last")
+        stopped.then(**poll)
 
     def _list(self) -> Updates:
-        runs = find_runs(self._page.folders.saves, self._page.jobs.by_folder())
-        choices = [(self._page.folders.display_name(name), name) for name in runs]
-        return {each: gr.update(choices=choices) for each in (self._run, self._others)}
+        runs = find_runs(self._page.folders.saves, self._page.jobs.listed())
+        choices = [(self._title(run), name) for name, run in runs.items()]
+        lists = {each: gr.update(choices=choices) for each in (self._run, self._others)}
+        return lists | {self._listed: choices}
 
-    def _watch(self, started: tuple[str, str]) -> Updates:
-        listed = self._list()
-        return listed | {self._run: listed[self._run] | {"value": started[0]}}
+    def _refresh(self, before: list[tuple[str, str]]) -> Updates:
+        """Leaves unchanged lists alone, since the user may be typing in one."""
+        updates = self._list()
+        return {} if updates[self._listed] == before else updates
+
+    def _watch(self, name: str) -> Updates:
+        listed, run = self._list(), find_run(name, self._page.jobs.listed())
+        return listed | {self._run: listed[self._run] | {"value": run.name}}
 
     def _reattach(self) -> Updates:
-        active = [
-            (name, job.id) for name, job in self._page.jobs.by_folder().items() if job.is_active
-        ]
-        if not active:
+        if not (active := [job.id for job in self._page.jobs.listed() if job.is_active]):
             return self._list()
         return self._watch(active[-1]) | {self._page.tabs: gr.update(selected="runs")}
 
-    def _stop(self, name: str, lang: str) -> Updates:
+    def _stop(self, name: str) -> Updates:
         self._page.require_writable()
         (run,) = self._find(name).values()
         if not (run.job and run.job.is_active):
             raise UserError("No job of this cluster is running that.")
         self._page.jobs.stop(run.job.id)
-        return {
-            self._message: markup.text(translate("It saves a checkpoint, and then stops.", lang))
-        }
+        return {}
 
     def _resume(self, name: str) -> Updates:
         self._page.require_writable()
         (run,) = self._find(name).values()
         if run.status == "succeeded":
             raise UserError(f"{run.folder} has finished. Restore its form to start another.")
-        submission = run.submission()
-        if submission.command not in TRAINING_COMMANDS:
-            raise UserError("Only training and sweeps can resume. Restore its form, and start it.")
-        self._page.jobs.submit(submission.without("overwrite_output_dir"))
-        return {}
+        if not run.can_resume:
+            raise UserError("Only a training run or a sweep that ended early can resume.")
+        return self._watch(self._page.jobs.submit(run.submission().without("overwrite_output_dir")))
 
     def _restore(self, name: str) -> Updates:
         (run,) = self._find(name).values()
@@ -128,25 +155,40 @@ class RunsTab:
         if not name:
             return gr.skip()
         try:
-            updates = self._view(self._find(name, *others or ()), metrics, lang)
+            runs = self._find(name, *others or ())
+            run = next(iter(runs.values()))
+            if run.name != name:  # the job has taken its folder, and is listed under that
+                return self._watch(run.name)
+            updates = self._view(runs, metrics, lang)
         except UserError as error:
-            updates = {self._summary: markup.error(error)}
+            updates = self._blank() | {self._summary: markup.error(error)}
         hashes = {block._id: hash(repr(value)) for block, value in updates.items()}
         changed = {b: v for b, v in updates.items() if sent.get(b._id) != hashes[b._id]}
         for plot in changed.keys() & self._plots:
-            changed[plot] = pd.DataFrame(changed[plot], columns=["step", "value", "run"])
+            changed[plot] = points = pd.DataFrame(changed[plot], columns=["step", "value", "run"])
+            changed[self._lines[plot]] = list(points["run"].unique())
         return changed | {self._sent: sent | hashes}
 
+    def _blank(self) -> Updates:
+        buttons = {
+            b: gr.update(interactive=False) for b in (self._stop_button, self._resume_button)
+        }
+        return buttons | {self._results: "", self._log: "", self._curves: gr.update(visible=False)}
+
     def _view(self, runs: dict[str, RunSnapshot], metrics: tuple[str, ...], lang: str) -> Updates:
-        run = next(iter(runs.values()))
+        run, may_write = next(iter(runs.values())), not self._page.settings.demo_mode
         output = self._page.jobs.output(run.job.id) if run.job else ""
-        updates: Updates = {self._log: output[-_LOG_CHARACTERS:]}
         is_shown = self._page.folders.saves.holds(run.folder)  # an export may be anywhere
         records, curves = (run.records, metric_curves(runs)) if is_shown else ([], {})
-        updates[self._summary] = render_summary(run, records, output, lang)
-        updates[self._results] = render_results(run) if is_shown else ""
-        updates[self._curves] = gr.update(visible=bool(curves))
-        plots = zip(self._metrics, self._plots, metrics, _DEFAULT_METRICS, strict=True)
+        updates: Updates = {
+            self._stop_button: gr.update(interactive=may_write and run.can_stop),
+            self._resume_button: gr.update(interactive=may_write and run.can_resume),
+            self._summary: render_summary(run, records, output, lang),
+            self._results: render_results(run, lang) if is_shown else "",
+            self._log: log_end(output) or (stored_log(run) if is_shown else ""),
+            self._curves: gr.update(visible=bool(curves)),
+        }
+        plots = zip(self._metrics, self._plots, metrics, _DEFAULT_METRICS.values(), strict=True)
         for picker, plot, chosen, defaults in plots if curves else ():
             metric = next(each for each in (chosen, *defaults, *curves) if each in curves)
             updates[picker] = gr.update(choices=sorted(curves), value=metric)
@@ -154,57 +196,31 @@ class RunsTab:
         return updates
 
     def _find(self, *names: str) -> dict[str, RunSnapshot]:
-        jobs, saves = self._page.jobs.by_folder(), self._page.folders.saves
+        """The runs by their titles. A name is a folder, or the id of a job."""
+        jobs, saves = self._page.jobs.listed(), self._page.folders.saves
+        known = {name for job in jobs for name in (job.id, job.submission.folder)}
         for name in names:
-            if not (name and (name in jobs or saves.holds(Location(name)))):
+            if not (name and (name in known or saves.holds(Location(name)))):
                 raise UserError("Choose a run from the list.")
-        return {
-            self._page.folders.display_name(name): RunSnapshot(Location(name), jobs.get(name))
-            for name in names
-        }
+        return {self._title(run): run for run in (find_run(name, jobs) for name in names)}
+
+    def _title(self, run: RunSnapshot) -> str:
+        folder = self._page.folders.display_name(run.folder.name)
+        return folder if run.owns_folder else f"{folder} · {run.name}"
 
 
-def render_summary(run: RunSnapshot, records: list[Record], output: str, lang: str) -> str:
-    status = run.status
-    parts, bar = [translate(status, lang), *([run.job.id] if run.job else [])], ""
-    for last in records[-1:]:
-        done, total = last["current_steps"], last["total_steps"]
-        parts.append(translate("step {} of {}", lang).format(done, total))
-        if status == "running":
-            parts.append(translate("{} left", lang).format(last["remaining_time"]))
-        bar = markup.progress(done, total)
-    failure = markup.error(error_message(output)) if status == "failed" else ""
-    return markup.text(" · ".join(parts)) + bar + failure
+def _redrawn_by_lines(plot: gr.LinePlot) -> gr.State:
+    """A state for the names of the plot's lines. When they change, the plot is drawn anew.
 
-
-def render_results(run: RunSnapshot) -> str:
-    trials = [
-        {"trial": t.name, "status": t.status, "score": t.score, **t.point, "reason": t.reason}
-        for t in _trials(run.sweep)
-    ]
-    tables = markup.table(trials) + markup.table(run.completions())
-    return markup.text(run.text(EVAL_REPORT)) + tables + markup.page(run.text(REPORT_FILE))
-
-
-def metric_curves(runs: Mapping[str, RunSnapshot]) -> Curves:
-    """The plots' points. `eval_x` is drawn in the plot of `x`, as a line of its own."""
-    lines: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
-    for name, run in runs.items():
-        for record in run.records:
-            for key, value in record.items():
-                if isinstance(value, int | float) and key not in _NOT_METRICS:
-                    line = f"{name} (eval)" if key.startswith("eval_") else name
-                    lines[key.removeprefix("eval_"), line].append((record["current_steps"], value))
-        for trial in _trials(run.sweep):
-            metric = run.sweep["identity"]["sweep.metric"][0].removeprefix("eval_")
-            points = [(int(step), score) for step, _, score in trial.evaluations]
-            lines[metric, f"{name} {trial.name}"] = points
-    found: Curves = defaultdict(list)
-    for (metric, line), points in lines.items():
-        stride = len(points) // _MAX_POINTS + 1
-        found[metric] += [(step, value, line) for step, value in points[::-stride][::-1]]
-    return dict(found)
-
-
-def _trials(sweep: Record) -> list[Trial]:
-    return [Trial(**each) for each in sweep.get("trials", [])]
+    Given new points, Gradio shows only the lines of its last draw. A new `color_map` makes it draw
+    again, but with the old points if both come in one update.
+    """
+    lines = gr.State([])
+    lines.change(
+        lambda names: gr.update(color_map=dict(zip(names, cycle(_COLOURS.split())))),
+        lines,
+        plot,
+        show_progress="hidden",
+        trigger_mode="always_last",
+    )
+    return lines

@@ -14,6 +14,10 @@ page:
   Run: 运行
   Compare with: 对比
   Metric: 指标
+  Metric of the first plot: 第一张图的指标
+  Metric of the second plot: 第二张图的指标
+  Final value: 最终值
+  Training progress: 训练进度
   Log: 日志
   Load: 加载
   Unload: 卸载
@@ -34,10 +38,16 @@ page:
   "{} left": 剩余 {}
   pending: 等待中
   running: 运行中
+  stopping: 正在停止
   stopped: 已停止
   succeeded: 已完成
   failed: 失败
   unfinished: 未完成
+  Its folder holds another run, which this job has not changed.: 其目录中是另一次运行，本任务未改动它。
+  Resume continues its unfinished trials.: 点击“继续”可接着运行未完成的试验。
+  It did not finish. Restore its form to start it again.: 未能完成。恢复表单后可重新开始。
+  "Resume continues from {}.": 点击“继续”可从 {} 接着训练。
+  It saved no checkpoint, so Resume starts it again.: 未保存检查点，点击“继续”将重新开始。
 
 options:
   # The model

@@ -23,8 +23,8 @@ from raytune_llm.ui import app, markup, page
 from raytune_llm.ui.fields import COMMON_KEYS, form_fields
 from raytune_llm.ui.folders import AllowedFolders
 from raytune_llm.ui.jobs import JobClient, RayJob
+from raytune_llm.ui.run_views import metric_curves, render_results, render_summary
 from raytune_llm.ui.runs import RunSnapshot, find_runs, trained_models
-from raytune_llm.ui.runs_tab import metric_curves, render_results, render_summary
 from raytune_llm.ui.submission import ENTRYPOINT, Submission
 from raytune_llm.ui.text import read_other_keys, read_variables
 from tests.support import tiny
@@ -260,20 +260,20 @@ def test_a_stored_run_gives_its_config_back(stage, train, stage_keys):
 
 def test_the_runs_tab_shows_the_log_and_the_completions(train, tmp_path):
     folder = train("grpo", log_completions=True, logging_steps=1, max_steps=2)
-    runs = find_runs(Location(str(tmp_path)), {})
+    runs = find_runs(Location(str(tmp_path)), [])
     (run,) = runs.values()
     logged = [(each["current_steps"], each["loss"], str(folder)) for each in tiny.read_log(folder)]
 
     assert metric_curves(runs)["loss"] == logged
     assert "succeeded · step 2 of 2" in render_summary(run, run.records, "", "en")
     assert len(run.completions()) == 15
-    assert "completion" in Parsed(render_results(run)).text
+    assert "completion" in Parsed(render_results(run, "en")).text
     assert list(trained_models(Location(str(tmp_path)))) == [str(folder)]
 
 
 def test_resume_submits_an_unfinished_run_again_without_overwriting_it(train, folders):
     folder = train("sft", "saves/run", max_steps=1, overwrite_output_dir=True)
-    jobs = mock.Mock(by_folder=dict)
+    jobs = mock.Mock(listed=list, **{"submit.return_value": "train-1"})
     built = app.build_app(UiSettings(saves_dir="saves"), jobs)
     (resume,) = (each.fn for each in built.fns.values() if each.name == "_resume")
     assert "has finished" in str(resume(str(folder)).values()) and not jobs.submit.called
@@ -298,7 +298,7 @@ def test_a_submitted_export_is_run_by_the_jobs_entrypoint(train, folders, tmp_pa
 def test_an_evaluations_report_is_shown(tmp_path):
     (tmp_path / "report.txt").write_text("Average: 50.00")
     run = RunSnapshot(Location(str(tmp_path)), None)
-    assert (run.status, Parsed(render_results(run)).text) == ("succeeded", "Average: 50.00")
+    assert (run.status, Parsed(render_results(run, "en")).text) == ("succeeded", "Average: 50.00")
 
 
 def test_a_job_that_failed_shows_its_error(tmp_path):
@@ -315,7 +315,7 @@ def test_demo_mode_is_a_switch():
 
 def test_a_nested_run_is_found(train, tmp_path):
     folder, saves = train("sft", "model/lora/sft", max_steps=1), Location(str(tmp_path))
-    assert list(find_runs(saves, {})) == list(trained_models(saves)) == [str(folder)]
+    assert list(find_runs(saves, [])) == list(trained_models(saves)) == [str(folder)]
 
 
 def test_an_evaluation_takes_llama_factorys_spellings(folders, tmp_path):
@@ -327,8 +327,7 @@ def test_an_evaluation_takes_llama_factorys_spellings(folders, tmp_path):
 
 def test_a_run_has_not_ended_before_its_predictions(train):
     folder = train("sft", max_steps=1, val_size=2, predict_with_generate=True, max_new_tokens=2)
-    run = RunSnapshot(Location(str(folder)), None)
     (folder / "predict_results.json").unlink(missing_ok=True)
-    assert run.status == "unfinished"
+    assert RunSnapshot(Location(str(folder)), None).status == "unfinished"
     (folder / "predict_results.json").write_text("{}")
-    assert run.status == "succeeded"
+    assert RunSnapshot(Location(str(folder)), None).status == "succeeded"

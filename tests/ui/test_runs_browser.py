@@ -1,0 +1,208 @@
+"""The Runs tab in Chromium. A stand-in takes the place of Ray's job server."""
+
+import json
+import re
+import shutil
+import time
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+from ray.job_submission import JobStatus
+
+from raytune_llm.config.commands import UiSettings
+from raytune_llm.ui import markup, runs_tab
+from raytune_llm.ui.app import build_app
+from raytune_llm.ui.jobs import JobClient
+from raytune_llm.ui.submission import Submission
+from tests.support.browser import opened
+from tests.support.on_ray import free_port
+
+pytestmark = pytest.mark.xdist_group("ui-runs")
+
+STORED = Path(__file__).parents[1] / "stored/format-4/sft"
+
+
+class JobServer:
+    """Jobs that do nothing by themselves. Each runs until `end` is called."""
+
+    def __init__(self):
+        self.jobs, self.logs = {}, {}
+
+    def submit_job(self, submission_id, metadata, **_):
+        self.last = submission_id
+        self.jobs[submission_id] = SimpleNamespace(
+            submission_id=submission_id,
+            metadata=metadata,
+            status=JobStatus.RUNNING,
+            start_time=time.time() * 1000,
+            end_time=None,
+            message="",
+        )
+
+    def end(self, status, log=""):
+        job, self.logs[self.last] = self.jobs[self.last], log
+        job.status, job.end_time = status, int(time.time() * 1000)
+
+    def list_jobs(self):
+        return list(self.jobs.values())
+
+    def get_job_info(self, id):
+        return self.jobs[id]
+
+    def get_job_logs(self, id):
+        return self.logs.get(id, "")
+
+    def stop_job(self, id):
+        assert id in self.jobs
+
+
+def write_run(folder, steps, total=None):
+    """As a run leaves its folder after `steps`, with no checkpoint. Its loss is 1/step."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    shutil.copy(STORED / "run.json", folder)
+    fixed = {"total_steps": total or steps, "remaining_time": "0:00:09", "grad_norm": 2.0}
+    records = ({"current_steps": n, "loss": 1 / n, **fixed} for n in range(1, steps + 1))
+    (folder / "trainer_log.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records))
+    if not total:
+        (folder / "all_results.json").write_text('{"train_loss": 0.6111}')
+
+
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory):
+    saves, server = tmp_path_factory.mktemp("saves"), JobServer()
+    jobs = JobClient(server)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runs_tab, "_POLL_SECONDS", 0.7)
+        app = build_app(UiSettings(saves_dir=str(saves), data_dir=str(saves)), jobs)
+    with closing(app):
+        _, url, _ = app.queue(default_concurrency_limit=None).launch(
+            server_name="127.0.0.1",
+            server_port=free_port(),
+            css=markup.CSS,
+            ssr_mode=False,
+            prevent_thread_lock=True,
+            quiet=True,
+        )
+        with opened(url) as screen:
+            screen.tab("Runs")
+            yield SimpleNamespace(screen=screen, saves=saves, server=server, jobs=jobs)
+
+
+def choose(screen, title, id="run"):
+    screen.box(id).click()
+    screen.page.get_by_role("option", name=title, exact=True).click()
+    screen.box(id).blur()
+
+
+def start(ui, name, command="train", **keys):
+    keys["export_dir" if command == "export" else "output_dir"] = str(ui.saves / name)
+    return ui.jobs.submit(Submission(command, {"stage": "sft", **keys}))
+
+
+def expect_lines(screen, **points):
+    """Each plot has a coloured line with that many points for each run, and names those runs."""
+    drawn = """([id, wanted]) => {
+        const lines = [...document.querySelectorAll(`#${id} .mark-line path[stroke]`)];
+        const colours = new Set(lines.map((line) => line.getAttribute("stroke")));
+        const points = lines.map((line) => line.getAttribute("d").split("L").length);
+        return colours.size == wanted.length && `${points.sort()}` == `${wanted.sort()}`;
+    }"""
+    for id in ("curve-0", "curve-1"):
+        screen.page.wait_for_function(drawn, arg=[id, list(points.values())])
+        expect(screen[id].locator(".role-legend-label text")).to_have_text(list(points))
+
+
+def test_runs_made_after_the_page_loaded_are_listed_and_drawn(ui):
+    screen = ui.screen
+    for name, steps in {"a": 3, "b": 5}.items():
+        write_run(ui.saves / name, steps)
+        choose(screen, name)
+        expect_lines(screen, **{name: steps})
+    choose(screen, "a", "others")
+    expect_lines(screen, b=5, a=3)
+    screen["others"].get_by_title("Clear").click()
+    screen.box("others").blur()
+    expect_lines(screen, b=5)
+
+
+def test_a_finished_run_has_its_figures_and_its_log_without_a_job(ui):
+    screen = ui.screen
+    write_run(ui.saves / "done", 4)
+    (ui.saves / "done/ray.log").write_text("Reading s3://KEY:s3cret@bucket/rows.jsonl\n")
+    choose(screen, "done")
+    expect(screen["summary"].locator("pre")).to_have_text(["succeeded · step 4 of 4"])
+    expect(screen["results"].get_by_role("row", name="train_loss")).to_contain_text("0.6111")
+    expect(screen.box("log")).to_have_value(re.compile("rows.jsonl.*4/4: loss 0.25", re.DOTALL))
+    assert "s3cret" not in screen.box("log").input_value()
+    for button in ("Stop", "Resume"):
+        expect(screen.button(button)).to_be_disabled()
+    expect(screen.page.get_by_role("progressbar", name="Training progress")).to_be_visible()
+    for plot, metric in {"first": "loss", "second": "grad_norm"}.items():
+        picker = screen.page.get_by_role("combobox", name=f"Metric of the {plot} plot")
+        expect(picker).to_have_value(metric)
+
+
+def test_a_job_that_leaves_a_finished_run_alone_has_a_state_of_its_own(ui):
+    screen, summary = ui.screen, ui.screen["summary"]
+    good = start(ui, "kept", learning_rate="3e-4")
+    write_run(ui.saves / "kept", 3)
+    ui.server.end(JobStatus.SUCCEEDED)
+
+    stopped = start(ui, "kept", overwrite_output_dir="true")
+    choose(screen, f"kept · {stopped}")
+    expect(summary).to_contain_text(f"running · {stopped}")
+    expect(summary).not_to_contain_text("step")
+    expect(screen["curve-0"]).to_be_hidden()
+    screen.button("Stop").click()
+    expect(summary).to_contain_text("stopping")
+    ui.server.end(JobStatus.STOPPED)
+    expect(summary).to_contain_text(f"stopped · {stopped}")
+    expect(summary).to_contain_text("this job has not changed")
+
+    refused = start(ui, "kept", learning_rate="9e-1")
+    ui.server.end(JobStatus.FAILED, "error: It holds a finished run.")
+    choose(screen, f"kept · {refused}")
+    expect(summary.get_by_role("alert")).to_have_text("error: It holds a finished run.")
+    choose(screen, "kept")
+    expect(summary.locator("pre")).to_have_text([f"succeeded · {good} · step 3 of 3"])
+    expect_lines(screen, kept=3)
+    screen.button("Restore its form").click()
+    expect(screen.box("key-learning_rate")).to_have_value("3e-4")
+    screen.tab("Runs")
+
+
+def test_stop_says_what_was_saved_and_resume_follows_the_new_job(ui):
+    screen, summary = ui.screen, ui.screen["summary"]
+    for command, said in {"export": "It did not finish", "train": "saved no checkpoint"}.items():
+        id = start(ui, f"early-{command}", command)
+        choose(screen, f"early-{command}")
+        expect(summary.locator("pre")).to_have_text([f"running · {id}"])
+        screen.button("Stop").click()
+        expect(summary.locator("pre")).to_have_text([f"stopping · {id}"])
+        ui.server.end(JobStatus.STOPPED)
+        expect(summary).to_contain_text(said)
+        expect(screen.button("Stop")).to_be_disabled()
+        expect(screen.button("Resume")).to_be_enabled(enabled=command == "train")
+
+    start(ui, "long")
+    write_run(ui.saves / "long", 2, total=9)
+    choose(screen, "long")
+    expect(summary).to_contain_text("step 2 of 9")
+    screen.button("Stop").click()
+    expect(summary).to_contain_text("It saves a checkpoint")
+    saved = min(STORED.glob("checkpoint-*"))
+    shutil.copytree(saved, ui.saves / "long" / saved.name)
+    ui.server.end(JobStatus.STOPPED)
+    expect(summary).to_contain_text(f"Resume continues from {saved.name}.")
+    expect(screen.page.get_by_text("It saves a checkpoint")).to_have_count(0)
+
+    screen.button("Resume").click()
+    expect(summary).to_contain_text("running")
+    write_run(ui.saves / "long", 4, total=9)
+    expect(summary).to_contain_text(f"running · {ui.server.last} · step 4 of 9")
+    expect(screen.box("run")).to_have_value("long")
+    expect_lines(screen, long=4)
