@@ -1,6 +1,6 @@
 """`ChatModel`: chat with a model in this process, without Ray."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,12 +66,19 @@ class ChatModel:
         self._start(load_serve_config(read_file(config), keys))
 
     def _start(self, given: ServeConfig) -> None:
+        self._find(given)
+        self._load()
+
+    def _find(self, given: ServeConfig) -> None:
+        """Checks all that can be checked without the model's weights."""
         unused = [key for part in (given.api, given.serving, given.ref) for key in changed(part)]
         warn_of_unused(dict.fromkeys(unused, "it is for a server"))
         self._sources = ModelSources.find(given)
         transformers.logging.disable_progress_bar()
         self._hardware = Hardware.detect(given.model.torch_dtype)
         self._processors = self._sources.processors(in_memory)
+
+    def _load(self) -> None:
         if self._processors:
             self._sampler = load_sampler(self._sources.base, self._sources.sampler, self._hardware)
 
@@ -128,7 +135,7 @@ class ChatModel:
 
     def _replies(
         self, messages: Any, system: str | None, images: Any, fields: Any
-    ) -> Iterator[Reply]:
+    ) -> Generator[Reply, None, None]:
         requests, make_reader, *_ = self._process(messages, system, images, fields)
         if len(requests) > 1:
             raise UserError("A stream has one response. Use `chat` for `n` of them.")

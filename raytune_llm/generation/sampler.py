@@ -111,6 +111,10 @@ class LocalSampler:
             self._thread.submit(self._sleep).result()
         return self._sleep_level.frees_cache
 
+    def close(self) -> None:
+        """Waits for the engine's thread to end, which holds the weights. Abort requests first."""
+        self._thread.shutdown()
+
     def sample(self, requests: Sequence[Request], version: int = INITIAL_VERSION) -> list[Sample]:
         """One completion for each request, in order. Raises if any request failed."""
         return raise_errors(list(join_deltas(self.stream(requests, version)).values()))

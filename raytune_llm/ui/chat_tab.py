@@ -1,40 +1,46 @@
 """The Chat tab: one model, or two side by side. They run in the UI's own process."""
 
-import gc
+import time
+import uuid
 from collections.abc import Iterator
 from functools import partial
 from html import escape
-from itertools import zip_longest
 from typing import Any
 
 import gradio as gr
 
-from raytune_llm.chat import ChatModel
 from raytune_llm.data.groups import Message
 from raytune_llm.errors import UserError
 from raytune_llm.ui import attachments, markup
 from raytune_llm.ui.attachments import Attachment
+from raytune_llm.ui.conversation import Answer, Conversation, Slot
 from raytune_llm.ui.form import Form
 from raytune_llm.ui.page import Page, Updates
 from raytune_llm.ui.submission import Submission
 
 _SIDES = ("Model A", "Model B")
 _SAMPLING = ("max_new_tokens", "temperature", "top_p")
+_REDRAW_SECONDS = 0.3  # a redraw can cost more processor time than a small model's token
 
-Histories = list[list[Message]]  # one for each side
+Conversations = list[Conversation]  # one for each side
 
 
 class ChatTab:
-    """All users share the loaded models. Each browser session has its own conversation."""
+    """All users share the loaded models. Each browser session has its own conversations.
+
+    Handlers change those in place, so an answer in progress sees a Stop or a Clear. Gradio's own
+    `cancels` would not do: what the answer has sent by then is drawn after the Clear.
+    """
 
     def __init__(self, page: Page) -> None:
         self._page, labelled = page, page.labels.create
-        self._models: dict[int, tuple[str, ChatModel]] = {}
+        self._slots = [Slot() for _ in _SIDES]
         if name := page.settings.demo_model:
-            self._models[0] = name, ChatModel(model_name_or_path=name)
+            self._slots[0].load({"model_name_or_path": name})
 
         self._message = gr.HTML(render=False, elem_id="message")
-        self._histories = gr.State([[] for _ in _SIDES])
+        conversations = gr.State([Conversation() for _ in _SIDES])
+        self._swapped = gr.State()  # changes when this session loads or unloads a model
         as_text: dict[str, Any] = {"render_markdown": False, "latex_delimiters": []}
         self._boxes = [
             gr.Chatbot(render=False, buttons=[], elem_id=f"chat-{side}", **as_text)
@@ -50,7 +56,9 @@ class ChatTab:
         self._message.render()
         self._attached = gr.State([])  # the images of the next message
         self._thumbnails = gr.HTML(elem_id="attached")
-        self._question = labelled(gr.Textbox, "Message", submit_btn=True, elem_id="question")
+        with gr.Row(equal_height=True):
+            self._question = labelled(gr.Textbox, "Message", elem_id="question", scale=1)
+            send = page.button("Send", variant="primary", scale=0, min_width=100)
         with gr.Row():
             system = labelled(gr.Textbox, "System prompt", scale=3)
             sampling = [gr.Textbox(label=key, max_lines=1, elem_id=key) for key in _SAMPLING]
@@ -66,47 +74,48 @@ class ChatTab:
             js=attachments.PICK_FILE,
             show_progress="hidden",
         )
-        shown = [self._message, self._histories, *self._boxes]
-        inputs = [self._histories, self._attached, self._question, system, *sampling]
-        answering = self._question.submit(
-            self._reply, inputs, [*shown, *attached, self._question], show_progress="hidden"
-        )
-        stop.click(None, cancels=[answering])
-        clearing = [clear.click, *(box.clear for box in self._boxes)]
-        gr.on(clearing, self._cleared, None, shown, cancels=[answering])
-        gr.on(clearing, partial(self._showing, []), None, attached)
-        page.app.load(self._cleared, None, shown, show_progress="hidden")
+        shown = [self._message, *self._boxes, *attached]
+        on = partial(gr.on, show_progress="hidden")
+        inputs = [conversations, self._attached, self._question, system, *sampling]
+        on([self._question.submit, send.click], self._reply, inputs, [*shown, self._question])
+        on(stop.click, _stop, conversations)
+        on([clear.click, *(box.clear for box in self._boxes)], self._clear, conversations, shown)
+        on([page.app.load, self._swapped.change], self._drawn, conversations, self._boxes)
 
     def _loader(self, side: int) -> None:
-        page, shown = self._page, [self._histories, *self._boxes]
+        page = self._page
         with gr.Column(elem_id=f"side-{side}"), page.labels.create(gr.Accordion, _SIDES[side]):
             form = Form(page, "chat", self._message)
             with gr.Row():
                 load, unload = page.button("Load", variant="primary"), page.button("Unload")
-        form.on(load, partial(self._load, side), *shown)
-        unload.click(partial(self._unload, side), None, [self._message, *shown])
+        form.on(load, partial(self._load, side), self._swapped)
+        unload.click(partial(self._unload, side), None, [self._message, self._swapped])
 
     def _load(self, side: int, submission: Submission) -> Updates:
         self._page.folders.refuse_outside_files(submission.keys)
-        self._unload(side)  # the old and the new model may not fit in memory together
-        try:
-            model = ChatModel(**submission.keys)
-        except UserError as error:
-            return self._cleared() | {self._message: markup.error(error)}
-        name = str(submission.public.keys.get("model_name_or_path", _SIDES[side]))
-        self._models[side] = self._page.folders.display_name(name), model
-        return self._cleared()
+        self._slots[side].load(submission.keys)
+        return {self._swapped: uuid.uuid4().hex}
 
     def _unload(self, side: int) -> Updates:
-        self._models.pop(side, None)
-        gc.collect()
-        return self._cleared()
+        self._slots[side].unload()
+        return {self._message: "", self._swapped: uuid.uuid4().hex}
 
-    def _cleared(self) -> Updates:
-        updates: Updates = {self._message: "", self._histories: [[] for _ in _SIDES]}
-        for side, box in enumerate(self._boxes):
-            name, _ = self._models.get(side, ("", None))
-            updates[box] = gr.update(value=[], label=name, visible=bool(name))
+    def _clear(self, conversations: Conversations) -> Updates:
+        for each in conversations:
+            each.clear()
+        return {self._message: ""} | self._drawn(conversations) | self._showing([])
+
+    def _drawn(self, conversations: Conversations) -> Updates:
+        """Each side's box, as it should be now."""
+        updates = {}
+        for side, own in enumerate(conversations):
+            own.follow(model := self._slots[side].model)
+            names = map(self._page.folders.display_name, model.names if model else [])
+            updates[self._boxes[side]] = gr.update(
+                value=list(map(_shown, own.turns)),
+                label=f"{_SIDES[side][-1]}: {' + '.join(names)}",
+                visible=bool(model),
+            )
         return updates
 
     def _attach(self, uri: str, attached: list[Attachment]) -> Updates:
@@ -121,53 +130,72 @@ class ChatTab:
 
     def _reply(
         self,
-        histories: Histories,
+        conversations: Conversations,
         attached: list[Attachment],
         question: str,
         system: str,
         *sampling: str,
     ) -> Iterator[Updates]:
-        """Streams each model's reply. An error restores the typed message and the history."""
+        """Streams each model's answer. An error takes the turn back, and restores the message."""
         given = zip(_SAMPLING, sampling, strict=True)
         fields = {key: _number(text) for key, text in given if text and text.strip()}
-        models = {side: model for side, (_, model) in self._models.items()}
         turn = {"role": "user", "content": question, "images": [each.image for each in attached]}
         turn["thumbnails"] = _thumbnails(attached)
-        prompts = {side: [*histories[side], turn] for side in models}
-        replies = dict.fromkeys(models, "")
+        answers: list[Answer] = []
         try:
-            if not models:
+            if not any(slot.model for slot in self._slots):
                 raise UserError("Load a model first.")
             if not (question.strip() or attached):
                 raise UserError("Type a message.")
-            streams = [each.stream_chat(prompts[n], system, **fields) for n, each in models.items()]
-            emptied = {self._question: ""} | self._showing([])
-            yield self._display(histories, prompts, replies) | emptied
-            for pieces in zip_longest(*streams, fillvalue=""):
-                replies = {n: replies[n] + piece for n, piece in zip(models, pieces, strict=True)}
-                yield self._display(histories, prompts, replies)
-        except UserError as error:
-            failed = {self._message: markup.error(error), self._question: question}
-            yield self._display(histories, {}, {}) | failed | self._showing(attached)
+            for own, slot in zip(conversations, self._slots, strict=True):
+                own.follow(model := slot.model)
+                if model:
+                    answers.append(own.ask(turn, system, fields))
+            drawn = self._drawn(conversations)
+            yield _copied(drawn) | {self._message: "", self._question: ""} | self._showing([])
+            yield from self._redraws(conversations, answers, drawn)
+        except Exception as error:
+            for own in conversations:
+                own.take_back(answers)
+            restored = self._drawn(conversations) | self._showing(attached)
+            yield restored | {self._message: markup.error(error), self._question: question}
+            if not isinstance(error, UserError):
+                raise
+        finally:  # also when the page is closed
+            for answer in answers:
+                answer.stop()
+        yield gr.skip()  # Gradio sends the last update twice, the second time maybe after a Clear
 
-    def _display(
-        self, histories: Histories, prompts: dict[int, list[Message]], replies: dict[int, str]
-    ) -> Updates:
-        now = [
-            [*prompts[side], {"role": "assistant", "content": replies[side]}]
-            if side in prompts
-            else own
-            for side, own in enumerate(histories)
-        ]
-        shown = (list(map(_shown, own)) for own in now)
-        return {self._message: "", self._histories: now} | dict(
-            zip(self._boxes, shown, strict=True)
-        )
+    def _redraws(
+        self, conversations: Conversations, answers: list[Answer], drawn: Updates
+    ) -> Iterator[Updates]:
+        """The boxes that have changed, at intervals, until the page shows all that there is."""
+        while True:
+            if is_running := any(each.is_running for each in answers):
+                time.sleep(_REDRAW_SECONDS)
+            if error := next((each.error for each in answers if each.error), None):
+                raise error
+            before, drawn = drawn, self._drawn(conversations)
+            if changed := {box: now for box, now in drawn.items() if now != before[box]}:
+                yield _copied(changed)
+            elif not is_running:
+                return
+
+
+def _stop(conversations: Conversations) -> None:
+    for each in conversations:
+        each.stop()
+
+
+def _copied(updates: Updates) -> Updates:
+    """Gradio takes the value out of an update that it is given."""
+    return {box: dict(update) for box, update in updates.items()}
 
 
 def _shown(turn: Message) -> Message:
-    """Even with Markdown off, gr.Chatbot renders its text as HTML."""
-    return {"role": turn["role"], "content": turn.get("thumbnails", "") + escape(turn["content"])}
+    """Even with Markdown off, gr.Chatbot renders its text as HTML, and dedents its lines."""
+    text = escape(turn["content"]).replace("\n", "&#10;")
+    return {"role": turn["role"], "content": turn.get("thumbnails", "") + text}
 
 
 def _thumbnails(attached: list[Attachment]) -> str:

@@ -24,6 +24,7 @@ page:
   Clear: 清空
   Attach an image: 附加图片
   Message: 消息
+  Send: 发送
   System prompt: 系统提示词
   Model A: 模型 A
   Model B: 模型 B
