@@ -41,8 +41,9 @@ class FormField:
             "min_width": 260,
             "interactive": True,
         }
+        shown["value"] = self.shown(value)
         if kind is bool:
-            return gr.Checkbox(plain(self.default if value is None else value) == "1", **shown)
+            return gr.Checkbox(**shown)
         if kind == bool | None:
             choices = ["true", "false"]
         if choices or suggested is not None:
@@ -50,14 +51,19 @@ class FormField:
                 shown |= {"multiselect": True, "value": list(as_list(value))}
             else:
                 choices = [""] * (self.default is None) + choices
-                shown["value"] = as_line(value or self._default_text)
+                shown["value"] = shown["value"] or self._default_text
             return gr.Dropdown(choices, allow_custom_value=True, **shown)
         if self.key in _MULTILINE_KEYS:
-            text = as_yaml(value) if isinstance(value, dict) else value
-            return gr.Textbox(text, lines=2, **shown)
-        return gr.Textbox(
-            as_line(value or ""), placeholder=self._default_text, max_lines=1, **shown
-        )
+            return gr.Textbox(lines=2, **shown)
+        return gr.Textbox(placeholder=self._default_text, max_lines=1, **shown)
+
+    def shown(self, value: Any) -> Any:
+        """A value as a checkbox or a text box holds it."""
+        if self.option.type is bool:
+            return plain(self.default if value is None else value) == "1"
+        if self.key in _MULTILINE_KEYS and isinstance(value, dict):
+            return as_yaml(value)
+        return "" if value is None else as_line(value)
 
     def entered(self, value: Any) -> Any:
         """A control's value as text. None if it is empty or the default: the key is left out."""

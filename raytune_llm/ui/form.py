@@ -1,222 +1,224 @@
 """A command's form, and the tab that previews and submits it.
 
-A form is rendered again whenever its stage, tuner, section or language changes.
+A form is rendered again whenever its stage, tuner, section or language changes, or a config is
+pasted. A render removes the server's listeners of the one before, and a click that is on its way
+would be lost. So the controls report to form.js, and listeners that outlive them read from there.
 """
 
-import uuid
+import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
-from raytune_llm.config.model import WHOLE_MODEL_TUNERS
-from raytune_llm.config.parse import as_choice
-from raytune_llm.config.peers.values import plain
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.titles import TITLES
-from raytune_llm.config.zero import PRESETS
-from raytune_llm.evaluation.benchmark_files import HUB_IDS
-from raytune_llm.hub.repo import catalogue, default_hub, look_up
+from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
-from raytune_llm.ui.fields import COMMON_KEYS, FormField, form_fields
-from raytune_llm.ui.page import Page, Updates, show_errors_in, translate
-from raytune_llm.ui.runs import trained_models
+from raytune_llm.ui.fields import COMMON_KEYS, FormField
+from raytune_llm.ui.form_state import FormState
+from raytune_llm.ui.page import Page, Updates, translate
 from raytune_llm.ui.submission import TRAINING_COMMANDS, Submission
-from raytune_llm.ui.text import as_yaml, read_other_keys, read_variables, write_variables
+from raytune_llm.ui.suggestions import Suggestions, model_and_template
+from raytune_llm.ui.text import read_other_keys
+
+SCRIPT = Path(__file__).with_name("form.js").read_text(encoding="utf-8")
 
 # Renders run one at a time: each changes Gradio's table of listeners, which the others read.
-_SERIALIZED: dict[str, Any] = {
+_IN_ORDER: dict[str, Any] = {
     "concurrency_id": "draw",
     "concurrency_limit": 1,
     "show_progress": "hidden",
+    "trigger_mode": "always_last",
 }
-
-
-@dataclass(frozen=True)
-class FormState:
-    """What the user has entered. A value is kept while another stage hides its field."""
-
-    values: dict[str, Any]
-    other_keys: str = ""
-    variables: str = ""
-    section: str = ""  # the settings section that is expanded under "All other settings"
-    version: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    def __hash__(self) -> int:
-        """Gradio renders the form when the hash changes.
-
-        Equal values must render again too: the controls may have been edited in between.
-        """
-        return hash(self.version)
-
-
-def initial_state() -> FormState:
-    return FormState({"log_completions": "true"})  # the Runs tab shows them
-
-
-class _Action(NamedTuple):
-    button: gr.Button
-    handler: Callable[[Submission], Updates]
-    outputs: list[Any]
+_IN_BROWSER: dict[str, Any] = {"fn": None, "show_progress": "hidden", "trigger_mode": "multiple"}
 
 
 class Form:
     def __init__(self, page: Page, command: str, message: gr.HTML) -> None:
-        self._page, self._command, self._message = page, command, message
-        self._actions: list[_Action] = []
-        self.state = gr.State()
-        self._lang = page.labels.state()
-        gr.render([self.state, self._lang], [self.state.change], **_SERIALIZED)(self._render)
-        page.form_states.append(self.state)
+        self._page, self.command, self._message = page, command, message
+        self.name = f"form-{command}-{sum(each.command == command for each in page.forms)}"
+        self.state, self._lang = gr.State(), page.labels.state()
+        self.current = gr.State("")  # identifies what would be submitted; empty if nothing could
+        with gr.Column(elem_id=self.name):
+            gr.render([self.state, self._lang], [self.state.change], **_IN_ORDER)(self._render)
+            self._fault = gr.HTML(visible=False, elem_id="fault")
+        self.stored, edits = gr.Textbox(visible=False), gr.Textbox(visible=False)
+        # The browser writes into these two, to trigger their listeners.
+        self._edited, self._committed = gr.Textbox(visible="hidden"), gr.Textbox(visible="hidden")
+        self._with_edits: dict[str, Any] = {
+            "inputs": [self.state, edits],
+            "js": f"(state) => [state, rtForms.read('{self.name}')]",
+        }
+        page.forms.append(self)
+
+        listen = partial(gr.on, **self._with_edits, **_IN_ORDER)
+        listen(self._committed.change, self._commit, outputs=[self.state, self._fault])
+        listen(self._lang.change, _edited, outputs=self.state)
+        listen(self._edited.change, self._track, outputs=[self.current, self.stored]).then(
+            inputs=self.stored, js=f"(text) => {{ rtForms.store('{self.name}', text); }}", fn=None
+        )
 
     def on(
-        self, button: gr.Button, handler: Callable[[Submission], Updates], *outputs: Any
+        self,
+        button: gr.Button,
+        handler: Callable[[Submission], Updates],
+        *outputs: Any,
+        on_error: Updates | None = None,
     ) -> None:
-        self._actions.append(_Action(button, handler, [self._message, *outputs]))
+        """Gives a button's handler what the form shows. A UserError is shown as the message."""
+
+        def act(state: FormState, edits: str) -> Updates:
+            try:
+                submission = self._confined(_edited(state, edits)).submission()
+                return {self._message: ""} | handler(submission)
+            except UserError as error:
+                return {self._message: markup.error(error)} | (on_error or {})
+
+        shown = [self._message, *outputs]
+        button.click(act, outputs=shown, show_progress_on=self._message, **self._with_edits)
 
     def state_of(self, submission: Submission) -> FormState:
-        """The state that reproduces a submission. Keys with no field go to "Other keys"."""
-        keys = {key: as_choice(key, value) for key, value in submission.keys.items()}
-        chosen = {"finetuning_type": plain(keys.get("finetuning_type", "lora"))}
-        if keys.get("stage") in list(STAGES):
-            chosen["stage"] = keys.pop("stage")
-        values = {key: keys.pop(key) for key in form_fields(self._command, chosen) if key in keys}
-        others = as_yaml(keys) if keys else ""
-        return FormState(chosen | values, others, write_variables(submission.variables))
+        return FormState.of(submission)
+
+    def _commit(self, state: FormState, edits: str) -> Updates:
+        """Renders the form again if it needs other controls, or if the other keys fill it."""
+        edited = filled = _edited(state, edits)
+        updates: Updates = {self._fault: gr.update(visible=False)}
+        try:
+            filled = self._confined(edited).filled()
+        except UserError as error:
+            updates[self._fault] = gr.update(value=markup.error(error), visible=True)
+        if filled.layout != state.layout or filled != edited:
+            updates[self.state] = filled
+        return updates
+
+    def _track(self, state: FormState, edits: str) -> tuple[str, str]:
+        edited, current = _edited(state, edits), ""
+        with suppress(UserError):
+            current = _identity(self._confined(edited).submission())
+        return current, edited.for_storage(json.loads(edits)["typing_in"])
+
+    def _confined(self, state: FormState) -> FormState:
+        """Translating `system: a.txt` reads that file, and the form would show it."""
+        others = read_other_keys(state.other_keys)
+        self._page.folders.refuse_outside_files(others)
+        if self._page.settings.demo_mode and str(others.get("system")).endswith(".txt"):
+            raise UserError("This is a read-only demo.")
+        return state
 
     def _render(self, state: FormState, lang: str) -> None:
-        rendered = _RenderedForm(self._page, self._command, state, lang)
-        inputs = rendered.inputs
+        controls = _RenderedForm(self._page, state, lang).controls
+        render = f"'{self.name}', '{state.version}'"
+        mounted = gr.HTML(
+            js_on_load=f"rtForms.rendered({render}); setTimeout(() => trigger('submit'));",
+            elem_classes="rt-unseen",
+        )
+        report = f"(...values) => rtForms.edited({render}, {json.dumps(list(controls))}, values)"
+        listen = partial(gr.on, inputs=list(controls.values()), js=report, **_IN_BROWSER)
+        selectors = (controls[k] for k in ("stage", "finetuning_type", "section") if k in controls)
+        changes = [each.change for each in controls.values()]
+        blurs = [each.blur for each in controls.values() if hasattr(each, "blur")]
+        listen([mounted.submit, *changes, *blurs], outputs=self._edited)
+        commits = [controls["other_keys"].blur, *(each.change for each in selectors)]
+        listen(commits, outputs=self._committed)
 
-        def act(handler: Callable[[Submission], Updates], given: dict[Any, Any]) -> Updates:
-            return handler(rendered.submission(given))
 
-        triggers = [self._lang.change, *(each.change for each in rendered.selectors)]
-        gr.on(triggers, rendered.read, inputs, self.state, **_SERIALIZED)
-        for button, handler, outputs in self._actions:
-            guarded = show_errors_in(self._message)(partial(act, handler))
-            button.click(guarded, inputs, outputs, show_progress_on=self._message)
+def _edited(state: FormState, edits: str) -> FormState:
+    return state.edited(json.loads(edits)["controls"])
 
 
 class _RenderedForm:
     """The controls of one render of a form."""
 
-    def __init__(self, page: Page, command: str, state: FormState, lang: str) -> None:
-        self._page, self._command, self._state, self._lang = page, command, state, lang
-        self._form_fields = form_fields(command, state.values)
-        self._controls: dict[str, Any] = {}
-        self._trained = trained_models(page.folders.saves)
-        self._datasets = page.folders.datasets()
-        self._stage: Any = None
+    def __init__(self, page: Page, state: FormState, lang: str) -> None:
+        self._folders, self._state, self._lang = page.folders, state, lang
+        self._suggestions = Suggestions(page.folders)
+        self.controls: dict[str, Any] = {}
+        fields = state.fields
 
         with gr.Row():
-            picker = self._model_picker()
-            if command in TRAINING_COMMANDS:
-                stage = state.values.get("stage", "sft")
-                self._stage = gr.Dropdown(
-                    list(STAGES), value=stage, label="stage", elem_id="key-stage", interactive=True
+            label = translate("Pick a model, a run or a checkpoint", lang)
+            models = self._suggestions.models(lang)
+            picker = gr.Dropdown(models, value=None, label=label, elem_id="picker", scale=2)
+            if state.command in TRAINING_COMMANDS:
+                self.controls["stage"] = gr.Dropdown(
+                    list(STAGES),
+                    value=state.values["stage"],
+                    label="stage",
+                    elem_id="key-stage",
+                    interactive=True,
                 )
-        self._fields(
-            self._form_fields[key] for key in COMMON_KEYS[command] if key in self._form_fields
-        )
-        self._section = self._more_fields()
+        common = [key for key in COMMON_KEYS[state.command] if key in fields]
+        rest = [entry for key, entry in fields.items() if key not in common]
+        # A value that applies is never out of sight.
+        given = [e for e in rest if e.key in state.values and e.section.__name__ != state.section]
+        self._fields([*(fields[key] for key in common), *given])
+        self._more_fields(rest)
         with gr.Row():
-            label = translate("Other keys, as YAML or flags; they win over the fields", lang)
-            self._other_keys = gr.Textbox(state.other_keys, label=label, lines=2)
+            label = translate("Other keys, as YAML or flags; a pasted config fills the form", lang)
+            self._box("other_keys", state.other_keys, label=label)
             label = translate("Environment variables, as NAME=value", lang)
-            is_job = command != "chat"
-            self._variables = gr.Textbox(state.variables, label=label, lines=2, visible=is_job)
+            self._box("variables", state.variables, label=label, visible=state.command != "chat")
+        if state.note:
+            gr.HTML(markup.text(state.note), elem_id="note")
 
         keys = "model_name_or_path", "template", "adapter_name_or_path"
-        path, template, adapters = (self._controls[key] for key in keys)
-        picker.change(self._picked, picker, [path, template, adapters], show_progress="hidden")
-        path.blur(self._earlier_runs, path, adapters, show_progress="hidden")
+        picker.change(
+            self._picked, picker, [self.controls[k] for k in keys], show_progress="hidden"
+        )
+        self._keep_fresh(picker, lambda now, _: now.models(lang))
 
-    @property
-    def selectors(self) -> list[Any]:
-        """The controls that decide which other controls are shown."""
-        chosen = [self._stage, self._controls["finetuning_type"]] if self._stage else []
-        return [self._section, *chosen]
+    def _box(self, name: str, text: str, **more: Any) -> None:
+        self.controls[name] = gr.Textbox(
+            text, lines=2, elem_id=f"key-{name}", interactive=True, **more
+        )
 
-    @property
-    def inputs(self) -> set[Any]:
-        return {*self._controls.values(), *self.selectors, self._other_keys, self._variables}
-
-    def read(self, given: dict[Any, Any]) -> FormState:
-        typed = {
-            key: self._form_fields[key].entered(given[each]) for key, each in self._controls.items()
-        }
-        if self._stage:
-            typed["stage"] = given[self._stage]
-        values = {k: v for k, v in (self._state.values | typed).items() if v is not None}
-        texts = (given[each] or "" for each in (self._other_keys, self._variables, self._section))
-        return FormState(values, *texts)
-
-    def submission(self, given: dict[Any, Any]) -> Submission:
-        state = self.read(given)
-        shown = form_fields(self._command, state.values)
-        others = read_other_keys(state.other_keys)
-        keys = {"stage": state.values["stage"]} if self._stage and "rlhf_type" not in others else {}
-        order = dict.fromkeys([*self._controls, *shown])
-        keys |= {
-            k: shown[k].parsed(state.values[k]) for k in order if k in shown and k in state.values
-        }
-        submission = Submission(self._command, keys | others)
-        return replace(submission, variables=read_variables(state.variables))
-
-    def _more_fields(self) -> Any:
+    def _more_fields(self, rest: list[FormField]) -> None:
         """Shows one section at a time: each event costs the browser time for every control."""
-        rest = [entry for key, entry in self._form_fields.items() if key not in self._controls]
         titles = {each.section.__name__: getattr(TITLES[each.section], self._lang) for each in rest}
         chosen = self._state.section if self._state.section in titles else ""
         choices = [("", ""), *((title, name) for name, title in titles.items())]
         label = translate("All other settings", self._lang)
-        picker = gr.Dropdown(choices, value=chosen, label=label, elem_id="more", interactive=True)
+        self.controls["section"] = gr.Dropdown(
+            choices, value=chosen, label=label, elem_id="more", interactive=True
+        )
         self._fields(entry for entry in rest if entry.section.__name__ == chosen)
-        return picker
 
     def _fields(self, some: Iterable[FormField]) -> None:
+        values = self._state.values
         with gr.Row():
             for entry in some:
-                value, suggested = self._state.values.get(entry.key), self._suggested(entry.key)
-                self._controls[entry.key] = entry.control(value, suggested, self._lang)
+                key = entry.key
+                suggested = self._suggestions.of(key, values.get("model_name_or_path"))
+                self.controls[key] = entry.control(values.get(key), suggested, self._lang)
+                if suggested is not None:
+                    self._keep_fresh(self.controls[key], partial(_suggested, key))
 
-    def _suggested(self, key: str) -> list[str] | None:
-        return {
-            "dataset": self._datasets,
-            "eval_dataset": self._datasets,
-            "task": [*HUB_IDS, *self._datasets],
-            "deepspeed": list(PRESETS),
-            "adapter_name_or_path": self._adapters_of(self._state.values.get("model_name_or_path")),
-            "reward_model": [k for k, v in self._trained.items() if v["config"]["stage"] == "rm"],
-        }.get(key)
+    def _keep_fresh(self, dropdown: Any, find: Callable[[Suggestions, str], Any]) -> None:
+        """Looks for choices again when the dropdown opens, and sends them if they differ."""
+        sent = [value for _, value in dropdown.choices if value]
 
-    def _model_picker(self) -> Any:
-        runs = [(self._page.folders.display_name(name), name) for name in self._trained]
-        known = [(entry.name, entry.name) for entry in catalogue()]
-        label = translate("Pick a model or a finished run", self._lang)
-        return gr.Dropdown([*runs, *known], value=None, label=label, elem_id="picker", scale=2)
+        def refresh(model: str | None) -> Any:
+            choices = find(Suggestions(self._folders), (model or "").strip())
+            found = [each[1] if isinstance(each, tuple) else each for each in choices]
+            if found == sent:
+                return gr.skip()
+            sent[:] = found
+            return gr.update(choices=choices)
+
+        model = self.controls["model_name_or_path"]
+        dropdown.focus(refresh, model, dropdown, show_progress="hidden")
 
     def _picked(self, name: str | None) -> Any:
-        if not name:
-            return gr.skip()
-        entry = None if name in self._trained else look_up(name)
-        path = (getattr(entry, default_hub()) or entry.hf) if entry else name
-        adapters = gr.update(choices=self._adapters_of(path), value=[])
-        return path, entry.template if entry else "", adapters
+        return (*model_and_template(name), []) if name else gr.skip()
 
-    def _earlier_runs(self, path: str) -> Any:
-        return gr.update(choices=self._adapters_of(path.strip()))
 
-    def _adapters_of(self, model: Any) -> list[str]:
-        return [
-            name
-            for name, run in self._trained.items()
-            if model in (run["base_model"], run["config"]["model_name_or_path"])
-            and run["config"]["finetuning_type"] not in WHOLE_MODEL_TUNERS
-        ]
+def _suggested(key: str, suggestions: Suggestions, model: str) -> Any:
+    return suggestions.of(key, model)
 
 
 def command_tab(page: Page, command: str) -> Form:
@@ -227,21 +229,22 @@ def command_tab(page: Page, command: str) -> Form:
         preview = page.button("Preview")
         start = page.button("Start", writes=True, variant="primary")
     message.render()
-    with gr.Row(visible=False) as shown:
-        line = page.labels.create(
-            gr.Code, "The same as a command", language="shell", elem_id="command"
-        )
-        config = page.labels.create(gr.Code, "The same as YAML", language="yaml", elem_id="yaml")
-    data = gr.HTML(elem_id="data")
+    with gr.Column(visible=False) as shown:
+        with gr.Row():
+            create = partial(page.labels.create, gr.Code)
+            line = create("The same as a command", language="shell", elem_id="command")
+            config = create("The same as YAML", language="yaml", elem_id="yaml")
+        data = gr.HTML(elem_id="data")
+    previewed = gr.State("")
 
-    def show(submission: Submission) -> Updates:
-        submission = page.folders.resolve(submission)
+    def show(entered: Submission) -> Updates:
+        submission = page.folders.resolve(entered)
         submission.validate()
         # In a demo, `check` could download a model or run a file's code.
         checks = command in TRAINING_COMMANDS and not page.settings.demo_mode
         return {
             data: markup.coloured(submission.check_data()) if checks else "",
-            shown: gr.update(visible=True),
+            previewed: _identity(entered),
             line: submission.as_command(),
             config: submission.as_yaml(),
         }
@@ -253,6 +256,18 @@ def command_tab(page: Page, command: str) -> Form:
         id = page.jobs.submit(submission)
         return {page.last_started: (submission.folder, id), page.tabs: gr.update(selected="runs")}
 
-    form.on(preview, show, shown, line, config, data)
-    form.on(start, submit, page.last_started, page.tabs)
+    form.on(preview, show, previewed, line, config, data, on_error={previewed: ""})
+    form.on(start, submit, page.last_started, page.tabs, previewed, on_error={previewed: ""})
+    # Compared, not hidden on each edit: a slow preview may arrive after one.
+    gr.on(
+        [previewed.change, form.current.change],
+        lambda then, now: gr.update(visible=bool(then) and then == now),
+        [previewed, form.current],
+        shown,
+        **_IN_ORDER,
+    )
     return form
+
+
+def _identity(submission: Submission) -> str:
+    return json.dumps(vars(submission), sort_keys=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import Field, dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gradio as gr
 
@@ -14,6 +14,9 @@ from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
 from raytune_llm.ui.folders import AllowedFolders
 from raytune_llm.ui.jobs import JobClient
+
+if TYPE_CHECKING:
+    from raytune_llm.ui.form import Form
 
 _Block = TypeVar("_Block")
 _CHINESE = parse_yaml(Path(__file__).with_name("zh.yaml").read_text(encoding="utf-8"))
@@ -72,7 +75,7 @@ class Page:
     lang: gr.Radio
     tabs: gr.Tabs
     last_started: gr.State  # the folder and job id of the run last started from this page
-    form_states: list[gr.State]  # a FormState for each form
+    forms: list["Form"]
 
     def require_writable(self) -> None:
         """Checks on the server, since a disabled button does not stop a request."""

@@ -28,9 +28,10 @@ page:
   System prompt: 系统提示词
   Model A: 模型 A
   Model B: 模型 B
-  Pick a model or a finished run: 选择模型或已完成的运行
+  Pick a model, a run or a checkpoint: 选择模型、运行或检查点
+  "{} (downloaded)": "{}（已下载）"
   All other settings: 其他全部设置
-  Other keys, as YAML or flags; they win over the fields: 其他参数（YAML 或命令行形式），优先于表单
+  Other keys, as YAML or flags; a pasted config fills the form: 其他参数（YAML 或命令行形式）；粘贴的配置会填入表单
   Environment variables, as NAME=value: 环境变量（NAME=value）
   The same as a command: 等效命令
   The same as YAML: 等效 YAML

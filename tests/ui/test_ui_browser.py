@@ -71,6 +71,8 @@ def fill_in_the_form(screen, model):
     screen.choose("key-dataset", "rows.jsonl")
     screen.fill(max_steps=100_000, learning_rate="1e-3", output_dir="second", lora_rank="many")
     screen.other_keys(f"logging_steps: 1\ntorch_dtype: float32\ndefault_system: '{MARKUP}'")
+    screen.box("key-other_keys").blur()
+    expect(screen.box("key-default_system")).to_have_value(MARKUP)
 
     screen.choose("key-stage", "dpo")
     expect(screen["key-pref_beta"]).to_be_visible()
