@@ -2,11 +2,12 @@
 (() => {
   const versions = {}; // by form: the render that is on the page
   const edits = {}; // by form: that render's values, once one has changed
-  let focused = null;
-  let lastId = null; // a removed element has no ancestors to ask
+  let focused = null; // the form and the id of the control that had the focus last
   const idOf = (element) => element?.closest?.("[id^='key-'], #more, #picker")?.id;
 
-  document.addEventListener("focusin", ({ target }) => ([focused, lastId] = [target, idOf(target)]));
+  document.addEventListener("focusin", ({ target }) => {
+    focused = { form: target.closest("[id^='form-']")?.id, id: idOf(target) };
+  });
   // Not on focusout: Gradio's dropdown drops the focus by itself when Enter chooses.
   document.addEventListener("pointerdown", () => (focused = null));
   // A pasted config fills the form at once, as a typed one does when its box is left.
@@ -21,8 +22,8 @@
       versions[form] = version;
       delete edits[form];
       requestAnimationFrame(() => {
-        if (!focused || focused.isConnected || !lastId) return;
-        const block = document.querySelector(`#${form} #${CSS.escape(lastId)}`);
+        if (focused?.form !== form || !focused.id || document.activeElement !== document.body) return;
+        const block = document.querySelector(`#${form} #${CSS.escape(focused.id)}`);
         const control = block?.querySelector("input, textarea");
         control?.focus({ preventScroll: true });
         // A dropdown opens when it gets the focus.

@@ -133,7 +133,6 @@ def test_the_title_is_one_line_on_a_phone(ui):
     size = title.evaluate("(title) => parseFloat(getComputedStyle(title).fontSize)")
     assert title.bounding_box()["height"] < 2 * size
     page.wait_for_function("document.documentElement.scrollWidth <= 375")
-    page.screenshot(path="/tmp/forms-phone.png")  # SHOT
     page.set_viewport_size({"width": 1400, "height": 1000})
 
 
@@ -165,5 +164,7 @@ def test_a_reload_keeps_all_but_secrets(ui):
     screen.page.get_by_label("中文").check()
     expect(screen["picker"]).to_contain_text("检查点")
     expect(screen.box("key-max_steps")).to_have_value("12")
+    screen.fill(max_steps=1313)
+    screen.page.wait_for_function("JSON.stringify(localStorage).includes('1313')")
     screen.page.get_by_label("English").check()
     expect(screen["picker"]).to_contain_text("checkpoint")
