@@ -40,7 +40,7 @@ def test_a_pasted_config_is_all_in_fields_and_runs_as_its_file_would(text):
 
 
 def test_a_pasted_sweep_or_export_fills_its_form():
-    text = BASE + "model: a/b\nsweep: {num_samples: 3, space: {lora_rank: [4, 8]}}"
+    text = BASE + "model: a/b\nsweep: {num_samples: 3, space: {lora_rank: {grid: [4, 8]}}}"
     state = pasted(text, "sweep").filled()
     assert (state.other_keys, state.values["sweep.num_samples"]) == ("", "3")
     assert read_sweep(state.submission().keys) == read_sweep({"stage": "sft"}, parse_yaml(text))
