@@ -60,7 +60,7 @@ class Suggestions:
     def _trained(self) -> dict[str, Record]:
         """The run.json of each finished run, and of each checkpoint of any run, by its folder."""
         found = trained_models(self._folders.saves)
-        for run in find_runs(self._folders.saves, {}).values():
+        for run in find_runs(self._folders.saves, ()).values():
             with suppress(UserError):  # a run written by a later version
                 stored = RunFolder(run.folder).stored_run()
                 matches = filter(None, map(CHECKPOINT.fullmatch, run.folder.names()))

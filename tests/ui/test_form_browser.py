@@ -34,7 +34,7 @@ def ui(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("forms"), free_port()
     (folder / "data").mkdir()
     settings = UiSettings(saves_dir=str(folder / "saves"), data_dir=str(folder / "data"), port=port)
-    jobs = mock.Mock(by_folder=dict, submit=mock.Mock(return_value="train-1"))
+    jobs = mock.Mock(listed=list, submit=mock.Mock(return_value="train-1"))
     with (
         mock.patch.object(Submission, "check_data", lambda self: "the rows"),
         mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub")),
