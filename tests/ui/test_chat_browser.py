@@ -48,6 +48,8 @@ def both_loaded(saves):
             expect(screen["chat-0"]).to_be_visible()
             other_keys = screen["side-1"].get_by_label("Other keys")
             other_keys.fill(f"adapter_name_or_path: {saves / 'tuned'}")
+            other_keys.blur()
+            expect(other_keys).to_have_value("")  # it has moved into its field
             load(screen, 1, saves / "base")
             expect(screen["chat-1"]).to_be_visible()
             screen.box("max_new_tokens").fill("6")
