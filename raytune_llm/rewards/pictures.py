@@ -1,12 +1,17 @@
 """A conversation's images as users' functions and logs get them. Messages there hold only text."""
 
 import base64
-from collections.abc import Sequence
+import io
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 from raytune_llm.data.groups import Message
 from raytune_llm.data.images.image import Image
+from raytune_llm.errors import UserError
+
+_THUMBNAIL = (224, 224)
 
 
 def text_only(messages: Sequence[Message]) -> list[Message]:
@@ -20,6 +25,20 @@ def with_image_names(messages: Sequence[Message]) -> list[Message]:
         each | {"images": list(map(_name, each["images"]))} if "images" in each else each
         for each in messages
     ]
+
+
+def thumbnails(messages: Sequence[Message], without: Container[str]) -> dict[str, str]:
+    """For a log: a small JPEG of each image, in base64, by the name that the messages give it."""
+    images = {_name(image): image for each in messages for image in each.get("images", ())}
+    found = {}
+    for name, image in images.items():
+        if name not in without:
+            with suppress(UserError):  # a file that has gone since it was trained on
+                picture = image.open()
+                picture.thumbnail(_THUMBNAIL)
+                picture.save(file := io.BytesIO(), "JPEG")
+                found[name] = base64.b64encode(file.getvalue()).decode()
+    return found
 
 
 def _name(image: Image) -> str:

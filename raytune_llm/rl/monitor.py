@@ -11,7 +11,7 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.console import printable
 from raytune_llm.errors import UserError
 from raytune_llm.losses.grpo import std
-from raytune_llm.rewards.pictures import with_image_names
+from raytune_llm.rewards.pictures import thumbnails, with_image_names
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.training.learner import Metrics
 from raytune_llm.training.metrics import mean_of
@@ -69,6 +69,33 @@ def completion_record(trajectory: Trajectory, reward_names: list[str]) -> dict[s
     if trajectory.failure:
         record["failure"] = trajectory.failure
     return record | {key: value for key, value in trajectory.extras.items() if key not in record}
+
+
+def logged_records(groups: TrajectoryGroups, reward_names: list[str]) -> list[dict[str, Any]]:
+    """A step's entries in completions.jsonl. The slash keeps these keys from any reward's name."""
+    records = []
+    seen: set[str] = set()
+    for number, group in enumerate(groups):
+        for each in group:
+            record = completion_record(each, reward_names) | {
+                "rollout/group": number,
+                "rollout/tokens": len(each.sampled_ids),
+                "rollout/finish_reason": _finish_reason(each),
+            }
+            messages = [message for branch in each.branches for message in branch.messages]
+            if new := thumbnails(messages, without=seen):
+                record["rollout/thumbnails"] = new
+                seen.update(new)
+            records.append(record)
+    return records
+
+
+def _finish_reason(trajectory: Trajectory) -> str:
+    if trajectory.is_truncated:
+        return "length"
+    if trajectory.turns and trajectory.turns[-1].get("tool_calls"):  # that nothing answered
+        return "tool_calls"
+    return "failure" if trajectory.failure else "stop"
 
 
 def _conversation(branch: Trajectory) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.data.groups import Example, Group
 from raytune_llm.losses.terms import LossFn
 from raytune_llm.rewards.trajectory import TrajectoryGroups, as_group, flatten
-from raytune_llm.rl.monitor import RolloutMonitor, completion_record
+from raytune_llm.rl.monitor import RolloutMonitor, completion_record, logged_records
 from raytune_llm.rl.rollouts import Prompts, Rollouts, Timer
 from raytune_llm.rl.teacher import Teacher
 from raytune_llm.training.job import Job
@@ -83,13 +83,11 @@ class OnlineTrainer(Generic[Config]):
             updates,
             tokens=sum(as_group(group).size for group in groups),
             metrics=metrics | {"time/weights": 0.0} | timer,
-            completions=self._records(groups) if is_logged else [],
+            completions=logged_records(groups, self.reward_names) if is_logged else [],
         )
 
     def eval_batch(
         self, groups: TrajectoryGroups, batch: list[Group], metrics: Metrics
     ) -> EvalBatch:
-        return EvalBatch(batch, metrics, self._records(groups))
-
-    def _records(self, groups: TrajectoryGroups) -> list[dict[str, Any]]:
-        return [completion_record(each, self.reward_names) for each in flatten(groups)]
+        records = [completion_record(each, self.reward_names) for each in flatten(groups)]
+        return EvalBatch(batch, metrics, records)

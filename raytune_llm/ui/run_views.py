@@ -60,7 +60,7 @@ def render_results(run: RunSnapshot, lang: str) -> str:
         {"trial": t.name, "status": t.status, "score": t.score, **t.point, "reason": t.reason}
         for t in _trials(run.sweep)
     ]
-    tables = "".join(map(markup.table, (figures, trials, run.completions())))
+    tables = "".join(map(markup.table, (figures, trials, run.predictions())))
     return markup.text(run.text(EVAL_REPORT)) + tables + markup.page(run.text(REPORT_FILE))
 
 

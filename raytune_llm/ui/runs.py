@@ -15,7 +15,6 @@ from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.search.state import BEST_FILE, BEST_FOLDER, SWEEP_FILE
 from raytune_llm.storage.location import FileStat, Location
 from raytune_llm.training.run_folder import (
-    COMPLETIONS,
     PREDICT_FILE,
     PREDICTIONS_FILE,
     RAY_LOG,
@@ -29,7 +28,7 @@ from raytune_llm.ui.text import as_text
 
 _FINAL_FILES = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
 _TAIL_BYTES = 2**22
-_MAX_COMPLETIONS = 16
+_MAX_PREDICTIONS = 16
 _MAX_DEPTH = 4
 
 
@@ -102,12 +101,9 @@ class RunSnapshot:
     def sweep(self) -> Record:
         return json.loads(self.text(SWEEP_FILE) or "{}")
 
-    def completions(self) -> list[Record]:
-        """Some of the last step's completions, or else of the predictions."""
-        for step in self._last_lines(COMPLETIONS)[-1:]:
-            rows = zip(*step.values(), strict=True)
-            return [dict(zip(step, row, strict=True)) for row in rows][:_MAX_COMPLETIONS]
-        predicted = self._last_lines(PREDICTIONS_FILE)[:_MAX_COMPLETIONS]
+    def predictions(self) -> list[Record]:
+        """A few lines of generated_predictions.jsonl."""
+        predicted = self._last_lines(PREDICTIONS_FILE)[:_MAX_PREDICTIONS]
         return [{key: value for key, value in each.items() if key != "input"} for each in predicted]
 
     @cached_property

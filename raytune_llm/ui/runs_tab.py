@@ -12,6 +12,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
 from raytune_llm.ui.page import Page, Updates, show_errors_in
+from raytune_llm.ui.rollouts_view import RolloutsView
 from raytune_llm.ui.run_views import (
     log_end,
     metric_curves,
@@ -55,6 +56,7 @@ class RunsTab:
                 with gr.Column():
                     self._metrics.append(labelled(gr.Dropdown, label, **free))
                     self._plots.append(gr.LinePlot(**axes, height=280, elem_id=f"curve-{number}"))
+        RolloutsView(page, self._run)
         self._results = gr.HTML(elem_id="results")
         self._log = labelled(gr.Textbox, "Log", lines=12, max_lines=12, elem_id="log")
         self._sent, self._listed = gr.State({}), gr.State([])

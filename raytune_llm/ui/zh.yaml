@@ -19,6 +19,42 @@ page:
   Final value: 最终值
   Training progress: 训练进度
   Log: 日志
+  Rollouts: 采样轨迹
+  Step: 步数
+  Search: 搜索
+  Show: 筛选
+  Sort by: 排序
+  Length: 长度
+  All: 全部
+  Truncated: 被截断的
+  Failed: 失败的
+  With tool calls: 含工具调用的
+  Groups with equal rewards: 奖励全部相同的组
+  Groups with unequal rewards: 奖励不全相同的组
+  "step {}": 第 {} 步
+  "Mean reward, {} to {}, in steps {} to {}. Click a point to read it.": 平均奖励：{} 至 {}（第 {} 至 {} 步）。点击任一点可查看该步。
+  "Rollouts: {} · groups: {}": "{} 条轨迹 · {} 组"
+  Previous step: 上一步
+  Next step: 下一步
+  All steps: 所有步
+  All prompts: 所有提示词
+  Follow this prompt: 跟踪此提示词
+  "page {} of {}": 第 {} 页，共 {} 页
+  Previous page: 上一页
+  Next page: 下一页
+  "Branch {}": 分支 {}
+  "Earlier messages: {}": 之前的 {} 条消息
+  reward: 奖励
+  advantage: 优势
+  tokens: token 数
+  characters: 字符数
+  ended by: 结束原因
+  not recorded: 未记录
+  tool call: 工具调用
+  A step is a whole number. Leave it empty for all.: 步数须为整数；留空则显示所有步。
+  No rollouts have been written so far.: 目前还没有写出任何轨迹。
+  "Set `log_completions: true` to record rollouts.": "设置 `log_completions: true` 即可记录轨迹。"
+  "Lines of completions.jsonl that cannot be read: {}": completions.jsonl 中有 {} 行无法读取
   Load: 加载
   Unload: 卸载
   Clear: 清空

@@ -1,9 +1,11 @@
 """Every stage on rows with images, and the options for a vision tower and its projector."""
 
 import functools
+import io
 import json
 import math
 import shutil
+from base64 import b64decode
 from contextlib import closing
 from dataclasses import replace
 
@@ -365,6 +367,8 @@ def test_an_environment_may_add_an_image_to_the_prompt(run, tmp_path):
 
 
 def test_a_tool_may_return_an_image(run, vision, tmp_path):
+    from PIL import Image
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(vision("qwen3_vl"))
     call = tokenizer.encode('<tool_call>\n{"name": "look", "arguments": {}}\n</tool_call>')
 
@@ -380,6 +384,13 @@ def test_a_tool_may_return_an_image(run, vision, tmp_path):
     (logged,) = read_completions(folder)
     assert sorted(logged["count"]) == [1, 1, 2, 2, 2, 2, 2, 2]
     assert curve(folder, "tools/failure_frequency") == [0]
+    assert logged["rollout/finish_reason"] == ["tool_calls"] * 8
+    messages = [each for turns in logged["prompt"] + logged["completion"] for each in turns]
+    named = {name for each in messages for name in each.get("images", ())}
+    kept = [pair for each in logged["rollout/thumbnails"] for pair in (each or {}).items()]
+    assert sorted(name for name, _ in kept) == sorted(named) and len(named) > 1
+    for name, jpeg in kept:
+        assert name.startswith("{}x{} ".format(*Image.open(io.BytesIO(b64decode(jpeg))).size))
 
 
 def first_turn_stops(context):

@@ -23,6 +23,7 @@ from raytune_llm.ui import app, markup, page
 from raytune_llm.ui.fields import COMMON_KEYS, form_fields
 from raytune_llm.ui.folders import AllowedFolders
 from raytune_llm.ui.jobs import JobClient, RayJob
+from raytune_llm.ui.rollouts import Query, RolloutLog
 from raytune_llm.ui.run_views import metric_curves, render_results, render_summary
 from raytune_llm.ui.runs import RunSnapshot, find_runs, trained_models
 from raytune_llm.ui.submission import ENTRYPOINT, Submission
@@ -266,8 +267,8 @@ def test_the_runs_tab_shows_the_log_and_the_completions(train, tmp_path):
 
     assert metric_curves(runs)["loss"] == logged
     assert "succeeded · step 2 of 2" in render_summary(run, run.records, "", "en")
-    assert len(run.completions()) == 15
-    assert "completion" in Parsed(render_results(run, "en")).text
+    (rollouts := RolloutLog(run.folder)).refresh()
+    assert rollouts.find(Query(step=2)).rollout_count == 15
     assert list(trained_models(Location(str(tmp_path)))) == [str(folder)]
 
 
