@@ -11,10 +11,9 @@ from raytune_llm.config.online import TurnSettings
 from raytune_llm.environments.probe import probe_episodes
 from raytune_llm.errors import UserError
 from raytune_llm.training.job import prepare_job
-from raytune_llm.training.learner import Learner
 from raytune_llm.user_code import UserFunction
 from tests.support import tiny
-from tests.support.online import Scripted, own_code, read_completions, with_services
+from tests.support.online import Scripted, own_code, read_completions, trained_groups, with_services
 
 CODE = '''
 import asyncio, os, random, sqlite3, time
@@ -118,12 +117,7 @@ def call(name, **arguments):
 @pytest.fixture
 def agent(train, tmp_path, monkeypatch):
     """`run` trains with a policy that writes `turns` in order, and gives the log."""
-    tokenizer, trained, update = tiny.make_tokenizer(tiny.WITH_TOOLS), [], Learner.forward_backward
-    monkeypatch.setattr(
-        Learner,
-        "forward_backward",
-        lambda s, g, loss, **keys: trained.extend(g) or update(s, g, loss, **keys),
-    )
+    tokenizer, trained = tiny.make_tokenizer(tiny.WITH_TOOLS), trained_groups(monkeypatch)
     given = {
         "model_name_or_path": tiny.save_model(
             tmp_path / "model", tiny.make_model(max_position_embeddings=2048), tokenizer

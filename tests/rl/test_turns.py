@@ -12,9 +12,8 @@ from raytune_llm.generation.sampler import LocalSampler
 from raytune_llm.rewards.trajectory import Trajectory
 from raytune_llm.rl.turns import Turns
 from raytune_llm.training.job import prepare_job
-from raytune_llm.training.learner import Learner
 from tests.support import tiny
-from tests.support.online import Scripted, own_code, with_services
+from tests.support.online import Scripted, own_code, trained_groups, with_services
 
 SCHEDULERS = """
 class Memory:
@@ -42,12 +41,7 @@ def broken(episode):
 @pytest.fixture
 def conversed(train, tmp_path, monkeypatch):
     """Gives the run's first log line, the first group that was trained, and the tokenizer."""
-    tokenizer, trained, update = tiny.make_tokenizer(tiny.WITH_TOOLS), [], Learner.forward_backward
-    monkeypatch.setattr(
-        Learner,
-        "forward_backward",
-        lambda s, g, loss, **keys: trained.extend(g) or update(s, g, loss, **keys),
-    )
+    tokenizer, trained = tiny.make_tokenizer(tiny.WITH_TOOLS), trained_groups(monkeypatch)
     row = {"prompt": "Twice 21?", "tools": [{"name": "twice"}], "bonus": 10}
     given = {
         "model_name_or_path": tiny.save_model(tmp_path / "model", None, tokenizer),

@@ -3,13 +3,14 @@
 import re
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from raytune_llm.ui import markup
 from tests.support.on_ray import BIN, free_port, started, wait_for
 
 expect.set_options(timeout=60_000)
@@ -51,6 +52,22 @@ def opened(url):
         yield Screen(page)
         browser.close()
     assert not unwanted
+
+
+@contextmanager
+def launched(app):
+    """The screen of an app that is served from this process."""
+    with closing(app):
+        _, url, _ = app.queue(default_concurrency_limit=None).launch(
+            server_name="127.0.0.1",
+            server_port=free_port(),
+            css=markup.CSS,
+            ssr_mode=False,
+            prevent_thread_lock=True,
+            quiet=True,
+        )
+        with opened(url) as screen:
+            yield screen
 
 
 class Screen:

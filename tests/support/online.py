@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.rewards.scorer import Score
+from raytune_llm.training.learner import Learner
 from tests.support import tiny
 
 
@@ -59,3 +60,15 @@ def read_completions(folder):
 
 def column(folder, key):
     return [record[key] for record in tiny.read_log(folder) if key in record]
+
+
+def trained_groups(monkeypatch):
+    """A list that gets every group that the learner trains on."""
+    trained, update = [], Learner.forward_backward
+
+    def recording(learner, groups, loss, **keys):
+        trained.extend(groups)
+        return update(learner, groups, loss, **keys)
+
+    monkeypatch.setattr(Learner, "forward_backward", recording)
+    return trained

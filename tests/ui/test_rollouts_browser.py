@@ -1,7 +1,6 @@
 """The browser of rollouts in Chromium, without Ray."""
 
 import json
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -10,11 +9,10 @@ from playwright.sync_api import expect
 from raytune_llm.config.commands import UiSettings
 from raytune_llm.models.origin import FORMAT_VERSION
 from raytune_llm.rewards.pictures import thumbnails, with_image_names
-from raytune_llm.ui import markup, rollouts_view
+from raytune_llm.ui import rollouts_view
 from raytune_llm.ui.app import build_app
 from raytune_llm.ui.jobs import JobClient
-from tests.support.browser import opened
-from tests.support.on_ray import free_port
+from tests.support.browser import launched
 from tests.support.rollouts import THREE_STEPS, append, rollout, step_line
 from tests.support.vision import image_of
 
@@ -36,18 +34,9 @@ def ui(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rollouts_view, "_POLL_SECONDS", 0.5)
         app = build_app(UiSettings(saves_dir=str(saves), data_dir=str(saves)), JobClient())
-    with closing(app):
-        _, url, _ = app.queue(default_concurrency_limit=None).launch(
-            server_name="127.0.0.1",
-            server_port=free_port(),
-            css=markup.CSS,
-            ssr_mode=False,
-            prevent_thread_lock=True,
-            quiet=True,
-        )
-        with opened(url) as screen:
-            screen.tab("Runs")
-            yield SimpleNamespace(screen=screen, saves=saves)
+    with launched(app) as screen:
+        screen.tab("Runs")
+        yield SimpleNamespace(screen=screen, saves=saves)
 
 
 def pick(screen, id, option):

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import time
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,12 +12,11 @@ from playwright.sync_api import expect
 from ray.job_submission import JobStatus
 
 from raytune_llm.config.commands import UiSettings
-from raytune_llm.ui import markup, runs_tab
+from raytune_llm.ui import runs_tab
 from raytune_llm.ui.app import build_app
 from raytune_llm.ui.jobs import JobClient
 from raytune_llm.ui.submission import Submission
-from tests.support.browser import opened
-from tests.support.on_ray import free_port
+from tests.support.browser import launched
 
 pytestmark = pytest.mark.xdist_group("ui-runs")
 
@@ -78,18 +76,9 @@ def ui(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(runs_tab, "_POLL_SECONDS", 0.7)
         app = build_app(UiSettings(saves_dir=str(saves), data_dir=str(saves)), jobs)
-    with closing(app):
-        _, url, _ = app.queue(default_concurrency_limit=None).launch(
-            server_name="127.0.0.1",
-            server_port=free_port(),
-            css=markup.CSS,
-            ssr_mode=False,
-            prevent_thread_lock=True,
-            quiet=True,
-        )
-        with opened(url) as screen:
-            screen.tab("Runs")
-            yield SimpleNamespace(screen=screen, saves=saves, server=server, jobs=jobs)
+    with launched(app) as screen:
+        screen.tab("Runs")
+        yield SimpleNamespace(screen=screen, saves=saves, server=server, jobs=jobs)
 
 
 def choose(screen, title, id="run"):
