@@ -45,8 +45,8 @@ USER_CONFIG = {"model_name_or_path": "saves/mine", "dataset": "rows.jsonl"}
 # A YAML example is a fragment. For each page: the command it belongs to, and the keys it omits.
 FRAGMENT_CONTEXT = {
     "agents.md": ("train", USER_CONFIG | {"stage": "grpo", "reward_funcs": "accuracy"}),
-    "clusters.md": ("train", USER_CONFIG | {"stage": "grpo", "reward_funcs": "accuracy"}),
     "data.md": ("train", USER_CONFIG),
+    "gpus.md": ("train", USER_CONFIG | {"stage": "grpo", "reward_funcs": "accuracy"}),
     "models.md": ("train", USER_CONFIG),
     "preferences.md": ("train", USER_CONFIG | {"stage": "dpo"}),
     "rewards.md": ("train", USER_CONFIG | {"stage": "grpo"}),
