@@ -34,6 +34,7 @@ class Trajectory:
     turns: list[Message] = field(default_factory=list)  # `ids` as messages
     text: str = ""  # of the policy's last turn
     is_truncated: bool = False  # by a length limit
+    is_out_of_turns: bool = False  # the scheduler had a reply, and `max_turns` left it unused
     info: bytes = b""  # the multi-turn scheduler's `Episode.info`, pickled
     own_prompt: Prompt | None = None  # in place of the row's, as from an environment or an agent
     # The episode's further sequences. Each has only a prompt, tokens, turns and a `reference`.

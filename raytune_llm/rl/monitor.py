@@ -95,6 +95,8 @@ def _finish_reason(trajectory: Trajectory) -> str:
         return "length"
     if trajectory.turns and trajectory.turns[-1].get("tool_calls"):  # that nothing answered
         return "tool_calls"
+    if trajectory.is_out_of_turns:
+        return "max_turns"
     return "failure" if trajectory.failure else "stop"
 
 

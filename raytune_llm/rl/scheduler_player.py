@@ -31,6 +31,7 @@ class SchedulerPlayer:
             is_last = trajectory.is_truncated or turn == turns.config.turns.turn_limit
             reply, info = await self._ask(episode, turn, is_last)
             if is_last or not reply:
+                trajectory.is_out_of_turns = bool(reply) and not trajectory.is_truncated
                 break
             try:
                 fits = turns.add_reply(trajectory, reply)

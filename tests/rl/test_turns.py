@@ -1,5 +1,6 @@
 """Episodes of several turns, with a scheduler that replies in between."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -56,9 +57,10 @@ def conversed(train, tmp_path, monkeypatch):
     def run(scheduler, policy=None, **keys):
         keys["multi_turn_scheduler"] = f"{own_code(tmp_path, SCHEDULERS)}:{scheduler}"
         services = {"policy": Scripted(lambda request: policy(tokenizer.decode(request.prompt)))}
-        (logged,) = tiny.read_log(
-            train("grpo", adjust=with_services(**services if policy else {}), **given | keys)
+        run.folder = train(
+            "grpo", adjust=with_services(**services if policy else {}), **given | keys
         )
+        (logged,) = tiny.read_log(run.folder)
         return logged, trained[0].completions[0]
 
     run.ids = lambda text: tokenizer.encode(text, add_special_tokens=False)
@@ -90,6 +92,22 @@ def test_a_text_goes_on_in_the_models_turn_until_a_limit(conversed, keys, text):
     assert completion.ids == conversed.ids(text) and completion.weights[2:10] == [1, *[0] * 6, 1]
     assert logged["reward"] == len(text.removesuffix("<|end|>"))
     assert logged["completions/clipped_ratio"] == bool(keys)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "keys", "reason"),
+    [
+        ("hint", {}, "max_turns"),
+        ("hint", {"max_completion_length": 2}, "length"),
+        ("tool", {"max_turns": 1}, "stop"),  # it has no reply to the last turn
+    ],
+)
+def test_the_log_says_which_limit_ended_an_episode(conversed, scheduler, keys, reason):
+    said = conversed.ids("abc<|end|>")
+    logged, _ = conversed(scheduler, lambda _: said, log_completions=True, **keys)
+    record = json.loads((conversed.folder / "completions.jsonl").read_text())
+    assert set(record["rollout/finish_reason"]) == {reason}
+    assert logged["completions/clipped_ratio"] == (reason == "length")
 
 
 def test_over_several_turns_the_sampler_agrees_with_the_trainer(conversed):
