@@ -314,6 +314,21 @@ def test_a_task_that_cannot_run_is_refused_before_weights_load(
             evaluate(task=task, task_dir=tasks)
 
 
+def test_a_task_whose_scoring_raises_keeps_its_responses(evaluate, tmp_path, model_folder):
+    (tmp_path / "scoring.py").write_text("def score(doc, results):\n    return doc['absent']\n")
+    file = write_task(write_rows(tmp_path), "write", **WRITE)
+    _, expected = by_hf(tmp_path, "write", model_folder)
+    file.write_text(f"{file.read_text()}process_results: !function scoring.score\n")
+    with pytest.raises(UserError, match=r"cannot score .* KeyError: 'absent'") as error:
+        evaluate(task=file)
+
+    assert "scoring.py, line 2" in str(error.value) and "out/samples.jsonl" in str(error.value)
+    kept = samples_in(tmp_path / "out")
+    assert_same(kept, expected)
+    for key in ("doc", "arguments"):
+        assert [each[key] for each in kept] == [each[key] for each in expected]
+
+
 def test_a_models_code_runs_only_with_consent(evaluate, tmp_path, monkeypatch):
     monkeypatch.delenv("HF_ALLOW_CODE_EVAL", raising=False)
     task = write_task(write_rows(tmp_path), "code", **WRITE, unsafe_code=True)

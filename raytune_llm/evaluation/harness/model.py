@@ -28,6 +28,10 @@ class BatchModel(LM):
         self.is_running = False  # if so, an error is ours and not a task's
 
     @property
+    def has_responded(self) -> bool:
+        return bool(self._responses)
+
+    @property
     def tokenizer_name(self) -> str:
         return self._encoder.tokenizer_name
 

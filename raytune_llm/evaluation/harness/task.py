@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Real
+from traceback import extract_tb
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from raytune_llm.evaluation.harness.suite import Suite
 from raytune_llm.evaluation.task import Aggregate, BatchRunner, Metrics
 from raytune_llm.storage.location import Location
 
+_SAMPLES_FILE = "samples.jsonl"
+
 
 @dataclass(frozen=True)
 class HarnessTask:
@@ -28,19 +31,41 @@ class HarnessTask:
         model = BatchModel(self.encoder, self.suite.tasks.values(), run_batch)
         try:
             results = self.suite.evaluate(model)
-        except Exception as error:  # a task is a program, and can raise anything
-            if model.is_running or isinstance(error, UserError):
+        except BaseException as error:  # a task is a program, and can raise anything
+            if model.has_responded:  # also on Ctrl-C, since some tasks take long to score
+                _write_samples(self._unscored_samples(), folder)
+            if model.is_running or isinstance(error, UserError) or not isinstance(error, Exception):
                 raise
-            raise UserError(
-                f"lm-eval cannot ask or score {self.suite.config.benchmark.task}. "
-                f"{type(error).__name__}: {first_line(error)}"
-            ) from error
+            raise self._explained(error, folder if model.has_responded else None) from error
         samples = results.pop("samples")
+        _write_samples(samples, folder)
         del results["configs"]  # a task's `dataset_kwargs` may hold a token
         (folder / "results.json").write(_json(results, indent=2))
-        lines = (_json({"task": name} | each) for name, own in samples.items() for each in own)
-        (folder / "samples.jsonl").write(b"".join(lines))
         return dict(self._metrics(results["results"], samples))
+
+    def _unscored_samples(self) -> dict[str, list[Any]]:
+        """By task, each question with its prompts and responses, under lm-eval's own keys."""
+        samples = {}
+        for name, task in self.suite.tasks.items():
+            by_question: dict[int, Any] = {}
+            for each in task.instances:
+                new = {"doc_id": each.doc_id, "doc": each.doc, "arguments": [], "resps": []}
+                sample = by_question.setdefault(each.doc_id, new)
+                sample["arguments"].append(each.args)
+                sample["resps"].append(each.resps)
+            samples[name] = list(by_question.values())
+        return samples
+
+    def _explained(self, error: Exception, saved_in: Location | None) -> UserError:
+        task, place = self.suite.config.benchmark.task, extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        cause += f"\n  at {place.filename}, line {place.lineno}"
+        if saved_in is None:
+            return UserError(f"lm-eval cannot write the questions of {task}. {cause}")
+        return UserError(
+            f"lm-eval cannot score {task}. {cause}\n"
+            f"The model's responses are in {saved_in / _SAMPLES_FILE}."
+        )
 
     def _metrics(self, results: Any, samples: Any) -> Iterator[tuple[str, Any]]:
         """Each question's value where lm-eval takes their mean, and else lm-eval's own figure."""
@@ -68,6 +93,11 @@ class HarnessTask:
         if not all(each is None or _is_number(each) for each in values):
             return []
         return [None if each is None else float(each) for each in values]
+
+
+def _write_samples(samples: dict[str, list[Any]], folder: Location) -> None:
+    lines = (_json({"task": name} | each) for name, own in samples.items() for each in own)
+    (folder / _SAMPLES_FILE).write(b"".join(lines))
 
 
 def _is_number(value: Any) -> bool:
