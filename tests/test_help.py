@@ -1,11 +1,13 @@
 """`--help`: one screen, and the other keys by section or by search."""
 
+import ast
 import re
 import sys
 
 import pytest
 
 from raytune_llm import cli
+from tests.support.on_ray import ROOT
 
 
 @pytest.fixture
@@ -54,3 +56,11 @@ def test_a_search_that_finds_nothing_says_so(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["serve", "--help", "warmup"])
     assert "No key of `serve` matches `warmup`" in capsys.readouterr().err
+
+
+def test_no_message_names_a_page_that_pip_does_not_install():
+    for file in (ROOT / "raytune_llm").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(file.read_text())))
+        docstrings = {each.value for each in nodes if isinstance(each, ast.Expr)}
+        texts = [n.value for n in nodes if isinstance(n, ast.Constant) and n not in docstrings]
+        assert not [text for text in texts if re.search(r"docs/\w+\.md", str(text))], file

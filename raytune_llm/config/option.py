@@ -121,4 +121,4 @@ def _advice(key: str, valid: Collection[str], prefix: str) -> str:
         return f"Did you mean `{prefix}{meant}`?"
     if len(valid) <= _MAX_LISTED:
         return f"Choose from: {', '.join(valid)}."
-    return "docs/options.md lists the options."
+    return "`raytune-llm COMMAND --help WORD` searches the options."

@@ -58,7 +58,7 @@ class SweepSettings:
 @dataclass(frozen=True, kw_only=True)
 class _Nested:
     sweep: SweepSettings = option(
-        SweepSettings(), help="Settings of a hyperparameter search. See docs/sweeps.md."
+        SweepSettings(), help="Settings of a hyperparameter search, such as `sweep.space`."
     )
 
 

@@ -157,7 +157,8 @@ def test_what_is_refused_says_what_to_do(given, message):
 def test_a_key_that_is_only_spelt_alike_is_not_suggested(key):
     with pytest.raises(UserError) as error:
         train(GRPO, {key: 1})
-    assert str(error.value) == f"Unknown option `{key}`. docs/options.md lists the options."
+    advice = "`raytune-llm COMMAND --help WORD` searches the options."
+    assert str(error.value) == f"Unknown option `{key}`. {advice}"
 
 
 def test_verls_grpo_command_line(caplog):

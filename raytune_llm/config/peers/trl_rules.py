@@ -48,7 +48,11 @@ def check_sft_loss(state: Translation) -> None:
     if (loss := plain(state.keys.get("loss_type"))) in ("nll", "chunked_nll"):
         state.skip("loss_type")
     elif loss == "dft":
-        state.refuse("loss_type", "DFT is not built in. docs/python.md has it as a function.")
+        state.refuse(
+            "loss_type",
+            "DFT is not built in. Give file.py:dft, where `dft(tokens)` returns "
+            "`-tokens.log_probs.exp().detach() * tokens.log_probs`.",
+        )
 
 
 def name_text_column(state: Translation) -> None:

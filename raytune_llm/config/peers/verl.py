@@ -122,7 +122,8 @@ def translate_verl(state: Translation) -> None:
             state.ignored[key] = reasons[0]
         else:
             meant = intended(key, {*_RENAMES, *_ALREADY_SO, _PROMPTS, _MINI_BATCH, _FILE})
-            advice = f"Did you mean `{meant}`?" if meant else "See docs/options.md for our keys."
+            search = "`raytune-llm train --help WORD` searches our keys."
+            advice = f"Did you mean `{meant}`?" if meant else search
             state.refuse(shown_key(key), f"That key of verl is not translated. {advice}")
 
 
