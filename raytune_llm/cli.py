@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
@@ -35,8 +34,8 @@ from raytune_llm.config.load import (
 )
 from raytune_llm.config.parse import as_choice, parse
 from raytune_llm.config.syntax import shown
-from raytune_llm.console import closable_output, show_messages
-from raytune_llm.errors import UserError, first_line, redact, with_disk_advice
+from raytune_llm.console import closable_output, describe_ending, show_messages
+from raytune_llm.errors import UserError
 from raytune_llm.help import asks_for_help, describe, overview
 from raytune_llm.process import Terminated, handled, sigterm_as_ctrl_c
 from raytune_llm.serving.network import require_api_key, with_api_key
@@ -205,23 +204,16 @@ def _exit_statuses() -> Iterator[None]:
         try:
             yield
             sys.stdout.flush()
-        except UserError as error:
-            _exit(2, f"error: {error}")
-        except OSError as error:
-            _exit(2, f"error: {_described(error)}")
-        except KeyboardInterrupt:
-            _exit(130, "Stopped.")
-        except Terminated as stop:
-            _exit(stop.code, "Stopped.")
-        except Exception:  # Python's own traceback would show any credentials
-            _exit(1, traceback.format_exc().rstrip())
+        except (UserError, OSError) as error:
+            _exit(2, error)
+        except KeyboardInterrupt as error:
+            _exit(130, error)
+        except Terminated as error:
+            _exit(error.code, error)
+        except Exception as error:  # Python's own traceback would show any credentials
+            _exit(1, error)
 
 
-def _described(error: OSError) -> str:
-    place = f": {error.filename}" if error.filename else ""
-    return with_disk_advice(f"{error.strerror or first_line(error)}{place}", error.errno)
-
-
-def _exit(status: Any, message: str) -> NoReturn:
-    print(redact(message), file=sys.stderr)
+def _exit(status: Any, error: BaseException) -> NoReturn:
+    print(describe_ending(error), file=sys.stderr)
     sys.exit(status)

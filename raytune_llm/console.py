@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import (
     AbstractContextManager,
@@ -21,7 +22,7 @@ from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
-from raytune_llm.errors import redact
+from raytune_llm.errors import UserError, first_line, redact, with_disk_advice
 
 _SHOWN = ("loss", "reward", "kl", "accuracy", "rewards/margins", "perplexity")
 
@@ -92,9 +93,32 @@ class _Handler(logging.Handler):
         is_warning = record.levelno >= logging.WARNING
         stream = err if is_warning else out
         text = "warning: " * is_warning + redact(record.getMessage())
+        if is_warning and _Terminal.diverted:
+            _to_log_file(text)
         encoding = stream.encoding or "utf-8"
         with tqdm.external_write_mode(file=out):
             print(str(text.encode(encoding, "backslashreplace"), encoding), file=stream, flush=True)
+
+
+def _to_log_file(text: str) -> None:
+    """While output is diverted. A full disk must not keep the text from the terminal."""
+    with suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+
+
+def describe_ending(error: BaseException) -> str:
+    """The last message of a command that this has ended, without credentials."""
+    if isinstance(error, UserError):
+        text = f"error: {error}"
+    elif isinstance(error, OSError):
+        cause = error.strerror or first_line(error)
+        place = f": {error.filename}" if error.filename else ""
+        text = f"error: {with_disk_advice(cause + place, error.errno)}"
+    elif isinstance(error, Exception):
+        text = "".join(traceback.format_exception(error)).rstrip()
+    else:
+        text = "Stopped."
+    return redact(text)
 
 
 def shows_colour() -> bool:
@@ -130,7 +154,11 @@ def only_new_warnings(said: set[str]) -> Iterator[None]:
 
 @contextmanager
 def divert_output(path: Path) -> Iterator[None]:
-    """Send file descriptors 1 and 2 to a file, for native code and child processes too."""
+    """Send file descriptors 1 and 2 to a file, for native code and child processes too.
+
+    The user still sees our messages. The file also keeps the warnings among them, and any error
+    that ends the block. It does not keep the others, which show rows of the data.
+    """
     outer = _Terminal.diverted
     with ExitStack() as stack:
         file = stack.enter_context(path.open("a"))
@@ -140,7 +168,11 @@ def divert_output(path: Path) -> Iterator[None]:
         stack.enter_context(redirect_stderr(sys.__stderr__))
         stack.callback(setattr, _Terminal, "diverted", outer)
         _Terminal.diverted = outer or (out, err)
-        yield
+        try:
+            yield
+        except BaseException as error:
+            _to_log_file(describe_ending(error))
+            raise
 
 
 @contextmanager

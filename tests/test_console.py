@@ -1,7 +1,9 @@
 import io
 import logging
 
-from raytune_llm import console
+import pytest
+
+from raytune_llm import UserError, console
 
 STEP = {"total_steps": 4, "loss": 1.25, "tokens_per_second": 1234.0, "remaining_time": "0:00:09"}
 
@@ -44,3 +46,26 @@ def test_a_message_has_no_credentials(capsys):
     console.show_messages()
     logging.getLogger("raytune_llm").warning("Reading %s", "https://host/rows.jsonl?token=hunter2")
     assert capsys.readouterr().err == "warning: Reading https://host/rows.jsonl?token=***\n"
+
+
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [
+        (UserError, "error: no s3://***@bucket"),
+        (RuntimeError, "RuntimeError: no s3://***@bucket"),
+        (KeyboardInterrupt, "Stopped."),
+    ],
+)
+def test_the_log_file_keeps_warnings_and_the_ending(kind, ending, tmp_path, capsys):
+    console.show_messages()
+    log = logging.getLogger("raytune_llm")
+    with pytest.raises(kind), console.divert_output(tmp_path / "ray.log"):
+        log.info("a row of the data")
+        log.warning("2 rows of %s are dropped.", "https://host/rows?token=hunter2")
+        raise kind("no s3://KEY:hunter2@bucket")
+    log.warning("afterwards")
+
+    kept, warning = (tmp_path / "ray.log").read_text(), "warning: 2 rows of https://host/rows"
+    assert kept.startswith(warning) and kept.endswith(f"\n{ending}\n")
+    assert not any(each in kept for each in ("hunter2", "a row of the data", "afterwards"))
+    assert capsys.readouterr().err.count(warning) == 1
