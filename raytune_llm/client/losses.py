@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 
 from raytune_llm.config.client import POLICY_KEYS, ClientConfig
+from raytune_llm.config.grpo import GrpoSettings
 from raytune_llm.config.objects import objects_named
 from raytune_llm.config.option import warn_of_unused
 from raytune_llm.config.parse import parse
@@ -13,7 +14,7 @@ from raytune_llm.config.preference import DPO_LOSSES, check_pair_losses
 from raytune_llm.config.stages import STAGES, KtoConfig, PairConfig
 from raytune_llm.config.train_config import TrainConfig
 from raytune_llm.errors import UserError
-from raytune_llm.losses.grpo import GRPO_LOSSES, GrpoSettings
+from raytune_llm.losses.grpo import GRPO_LOSSES
 from raytune_llm.user_code import UserFunction
 
 _PREFERENCE_STAGES = ("dpo", "orpo", "cpo", "simpo", "kto")

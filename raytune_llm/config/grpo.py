@@ -1,13 +1,15 @@
-"""The config of the grpo stage. Its loss's settings are beside the losses, in `losses/grpo.py`."""
+"""The config of the grpo stage. The options of a single loss are beside it, in `losses/grpo.py`."""
 
 import logging
 from dataclasses import dataclass
+from typing import Literal
 
 from raytune_llm.config.online_stages import RewardedConfig
 from raytune_llm.config.option import Unused, changed, option
 from raytune_llm.config.teacher import TeacherSettings
 from raytune_llm.errors import UserError
-from raytune_llm.losses.grpo import GRPO_LOSSES, GrpoSettings
+from raytune_llm.losses.advantages import ADVANTAGE_ESTIMATORS, AdvantageEstimator, Scaling
+from raytune_llm.losses.grpo import GRPO_LOSSES, OWN_LOSS, LossType, VariantSettings
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,93 @@ class GroupSettings:
     max_resample_times: int = option(
         3, help="The most further batches that `dynamic_sample` takes in a step.", ge=1
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedSettings:
+    loss_type: str = option(
+        "grpo",
+        help="The GRPO loss: its policy term and its averaging. Your own is file.py:function.",
+        choices=GRPO_LOSSES,
+        code=True,
+    )
+    beta: float = option(0.04, help="Weight of the KL penalty to the reference model.", ge=0)
+    advantage_estimator: str = option(
+        "grpo", help="How rewards become advantages.", choices=ADVANTAGE_ESTIMATORS
+    )
+    scale_rewards: Scaling | None = option(
+        None,
+        help="Which standard deviation divides the advantages (default: set by the estimator).",
+        aliases={"true": "group", "false": "none"},
+    )
+    kl_in_reward: bool | None = option(
+        None,
+        help="Subtract the KL penalty from the reward, in place of adding it to the loss "
+        "(default: set by the estimator).",
+    )
+    epsilon: float = option(0.2, help="Clip range of the importance ratio, below 1.", gt=0)
+    epsilon_high: float | None = option(
+        None,
+        help="Clip range of the importance ratio, above 1 (default: epsilon). In cispo, the cap on "
+        "the ratio itself (default: 5).",
+        gt=0,
+    )
+    delta: float | None = option(
+        None, help="Cap on the importance ratio where the advantage is negative.", gt=1
+    )
+    importance_sampling_level: Literal["token", "sequence", "sequence_token"] = option(
+        "token", help="Whether the importance ratio is of each token or of the whole completion."
+    )
+    top_entropy_quantile: float = option(
+        1.0, help="Train only this share of the tokens, those of the highest entropy.", gt=0, le=1
+    )
+    log_entropy: bool = option(False, help="Log the entropy, which takes one more forward pass.")
+    overlong_filter: bool = option(False, help="Do not train on truncated completions.")
+    off_policy_sequence_mask_delta: float | None = option(
+        None,
+        help="Mask a completion of negative advantage whose mean log-prob has fallen by more than "
+        "this since it was sampled.",
+        ge=0,
+    )
+    teacher_kl_coef: float = option(
+        1.0, help="Weight of the teacher's log-ratio in each token's advantage.", gt=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoSettings(VariantSettings, _SharedSettings):  # the last base's options are listed first
+    @property
+    def loss(self) -> LossType:
+        return OWN_LOSS if ":" in self.loss_type else GRPO_LOSSES[self.loss_type]
+
+    @property
+    def estimator(self) -> AdvantageEstimator:
+        return ADVANTAGE_ESTIMATORS[self.advantage_estimator]
+
+    @property
+    def scaling(self) -> Scaling:
+        if self.loss.uses_signs_only:
+            return "none"
+        return self.scale_rewards or self.estimator.scale_rewards
+
+    @property
+    def has_kl_in_reward(self) -> bool:
+        given = self.kl_in_reward
+        return self.beta > 0 and (self.estimator.kl_in_reward if given is None else given)
+
+    @property
+    def couples_tokens(self) -> bool:
+        """Whether a token's loss depends on the other tokens of its completion."""
+        is_masked = self.off_policy_sequence_mask_delta is not None
+        return self.loss.couples_tokens or is_masked or self.importance_sampling_level != "token"
+
+    @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon_high or self.loss.ratio_cap or self.epsilon
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.log_entropy or self.top_entropy_quantile < 1
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from raytune_llm.config import (
     sweep,
     teacher,
 )
-from raytune_llm.losses.grpo import GrpoSettings
+from raytune_llm.config.grpo import GrpoSettings
 
 
 class Words(NamedTuple):

@@ -1,17 +1,18 @@
-"""GRPO and its variants: the table of losses, the table of advantage estimators, their settings.
+"""GRPO's loss and its variants.
 
 To add a loss, write its policy term and list it in `GRPO_LOSSES`. The choices of `loss_type`, its
-checks and its help come from that table. An option of its own is a field of `GrpoSettings`.
+checks and its help come from that table. An option of its own is a field of `VariantSettings`.
 
-Loading a config imports this module, and must not wait for torch or numpy. So the code here uses
-methods only: `a.where(condition, b)` in place of `torch.where(condition, a, b)`.
+Loading a config imports this module, and must not wait for torch. So the code here uses methods
+only: `a.where(condition, b)` in place of `torch.where(condition, a, b)`.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 from raytune_llm.config.option import option
 from raytune_llm.losses.terms import (
@@ -22,24 +23,25 @@ from raytune_llm.losses.terms import (
     clipped_surrogate,
     completion_index,
     optional_column,
+    slices_of,
     token_sum,
 )
 
 if TYPE_CHECKING:
-    from numpy import ndarray as Array
     from torch import Tensor
 
+    from raytune_llm.config.grpo import GrpoSettings
     from raytune_llm.data.groups import Completion
     from raytune_llm.losses.own import OwnLoss
     from raytune_llm.models.batch import Batch
     from raytune_llm.models.model import Outputs
 else:  # the settings' own annotations are read at run time, so none can be postponed
-    Array = Tensor = Batch = Completion = Outputs = OwnLoss = Any
+    Tensor = Batch = Completion = Outputs = OwnLoss = Any
 
 _MAX_EXPONENT = 20
 
-Scaling = Literal["group", "batch", "none", "gdpo"]
-PolicyTerm = tuple[Tensor, dict[str, Tensor]]  # the losses, and metrics for each token
+# The losses, and the metrics: each a value for each token, or else summed already.
+PolicyTerm = tuple[Tensor, dict[str, Tensor | Sum]]
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Tokens(ByCompletion):
     shares: Tensor  # [completions] 1, unless some of its branches are in other micro-batches
     group_sizes: list[int]  # completions in each group
     max_length: int  # the most tokens that a completion may have
+    batch: Batch  # for its other columns
 
     def ratio(self, level: str) -> Tensor:
         """The importance ratio to the old policy, at an `importance_sampling_level`."""
@@ -68,6 +71,36 @@ class Tokens(ByCompletion):
         if level == "sequence":
             return mean.exp()
         return (mean.detach() + log_ratio - log_ratio.detach()).exp()
+
+
+@dataclass(frozen=True, kw_only=True)
+class VariantSettings:
+    """The options that only one policy term reads. `GrpoSettings` has these and the shared ones."""
+
+    tau_pos: float = option(1.0, help="Steepness of the gate for positive advantages (sapo).", gt=0)
+    tau_neg: float = option(1.05, help="Steepness of the gate for other advantages (sapo).", gt=0)
+    fipo_decay_rate: float = option(
+        32.0, help="Half-life of the future KL's discount, in tokens (fipo).", gt=0
+    )
+    fipo_clip_range: float = option(
+        0.2, help="Clip range of the influence weight around 1; 0 does not clip (fipo).", ge=0
+    )
+    fipo_clip_high_only: bool = option(True, help="Keep the influence weight at 1 or more (fipo).")
+    fipo_safety_threshold: float = option(
+        4.0,
+        help="Importance ratio above which a token of negative advantage has its influence weight "
+        "clipped to between 0.8 and 1 (fipo).",
+        gt=0,
+    )
+    real_tau: float = option(0.5, help="Temperature of the completions' scores (real).", gt=0)
+    vespo_k_pos: float = option(2.0, help="Kernel's power for advantages from 0 up (vespo).", ge=0)
+    vespo_lambda_pos: float = option(
+        3.0, help="Kernel's decay for advantages from 0 up (vespo).", gt=0
+    )
+    vespo_k_neg: float = option(3.0, help="Kernel's power for negative advantages (vespo).", ge=0)
+    vespo_lambda_neg: float = option(
+        2.0, help="Kernel's decay for negative advantages (vespo).", gt=0
+    )
 
 
 # Policy terms
@@ -133,7 +166,7 @@ def real(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
     is_positive = t.sums(t.advantages) > 0
     is_negative = ~is_positive & (t.lengths > 0)
     losses = scores.new_zeros(len(t.group_sizes))
-    for number, group in enumerate(_slices(t.group_sizes)):
+    for number, group in enumerate(slices_of(t.group_sizes)):
         own, positive, negative = scores[group], is_positive[group], is_negative[group]
         loss = _log1p_sum_exp(-own, positive) + _log1p_sum_exp(own, negative)
         losses[number] = loss * (positive.any() & negative.any())
@@ -148,6 +181,14 @@ def vespo(t: Tokens, s: "GrpoSettings") -> PolicyTerm:
     k = _select(t.advantages >= 0, s.vespo_k_pos, s.vespo_k_neg)
     decay = _select(t.advantages >= 0, s.vespo_lambda_pos, s.vespo_lambda_neg)
     return -(k * log_w + decay * (1 - log_w.exp())).exp() * t.advantages * t.log_probs, {}
+
+
+def _users_term(own: OwnLoss, t: Tokens, s: "GrpoSettings") -> PolicyTerm:
+    """The function that `loss_type` names. A completion's loss goes to each of its tokens."""
+    columns = {"advantages": t.advantages, "old_log_probs": t.old_log_probs}
+    losses, sums = own.on(t.log_probs, t.batch, t, **columns)
+    losses = losses if own.is_per_token else losses[t.completion_index]
+    return t.staleness_weights * losses, dict(sums)
 
 
 def _select(condition: Tensor, if_true: float, if_false: float) -> Tensor:
@@ -188,7 +229,7 @@ def group_mean(losses: Tensor, t: Tokens) -> Sum:
 class LossType:
     """An entry of `GRPO_LOSSES`: all that the step and the config need to know of a loss."""
 
-    policy_term: Callable[[Tokens, "GrpoSettings"], PolicyTerm] | None  # None for the user's own
+    policy_term: Callable[[Tokens, "GrpoSettings"], PolicyTerm] | None  # see `OWN_LOSS`
     reduction: Callable[[Tensor, Tokens], Sum]
     # The settings that the policy term reads. Under a loss that does not list one, it is unused.
     options: tuple[str, ...] = ()
@@ -236,7 +277,13 @@ GRPO_LOSSES: dict[str, LossType] = {
     "luspo": LossType(clipped, seq_mean_token_sum, _CLIP),
     "vespo": LossType(vespo, token_mean, _VESPO, couples_tokens=True),
 }
-_OWN_LOSS = LossType(None, token_mean, couples_tokens=True, vanishes_with_advantages=False)
+# For `loss_type: file.py:function`. It lacks its policy term until a worker has loaded that.
+OWN_LOSS = LossType(None, token_mean, couples_tokens=True, vanishes_with_advantages=False)
+
+
+def _entry_for(own: OwnLoss) -> LossType:
+    reduction = token_mean if own.is_per_token else seq_mean_token_mean
+    return replace(OWN_LOSS, policy_term=partial(_users_term, own), reduction=reduction)
 
 
 @dataclass(frozen=True)
@@ -249,7 +296,7 @@ class GrpoLoss:
     own: OwnLoss | None = None  # the policy term, if `loss_type` names a function
 
     def __call__(self, outputs: Outputs, batch: Batch) -> Terms:
-        s, entry, log_probs = self.settings, self.settings.loss, PolicyLogProbs.of(outputs, batch)
+        s, log_probs = self.settings, PolicyLogProbs.of(outputs, batch)
         advantages, metrics = batch.column("advantages"), {}
         kl_penalty = log_probs.old.new_zeros(len(advantages))
         if (reference := optional_column(batch, "reference_log_probs")) is not None:
@@ -259,25 +306,19 @@ class GrpoLoss:
             advantages = advantages + s.teacher_kl_coef * (teacher - log_probs.old)
             metrics["teacher_kl"] = _kl_estimate(teacher - log_probs.old)
 
+        entry = _entry_for(self.own) if self.own else s.loss
+        assert entry.policy_term
         tokens = self._tokens(log_probs, advantages, batch)
-        sums = {name: token_sum(values, batch.weights) for name, values in metrics.items()}
-        if self.own:
-            losses, own_sums = self.own.on(
-                outputs, batch, tokens, advantages=advantages, old_log_probs=log_probs.old
-            )
-            if not self.own.is_per_token:
-                losses = losses[tokens.completion_index]
-                entry = replace(entry, reduction=seq_mean_token_mean)
-            losses, sums = tokens.staleness_weights * losses, own_sums | sums
-        else:
-            assert entry.policy_term
-            losses, metrics = entry.policy_term(tokens, s)
-            sums |= {name: token_sum(values, batch.weights) for name, values in metrics.items()}
+        losses, of_term = entry.policy_term(tokens, s)
+        sums = {
+            name: values if isinstance(values, Sum) else token_sum(values, batch.weights)
+            for name, values in (of_term | metrics).items()
+        }
         sums |= log_probs.sampler_gap(batch.weights)
         if entry.couples_group:
             kl_term = token_sum(kl_penalty, batch.weights)
             return Terms(entry.reduction(losses, tokens), sums, [kl_term])
-        masked = self._masked(losses, tokens, batch)
+        masked = self._masked(losses, tokens)
         return Terms(entry.reduction(masked + kl_penalty, tokens), sums)
 
     def _tokens(self, log_probs: PolicyLogProbs, advantages: Tensor, batch: Batch) -> Tokens:
@@ -296,14 +337,15 @@ class GrpoLoss:
             shares=batch.on_device([sum(b.share for b in each) for each in episodes]),
             group_sizes=list(map(len, by_group)),
             max_length=self.max_length,
+            batch=batch,
         )
 
-    def _masked(self, losses: Tensor, t: Tokens, batch: Batch) -> Tensor:
+    def _masked(self, losses: Tensor, t: Tokens) -> Tensor:
         """The masks leave the KL term and the denominator as they are."""
-        if (entropy_mask := optional_column(batch, "entropy_mask")) is not None:
+        if (entropy_mask := optional_column(t.batch, "entropy_mask")) is not None:
             losses = losses * entropy_mask
         if (limit := self.settings.off_policy_sequence_mask_delta) is not None:
-            drop = t.means(batch.column("sampler_log_probs") - t.log_probs.detach())
+            drop = t.means(t.batch.column("sampler_log_probs") - t.log_probs.detach())
             losses = losses * ((t.advantages >= 0) | (drop[t.completion_index] <= limit))
         return losses
 
@@ -318,184 +360,3 @@ def _kl_estimate(log_ratio: Tensor) -> Tensor:
     """The k3 estimate of KL(ours || theirs), from log(theirs / ours). It is never negative."""
     log_ratio = log_ratio.clamp(max=_MAX_EXPONENT)
     return log_ratio.expm1() - log_ratio
-
-
-# Advantages
-
-
-def std(values: Array) -> float:
-    """The sample standard deviation: exactly 0 for equal values, and for a single one."""
-    return float(minus_mean(values).std(ddof=1)) if len(values) > 1 else 0.0
-
-
-def minus_mean(rewards: Array) -> Array:
-    shifted = rewards - rewards[:1]  # the mean of equal values can differ from them by rounding
-    return shifted - shifted.mean()
-
-
-def minus_mean_of_others(rewards: Array) -> Array:
-    return minus_mean(rewards) * len(rewards) / max(len(rewards) - 1, 1)
-
-
-@dataclass(frozen=True)
-class AdvantageEstimator:
-    subtract_baseline: Callable[[Array], Array]  # from one group's rewards
-    scale_rewards: Scaling  # the default of that option
-    kl_in_reward: bool  # the default of that option
-    scales_by_advantages: bool = False  # it divides by their deviation, and not by the rewards'
-
-
-ADVANTAGE_ESTIMATORS: dict[str, AdvantageEstimator] = {
-    "grpo": AdvantageEstimator(minus_mean, "group", kl_in_reward=False),
-    "rloo": AdvantageEstimator(minus_mean_of_others, "none", kl_in_reward=True),
-    "reinforce_plus_plus": AdvantageEstimator(
-        minus_mean, "batch", kl_in_reward=True, scales_by_advantages=True
-    ),
-}
-
-
-def group_advantages(rewards: Array, sizes: Sequence[int], settings: "GrpoSettings") -> Array:
-    """From a whole step's rewards, [completions], in groups of the given sizes."""
-    estimator, advantages, groups = settings.estimator, rewards.copy(), _slices(sizes)
-    for group in groups:
-        advantages[group] = estimator.subtract_baseline(rewards[group])
-    if settings.scaling != "none":
-        spread = advantages if estimator.scales_by_advantages else rewards
-        for part in groups if settings.scaling == "group" else [slice(None)]:
-            advantages[part] /= std(spread[part]) + 1e-4
-    return advantages
-
-
-def gdpo_advantages(rewards: Array, sizes: Sequence[int], weights: Sequence[float]) -> Array:
-    """Each reward is standardised in its group, and their weighted sum over the step.
-
-    `rewards` is [completions, reward functions], with NaN where a function does not apply.
-    """
-    sums = rewards[:, 0].copy()
-    for group in _slices(sizes):
-        table = rewards[group].copy()
-        for column in table.T:
-            column[:] = _standardised(column)
-        sums[group] = table @ weights
-    return _standardised(sums)
-
-
-def _standardised(values: Array) -> Array:
-    result, applies = values.copy(), values == values  # false for NaN
-    result[~applies] = 0
-    if applies.any():
-        result[applies] = minus_mean(values[applies]) / (std(values[applies]) + 1e-8)
-    return result
-
-
-def _slices(sizes: Sequence[int]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
-
-
-@dataclass(frozen=True, kw_only=True)
-class GrpoSettings:
-    loss_type: str = option(
-        "grpo",
-        help="The GRPO loss: its policy term and its averaging. Your own is file.py:function.",
-        choices=GRPO_LOSSES,
-        code=True,
-    )
-    beta: float = option(0.04, help="Weight of the KL penalty to the reference model.", ge=0)
-    advantage_estimator: str = option(
-        "grpo", help="How rewards become advantages.", choices=ADVANTAGE_ESTIMATORS
-    )
-    scale_rewards: Scaling | None = option(
-        None,
-        help="Which standard deviation divides the advantages (default: set by the estimator).",
-        aliases={"true": "group", "false": "none"},
-    )
-    kl_in_reward: bool | None = option(
-        None,
-        help="Subtract the KL penalty from the reward, in place of adding it to the loss "
-        "(default: set by the estimator).",
-    )
-    epsilon: float = option(0.2, help="Clip range of the importance ratio, below 1.", gt=0)
-    epsilon_high: float | None = option(
-        None,
-        help="Clip range of the importance ratio, above 1 (default: epsilon). In cispo, the cap on "
-        "the ratio itself (default: 5).",
-        gt=0,
-    )
-    delta: float | None = option(
-        None, help="Cap on the importance ratio where the advantage is negative.", gt=1
-    )
-    importance_sampling_level: Literal["token", "sequence", "sequence_token"] = option(
-        "token", help="Whether the importance ratio is of each token or of the whole completion."
-    )
-    top_entropy_quantile: float = option(
-        1.0, help="Train only this share of the tokens, those of the highest entropy.", gt=0, le=1
-    )
-    log_entropy: bool = option(False, help="Log the entropy, which takes one more forward pass.")
-    overlong_filter: bool = option(False, help="Do not train on truncated completions.")
-    off_policy_sequence_mask_delta: float | None = option(
-        None,
-        help="Mask a completion of negative advantage whose mean log-prob has fallen by more than "
-        "this since it was sampled.",
-        ge=0,
-    )
-    teacher_kl_coef: float = option(
-        1.0, help="Weight of the teacher's log-ratio in each token's advantage.", gt=0
-    )
-
-    tau_pos: float = option(1.0, help="Steepness of the gate for positive advantages (sapo).", gt=0)
-    tau_neg: float = option(1.05, help="Steepness of the gate for other advantages (sapo).", gt=0)
-    fipo_decay_rate: float = option(
-        32.0, help="Half-life of the future KL's discount, in tokens (fipo).", gt=0
-    )
-    fipo_clip_range: float = option(
-        0.2, help="Clip range of the influence weight around 1; 0 does not clip (fipo).", ge=0
-    )
-    fipo_clip_high_only: bool = option(True, help="Keep the influence weight at 1 or more (fipo).")
-    fipo_safety_threshold: float = option(
-        4.0,
-        help="Importance ratio above which a token of negative advantage has its influence weight "
-        "clipped to between 0.8 and 1 (fipo).",
-        gt=0,
-    )
-    real_tau: float = option(0.5, help="Temperature of the completions' scores (real).", gt=0)
-    vespo_k_pos: float = option(2.0, help="Kernel's power for advantages from 0 up (vespo).", ge=0)
-    vespo_lambda_pos: float = option(
-        3.0, help="Kernel's decay for advantages from 0 up (vespo).", gt=0
-    )
-    vespo_k_neg: float = option(3.0, help="Kernel's power for negative advantages (vespo).", ge=0)
-    vespo_lambda_neg: float = option(
-        2.0, help="Kernel's decay for negative advantages (vespo).", gt=0
-    )
-
-    @property
-    def loss(self) -> LossType:
-        return _OWN_LOSS if ":" in self.loss_type else GRPO_LOSSES[self.loss_type]
-
-    @property
-    def estimator(self) -> AdvantageEstimator:
-        return ADVANTAGE_ESTIMATORS[self.advantage_estimator]
-
-    @property
-    def scaling(self) -> Scaling:
-        if self.loss.uses_signs_only:
-            return "none"
-        return self.scale_rewards or self.estimator.scale_rewards
-
-    @property
-    def has_kl_in_reward(self) -> bool:
-        given = self.kl_in_reward
-        return self.beta > 0 and (self.estimator.kl_in_reward if given is None else given)
-
-    @property
-    def couples_tokens(self) -> bool:
-        """Whether a token's loss depends on the other tokens of its completion."""
-        is_masked = self.off_policy_sequence_mask_delta is not None
-        return self.loss.couples_tokens or is_masked or self.importance_sampling_level != "token"
-
-    @property
-    def upper_epsilon(self) -> float:
-        return self.epsilon_high or self.loss.ratio_cap or self.epsilon
-
-    @property
-    def needs_entropy(self) -> bool:
-        return self.log_entropy or self.top_entropy_quantile < 1

@@ -47,9 +47,8 @@ class ScoredTokens(ByCompletion):
         return columns[name]
 
     @classmethod
-    def of(cls, outputs: "Outputs", batch: Batch, **more: Tensor) -> "ScoredTokens":
+    def of(cls, log_probs: Tensor, batch: Batch, **more: Tensor) -> "ScoredTokens":
         """A group's column is repeated for each of its tokens. `more` are further columns."""
-        assert outputs.log_probs is not None
         lengths, first = batch.scored_counts, batch.groups[0]
         index = completion_index(lengths, len(batch.targets))
         columns = {name: batch.column(name) for name in first.completions[0].columns}
@@ -58,7 +57,7 @@ class ScoredTokens(ByCompletion):
             group_index = to_device(numbers, index.device, torch.long)[index]
             shared = {name: batch.group_column(name).float()[group_index] for name in first.columns}
             columns = shared | columns
-        return cls(index, lengths, outputs.log_probs, batch.targets, batch.weights, columns | more)
+        return cls(index, lengths, log_probs, batch.targets, batch.weights, columns | more)
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,8 @@ class OwnLoss:
         return loss
 
     def __call__(self, outputs: "Outputs", batch: Batch) -> Terms:
-        tokens = ScoredTokens.of(outputs, batch)
+        assert outputs.log_probs is not None
+        tokens = ScoredTokens.of(outputs.log_probs, batch)
         losses, metrics = self.run(tokens)
         return Terms(_summed(losses, self.units[_LOSS], tokens), metrics)
 
@@ -102,10 +102,10 @@ class OwnLoss:
         return self.units[_LOSS] == "tokens"
 
     def on(
-        self, outputs: "Outputs", batch: Batch, episodes: ByCompletion, **columns: Tensor
+        self, log_probs: Tensor, batch: Batch, episodes: ByCompletion, **columns: Tensor
     ) -> tuple[Tensor, dict[str, Sum]]:
         """`run` with further columns, and with each episode's branches as one completion."""
-        tokens = ScoredTokens.of(outputs, batch, **columns)
+        tokens = ScoredTokens.of(log_probs, batch, **columns)
         index, lengths = episodes.completion_index, episodes.lengths
         return self.run(replace(tokens, completion_index=index, lengths=lengths))
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
@@ -83,6 +84,11 @@ def completion_index(lengths: Tensor, tokens: int) -> Tensor:
     """Given the sum of `lengths` as `tokens`, the host need not wait for the device."""
     numbers = lengths.new_ones(len(lengths)).cumsum(0) - 1
     return numbers.repeat_interleave(lengths, output_size=tokens)
+
+
+def slices_of(sizes: Sequence[int]) -> list[slice]:
+    """Consecutive slices of those sizes."""
+    return [slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
 def token_sum(per_token: Tensor, weights: Tensor) -> Sum:

@@ -1,4 +1,4 @@
-"""A GRPO step. `losses/grpo.py` has the losses and the advantage estimators."""
+"""A GRPO step. `losses/grpo.py` has the losses, and `losses/advantages.py` the advantages."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +9,8 @@ import numpy as np
 
 from raytune_llm.config.grpo import GrpoConfig
 from raytune_llm.data.groups import Completion, Example, Group
-from raytune_llm.losses.grpo import GrpoLoss, gdpo_advantages, group_advantages, std
+from raytune_llm.losses.advantages import gdpo_advantages, group_advantages, std
+from raytune_llm.losses.grpo import GrpoLoss
 from raytune_llm.losses.terms import count_units
 from raytune_llm.models.model import LanguageModel
 from raytune_llm.rewards.trajectory import (

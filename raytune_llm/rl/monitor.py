@@ -10,7 +10,7 @@ import numpy as np
 from raytune_llm.config.online_stages import OnlineConfig
 from raytune_llm.console import printable
 from raytune_llm.errors import UserError
-from raytune_llm.losses.grpo import std
+from raytune_llm.losses.advantages import std
 from raytune_llm.rewards.pictures import thumbnails, with_image_names
 from raytune_llm.rewards.trajectory import Trajectory, TrajectoryGroups, flatten, without_failed
 from raytune_llm.training.learner import Metrics

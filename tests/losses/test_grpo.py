@@ -11,12 +11,14 @@ import torch
 import trl
 from torch.nn.utils.rnn import pad_sequence
 
+from raytune_llm.config.grpo import GrpoSettings
 from raytune_llm.config.load import load_train_config
 from raytune_llm.config.option import choices_of, options_of
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
 from raytune_llm.losses import grpo
-from raytune_llm.losses.grpo import GrpoLoss, GrpoSettings, gdpo_advantages, group_advantages
+from raytune_llm.losses.advantages import gdpo_advantages, group_advantages
+from raytune_llm.losses.grpo import GrpoLoss
 from raytune_llm.losses.terms import count_units
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import LanguageModel, Outputs

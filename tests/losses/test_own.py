@@ -5,9 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from raytune_llm.config.grpo import GrpoSettings
 from raytune_llm.data.groups import Completion, Group
 from raytune_llm.errors import UserError
-from raytune_llm.losses.grpo import GrpoLoss, GrpoSettings
+from raytune_llm.losses.grpo import GrpoLoss
 from raytune_llm.losses.own import OwnLoss
 from raytune_llm.models.batch import make_batch
 from raytune_llm.user_code import UserFunction
