@@ -119,6 +119,6 @@ def refuse_unknown(given: Collection[str], valid: Collection[str], prefix: str =
 def _advice(key: str, valid: Collection[str], prefix: str) -> str:
     if meant := intended(key, valid):
         return f"Did you mean `{prefix}{meant}`?"
-    if len(valid) <= _MAX_LISTED:
+    if len(valid) <= _MAX_LISTED or prefix == "peft_config.":  # `--help` lacks PEFT's
         return f"Choose from: {', '.join(valid)}."
     return "`raytune-llm COMMAND --help WORD` searches the options."
