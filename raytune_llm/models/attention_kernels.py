@@ -19,7 +19,8 @@ from raytune_llm.models.flex import attend_flexibly
 from raytune_llm.models.kernel_check import cause_of, kernel_agrees, log_dropped, random_inputs
 
 if TYPE_CHECKING:
-    from raytune_llm.models.attention import AttentionParams, PackedLayout
+    from raytune_llm.models.attention import AttentionParams
+    from raytune_llm.models.packed_layout import PackedLayout
 
 Attend = Callable[[Tensor, Tensor, Tensor, "PackedLayout", "AttentionParams"], Tensor]
 

@@ -1,8 +1,7 @@
 """Running a model's decoder on a batch: packed where that gives the same states, else padded.
 
-At load, a few tokens go through packed attention and through the model's own. A model whose
-outputs differ, or that has an unknown kind of layer, runs on padded rows. A hybrid's recurrent
-layers follow the same spans as its attention: see `recurrent_layout.py`.
+`decoder_check.py` finds out which at load. A hybrid's recurrent layers follow the same spans as its
+attention: see `recurrent_layout.py`.
 """
 
 import logging
@@ -17,36 +16,27 @@ from torch import Tensor, nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from raytune_llm.config.model import ForwardSettings
-from raytune_llm.data.groups import Completion, Group
-from raytune_llm.errors import UserError, first_line
-from raytune_llm.models.attention import PACKED, PackedLayout, own_attention
 from raytune_llm.models.base import WeightAccess
 from raytune_llm.models.batch import Batch, Span, make_batch
 from raytune_llm.models.body import body_of
-from raytune_llm.models.families import adapt_to_packing
-from raytune_llm.models.fusion import fuse_layers, is_fused_mlp
-from raytune_llm.models.hardware import to_device, tolerance
-from raytune_llm.models.head import explaining_failure
+from raytune_llm.models.decoder_check import DecoderCheck, known_obstacle
+from raytune_llm.models.fusion import fuse_layers
+from raytune_llm.models.hardware import to_device
 from raytune_llm.models.image_inputs import ImageInputs, read_images, stretches_of
-from raytune_llm.models.indexer import find_indexers, pack_indexers
+from raytune_llm.models.indexer import find_indexers
 from raytune_llm.models.micro_batcher import MicroBatcher
+from raytune_llm.models.packed_layout import PackedLayout
 from raytune_llm.models.packing import Packing, ReadTokens, use_packing
-from raytune_llm.models.parts import attention_of, decoder_layers, decoder_of, set_attention
+from raytune_llm.models.parts import decoder_of
 from raytune_llm.models.prefix_tree import prefix_tree, rows_of
 from raytune_llm.models.recurrent import MixerLayout, wrap_mixers
 from raytune_llm.models.recurrent_layout import SpanLayout, StateProbe
 from raytune_llm.models.row_rope import RowRope
 from raytune_llm.models.sequence_parallel import NO_SEQUENCE_PARALLEL
-from raytune_llm.models.vision import VisionTower, tower_of
-from raytune_llm.models.vision_check import probe_tower
+from raytune_llm.models.vision import tower_of
 
 log = logging.getLogger(__name__)
 
-_MOST_FROM_ROUNDING = 0.25  # relative error; unrelated states differ by more than 1
-_ATTENTION_LAYERS = {f"{kind}_attention" for kind in ("full", "sliding", "chunked", "indexed")}
-# In a hybrid. Those named "hybrid" have a mixer beside their attention.
-_OTHER_LAYERS = {"linear_attention", "conv", "mamba", "attention", "hybrid", "hybrid_sliding"}
-_OTHER_LAYERS |= {"mlp", "moe"}
 
 DEFAULT_FORWARD = ForwardSettings()
 
@@ -76,15 +66,15 @@ class Decoder:
         self.carries_states = True
         self.has_indexers = bool(find_indexers(self._decoder))
         self.tower = tower_of(model)
-        self._allowed_error = tolerance(model.dtype)  # between two layouts, from rounding
-        obstacle = _known_obstacle(model, bool(self.mixers))
+        check = DecoderCheck(self, model)
+        obstacle = known_obstacle(model, bool(self.mixers))
         if has_values and not obstacle:
-            obstacle = self._try_packed(model)
+            obstacle = check.try_packed()
         self.is_packed = obstacle is None
         self.last_mlp: nn.Module | None = None  # if it may skip the tokens that are not read
         name = model.config.model_type
         if has_values and obstacle and model.get_output_embeddings() is not None:
-            self._require_causal(model)
+            check.require_causal()
         if obstacle:
             log.warning("%s runs on padded rows, which is slower: %s.", name, obstacle)
         if obstacle and settings.shift_attn:
@@ -102,7 +92,7 @@ class Decoder:
             settings = replace(settings, router_aux_loss_coef=0.0)
         self._training_settings = settings
         if has_values and self.tower and not self.tower.is_checked:
-            self.tower.obstacle, self.tower.is_checked = self._try_images(model, self.tower), True
+            self.tower.obstacle, self.tower.is_checked = check.try_images(self.tower), True
 
     @property
     def is_by_row(self) -> bool:
@@ -115,7 +105,7 @@ class Decoder:
     def fuse(self, model: Any, access: WeightAccess) -> None:
         fuse_layers(self._decoder, access)
         if self.is_packed and model.device.type != "meta":
-            self.last_mlp = self._find_last_mlp(model)
+            self.last_mlp = DecoderCheck(self, model).find_last_mlp()
 
     def runnable(self, batch: Batch) -> Batch:
         """The batch to call this with: completions whose RoPE differs each get their own prompt."""
@@ -129,8 +119,8 @@ class Decoder:
         settings = self._training_settings if training else DEFAULT_FORWARD
         images = read_images(self.tower, stretches_of(batch.groups), batch.tower_passes)
         if self.is_packed:
-            return self._packed(batch, settings, read, images)
-        return self._padded(batch, settings, images)
+            return self.packed(batch, settings, read, images)
+        return self.padded(batch, settings, images)
 
     def unmasked(self, ids: Tensor) -> Tensor | None:
         """The `attention_mask` of a packed batch, which hides nothing.
@@ -144,7 +134,7 @@ class Decoder:
         mask = torch.ones_like(ids, dtype=torch.bool)
         return mask[None] if self.mixers else mask
 
-    def _packed(
+    def packed(
         self,
         batch: Batch,
         settings: ForwardSettings = DEFAULT_FORWARD,
@@ -156,14 +146,14 @@ class Decoder:
             of_tokens = torch.tensor(self.rope.longest_alike(lengths)).repeat_interleave(sizes)
             local = self.sequence_parallel.local_tokens(of_tokens)
             with self.rope.by_length(local[None].clamp(min=1)):
-                return self._run_spans(batch.ids, batch.positions, batch.spans, settings, images)
+                return self.run_spans(batch.ids, batch.positions, batch.spans, settings, images)
         if _is_by_row(settings):
-            return self._run_spans(batch.ids, batch.positions, batch.spans, settings, images)
+            return self.run_spans(batch.ids, batch.positions, batch.spans, settings, images)
         tree = prefix_tree(batch)
         ids, positions = batch.ids[tree.kept], batch.positions[tree.kept]
         only = None if read is None else self._read_tokens(tree.places[read], len(ids))
         images = images.at(tree.kept_on_host) if images else None
-        hidden = self._run_spans(ids, positions, tree.spans, settings, images, read=only)
+        hidden = self.run_spans(ids, positions, tree.spans, settings, images, read=only)
         return hidden._replace(places=tree.places)
 
     def _read_tokens(self, tokens: Tensor, total: int) -> ReadTokens | None:
@@ -173,12 +163,12 @@ class Decoder:
         order = torch.arange(len(tokens), device=tokens.device)
         return ReadTokens(self.last_mlp, tokens, order.new_zeros(total).scatter_(0, tokens, order))
 
-    def _run_spans(
+    def run_spans(
         self,
         ids: Tensor,
         positions: Tensor,
         spans: list[Span],
-        settings: ForwardSettings,
+        settings: ForwardSettings = DEFAULT_FORWARD,
         images: ImageInputs | None = None,
         probe: MixerLayout | None = None,
         read: ReadTokens | None = None,
@@ -212,7 +202,7 @@ class Decoder:
             )
         return Hidden(parallel.all_tokens(states[0], len(ids)), router_loss)
 
-    def _padded(
+    def padded(
         self,
         batch: Batch,
         settings: ForwardSettings = DEFAULT_FORWARD,
@@ -264,112 +254,11 @@ class Decoder:
         loss = load_balancing_loss_func(output.router_logits, experts, chosen, mask)
         return Hidden(output.last_hidden_state, settings.router_aux_loss_coef * loss)
 
-    @torch.no_grad()
-    def _try_packed(self, model: Any) -> str | None:
-        """Switch to packed attention, or return why not: a few tokens must come out the same."""
-        if attention_of(model) == PACKED:  # a teacher both scores and samples
-            self._probe_states(model.device)
-            return None
-        # Each later span lies far from where its positions would put it in a row of its own.
-        completions = [Completion.trained(list(range(*ends))) for ends in ((11, 22), (22, 34))]
-        groups = [Group([3, 4, 5], completions[:1]), Group([6, 7, 8, 9], completions)]
-        batch, first = make_batch(groups, model.device), groups[0].size
-        later = torch.arange(first, len(batch.ids), device=model.device)
-        model.own_attention = attention_of(model)
-        with explaining_failure(model):
-            expected = self._padded(batch).at(later)
-            with self._embeddings.register_forward_hook(_round_differently):
-                rounding = _median_error(self._padded(batch).at(later), expected)
-
-        pack_indexers(self._decoder)
-        adapt_to_packing(self._decoder)
-        try:
-            set_attention(model, PACKED)
-            self._probe_states(model.device)
-            found = self._packed(batch).at(later)
-            # Rounding can hide a weak leak from one row into the next, but it cannot hide a NaN.
-            spoil = partial(_spoil_tokens, first)
-            with self._embeddings.register_forward_hook(spoil):
-                leaks = self._packed(batch).at(later).isnan().any()
-        except (TypeError, AttributeError, RuntimeError, ValueError, IndexError) as failure:
-            obstacle = f"its attention does not take packed batches ({first_line(failure)})"
-        else:
-            # Every layer rounds, and `rounding` is the effect of one.
-            self._allowed_error = max(self._allowed_error, min(2 * rounding, _MOST_FROM_ROUNDING))
-            # A median over all would miss a fault in the last completion alone.
-            if not leaks and self._agree(found, expected, -len(completions[-1].ids)):
-                return None
-            obstacle = "packed batches change its outputs"
-        set_attention(model, model.own_attention)
-        return obstacle
-
-    @torch.no_grad()
-    def _try_images(self, model: Any, tower: VisionTower) -> str | None:
-        """Why the model cannot take images, if so: a row with one must come out the same."""
-        try:
-            with own_attention(model):
-                probe = probe_tower(tower, self._decoder)
-            if tower.two_way and not self.is_packed:
-                return "it attends both ways inside an image, which padded rows do not."
-            batch = make_batch([probe.group], model.device)
-            hidden = (self._packed if self.is_packed else self._padded)(batch, images=probe.inputs)
-        except UserError as error:
-            return str(error)
-        except Exception as failure:  # whatever a tower raises, the model still takes text
-            return f"its vision tower does not run apart from its decoder ({first_line(failure)})."
-        found = hidden.at(torch.arange(probe.start, len(batch.ids), device=model.device))
-        if not self._agree(found, probe.expected, len(probe.group.prompt) - probe.start):
-            return "its decoder needs more of an image than features and positions."
-        return None
-
-    def _agree(self, found: Tensor, expected: Tensor, split: int) -> bool:
-        """Whether the states before that token, and those from it on, differ only by rounding."""
-        parts = slice(split), slice(split, None)
-        return all(_median_error(found[p], expected[p]) <= self._allowed_error for p in parts)
-
-    @torch.no_grad()
-    def _require_causal(self, model: Any) -> None:
-        """A language model's state for a token must not depend on the tokens after it."""
-        # Over 64 tokens, so that a model that computes in chunks has a whole one.
-        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-        prompt, length = [3, 4, 5], 12 if 0 < positions < 128 else 64
-        groups = [Group(prompt, [Completion.trained([id] * length)]) for id in (6, 7)]
-        with explaining_failure(model):
-            one, other = self._padded(make_batch(groups, model.device)).states.chunk(2)
-        # The two rows go through the same operations, so 16 bits round them alike.
-        if not _median_error(one[: len(prompt)], other[: len(prompt)]) <= tolerance(torch.float32):
-            raise UserError(
-                f"This {model.config.model_type} model is not causal: its tokens see those after "
-                "them, so it cannot be trained or sampled as a language model. Use a decoder."
-            )
-
-    @torch.no_grad()
-    def _find_last_mlp(self, model: Any) -> nn.Module | None:
-        """The last layer's fused MLP, if a NaN in its output for one token reaches no other."""
-        found = [
-            each
-            for layer in decoder_layers(model)[-1:]
-            for each in layer.children()
-            if is_fused_mlp(each)
-        ]
-        if not found:
-            return None
-        shapes = []
-
-        def spoil(mlp: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-            shapes.append(output.shape[:-1])
-            return _spoil_tokens(1, mlp, inputs, output)
-
-        positions = torch.arange(3, device=model.device)
-        with found[-1].register_forward_hook(spoil):
-            states = self._run_spans(positions + 3, positions, [Span(0, 3)], DEFAULT_FORWARD).states
-        is_last = shapes == [(1, 3)] and states.isnan().any(-1).tolist() == [True, False, False]
-        return found[-1] if is_last else None
-
-    def _probe_states(self, device: torch.device) -> None:
+    def probe_states(self, device: torch.device) -> None:
+        """Sets `carries_states`. The model must be set to packed attention."""
         if self.mixers:
             positions, probe = torch.arange(12, device=device), StateProbe()
-            self._run_spans(positions + 3, positions, [Span(0, 12)], DEFAULT_FORWARD, probe=probe)
+            self.run_spans(positions + 3, positions, [Span(0, 12)], probe=probe)
             self.carries_states = probe.carries_states
 
 
@@ -384,31 +273,3 @@ def _add_noise(alpha: float, lengths: Tensor, layer: Any, ids: Any, embedded: Te
     """NEFTune. A row's own length scales its noise, whatever else is in the micro-batch."""
     size = alpha / (lengths.to(embedded.device)[..., None] * embedded.shape[-1]).sqrt()
     return embedded + (torch.empty_like(embedded).uniform_(-1, 1) * size).to(embedded.dtype)
-
-
-def _spoil_tokens(count: int, layer: Any, ids: Any, embedded: Tensor) -> Tensor:
-    return embedded.index_fill(1, torch.arange(count, device=embedded.device), torch.nan)
-
-
-def _round_differently(embeddings: nn.Module, inputs: Any, output: Tensor) -> Tensor:
-    """Moves each value by its last bit. Some models amplify that far beyond the usual rounding."""
-    signs = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).sign()
-    return output * (1 + torch.finfo(output.dtype).eps * signs).to(output)
-
-
-def _median_error(found: Tensor, expected: Tensor) -> float:
-    """Over the tokens, because rounding can send one to another expert."""
-    errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1)
-    return errors.median().item()
-
-
-def _known_obstacle(model: Any, is_hybrid: bool) -> str | None:
-    config = model.config.get_text_config()
-    if reason := getattr(model, "padded_because", None):
-        return reason
-    if getattr(config, "alibi", False):
-        return "its attention has ALiBi's biases"
-    known = _ATTENTION_LAYERS | _OTHER_LAYERS if is_hybrid else _ATTENTION_LAYERS
-    if unknown := sorted(set(getattr(config, "layer_types", None) or ()) - known):
-        return f"it has layers of the kind {unknown[0]}"
-    return None

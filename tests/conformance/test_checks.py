@@ -50,7 +50,7 @@ def rewrite(file, change):
 
 @pytest.mark.exhaustive
 def test_the_layout_and_the_batching_are_those_that_ran(check, monkeypatch):
-    monkeypatch.setattr(decoder, "_known_obstacle", lambda *_: "a test says so")
+    monkeypatch.setattr(decoder, "known_obstacle", lambda *_: "a test says so")
     assert check("mistral")[:4] == (Status.WORKS, "", Layout.PADDED, False)
 
 
@@ -141,7 +141,7 @@ def test_a_fault_that_only_bfloat16_has_is_caught(check, after):
 def test_a_model_that_sees_later_tokens_must_be_refused(built, tmp_path, monkeypatch):
     config = json.loads((built("bert") / "config.json").read_text())
     (built("bert") / "config.json").write_text(json.dumps(config | {"is_decoder": False}))
-    monkeypatch.setattr(decoder.Decoder, "_require_causal", lambda *_: None)
+    monkeypatch.setattr(decoder.DecoderCheck, "require_causal", lambda *_: None)
     outcome = checks.check_checkpoint(named(built("bert")), tmp_path)
     assert outcome.status == Status.WRONG and "sees the tokens" in outcome.detail
 

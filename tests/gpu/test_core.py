@@ -12,7 +12,7 @@ from raytune_llm.config.stages import STAGES
 from raytune_llm.engines.optimizers import OptimizerFactory, set_learning_rate
 from raytune_llm.generation.decode_attention import DecodeAttention
 from raytune_llm.generation.protocol import Request
-from raytune_llm.models import attention
+from raytune_llm.models import attention, packed_layout
 from raytune_llm.models.attention import AttentionParams, Window
 from raytune_llm.models.attention_kernels import attend_at_once
 from raytune_llm.models.batch import make_batch
@@ -63,7 +63,7 @@ def test_the_fast_path_is_as_close_to_fp32_as_the_models_own_forward(architectur
 @pytest.mark.parametrize("window", [None, 1, 50])
 def test_the_kernel_equals_attention_by_span(window):
     batch = make_batch(tiny.random_groups(0, LONG), torch.device("cuda"))
-    layout = attention.PackedLayout(batch.spans, batch.ids.device)
+    layout = packed_layout.PackedLayout(batch.spans, batch.ids.device)
     scores = AttentionParams(0.2, window and Window(window), 0.0, None, None)
     torch.manual_seed(0)
     states = [
@@ -74,7 +74,7 @@ def test_the_kernel_equals_attention_by_span(window):
     results = []
     for attend, dtype in [
         (attend_at_once, torch.half),
-        (attention._attend_by_span, torch.float),
+        (packed_layout._attend_by_span, torch.float),
     ]:
         inputs = [state.to(dtype, copy=True).requires_grad_() for state in states]
         output = attend(*inputs, layout, scores)

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from raytune_llm.generation.protocol import Request
-from raytune_llm.models import attention, attention_kernels, expert_kernel
-from raytune_llm.models.attention import AttentionParams, PackedLayout, Window
+from raytune_llm.models import attention_kernels, expert_kernel, packed_layout
+from raytune_llm.models.attention import AttentionParams, Window
 from raytune_llm.models.batch import Span
 from raytune_llm.models.budgets import NeedsCheckpointing
+from raytune_llm.models.packed_layout import PackedLayout
 from raytune_llm.training.learner import Learner
 from raytune_llm.worker import train_locally
 from tests.support import tiny
@@ -36,7 +37,7 @@ def test_attention_stays_on_a_fused_kernel(scores, window, monkeypatch):
             assert (found - expected).float().norm() < 5e-3 * expected.float().norm()
     assert all(attention_kernels._verdicts.values())
 
-    monkeypatch.setattr(attention, "_attend_by_span", None)
+    monkeypatch.setattr(packed_layout, "_attend_by_span", None)
     states = [torch.randn(1, heads, 1500, 64, device=CUDA).half() for heads in (4, 2, 2)]
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention as torch_flex
 
-from raytune_llm.models import attention, attention_kernels, flex
-from raytune_llm.models.attention import AttentionParams, PackedLayout, Window
+from raytune_llm.models import attention_kernels, flex, packed_layout
+from raytune_llm.models.attention import AttentionParams, Window
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.model import LanguageModel
+from raytune_llm.models.packed_layout import PackedLayout
 from tests.support import tiny
 from tests.support.attention import TREE, results_and_expected, varlen_by_its_docs, visible
 
@@ -41,7 +42,7 @@ def on_gpu(monkeypatch):
         monkeypatch.setattr(flex, "_compiled", lambda _: counted(flexible))
         return calls
 
-    monkeypatch.setattr(attention, "suits_varlen_kernel", suits)
+    monkeypatch.setattr(packed_layout, "suits_varlen_kernel", suits)
     monkeypatch.setattr(attention_kernels, "_verdicts", {})
     monkeypatch.setattr(attention_kernels, "_HAS_GQA", True)
     # Only the compiled kernel lacks a backward pass on a CPU.
@@ -208,7 +209,9 @@ def compilations(monkeypatch, request):
 
 def test_flex_attention_does_not_run_uncompiled(compilations, monkeypatch, caplog):
     """It would keep the scores of all pairs of tokens in the micro-batch."""
-    monkeypatch.setattr(attention, "suits_varlen_kernel", lambda q, v, params, _: params.is_plain)
+    monkeypatch.setattr(
+        packed_layout, "suits_varlen_kernel", lambda q, v, params, _: params.is_plain
+    )
     monkeypatch.setattr(attention_kernels, "_verdicts", {})
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)
     assert_right(CAPPED)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from raytune_llm.models.attention import AttentionParams, Window, attend
-from raytune_llm.models.decoder import Decoder
+from raytune_llm.models.decoder_check import DecoderCheck
 from tests.support import tiny
 from tests.support.devices import VirtualDevices, virtual_gpus
 
@@ -17,16 +17,16 @@ class _Built(Exception):
 
 
 def test_the_layout_is_probed_as_it_will_train_and_the_masters_stay_exact(train, monkeypatch):
-    hardware, probed, try_packed = virtual_gpus(1, torch.bfloat16), [], Decoder._try_packed
+    hardware, probed, try_packed = virtual_gpus(1, torch.bfloat16), [], DecoderCheck.try_packed
 
-    def noting(decoder, model):
-        probed.append((model.device, model.dtype))
-        return try_packed(decoder, model)
+    def noting(check):
+        probed.append((check._model.device, check._model.dtype))
+        return try_packed(check)
 
     def stop(model, *_, **__):
         raise _Built(model)
 
-    monkeypatch.setattr(Decoder, "_try_packed", noting)
+    monkeypatch.setattr(DecoderCheck, "try_packed", noting)
     monkeypatch.setattr("raytune_llm.worker.Learner", stop)
     with VirtualDevices(), pytest.raises(_Built) as built:
         train("sft", adjust=lambda c: replace(c, hardware=hardware), finetuning_type="full")

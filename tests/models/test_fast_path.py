@@ -70,7 +70,7 @@ def test_alibi_models_fall_back_to_padded_rows(architecture, caplog):
 
 
 def test_a_model_that_mixes_tokens_unannounced_is_caught_by_the_probe(monkeypatch):
-    monkeypatch.setattr(decoder, "_known_obstacle", lambda *_: None)
+    monkeypatch.setattr(decoder, "known_obstacle", lambda *_: None)
     monkeypatch.setattr(decoder, "wrap_mixers", lambda decoder: [])
     assert_same_as_own_forward(tiny.make_model("lfm2"), packed=False)
 

@@ -7,7 +7,7 @@ import transformers
 from raytune_llm.config.model import ForwardSettings
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import Request
-from raytune_llm.models import attention, decoder
+from raytune_llm.models import attention, decoder, decoder_check
 from raytune_llm.models.batch import Span, make_batch
 from raytune_llm.models.model import LanguageModel
 from tests.support import tiny
@@ -145,11 +145,11 @@ def _positions_restart(ids, positions, spans):
 def test_a_wrong_layout_is_refused_in_bfloat16(monkeypatch, fault, rounding):
     """The probe allows more error to a model that is sensitive to rounding, up to a limit."""
     if rounding == "extreme":
-        monkeypatch.setattr(decoder, "_round_differently", lambda _, __, output: -output)
+        monkeypatch.setattr(decoder_check, "_round_differently", lambda _, __, output: -output)
     assert decoder.Decoder(tiny.make_model().bfloat16()).is_packed
-    run = decoder.Decoder._run_spans
+    run = decoder.Decoder.run_spans
     monkeypatch.setattr(
-        decoder.Decoder, "_run_spans", lambda self, *a, **k: run(self, *fault(*a[:3]), *a[3:], **k)
+        decoder.Decoder, "run_spans", lambda self, *a, **k: run(self, *fault(*a[:3]), *a[3:], **k)
     )
     assert not decoder.Decoder(tiny.make_model().bfloat16()).is_packed
 

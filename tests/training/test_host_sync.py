@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from raytune_llm.config.preference import DPO_LOSSES
 from raytune_llm.config.stages import STAGES
 from raytune_llm.losses.grpo import GRPO_LOSSES
-from raytune_llm.models import attention, flex
+from raytune_llm.models import attention, flex, packed_layout
 from raytune_llm.models.batch import make_batch
 from raytune_llm.models.hardware import Hardware, cast, to_device
 from raytune_llm.models.model import Outputs
@@ -115,7 +115,7 @@ def test_no_micro_batch_of_a_stage_waits(
 ):
     keys = keys_of(stage, finetuning_type=tuning, gradient_checkpointing=checkpointing)
     update = first_update(keys, tmp_path)
-    monkeypatch.setattr(attention, "suits_varlen_kernel", lambda *_: True)
+    monkeypatch.setattr(packed_layout, "suits_varlen_kernel", lambda *_: True)
     update_on_meta(*update)
 
 
@@ -156,7 +156,7 @@ def test_no_mask_of_flex_attention_waits(monkeypatch):
     states, sinks = torch.empty(1, 2, 670, 16, device="meta"), torch.empty(2, device="meta")
     params = attention.AttentionParams(1.0, attention.Window(50), 0.0, 30.0, sinks)
     with NoTensorsFromLists(), NoBlockingCopies():
-        layout = attention.PackedLayout(TREE, META.device)
+        layout = packed_layout.PackedLayout(TREE, META.device)
         flex.attend_flexibly(
             states, states, states, layout.mask(params.window, META.device), params
         )

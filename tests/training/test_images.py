@@ -17,7 +17,7 @@ from raytune_llm.config.load import load_train_config
 from raytune_llm.errors import UserError
 from raytune_llm.generation.protocol import Sample
 from raytune_llm.models.classes import loader_of
-from raytune_llm.models.decoder import Decoder
+from raytune_llm.models.decoder_check import DecoderCheck
 from raytune_llm.models.find import find_reward_model
 from raytune_llm.rewards.calls import RewardCall
 from raytune_llm.rewards.pool import FunctionPool
@@ -439,7 +439,7 @@ def test_what_cannot_see_is_refused_before_weights_load(
 
 
 def test_a_model_that_fails_the_check_at_load_takes_no_step(run, monkeypatch):
-    monkeypatch.setattr(Decoder, "_try_images", lambda *_: "it differs.")
+    monkeypatch.setattr(DecoderCheck, "try_images", lambda *_: "it differs.")
     with pytest.raises(UserError, match="cannot take images here: it differs"):
         run(rows={"shown": (3,)}, global_batch_size=1, disable_shuffling=True)
 
