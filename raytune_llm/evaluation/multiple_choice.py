@@ -141,7 +141,7 @@ class MultipleChoiceTask:
         return [turn.prompt + turn.answer for turn in turns]
 
     def _choose(self, sampler: LocalSampler, items: list[Any]) -> list[Record]:
-        limit = sampler.engine.limit - 1
+        limit = sampler.limit - 1
         limit = min(limit, self.config.benchmark.cutoff_len or limit)
         fitted = [
             self._fit_to_limit(self.benchmark.subjects[number], index, limit)

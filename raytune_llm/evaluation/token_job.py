@@ -52,17 +52,14 @@ def _start(
     longest: int,
     hardware: Hardware,
 ) -> BatchWorker:
-    sampler = load_sampler(model, settings, hardware, min_length=longest)
-    is_vllm = settings.infer_backend == "vllm"
-    if not is_vllm:
-        # The last token is never an input, so it needs no position and no place in the cache.
-        # A window of lm-eval's fills the context without it.
-        sampler.engine.limit += 1
-    if sampler.engine.limit < longest:
+    # A window of lm-eval's fills the context without its last token.
+    sampler = load_sampler(model, settings, hardware, min_length=longest, predicts_past_limit=True)
+    if sampler.limit < longest:
         raise UserError(
-            f"A question takes {longest} tokens, and the sampler holds {sampler.engine.limit}. "
+            f"A question takes {longest} tokens, and the sampler holds {sampler.limit}. "
             "Raise `kv_cache_tokens`, or set `cutoff_len`."
         )
+    is_vllm = settings.infer_backend == "vllm"
     return partial(_work, sampler, defaults, 100.0 if is_vllm else 1e30)  # vLLM takes no more
 
 

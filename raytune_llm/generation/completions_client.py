@@ -11,14 +11,13 @@ from raytune_llm.data.groups import Completion, Group
 from raytune_llm.data.images.tokens import has_images
 from raytune_llm.errors import UserError
 from raytune_llm.external_server import ExternalServer
-from raytune_llm.generation.protocol import Request, Sample, by_prompt
+from raytune_llm.generation.protocol import MAX_LOG_PROBS, Request, Sample, by_prompt
 from raytune_llm.models.inference import CompletionOutputs
 
 T = TypeVar("T")
 
 _MAX_CONCURRENT_CALLS = 32
 _MAX_CHOICES = 128
-_MAX_LOG_PROBS = 2**20  # in one response of `raytune-llm serve`
 _PROBE = "Unbelievable: 12345.67 tokenizers\n\tdef na\u00efve(x): \u4f60\u597d \U0001f600"
 
 
@@ -39,7 +38,7 @@ class CompletionsClient:
     def sample(self, requests: Sequence[Request], model: str | None = None) -> list[Sample]:
         """A prompt's requests go in one call with `n`, so that the server prefills it once."""
         longest = max((each.max_new_tokens for each in requests), default=0) or 1
-        size = min(_MAX_CHOICES, _MAX_LOG_PROBS // longest or 1)
+        size = min(_MAX_CHOICES, MAX_LOG_PROBS // longest or 1)
         runs = [
             run[at : at + size] for run in by_prompt(requests) for at in range(0, len(run), size)
         ]

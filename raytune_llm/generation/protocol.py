@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from raytune_llm.data.images.tokens import ImageToken
     from raytune_llm.models.model import Weights
 
+# In one response of `serve`: its prompts' and its completions', top log-probs included.
+MAX_LOG_PROBS = 2**20
 INITIAL_VERSION = 0  # the version of the weights that a sampler starts with
 
 

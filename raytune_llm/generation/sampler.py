@@ -25,6 +25,7 @@ from tokenizers import Tokenizer
 
 from raytune_llm.config.model import TuningSettings
 from raytune_llm.config.sampling import SamplerSettings, SleepLevel
+from raytune_llm.data.chat.tokenizer import special_tokens
 from raytune_llm.data.images.tokens import ImageToken, images_in
 from raytune_llm.errors import UserError, first_line
 from raytune_llm.generation.bans import bannable_ids
@@ -72,15 +73,25 @@ class LocalSampler:
     is_shared = False
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, sleep_level: SleepLevel = SleepLevel.AWAKE
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        sleep_level: SleepLevel = SleepLevel.AWAKE,
+        *,
+        predicts_past_limit: bool = False,
     ) -> None:
+        """With `predicts_past_limit`, a sequence may have one token more than the model takes.
+
+        The last token is never an input, so our engine needs no position and no slot for it. vLLM
+        does, and stays within its limit.
+        """
         self.engine = engine
+        self._past_limit = int(predicts_past_limit and isinstance(engine, BatchingEngine))
         self.version = INITIAL_VERSION
         self.fetch: Callable[[int], Iterable[Weights]] | None = None  # gets a version that it lacks
         self.failure: Exception | None = None  # once set, the engine is not to be trusted
         self._tokenizer = tokenizer
-        added = tokenizer.get_added_tokens_decoder()
-        self._special = frozenset(id for id, token in added.items() if token.special)
+        self._special = frozenset(special_tokens(tokenizer).values())
         self._thread = ThreadPoolExecutor(1, "sampler")
         self._image_thread = ThreadPoolExecutor(1, "sampler-images")
         self._keys, self._owners = count(), count(1)
@@ -89,6 +100,11 @@ class LocalSampler:
         self._is_stepping = False
         self._sleep_level, self._is_asleep = sleep_level, False
         self._published = count(INITIAL_VERSION + 1)
+
+    @property
+    def limit(self) -> int:
+        """The most tokens in a prompt with its completion."""
+        return self.engine.limit + self._past_limit
 
     @property
     def unfinished(self) -> int:
@@ -219,7 +235,7 @@ class LocalSampler:
             try:
                 self._ensure_version(version)
                 self._wake()
-                request = _fit_to_limits(given, self.engine.limit, self.engine.vocab_size)
+                request = _fit_to_limits(given, self.limit, self.engine.vocab_size)
                 self.engine.add(key, request, self._calls + index, owner)
             except Exception as error:  # fails only this request
                 deliver((index, Sample.failed(error)))
@@ -322,6 +338,7 @@ def load_sampler(
     sleep_level: SleepLevel = SleepLevel.AWAKE,
     *,
     expects_grammars: bool = False,
+    predicts_past_limit: bool = False,
 ) -> LocalSampler:
     """Loads the model into the engine that `infer_backend` names.
 
@@ -339,9 +356,10 @@ def load_sampler(
     with ThreadPoolExecutor(1) as loader:
         loading = loader.submit(load, source, settings, hardware, tuning, min_length, sleep_level)
     tokenizer = source.tokenizer.load().backend_tokenizer
-    sampler = LocalSampler(loading.result(), tokenizer, sleep_level)
-    if expects_grammars and isinstance(sampler.engine, BatchingEngine):
-        sampler.engine.prepare_grammars()
+    engine = loading.result()
+    sampler = LocalSampler(engine, tokenizer, sleep_level, predicts_past_limit=predicts_past_limit)
+    if expects_grammars and isinstance(engine, BatchingEngine):
+        engine.prepare_grammars()
     sampler.sleep()
     return sampler
 

@@ -1,6 +1,6 @@
 """From a caller's messages and sampling fields to the sampler's requests."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -13,13 +13,14 @@ from raytune_llm.config.sampling import FILLS_CONTEXT, GenerationSettings
 from raytune_llm.config.serve import GeneratorConfig
 from raytune_llm.data.chat.capabilities import fit_to_template
 from raytune_llm.data.chat.escaping import unescape
-from raytune_llm.data.chat.images import images_of
+from raytune_llm.data.chat.images import images_of, refuse_images
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.long_text import overlong_part
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.chat.response_template import ReplyFormat
 from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.tokenizer import special_tokens
 from raytune_llm.data.groups import Message, Tool
 from raytune_llm.data.images.access import ImageAccess
 from raytune_llm.data.rows.content import read_tools
@@ -102,8 +103,7 @@ class InputProcessor:
 
     @cached_property
     def _special_ids(self) -> dict[str, int]:
-        added = self.template.tokenizer.get_added_tokens_decoder()
-        return {token.content: id for id, token in added.items() if token.special}
+        return special_tokens(self.template.tokenizer)
 
     @cached_property
     def _markers(self) -> Markers:
@@ -246,7 +246,7 @@ class InputProcessor:
 
     def _render(self, conversation: Conversation, fields: Rendering) -> tuple[Conversation, str]:
         """The conversation as the template takes it, and its text."""
-        _refuse_images(conversation.prompt, self.image_refusal)
+        refuse_images(conversation.prompt, self.image_refusal)
         template = self.template.with_kwargs(conversation.template_kwargs)
         conversation = fit_to_template(replace(conversation, answers=[]), template, {})
         prompt, tools = conversation.prompt, conversation.tools
@@ -303,11 +303,6 @@ def read_messages(given: list[Message], access: ImageAccess, images: Any = None)
         return place_images(messages, listed, "images")
 
 
-def _refuse_images(messages: Sequence[Message], refusal: str | None) -> None:
-    if refusal and images_of(messages):
-        raise UserError(refusal)
-
-
 def scorable(
     item: str | list[Message], access: ImageAccess, refusal: str | None = None
 ) -> Scorable:
@@ -315,7 +310,7 @@ def scorable(
     if isinstance(item, str):
         return item
     messages = read_messages(item, access)
-    _refuse_images(messages, refusal)
+    refuse_images(messages, refusal)
     with _as_user_error():
         if not messages or messages[-1]["role"] != "assistant":
             raise UserError("A conversation must end with the assistant's turn to be scored.")

@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from raytune_llm.config.serve import ApiSettings
-from raytune_llm.generation.protocol import Request
+from raytune_llm.generation.protocol import MAX_LOG_PROBS, Request
 from raytune_llm.openai_api.errors import ApiError
 
 T = TypeVar("T")
 
-MAX_LOG_PROBS = 2**20  # of a response: its prompts' and its completions', top log-probs included
-MAX_TOP_LOG_PROBS = 2**18  # of its completions; a chat response takes 75 bytes for each
+MAX_TOP_LOG_PROBS = 2**18  # of a response's completions; in a chat, 75 bytes for each
 
 BODY_BYTES: ContextVar[int] = ContextVar("BODY_BYTES", default=0)  # of the request being answered
 _LARGE_BYTES = 2**18

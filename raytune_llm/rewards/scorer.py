@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from raytune_llm.data.chat.capabilities import fit_order
-from raytune_llm.data.chat.images import images_of
+from raytune_llm.data.chat.images import images_of, refuse_images
 from raytune_llm.data.chat.load import load_template, load_unchanged
 from raytune_llm.data.chat.long_text import overlong_part
 from raytune_llm.data.chat.probe import asks_again, closes_otherwise
@@ -70,9 +70,9 @@ def require_scoring_images(source: ModelSource) -> None:
         )
 
 
-def _refuse_images(items: Sequence[Scorable]) -> None:
-    if any(images_of(item.messages) for item in items if not isinstance(item, str)):
-        raise UserError("This reward model cannot see images, and a conversation has one.")
+def _require_text(items: Sequence[Scorable]) -> None:
+    messages = (each for item in items if not isinstance(item, str) for each in item.messages)
+    refuse_images(messages, "This reward model cannot see images, and a conversation has one.")
 
 
 def _end_of(ids: list[int], limit: int) -> list[int]:
@@ -118,7 +118,7 @@ class TrainedScorer:
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
         if not self._sees:
-            _refuse_images(items)
+            _require_text(items)
         limit = min(self._limit, max_length or _UNLIMITED)
         rows = [self._ids(item) for item in items]
         scores = _scores(self._model, [_end_of(ids, limit) for ids in rows], self._hardware)
@@ -176,7 +176,7 @@ class ClassifierScorer:
 
     def score(self, items: Sequence[Scorable], max_length: int | None = None) -> list[Score]:
         if not self._sees:
-            _refuse_images(items)
+            _require_text(items)
         limit = min(self._limit, max_length or _UNLIMITED)
         untruncated = [self._ids(item, None) for item in items]
         rows = [

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from raytune_llm.data.chat.reply_format import find_reply_format
 from raytune_llm.data.chat.template import ChatTemplate
+from raytune_llm.data.chat.tokenizer import special_tokens
 from raytune_llm.data.groups import Completion, Example, Group, Message, Tool
 from raytune_llm.data.images.tokens import without_images
 from raytune_llm.rewards.extraction import DELIMITERS, opened_by
@@ -72,11 +73,12 @@ class Trajectory:
 
     def group(self, columns: Sequence[dict[str, Any]] = ()) -> Group:
         """A completion for each branch. `columns`, if given, has an entry for each too."""
-        total, parts = sum(sum(each.weights) for each in self.branches), []
+        trained = [sum(each.weights) for each in self.branches]
+        total, parts = sum(trained), []
         for number, each in enumerate(self.branches):
             own = {"sampler_log_probs": each.log_probs} if each.log_probs else {}
             own |= columns[number] if columns else {}
-            share = sum(each.weights) / total if total else 1.0
+            share = trained[number] / total if total else 1.0
             completion = Completion(each.ids, each.weights, own, number, share)
             parts.append(Group(each.prompt.ids, [completion]))
         return joined(parts)
@@ -142,9 +144,7 @@ class CompletionDecoder:
         self._tokenizer = template.tokenizer
         delimiters = " ".join([*DELIMITERS, *DELIMITERS.values()])
         self._hidden = {
-            id
-            for id, token in self._tokenizer.get_added_tokens_decoder().items()
-            if token.special and token.content not in delimiters
+            id for text, id in special_tokens(self._tokenizer).items() if text not in delimiters
         } - self.format.special_ids()
 
     def text(self, prompt: list[int], ids: list[int], stopped: bool) -> str:

@@ -17,6 +17,7 @@ import fastapi
 from starlette.types import Receive, Scope, Send
 
 from raytune_llm.config.serve import ApiSettings
+from raytune_llm.data.chat.tokenizer import special_tokens
 from raytune_llm.environments.agent import HOST, Endpoint, run_agent
 from raytune_llm.environments.processes import EpisodeFailed
 from raytune_llm.generation.detokenizer import Detokenizer
@@ -68,8 +69,7 @@ class AgentPlayer:
         is_taken = "agent" in turns.config.rewards.names  # by a reward function
         self.reward_names = ["agent_returned" if is_taken else "agent"]
         self.decoder, template = CompletionDecoder(turns.template), turns.template
-        added = template.tokenizer.get_added_tokens_decoder()
-        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self.special_ids = frozenset(special_tokens(template.tokenizer).values())
         defaults = Request([], turns.max_length, stop_ids=template.stop_ids)
         self._processor = InputProcessor(
             MODEL, template, None, defaults, True, turns.image_refusal, is_trained=True

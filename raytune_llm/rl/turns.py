@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from raytune_llm.config.online_stages import OnlineConfig
-from raytune_llm.data.chat.images import images_of
+from raytune_llm.data.chat.images import images_of, refuse_images
 from raytune_llm.data.chat.replies import ReplyReader
 from raytune_llm.data.chat.template import ChatTemplate
 from raytune_llm.data.chat.turns import between_turns
 from raytune_llm.data.groups import Message
 from raytune_llm.data.rows.turns import TurnReader
-from raytune_llm.errors import BadRow, UserError
+from raytune_llm.errors import BadRow
 from raytune_llm.generation.protocol import Request, Sample
 from raytune_llm.rewards.trajectory import CompletionDecoder, Prompt, Trajectory
 
@@ -121,8 +121,7 @@ class Turns:
 
     def _read(self, messages: list[Message]) -> list[Message]:
         replies = TurnReader({}).read(messages, "the reply", "user")
-        if self.image_refusal and images_of(replies):
-            raise UserError(self.image_refusal)
+        refuse_images(replies, self.image_refusal)
         return replies
 
     @cached_property

@@ -127,9 +127,9 @@ def load_policy(job: Job, hardware: Hardware) -> LocalSampler:
     sampler = load_sampler(
         job.model, config.sampler, hardware, config.tuning, job.max_length, level
     )
-    if sampler.engine.limit < job.max_length:
+    if sampler.limit < job.max_length:
         raise UserError(
-            f"The sampler holds {sampler.engine.limit} tokens, and a prompt with its completion "
+            f"The sampler holds {sampler.limit} tokens, and a prompt with its completion "
             f"may have {job.max_length}. Raise `kv_cache_tokens`."
         )
     return sampler

@@ -19,7 +19,7 @@ from raytune_llm.data.groups import Message
 from raytune_llm.data.images.image import IMAGE_MARK, Image
 from raytune_llm.data.images.processor import ProcessorSource
 from raytune_llm.data.images.tokens import ImageToken
-from raytune_llm.errors import BadRow
+from raytune_llm.errors import BadRow, UserError
 
 _SECRET = str(uuid.uuid4().int)  # which no message holds
 _TAG = re.compile(rf"{_SECRET}(\w+?){_SECRET}")
@@ -29,6 +29,12 @@ Render = Callable[[list[Message]], str]
 
 def images_of(messages: Iterable[Message]) -> list[Image]:
     return [image for message in messages for image in message.get("images") or ()]
+
+
+def refuse_images(messages: Iterable[Message], refusal: str | None) -> None:
+    """`refusal` says why their reader cannot see images. It is None for one that can."""
+    if refusal and images_of(messages):
+        raise UserError(refusal)
 
 
 def texts_of(message: Message) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import transformers
+from tokenizers import Tokenizer
 
 from raytune_llm.data.images.processor import ProcessorSource
 from raytune_llm.data.images.processor_files import stored_template
@@ -68,3 +69,9 @@ def cause_of(error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return "It comes with Python code. If you trust its authors, set `trust_remote_code`."
     return first_line(error)
+
+
+def special_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """Their ids, by their text."""
+    added = tokenizer.get_added_tokens_decoder()
+    return {token.content: id for id, token in added.items() if token.special}

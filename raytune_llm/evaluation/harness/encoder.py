@@ -21,9 +21,11 @@ from raytune_llm.config.benchmark import EvalConfig
 from raytune_llm.config.data import TemplateSettings
 from raytune_llm.config.sampling import GenerationSettings
 from raytune_llm.data.chat.escaping import unescape
+from raytune_llm.data.chat.tokenizer import special_tokens
 from raytune_llm.errors import BadRow, UserError
 from raytune_llm.evaluation.token_job import Item
 from raytune_llm.openai_api.input_processor import InputProcessor
+from raytune_llm.openai_api.prompts import render_unfinished
 from raytune_llm.serving.batch import Record, find_generation_model
 
 log = logging.getLogger(__name__)
@@ -33,7 +35,6 @@ _SAMPLING_KEYS = {
     **dict.fromkeys(("repetition_penalty", "length_penalty"), float),
     **dict.fromkeys(("top_k", "num_beams"), int),
 }
-_END_OF_PREFILL = "END_OF_PREFILL"
 
 
 class Work(NamedTuple):
@@ -62,8 +63,7 @@ class Encoder(TemplateLM):
         positions -= config.sampler.infer_backend == "vllm"
         self.max_length = min(positions, config.benchmark.cutoff_len or positions)
         self._prefix = self.tokenizer.decode(self.prefix_token_id)
-        added = self.tokenizer.backend_tokenizer.get_added_tokens_decoder()
-        self._special = {token.content: id for id, token in added.items() if token.special}
+        self._special = special_tokens(self.tokenizer.backend_tokenizer)
         self.truncated = 0
         self._seeds = count(config.replicas.seed << 31)
 
@@ -89,18 +89,13 @@ class Encoder(TemplateLM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """Without a generation prompt, the text ends inside the last message."""
-        *earlier, last = chat_history
-        if not add_generation_prompt:
-            last = last | {"content": f"{last['content']}{_END_OF_PREFILL} "}
-        render = partial(self.processor.template.render, [*earlier, last])
+        template = self.processor.template
         try:
-            text = unescape(render(add_generation_prompt=add_generation_prompt))
+            if add_generation_prompt:
+                return unescape(template.render(chat_history, add_generation_prompt=True))
+            return unescape(render_unfinished(template, chat_history, []))
         except BadRow as error:
             raise UserError(f"The chat template refuses a question: {error.detail}.") from None
-        if add_generation_prompt:
-            return text
-        text, _, rest = text.rpartition(_END_OF_PREFILL)
-        return text if rest.startswith(" ") else text.rstrip()  # as the template trims, or not
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> Any:
         def windows(text: str) -> list[Item]:
