@@ -6,7 +6,7 @@ YAML scalars and flags both stay text here, so `007` and `no` mean whatever the 
 import re
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, get_args
 
 from raytune_llm.config.commands import COMMANDS
 from raytune_llm.config.option import options_of
@@ -24,6 +24,13 @@ _SWITCHES = {"bf16", "fp16", "flash_attn"}
 _SWITCHES |= {option.name for option in _OPTIONS if option.type in (bool, bool | None)}
 # An ignored key counts as a switch, or it would silently swallow a `key=value` that follows it.
 _SWITCHES |= IGNORED.keys() - {option.name for option in _OPTIONS}
+_NESTED = ("deployments", "sweep")  # these hold our own keys, at every level
+# These map a name, such as an adapter's or a resource's, to a single value.
+_BY_NAME = {
+    option.name
+    for option in _OPTIONS
+    if {dict[str, str], dict[str, float]} & {option.type, *get_args(option.type)}
+}
 
 
 def read_file(name: str | PathLike[str] | None) -> Keys:
@@ -79,15 +86,30 @@ def merge(*layers: Mapping[str, Any]) -> Keys:
     return _merged(*layers)
 
 
-def _merged(*layers: Mapping[str, Any]) -> Keys:
+def _merged(*layers: Mapping[str, Any], path: tuple[str, ...] = ()) -> Keys:
+    """`path` has the keys that lead to these mappings."""
     merged: Keys = {}
     for layer in layers:
-        for dotted, value in layer.items():
-            key, dot, rest = dotted.partition(".")
-            if dot:
-                value = {rest: value}
+        for name, value in layer.items():
+            key, *inner = _levels(name, path)
+            for each in reversed(inner):
+                value = {each: value}
             if isinstance(value, Mapping):
                 earlier = merged.get(key)
-                value = _merged(earlier if isinstance(earlier, Mapping) else {}, value)
+                earlier = earlier if isinstance(earlier, Mapping) else {}
+                value = _merged(earlier, value, path=(*path, key))
             merged[key] = value
     return merged
+
+
+def _levels(key: Any, path: tuple[str, ...]) -> list[Any]:
+    """A key split at its dots, unless those belong to a name of the user's.
+
+    Such are an adapter's name, and a module's in `peft_config.rank_pattern`.
+    """
+    if not isinstance(key, str):
+        return [key]
+    if not path:
+        return key.split(".", 1 if key.partition(".")[0] in _BY_NAME else -1)
+    is_name = path[0] in _BY_NAME or (len(path) > 1 and path[0] not in _NESTED)
+    return [key] if is_name else key.split(".")

@@ -116,6 +116,28 @@ def test_a_long_value_or_key_is_shortened_in_its_error():
     assert "Unknown option `xxx" in refusal("--" + "x" * 10**5, "1")
 
 
+def test_a_dot_in_a_name_does_not_nest_it():
+    ranks, notes = {"model.layers.0.mlp.up_proj": 4, ".*v_proj": 2}, {"a.txt": "x", 1: "y"}
+    file = {
+        "peft_config": {"rank_pattern": ranks, "alpha_pattern.q_proj": 8},
+        "chat_template_kwargs": {"notes": notes},
+        "resources_per_worker": {"node:10.0.0.1": 0.5},
+        "deployments": {"policy.num_replicas": 2},
+    }
+    config = load_train_config(REQUIRED, PPO, file, {"peft_config.rank_pattern.k_proj": 16})
+    assert config.tuning.peft_config == {
+        "rank_pattern": ranks | {"k_proj": 16},
+        "alpha_pattern": {"q_proj": 8},
+    }
+    assert config.chat.template_kwargs == {"notes": notes}
+    assert config.cluster.resources_per_worker == {"node:10.0.0.1": 0.5}
+    assert config.deployments.policy.num_replicas == 2
+
+    file = {"model_name_or_path": "base", "adapters": {"qwen2.5-sql": "one"}}
+    config = load_serve_config(file, read_arguments(["--adapters.v1.2", "other"])[1])
+    assert config.served.adapters == {"qwen2.5-sql": "one", "v1.2": "other"}
+
+
 def test_anchors_and_merge_keys_work(tmp_path):
     (tmp_path / "c.yaml").write_text(
         "lora_rank: &rank 4\nlora_alpha: *rank\ndeployments:\n"
