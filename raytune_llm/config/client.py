@@ -19,6 +19,7 @@ from raytune_llm.config.preference import (
     ReferenceSettings,
     SimpoSettings,
 )
+from raytune_llm.config.run import check_run
 from raytune_llm.config.sampling import check_sampler
 from raytune_llm.config.stages import STAGES
 from raytune_llm.config.train_config import RowKind, check_training
@@ -143,9 +144,7 @@ def _check(config: ClientConfig) -> None:
         )
     if config.tuning.finetuning_type == "adalora" and config.run.max_steps < 1:
         raise UserError("adalora prunes by a schedule. Give `max_steps`, your loop's steps.")
-    if config.run.resume_only_model and not config.run.resume_from_checkpoint:
-        raise UserError("`resume_only_model` needs `resume_from_checkpoint`.")
-    unused = check_training(config) | check_sampler(config.sampler)
+    unused = check_run(config.run) | check_training(config) | check_sampler(config.sampler)
     unused |= check_data(config.data, config.length, config.order)
     if not config.reference.is_own_model:
         unused |= dict.fromkeys(changed(config.reference), "`ref_model` is not set")

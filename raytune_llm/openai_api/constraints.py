@@ -87,10 +87,8 @@ def reply_grammar(
     answers = [f"{header} {_answer(lark, body)}"] if constrains_answer(body) else []
     if layout:
         schemas = _schemas(tools, callable_names(choice, tools), is_forced)
-        is_parallel = getattr(body, "parallel_tool_calls", True) and not isinstance(
-            choice, NamedTool
-        )
-        is_parallel = is_parallel and template.capabilities.parallel_calls
+        is_parallel = template.capabilities.parallel_calls and not isinstance(choice, NamedTool)
+        is_parallel = is_parallel and getattr(body, "parallel_tool_calls", True)
         layout = replace(layout, head=layout.head if header else layout.head.lstrip())
         try:
             calls = calls_rule(lark, layout, schemas, is_parallel)
@@ -152,9 +150,8 @@ def _free_answers(
     if header:
         return [f"{header} {lark.terminal(text_without(layout.head.replace(layout.NAME, '')))}"]
     tag = TAG.match(layout.head)
-    if not (opening := tag[0] if tag else layout.head).partition(layout.NAME)[0]:
+    if not (opening := (tag[0] if tag else layout.head).partition(layout.NAME)[0]):
         raise UserError("Nothing marks the start of this template's calls. Leave `strict` out.")
-    opening = opening.partition(layout.NAME)[0]
     rest = replace(layout, head=layout.head.removeprefix(opening))
     text = text_without(opening)
     calls = calls_rule(lark, rest, schemas, is_parallel)

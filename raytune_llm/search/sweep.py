@@ -1,6 +1,5 @@
 """A sweep's checked settings, and the training config of each of its trials."""
 
-import logging
 from dataclasses import asdict, dataclass, fields, replace
 
 from raytune_llm.config.cluster import Deployment, DeploymentSettings
@@ -24,8 +23,6 @@ from raytune_llm.training.job import Job, prepare_job
 from raytune_llm.training.resuming import fingerprints
 from raytune_llm.training.run_folder import as_stored
 from raytune_llm.user_code import UserFunction
-
-log = logging.getLogger(__name__)
 
 _HELD_OUT_FRACTION, MAX_HELD_OUT = 0.1, 500
 _SEARCH_KEYS = ("seed", "search", "scheduler", "grace_period", "reduction_factor")
