@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import (
@@ -25,6 +26,7 @@ from tqdm import tqdm
 from raytune_llm.errors import UserError, first_line, redact, with_disk_advice
 
 _SHOWN = ("loss", "reward", "kl", "accuracy", "rewards/margins", "perplexity")
+_SECONDS_BETWEEN_COUNTS = 30
 
 
 # A row's text must not move the cursor or change the colours.
@@ -247,15 +249,31 @@ class Progress:
 
 
 class Counted(AbstractContextManager["Counted"]):
-    """A progress counter for work whose total is unknown."""
+    """Progress of work whose total is unknown: a counter on a terminal, or else a few lines."""
 
     def __init__(self, unit: str) -> None:
-        out = _Terminal.streams()[0]
-        self._bar = tqdm(unit=f" {unit}", file=out, mininterval=0.1 if out.isatty() else 30)
-        self.add = self._bar.update
+        self._out, self._unit = _Terminal.streams()[0], unit
+        self._bar = tqdm(unit=f" {unit}", file=self._out) if self._out.isatty() else None
+        self._count = self._written = 0
+        self._started = self._written_at = time.monotonic()
+
+    def add(self, count: int) -> None:
+        self._count += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif time.monotonic() - self._written_at >= _SECONDS_BETWEEN_COUNTS:
+            self._write()
 
     def __exit__(self, *_: object) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
+        elif self._count > self._written:
+            self._write()
+
+    def _write(self) -> None:
+        self._written, self._written_at = self._count, time.monotonic()
+        seconds = self._written_at - self._started
+        print(f"{self._count:,} {self._unit} in {seconds:.0f} s", file=self._out, flush=True)
 
 
 @contextmanager

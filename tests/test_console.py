@@ -1,5 +1,6 @@
 import io
 import logging
+from unittest import mock
 
 import pytest
 
@@ -33,6 +34,27 @@ def test_a_log_gets_a_line_for_each_logged_step(monkeypatch):
         "sft 2/4: loss 1.25, 1,234 tokens/s, 0:00:09 left",
         "sft 2/4: eval_loss 2.5",
     ]
+
+
+def counted_on(stream, monkeypatch):
+    """Five tables of 600 rows, of which each takes 20 s."""
+    monkeypatch.setattr("sys.stdout", stream)
+    monkeypatch.setattr(console, "time", clock := mock.Mock())
+    clock.monotonic.return_value = 0
+    with console.Counted("rows") as progress:
+        for _ in range(5):
+            clock.monotonic.return_value += 20
+            progress.add(600)
+    return stream.getvalue()
+
+
+def test_a_terminal_gets_a_counter_that_redraws(monkeypatch):
+    assert "\r3000 rows [" in counted_on(Terminal(), monkeypatch)
+
+
+def test_a_log_gets_the_count_in_whole_lines_now_and_then(monkeypatch):
+    shown = counted_on(io.StringIO(), monkeypatch)
+    assert shown == "1,200 rows in 40 s\n2,400 rows in 80 s\n3,000 rows in 100 s\n"
 
 
 def test_text_that_the_terminal_cannot_show_is_escaped(monkeypatch):
