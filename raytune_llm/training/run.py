@@ -54,7 +54,9 @@ class Run:
         self.job = settle_images(self.job, scan.counts)
         place, example = next(iter(scan.samples.items()))
         text = show_example(example, self.job.template, BRACKETS, most=160)
-        log.info("%s, with trained tokens in [[ ]]:\n%s", place, textwrap.indent(text, "  "))
+        is_prompt = self.job.config.row_kind == "prompt"
+        legend = "as a prompt" if is_prompt else "with trained tokens in [[ ]]"
+        log.info("%s, %s:\n%s", place, legend, textwrap.indent(text, "  "))
         plan = self._resumed(self._plan_steps(scan, workers))
         preflight(self.job, plan)
         template = self.job.template

@@ -235,3 +235,12 @@ def test_warm_up_is_a_count_or_a_share():
             learning_rate=1, lr_scheduler_type="constant", warmup_steps=warmup
         )
         assert list(map(lr_schedule(settings, 10), [1, 2, 3, 10])) == [0, 0.5, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("stage", "legend"), [("sft", "with trained tokens in [[ ]]"), ("grpo", "as a prompt")]
+)
+def test_a_run_shows_its_first_row_as_what_it_is(train, caplog, stage, legend):
+    caplog.set_level("INFO", "raytune_llm")
+    train(stage, max_steps=1)
+    assert f"answers.jsonl, line 1, {legend}:" in caplog.text
