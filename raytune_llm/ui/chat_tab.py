@@ -77,7 +77,11 @@ class ChatTab:
         shown = [self._message, *self._boxes, *attached]
         on = partial(gr.on, show_progress="hidden")
         inputs = [conversations, self._attached, self._question, system, *sampling]
-        on([self._question.submit, send.click], self._reply, inputs, [*shown, self._question])
+        sent = [self._question.submit, send.click]
+        reply = on(sent, self._reply, inputs, [*shown, self._question])
+        # A busy page may miss a streamed redraw: Gradio patches each update into the one before,
+        # in place, whether or not that has been drawn. So the last redraw is not streamed.
+        reply.then(self._drawn, conversations, self._boxes, show_progress="hidden")
         on(stop.click, _stop, conversations)
         on([clear.click, *(box.clear for box in self._boxes)], self._clear, conversations, shown)
         on([page.app.load, self._swapped.change], self._drawn, conversations, self._boxes)
@@ -157,8 +161,8 @@ class ChatTab:
         except Exception as error:
             for own in conversations:
                 own.take_back(answers)
-            restored = self._drawn(conversations) | self._showing(attached)
-            yield restored | {self._message: markup.error(error), self._question: question}
+            restored = self._showing(attached) | {self._question: question}
+            yield restored | {self._message: markup.error(error)}
             if not isinstance(error, UserError):
                 raise
         finally:  # also when the page is closed
@@ -169,17 +173,14 @@ class ChatTab:
     def _redraws(
         self, conversations: Conversations, answers: list[Answer], drawn: Updates
     ) -> Iterator[Updates]:
-        """The boxes that have changed, at intervals, until the page shows all that there is."""
-        while True:
-            if is_running := any(each.is_running for each in answers):
-                time.sleep(_REDRAW_SECONDS)
-            if error := next((each.error for each in answers if each.error), None):
-                raise error
+        """The boxes that have changed, at intervals, until the answers end or one fails."""
+        while any(each.is_running for each in answers) and not any(each.error for each in answers):
             before, drawn = drawn, self._drawn(conversations)
             if changed := {box: now for box, now in drawn.items() if now != before[box]}:
                 yield _copied(changed)
-            elif not is_running:
-                return
+            time.sleep(_REDRAW_SECONDS)
+        if error := next((each.error for each in answers if each.error), None):
+            raise error
 
 
 def _stop(conversations: Conversations) -> None:

@@ -1,12 +1,77 @@
-// The browser's side of the forms: their controls' present values, their storage, and the focus.
+// The browser's side of the forms: their controls' present values, their storage, and what must
+// outlive a render. A render resets each control, and may replace it or reuse it for another key.
+// So the focus is put back, and so is whatever was typed while the server made the render.
 (() => {
   const versions = {}; // by form: the render that is on the page
   const edits = {}; // by form: that render's values, once one has changed
-  let focused = null; // the form and the id of the control that had the focus last
-  const idOf = (element) => element?.closest?.("[id^='key-'], #more, #picker")?.id;
+  const typed = {}; // by form and id: what the user last entered in a control, and when
+  const unsettled = new Map(); // by form whose render has just come: when its values were read
+  let focused = null; // the control that had the focus last, with its form and its id
 
+  const idOf = (element) => element?.closest?.("[id^='key-'], #more, #picker")?.id;
+  const placeOf = (control) => ({ form: control.closest("[id^='form-']")?.id, id: idOf(control) });
+  const controlAt = (form, id) =>
+    document.querySelector(`#${form} #${CSS.escape(id)} :is(input, textarea)`);
+  const valueOf = (control) => (control.type === "checkbox" ? control.checked : control.value);
+
+  function note({ form, id }, value) {
+    (typed[form] ??= {})[id] = { value, at: performance.now() };
+  }
+
+  function refocus(form) {
+    const isFree = [document.body, focused?.control].includes(document.activeElement);
+    if (focused?.form !== form || !isFree) return;
+    const control = controlAt(form, focused.id);
+    if (!control) {
+      focused.control.blur();
+      focused = null;
+    } else if (control !== document.activeElement) {
+      control.focus({ preventScroll: true });
+      // A dropdown opens when it gets the focus.
+      control.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape", bubbles: true }));
+    }
+  }
+
+  function retype(form, since) {
+    for (const [id, { value, at }] of Object.entries(typed[form] ?? {})) {
+      const control = controlAt(form, id);
+      if (!control || at <= since || valueOf(control) === value) continue;
+      // Text in a dropdown that has been left may only have narrowed its list.
+      if (control.role && control !== document.activeElement) continue;
+      if (control.type === "checkbox") {
+        control.click();
+      } else {
+        control.value = value;
+        control.dispatchEvent(new Event("input", { bubbles: true }));
+      }
+    }
+  }
+
+  function settle() {
+    for (const [form, readAt] of unsettled) {
+      refocus(form);
+      retype(form, readAt);
+    }
+  }
+
+  function catchKey(event) {
+    if (!event.isTrusted) return;
+    settle();
+    const control = focused?.control;
+    if (!control || control.isConnected || control.type === "checkbox") return;
+    // Its replacement is not there yet.
+    if (event.key.length === 1 && !event.ctrlKey && !event.metaKey) {
+      note(focused, (control.value += event.key));
+      event.preventDefault();
+    }
+  }
+
+  document.addEventListener("keydown", catchKey, { capture: true });
+  document.addEventListener("input", ({ target, isTrusted }) => {
+    if (isTrusted && idOf(target)) note(placeOf(target), valueOf(target));
+  });
   document.addEventListener("focusin", ({ target }) => {
-    focused = { form: target.closest("[id^='form-']")?.id, id: idOf(target) };
+    focused = idOf(target) ? { control: target, ...placeOf(target) } : null;
   });
   // Not on focusout: Gradio's dropdown drops the focus by itself when Enter chooses.
   document.addEventListener("pointerdown", () => (focused = null));
@@ -18,16 +83,14 @@
   });
 
   window.rtForms = {
-    rendered(form, version) {
+    // `readAt` is null if the render's values came from elsewhere, such as a restored run.
+    rendered(form, version, readAt) {
       versions[form] = version;
       delete edits[form];
+      unsettled.set(form, readAt ?? Infinity);
       requestAnimationFrame(() => {
-        if (focused?.form !== form || !focused.id || document.activeElement !== document.body) return;
-        const block = document.querySelector(`#${form} #${CSS.escape(focused.id)}`);
-        const control = block?.querySelector("input, textarea");
-        control?.focus({ preventScroll: true });
-        // A dropdown opens when it gets the focus.
-        control?.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape", bubbles: true }));
+        settle();
+        unsettled.delete(form);
       });
     },
     // Gives a new text each time, which triggers the listeners of the box that it is put in.
@@ -40,6 +103,7 @@
     read: (form) =>
       JSON.stringify({
         controls: edits[form] ?? {},
+        at: performance.now(),
         typing_in: idOf(document.activeElement)?.replace("key-", "") ?? null,
       }),
     store: (form, text) => localStorage.setItem(`raytune-llm-${form}`, text),

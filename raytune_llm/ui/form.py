@@ -8,6 +8,7 @@ would be lost. So the controls report to form.js, and listeners that outlive the
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -81,9 +82,6 @@ class Form:
         shown = [self._message, *outputs]
         button.click(act, outputs=shown, show_progress_on=self._message, **self._with_edits)
 
-    def state_of(self, submission: Submission) -> FormState:
-        return FormState.of(submission)
-
     def _commit(self, state: FormState, edits: str) -> Updates:
         """Renders the form again if it needs other controls, or if the other keys fill it."""
         edited = filled = _edited(state, edits)
@@ -113,9 +111,9 @@ class Form:
     def _render(self, state: FormState, lang: str) -> None:
         controls = _RenderedForm(self._page, state, lang).controls
         render = f"'{self.name}', '{state.version}'"
+        rendered = f"rtForms.rendered({render}, {json.dumps(state.read_at)})"
         mounted = gr.HTML(
-            js_on_load=f"rtForms.rendered({render}); setTimeout(() => trigger('submit'));",
-            elem_classes="rt-unseen",
+            js_on_load=f"{rendered}; setTimeout(() => trigger('submit'));", elem_classes="rt-unseen"
         )
         report = f"(...values) => rtForms.edited({render}, {json.dumps(list(controls))}, values)"
         listen = partial(gr.on, inputs=list(controls.values()), js=report, **_IN_BROWSER)
@@ -128,7 +126,8 @@ class Form:
 
 
 def _edited(state: FormState, edits: str) -> FormState:
-    return state.edited(json.loads(edits)["controls"])
+    read = json.loads(edits)
+    return replace(state.edited(read["controls"]), read_at=read["at"])
 
 
 class _RenderedForm:

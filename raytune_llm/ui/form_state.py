@@ -59,6 +59,7 @@ class FormState:
     variables: str = ""
     section: str = ""  # the settings section that is expanded under "All other settings"
     note: str = field(default="", compare=False)  # how the last pasted config was translated
+    read_at: float | None = field(default=None, compare=False)  # by the browser's clock
     version: str = field(init=False, compare=False, default_factory=lambda: uuid.uuid4().hex)
 
     def __hash__(self) -> int:

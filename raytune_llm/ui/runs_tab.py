@@ -11,6 +11,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
+from raytune_llm.ui.form_state import FormState
 from raytune_llm.ui.page import Page, Updates, show_errors_in
 from raytune_llm.ui.rollouts_view import RolloutsView
 from raytune_llm.ui.run_views import (
@@ -148,7 +149,7 @@ class RunsTab:
             raise UserError("This is a read-only demo.")
         submission = submission.without(FOLDER_KEYS[submission.command], "overwrite_output_dir")
         return {
-            form.state: form.state_of(submission),
+            form.state: FormState.of(submission),
             self._page.tabs: gr.update(selected=submission.command),
         }
 

@@ -3,14 +3,15 @@
 import re
 import shutil
 import signal
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from raytune_llm.ui import markup
+from raytune_llm.config.commands import UiSettings
+from raytune_llm.ui.app import serving
 from tests.support.on_ray import BIN, free_port, started, wait_for
 
 expect.set_options(timeout=60_000)
@@ -55,19 +56,15 @@ def opened(url):
 
 
 @contextmanager
-def launched(app):
-    """The screen of an app that is served from this process."""
-    with closing(app):
-        _, url, _ = app.queue(default_concurrency_limit=None).launch(
-            server_name="127.0.0.1",
-            server_port=free_port(),
-            css=markup.CSS,
-            ssr_mode=False,
-            prevent_thread_lock=True,
-            quiet=True,
-        )
-        with opened(url) as screen:
-            yield screen
+def launched(jobs, **keys):
+    """The screen of a UI that is served from this process, so that a test can patch it."""
+    settings = UiSettings(port=free_port(), **{key: str(value) for key, value in keys.items()})
+    with (
+        serving(settings, jobs, password=None),
+        opened(f"http://127.0.0.1:{settings.port}") as screen,
+    ):
+        expect(screen["key-model_name_or_path"]).to_be_visible()
+        yield screen
 
 
 class Screen:

@@ -2,8 +2,9 @@
 
 import shutil
 import threading
+import time
 import weakref
-from contextlib import closing, suppress
+from contextlib import suppress
 from types import SimpleNamespace
 
 import gradio as gr
@@ -11,15 +12,11 @@ import pytest
 from playwright.sync_api import expect
 
 from raytune_llm.chat import ChatModel
-from raytune_llm.config.commands import UiSettings
 from raytune_llm.errors import UserError
-from raytune_llm.ui import markup
-from raytune_llm.ui.app import build_app
 from raytune_llm.ui.conversation import Slot
 from raytune_llm.ui.jobs import JobClient
 from tests.support import tiny
-from tests.support.browser import opened
-from tests.support.on_ray import free_port
+from tests.support.browser import launched
 
 pytestmark = pytest.mark.xdist_group("ui-chat")
 
@@ -35,26 +32,19 @@ def saves(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def both_loaded(saves):
-    """The server is in this process, so that a test can hold up an answer."""
-    settings, port = UiSettings(saves_dir=str(saves), data_dir=str(saves)), free_port()
-    with closing(build_app(settings, JobClient())) as app:
-        local = {"server_name": "127.0.0.1", "server_port": port, "ssr_mode": False}
-        app.queue(default_concurrency_limit=None)
-        app.launch(css=markup.CSS, prevent_thread_lock=True, quiet=True, **local)
-        with opened(f"http://127.0.0.1:{port}") as screen:
-            expect(screen["key-model_name_or_path"]).to_be_visible()  # the page has loaded
-            screen.tab("Chat")
-            load(screen, 0, saves / "base")
-            expect(screen["chat-0"]).to_be_visible()
-            other_keys = screen["side-1"].get_by_label("Other keys")
-            other_keys.fill(f"adapter_name_or_path: {saves / 'tuned'}")
-            other_keys.blur()
-            expect(other_keys).to_have_value("")  # it has moved into its field
-            load(screen, 1, saves / "base")
-            expect(screen["chat-1"]).to_be_visible()
-            screen.box("max_new_tokens").fill("6")
-            screen.box("temperature").fill("0")
-            yield screen
+    with launched(JobClient(), saves_dir=saves, data_dir=saves) as screen:
+        screen.tab("Chat")
+        load(screen, 0, saves / "base")
+        expect(screen["chat-0"]).to_be_visible()
+        other_keys = screen["side-1"].get_by_label("Other keys")
+        other_keys.fill(f"adapter_name_or_path: {saves / 'tuned'}")
+        other_keys.blur()
+        expect(other_keys).to_have_value("")  # it has moved into its field
+        load(screen, 1, saves / "base")
+        expect(screen["chat-1"]).to_be_visible()
+        screen.box("max_new_tokens").fill("6")
+        screen.box("temperature").fill("0")
+        yield screen
 
 
 @pytest.fixture
@@ -66,8 +56,8 @@ def screen(both_loaded):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Model A writes `first`, waits for `go_on`, and writes `rest`. B writes one word."""
-    script = SimpleNamespace(first=["One"], rest=[" more"] * 300, written=0)
+    """Model A writes `first`, waits for `go_on`, writes `rest` and calls `end`. B writes a word."""
+    script = SimpleNamespace(first=["One"], rest=[" more"] * 300, written=0, end=lambda: None)
     script.go_on, script.closed = threading.Event(), threading.Event()
 
     def replies(model, *_):
@@ -80,6 +70,7 @@ def script(monkeypatch):
             for each in script.rest:
                 script.written += 1
                 yield SimpleNamespace(content=each)
+            script.end()
         finally:
             script.closed.set()
 
@@ -154,10 +145,32 @@ def test_a_box_is_redrawn_for_many_pieces_at_once_and_only_if_it_changed(
         return postprocess(box, value)
 
     monkeypatch.setattr(gr.Chatbot, "postprocess", counted)
+    script.end = (counted_all := threading.Event()).wait
     script.go_on.set()
     expect(answers(screen, 0)).to_have_text("One" + " more" * 300)
     assert set(redrawn) == {"chat-0"}
     assert len(redrawn) <= 3
+    counted_all.set()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_busy_page_still_shows_how_an_answer_ended(screen, script, fails):
+    """The page then gets the last redraws all at once."""
+
+    def two_redraws():
+        yield " more"
+        time.sleep(0.7)
+        if fails:
+            raise UserError("No.")
+        yield " still"
+
+    script.rest = two_redraws()
+    send(screen, "First")
+    shown = screen.page.get_by_test_id("bot")
+    expect(shown).to_have_text(["One", "Short"])
+    threading.Timer(0.2, script.go_on.set).start()
+    screen.page.evaluate("for (const end = Date.now() + 2000; Date.now() < end; );")
+    expect(shown).to_have_text([] if fails else ["One more still", "Short"])
 
 
 def test_only_a_load_that_succeeds_ends_a_conversation_and_only_its_own(screen, saves):

@@ -1,17 +1,16 @@
 """The forms in Chromium, with a stand-in for Ray's jobs."""
 
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from playwright.sync_api import expect
 
-from raytune_llm.config.commands import UiSettings
 from raytune_llm.errors import UserError
-from raytune_llm.ui import app
+from raytune_llm.ui import form
 from raytune_llm.ui.submission import Submission
-from tests.support.browser import opened
-from tests.support.on_ray import free_port
+from tests.support.browser import launched
 
 pytestmark = pytest.mark.xdist_group("forms")
 
@@ -31,15 +30,13 @@ CONTRAST = """(element, pseudo) => {
 
 @pytest.fixture(scope="module")
 def ui(tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("forms"), free_port()
+    folder = tmp_path_factory.mktemp("forms")
     (folder / "data").mkdir()
-    settings = UiSettings(saves_dir=str(folder / "saves"), data_dir=str(folder / "data"), port=port)
     jobs = mock.Mock(listed=list, submit=mock.Mock(return_value="train-1"))
     with (
         mock.patch.object(Submission, "check_data", lambda self: "the rows"),
         mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "hub")),
-        app.serving(settings, jobs, password=None),
-        opened(f"http://127.0.0.1:{port}") as screen,
+        launched(jobs, saves_dir=folder / "saves", data_dir=folder / "data") as screen,
     ):
         screen.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         yield SimpleNamespace(screen=screen, jobs=jobs, folder=folder)
@@ -66,6 +63,38 @@ def test_a_pasted_config_fills_the_form_and_what_is_shown_runs(ui):
     keys = ui.jobs.submit.call_args.args[0].keys
     assert (keys["stage"], keys["learning_rate"], keys["logging_steps"]) == ("pt", "7e-4", "7")
     screen.tab("Train")
+
+
+def test_what_is_typed_while_the_form_is_redrawn_is_kept(ui):
+    screen, render = ui.screen, form._RenderedForm
+    began, may_end = threading.Event(), threading.Event()
+
+    def held(*arguments):
+        began.set()
+        may_end.wait(60)
+        return render(*arguments)
+
+    with mock.patch.object(form, "_RenderedForm", held):
+        screen.other_keys("stage: dpo\nseed: 5\nlearning_rate: 1.0e-5")  # this moves the fields
+        screen.box("key-learning_rate").click()
+        while not began.is_set():
+            screen.page.wait_for_timeout(50)
+        screen.fill(learning_rate="3e-4")
+        screen.box("key-output_dir").click()
+        may_end.set()
+        screen.page.keyboard.type(name := "a-long-name-typed-before-during-and-after", delay=40)
+    expect(screen.box("key-seed")).to_have_value("5")
+    expect(screen.box("key-output_dir")).to_have_value(name)
+    expect(screen.box("key-learning_rate")).to_have_value("3e-4")
+    screen.button("Start").click()
+    expect(screen["run"]).to_be_visible()
+    keys = ui.jobs.submit.call_args.args[0].keys
+    assert (keys["seed"], keys["learning_rate"]) == ("5", "3e-4")
+    assert keys["output_dir"] == str(ui.folder / "saves" / name)
+    screen.tab("Train")
+    screen.box("key-output_dir").clear()
+    screen.choose("key-stage", "sft")
+    expect(screen["key-pref_beta"]).to_be_hidden()
 
 
 def test_a_preview_goes_with_an_edit_or_an_error(ui):

@@ -2,15 +2,14 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from playwright.sync_api import expect
 
-from raytune_llm.config.commands import UiSettings
 from raytune_llm.models.origin import FORMAT_VERSION
 from raytune_llm.rewards.pictures import thumbnails, with_image_names
 from raytune_llm.ui import rollouts_view
-from raytune_llm.ui.app import build_app
 from raytune_llm.ui.jobs import JobClient
 from tests.support.browser import launched
 from tests.support.rollouts import THREE_STEPS, append, rollout, step_line
@@ -31,10 +30,10 @@ def ui(tmp_path_factory):
         run = {"format_version": FORMAT_VERSION, "run_id": name, "config": config}
         (saves / name / "run.json").write_text(json.dumps(run))
     append(saves / "steps", *THREE_STEPS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rollouts_view, "_POLL_SECONDS", 0.5)
-        app = build_app(UiSettings(saves_dir=str(saves), data_dir=str(saves)), JobClient())
-    with launched(app) as screen:
+    with (
+        mock.patch.object(rollouts_view, "_POLL_SECONDS", 0.5),
+        launched(JobClient(), saves_dir=saves, data_dir=saves) as screen,
+    ):
         screen.tab("Runs")
         yield SimpleNamespace(screen=screen, saves=saves)
 
@@ -56,7 +55,8 @@ def test_a_point_of_the_curve_leads_to_its_step_and_a_prompt_through_the_run(ui)
     screen = ui.screen
     pick(screen, "run", "steps")
     cards = expect_cards(screen, "reward 3 advantage 0.75 tokens 7 ended by stop", "eight")
-    left, right = (card.bounding_box() for card in cards.all())
+    # Both at one moment: the run's summary may still arrive above them.
+    left, right = cards.evaluate_all("(all) => all.map((card) => card.getBoundingClientRect())")
     assert left["y"] == right["y"] and left["x"] < right["x"]
 
     screen["rollouts-curve"].locator("g").first.click()

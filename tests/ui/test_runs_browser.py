@@ -6,14 +6,13 @@ import shutil
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from playwright.sync_api import expect
 from ray.job_submission import JobStatus
 
-from raytune_llm.config.commands import UiSettings
 from raytune_llm.ui import runs_tab
-from raytune_llm.ui.app import build_app
 from raytune_llm.ui.jobs import JobClient
 from raytune_llm.ui.submission import Submission
 from tests.support.browser import launched
@@ -73,10 +72,10 @@ def write_run(folder, steps, total=None):
 def ui(tmp_path_factory):
     saves, server = tmp_path_factory.mktemp("saves"), JobServer()
     jobs = JobClient(server)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runs_tab, "_POLL_SECONDS", 0.7)
-        app = build_app(UiSettings(saves_dir=str(saves), data_dir=str(saves)), jobs)
-    with launched(app) as screen:
+    with (
+        mock.patch.object(runs_tab, "_POLL_SECONDS", 0.7),
+        launched(jobs, saves_dir=saves, data_dir=saves) as screen,
+    ):
         screen.tab("Runs")
         yield SimpleNamespace(screen=screen, saves=saves, server=server, jobs=jobs)
 
