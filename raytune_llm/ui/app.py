@@ -20,7 +20,7 @@ from raytune_llm.ui.folders import AllowedFolders
 from raytune_llm.ui.form import SCRIPT, Form, command_tab
 from raytune_llm.ui.form_state import FormState
 from raytune_llm.ui.jobs import JobClient, connect_jobs
-from raytune_llm.ui.page import Labels, Page, Updates
+from raytune_llm.ui.page import QUIET, Labels, Page, Updates
 from raytune_llm.ui.runs_tab import RunsTab
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _TABS = {
 def build_app(settings: UiSettings, jobs: JobClient) -> gr.Blocks:
     with gr.Blocks(title="raytune-llm", analytics_enabled=False, fill_width=True) as app:
         with gr.Row():
-            gr.Markdown("## raytune-llm", elem_id="title")
+            gr.Markdown("# raytune-llm", elem_id="title")
             languages = [("English", "en"), ("中文", "zh")]
             narrow: dict[str, Any] = {"container": False, "scale": 0, "min_width": 220}
             lang = gr.Radio(languages, value=settings.lang, **narrow)
@@ -81,9 +81,9 @@ def _remember_page(page: Page) -> None:
         [page.lang, *(form.stored for form in page.forms)],
         [page.lang, *texts, *(form.state for form in page.forms)],
         js=recall,
-        show_progress="hidden",
+        **QUIET,
     )
-    page.lang.input(page.labels.translated, page.lang, texts, js=store, show_progress="hidden")
+    page.lang.input(page.labels.translated, page.lang, texts, js=store, **QUIET)
 
 
 def run_ui(settings: UiSettings) -> None:

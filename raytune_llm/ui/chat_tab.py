@@ -15,7 +15,7 @@ from raytune_llm.ui import attachments, markup
 from raytune_llm.ui.attachments import Attachment
 from raytune_llm.ui.conversation import Answer, Conversation, Slot
 from raytune_llm.ui.form import Form
-from raytune_llm.ui.page import Page, Updates
+from raytune_llm.ui.page import QUIET, Page, Updates
 from raytune_llm.ui.submission import Submission
 
 _SIDES = ("Model A", "Model B")
@@ -72,16 +72,16 @@ class ChatTab:
             [picked, self._attached],
             [self._message, *attached],
             js=attachments.PICK_FILE,
-            show_progress="hidden",
+            **QUIET,
         )
         shown = [self._message, *self._boxes, *attached]
-        on = partial(gr.on, show_progress="hidden")
+        on = partial(gr.on, **QUIET)
         inputs = [conversations, self._attached, self._question, system, *sampling]
         sent = [self._question.submit, send.click]
         reply = on(sent, self._reply, inputs, [*shown, self._question])
         # A busy page may miss a streamed redraw: Gradio patches each update into the one before,
         # in place, whether or not that has been drawn. So the last redraw is not streamed.
-        reply.then(self._drawn, conversations, self._boxes, show_progress="hidden")
+        reply.then(self._drawn, conversations, self._boxes, **QUIET)
         on(stop.click, _stop, conversations)
         on([clear.click, *(box.clear for box in self._boxes)], self._clear, conversations, shown)
         on([page.app.load, self._swapped.change], self._drawn, conversations, self._boxes)
@@ -200,7 +200,8 @@ def _shown(turn: Message) -> Message:
 
 
 def _thumbnails(attached: list[Attachment]) -> str:
-    return "".join(markup.thumbnail(each.thumbnail) for each in attached)
+    numbered = enumerate(attached, start=1)
+    return "".join(markup.thumbnail(each.thumbnail, f"#{number}") for number, each in numbered)
 
 
 def _number(text: str) -> Any:

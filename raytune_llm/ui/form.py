@@ -21,7 +21,7 @@ from raytune_llm.errors import UserError
 from raytune_llm.ui import markup
 from raytune_llm.ui.fields import COMMON_KEYS, FormField
 from raytune_llm.ui.form_state import FormState
-from raytune_llm.ui.page import Page, Updates, translate
+from raytune_llm.ui.page import QUIET, Page, Updates, translate
 from raytune_llm.ui.submission import TRAINING_COMMANDS, Submission
 from raytune_llm.ui.suggestions import Suggestions, model_and_template
 from raytune_llm.ui.text import read_other_keys
@@ -32,10 +32,9 @@ SCRIPT = Path(__file__).with_name("form.js").read_text(encoding="utf-8")
 _IN_ORDER: dict[str, Any] = {
     "concurrency_id": "draw",
     "concurrency_limit": 1,
-    "show_progress": "hidden",
     "trigger_mode": "always_last",
 }
-_IN_BROWSER: dict[str, Any] = {"fn": None, "show_progress": "hidden", "trigger_mode": "multiple"}
+_IN_BROWSER: dict[str, Any] = {"fn": None, **QUIET, "trigger_mode": "multiple"}
 
 
 class Form:
@@ -45,7 +44,8 @@ class Form:
         self.state, self._lang = gr.State(), page.labels.state()
         self.current = gr.State("")  # identifies what would be submitted; empty if nothing could
         with gr.Column(elem_id=self.name):
-            gr.render([self.state, self._lang], [self.state.change], **_IN_ORDER)(self._render)
+            inputs, changes = [self.state, self._lang], [self.state.change]
+            gr.render(inputs, changes, show_progress="hidden", **_IN_ORDER)(self._render)
             self._fault = gr.HTML(visible=False, elem_id="fault")
         self.stored, edits = gr.Textbox(visible=False), gr.Textbox(visible=False)
         # The browser writes into these two, to trigger their listeners.
@@ -56,7 +56,7 @@ class Form:
         }
         page.forms.append(self)
 
-        listen = partial(gr.on, **self._with_edits, **_IN_ORDER)
+        listen = partial(gr.on, **self._with_edits, **_IN_ORDER, **QUIET)
         listen(self._committed.change, self._commit, outputs=[self.state, self._fault])
         listen(self._lang.change, _edited, outputs=self.state)
         listen(self._edited.change, self._track, outputs=[self.current, self.stored]).then(
@@ -166,9 +166,7 @@ class _RenderedForm:
             gr.HTML(markup.text(state.note), elem_id="note")
 
         keys = "model_name_or_path", "template", "adapter_name_or_path"
-        picker.change(
-            self._picked, picker, [self.controls[k] for k in keys], show_progress="hidden"
-        )
+        picker.change(self._picked, picker, [self.controls[k] for k in keys], **QUIET)
         self._keep_fresh(picker, lambda now, _: now.models(lang))
 
     def _box(self, name: str, text: str, **more: Any) -> None:
@@ -189,7 +187,7 @@ class _RenderedForm:
 
     def _fields(self, some: Iterable[FormField]) -> None:
         values = self._state.values
-        with gr.Row():
+        with gr.Row(elem_classes="rt-fields"):
             for entry in some:
                 key = entry.key
                 suggested = self._suggestions.of(key, values.get("model_name_or_path"))
@@ -210,7 +208,7 @@ class _RenderedForm:
             return gr.update(choices=choices)
 
         model = self.controls["model_name_or_path"]
-        dropdown.focus(refresh, model, dropdown, show_progress="hidden")
+        dropdown.focus(refresh, model, dropdown, **QUIET)
 
     def _picked(self, name: str | None) -> Any:
         return (*model_and_template(name), []) if name else gr.skip()
@@ -230,7 +228,7 @@ def command_tab(page: Page, command: str) -> Form:
     message.render()
     with gr.Column(visible=False) as shown:
         with gr.Row():
-            create = partial(page.labels.create, gr.Code)
+            create = partial(page.labels.create, gr.Code, show_line_numbers=False)
             line = create("The same as a command", language="shell", elem_id="command")
             config = create("The same as YAML", language="yaml", elem_id="yaml")
         data = gr.HTML(elem_id="data")
@@ -264,6 +262,7 @@ def command_tab(page: Page, command: str) -> Form:
         [previewed, form.current],
         shown,
         **_IN_ORDER,
+        **QUIET,
     )
     return form
 

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 _Block = TypeVar("_Block")
 _CHINESE = parse_yaml(Path(__file__).with_name("zh.yaml").read_text(encoding="utf-8"))
 
+# For a listener that shows no progress. "hidden" alone would still give each output a status, which
+# Gradio then renews on every event of the page, by copying that component and all that it holds.
+QUIET: dict[str, Any] = {"show_progress": "hidden", "show_progress_on": []}
+
 
 def translate(english: str, lang: str) -> str:
     """One of the page's own texts in `lang`. zh.yaml is keyed by the English text."""

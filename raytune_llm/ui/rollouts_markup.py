@@ -32,7 +32,8 @@ from raytune_llm.ui.rollouts import (
 CSS = """
 .ro-bar { display: flex; flex-wrap: wrap; gap: 4px 12px; align-items: center; margin: 6px 0; }
 .ro-bar button { border: 1px solid var(--border-color-primary); border-radius: 6px;
-  padding: 2px 10px; cursor: pointer; background: var(--background-fill-secondary); }
+  padding: 2px 10px; cursor: pointer; background: var(--background-fill-secondary);
+  font-size: 13px; font-weight: 400; margin: 0; }
 .ro-group { border-top: 2px solid var(--border-color-primary); margin-top: 14px; }
 .ro-cards { display: grid; gap: 8px; margin-top: 8px;
   grid-template-columns: repeat(auto-fit, minmax(min(280px, 100%), 1fr)); }
@@ -97,15 +98,19 @@ def _extremes(rewards: Mapping[int, float]) -> set[int]:
     return {step for each in ranked for step in (each[0], each[-1])}
 
 
-def render_groups(found: Results, query: Query, steps: Sequence[int], lang: str) -> str:
+def render_step_buttons(steps: Sequence[int], chosen: int | None, lang: str) -> str:
+    if chosen is None:
+        return ""
+    earlier, later = [s for s in steps if s < chosen][-1:], [s for s in steps if s > chosen][:1]
+    buttons = [_button(translate("Previous step", lang), step=step) for step in earlier]
+    buttons += [_button(translate("Next step", lang), step=step) for step in later]
+    buttons.append(_button(translate("All steps", lang), step=None))
+    return f'<div class="ro-bar">{"".join(buttons)}</div>'
+
+
+def render_groups(found: Results, query: Query, lang: str) -> str:
     counts = translate("Rollouts: {} · groups: {}", lang)
     bar = [f'<b role="status">{counts.format(found.rollout_count, found.group_count)}</b>']
-    if found.step is not None:
-        for step in [each for each in steps if each < found.step][-1:]:
-            bar.append(_button(translate("Previous step", lang), step=step))
-        for step in [each for each in steps if each > found.step][:1]:
-            bar.append(_button(translate("Next step", lang), step=step))
-        bar.append(_button(translate("All steps", lang), step=None))
     if query.row:
         bar.append(_button(translate("All prompts", lang), row=""))
     pages = _pages(found, lang)
@@ -197,9 +202,8 @@ class _GroupMarkup:
         """From the record's own thumbnail. No path or URL is ever opened."""
         caption = f'<div class="rt-text">{_escaped(name)}</div>'
         with suppress(KeyError, TypeError, ValueError):
-            jpeg = base64.b64encode(base64.b64decode(self._group.thumbnails[name], validate=True))
-            source = f"data:image/jpeg;base64,{jpeg.decode()}"
-            return f'<img class="rt-thumbnail" alt="{_escaped(name)}" src="{source}">{caption}'
+            jpeg = base64.b64decode(self._group.thumbnails[name], validate=True)
+            return markup.thumbnail(jpeg, _encodable(name)) + caption
         return caption
 
     def _marked(self, text: str) -> str:

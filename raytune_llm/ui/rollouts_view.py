@@ -10,11 +10,10 @@ from raytune_llm.errors import UserError
 from raytune_llm.storage.location import Location
 from raytune_llm.training.run_folder import COMPLETIONS, RunFolder
 from raytune_llm.ui import markup
-from raytune_llm.ui.page import Page, Updates, translate
+from raytune_llm.ui.page import QUIET, Page, Updates, translate
 from raytune_llm.ui.rollouts import FILTERS, LENGTH, Query, RolloutLog
-from raytune_llm.ui.rollouts_markup import CSS, render_curve, render_groups
+from raytune_llm.ui.rollouts_markup import CSS, render_curve, render_groups, render_step_buttons
 
-_POLL_SECONDS = 3
 _INDEXED_RUNS = 4
 _SEND_CLICKS = """element.addEventListener("click", (event) => {
     const target = event.target.closest("[data-go]");
@@ -37,7 +36,7 @@ class _Place:
 
 
 class RolloutsView:
-    def __init__(self, page: Page, run: gr.Dropdown) -> None:
+    def __init__(self, page: Page, run: gr.Dropdown, timer: gr.Timer) -> None:
         self._saves = page.folders.saves
         self._log_of = lru_cache(_INDEXED_RUNS)(RolloutLog)
         labelled = page.labels.create
@@ -62,7 +61,7 @@ class RolloutsView:
                 handler,
                 [place, *inputs],
                 outputs,
-                show_progress="hidden",
+                **QUIET,
                 trigger_mode="always_last",
                 concurrency_id="rollouts",
                 concurrency_limit=1,
@@ -73,7 +72,7 @@ class RolloutsView:
             on([control.change], self._ask, *controls)
         on([self._curve.click], self._go)
         on([self._groups.click], self._go)
-        on([gr.Timer(_POLL_SECONDS).tick], self._poll)
+        on([timer.tick], self._poll)
 
     def _open(self, place: _Place, run: str | None, lang: str) -> Updates:
         if (run := run or "") != place.run:
@@ -135,7 +134,7 @@ class RolloutsView:
         query, lang = place.query, place.lang
         found = log.find(query, place.page)
         place.page = found.page
-        groups = render_groups(found, query, log.steps(query.row), lang)
+        groups = render_groups(found, query, lang)
         updates = {self._groups: _unreadable(log, lang) + groups} | self._draw_curve(place, log)
         if not with_controls:
             return updates
@@ -159,6 +158,7 @@ class RolloutsView:
     def _draw_curve(self, place: _Place, log: RolloutLog) -> Updates:
         row, step = place.query.row, log.nearest_step(place.query)
         curve = render_curve(log.mean_rewards(row), step, row, place.lang)
+        curve += render_step_buttons(log.steps(row), step, place.lang)
         sent, place.curve = place.curve, curve
         return {} if curve == sent else {self._curve: curve}
 

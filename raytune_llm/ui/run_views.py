@@ -1,5 +1,6 @@
 """What the Runs tab shows of a run: its state, its results, its log and its curves."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -15,6 +16,7 @@ _NOT_METRICS = ("current_steps", "total_steps", "epoch")
 _MAX_POINTS = 1000  # for each line of a plot
 _LOG_CHARACTERS = 20_000
 _LOG_STEPS = 200
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")  # Ray writes them even to a file
 _LOGGED = ("loss", "reward", "kl", "accuracy", "grad_norm", "tokens_per_second")
 
 Points = list[tuple[int, float, str]]  # the step, the value and its line
@@ -54,14 +56,14 @@ def _what_is_saved(run: RunSnapshot, status: str, has_steps: bool, lang: str) ->
 
 
 def render_results(run: RunSnapshot, lang: str) -> str:
-    headings = translate("Metric", lang), translate("Final value", lang)
-    figures = [dict(zip(headings, each, strict=True)) for each in run.results().items()]
+    figures = markup.figures(translate("Final figures", lang), run.results())
     trials = [
         {"trial": t.name, "status": t.status, "score": t.score, **t.point, "reason": t.reason}
         for t in _trials(run.sweep)
     ]
-    tables = "".join(map(markup.table, (figures, trials, run.predictions())))
-    return markup.text(run.text(EVAL_REPORT)) + tables + markup.page(run.text(REPORT_FILE))
+    tables = "".join(map(markup.table, (trials, run.predictions())))
+    report = markup.page(REPORT_FILE, run.text(REPORT_FILE))
+    return markup.text(run.text(EVAL_REPORT)) + figures + tables + report
 
 
 def stored_log(run: RunSnapshot) -> str:
@@ -72,7 +74,7 @@ def stored_log(run: RunSnapshot) -> str:
 
 
 def log_end(log: str) -> str:
-    return log[-_LOG_CHARACTERS:]
+    return _COLOURS.sub("", log[-_LOG_CHARACTERS:])
 
 
 def _step_line(record: Record) -> str:

@@ -1,5 +1,6 @@
 """The Runs tab: follow a run, stop it, resume it, restore its form, and compare its curves."""
 
+import json
 from collections.abc import Mapping
 from itertools import cycle
 from typing import Any
@@ -12,7 +13,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
 from raytune_llm.ui.form_state import FormState
-from raytune_llm.ui.page import Page, Updates, show_errors_in
+from raytune_llm.ui.page import QUIET, Page, Updates, show_errors_in, translate
 from raytune_llm.ui.rollouts_view import RolloutsView
 from raytune_llm.ui.run_views import (
     log_end,
@@ -57,17 +58,16 @@ class RunsTab:
                 with gr.Column():
                     self._metrics.append(labelled(gr.Dropdown, label, **free))
                     self._plots.append(gr.LinePlot(**axes, height=280, elem_id=f"curve-{number}"))
-        RolloutsView(page, self._run)
+        timer = _timer_while_open(page.tabs, tab)
+        RolloutsView(page, self._run, timer)
         self._results = gr.HTML(elem_id="results")
-        self._log = labelled(gr.Textbox, "Log", lines=12, max_lines=12, elem_id="log")
+        self._log = gr.HTML(elem_id="log")
         self._sent, self._listed = gr.State({}), gr.State([])
         self._lines = {plot: _redrawn_by_lines(plot) for plot in self._plots}
 
         def on(triggers: Any, handler: Any, inputs: Any, *outputs: Any) -> Any:
             guarded = show_errors_in(self._message)(handler)
-            return gr.on(
-                triggers, guarded, inputs, [self._message, *outputs], show_progress="hidden"
-            )
+            return gr.on(triggers, guarded, inputs, [self._message, *outputs], **QUIET)
 
         lists = self._run, self._others
         listed = *lists, self._listed
@@ -100,9 +100,9 @@ class RunsTab:
                 *self._plots,
                 *self._lines.values(),
             ],
-            "show_progress": "hidden",
+            **QUIET,
         }
-        gr.on([gr.Timer(_POLL_SECONDS).tick, *changes], **poll, trigger_mode="always_last")
+        gr.on([timer.tick, tab.select, *changes], **poll, trigger_mode="always_last")
         stopped.then(**poll)
 
     def _list(self) -> Updates:
@@ -183,12 +183,13 @@ class RunsTab:
         output = self._page.jobs.output(run.job.id) if run.job else ""
         is_shown = self._page.folders.saves.holds(run.folder)  # an export may be anywhere
         records, curves = (run.records, metric_curves(runs)) if is_shown else ([], {})
+        log = log_end(output) or (stored_log(run) if is_shown else "")
         updates: Updates = {
             self._stop_button: gr.update(interactive=may_write and run.can_stop),
             self._resume_button: gr.update(interactive=may_write and run.can_resume),
             self._summary: render_summary(run, records, output, lang),
             self._results: render_results(run, lang) if is_shown else "",
-            self._log: log_end(output) or (stored_log(run) if is_shown else ""),
+            self._log: markup.log(translate("Log", lang), log),
             self._curves: gr.update(visible=bool(curves)),
         }
         plots = zip(self._metrics, self._plots, metrics, _DEFAULT_METRICS.values(), strict=True)
@@ -212,6 +213,16 @@ class RunsTab:
         return folder if run.owns_folder else f"{folder} · {run.name}"
 
 
+def _timer_while_open(tabs: gr.Tabs, tab: gr.Tab) -> gr.Timer:
+    """Each tick costs the browser time, so there are none while another tab is open."""
+    timer = gr.Timer(_POLL_SECONDS, active=False)
+    for each in tabs.children:
+        if isinstance(each, gr.Tab):
+            update = json.dumps(gr.update(active=each is tab))
+            each.select(None, outputs=timer, js=f"() => ({update})", **QUIET)
+    return timer
+
+
 def _redrawn_by_lines(plot: gr.LinePlot) -> gr.State:
     """A state for the names of the plot's lines. When they change, the plot is drawn anew.
 
@@ -223,7 +234,7 @@ def _redrawn_by_lines(plot: gr.LinePlot) -> gr.State:
         lambda names: gr.update(color_map=dict(zip(names, cycle(_COLOURS.split())))),
         lines,
         plot,
-        show_progress="hidden",
+        **QUIET,
         trigger_mode="always_last",
     )
     return lines

@@ -18,9 +18,18 @@ THEME = gr.themes.Default().set(
 )
 
 CSS = """
-#title h2 { white-space: nowrap; }
+#title h1 { white-space: nowrap; font-size: var(--text-xl); }
 #title { min-width: max-content !important; }
 .rt-unseen { display: none !important; }
+.block:has(> .wrap.hide):has(> .html-container > .prose:empty),
+.rt-fields:not(:has(.block)) { display: none; }
+.info-text { color: var(--body-text-color-subdued) !important; }
+/* Equal columns, with the inputs of a row in line. In a row, a checkbox ignores its min_width. */
+.rt-fields > .form { display: grid !important; gap: 0 !important;
+  grid-template-columns: repeat(auto-fill, minmax(min(260px, 100%), 1fr));
+  background: var(--block-background-fill) !important; }
+.rt-fields .block > .container { display: flex; flex-direction: column; height: 100%; }
+.rt-fields .block > .container > .info-text { flex-grow: 1; }
 /* The editor's syntax colours are not the theme's, and most are too pale. */
 .cm-content, .cm-content span, .cm-gutters, .cm-gutterElement {
   color: var(--body-text-color) !important; }

@@ -13,10 +13,9 @@ page:
   Restore its form: 恢复表单
   Run: 运行
   Compare with: 对比
-  Metric: 指标
   Metric of the first plot: 第一张图的指标
   Metric of the second plot: 第二张图的指标
-  Final value: 最终值
+  Final figures: 最终指标
   Training progress: 训练进度
   Log: 日志
   Rollouts: 采样轨迹

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect, sync_playwright
 
 from raytune_llm.config.commands import UiSettings
@@ -94,6 +95,26 @@ class Screen:
         self.box(id).press_sequentially(option)  # the list narrows only on keys
         self.page.get_by_role("option", name=option, exact=True).click()
         self.box(id).blur()
+
+    def in_each_theme(self):
+        for theme in ("dark", "light"):
+            self.page.evaluate(
+                "(on) => document.body.classList.toggle('dark', on)", theme == "dark"
+            )
+            self.page.wait_for_function(
+                "document.getAnimations().every((a) => !a.transitionProperty)"
+            )
+            yield theme
+
+    def access_faults(self):
+        """What axe finds serious or critical."""
+        return [
+            (theme, fault["id"], node["html"], node["failureSummary"])
+            for theme in self.in_each_theme()
+            for fault in Axe().run(self.page).response["violations"]
+            if fault["impact"] in ("serious", "critical")
+            for node in fault["nodes"]
+        ]
 
     def other_keys(self, text):
         self.page.get_by_label("Other keys").locator("visible=true").fill(text)

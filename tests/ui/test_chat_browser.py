@@ -125,6 +125,7 @@ def test_stop_keeps_the_answer_so_far_with_its_indentation(screen, script):
     send(screen, "First")
     expect(answers(screen, 0)).to_have_text(code)
     assert answers(screen, 0).inner_text().strip() == code
+    assert not screen.access_faults()
     screen.button("Stop").click()
 
     script.first = ["Two"]

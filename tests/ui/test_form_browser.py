@@ -110,13 +110,8 @@ def test_a_preview_goes_with_an_edit_or_an_error(ui):
 
     screen.button("Preview").click()
     expect(screen["command"]).to_contain_text("--lora_rank 5")
-    for mode in ("dark", "light"):
-        screen.page.evaluate(
-            "(dark) => document.body.classList.toggle('dark', dark)", mode == "dark"
-        )
-        screen.page.wait_for_function(
-            "document.getAnimations().every((a) => !a.transitionProperty)"
-        )
+    assert not screen.access_faults()
+    for mode in screen.in_each_theme():  # axe judges neither placeholders nor gradients
         flag = screen["command"].get_by_text("--lora_rank")
         for each in (flag, screen.button("Start"), screen.page.get_by_role("tab", name="Train")):
             assert each.evaluate(CONTRAST) >= 4.5, (mode, each)
@@ -153,6 +148,14 @@ def test_pickers_offer_what_was_made_after_the_page_loaded(ui):
     screen.choose("picker", "me/late (downloaded)")
     expect(screen.box("key-model_name_or_path")).to_have_value("me/late")
     screen.tab("Train")
+
+
+def test_no_field_is_squeezed(ui):
+    screen = ui.screen
+    paste(screen, "eval_on_start: true\npacking: true\noverwrite_output_dir: true")
+    expect(screen["key-eval_on_start"]).to_be_visible()
+    fields = screen.page.locator(".rt-fields .block:visible")
+    assert min(fields.evaluate_all("(all) => all.map((each) => each.offsetWidth)")) >= 260
 
 
 def test_the_title_is_one_line_on_a_phone(ui):

@@ -29,7 +29,7 @@ def matching(log, **query):
 
 
 def html_of(log, **query):
-    return render_groups(log.find(Query(**query)), Query(**query), log.steps(), "en")
+    return render_groups(log.find(Query(**query)), Query(**query), "en")
 
 
 @pytest.mark.parametrize(

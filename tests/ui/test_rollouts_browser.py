@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from raytune_llm.models.origin import FORMAT_VERSION
 from raytune_llm.rewards.pictures import thumbnails, with_image_names
-from raytune_llm.ui import rollouts_view
+from raytune_llm.ui import runs_tab
 from raytune_llm.ui.jobs import JobClient
 from tests.support.browser import launched
 from tests.support.rollouts import THREE_STEPS, append, rollout, step_line
@@ -31,7 +31,7 @@ def ui(tmp_path_factory):
         (saves / name / "run.json").write_text(json.dumps(run))
     append(saves / "steps", *THREE_STEPS)
     with (
-        mock.patch.object(rollouts_view, "_POLL_SECONDS", 0.5),
+        mock.patch.object(runs_tab, "_POLL_SECONDS", 0.5),
         launched(JobClient(), saves_dir=saves, data_dir=saves) as screen,
     ):
         screen.tab("Runs")
@@ -76,6 +76,7 @@ def test_a_point_of_the_curve_leads_to_its_step_and_a_prompt_through_the_run(ui)
     pick(screen, "rollouts-filter", "All")
     screen.box("rollouts-search").fill("is cairo")
     expect(screen["rollouts-groups"].locator(".ro-match mark")).to_have_text("is Cairo")
+    assert not screen.access_faults()
 
 
 def test_text_stays_text_and_only_a_recorded_image_is_drawn(ui):
@@ -99,6 +100,7 @@ def test_a_run_is_followed_from_before_its_first_step(ui):
     append(ui.saves / "live", THREE_STEPS[2])
     expect(screen["rollouts-curve"].locator("g")).to_have_count(2)
     expect_cards(screen, "five", "six")  # what is being read stays
+    expect(screen.button("Next step")).to_be_visible()
 
     screen.page.get_by_text("中文").click()
     screen.button("下一步").click()

@@ -120,18 +120,33 @@ def test_runs_made_after_the_page_loaded_are_listed_and_drawn(ui):
 def test_a_finished_run_has_its_figures_and_its_log_without_a_job(ui):
     screen = ui.screen
     write_run(ui.saves / "done", 4)
-    (ui.saves / "done/ray.log").write_text("Reading s3://KEY:s3cret@bucket/rows.jsonl\n")
+    (ui.saves / "done/ray.log").write_text(
+        "\x1b[36mReading\x1b[0m s3://KEY:s3cret@bucket/rows.jsonl\n"
+    )
     choose(screen, "done")
     expect(screen["summary"].locator("pre")).to_have_text(["succeeded · step 4 of 4"])
-    expect(screen["results"].get_by_role("row", name="train_loss")).to_contain_text("0.6111")
-    expect(screen.box("log")).to_have_value(re.compile("rows.jsonl.*4/4: loss 0.25", re.DOTALL))
-    assert "s3cret" not in screen.box("log").input_value()
+    expect(screen["results"].locator("dt, dd")).to_have_text(["train_loss", "0.6111"])
+    expect(screen["log"]).to_contain_text(re.compile("(?s)\nReading s3.*4/4: loss 0.25"))
+    assert "s3cret" not in screen["log"].inner_text()
     for button in ("Stop", "Resume"):
         expect(screen.button(button)).to_be_disabled()
     expect(screen.page.get_by_role("progressbar", name="Training progress")).to_be_visible()
     for plot, metric in {"first": "loss", "second": "grad_norm"}.items():
         picker = screen.page.get_by_role("combobox", name=f"Metric of the {plot} plot")
         expect(picker).to_have_value(metric)
+    assert not screen.access_faults()
+
+
+def test_a_long_log_shows_its_end(ui):
+    start(ui, "wordy")
+    choose(ui.screen, "wordy")
+    for last in (200, 400):
+        ui.server.logs[ui.server.last] = "\n".join(f"line {n}" for n in range(last + 1))
+        expect(ui.screen["log"]).to_contain_text(f"line {last}")
+        parts = ui.screen["log"].locator(".rt-log, pre")
+        box, text = parts.evaluate_all("(all) => all.map((each) => each.getBoundingClientRect())")
+        assert text["top"] < box["top"] and text["bottom"] <= box["bottom"]
+    ui.server.end(JobStatus.SUCCEEDED)
 
 
 def test_a_job_that_leaves_a_finished_run_alone_has_a_state_of_its_own(ui):

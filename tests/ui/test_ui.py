@@ -238,10 +238,11 @@ def test_any_address_but_loopback_needs_a_password(host, monkeypatch):
 
 def test_text_stays_text():
     row = {AWKWARD: {AWKWARD: AWKWARD}}
-    for html in (markup.text(AWKWARD), markup.error(AWKWARD), markup.table([row])):
+    titled = markup.figures(AWKWARD, row), markup.log(AWKWARD, AWKWARD)
+    for html in (markup.text(AWKWARD), markup.error(AWKWARD), markup.table([row]), *titled):
         assert AWKWARD in Parsed(html).text
         assert "script" not in Parsed(html).tags
-    assert Parsed(markup.page(AWKWARD)).tags == {"iframe"}
+    assert Parsed(markup.page(AWKWARD, AWKWARD)).tags == {"iframe"}
 
 
 @pytest.mark.parametrize(

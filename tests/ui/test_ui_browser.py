@@ -104,7 +104,7 @@ def train_until_the_curve_grows(screen):
     expect(screen["summary"]).to_contain_text(re.compile(r"running .* step \d+ of"), **JOB)
     curve = screen["curve-0"].locator("svg .mark-line path").first
     expect(curve).not_to_have_attribute("d", curve.get_attribute("d"))
-    expect(screen.box("log")).to_have_value(re.compile(re.escape(MARKUP)))
+    expect(screen["log"]).to_contain_text(MARKUP)
 
 
 def stop(screen, run):
