@@ -126,7 +126,7 @@ def test_a_finished_run_has_its_figures_and_its_log_without_a_job(ui):
     choose(screen, "done")
     expect(screen["summary"].locator("pre")).to_have_text(["succeeded · step 4 of 4"])
     expect(screen["results"].locator("dt, dd")).to_have_text(["train_loss", "0.6111"])
-    expect(screen["log"]).to_contain_text(re.compile("(?s)\nReading s3.*4/4: loss 0.25"))
+    expect(screen["log"]).to_contain_text(re.compile("\nReading s3.*4/4: loss 0.25", re.DOTALL))
     assert "s3cret" not in screen["log"].inner_text()
     for button in ("Stop", "Resume"):
         expect(screen.button(button)).to_be_disabled()
