@@ -23,6 +23,8 @@ CSS = """
 .rt-unseen { display: none !important; }
 .block:has(> .wrap.hide):has(> .html-container > .prose:empty),
 .rt-fields:not(:has(.block)) { display: none; }
+/* A plot takes the colour of its text once, when it is drawn. */
+[id^="curve-"] svg text { fill: var(--body-text-color); }
 .info-text { color: var(--body-text-color-subdued) !important; }
 /* Equal columns, with the inputs of a row in line. In a row, a checkbox ignores its min_width. */
 .rt-fields > .form { display: grid !important; gap: 0 !important;
