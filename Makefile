@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2
+# A Ray worker may take two threads. On busy cores they would spend most of their time spinning.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2
 INSTALLED := .venv/installed
 
 .PHONY: demo test test-all test-torchvision fast gpu-check lint install tools
@@ -11,9 +12,9 @@ demo: $(INSTALLED)
 # The tests start hundreds of processes. Where Python may not cache, each would compile the package.
 test: lint
 	$(BIN)/python -m compileall -q raytune_llm
-	$(PYTEST) -m "not exhaustive"
+	$(PYTEST) -m "not exhaustive" --quick-starts
 
-# With the full matrices of stages, models and settings.
+# With the full matrices of stages, models and settings. Each process starts as a user's does.
 test-all: lint
 	$(BIN)/python -m compileall -q raytune_llm
 	$(PYTEST)

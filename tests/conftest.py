@@ -3,7 +3,9 @@ import gc
 import json
 import logging
 import os
+import sys
 import uuid
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -12,16 +14,32 @@ import torch
 import transformers
 
 import raytune_llm
+from raytune_llm.process import without_collection
 from raytune_llm.storage.location import Location
 from raytune_llm.training import reports
 from raytune_llm.training.reports import _CURVES
 from tests.support import tiny
 from tests.support.chats import template_in
 from tests.support.families import save_family
+from tests.support.forked_workers import forked_ray_workers
 from tests.support.runs import EPOCHS, stop_after
 from tests.support.vision import save_vision_family
 
 transformers.logging.disable_progress_bar()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-starts",
+        action="store_true",
+        help="fork Ray's workers, and spare subprocesses garbage collections (Linux, no GPU)",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with without_collection():
+        return (yield)
 
 
 def pytest_collection_finish():
@@ -32,6 +50,14 @@ def pytest_runtest_setup(item):
     is_rehearsed = os.environ.get("GPU_REHEARSAL") and item.get_closest_marker("rehearsed")
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() or is_rehearsed):
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server(request):
+    can_fork = sys.platform == "linux" and not torch.cuda.is_available()
+    is_on = request.config.getoption("--quick-starts") and can_fork
+    with forked_ray_workers() if is_on else nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

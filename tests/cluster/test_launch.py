@@ -26,6 +26,7 @@ from raytune_llm.data.tables import encode_here
 from raytune_llm.training.job import prepare_job
 from raytune_llm.training.run import Run
 from tests.support import tiny
+from tests.support.forked_workers import without_forks
 from tests.support.on_ray import (
     BIN,
     applications,
@@ -345,7 +346,7 @@ def test_a_run_outlives_its_terminal_and_the_reader_of_its_output(cluster, stage
     ],
 )
 def test_ctrl_c_leaves_no_process_or_deployment(cluster, stage_keys, tmp_path, stage, joins):
-    env = cluster if joins else without_cluster(cluster)
+    env = cluster if joins else without_forks(without_cluster(cluster))
     keys = stage_keys[stage] | {"max_steps": 100_000, "output_dir": tmp_path}
     with started([BIN / "raytune-llm", "train", *flags(keys)], env) as process:
         wait_for(has_steps(tmp_path, 1), process)

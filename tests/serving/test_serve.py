@@ -25,6 +25,7 @@ import raytune_llm
 from raytune_llm.models.hardware import Hardware
 from tests.support import tiny
 from tests.support.chats import turns
+from tests.support.forked_workers import without_forks
 from tests.support.mmlu import prepared, write_mmlu
 from tests.support.models import reloaded
 from tests.support.on_ray import (
@@ -129,7 +130,7 @@ def test_sigterm_lets_a_stream_finish_and_then_stops_the_server(models, tmp_path
         "serve",
         write_config(tmp_path, keys | {"shutdown_timeout": 15}),
     ]
-    with started(command, without_cluster(os.environ)) as process:
+    with started(command, without_forks(without_cluster(os.environ))) as process:
         next(line for line in process.stdout if line.startswith("Serving"))
         its_own = psutil.Process(process.pid).children(recursive=True)
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-", max_retries=0)
