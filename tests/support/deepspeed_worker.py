@@ -51,11 +51,12 @@ def in_two_calls(learner, groups, loss):
 def main(runs_file):
     comm = Communicator(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     torch.set_num_threads(1)
-    gc.freeze()  # as a real worker does
     meeting = f"file://{runs_file}.meeting"
     dist.init_process_group("gloo", meeting, rank=comm.rank, world_size=comm.size)
     runs = json.loads(Path(runs_file).read_text())
     for run in runs:
+        gc.collect()
+        gc.freeze()  # or DeepSpeed's many collections would walk all that the earlier runs left
         keys = run["keys"]
         print("running", keys["output_dir"], flush=True)
         config = load_train_config(keys)
