@@ -63,7 +63,8 @@ class EvalSettings:
     )
     metric_for_best_model: str = option(
         "loss",
-        help="Metric that `load_best_model_at_end` and `early_stopping_steps` compare.",
+        help="Metric that `load_best_model_at_end` and `early_stopping_steps` compare. "
+        "In a run with rewards, the default is reward.",
         min_length=1,
     )
     greater_is_better: bool | None = option(

@@ -223,7 +223,7 @@ options:
   do_predict: 写出最终模型在每条验证样本上的结果。
   load_best_model_at_end: 保存验证结果最好的模型。
   early_stopping_steps: 连续这么多次验证没有提升即停止。
-  metric_for_best_model: load_best_model_at_end 和 early_stopping_steps 依据的指标。
+  metric_for_best_model: load_best_model_at_end 和 early_stopping_steps 依据的指标；有奖励的运行默认为 reward。
   greater_is_better: 指标是否越大越好（默认是，损失、困惑度、散度、长度和被拒回答的奖励除外）。
   predict_with_generate: 让最终模型回答验证样本，并计算 BLEU 和 ROUGE。
   # Generation
