@@ -73,7 +73,8 @@ def require_the_processors_ids(folder, prompts):
         assert turn.prompt == ids
         assert template.decode(turn.answer).endswith("A lamp.")
         finished = [*messages, ANSWER]
-        assert vocabulary_ids(template.conversation_ids(finished)) == own_ids(folder, finished)
+        whole = template.encode(template.render(finished), images=images_of(finished))
+        assert vocabulary_ids(whole) == own_ids(folder, finished)
 
 
 @pytest.mark.parametrize("name", VISION_FAMILIES)

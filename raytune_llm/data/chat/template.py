@@ -211,10 +211,6 @@ class ChatTemplate:
         text = self.render(messages, tools, add_generation_prompt=True)
         return self.encode(text, images=images_of(messages))
 
-    def conversation_ids(self, messages: list[Message], tools: Sequence[Tool] = ()) -> list[int]:
-        """Of a finished conversation, to the template's very end."""
-        return self.encode(self.render(messages, tools), images=images_of(messages))
-
     def id_to_token(self, id: int) -> str:
         """For an image, the placeholder."""
         return self.tokenizer.id_to_token(id.ids[0] if isinstance(id, ImageToken) else id) or ""
