@@ -12,6 +12,7 @@ import pytest
 
 from raytune_llm.config.data import TemplateSettings
 from raytune_llm.data.chat.capabilities import fit_order
+from raytune_llm.data.chat.images import images_of
 from raytune_llm.data.chat.load import load_template
 from raytune_llm.data.chat.turns import TurnEncoder, between_turns
 from raytune_llm.data.images import processor
