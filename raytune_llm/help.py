@@ -97,6 +97,7 @@ class _Key(NamedTuple):
     option: Field[Any]
     section: str
     stages: list[str]  # those that take it, unless all do
+    default: Any
 
 
 def overview() -> str:
@@ -137,15 +138,19 @@ def _keys(command: str, stage: str | None) -> Iterator[_Key]:
         configs = {command: _CONFIGS[command]}
     if command == "sweep":
         for option in fields(SweepSettings):
-            yield _Key(f"sweep.{option.name}", option, TITLES[SweepSettings].en, [])
+            yield _Key(f"sweep.{option.name}", option, TITLES[SweepSettings].en, [], option.default)
     owners: dict[Any, list[str]] = {}
     for name, config in configs.items():
         for section in fields(config):
             owners.setdefault(section.type, []).append(name)
+    defaults = STAGES[stage].defaults if stage and command not in _CONFIGS else {}
     for kind, names in owners.items():
         title = TITLES[kind].en if kind in TITLES else command.capitalize()
         for option in fields(kind):
-            yield _Key(option.name, option, title, names if len(names) < len(configs) else [])
+            stages = names if len(names) < len(configs) else []
+            yield _Key(
+                option.name, option, title, stages, defaults.get(option.name, option.default)
+            )
 
 
 def _search(keys: list[_Key], query: str) -> list[_Key]:
@@ -193,7 +198,7 @@ def _in_full(key: _Key) -> str:
 
 
 def _default(key: _Key) -> str:
-    value = key.option.default
+    value = key.default
     shown = str(value).lower() if isinstance(value, bool) else value
     return f"(default: {shown})" if isinstance(value, str | int | float) else ""
 

@@ -52,6 +52,12 @@ def test_a_stage_leaves_out_the_keys_of_the_others(shown, monkeypatch, capsys):
     assert capsys.readouterr().out == text
 
 
+def test_a_stage_shows_its_own_default(shown):
+    for stage, default in {"pt": "true", "sft": "false"}.items():
+        text = shown("train", "--stage", stage, "--help", "packing")
+        assert f"--packing (default: {default})" in text
+
+
 def test_a_search_that_finds_nothing_says_so(capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["serve", "--help", "warmup"])
