@@ -38,8 +38,10 @@ _LOADERS: dict[str, Any] = {
     "export": load_export_config,
 }
 _SECRET = re.compile(
-    r"(^|[_.])((?i:token|api_key|access_key|secret|password)|KEY|CONNECTION_STRING)$"
+    r"(^|[_.-])((?i:token|api[_-]?key|access_key|secret(_key)?|authorization)|KEY|PASS)$"
+    r"|(?i:passw(or)?d)$|CONNECTION_STRING$"
 )
+_SPECIAL_TOKEN = re.compile(r"(^|[_.])(bos|eos|pad|unk|end)_token$")  # text, and no secret
 _MAX_BYTES = 48_000  # encoded, and again in Ray's own variables, it must fit Linux's 128 KiB
 
 
@@ -111,8 +113,14 @@ def error_message(output: str) -> str:
 
 def _public(value: Any) -> Any:
     if isinstance(value, dict):
-        value = {name: _public(each) for name, each in value.items() if not _SECRET.search(name)}
+        value = {name: _public(each) for name, each in value.items() if not _is_secret(name)}
+    elif isinstance(value, list):
+        value = list(map(_public, value))
     return without_secrets(value)
+
+
+def _is_secret(name: str) -> bool:
+    return bool(_SECRET.search(name)) and not _SPECIAL_TOKEN.search(name)
 
 
 def _flag(key: str, value: Any) -> str:

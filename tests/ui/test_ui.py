@@ -135,6 +135,15 @@ def test_secrets_are_not_shown():
         assert "</s>" in shown
 
 
+def test_a_secret_is_known_by_its_name_and_a_special_token_is_none():
+    names = "PGPASSWORD", "DB_PASS", "JUDGE_APIKEY", "AZURE_STORAGE_CONNECTION_STRING"
+    headers = dict.fromkeys(["Authorization", "x-api-key", "secret_key"], "s3cret")
+    tokens = {"think_end_token": "</think>", "more": {"pad_token": "<pad>"}}
+    keys = tokens | {"servers": [headers]}
+    public = Submission("eval", keys, dict.fromkeys(names, "s3cret")).public
+    assert public == Submission("eval", tokens | {"servers": [{}]})
+
+
 def test_credentials_in_a_uri_or_a_nested_key_reach_only_the_job_itself(folders):
     uris = ["s3://KEY:s3cret@bucket/a.jsonl", "https://host/b.jsonl?token=s3cret"]
     keys = {"dataset": uris, "vllm_config": {"hf_token": "s3cret"}, "vllm_config.token": "s3cret"}
