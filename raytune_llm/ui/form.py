@@ -166,7 +166,7 @@ class _RenderedForm:
             gr.HTML(markup.text(state.note), elem_id="note")
 
         keys = "model_name_or_path", "template", "adapter_name_or_path"
-        picker.change(self._picked, picker, [self.controls[k] for k in keys], **QUIET)
+        picker.change(self._picked, picker, [picker, *(self.controls[k] for k in keys)], **QUIET)
         self._keep_fresh(picker, lambda now, _: now.models(lang))
 
     def _box(self, name: str, text: str, **more: Any) -> None:
@@ -211,7 +211,8 @@ class _RenderedForm:
         dropdown.focus(refresh, model, dropdown, **QUIET)
 
     def _picked(self, name: str | None) -> Any:
-        return (*model_and_template(name), []) if name else gr.skip()
+        """Empties the picker too, since the fields that it fills may be edited."""
+        return (None, *model_and_template(name), []) if name else gr.skip()
 
 
 def _suggested(key: str, suggestions: Suggestions, model: str) -> Any:

@@ -101,6 +101,7 @@ class RolloutLog:
         self._clear()
 
     def _clear(self) -> None:
+        self.version = object()  # stays the same while the file only grows
         self.columns: list[str] = []  # those with numbers
         self.unreadable_lines = 0
         self._stat: FileStat | None = None

@@ -13,6 +13,7 @@ from raytune_llm.ui import markup
 from raytune_llm.ui.page import QUIET, Page, Updates, translate
 from raytune_llm.ui.rollouts import FILTERS, LENGTH, Query, RolloutLog
 from raytune_llm.ui.rollouts_markup import CSS, render_curve, render_groups, render_step_buttons
+from raytune_llm.ui.runs import reading_runs
 
 _INDEXED_RUNS = 4
 _SEND_CLICKS = """element.addEventListener("click", (event) => {
@@ -32,6 +33,7 @@ class _Place:
     query: Query = Query()
     page: int = 0
     has_groups: bool = False
+    version: object = None  # of the file that those groups came from
     curve: str = ""  # as it was last sent
 
 
@@ -108,16 +110,17 @@ class RolloutsView:
             log = self._refreshed_log(place)
         except UserError:  # the next click shows it
             return gr.skip()
-        if not (log and log.steps()):  # another run is starting in this folder
+        if not (log and log.version is place.version):  # another run, or a resume, has rewritten it
             return self._draw(place)
         return self._draw_curve(place, log) or gr.skip()
 
     def _draw(self, place: _Place, with_controls: bool = False) -> Updates:
         try:
-            log = self._refreshed_log(place)
-            if log and log.steps():
-                return self._draw_log(place, log, with_controls)
-            notice = self._why_empty(place, log) if log else ""
+            with reading_runs():
+                log = self._refreshed_log(place)
+                if log and log.steps():
+                    return self._draw_log(place, log, with_controls)
+                notice = self._why_empty(place, log) if log else ""
         except UserError as error:
             notice = markup.error(error)
         place.has_groups, place.curve = False, ""
@@ -133,7 +136,7 @@ class RolloutsView:
             place.query, place.has_groups = Query(step=log.steps()[-1]), True
         query, lang = place.query, place.lang
         found = log.find(query, place.page)
-        place.page = found.page
+        place.page, place.version = found.page, log.version
         groups = render_groups(found, query, lang)
         updates = {self._groups: _unreadable(log, lang) + groups} | self._draw_curve(place, log)
         if not with_controls:

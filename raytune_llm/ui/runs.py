@@ -1,15 +1,15 @@
 """What the UI knows of a run: its folder, and its job if the cluster still has that."""
 
 import json
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, asdict, dataclass, is_dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 from raytune_llm.config.option import options_of
 from raytune_llm.config.stages import STAGES
-from raytune_llm.errors import UserError, redact
+from raytune_llm.errors import StorageOutage, UserError, redact
 from raytune_llm.evaluation.comparison import EVAL_REPORT
 from raytune_llm.models.origin import RESULTS_FILE
 from raytune_llm.search.state import BEST_FILE, BEST_FOLDER, SWEEP_FILE
@@ -30,6 +30,21 @@ _FINAL_FILES = {RESULTS_FILE, BEST_FILE, EVAL_REPORT}
 _TAIL_BYTES = 2**22
 _MAX_PREDICTIONS = 16
 _MAX_DEPTH = 4
+_STEP_KEYS = {"current_steps", "total_steps"}
+
+
+@contextmanager
+def reading_runs() -> Iterator[None]:
+    """Raises a UserError for a file that is damaged, another tool's, or out of reach."""
+    try:
+        yield
+    except UserError:
+        raise
+    except StorageOutage as error:
+        raise UserError(str(error)) from None
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise UserError(f"A run's file is damaged, or is another tool's ({cause}).") from None
 
 
 @dataclass(frozen=True)
@@ -79,7 +94,7 @@ class RunSnapshot:
 
     def results(self) -> Record:
         """The final figures of a training run."""
-        with suppress(ValueError):  # there are none yet, or the file was edited
+        with suppress(ValueError, TypeError):  # there are none yet, or the file was edited
             return dict(json.loads(self.text(RESULTS_FILE)))
         return {}
 
@@ -95,7 +110,8 @@ class RunSnapshot:
 
     @cached_property
     def records(self) -> list[Record]:
-        return RunFolder(self.folder).records(TRAINER_LOG) if TRAINER_LOG in self._files else []
+        logged = _records(self.text(TRAINER_LOG).split("\n"))
+        return [each for each in logged if each.keys() >= _STEP_KEYS]
 
     @cached_property
     def sweep(self) -> Record:
@@ -103,15 +119,12 @@ class RunSnapshot:
 
     def predictions(self) -> list[Record]:
         """A few lines of generated_predictions.jsonl."""
-        predicted = self._last_lines(PREDICTIONS_FILE)[:_MAX_PREDICTIONS]
+        predicted = _records(self._tail(PREDICTIONS_FILE))[:_MAX_PREDICTIONS]
         return [{key: value for key, value in each.items() if key != "input"} for each in predicted]
 
     @cached_property
     def _files(self) -> dict[str, FileStat]:
         return self.folder.files(recursive=False) if self.owns_folder else {}
-
-    def _last_lines(self, name: str) -> list[Record]:
-        return list(map(json.loads, self._tail(name)[:-1]))
 
     def _tail(self, name: str) -> list[bytes]:
         """A file's last lines. The final one is empty, or still being written."""
@@ -154,10 +167,20 @@ def trained_models(saves: Location) -> dict[str, Record]:
     """The run.json of each finished run and of each sweep's best, by its folder."""
     found = {}
     for folder in (each for top in _folders(saves) for each in (top, top / BEST_FOLDER)):
-        with suppress(UserError):  # a run written by a later version
-            if (folder / RESULTS_FILE).exists() and (run := RunFolder(folder).stored_run()):
+        with suppress(UserError), reading_runs():  # such as a run of a later version
+            run = (folder / RESULTS_FILE).exists() and RunFolder(folder).stored_run()
+            if run and run["config"]["do_train"]:
                 found[folder.name] = run
-    return {name: run for name, run in found.items() if run["config"]["do_train"]}
+    return found
+
+
+def _records(lines: Sequence[str | bytes]) -> list[Record]:
+    """Leaves out a line that is still being written, or that a crash has damaged."""
+    found = []
+    for line in lines:
+        with suppress(ValueError, TypeError):
+            found.append(dict(json.loads(line)))
+    return found
 
 
 @lru_cache  # once for each job, and not for each poll: it checks every file, and warns of damage
@@ -168,7 +191,12 @@ def _last_checkpoint(folder: Location, job_id: str) -> str | None:
 
 def _folders(top: Location, depth: int = _MAX_DEPTH) -> list[Location]:
     """The run folders under `top`. LLaMA-Factory's users nest them, as in saves/model/lora/sft."""
-    names, files = top.names(), top.files(recursive=False)
+    try:
+        names, files = top.names(), top.files(recursive=False)
+    except UserError:
+        if depth == _MAX_DEPTH:
+            raise
+        return []  # such as another user's, or a volume's lost+found
     if depth < _MAX_DEPTH and set(RUN_MARKERS).intersection(names):
         return [top]
     inner = [top / name for name in names if depth and name not in files]

@@ -22,7 +22,7 @@ from raytune_llm.ui.run_views import (
     render_summary,
     stored_log,
 )
-from raytune_llm.ui.runs import RunSnapshot, find_run, find_runs
+from raytune_llm.ui.runs import RunSnapshot, find_run, find_runs, reading_runs
 from raytune_llm.ui.submission import FOLDER_KEYS
 
 _POLL_SECONDS = 3
@@ -66,7 +66,7 @@ class RunsTab:
         self._lines = {plot: _redrawn_by_lines(plot) for plot in self._plots}
 
         def on(triggers: Any, handler: Any, inputs: Any, *outputs: Any) -> Any:
-            guarded = show_errors_in(self._message)(handler)
+            guarded = show_errors_in(self._message)(reading_runs()(handler))
             return gr.on(triggers, guarded, inputs, [self._message, *outputs], **QUIET)
 
         lists = self._run, self._others
@@ -155,28 +155,30 @@ class RunsTab:
 
     def _poll(self, sent: dict[int, int], lang: str, name: str, others: Any, *metrics: str) -> Any:
         """Refreshes the tab. Sends only what changed, so a text selection or a zoom survives."""
-        if not name:
-            return gr.skip()
         try:
-            runs = self._find(name, *others or ())
-            run = next(iter(runs.values()))
-            if run.name != name:  # the job has taken its folder, and is listed under that
-                return self._watch(run.name)
-            updates = self._view(runs, metrics, lang)
+            with reading_runs():
+                runs = self._find(name, *others or ()) if name else {}
+                run = next(iter(runs.values()), None)
+                if run and run.name != name:  # the job has taken its folder, and is listed by that
+                    return self._watch(run.name)
+                updates = self._view(runs, metrics, lang) if run else self._blank("")
         except UserError as error:
-            updates = self._blank() | {self._summary: markup.error(error)}
+            updates = self._blank(markup.error(error))
         hashes = {block._id: hash(repr(value)) for block, value in updates.items()}
         changed = {b: v for b, v in updates.items() if sent.get(b._id) != hashes[b._id]}
+        # A typed name that no run has logged is replaced each time, by the metric that is drawn.
+        changed |= {b: updates[b] for b in self._metrics if "value" in updates.get(b, ())}
         for plot in changed.keys() & self._plots:
             changed[plot] = points = pd.DataFrame(changed[plot], columns=["step", "value", "run"])
             changed[self._lines[plot]] = list(points["run"].unique())
         return changed | {self._sent: sent | hashes}
 
-    def _blank(self) -> Updates:
+    def _blank(self, summary: str) -> Updates:
         buttons = {
             b: gr.update(interactive=False) for b in (self._stop_button, self._resume_button)
         }
-        return buttons | {self._results: "", self._log: "", self._curves: gr.update(visible=False)}
+        texts = {self._summary: summary, self._results: "", self._log: ""}
+        return buttons | texts | {self._curves: gr.update(visible=False)}
 
     def _view(self, runs: dict[str, RunSnapshot], metrics: tuple[str, ...], lang: str) -> Updates:
         run, may_write = next(iter(runs.values())), not self._page.settings.demo_mode
@@ -195,7 +197,8 @@ class RunsTab:
         plots = zip(self._metrics, self._plots, metrics, _DEFAULT_METRICS.values(), strict=True)
         for picker, plot, chosen, defaults in plots if curves else ():
             metric = next(each for each in (chosen, *defaults, *curves) if each in curves)
-            updates[picker] = gr.update(choices=sorted(curves), value=metric)
+            replaced = {} if metric == chosen else {"value": metric}  # or it could undo a choice
+            updates[picker] = gr.update(choices=sorted(curves), **replaced)
             updates[plot] = curves[metric]
         return updates
 

@@ -15,7 +15,7 @@ from raytune_llm.hub.repo import catalogue, default_hub, look_up
 from raytune_llm.training.run_folder import CHECKPOINT, Record, RunFolder, is_complete
 from raytune_llm.ui.folders import AllowedFolders
 from raytune_llm.ui.page import translate
-from raytune_llm.ui.runs import find_runs, trained_models
+from raytune_llm.ui.runs import find_runs, reading_runs, trained_models
 
 
 class Suggestions:
@@ -61,11 +61,11 @@ class Suggestions:
         """The run.json of each finished run, and of each checkpoint of any run, by its folder."""
         found = trained_models(self._folders.saves)
         for run in find_runs(self._folders.saves, ()).values():
-            with suppress(UserError):  # a run written by a later version
+            with suppress(UserError), reading_runs():  # such as a run of a later version
                 stored = RunFolder(run.folder).stored_run()
                 matches = filter(None, map(CHECKPOINT.fullmatch, run.folder.names()))
                 for match in sorted(matches, key=lambda each: -int(each[1])):
-                    if stored and is_complete(run.folder / match[0]):
+                    if stored and stored["config"] and is_complete(run.folder / match[0]):
                         found[(run.folder / match[0]).name] = stored
         return found
 

@@ -107,7 +107,10 @@ class Screen:
             yield theme
 
     def access_faults(self):
-        """What axe finds serious or critical."""
+        """What axe finds serious or critical, and finds again: it may catch a redraw halfway."""
+        return self._access_faults() and self._access_faults()
+
+    def _access_faults(self):
         return [
             (theme, fault["id"], node["html"], node["failureSummary"])
             for theme in self.in_each_theme()

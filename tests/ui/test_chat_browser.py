@@ -5,6 +5,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import gradio as gr
@@ -49,8 +50,10 @@ def both_loaded(saves):
 
 @pytest.fixture
 def screen(both_loaded):
-    both_loaded.button("Clear").last.click()
-    expect(both_loaded.page.get_by_test_id("user")).to_have_count(0)
+    asked = both_loaded.page.get_by_test_id("user")
+    if asked.count():  # or nothing would show that the Clear is done, and it could come late
+        both_loaded.button("Clear").last.click()
+    expect(asked).to_have_count(0)
     return both_loaded
 
 
@@ -66,7 +69,7 @@ def script(monkeypatch):
             return
         try:
             yield from (SimpleNamespace(content=each) for each in script.first)
-            script.go_on.wait(60)
+            script.go_on.wait()
             for each in script.rest:
                 script.written += 1
                 yield SimpleNamespace(content=each)
@@ -86,14 +89,19 @@ def load(screen, side, path):
     loader.get_by_role("button", name="Load", exact=True).click()
 
 
-def send(screen, text):
-    """It sends again if the last answer had not quite ended."""
-    screen.box("question").fill(text)
-    for _ in range(30):
-        screen.button("Send").click()
+def repeat_until(act, check):
+    """The page ignores a message while the last answer has not quite ended."""
+    for _ in range(60):
+        act()
         with suppress(AssertionError):
-            return expect(screen.box("question")).to_have_value("", timeout=1000)
+            return check(timeout=1000)
     pytest.fail("The message was not sent.")
+
+
+def send(screen, text):
+    screen.box("question").fill(text)
+    is_sent = partial(expect(screen.box("question")).to_have_value, "")
+    repeat_until(screen.button("Send").click, is_sent)
 
 
 def answers(screen, side):
@@ -172,6 +180,8 @@ def test_a_busy_page_still_shows_how_an_answer_ended(screen, script, fails):
     threading.Timer(0.2, script.go_on.set).start()
     screen.page.evaluate("for (const end = Date.now() + 2000; Date.now() < end; );")
     expect(shown).to_have_text([] if fails else ["One more still", "Short"])
+    expect(screen.box("question")).to_have_value("First" if fails else "")
+    expect(screen["message"]).to_have_text(["error: No."] if fails else [])
 
 
 def test_only_a_load_that_succeeds_ends_a_conversation_and_only_its_own(screen, saves):
@@ -196,8 +206,10 @@ def test_only_a_load_that_succeeds_ends_a_conversation_and_only_its_own(screen, 
 def test_a_refused_message_is_given_back(screen):
     screen.box("top_p").fill("most")
     screen.box("question").fill("First")
-    screen.box("question").press("Enter")
-    expect(screen["message"]).to_contain_text("top_p")
+    repeat_until(
+        lambda: screen.box("question").press("Enter"),
+        partial(expect(screen["message"]).to_contain_text, "top_p"),
+    )
     expect(screen.box("question")).to_have_value("First")
     expect(screen.page.get_by_test_id("user")).to_have_count(0)
     screen.box("top_p").clear()

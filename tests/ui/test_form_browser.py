@@ -1,6 +1,7 @@
 """The forms in Chromium, with a stand-in for Ray's jobs."""
 
 import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -77,7 +78,9 @@ def test_what_is_typed_while_the_form_is_redrawn_is_kept(ui):
     with mock.patch.object(form, "_RenderedForm", held):
         screen.other_keys("stage: dpo\nseed: 5\nlearning_rate: 1.0e-5")  # this moves the fields
         screen.box("key-learning_rate").click()
+        deadline = time.monotonic() + 60
         while not began.is_set():
+            assert time.monotonic() < deadline
             screen.page.wait_for_timeout(50)
         screen.fill(learning_rate="3e-4")
         screen.box("key-output_dir").click()
@@ -147,6 +150,8 @@ def test_pickers_offer_what_was_made_after_the_page_loaded(ui):
     (snapshot / "model.safetensors").touch()
     screen.choose("picker", "me/late (downloaded)")
     expect(screen.box("key-model_name_or_path")).to_have_value("me/late")
+    screen.fill(model_name_or_path="a/b")
+    expect(screen.box("picker")).to_have_value("")  # it would name a model that is not used
     screen.tab("Train")
 
 
@@ -154,17 +159,23 @@ def test_no_field_is_squeezed(ui):
     screen = ui.screen
     paste(screen, "eval_on_start: true\npacking: true\noverwrite_output_dir: true")
     expect(screen["key-eval_on_start"]).to_be_visible()
-    fields = screen.page.locator(".rt-fields .block:visible")
-    assert min(fields.evaluate_all("(all) => all.map((each) => each.offsetWidth)")) >= 260
+    screen.page.wait_for_function(
+        """() => {
+            const all = [...document.querySelectorAll("#form-train-0 .rt-fields .block")];
+            return all.length && all.every((each) => each.offsetWidth >= 260);
+        }"""
+    )
 
 
 def test_the_title_is_one_line_on_a_phone(ui):
     page = ui.screen.page
     page.set_viewport_size({"width": 375, "height": 700})
     title = page.get_by_role("heading", name="raytune-llm")
-    size = title.evaluate("(title) => parseFloat(getComputedStyle(title).fontSize)")
-    assert title.bounding_box()["height"] < 2 * size
-    page.wait_for_function("document.documentElement.scrollWidth <= 375")
+    page.wait_for_function(
+        """(title) => innerWidth == 375 && document.documentElement.scrollWidth <= 375
+            && title.offsetHeight < 2 * parseFloat(getComputedStyle(title).fontSize)""",
+        arg=title.element_handle(),
+    )
     page.set_viewport_size({"width": 1400, "height": 1000})
 
 

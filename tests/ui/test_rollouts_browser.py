@@ -106,3 +106,7 @@ def test_a_run_is_followed_from_before_its_first_step(ui):
     screen.button("下一步").click()
     expect_cards(screen, "奖励 3 优势 0.75", "eight")
     expect(screen.box("rollouts-filter")).to_have_value("全部")
+
+    (other := ui.saves / "live/other").write_text(THREE_STEPS[0])
+    other.replace(ui.saves / "live/completions.jsonl")  # as another run in that folder would
+    expect_cards(screen, "one", "Cairo", "Hi", "four")

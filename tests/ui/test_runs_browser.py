@@ -137,6 +137,30 @@ def test_a_finished_run_has_its_figures_and_its_log_without_a_job(ui):
     assert not screen.access_faults()
 
 
+def test_nothing_stays_of_the_run_before_a_damaged_one_or_none(ui):
+    screen, summary = ui.screen, ui.screen["summary"]
+    for name in ("torn", "foreign"):
+        write_run(ui.saves / name, 6)
+    with (ui.saves / "torn/trainer_log.jsonl").open("a") as log:
+        log.write('{"current_st\0\0\n{"loss": 1}\n')
+    (ui.saves / "foreign/run.json").write_text('{"format_version": 1}')
+    choose(screen, "torn")
+    expect_lines(screen, torn=6)
+
+    picker = screen.page.get_by_role("combobox", name="Metric of the first plot")
+    for _ in range(2):
+        picker.fill("unlogged")
+        picker.blur()
+        expect(picker).to_have_value("loss")  # which the plot shows
+
+    choose(screen, "foreign")
+    expect(summary).to_contain_text("damaged, or is another tool's")
+    expect(screen["curve-0"]).to_be_hidden()
+    screen.box("run").clear()
+    screen.box("run").blur()
+    expect(summary).to_be_hidden()
+
+
 def test_a_long_log_shows_its_end(ui):
     start(ui, "wordy")
     choose(ui.screen, "wordy")
@@ -209,3 +233,16 @@ def test_stop_says_what_was_saved_and_resume_follows_the_new_job(ui):
     expect(summary).to_contain_text(f"running · {ui.server.last} · step 4 of 9")
     expect(screen.box("run")).to_have_value("long")
     expect_lines(screen, long=4)
+
+
+def test_a_run_is_followed_when_start_or_a_reload_opens_the_tab(ui):
+    screen, summary = ui.screen, ui.screen["summary"]
+    screen.tab("Train")
+    screen.fill(model_name_or_path="a/b", output_dir="new")
+    screen.other_keys("dataset: c/d")
+    for begin, first in ((screen.button("Start").click, 1), (screen.page.reload, 3)):
+        begin()
+        expect(screen.box("run")).to_have_value("new")
+        for step in (first, first + 1):  # only the timer can bring the second
+            write_run(ui.saves / "new", step, total=9)
+            expect(summary).to_contain_text(f"running · {ui.server.last} · step {step} of 9")
