@@ -66,6 +66,7 @@ class ChatTab:
             attach = page.button("Attach an image")
             stop, clear = page.button("Stop"), page.button("Clear")
 
+        _keep_across_reloads(page, [system, *sampling])
         picked, attached = gr.Textbox(visible=False), [self._attached, self._thumbnails]
         attach.click(
             self._attach,
@@ -181,6 +182,13 @@ class ChatTab:
             time.sleep(_REDRAW_SECONDS)
         if error := next((each.error for each in answers if each.error), None):
             raise error
+
+
+def _keep_across_reloads(page: Page, fields: list[gr.Textbox]) -> None:
+    store = "(...values) => { localStorage.setItem('raytune-llm-chat', JSON.stringify(values)); }"
+    recall = "(...values) => JSON.parse(localStorage.getItem('raytune-llm-chat')) ?? values"
+    gr.on([each.change for each in fields], None, fields, js=store, trigger_mode="multiple")
+    page.app.load(None, fields, fields, js=recall)
 
 
 def _stop(conversations: Conversations) -> None:

@@ -93,7 +93,7 @@ def metric_curves(runs: Mapping[str, RunSnapshot]) -> dict[str, Points]:
         for trial in _trials(run.sweep):
             metric = run.sweep["identity"]["sweep.metric"][0].removeprefix("eval_")
             for step, _, score in trial.evaluations:
-                lines[metric, f"{name} {trial.name}"].append((int(step), score))
+                lines[metric, f"{name} {trial.name} (eval)"].append((int(step), score))
     found: dict[str, Points] = defaultdict(list)
     for (metric, line), points in lines.items():
         stride = len(points) // _MAX_POINTS + 1

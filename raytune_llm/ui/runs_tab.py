@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any
 
 import gradio as gr
@@ -104,6 +104,7 @@ class RunsTab:
         }
         gr.on([timer.tick, tab.select, *changes], **poll, trigger_mode="always_last")
         stopped.then(**poll)
+        self._run.change(_without_defaults, self._metrics, self._metrics, **QUIET)
 
     def _list(self) -> Updates:
         runs = find_runs(self._page.folders.saves, self._page.jobs.listed())
@@ -214,6 +215,12 @@ class RunsTab:
     def _title(self, run: RunSnapshot) -> str:
         folder = self._page.folders.display_name(run.folder.name)
         return folder if run.owns_folder else f"{folder} · {run.name}"
+
+
+def _without_defaults(*metrics: str) -> list[Any]:
+    """Another run gets its own default metrics. Any other was the user's choice, and stays."""
+    defaults = set(chain(*_DEFAULT_METRICS.values()))
+    return [None if each in defaults else gr.skip() for each in metrics]
 
 
 def _timer_while_open(tabs: gr.Tabs, tab: gr.Tab) -> gr.Timer:

@@ -222,6 +222,17 @@ def test_the_send_button_is_named_in_chinese_too(screen):
     expect(screen.button("Send")).to_be_visible()
 
 
+def test_a_reload_keeps_the_settings(screen):
+    screen.page.get_by_label("System prompt", exact=True).fill("Be brief.")
+    screen.page.wait_for_function("JSON.stringify(localStorage).includes('Be brief.')")
+    screen.page.reload()
+    expect(screen["key-model_name_or_path"]).to_be_visible()
+    screen.tab("Chat")
+    expect(screen.page.get_by_label("System prompt", exact=True)).to_have_value("Be brief.")
+    expect(screen.box("max_new_tokens")).to_have_value("6")
+    screen.page.get_by_label("System prompt", exact=True).clear()
+
+
 def test_unloading_frees_the_weights_though_a_conversation_remains(saves):
     (slot := Slot()).load({"model_name_or_path": saves / "base"})
     model = slot.model

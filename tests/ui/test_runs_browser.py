@@ -161,6 +161,25 @@ def test_nothing_stays_of_the_run_before_a_damaged_one_or_none(ui):
     expect(summary).to_be_hidden()
 
 
+def test_another_run_has_its_own_default_metrics_and_keeps_a_chosen_one(ui):
+    screen = ui.screen
+    for name, more in {"offline": {"kl": 0.1}, "online": {"kl": 0.1, "reward": 1.0}}.items():
+        write_run(ui.saves / name, 2)
+        log = ui.saves / name / "trainer_log.jsonl"
+        records = [json.loads(line) | more for line in log.read_text().splitlines()]
+        log.write_text("".join(f"{json.dumps(each)}\n" for each in records))
+    pickers = screen.page.get_by_role("combobox", name="Metric of the")
+    first, second = pickers.first, pickers.last
+    choose(screen, "offline")
+    expect_lines(screen, offline=2)
+    expect(second).to_have_value("grad_norm")
+    first.click()
+    screen.page.get_by_role("option", name="kl", exact=True).click()
+    choose(screen, "online")
+    expect(second).to_have_value("reward")
+    expect(first).to_have_value("kl")
+
+
 def test_a_long_log_shows_its_end(ui):
     start(ui, "wordy")
     choose(ui.screen, "wordy")
