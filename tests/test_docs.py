@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import PIL.Image
 import pytest
@@ -26,8 +25,8 @@ from raytune_llm.data.rows.columns import Columns
 from raytune_llm.data.rows.row import Row
 from raytune_llm.data.rows.shapes import read_conversation
 from raytune_llm.placement.capacity import read_capacity
+from tests.support.manual import ROOT, command_lines, fenced
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 LOADERS = {
     "train": load_train_config,
@@ -58,12 +57,11 @@ FRAGMENT_CONTEXT = {
 
 
 def blocks(language):
-    fenced = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return [(page.name, text) for page in PAGES for text in fenced.findall(page.read_text())]
+    return [(page.name, text) for page in PAGES for kind, text in fenced(page) if kind == language]
 
 
 def commands():
-    lines = (line for _, text in blocks("sh") for line in text.replace("\\\n", " ").splitlines())
+    lines = (line for _, text in blocks("sh") for line in command_lines(text))
     ours = re.compile(r"(?:^raytune-llm |python jobs/)(\w+)(?:\.py)?(.*)")
     return [found.groups() for line in lines if (found := ours.search(line))]
 
@@ -127,7 +125,8 @@ def test_the_accuracy_examples_have_the_scores_shown():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_links_and_paths_exist(page):
     text = page.read_text()
-    for name, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", text):
+    prose = "".join(text.split("```")[::2])
+    for name, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page
         assert target.exists(), name
         if anchor:

@@ -40,10 +40,14 @@ class LocalBackend:
 
 
 def serve(model, **keys):
+    keys = {"model_name_or_path": model, "served_model_name": "base"} | keys
+    return client_of(load_serve_config(keys))
+
+
+def client_of(config):
     """A test client of the routes, with the official client as its `openai`."""
     import openai  # a GPU host may lack it
 
-    config = load_serve_config({"model_name_or_path": model, "served_model_name": "base"} | keys)
     found = ModelSources.find(config)
     sources = {"policy": found.policy and found.base, "reference": found.reference}
     backends = {
