@@ -1,7 +1,9 @@
 """The forms in Chromium, with a stand-in for Ray's jobs."""
 
+import shutil
 import threading
 import time
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,6 +16,8 @@ from raytune_llm.ui.submission import Submission
 from tests.support.browser import launched
 
 pytestmark = pytest.mark.xdist_group("forms")
+
+STORED = Path(__file__).parents[1] / "stored/format-4/sft"
 
 # WCAG's ratio, against the nearest ancestor that has a background.
 CONTRAST = """(element, pseudo) => {
@@ -150,6 +154,11 @@ def test_pickers_offer_what_was_made_after_the_page_loaded(ui):
     (snapshot / "model.safetensors").touch()
     screen.choose("picker", "me/late (downloaded)")
     expect(screen.box("key-model_name_or_path")).to_have_value("me/late")
+
+    run = shutil.copytree(STORED, ui.folder / "saves/just-finished")
+    for model in (run, min(run.glob("checkpoint-*"))):
+        screen.choose("picker", str(model.relative_to(run.parent)))
+        expect(screen.box("key-model_name_or_path")).to_have_value(str(model))
     screen.fill(model_name_or_path="a/b")
     expect(screen.box("picker")).to_have_value("")  # it would name a model that is not used
     screen.tab("Train")
