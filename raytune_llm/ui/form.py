@@ -229,7 +229,7 @@ def command_tab(page: Page, command: str) -> Form:
     message.render()
     with gr.Column(visible=False) as shown:
         with gr.Row():
-            create = partial(page.labels.create, gr.Code, show_line_numbers=False)
+            create = partial(page.labels.create, gr.Code, show_line_numbers=False, wrap_lines=True)
             line = create("The same as a command", language="shell", elem_id="command")
             config = create("The same as YAML", language="yaml", elem_id="yaml")
         data = gr.HTML(elem_id="data")
