@@ -12,7 +12,6 @@ from raytune_llm.ui.text import as_line
 CSS = """
 #results h2, #log h2 { font-size: var(--text-md); margin: 8px 0; }
 [id^="chat-"] .md { white-space: pre-wrap; }
-#summary .progress-text, #results .progress-text { display: none; }
 .rt-text, .rt-error { white-space: pre-wrap; overflow-wrap: anywhere; margin: 0; font-size: 13px;
   font-family: var(--font-mono); }
 .rt-error { border-left: 4px solid #dc2626; background: #dc262614; padding: 8px 12px; }

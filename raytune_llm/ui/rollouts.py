@@ -90,7 +90,6 @@ class Results(NamedTuple):
     page_count: int
     group_count: int
     rollout_count: int
-    step: int | None
 
 
 class RolloutLog:
@@ -155,7 +154,7 @@ class RolloutLog:
             lines = {line: json.loads(self._reread(line)) for line in {g.line for g, _ in on_page}}
             shown = [_shown(group, matching, lines[group.line], key) for group, matching in on_page]
             rollout_count = sum(len(matching) for _, matching in found)
-            return Results(shown, page, page_count, len(found), rollout_count, step)
+            return Results(shown, page, page_count, len(found), rollout_count)
 
     def _matches(self, query: Query, step: int | None) -> list[tuple[Group, list[Rollout]]]:
         found = []

@@ -1,7 +1,7 @@
 """The Runs tab: follow a run, stop it, resume it, restore its form, and compare its curves."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import chain, cycle
 from typing import Any
 
@@ -13,6 +13,7 @@ from raytune_llm.storage.location import Location
 from raytune_llm.ui import markup
 from raytune_llm.ui.form import Form
 from raytune_llm.ui.form_state import FormState
+from raytune_llm.ui.jobs import RayJob
 from raytune_llm.ui.page import QUIET, Page, Updates, show_errors_in, translate
 from raytune_llm.ui.rollouts_view import RolloutsView
 from raytune_llm.ui.run_views import (
@@ -106,24 +107,26 @@ class RunsTab:
         stopped.then(**poll)
         self._run.change(_without_defaults, self._metrics, self._metrics, **QUIET)
 
-    def _list(self) -> Updates:
-        runs = find_runs(self._page.folders.saves, self._page.jobs.listed())
+    def _list(self, jobs: Sequence[RayJob]) -> Updates:
+        runs = find_runs(self._page.folders.saves, jobs)
         choices = [(self._title(run), name) for name, run in runs.items()]
         lists = {each: gr.update(choices=choices) for each in (self._run, self._others)}
         return lists | {self._listed: choices}
 
     def _refresh(self, before: list[tuple[str, str]]) -> Updates:
         """Leaves unchanged lists alone, since the user may be typing in one."""
-        updates = self._list()
+        updates = self._list(self._page.jobs.listed())
         return {} if updates[self._listed] == before else updates
 
     def _watch(self, name: str) -> Updates:
-        listed, run = self._list(), find_run(name, self._page.jobs.listed())
+        jobs = self._page.jobs.listed()
+        listed, run = self._list(jobs), find_run(name, jobs)
         return listed | {self._run: listed[self._run] | {"value": run.name}}
 
     def _reattach(self) -> Updates:
-        if not (active := [job.id for job in self._page.jobs.listed() if job.is_active]):
-            return self._list()
+        jobs = self._page.jobs.listed()
+        if not (active := [job.id for job in jobs if job.is_active]):
+            return self._list(jobs)
         return self._watch(active[-1]) | {self._page.tabs: gr.update(selected="runs")}
 
     def _stop(self, name: str) -> Updates:

@@ -3,7 +3,6 @@
 import shutil
 import threading
 import time
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,10 +13,11 @@ from raytune_llm.errors import UserError
 from raytune_llm.ui import form
 from raytune_llm.ui.submission import Submission
 from tests.support.browser import launched
+from tests.support.runs import STORED
 
 pytestmark = pytest.mark.xdist_group("forms")
 
-STORED = Path(__file__).parents[1] / "stored/format-4/sft"
+SFT_RUN = STORED / "format-4/sft"
 
 # WCAG's ratio, against the nearest ancestor that has a background.
 CONTRAST = """(element, pseudo) => {
@@ -155,7 +155,7 @@ def test_pickers_offer_what_was_made_after_the_page_loaded(ui):
     screen.choose("picker", "me/late (downloaded)")
     expect(screen.box("key-model_name_or_path")).to_have_value("me/late")
 
-    run = shutil.copytree(STORED, ui.folder / "saves/just-finished")
+    run = shutil.copytree(SFT_RUN, ui.folder / "saves/just-finished")
     for model in (run, min(run.glob("checkpoint-*"))):
         screen.choose("picker", str(model.relative_to(run.parent)))
         expect(screen.box("key-model_name_or_path")).to_have_value(str(model))

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import time
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,10 +15,11 @@ from raytune_llm.ui import runs_tab
 from raytune_llm.ui.jobs import JobClient
 from raytune_llm.ui.submission import Submission
 from tests.support.browser import launched
+from tests.support.runs import STORED
 
 pytestmark = pytest.mark.xdist_group("ui-runs")
 
-STORED = Path(__file__).parents[1] / "stored/format-4/sft"
+SFT_RUN = STORED / "format-4/sft"
 
 
 class JobServer:
@@ -60,7 +60,7 @@ def write_run(folder, steps, total=None):
     """As a run leaves its folder after `steps`, with no checkpoint. Its loss is 1/step."""
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    shutil.copy(STORED / "run.json", folder)
+    shutil.copy(SFT_RUN / "run.json", folder)
     fixed = {"total_steps": total or steps, "remaining_time": "0:00:09", "grad_norm": 2.0}
     records = ({"current_steps": n, "loss": 1 / n, **fixed} for n in range(1, steps + 1))
     (folder / "trainer_log.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in records))
@@ -240,7 +240,7 @@ def test_stop_says_what_was_saved_and_resume_follows_the_new_job(ui):
     expect(summary).to_contain_text("step 2 of 9")
     screen.button("Stop").click()
     expect(summary).to_contain_text("It saves a checkpoint")
-    saved = min(STORED.glob("checkpoint-*"))
+    saved = min(SFT_RUN.glob("checkpoint-*"))
     shutil.copytree(saved, ui.saves / "long" / saved.name)
     ui.server.end(JobStatus.STOPPED)
     expect(summary).to_contain_text(f"Resume continues from {saved.name}.")
